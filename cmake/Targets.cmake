@@ -1,0 +1,31 @@
+# The three kinds of target in this project: parts, plug-ins and tests.
+
+function(attncheck_library name)
+  add_library(${name} STATIC ${ARGN})
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
+endfunction()
+
+# A plug-in lands at plugins/NAME.so beside the executable, where built-in names are looked up.
+function(attncheck_plugin name)
+  add_library(plugin_${name} MODULE ${ARGN})
+  target_link_libraries(plugin_${name} PRIVATE attncheck_kernel_common)
+  set_target_properties(plugin_${name} PROPERTIES
+    PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/plugins)
+endfunction()
+
+if(ATTNCHECK_TESTS)
+  enable_testing()
+  include(GoogleTest)
+endif()
+
+function(attncheck_test name)
+  cmake_parse_arguments(test "" "" "SOURCES;LIBRARIES" ${ARGN})
+  if(NOT ATTNCHECK_TESTS)
+    return()
+  endif()
+  add_executable(${name} ${test_SOURCES})
+  target_link_libraries(${name} PRIVATE ${test_LIBRARIES} GTest::gtest_main)
+  target_compile_definitions(${name} PRIVATE
+    ATTNCHECK_SOURCE_DIR="${PROJECT_SOURCE_DIR}" ATTNCHECK_BUILD_DIR="${PROJECT_BINARY_DIR}")
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+endfunction()

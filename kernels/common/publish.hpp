@@ -1,0 +1,42 @@
+// Turns C++ kernels into the structs that attncheck_get_kernel returns.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "kernels/common/kernel.hpp"
+
+namespace attncheck::kernels {
+
+// Every feature, type, head dim, layout and stride, with meshes of 1 to 16. Narrow a copy to declare less.
+attncheck_attention_declaration full_attention_declaration();
+attncheck_rope_declaration full_rope_declaration();
+
+struct Listing {
+  const char* name = nullptr;
+  const char* description = nullptr;
+  uint32_t device = ATTNCHECK_DEVICE_HOST;
+  uint32_t flags = ATTNCHECK_DETERMINISTIC;
+  std::shared_ptr<const AttentionKernel> attention{};
+  std::shared_ptr<const RopeKernel> rope{};
+  bool backward = true;
+  attncheck_attention_declaration attention_declaration = full_attention_declaration();
+  attncheck_rope_declaration rope_declaration = full_rope_declaration();
+  void (*require_machine)() = nullptr;  // throws Unsupported on a machine that cannot run the kernel
+};
+
+// The kernels of one library.
+class Catalogue {
+ public:
+  void add(Listing listing);
+  const attncheck_kernel* at(uint32_t index) const;
+
+ private:
+  struct Entry {
+    Listing listing;
+    attncheck_kernel kernel;
+  };
+  std::deque<Entry> entries_;  // the structs point into each other, so entries must not move
+};
+
+}  // namespace attncheck::kernels

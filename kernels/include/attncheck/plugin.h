@@ -1,0 +1,259 @@
+/* The attncheck plug-in interface: all that a C, C++ or CUDA kernel needs in order to be judged.
+ *
+ * A plug-in is a shared library that exports attncheck_get_kernel. Structs that start with `size` only ever
+ * grow at the end, and zero is every field's default: clear a struct, set `size`, and fill in what you use.
+ * attncheck_tensor, attncheck_range and attncheck_sizes never change. */
+#ifndef ATTNCHECK_PLUGIN_H
+#define ATTNCHECK_PLUGIN_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ATTNCHECK_ABI_VERSION 1
+
+typedef int32_t attncheck_status;
+enum {
+  ATTNCHECK_OK = 0,
+  ATTNCHECK_UNSUPPORTED = 1, /* skips the case; give the reason in `message` */
+  ATTNCHECK_ERROR = 2        /* on a declared case, a finding; give the cause in `message` */
+};
+
+/* Element types. Each is one bit, so that they also form sets. */
+enum {
+  ATTNCHECK_BF16 = 1,
+  ATTNCHECK_FP16 = 2,
+  ATTNCHECK_FP32 = 4,
+  ATTNCHECK_INT32 = 8,
+  ATTNCHECK_UINT8 = 16
+};
+
+/* A strided view of memory on the kernel's device. A tensor that the call does not use has rank 0. */
+typedef struct attncheck_tensor {
+  void* data;
+  uint32_t dtype;
+  int32_t rank;
+  int64_t shape[4];
+  int64_t stride[4]; /* in elements */
+} attncheck_tensor;
+
+/* What surrounds one call. */
+typedef struct attncheck_context {
+  size_t size;
+  void* user;      /* the kernel's own `user` */
+  void* stream;    /* a cudaStream_t, never the default one; NULL on the host */
+  void* workspace; /* on the kernel's device, 256-byte aligned, and dirty at the start of each pass */
+  size_t workspace_bytes;
+  char message[512]; /* out: why the status is not ATTNCHECK_OK */
+  char path[64];     /* out, optional: the code path that served the call; reports count the cases on each */
+} attncheck_context;
+
+/* ---- Attention: the call ---- */
+
+enum { ATTNCHECK_BLOCK_EMPTY = 0, ATTNCHECK_BLOCK_PARTIAL = 1, ATTNCHECK_BLOCK_FULL = 2 };
+
+/* Axes are always in the order given here; the memory order is in the strides.
+ *
+ * Query i stands at p = q_positions[i] + q_offset and key n at j = kv_positions[n]; without the arrays,
+ * at i + q_offset and n. The score is scale * q.k, then softcap * tanh(s / softcap), then plus bias, then
+ * minus alibi_slopes[h] * |p - j|. Masks, biases and segment ids are indexed by i and n. */
+typedef struct attncheck_attention {
+  size_t size;
+  attncheck_tensor q;   /* [B, H, Sq, D] */
+  attncheck_tensor k;   /* [B, Hkv, Sk, D]; head h reads KV head h / (H / Hkv) */
+  attncheck_tensor v;   /* [B, Hkv, Sk, Dv] */
+  attncheck_tensor out; /* [B, H, Sq, Dv]; forward writes it, backward reads it */
+  attncheck_tensor lse; /* float32 [B, H, Sq], dense; present when it is asked for, and with gradients */
+
+  /* Present, in both passes, when backward is to follow. */
+  attncheck_tensor d_out, dq, dk, dv;
+
+  float scale;                       /* any finite number */
+  float softcap;                     /* 0: none */
+  int32_t causal;                    /* j <= p, or j < prefix */
+  int32_t config;                    /* index into the declared `configs` */
+  int64_t prefix;                    /* 0: none */
+  int64_t window_left, window_right; /* p - left <= j <= p + right; -1 is an open side */
+  int64_t q_offset;                  /* 0 for top-left alignment, the global Sk - Sq for bottom-right */
+
+  attncheck_tensor q_segments, kv_segments; /* int32 [B, Sq] and [B, Sk], dense; equal ids see each other */
+  attncheck_tensor kv_lens;                 /* int32 [B], dense; j < kv_lens[b] */
+  attncheck_tensor alibi_slopes;            /* float32 [H], dense */
+  attncheck_tensor mask; /* uint8 [B or 1, H or 1, Sq, Sk], 1 is visible; an axis of size 1 is broadcast */
+  attncheck_tensor bias; /* [B or 1, H or 1, Sq, Sk]; may hold -inf, which hides the key */
+
+  /* The tensors are whole, and a kernel that declares `meshes` shards them over this many ranks, padding
+   * each shard to the block sizes. In one rank's call `mesh` is 1. */
+  int32_t mesh;
+  int32_t block_q, block_kv;
+
+  /* One rank's call: its own queries, and all ranks' keys. A padding query is an empty row, and a padding
+   * key is hidden and gets zero gradients. Padding holds finite values. */
+  int32_t rank, ranks;
+  attncheck_tensor q_positions, kv_positions; /* int32 [Sq] and [Sk], dense; -1 is padding; any order */
+  int64_t q_valid, kv_valid;                  /* how many queries and keys are not padding; always set */
+  /* Optional: uint8 [B or 1, H or 1, ceil(Sq / block_q), ceil(Sk / block_kv)], the class of each block of
+   * `mask`. The other conditions still apply inside a full block. */
+  attncheck_tensor block_map;
+} attncheck_attention;
+
+/* ---- RoPE: the call ---- */
+
+enum { ATTNCHECK_ROUNDING_ORDERED = 1, ATTNCHECK_ROUNDING_SINGLE = 2, ATTNCHECK_ROUNDING_ANY = 4 };
+enum { ATTNCHECK_PAIRING_SPLIT = 1, ATTNCHECK_PAIRING_INTERLEAVED = 2 };
+
+/* With a and b the channels of a pair, r() rounding to x's type, and float32 arithmetic:
+ *   ordered: r(r(a cos) - b sin), r(r(b cos) + a sin)        single: r(a cos - b sin), r(b cos + a sin) */
+typedef struct attncheck_rope {
+  size_t size;
+  attncheck_tensor x, out;   /* [B, H, T, D]; when dense, views of [B, T, H * D] memory */
+  attncheck_tensor cos, sin; /* [B, H, T, D / 2]; their strides may differ */
+  uint32_t rounding, pairing;
+  int32_t config;
+} attncheck_rope;
+
+/* ---- Declarations: only what is declared is generated ---- */
+
+typedef struct attncheck_range {
+  int64_t first, last, step; /* inclusive; a step of 0 means 1 */
+} attncheck_range;
+
+typedef struct attncheck_sizes {
+  const attncheck_range* ranges; /* their union */
+  size_t count;                  /* 0: the default named at the field */
+} attncheck_sizes;
+
+enum { /* features */
+       ATTNCHECK_SCALE = 1 << 0,
+       ATTNCHECK_CAUSAL = 1 << 1,
+       ATTNCHECK_WINDOW = 1 << 2,
+       ATTNCHECK_PREFIX = 1 << 3,
+       ATTNCHECK_SEGMENTS = 1 << 4,       /* the same ids for queries and keys, with Sq = Sk */
+       ATTNCHECK_CROSS_SEGMENTS = 1 << 5, /* separate ids too */
+       ATTNCHECK_KV_LENS = 1 << 6,
+       ATTNCHECK_MASK = 1 << 7,
+       ATTNCHECK_BIAS = 1 << 8,
+       ATTNCHECK_ALIBI = 1 << 9,
+       ATTNCHECK_SOFTCAP = 1 << 10,
+       ATTNCHECK_GQA = 1 << 11,
+       ATTNCHECK_CROSS = 1 << 12, /* Sq != Sk */
+       ATTNCHECK_LSE = 1 << 13,
+       ATTNCHECK_NAN_IN_MASKED_KEYS = 1 << 14 /* keys that no query sees may hold NaN */
+};
+
+enum { /* roundings beyond the flash model */
+       ATTNCHECK_PRECISION_Q_SCALED = 1 << 0,
+       ATTNCHECK_PRECISION_K_SCALED = 1 << 1,
+       ATTNCHECK_PRECISION_SCORES = 1 << 2,
+       ATTNCHECK_PRECISION_DP = 1 << 3,
+       ATTNCHECK_PRECISION_PARTIALS = 1 << 4,
+       ATTNCHECK_PRECISION_TF32 = 1 << 5
+};
+
+enum {                                  /* which views a tensor may be; each level includes those before it */
+       ATTNCHECK_STRIDED_NONE = 0,      /* dense, in the declared layout */
+       ATTNCHECK_STRIDED_OUTER = 1,     /* the last stride is 1 */
+       ATTNCHECK_STRIDED_BROADCAST = 2, /* stride 0 too, for inputs */
+       ATTNCHECK_STRIDED_ANY = 3
+};
+
+enum { ATTNCHECK_LAYOUT_BHSD = 1, ATTNCHECK_LAYOUT_BSHD = 2 };
+enum { ATTNCHECK_ALIGN_TOP_LEFT = 1, ATTNCHECK_ALIGN_BOTTOM_RIGHT = 2 };
+enum { ATTNCHECK_EMPTY_ROWS_ZERO = 0, ATTNCHECK_EMPTY_ROWS_MEAN = 1, ATTNCHECK_EMPTY_ROWS_NEVER = 2 };
+enum { ATTNCHECK_EMPTY_LSE_ANY = 0, ATTNCHECK_EMPTY_LSE_MINUS_INF = 1, ATTNCHECK_EMPTY_LSE_PLUS_INF = 2 };
+enum { ATTNCHECK_LSE_BASE_E = 0, ATTNCHECK_LSE_BASE_2 = 1 };
+enum {
+  ATTNCHECK_SHARDING_NONE = 0,
+  ATTNCHECK_SHARDING_CONTIGUOUS = 1,
+  ATTNCHECK_SHARDING_ZIGZAG = 2,
+  ATTNCHECK_SHARDING_STRIPED = 3
+};
+
+typedef attncheck_status (*attncheck_attention_fn)(const attncheck_attention*, attncheck_context*);
+typedef attncheck_status (*attncheck_rope_fn)(const attncheck_rope*, attncheck_context*);
+
+typedef struct attncheck_attention_declaration {
+  size_t size;
+  attncheck_attention_fn forward;
+  attncheck_attention_fn backward; /* optional; gets the kernel's own `out` and `lse` */
+  attncheck_attention_fn supports; /* optional; sees shapes, strides and addresses, and reads no element */
+  size_t (*workspace_bytes)(const attncheck_attention*, attncheck_context*); /* optional; for both passes */
+
+  uint64_t features;
+  uint32_t dtypes;
+  uint32_t bias_dtypes;                  /* default: Q's type */
+  attncheck_sizes head_dims;             /* default: 1 to 1,024 */
+  attncheck_sizes v_head_dims;           /* default: Dv equals D */
+  attncheck_sizes q_lengths, kv_lengths; /* default: any */
+  attncheck_sizes meshes;                /* default: 1 */
+
+  uint32_t layouts;       /* a set; default: BHSD */
+  uint32_t causal_aligns; /* a set; default: top-left. It governs windows and ALiBi too */
+  uint32_t strided_q, strided_k, strided_v, strided_d_out, strided_mask, strided_bias;
+  uint32_t strided_out; /* the gradients too */
+  uint32_t align;       /* bytes that a view's start and row gaps are multiples of; default: the element */
+
+  uint32_t empty_rows, empty_lse, lse_base;
+  uint32_t precision;
+  uint32_t sharding; /* not NONE: attncheck deals the shards in this order, and each call is one rank's */
+
+  const char* const* compiles_on; /* optional, NULL-terminated: the case fields that cause a compile */
+  const char* const* configs;     /* optional, NULL-terminated: names of launch configurations */
+} attncheck_attention_declaration;
+
+typedef struct attncheck_rope_declaration {
+  size_t size;
+  attncheck_rope_fn rope;
+  attncheck_rope_fn supports; /* optional */
+
+  uint32_t dtypes;
+  uint32_t table_dtypes;     /* default: x's type */
+  attncheck_sizes head_dims; /* default: even, 2 to 1,024 */
+  uint32_t roundings;        /* a set; default: ordered */
+  uint32_t pairings;         /* a set; default: split */
+  uint32_t strided_x, strided_tables, strided_out;
+  uint32_t align;
+
+  const char* const* compiles_on;
+  const char* const* configs;
+} attncheck_rope_declaration;
+
+enum { ATTNCHECK_DEVICE_HOST = 0, ATTNCHECK_DEVICE_CUDA = 1 };
+
+enum {                              /* flags */
+       ATTNCHECK_DETERMINISTIC = 1, /* the same call gives the same bits */
+       ATTNCHECK_ZEROED_OUTPUTS = 2 /* outputs must start at zero; otherwise they start poisoned */
+};
+
+typedef struct attncheck_kernel {
+  size_t size;
+  uint32_t abi_version; /* ATTNCHECK_ABI_VERSION */
+  uint32_t device;
+  uint32_t flags;
+  const char* name;
+  const char* description; /* optional, one line */
+  void* user;
+  /* Optional: called once in each process, with the device ready. Any status but OK refuses this machine. */
+  attncheck_status (*open)(attncheck_context*);
+  const attncheck_attention_declaration* attention; /* at least one of the two */
+  const attncheck_rope_declaration* rope;
+} attncheck_kernel;
+
+#if defined(__GNUC__)
+#define ATTNCHECK_EXPORT __attribute__((visibility("default")))
+#else
+#define ATTNCHECK_EXPORT
+#endif
+
+/* The library's kernels, from index 0; NULL past the last. It must not touch the GPU.
+ * `attncheck gate lib.so` judges the first, and `lib.so:NAME` another. */
+ATTNCHECK_EXPORT const attncheck_kernel* attncheck_get_kernel(uint32_t index);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

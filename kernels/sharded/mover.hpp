@@ -1,0 +1,27 @@
+// The data movement that a mesh needs from its device. All work is ordered on `stream`.
+#pragma once
+
+#include <attncheck/plugin.h>
+
+#include <span>
+
+namespace attncheck::kernels {
+
+class Mover {
+ public:
+  virtual ~Mover() = default;
+
+  // `to` and `from` have one shape, any rank and any strides. Types are equal, or both floating-point.
+  virtual void copy(const attncheck_tensor& to, const attncheck_tensor& from, void* stream) const = 0;
+  // to += from, where `to` is float32.
+  virtual void add(const attncheck_tensor& to, const attncheck_tensor& from, void* stream) const = 0;
+  // `to` is dense.
+  virtual void zero(const attncheck_tensor& to, void* stream) const = 0;
+  // `to` is dense int32. `values` may be freed as soon as this returns.
+  virtual void upload(const attncheck_tensor& to, std::span<const int32_t> values, void* stream) const = 0;
+  // Classes each block of `mask`, whose last two axes are multiples of the block sizes. Both are dense.
+  virtual void classify_blocks(const attncheck_tensor& block_map, const attncheck_tensor& mask,
+                               int64_t block_q, int64_t block_kv, void* stream) const = 0;
+};
+
+}  // namespace attncheck::kernels
