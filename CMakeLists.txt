@@ -10,4 +10,8 @@ include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
+add_subdirectory(reference)
 add_subdirectory(kernels)
+add_subdirectory(fuzz)
+add_subdirectory(reports)
+add_subdirectory(cli)

@@ -12,9 +12,13 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # Without contraction, only an explicit fma fuses: input bits and RoPE's roundings depend on that.
-set(host_flags -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno)
+set(host_flags -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND host_flags -mavx2 -mfma -mf16c)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC raises these falsely inside std::string and RapidCheck.
+  list(APPEND host_flags -Wno-restrict -Wno-maybe-uninitialized)
 endif()
 if(ATTNCHECK_WERROR)
   list(APPEND host_flags -Werror)

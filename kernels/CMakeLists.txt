@@ -4,6 +4,16 @@ target_include_directories(attncheck_plugin_header INTERFACE ${CMAKE_CURRENT_SOU
 attncheck_library(attncheck_kernel_common common/publish.cpp sharded/all_gather.cpp)
 target_link_libraries(attncheck_kernel_common PUBLIC attncheck_plugin_header)
 
+attncheck_library(attncheck_cpu_kernel
+  cpu/flash_backward.cpp cpu/flash_forward.cpp cpu/flash_memory.cpp cpu/flash_scores.cpp cpu/host_mover.cpp
+  cpu/rope.cpp)
+target_link_libraries(attncheck_cpu_kernel PUBLIC attncheck_kernel_common)
+target_compile_options(attncheck_cpu_kernel PRIVATE -fopenmp-simd)
+
+attncheck_plugin(cpu cpu/plugin.cpp)
+target_link_libraries(plugin_cpu PRIVATE attncheck_cpu_kernel)
+
+add_subdirectory(faults)
 if(ATTNCHECK_HAS_CUDA)
   add_subdirectory(cuda)
 endif()

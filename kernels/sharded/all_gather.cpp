@@ -125,6 +125,10 @@ class AllGatherMesh::Run {
  private:
   Split split(const AllGatherMesh& mesh, int64_t length, int64_t block) const {
     const int64_t padded = mesh.mesh_padded_length(length, whole_.mesh);
+    if (padded % whole_.mesh != 0) {
+      throw std::invalid_argument("cannot split an axis of size " + std::to_string(padded) + " evenly over " +
+                                  std::to_string(whole_.mesh) + " ranks");
+    }
     const int64_t local = padded / whole_.mesh;
     return {length, mesh.valid_length(length, padded), local, round_up(local, block)};
   }

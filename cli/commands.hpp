@@ -1,0 +1,32 @@
+// The commands, after their arguments have been split up. Each returns its exit code.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fuzz/campaign/campaign.hpp"
+
+namespace attncheck {
+
+// Numbers stay text until plan_from reads them, so that every mistake gets the same kind of message.
+struct RunArguments {
+  std::string kernel;
+  std::vector<std::string> files, where;
+  std::optional<std::string> seed, cases, time, jobs, shard, timeout, report;
+  bool fail_fast = false, exact_allocations = false;
+};
+
+// Throws BadInput or Unavailable.
+Plan plan_from(Mode mode, const RunArguments& arguments);
+
+// Whether SIGINT or SIGTERM has arrived. The first call starts to listen.
+bool interrupted();
+
+int run_command(Mode mode, const RunArguments& arguments);
+int demo_command();
+int list_command(const std::string& what);
+int export_command(const std::string& case_path, const std::string& output);
+int generate_command(const RunArguments& arguments);
+
+}  // namespace attncheck

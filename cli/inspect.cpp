@@ -1,0 +1,68 @@
+// list, export and generate: the commands that judge nothing.
+#include <fmt/format.h>
+
+#include "cli/commands.hpp"
+#include "cli/kernel_names.hpp"
+#include "fuzz/cases/generator.hpp"
+#include "fuzz/cases/json_text.hpp"
+#include "fuzz/export.hpp"
+#include "fuzz/run/errors.hpp"
+#include "reference/bad_input.hpp"
+#include "reference/spelling.hpp"
+#include "reports/folder.hpp"
+
+namespace attncheck {
+namespace {
+
+void print_row(const std::string& name, const std::string& text) { fmt::print("{:<34} {}\n", name, text); }
+
+void list_shelf(Shelf shelf) {
+  for (const BuiltIn& kernel : built_ins(shelf)) print_row(kernel.name, kernel.description);
+}
+
+}  // namespace
+
+int list_command(const std::string& what) {
+  const std::vector<std::string_view> lists{"kernels", "faults", "regressions"};
+  if (!what.empty() && std::ranges::find(lists, what) == lists.end())
+    throw BadInput(unknown_name("list", what, lists));
+  const auto wanted = [&](std::string_view list) {
+    if (what.empty()) fmt::print("{}{}:\n", list == lists.front() ? "" : "\n", list);
+    return what.empty() || what == list;
+  };
+  if (wanted("kernels")) {
+    list_shelf(Shelf::kKernels);
+    list_shelf(Shelf::kVariants);
+  }
+  if (wanted("faults")) list_shelf(Shelf::kFaults);
+  if (wanted("regressions")) {
+    for (const NamedCase& regression : regression_corpus())
+      print_row(regression.name, regression.file.origin);
+  }
+  return kExitPassed;
+}
+
+int export_command(const std::string& case_path, const std::string& output) {
+  const Case c = load_case_file(case_path == "-" ? "/dev/stdin" : case_path).subject;
+  try {
+    write_whole_file(output, [&](std::ostream& file) { export_case(c, file, available_cores()); });
+  } catch (const std::system_error& error) {
+    throw BadInput(error.what());
+  }
+  return kExitPassed;
+}
+
+int generate_command(const RunArguments& arguments) {
+  const Plan plan = plan_from(Mode::kGate, arguments);
+  Worker worker(plan.worker, [] { return false; });
+  worker.start();
+  const Scope scope{worker.declaration(), plan.where};
+  for (Index index = 0; index < plan.cases.value_or(100); ++index) {
+    const std::optional<Case> c = generate_case(scope, plan.seed, static_cast<uint64_t>(index));
+    if (!c) throw Unavailable("no case was found that the kernel declares and --where selects");
+    fmt::print("{}\n", json_text(to_json(CaseFile{*c})));
+  }
+  return kExitPassed;
+}
+
+}  // namespace attncheck

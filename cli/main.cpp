@@ -1,0 +1,140 @@
+// The command line, and the one place where an error becomes a line of text and an exit code.
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+
+#include "cli/commands.hpp"
+#include "fuzz/run/errors.hpp"
+#include "fuzz/worker/serve.hpp"
+#include "reference/bad_input.hpp"
+#include "reference/spelling.hpp"
+#include "reports/text.hpp"
+
+namespace attncheck {
+namespace {
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "attncheck " ATTNCHECK_VERSION);
+    app_.require_subcommand(0, 1);
+    add("demo", "Pass a correct kernel, then find the upstream faults", "attncheck demo", demo_command);
+    add("list", "List the built-in kernels, faults or regression cases", "attncheck list faults", [this] {
+      return list_command(list_);
+    }).add_option("WHAT", list_, "kernels, faults or regressions");
+
+    CLI::App& gate =
+        add_run(Mode::kGate, "gate", "Judge the regression cases, then a fixed set of generated ones",
+                "attncheck gate build/libmine.so --report report");
+    gate.add_option("--regressions", run_.files, "A file or folder of your own cases, to judge first")
+        ->type_name("PATH")
+        ->allow_extra_args(false);
+    add_run(Mode::kFuzz, "fuzz", "Judge fresh cases until the budget is spent (60 s unless given)",
+            "attncheck fuzz cpu --time 10m --where head_dim=64,128");
+    add_run(Mode::kReplay, "replay", "Judge saved cases", "attncheck replay cpu report/findings")
+        .add_option("CASE", run_.files, "Case files or folders; - is standard input")
+        ->required();
+
+    CLI::App& exporter = add("export", "Write a case's inputs, exact results and bounds",
+                             "attncheck export case.json -o case.safetensors",
+                             [this] { return export_command(case_, output_); });
+    exporter.add_option("CASE", case_, "A case file")->required();
+    exporter.add_option("-o,--output", output_, "The safetensors file to write")
+        ->type_name("FILE")
+        ->required();
+
+    add_selection(add("generate", "Print the cases that a run would judge, one on each line",
+                      "attncheck generate cpu --seed 7 --cases 20",
+                      [this] { return generate_command(run_); }));
+  }
+
+  int run(int count, char** arguments) {
+    if (count > 1 && arguments[1][0] != '-' && !actions_.contains(arguments[1])) {
+      std::vector<std::string_view> names;
+      for (const auto& action : actions_) names.push_back(action.first);
+      throw BadInput(unknown_name("command", arguments[1], names));
+    }
+    try {
+      app_.parse(count, arguments);
+    } catch (const CLI::Success& request) {
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      throw BadInput(fmt::format("{} (see --help)", error.what()));
+    }
+    if (app_.get_subcommands().empty()) throw BadInput("give a command, such as demo or gate (see --help)");
+    return actions_.at(app_.get_subcommands().front()->get_name())();
+  }
+
+ private:
+  CLI::App& add(const char* name, const char* summary, const std::string& example,
+                std::function<int()> action) {
+    actions_[name] = std::move(action);
+    return *app_.add_subcommand(name, summary)->footer("Example: " + example);
+  }
+
+  static void add_text(CLI::App& command, const char* name, const char* type,
+                       std::optional<std::string>& text, const char* help) {
+    command
+        .add_option_function<std::string>(
+            name, [&text](const std::string& given) { text = given; }, help)
+        ->type_name(type)
+        ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  }
+
+  void add_selection(CLI::App& command) {
+    command.add_option("KERNEL", run_.kernel, "A built-in kernel, fault:NAME, or path/lib.so")->required();
+    add_text(command, "--seed", "N", run_.seed, "The seed of the generated cases");
+    add_text(command, "--cases", "N", run_.cases, "How many cases to generate");
+    command
+        .add_option("--where", run_.where,
+                    "Only cases with, say, head_dim=64,128 or q_len=1..512; may be repeated")
+        ->type_name("FIELD=VALUES")
+        ->allow_extra_args(false);
+  }
+
+  CLI::App& add_run(Mode mode, const char* name, const char* summary, const char* example) {
+    CLI::App& command = add(name, summary, example, [this, mode] { return run_command(mode, run_); });
+    add_selection(command);
+    add_text(command, "--time", "TIME", run_.time, "Start no case after this long: 90s, 10m");
+    add_text(command, "--jobs", "N", run_.jobs, "Worker processes (one for each core)");
+    add_text(command, "--shard", "I/N", run_.shard, "Run only part I of N");
+    add_text(command, "--timeout", "TIME", run_.timeout, "A kernel call that takes longer is a hang (30s)");
+    add_text(command, "--report", "DIR", run_.report, "Write the report and each finding's case file here");
+    command.add_flag("--fail-fast", run_.fail_fast, "Stop at the first failure");
+    command.add_flag("--exact-allocations", run_.exact_allocations,
+                     "No guard bands, so that a sanitizer sees each overrun");
+    return command;
+  }
+
+  CLI::App app_{"Tells whether an attention or RoPE kernel is right, and if not, what it did wrong.",
+                "attncheck"};
+  std::map<std::string, std::function<int()>> actions_;
+  RunArguments run_;
+  std::string list_, case_, output_;
+};
+
+int fail(const char* message, ExitCode code) {
+  std::fprintf(stderr, "attncheck: %s\n", printable(message).c_str());
+  return code;
+}
+
+}  // namespace
+}  // namespace attncheck
+
+int main(int count, char** arguments) {
+  using namespace attncheck;
+  if (count == 2 && std::string_view(arguments[1]) == kWorkerArgument) serve();
+  // Findings must reach a CI log as they are found.
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  try {
+    return CommandLine().run(count, arguments);
+  } catch (const BadInput& error) {
+    return fail(error.what(), kExitUsage);
+  } catch (const Unavailable& error) {
+    return fail(error.what(), kExitTooLittle);
+  } catch (const std::bad_alloc&) {
+    return fail("out of memory", kExitAborted);
+  } catch (const std::exception& error) {
+    return fail(error.what(), kExitAborted);
+  }
+}

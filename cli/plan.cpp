@@ -1,0 +1,89 @@
+// From the options of gate, fuzz and replay to a plan.
+#include <fmt/format.h>
+
+#include <charconv>
+#include <random>
+
+#include "cli/commands.hpp"
+#include "cli/kernel_names.hpp"
+#include "reference/bad_input.hpp"
+#include "reference/spelling.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr Seconds kDefaultFuzzTime{60};
+constexpr uint64_t kMostJobs = 1024;
+constexpr uint64_t kMostCases = uint64_t{1} << 48;
+
+template <class Number>
+std::optional<Number> parse_number(std::string_view text) {
+  Number number{};
+  const char* const end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, number);
+  return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(number) : std::nullopt;
+}
+
+uint64_t whole_number(const char* option, const std::string& text, uint64_t least, uint64_t most) {
+  const std::optional<uint64_t> number = parse_number<uint64_t>(text);
+  if (number && *number >= least && *number <= most) return *number;
+  throw BadInput(
+      fmt::format("{} must be a whole number from {} to {}, not {}", option, least, most, in_quotes(text)));
+}
+
+Seconds duration(const char* option, const std::string& text) {
+  constexpr std::array<std::pair<std::string_view, double>, 5> kUnits{
+      {{"ms", 1e-3}, {"s", 1}, {"m", 60}, {"h", 3600}, {"", 1}}};
+  for (const auto& [unit, seconds] : kUnits) {
+    if (!text.ends_with(unit)) continue;
+    const std::optional<double> count =
+        parse_number<double>(std::string_view(text).substr(0, text.size() - unit.size()));
+    if (count && *count * seconds >= 1e-3 && *count < 1e9) return Seconds(*count * seconds);
+  }
+  throw BadInput(fmt::format("{} must be a length of time such as 500ms, 90s, 10m or 2h, not {}", option,
+                             in_quotes(text)));
+}
+
+// Shard N is shard 0, so a matrix may count from 0 to N - 1 or from 1 to N.
+void read_shard(const std::string& text, Plan& plan) {
+  const size_t slash = std::min(text.find('/'), text.size());
+  const auto shard = parse_number<uint32_t>(text.substr(0, slash));
+  const auto shards = parse_number<uint32_t>(text.substr(std::min(slash + 1, text.size())));
+  if (!shard || !shards || *shards == 0 || *shard > *shards) {
+    throw BadInput(
+        fmt::format("--shard must be I/N with I from 0 to N - 1, or from 1 to N, not {}", in_quotes(text)));
+  }
+  plan.shard = *shard % *shards;
+  plan.shards = *shards;
+}
+
+}  // namespace
+
+Plan plan_from(Mode mode, const RunArguments& arguments) {
+  Plan plan;
+  plan.mode = mode;
+  plan.kernel = arguments.kernel;
+  plan.fail_fast = arguments.fail_fast;
+  plan.jobs = arguments.jobs ? static_cast<int>(whole_number("--jobs", *arguments.jobs, 1, kMostJobs))
+                             : available_cores();
+  if (mode == Mode::kFuzz) plan.seed = std::random_device()();
+  if (arguments.seed) plan.seed = whole_number("--seed", *arguments.seed, 0, UINT64_MAX);
+  if (arguments.cases)
+    plan.cases = static_cast<Index>(whole_number("--cases", *arguments.cases, 0, kMostCases));
+  if (arguments.time) plan.time = duration("--time", *arguments.time);
+  if (mode == Mode::kFuzz && !plan.cases && !plan.time) plan.time = kDefaultFuzzTime;
+  if (arguments.timeout) plan.worker.timeout = duration("--timeout", *arguments.timeout);
+  if (arguments.shard) read_shard(*arguments.shard, plan);
+  for (const std::string& condition : arguments.where) plan.where.push_back(parse_condition(condition));
+
+  if (mode == Mode::kGate) plan.files = regression_corpus();
+  std::vector<std::string> paths = arguments.files;
+  std::ranges::replace(paths, std::string("-"), std::string("/dev/stdin"));
+  std::ranges::move(load_case_files(paths), std::back_inserter(plan.files));
+
+  plan.worker.executable = own_executable();
+  plan.worker.setup = {resolve_kernel(arguments.kernel), arguments.exact_allocations};
+  return plan;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,29 @@
+# What a worker needs. It stays free of RapidCheck, whose library is not position-independent everywhere.
+attncheck_library(attncheck_judge
+  cases/case_file.cpp cases/declaration.cpp cases/features.cpp cases/json_text.cpp cases/where.cpp
+  inputs/attention_inputs.cpp inputs/families.cpp inputs/rope_inputs.cpp inputs/row_sample.cpp
+  inputs/side_tensors.cpp
+  judge/compare.cpp judge/judge.cpp
+  run/check.cpp run/gpu_device.cpp run/host_device.cpp run/plugin.cpp run/runner.cpp run/runner_attention.cpp
+  run/stage.cpp run/views.cpp
+  worker/messages.cpp worker/serve.cpp
+  export.cpp)
+target_link_libraries(attncheck_judge PUBLIC
+  attncheck_reference attncheck_plugin_header nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB regressions CONFIGURE_DEPENDS regressions/*.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${regressions})
+set(corpus_entries "")
+foreach(path IN LISTS regressions)
+  get_filename_component(name ${path} NAME_WE)
+  file(READ ${path} text)
+  string(APPEND corpus_entries "      {\"${name}\", parse_case_file(R\"json(${text})json\")},\n")
+endforeach()
+configure_file(cases/corpus.cpp.in corpus.cpp @ONLY)
+
+attncheck_library(attncheck_campaign
+  campaign/campaign.cpp campaign/investigator.cpp campaign/pool.cpp campaign/result.cpp campaign/triage.cpp
+  cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
+  worker/process.cpp worker/worker.cpp
+  ${CMAKE_CURRENT_BINARY_DIR}/corpus.cpp)
+target_link_libraries(attncheck_campaign PUBLIC attncheck_judge rapidcheck)

@@ -1,0 +1,39 @@
+// One run of gate, fuzz or replay.
+#pragma once
+
+#include "fuzz/campaign/result.hpp"
+#include "fuzz/cases/where.hpp"
+#include "fuzz/worker/worker.hpp"
+
+namespace attncheck {
+
+struct Plan {
+  Mode mode = Mode::kGate;
+  std::string kernel;  // as the user named it
+  WorkerOptions worker;
+  int jobs = 1;
+
+  std::vector<NamedCase> files;  // they come first
+  uint64_t seed = 0;
+  std::optional<Index> cases;  // how many to generate, over all shards
+  std::optional<Seconds> time;
+  Index shard = 0, shards = 1;  // from 0
+  std::vector<Condition> where;
+  bool fail_fast = false;
+};
+
+struct Observers {
+  // Often, with the number of cases that the run will have, if that is known.
+  std::function<void(const RunResult&, std::optional<Index> planned)> progress = [](auto&&...) {};
+  // Whenever there is a new finding.
+  std::function<void(const RunResult&)> found = [](auto&&...) {};
+  std::function<bool()> interrupted = [] { return false; };
+};
+
+// Throws Unavailable if the kernel does not load, and BadInput if its name is wrong.
+RunResult run_campaign(const Plan& plan, const Observers& observers = {});
+
+// The cores that this process may use.
+int available_cores();
+
+}  // namespace attncheck

@@ -1,0 +1,152 @@
+#include "fuzz/campaign/investigator.hpp"
+
+#include <fmt/format.h>
+
+#include "fuzz/cases/neighbours.hpp"
+
+namespace attncheck {
+namespace {
+
+// Effort is counted in trials, not seconds, so that a gate shrinks alike on every run. A trial that waits
+// for a hang, or for a GPU context to start, counts for more.
+constexpr Index kEffort = 3000;
+constexpr Index kHangEffort = 75, kGpuStartEffort = 50;
+
+// Long enough for any small case. The last trial gets the full time-out.
+constexpr Seconds kShrinkingTimeout{0.5};
+
+// How many calls a failure gets in which to come again.
+constexpr Index kRepeatedCalls = 32;
+
+bool has_wrong_results(const Verdict& verdict) {
+  return verdict.failure == Failure::kWrongValues || verdict.failure == Failure::kNonFinite;
+}
+
+}  // namespace
+
+bool same_kind(const Verdict& a, const Verdict& b) {
+  return a.failed() && b.failed() &&
+         (a.failure == b.failure || (has_wrong_results(a) && has_wrong_results(b)));
+}
+
+Finding unexamined(const Checked& failure) {
+  Finding finding{failure.job.file, failure.verdict, failure.verdict.explanation, failure.job.file.subject,
+                  failure.job.name};
+  finding.diagnosis.push_back(failure.verdict.detail);
+  return finding;
+}
+
+bool Investigator::fails(const CaseFile& file, const Verdict& like) {
+  if (effort_ <= 0) return false;
+  const bool hunting_a_hang = like.failure == Failure::kHang;
+  const Verdict verdict = check_file(worker_, file, {.threads = threads_},
+                                     hunting_a_hang ? std::min(timeout_, kShrinkingTimeout) : timeout_);
+  const bool restarts = scope_.declaration.on_gpu && (!file.after.empty() || worker_.history().empty());
+  const bool hung = verdict.failed() && verdict.failure == Failure::kHang;
+  effort_ -= hung ? (hunting_a_hang ? kHangEffort : kEffort / 3) : restarts ? kGpuStartEffort : 1;
+  return same_kind(verdict, like);
+}
+
+// On a failure, `like` becomes the fresh verdict.
+bool Investigator::fails_when_fresh(const CaseFile& file, Verdict& like) {
+  worker_.stop();
+  const Verdict verdict = check_file(worker_, file, {.threads = threads_});
+  if (verdict.failed()) like = verdict;
+  return verdict.failed();
+}
+
+std::optional<CaseFile> Investigator::reproduce(const Checked& failure, Verdict& like) {
+  CaseFile file{failure.job.file.subject, failure.job.file.after};
+  if (fails_when_fresh(file, like)) return file;
+
+  CaseFile repeated = file;
+  repeated.subject.calls = std::max(file.subject.calls, kRepeatedCalls);
+  if (fails_when_fresh(repeated, like)) return repeated;
+
+  file.after.insert(file.after.begin(), failure.earlier.begin(), failure.earlier.end());
+  if (!failure.earlier.empty() && fails_when_fresh(file, like)) return file;
+  return std::nullopt;
+}
+
+CaseFile Investigator::smallest(CaseFile file, const Verdict& like) {
+  // Earlier calls go in ever shorter runs.
+  for (auto run = std::ssize(file.after); run > 0; run /= 2) {
+    for (Index first = 0; first + run <= std::ssize(file.after) && std::ssize(file.after) > 1;) {
+      CaseFile shorter = file;
+      shorter.after.erase(shorter.after.begin() + first, shorter.after.begin() + first + run);
+      if (!shorter.after.empty() && fails(shorter, like)) {
+        file = shorter;
+      } else {
+        first += run;
+      }
+    }
+  }
+
+  const auto shrink_part = [&](Case& part) {
+    std::map<std::string, bool> tried;
+    // A failure that comes only sometimes keeps all its chances.
+    const Index least_calls = part.calls >= kRepeatedCalls ? part.calls : 1;
+    part = shrink(Case(part), scope_, [&](const Case& candidate) {
+      if (candidate.calls < least_calls) return false;
+      const auto [known, is_new] = tried.try_emplace(describe(candidate));
+      part = candidate;
+      if (is_new) known->second = fails(file, like);
+      return known->second;
+    });
+  };
+  shrink_part(file.subject);
+  for (Case& earlier : file.after) shrink_part(earlier);
+  if (!file.after.empty()) shrink_part(file.subject);
+  return file;
+}
+
+Finding Investigator::reduce(const Checked& failure) {
+  Finding finding = unexamined(failure);
+  finding.diagnosis.clear();
+  effort_ = kEffort;
+  const std::optional<CaseFile> reproduced = reproduce(failure, finding.verdict);
+  if (!reproduced) {
+    finding.file.subject.calls = std::max(finding.original.calls, kRepeatedCalls);
+    finding.diagnosis.push_back(fmt::format("It failed once, and not again in {} more calls.",
+                                            finding.original.calls + finding.file.subject.calls));
+    return finding;
+  }
+
+  const Verdict confirmed = finding.verdict;
+  finding.file = smallest(*reproduced, confirmed);
+  if (finding.file != *reproduced && !fails_when_fresh(finding.file, finding.verdict)) {
+    // The trials left something behind in the worker, or the failure comes only sometimes.
+    finding.file = *reproduced;
+  }
+  return finding;
+}
+
+std::string Investigator::observed_rate(const CaseFile& file, const Verdict& like) {
+  CaseFile once = file;
+  once.subject.calls = 1;
+  worker_.stop();
+  Index failures = 0;
+  Index calls = 0;
+  for (; calls < kRepeatedCalls && effort_ > 0; ++calls) failures += fails(once, like) ? 1 : 0;
+  return fmt::format("It does not fail on every call: {} of {} single calls failed.", failures, calls);
+}
+
+void Investigator::explain(Finding& finding) {
+  effort_ = kEffort / 4;
+  const CaseFile& file = finding.file;
+  std::vector<std::string> lines = finding.verdict.explanation;
+  if (has_wrong_results(finding.verdict)) {
+    worker_.stop();
+    const Verdict probed = check_file(worker_, file, {.explain = true, .threads = threads_});
+    if (same_kind(probed, finding.verdict)) lines = probed.explanation;
+  }
+  for (const Case& earlier : file.after)
+    lines.push_back("It fails only after an earlier call in the same process: " + describe(earlier));
+  if (file.subject.calls >= kRepeatedCalls && finding.diagnosis.empty())
+    lines.push_back(observed_rate(file, finding.verdict));
+  lines.insert(lines.end(), finding.diagnosis.begin(), finding.diagnosis.end());
+  lines.push_back(finding.verdict.detail);
+  finding.diagnosis = lines;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,66 @@
+// All that a run found out. Every report is made from this.
+#pragma once
+
+#include <map>
+
+#include "fuzz/cases/case_file.hpp"
+#include "fuzz/cases/features.hpp"
+#include "fuzz/judge/verdict.hpp"
+
+namespace attncheck {
+
+enum class Mode : uint8_t { kGate, kFuzz, kReplay };
+
+struct Finding {
+  CaseFile file;    // shrunk
+  Verdict verdict;  // of that case
+  std::vector<std::string> diagnosis;
+  Case original;
+  std::string source;  // where the original came from: a file, or "case 17"
+  Index failures = 1;  // how many of the run's cases it accounts for
+};
+
+struct Tally {
+  Index passed = 0, failed = 0, inconclusive = 0, unsupported = 0;
+  Index sampled = 0;          // judged cases of which only some rows were judged
+  double sampled_shares = 0;  // the sum of those cases' shares
+  std::array<double, kOutputNames.size()> error_over_bound{};  // the largest of a passing case
+  std::map<std::string, Index> features;                       // judged cases that used each
+  std::map<std::string, std::map<std::string, Index>>
+      paths;                                // judged cases by the kernel's path, then by kind
+  std::map<std::string, Index> not_judged;  // by reason
+  FeatureSet tried, covered;
+  uint64_t digest = 0;  // of every case and its outcome, in order
+
+  Index judged() const { return passed + failed; }
+  Index total() const { return judged() + inconclusive + unsupported; }
+  double sampled_share() const { return sampled == 0 ? 1 : sampled_shares / static_cast<double>(sampled); }
+  void add(const Case& c, const Verdict& verdict);
+};
+
+struct RunResult {
+  Mode mode = Mode::kGate;
+  std::string kernel;  // as the user named it
+  std::string device;
+  uint64_t seed = 0;
+  double seconds = 0;
+  Tally tally;
+  std::vector<Finding> findings;
+
+  std::vector<std::string> undeclared;  // features that were therefore not tested
+  std::vector<std::string> unjudged;    // features that were declared, but never judged
+  std::string stopped_early;            // why, if the run did not reach its end
+  bool interrupted = false;             // by a signal, or by a failure of the harness
+};
+
+enum ExitCode : int {
+  kExitPassed = 0,
+  kExitFinding = 1,
+  kExitUsage = 2,
+  kExitTooLittle = 3,
+  kExitAborted = 4
+};
+
+ExitCode exit_code(const RunResult& result);
+
+}  // namespace attncheck

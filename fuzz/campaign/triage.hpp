@@ -1,0 +1,33 @@
+// Sorts a run's failures into one finding for each cause.
+#pragma once
+
+#include "fuzz/campaign/investigator.hpp"
+
+namespace attncheck {
+
+class Triage {
+ public:
+  Triage(Investigator& investigator, std::vector<Finding>& findings)
+      : investigator_(investigator), findings_(findings) {}
+
+  // Returns whether the findings changed in more than a count. If the investigation is cut short by an
+  // exception, the failure stays among the findings as it was seen.
+  bool add(const Checked& failure);
+
+ private:
+  // A shrunk case that belongs to a finding.
+  struct Witness {
+    Case subject;
+    Verdict verdict;
+    size_t finding;
+  };
+
+  template <class Test>
+  const Witness* witness_for(const Case& c, const Verdict& verdict, const Test& test) const;
+
+  Investigator& investigator_;
+  std::vector<Finding>& findings_;
+  std::vector<Witness> witnesses_;
+};
+
+}  // namespace attncheck

@@ -1,0 +1,142 @@
+#include "fuzz/cases/case_file.hpp"
+
+#include <fmt/format.h>
+
+#include "fuzz/cases/json_text.hpp"
+#include "reference/bad_input.hpp"
+#include "reference/fields.hpp"
+#include "reference/spelling.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr size_t kLargestCaseFile = 1 << 20;
+
+FieldValue field_value(const Field& field, const Json& json) {
+  if (json.is_null()) return {};
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_string()) return json.get<std::string>();
+  if (json.is_number()) return json.get<double>();
+  throw BadInput(
+      fmt::format("{} takes one value, not {}", field.name, json.is_array() ? "a list" : "an object"));
+}
+
+Json json_value(const FieldValue& value) {
+  return std::visit(
+      []<class T>(const T& held) -> Json {
+        if constexpr (std::is_same_v<T, std::monostate>) {
+          return nullptr;
+        } else {
+          return held;
+        }
+      },
+      value);
+}
+
+void require_known_keys(const Json& json, std::vector<std::string_view> known) {
+  if (!json.is_object()) throw BadInput("a case must be a JSON object, such as {\"q_len\": 126}");
+  for (const Field& field : case_fields()) known.push_back(field.name);
+  for (const auto& item : json.items()) {
+    if (std::ranges::find(known, item.key()) == known.end())
+      throw BadInput(unknown_name("field", item.key(), known));
+  }
+}
+
+Case read_fields(const Json& json) {
+  Case c;
+  for (const Field& field : case_fields()) {
+    const auto given = json.find(field.name);
+    field.assign(c, given == json.end() ? field.fallback(c) : field.checked(field_value(field, *given)));
+    if (!field.applies_to(c.op) && !field.is_default(c)) {
+      throw BadInput(
+          fmt::format("{} does not apply to op {}", field.name, to_text(field_named("op").get(c))));
+    }
+  }
+  if (const char* reason = contradiction(c)) throw BadInput(reason);
+  return canonical(c);
+}
+
+void write_fields(const Case& c, Json& json) {
+  for (const Field& field : case_fields()) {
+    if (field.matters(c) && (field.always_written || !field.is_default(c))) {
+      json[std::string(field.name)] = json_value(field.get(c));
+    }
+  }
+}
+
+std::string read_text(const Json& json, const char* key) {
+  if (!json.contains(key)) return {};
+  if (!json[key].is_string()) throw BadInput(fmt::format("{} must be text", key));
+  return json[key].get<std::string>();
+}
+
+}  // namespace
+
+Json to_json(const CaseFile& file) {
+  Json json{{"version", kCaseFormatVersion}};
+  if (!file.origin.empty()) json["origin"] = file.origin;
+  if (!file.note.empty()) json["note"] = file.note;
+  write_fields(file.subject, json);
+  for (const Case& earlier : file.after) {
+    Json fields = Json::object();
+    write_fields(earlier, fields);
+    json["after"].push_back(fields);
+  }
+  return json;
+}
+
+CaseFile case_file_from(const Json& json) {
+  // The version comes first: a newer file's other fields may be unknown here.
+  if (json.contains("version") && json["version"] != kCaseFormatVersion) {
+    throw BadInput(fmt::format("version is {}, but this attncheck reads case files of version {}",
+                               json_text(json["version"]).substr(0, 40), kCaseFormatVersion));
+  }
+  require_known_keys(json, {"version", "origin", "note", "after"});
+  CaseFile file{read_fields(json), {}, read_text(json, "origin"), read_text(json, "note")};
+  if (!json.contains("after")) return file;
+  if (!json["after"].is_array()) throw BadInput("after must be a list of cases");
+  for (const Json& earlier : json["after"]) {
+    try {
+      require_known_keys(earlier, {});
+      file.after.push_back(read_fields(earlier));
+    } catch (const BadInput& error) {
+      throw BadInput(fmt::format("after[{}]: {}", file.after.size(), error.what()));
+    }
+  }
+  return file;
+}
+
+CaseFile parse_case_file(std::string_view text) { return case_file_from(parse_json(text)); }
+
+CaseFile load_case_file(const std::filesystem::path& path) {
+  try {
+    return parse_case_file(read_text_file(path, kLargestCaseFile));
+  } catch (const BadInput& error) {
+    throw BadInput(fmt::format("{}: {}", path.string(), error.what()));
+  }
+}
+
+std::vector<NamedCase> load_case_files(const std::vector<std::string>& paths) {
+  namespace fs = std::filesystem;
+  std::vector<NamedCase> cases;
+  for (const std::string& path : paths) {
+    std::vector<fs::path> files{path};
+    std::error_code error;
+    if (fs::is_directory(path, error)) {
+      files.clear();
+      for (fs::recursive_directory_iterator entry(path, error), end; !error && entry != end;
+           entry.increment(error)) {
+        // A report folder holds report.json beside its findings.
+        if (entry->path().extension() == ".json" && entry->path().filename() != "report.json")
+          files.push_back(entry->path());
+      }
+      if (error) throw BadInput(fmt::format("{}: cannot be read: {}", path, error.message()));
+      if (files.empty()) throw BadInput(fmt::format("{}: this folder holds no case file (*.json)", path));
+      std::ranges::sort(files);
+    }
+    for (const fs::path& file : files) cases.push_back({file.string(), load_case_file(file)});
+  }
+  return cases;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,44 @@
+// Case files: JSON that a person can write.
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <vector>
+
+#include "reference/case.hpp"
+
+namespace attncheck {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kCaseFormatVersion = 1;
+
+struct CaseFile {
+  Case subject;
+  std::vector<Case> after{};  // calls that must come first, in the same process
+  std::string origin{}, note{};
+
+  bool operator==(const CaseFile&) const = default;
+};
+
+struct NamedCase {
+  std::string name;
+  CaseFile file;
+};
+
+// Fields that hold their default are left out, apart from the main ones.
+Json to_json(const CaseFile& file);
+
+// The readers throw BadInput, with the field and the cause.
+CaseFile case_file_from(const Json& json);
+CaseFile parse_case_file(std::string_view text);
+CaseFile load_case_file(const std::filesystem::path& path);
+
+// Each file, and each *.json below each folder in the order of their names.
+std::vector<NamedCase> load_case_files(const std::vector<std::string>& paths);
+
+// The regression cases that ship with attncheck.
+std::vector<NamedCase> regression_corpus();
+
+}  // namespace attncheck

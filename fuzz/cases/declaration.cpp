@@ -1,0 +1,137 @@
+#include "fuzz/cases/declaration.hpp"
+
+#include <bit>
+
+#include "reference/fields.hpp"
+
+namespace attncheck {
+namespace {
+
+static_assert(bit_of(DType::kFp16) == ATTNCHECK_FP16 && bit_of(DType::kFp32) == ATTNCHECK_FP32);
+static_assert(bit_of(Layout::kBshd) == ATTNCHECK_LAYOUT_BSHD);
+static_assert(bit_of(CausalAlign::kBottomRight) == ATTNCHECK_ALIGN_BOTTOM_RIGHT);
+static_assert(bit_of(Rounding::kSingle) == ATTNCHECK_ROUNDING_SINGLE &&
+              bit_of(Rounding::kAny) == ATTNCHECK_ROUNDING_ANY);
+static_assert(bit_of(Pairing::kInterleaved) == ATTNCHECK_PAIRING_INTERLEAVED);
+static_assert(static_cast<int>(EmptyRows::kNever) == ATTNCHECK_EMPTY_ROWS_NEVER);
+
+template <class Enum>
+bool in_set(uint32_t set, Enum choice) {
+  return (set & bit_of(choice)) != 0;
+}
+
+bool takes_side_type(const OpDeclaration& d, const Case& c, DType type) {
+  return d.side_dtypes == 0 ? type == c.dtype : in_set(d.side_dtypes, type);
+}
+
+const char* undeclared_view(const OpDeclaration& d, const Case& c) {
+  constexpr std::array<const char*, kViewMembers.size()> kNames{
+      "q_view",    "k_view", "v_view",   "do_view",  "mask_view",
+      "bias_view", "x_view", "cos_view", "sin_view", "out_view"};
+  for (size_t n = 0; n < kViewMembers.size(); ++n) {
+    if (strided_level(c.*kViewMembers[n]) > d.strided[n]) return kNames[n];
+  }
+  static const Field& align = field_named("align");
+  return c.align < d.align && align.matters(c) ? "align" : nullptr;
+}
+
+const char* undeclared_option(const OpDeclaration& d, const Case& c) {
+  const bool separate_ids = c.segments == Segments::kCross || c.q_len != c.kv_len;
+  const uint64_t segments = ATTNCHECK_CROSS_SEGMENTS | (separate_ids ? 0 : ATTNCHECK_SEGMENTS);
+  const std::initializer_list<std::tuple<bool, uint64_t, const char*>> options{
+      {c.scale.has_value(), ATTNCHECK_SCALE, "scale"},
+      {c.softcap.has_value(), ATTNCHECK_SOFTCAP, "softcap"},
+      {c.causal, ATTNCHECK_CAUSAL, "causal"},
+      {c.prefix > 0, ATTNCHECK_PREFIX, "prefix"},
+      {c.has_window(), ATTNCHECK_WINDOW, "window"},
+      {c.segments != Segments::kNone, segments, "segments"},
+      {c.kv_lens != KvLens::kNone, ATTNCHECK_KV_LENS, "kv_lens"},
+      {c.mask != Mask::kNone, ATTNCHECK_MASK, "mask"},
+      {c.bias != Bias::kNone, ATTNCHECK_BIAS, "bias"},
+      {c.alibi != Alibi::kNone, ATTNCHECK_ALIBI, "alibi"},
+      {c.kv_heads != c.heads, ATTNCHECK_GQA, "kv_heads"},
+      {c.kv_len != c.q_len, ATTNCHECK_CROSS, "kv_len"},
+      {c.return_lse, ATTNCHECK_LSE, "return_lse"},
+      {c.masked_keys == MaskedKeys::kNan, ATTNCHECK_NAN_IN_MASKED_KEYS, "masked_keys"}};
+  for (const auto& [used, feature, name] : options) {
+    if (used && !d.has(feature)) return name;
+  }
+  return nullptr;
+}
+
+const char* undeclared_in_attention(const OpDeclaration& d, const Case& c) {
+  if (const char* option = undeclared_option(d, c)) return option;
+  if (c.backward && !d.backward) return "backward";
+  if (d.v_head_dims.ranges.empty() ? c.v_head_dim != c.head_dim : !d.v_head_dims.contains(c.v_head_dim))
+    return "v_head_dim";
+  if (!d.q_lengths.contains(c.q_len)) return "q_len";
+  if (!d.kv_lengths.contains(c.kv_len)) return "kv_len";
+  if (!d.meshes.contains(c.mesh)) return "mesh";
+  if (!in_set(d.layouts, c.layout)) return "layout";
+  if (c.uses_positions() && c.q_len != c.kv_len && !in_set(d.causal_aligns, c.causal_align))
+    return "causal_align";
+  if (c.bias != Bias::kNone && !takes_side_type(d, c, c.bias_dtype)) return "bias_dtype";
+  // A hidden key's score or dP would overflow FP16, in a kernel that declares it holds them in that type.
+  const Precision precision = d.model().precision;
+  const bool narrow = c.dtype == DType::kFp16 && (precision.scores || precision.dp || precision.k_scaled);
+  return c.masked_keys == MaskedKeys::kLarge && narrow ? "masked_keys" : nullptr;
+}
+
+const char* undeclared_in_rope(const OpDeclaration& d, const Case& c) {
+  if (!takes_side_type(d, c, c.table_dtype)) return "table_dtype";
+  if (!in_set(d.roundings, c.rounding)) return "rounding";
+  return in_set(d.pairings, c.pairing) ? nullptr : "pairing";
+}
+
+}  // namespace
+
+std::optional<Index> SizeSet::at_least(Index size) const {
+  std::optional<Index> best;
+  for (const auto& [first, last, step] : ranges) {
+    const Index candidate = first + round_up(std::max<Index>(0, size - first), step);
+    if (candidate <= last) best = std::min(candidate, best.value_or(candidate));
+  }
+  return best;
+}
+
+std::optional<Index> SizeSet::at_most(Index size) const {
+  std::optional<Index> best;
+  for (const auto& [first, last, step] : ranges) {
+    if (size >= first)
+      best = std::max(first + (std::min(size, last) - first) / step * step, best.value_or(first));
+  }
+  return best;
+}
+
+Model OpDeclaration::model() const {
+  const auto declared = [&](uint32_t rounding) { return (precision & rounding) != 0; };
+  return {{declared(ATTNCHECK_PRECISION_Q_SCALED), declared(ATTNCHECK_PRECISION_K_SCALED),
+           declared(ATTNCHECK_PRECISION_SCORES), declared(ATTNCHECK_PRECISION_DP),
+           declared(ATTNCHECK_PRECISION_PARTIALS), declared(ATTNCHECK_PRECISION_TF32)},
+          static_cast<EmptyRows>(empty_rows)};
+}
+
+uint32_t strided_level(View view) {
+  if (view == View::kDense || view == View::kFenced) return ATTNCHECK_STRIDED_NONE;
+  if (view == View::kSpaced || view == View::kChannelMajor) return ATTNCHECK_STRIDED_ANY;
+  return is_broadcast(view) ? ATTNCHECK_STRIDED_BROADCAST : ATTNCHECK_STRIDED_OUTER;
+}
+
+const char* undeclared_field(const Declaration& declaration, const Case& c) {
+  const OpDeclaration& d = declaration.of(c.op);
+  if (!d.offered) return "op";
+  if (!in_set(d.dtypes, c.dtype)) return "dtype";
+  if (!d.head_dims.contains(c.head_dim)) return "head_dim";
+  if (c.config >= std::max<Index>(1, std::ssize(d.configs))) return "config";
+  if (const char* view = undeclared_view(d, c)) return view;
+  return c.op == Op::kAttention ? undeclared_in_attention(d, c) : undeclared_in_rope(d, c);
+}
+
+Case in_conventions_of(const Declaration& declaration, Case c) {
+  const OpDeclaration& d = declaration.of(c.op);
+  if (!in_set(d.layouts, c.layout)) c.layout = static_cast<Layout>(std::countr_zero(d.layouts));
+  if (!in_set(d.roundings, c.rounding)) c.rounding = static_cast<Rounding>(std::countr_zero(d.roundings));
+  return c;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,61 @@
+// What a kernel says it supports, as a plain value with the header's defaults filled in.
+#pragma once
+
+#include <attncheck/plugin.h>
+
+#include <string>
+#include <vector>
+
+#include "reference/attention.hpp"
+
+namespace attncheck {
+
+struct SizeSet {
+  std::vector<std::array<Index, 3>> ranges;  // first, last, step
+
+  bool contains(Index size) const { return at_least(size) == size; }
+  std::optional<Index> at_least(Index size) const;
+  std::optional<Index> at_most(Index size) const;
+};
+
+// The header's sets have one bit for each choice, in the order of the case's enums.
+template <class Enum>
+constexpr uint32_t bit_of(Enum choice) {
+  return 1U << static_cast<uint32_t>(choice);
+}
+
+// One operation of one kernel. What belongs to the other operation stays at its default.
+struct OpDeclaration {
+  bool offered = false, backward = false;
+  uint64_t features = 0;
+  uint32_t dtypes = 0;
+  uint32_t side_dtypes = 0;  // of the bias or the tables; 0 means the main type
+  SizeSet head_dims, v_head_dims, q_lengths, kv_lengths, meshes;  // no v_head_dims means Dv = D
+  uint32_t layouts = 1, causal_aligns = 1, roundings = 1, pairings = 1;
+  std::array<uint32_t, kViewMembers.size()> strided{};
+  Index align = 1;
+  uint32_t empty_rows = 0, empty_lse = 0, lse_base = 0, precision = 0, sharding = 0;
+  std::vector<std::string> configs;
+
+  bool has(uint64_t feature) const { return (features & feature) != 0; }
+  Model model() const;
+};
+
+struct Declaration {
+  std::string name, description;
+  bool on_gpu = false, deterministic = false, zeroed_outputs = false;
+  OpDeclaration attention, rope;
+
+  const OpDeclaration& of(Op op) const { return op == Op::kAttention ? attention : rope; }
+};
+
+// The least ATTNCHECK_STRIDED_ level that includes the view.
+uint32_t strided_level(View view);
+
+// The case field that the kernel did not declare, or nullptr if it declared them all.
+const char* undeclared_field(const Declaration& declaration, const Case& c);
+
+// The case in the kernel's own layout and RoPE rounding. Neither changes an input value.
+Case in_conventions_of(const Declaration& declaration, Case c);
+
+}  // namespace attncheck

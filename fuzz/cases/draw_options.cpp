@@ -1,0 +1,158 @@
+#include "fuzz/cases/draw_fields.hpp"
+
+namespace attncheck {
+namespace {
+
+// A distance in keys: none, small, at a tile's edge, at the sequence's end, or far past it.
+Index draw_reach(Dice& dice, Index length) {
+  return dice.weighted<Index>({{2, 0},
+                               {4, dice.between(1, 8)},
+                               {6, dice.between(0, length)},
+                               {4, dice.one_of<Index>({16, 32, 64, 128, 256}) + dice.between(-1, 1)},
+                               {2, std::max<Index>(0, length + dice.between(-2, 1))},
+                               {1, INT32_MAX}});
+}
+
+double draw_scale(Dice& dice, const Case& c) {
+  const double usual = 1 / std::sqrt(static_cast<double>(c.head_dim));
+  const double near = usual * std::ldexp(1 + dice.uniform(), static_cast<int>(dice.between(-3, 1)));
+  const double tiny = std::ldexp(1 + dice.uniform(), static_cast<int>(dice.between(-40, -8)));
+  return static_cast<float>(
+      dice.weighted<double>({{8, near}, {3, -near}, {3, 1}, {2, 0}, {1, tiny}, {1, 1 + 7 * dice.uniform()}}));
+}
+
+void draw_score_options(Dice& dice, const OpDeclaration& d, Index chance, Case& c) {
+  const auto wanted = [&](uint64_t feature) { return d.has(feature) && dice.percent(chance); };
+  if (wanted(ATTNCHECK_SCALE)) c.scale = draw_scale(dice, c);
+  if (wanted(ATTNCHECK_SOFTCAP))
+    c.softcap = dice.weighted<double>({{1, 0.5}, {2, 2}, {3, 5}, {3, 30}, {2, 50}, {1, 1000}});
+  if (wanted(ATTNCHECK_ALIBI)) c.alibi = dice.enum_between(Alibi::kStandard, Alibi::kRandom);
+  if (wanted(ATTNCHECK_BIAS))
+    c.bias = dice.percent(30) ? Bias::kNormal : dice.enum_between(Bias::kNormal, Bias::kLowest);
+  c.bias_axes = dice.enum_between(Axes::kNone, Axes::kBoth);
+}
+
+void draw_mask_options(Dice& dice, const OpDeclaration& d, Index chance, Case& c) {
+  const auto wanted = [&](uint64_t feature) { return d.has(feature) && dice.percent(chance); };
+  c.causal = d.has(ATTNCHECK_CAUSAL) && dice.percent(40);
+  c.causal_align = dice.member_of<CausalAlign>(d.causal_aligns);
+  if (d.has(ATTNCHECK_PREFIX) && c.causal && dice.percent(2 * chance)) c.prefix = draw_reach(dice, c.kv_len);
+  if (wanted(ATTNCHECK_WINDOW)) {
+    const Index sides = dice.between(0, 4);
+    if (sides != 0) c.window_left = draw_reach(dice, c.kv_len);
+    if (sides < 3) c.window_right = draw_reach(dice, c.kv_len);
+  }
+  if (wanted(ATTNCHECK_SEGMENTS | ATTNCHECK_CROSS_SEGMENTS)) {
+    c.segments = dice.enum_between(Segments::kEven,
+                                   d.has(ATTNCHECK_CROSS_SEGMENTS) ? Segments::kCross : Segments::kScattered);
+    c.segment_len =
+        dice.percent(30) ? dice.one_of<Index>({16, 32, 64, 128}) : dice.log_between(1, c.kv_len + 1);
+  }
+  if (wanted(ATTNCHECK_KV_LENS)) {
+    c.kv_lens = dice.weighted<KvLens>(
+        {{1, KvLens::kFull}, {2, KvLens::kShort}, {5, KvLens::kRandom}, {2, KvLens::kZero}});
+  }
+  if (wanted(ATTNCHECK_MASK)) {
+    c.mask = dice.enum_between(Mask::kAll, Mask::kRows);
+    c.mask_axes = dice.enum_between(Axes::kNone, Axes::kBoth);
+    c.top_k = dice.log_between(1, c.kv_len + 1);
+    c.mask_block = dice.one_of<Index>({2, 8, 16, 32, 64, 128});
+  }
+}
+
+void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
+  c.values = dice.weighted<Values>({{12, Values::kNormal},
+                                    {7, Values::kOffset},
+                                    {7, Values::kPeaked},
+                                    {8, Values::kNegative},
+                                    {8, Values::kDeep},
+                                    {4, Values::kHigh},
+                                    {10, Values::kTies},
+                                    {6, Values::kReadback},
+                                    {6, Values::kSparse},
+                                    {6, Values::kAligned},
+                                    {8, Values::kEdge},
+                                    {4, Values::kRising},
+                                    {3, Values::kFalling},
+                                    {3, Values::kDominant},
+                                    {3, Values::kOutliers},
+                                    {3, Values::kTiny},
+                                    {3, Values::kHuge}});
+  // Float32 scores of this size still leave gradients something to judge.
+  const Index deepest = c.backward ? 20'000 : 200'000;
+  c.depth = dice.percent(50) ? dice.between(40, 200) : dice.log_between(200, deepest);
+  const DoValues usual =
+      c.values == Values::kSparse || c.values == Values::kAligned ? DoValues::kOneHot : DoValues::kNormal;
+  c.do_values =
+      dice.percent(55)
+          ? usual
+          : dice.weighted<DoValues>({{4, DoValues::kOneHot}, {2, DoValues::kConstant}, {1, DoValues::kTiny}});
+  if (dice.percent(40)) {
+    c.masked_keys =
+        d.has(ATTNCHECK_NAN_IN_MASKED_KEYS) && dice.percent(50) ? MaskedKeys::kNan : MaskedKeys::kLarge;
+  }
+}
+
+View draw_view(Dice& dice, uint32_t level, bool writable) {
+  for (;;) {
+    const View view = dice.enum_between(View::kFenced, View::kChannelMajor);
+    if (strided_level(view) <= level && !(writable && is_broadcast(view))) return view;
+  }
+}
+
+void draw_views(Dice& dice, const OpDeclaration& d, Case& c) {
+  c.layout = dice.member_of<Layout>(d.layouts);
+  c.align = std::max(d.align, dice.weighted<Index>({{2, 1}, {1, 4}, {1, 8}, {4, 16}, {1, 128}}));
+  const Index chance = dice.weighted<Index>({{c.op == Op::kRope ? 40 : 65, 0}, {25, 30}, {10, 70}});
+  for (size_t n = 0; n < kViewMembers.size(); ++n) {
+    if (dice.percent(chance))
+      c.*kViewMembers[n] = draw_view(dice, d.strided[n], kViewMembers[n] == &Case::out_view);
+  }
+  // K and V usually come from one place.
+  if (dice.percent(30) && strided_level(c.k_view) <= d.strided[2]) c.v_view = c.k_view;
+}
+
+DType draw_side_type(Dice& dice, const OpDeclaration& d, DType main) {
+  const uint32_t usual = d.side_dtypes & (bit_of(main) | ATTNCHECK_FP32);
+  if (d.side_dtypes == 0) return main;
+  return dice.member_of<DType>(usual != 0 && dice.percent(80) ? usual : d.side_dtypes);
+}
+
+}  // namespace
+
+void draw_options(Dice& dice, const Declaration& declaration, Case& c) {
+  const OpDeclaration& d = declaration.of(c.op);
+  c.bias_dtype = c.table_dtype = draw_side_type(dice, d, c.dtype);
+  draw_views(dice, d, c);
+  c.config = dice.between(0, std::max<Index>(1, std::ssize(d.configs)) - 1);
+  c.calls = dice.percent(15) ? 2 : 1;
+  c.seed = dice.between(1, 999'999);
+
+  if (c.op == Op::kRope) {
+    c.tables = dice.percent(30) ? Tables::kLtx2 : Tables::kRandom;
+    c.rounding = dice.member_of<Rounding>(d.roundings);
+    c.pairing = dice.member_of<Pairing>(d.pairings);
+    c.values = dice.one_of(
+        {Values::kNormal, Values::kNormal, Values::kOffset, Values::kOutliers, Values::kTiny, Values::kHuge});
+    return;
+  }
+
+  c.backward = d.backward && dice.percent(45);
+  c.return_lse = d.has(ATTNCHECK_LSE) && dice.percent(50);
+  // Some cases are plain, most have an option or two, and some cross many.
+  const Index chance = dice.weighted<Index>({{2, 0}, {5, 15}, {3, 35}});
+  draw_score_options(dice, d, chance, c);
+  draw_mask_options(dice, d, chance, c);
+  draw_values(dice, d, c);
+  // Mostly blocks no longer than a few shards; a longer one only adds padding.
+  const auto block = [&](Index length) {
+    const Index size = dice.one_of<Index>({4, 16, 32, 64, 128, 128});
+    return dice.percent(15) ? size
+                            : std::min(size, static_cast<Index>(std::bit_ceil(
+                                                 static_cast<uint64_t>(2 * ceil_div(length, c.mesh)))));
+  };
+  c.block_q = block(c.q_len);
+  c.block_kv = block(c.kv_len);
+}
+
+}  // namespace attncheck

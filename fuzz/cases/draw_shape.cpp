@@ -1,0 +1,99 @@
+#include "fuzz/cases/draw_fields.hpp"
+
+namespace attncheck {
+namespace {
+
+Index around_tile_multiple(Dice& dice, Index first, Index last) {
+  const Index tile = dice.weighted<Index>({{2, 8},
+                                           {4, 16},
+                                           {4, 32},
+                                           {6, 64},
+                                           {6, 128},
+                                           {2, 256},
+                                           {1, 512},
+                                           {1, 1024},
+                                           {1, 48},
+                                           {1, 80},
+                                           {1, 96},
+                                           {1, 176},
+                                           {1, 192}});
+  if (tile > last) return dice.between(first, last);
+  const Index multiple = tile * dice.between(std::min(ceil_div(first, tile), last / tile), last / tile);
+  return multiple + dice.weighted<Index>({{4, 0}, {4, 1}, {3, -1}, {1, 2}, {1, -2}, {1, tile / 2}});
+}
+
+Index draw_head_dim(Dice& dice) {
+  const Index roll = dice.between(0, 99);
+  if (roll < 42)
+    return dice.weighted<Index>(
+        {{2, 8}, {3, 16}, {4, 32}, {7, 64}, {6, 128}, {2, 256}, {1, 80}, {2, 96}, {1, 192}});
+  if (roll < 68) return 8 * dice.between(1, dice.percent(60) ? 16 : 32);
+  if (roll < 88) return dice.log_between(1, 140);
+  if (roll < 95) return dice.one_of<Index>({16, 32, 64, 128, 256}) + dice.one_of<Index>({-2, -1, 1, 2, 4});
+  return dice.percent(50) ? dice.between(257, kMaxHeadDim) : dice.one_of<Index>({320, 512, 576, kMaxHeadDim});
+}
+
+void draw_heads(Dice& dice, const OpDeclaration& d, Case& c) {
+  c.batch = dice.weighted<Index>({{10, 1}, {6, 2}, {3, 3}, {1, dice.between(4, 9)}});
+  c.heads = c.kv_heads = dice.weighted<Index>(
+      {{6, 1}, {6, 2}, {3, 3}, {2, 4}, {2, dice.between(5, 16)}, {1, dice.between(17, 48)}});
+  if (d.has(ATTNCHECK_GQA) && dice.percent(30)) {
+    c.kv_heads = dice.weighted<Index>({{3, 1}, {4, 2}, {2, 3}, {1, 4}});
+    c.heads = c.kv_heads * dice.weighted<Index>({{4, 2}, {2, 3}, {2, 4}, {2, dice.between(5, 16)}});
+  }
+}
+
+// One axis past 2^15 or 2^16, where grids and 16-bit indices end. The others are small, to keep it cheap.
+void make_giant(Dice& dice, const OpDeclaration& d, Case& c) {
+  const Index giant = dice.weighted<Index>({{1, 1 << 15}, {4, 1 << 16}}) + dice.between(0, 70);
+  const bool long_axis = c.op == Op::kRope || d.has(ATTNCHECK_CROSS);
+  c.batch = c.heads = c.kv_heads = 1;
+  c.q_len = dice.between(1, 2);
+  c.kv_len = d.has(ATTNCHECK_CROSS) ? dice.between(1, 3) : c.q_len;
+  c.head_dim = c.v_head_dim = 8;
+  switch (dice.between(0, long_axis ? 3 : 1)) {
+    case 0: c.batch = giant; break;
+    case 1: c.heads = c.kv_heads = giant; break;
+    case 2: c.q_len = giant; break;
+    default: (c.op == Op::kRope ? c.q_len : c.kv_len) = giant;
+  }
+}
+
+}  // namespace
+
+Index draw_length(Dice& dice) {
+  const auto [first, last] = dice.weighted<std::pair<Index, Index>>(
+      {{14, {1, 8}}, {30, {9, 70}}, {38, {60, 512}}, {15, {513, 2048}}, {3, {2049, 8200}}});
+  return first > 1 && dice.percent(60) ? around_tile_multiple(dice, first, last) : dice.between(first, last);
+}
+
+void draw_shape(Dice& dice, const OpDeclaration& d, Case& c) {
+  constexpr uint32_t kHalfTypes = ATTNCHECK_BF16 | ATTNCHECK_FP16;
+  c.dtype = dice.member_of<DType>((d.dtypes & kHalfTypes) != 0 && dice.percent(45) ? d.dtypes & kHalfTypes
+                                                                                   : d.dtypes);
+  draw_heads(dice, d, c);
+  c.q_len = c.kv_len = draw_length(dice);
+  if (d.has(ATTNCHECK_CROSS) && dice.percent(45)) {
+    const Index close = std::max<Index>(1, c.kv_len + dice.between(-3, 3));
+    c.q_len = dice.weighted<Index>({{7, draw_length(dice)}, {1, 1}, {2, close}});
+  }
+  c.head_dim = c.v_head_dim = draw_head_dim(dice);
+  if (c.op == Op::kRope && dice.percent(25)) c.heads = dice.between(15, 50);
+  const bool giant = dice.between(0, 999) < 6;
+  if (giant) make_giant(dice, d, c);
+
+  c.head_dim = c.v_head_dim =
+      dice.nearby(d.head_dims, c.op == Op::kRope ? round_up(c.head_dim, 2) : c.head_dim);
+  if (c.op == Op::kRope) return;
+  if (!d.v_head_dims.ranges.empty()) {
+    c.v_head_dim = dice.nearby(d.v_head_dims, !giant && dice.percent(15) ? draw_head_dim(dice) : c.head_dim);
+  }
+  const bool square = c.q_len == c.kv_len;
+  c.kv_len = dice.nearby(d.kv_lengths, c.kv_len);
+  c.q_len = dice.nearby(d.q_lengths, square ? c.kv_len : c.q_len);
+  const Index ranks = dice.weighted<Index>(
+      {{4, 2}, {2, 3}, {3, 4}, {2, 8}, {4, dice.between(5, 16)}, {1, dice.between(17, 64)}});
+  c.mesh = dice.nearby(d.meshes, !giant && dice.percent(30) ? ranks : 1);
+}
+
+}  // namespace attncheck

@@ -1,0 +1,181 @@
+#include "fuzz/cases/generator.hpp"
+
+#include <rapidcheck.h>
+
+#include "fuzz/cases/draw_fields.hpp"
+#include "fuzz/cases/neighbours.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr int kAttempts = 2000;
+
+// Work is counted in query-key pairs times channels; about 3e9 take a second on one core.
+constexpr double kReferenceBudget = 2e7;
+constexpr double kHostKernelBudget = 1e9;
+constexpr double kGpuKernelBudget = 3e10;
+// Elements of all tensors. Building and checking one costs about as much as 30 units of work.
+constexpr double kElementBudget = 3e5;
+constexpr Index kFewestJudgedRows = 24;
+
+double real(Index value) { return static_cast<double>(value); }
+
+double row_work(const Case& c) {
+  constexpr Index kSoftmaxWork = 64;
+  return real(c.batch * c.heads) * real(c.kv_len) * real(c.head_dim + c.v_head_dim + kSoftmaxWork) *
+         (c.backward ? 3 : 1);
+}
+
+double elements(const Case& c) {
+  if (c.op == Op::kRope) return 3 * real(c.batch * c.heads) * real(c.q_len * c.head_dim);
+  // Each rank reads all the padded keys.
+  const Index keys = c.mesh == 1 ? c.kv_len : c.mesh * round_up(ceil_div(c.kv_len, c.mesh), c.block_kv);
+  const double rows = real(c.batch) * (real(c.heads) * real(c.q_len) +
+                                       real(c.kv_heads) * real(keys) * (1 + real(c.mesh - 1) / 8));
+  const auto pairs = [&](Axes axes) {
+    return real(element_count(pair_shape(c, axes))) * real(keys) / real(c.kv_len);
+  };
+  return rows * real(c.head_dim + c.v_head_dim) * (c.backward ? 2 : 1) +
+         (c.mask == Mask::kNone ? 0 : pairs(c.mask_axes) / 2) +
+         (c.bias == Bias::kNone ? 0 : pairs(c.bias_axes));
+}
+
+FieldValue draw_from(Dice& dice, const Condition& condition) {
+  const auto& [first, last] = condition.spans[dice.between(0, std::ssize(condition.spans) - 1)];
+  if (first == last) return first;
+  if (const auto* low = std::get_if<double>(&first)) {
+    // An open end is vast: stay near the other one, or near 0.
+    const double high = std::min(std::get<double>(last), std::max(*low, 0.0) + 64);
+    const double from = std::max(*low, high - 128);
+    return from + (high - from) * dice.uniform();
+  }
+  const Index low = std::get<Index>(first);
+  const Index high = std::min(std::get<Index>(last), 2 * low + 8192);
+  return dice.weighted<Index>(
+      {{1, low}, {1, high}, {4, dice.between(low, high)}, {4, dice.log_between(low, high)}});
+}
+
+// Gives each field under a --where condition a value that meets it. One that already does is kept, half the
+// time.
+Case steer(Dice& dice, const Scope& scope, Case c) {
+  for (const Field& field : case_fields()) {
+    const Condition* condition = scope.condition_on(field.name);
+    if (condition == nullptr || (condition->allows(field.get(c)) && dice.percent(50))) continue;
+    const Case before = c;
+    field.assign(c, draw_from(dice, *condition));
+    if (field.name == "q_len" && before.kv_len == before.q_len) c.kv_len = c.q_len;
+    if (field.name == "kv_len" && before.kv_len == before.q_len && scope.condition_on("q_len") == nullptr)
+      c.q_len = c.kv_len;
+    if (field.name == "head_dim" && before.v_head_dim == before.head_dim) c.v_head_dim = c.head_dim;
+    if (field.name == "heads" && (before.kv_heads == before.heads || c.heads % c.kv_heads != 0))
+      c.kv_heads = c.heads;
+    if (field.name == "kv_heads" && scope.condition_on("heads") == nullptr)
+      c.heads = c.kv_heads * (before.heads / before.kv_heads);
+  }
+  return c;
+}
+
+class Budget {
+ public:
+  Budget(Dice& dice, const Scope& scope)
+      : scope_(scope),
+        generosity_(dice.weighted<double>({{90, 1}, {9, 4}, {1, 16}})),
+        kernel_(scope.declaration.on_gpu ? kGpuKernelBudget : kHostKernelBudget) {}
+
+  // Gives up batch and heads first, then queries, then head dims, and the keys last: length is what reaches
+  // the most code. What the reference cannot afford is then met by sampling rows.
+  Case fit(Case c) const {
+    const bool giant = std::max({c.batch, c.heads, c.q_len, c.kv_len}) >= 1 << 15;
+    while (!giant && exceeds(c, 1) && halve_batch_or_heads(c)) {
+    }
+    while (exceeds(c, giant ? 24 : 8) && halve_a_size(c)) {
+    }
+    const auto rows =
+        std::max(kFewestJudgedRows, static_cast<Index>(generosity_ * kReferenceBudget / row_work(c)));
+    // An unsampled row might be all `lowest`, which leaves the gradients without a bound.
+    const bool may_sample = c.bias != Bias::kLowest && scope_.condition_on("judged_rows") == nullptr;
+    if (c.op == Op::kAttention && rows < c.q_len && may_sample) c.judged_rows = rows;
+    return canonical(c);
+  }
+
+ private:
+  bool exceeds(const Case& c, double slack) const {
+    const double work = c.op == Op::kRope ? 0 : row_work(c) * real(c.q_len);
+    return elements(c) > std::max(slack, generosity_) * kElementBudget ||
+           work > kernel_ * generosity_ * slack / 32;
+  }
+
+  bool take(Case& c, const Case& smaller) const {
+    const Case candidate = canonical(smaller);
+    if (candidate == c || !scope_.admits(candidate)) return false;
+    c = candidate;
+    return true;
+  }
+
+  bool halve_batch_or_heads(Case& c) const {
+    Case fewer_batches = c;
+    Case fewer_heads = c;
+    Case smaller_group = c;
+    fewer_batches.batch = ceil_div(c.batch, 2);
+    fewer_heads.kv_heads = ceil_div(c.kv_heads, 2);
+    fewer_heads.heads = fewer_heads.kv_heads * (c.heads / c.kv_heads);
+    smaller_group.heads = c.kv_heads * ceil_div(c.heads / c.kv_heads, 2);
+    return (c.batch > c.kv_heads && take(c, fewer_batches)) ||
+           (c.heads > 2 * c.kv_heads && take(c, smaller_group)) || take(c, fewer_heads) ||
+           take(c, fewer_batches) || take(c, smaller_group);
+  }
+
+  bool halve_a_size(Case& c) const {
+    const OpDeclaration& d = scope_.declaration.of(c.op);
+    const auto half = [](const SizeSet& set, Index size) {
+      return set.at_most(ceil_div(size, 2)).value_or(size);
+    };
+    Case fewer_queries = c;
+    Case narrower = c;
+    Case shorter = c;
+    fewer_queries.q_len = shorter.q_len = half(d.q_lengths, c.q_len);
+    shorter.kv_len = half(d.kv_lengths, c.kv_len);
+    narrower.head_dim = half(d.head_dims, c.head_dim);
+    narrower.v_head_dim = c.v_head_dim == c.head_dim ? narrower.head_dim : half(d.v_head_dims, c.v_head_dim);
+    const bool wide = std::max(c.head_dim, c.v_head_dim) > 256;
+    return (c.q_len != c.kv_len && 4 * c.q_len > c.kv_len && take(c, fewer_queries)) ||
+           (wide && c.kv_len > 256 && take(c, narrower)) || take(c, shorter);
+  }
+
+  const Scope& scope_;
+  double generosity_;
+  double kernel_;
+};
+
+std::optional<Case> draw_case(const Scope& scope, const rc::Random& random) {
+  Dice dice(random);
+  const Declaration& declaration = scope.declaration;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    Case c;
+    c.op = declaration.rope.offered && (!declaration.attention.offered || dice.percent(12)) ? Op::kRope
+                                                                                            : Op::kAttention;
+    draw_shape(dice, declaration.of(c.op), c);
+    c = steer(dice, scope, c);
+    draw_options(dice, declaration, c);
+    c = canonical(steer(dice, scope, c));
+    if (scope.admits(c)) return Budget(dice, scope).fit(c);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+rc::Gen<Case> cases_in(const Scope& scope) {
+  return [scope](const rc::Random& random, int /*size*/) {
+    const std::optional<Case> drawn = draw_case(scope, random);
+    if (!drawn) throw rc::GenerationFailure("no case is both declared and selected");
+    return rc::shrinkable::shrinkRecur(
+        *drawn, [scope](const Case& c) { return rc::seq::fromContainer(smaller_neighbours(c, scope)); });
+  };
+}
+
+std::optional<Case> generate_case(const Scope& scope, uint64_t seed, uint64_t index) {
+  return draw_case(scope, rc::Random(rc::Random::Key{seed, index, 0, 0}));
+}
+
+}  // namespace attncheck

@@ -1,0 +1,16 @@
+// RapidCheck generators of cases.
+#pragma once
+
+#include <rapidcheck/Gen.h>
+
+#include "fuzz/cases/scope.hpp"
+
+namespace attncheck {
+
+// Cases in the scope, which shrink through smaller_neighbours. It fails to generate if it can find none.
+rc::Gen<Case> cases_in(const Scope& scope);
+
+// Case `index` of a run. It depends on nothing but these arguments.
+std::optional<Case> generate_case(const Scope& scope, uint64_t seed, uint64_t index);
+
+}  // namespace attncheck

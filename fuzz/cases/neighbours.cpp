@@ -1,0 +1,177 @@
+#include "fuzz/cases/neighbours.hpp"
+
+#include <rapidcheck.h>
+
+#include <set>
+
+namespace attncheck {
+namespace {
+
+// Smaller values of a size, in rising order: the least few, ever closer ones, and those with the same
+// remainder by a tile, since a fault in a tile's tail survives only those.
+std::set<Index> smaller_sizes(Index size, Index least) {
+  std::set<Index> sizes;
+  for (Index n = least; n <= least + 4; ++n) sizes.insert(n);
+  rc::seq::forEach(rc::shrink::towards(size, least), [&](Index closer) { sizes.insert(closer); });
+  for (Index tile = 8; tile < size; tile *= 2)
+    sizes.insert({tile, tile + 1, size % tile, size % tile + tile});
+  std::erase_if(sizes, [&](Index candidate) { return candidate < least || candidate >= size; });
+  return sizes;
+}
+
+// Numbers that shrink towards their least value, although their default is larger.
+bool has_arbitrary_default(const Field& field, const Case& c) {
+  const FieldValue fallback = field.fallback(c);
+  return std::holds_alternative<Index>(fallback) && std::get<Index>(fallback) > field.least;
+}
+
+class Neighbours {
+ public:
+  Neighbours(const Case& c, const Scope& scope)
+      : c_(c), scope_(scope), declared_(scope.declaration.of(c.op)) {}
+
+  std::vector<Case> list() {
+    fewer_heads(1);
+    for (const Field& field : case_fields()) {
+      if (is_option(field) && !has_arbitrary_default(field, c_))
+        add(with_field(c_, field, field.fallback(c_)));
+    }
+    remove_shape_options();
+    shrink_shape();
+    for (const Field& field : case_fields()) {
+      if (is_option(field)) simplify(field);
+    }
+    return std::move(found_);
+  }
+
+ private:
+  bool is_option(const Field& field) const {
+    return field.matters(c_) && field.name != "op" && !is_shape_field(field);
+  }
+
+  void add(Case changed) {
+    // Equal lengths hide the alignment, which must be the kernel's once they differ.
+    if (c_.q_len == c_.kv_len)
+      changed.causal_align = static_cast<CausalAlign>(std::countr_zero(declared_.causal_aligns));
+    const Case c = canonical(changed);
+    if (c != c_ && scope_.admits(c) && std::ranges::find(found_, c) == found_.end()) found_.push_back(c);
+  }
+
+  template <class Change>
+  void add_changed(const Change& change) {
+    Case c = c_;
+    change(c);
+    add(c);
+  }
+
+  // The smaller sizes, each raised to the next one that is declared and selected.
+  std::set<Index> allowed_below(Index size, const SizeSet& declared, std::string_view field) const {
+    std::set<Index> wanted = smaller_sizes(size, 1);
+    if (const Condition* condition = scope_.condition_on(field)) {
+      for (const Condition::Span& span : condition->spans) wanted.insert(std::get<Index>(span.first));
+    }
+    std::set<Index> allowed;
+    for (const Index candidate : wanted) allowed.insert(declared.at_least(candidate).value_or(size));
+    std::erase_if(allowed, [&](Index candidate) { return candidate >= size; });
+    return allowed;
+  }
+
+  void fewer_heads(Index kv_heads) {
+    add_changed([&](Case& c) {
+      c.heads = kv_heads * (c.heads / c.kv_heads);
+      c.kv_heads = kv_heads;
+    });
+  }
+
+  // No step brings grouped heads or a second head dim back, so these may raise a size.
+  void remove_shape_options() {
+    add_changed([](Case& c) { c.heads = c.kv_heads; });
+    add_changed([](Case& c) { c.kv_heads = c.heads; });
+    add_changed([](Case& c) { c.v_head_dim = c.head_dim; });
+    add_changed([](Case& c) { c.head_dim = c.v_head_dim; });
+  }
+
+  void shrink_shape() {
+    const SizeSet any{{{1, INT32_MAX, 1}}};
+    for (const Index n : allowed_below(c_.batch, any, "batch")) add_changed([&](Case& c) { c.batch = n; });
+    for (const Index n : allowed_below(c_.kv_heads, any, "heads")) fewer_heads(n);
+    for (const Index n : smaller_sizes(c_.heads / c_.kv_heads, 2))
+      add_changed([&](Case& c) { c.heads = n * c.kv_heads; });
+
+    for (const Index n : allowed_below(c_.q_len, declared_.q_lengths, "q_len")) {
+      // Some faults depend on the difference of the lengths.
+      add_changed([&](Case& c) {
+        c.kv_len = std::max<Index>(1, c.kv_len - (c.q_len - n));
+        c.q_len = n;
+      });
+      add_changed([&](Case& c) { c.q_len = n; });
+    }
+    for (const Index n : allowed_below(c_.kv_len, declared_.kv_lengths, "kv_len"))
+      add_changed([&](Case& c) { c.kv_len = n; });
+
+    const bool one_head_dim = c_.v_head_dim == c_.head_dim;
+    for (const Index n : allowed_below(c_.head_dim, declared_.head_dims, "head_dim")) {
+      add_changed([&](Case& c) {
+        c.head_dim = n;
+        if (one_head_dim) c.v_head_dim = n;
+      });
+    }
+    if (one_head_dim) return;
+    for (const Index n : allowed_below(c_.v_head_dim, declared_.v_head_dims, "v_head_dim")) {
+      add_changed([&](Case& c) { c.v_head_dim = n; });
+    }
+  }
+
+  void simplify(const Field& field) {
+    const FieldValue value = field.get(c_);
+    if (field.kind == Field::Kind::kInteger && std::holds_alternative<Index>(value)) {
+      const Index size = std::get<Index>(value);
+      // A seed has no order worth searching, but a few small ones often let the sizes shrink further.
+      const bool is_seed = field.name == "seed";
+      for (const Index n : smaller_sizes(is_seed ? std::min<Index>(size, 4) : size, field.least))
+        add(with_field(c_, field, n));
+    } else if (field.kind == Field::Kind::kChoice && !field.is_default(c_)) {
+      for (const std::string_view choice : field.choices) {
+        if (choice == std::get<std::string>(value)) break;
+        add(with_field(c_, field, std::string(choice)));
+      }
+    } else if (std::holds_alternative<double>(value)) {
+      for (const double round : {1.0, 2.0, 0.5, -1.0, 0.0}) {
+        if (round == std::get<double>(value)) break;
+        add(with_field(c_, field, round));
+      }
+    }
+  }
+
+  const Case& c_;
+  const Scope& scope_;
+  const OpDeclaration& declared_;
+  std::vector<Case> found_;
+};
+
+}  // namespace
+
+bool is_shape_field(const Field& field) {
+  constexpr std::array<std::string_view, 7> kNames{"batch",  "heads",    "kv_heads",  "q_len",
+                                                   "kv_len", "head_dim", "v_head_dim"};
+  return std::ranges::find(kNames, field.name) != kNames.end();
+}
+
+std::vector<Case> smaller_neighbours(const Case& c, const Scope& scope) {
+  return Neighbours(c, scope).list();
+}
+
+Case shrink(const Case& failing, const Scope& scope, const std::function<bool(const Case&)>& fails) {
+  const auto tree = rc::shrinkable::shrinkRecur(
+      failing, [&](const Case& c) { return rc::seq::fromContainer(smaller_neighbours(c, scope)); });
+  Case smallest = rc::shrinkable::findLocalMin(tree, fails).first;
+  for (const Field& field : case_fields()) {
+    if (is_shape_field(field) || !has_arbitrary_default(field, smallest) || field.is_default(smallest))
+      continue;
+    const Case plainer = with_field(smallest, field, field.fallback(smallest));
+    if (scope.admits(plainer) && fails(plainer)) smallest = plainer;
+  }
+  return smallest;
+}
+
+}  // namespace attncheck

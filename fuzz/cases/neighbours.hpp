@@ -1,0 +1,18 @@
+#pragma once
+
+#include <functional>
+
+#include "fuzz/cases/scope.hpp"
+
+namespace attncheck {
+
+// The cases in the scope that are one step simpler, boldest first. Every chain of steps ends.
+std::vector<Case> smaller_neighbours(const Case& c, const Scope& scope);
+
+// Follows neighbours that still fail until none does, then puts back each default that makes no difference.
+Case shrink(const Case& failing, const Scope& scope, const std::function<bool(const Case&)>& fails);
+
+// Whether the field is one of the sizes of the main tensors.
+bool is_shape_field(const Field& field);
+
+}  // namespace attncheck

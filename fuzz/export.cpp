@@ -1,0 +1,150 @@
+#include "fuzz/export.hpp"
+
+#include <fmt/format.h>
+
+#include <cstring>
+
+#include "fuzz/cases/case_file.hpp"
+#include "fuzz/cases/json_text.hpp"
+#include "fuzz/inputs/inputs.hpp"
+#include "fuzz/judge/judge.hpp"
+#include "reference/rope.hpp"
+
+namespace attncheck {
+namespace {
+
+using Dims = std::vector<Index>;
+
+Dims dims_of(const Shape& shape, size_t rank = 4) {
+  return {shape.begin(), shape.begin() + static_cast<Index>(rank)};
+}
+
+// An 8-byte length, a JSON header, and the tensors' bytes one after another.
+class Safetensors {
+ public:
+  template <class T>
+  void add(const std::string& name, const char* dtype, const Dims& dims, std::span<const T> values) {
+    if (!values.empty())
+      std::memcpy(reserve(name, dtype, dims, values.size_bytes()), values.data(), values.size_bytes());
+  }
+
+  void add(const std::string& name, DType type, const Dims& dims, std::span<const float> values) {
+    constexpr std::array kNames{"BF16", "F16", "F32"};
+    if (values.empty()) return;
+    encode(type, values,
+           reserve(name, kNames[static_cast<size_t>(type)], dims,
+                   values.size() * static_cast<size_t>(element_bytes(type))));
+  }
+
+  void add(const std::string& name, DType type, const Tensor<float>& tensor) {
+    add(name, type, dims_of(tensor.shape()), tensor.values());
+  }
+
+  void note(const std::string& key, const std::string& text) { metadata_[key] = text; }
+
+  void write(std::ostream& file) const {
+    Json header{{"__metadata__", metadata_}};
+    size_t offset = 0;
+    for (const Entry& entry : entries_) {
+      header[entry.name] = {{"dtype", entry.dtype},
+                            {"shape", entry.dims},
+                            {"data_offsets", {offset, offset + entry.bytes.size()}}};
+      offset += entry.bytes.size();
+    }
+    std::string text = json_text(header);
+    text.resize(static_cast<size_t>(round_up(std::ssize(text), 8)), ' ');
+    const auto length = std::bit_cast<std::array<char, 8>>(static_cast<uint64_t>(text.size()));
+    file.write(length.data(), length.size()) << text;
+    for (const Entry& entry : entries_) file.write(entry.bytes.data(), std::ssize(entry.bytes));
+  }
+
+ private:
+  struct Entry {
+    std::string name, dtype;
+    Dims dims;
+    std::vector<char> bytes;
+    size_t element_size;
+  };
+
+  // Wider types come first, which keeps every tensor aligned.
+  char* reserve(const std::string& name, const char* dtype, const Dims& dims, size_t bytes) {
+    size_t element_size = bytes;
+    for (const Index size : dims) element_size /= static_cast<size_t>(size);
+    const auto place =
+        std::ranges::find_if(entries_, [&](const Entry& entry) { return entry.element_size < element_size; });
+    return entries_.insert(place, {name, dtype, dims, std::vector<char>(bytes), element_size})->bytes.data();
+  }
+
+  Json metadata_ = Json::object();
+  std::vector<Entry> entries_;
+};
+
+void add_expected(Safetensors& file, const std::string& name, const Expected& expected, const Dims& dims) {
+  file.add(name, "F64", dims, expected.exact.values());
+  file.add(name + "_bound", "F64", dims, expected.bound.values());
+}
+
+void add_attention(Safetensors& file, const Case& c, int threads) {
+  const AttentionProblem p = build_attention(c);
+  file.note("scale", fmt::format("{}", static_cast<double>(p.scale)));
+  if (p.softcap) file.note("softcap", fmt::format("{}", static_cast<double>(*p.softcap)));
+  file.add("q", c.dtype, p.q);
+  file.add("k", c.dtype, p.k);
+  file.add("v", c.dtype, p.v);
+  file.add("do", c.dtype, p.d_out);
+  file.add("bias", p.bias_dtype, p.bias);
+  file.add("mask", "BOOL", dims_of(p.mask.shape()), p.mask.values());
+  file.add("q_segments", "I32", {c.batch, c.q_len}, p.q_segments.values());
+  file.add("kv_segments", "I32", {c.batch, c.kv_len}, p.kv_segments.values());
+  file.add("kv_lens", "I32", {c.batch}, std::span(p.kv_lens));
+  file.add("alibi_slopes", DType::kFp32, {c.heads}, p.alibi_slopes);
+  file.add("rows", "I64", {std::ssize(p.sampled_rows)}, std::span(p.sampled_rows));
+
+  const PerOutput<Expected> expected = expect_attention(p, {}, threads);
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    const Expected& tensors = *each_output(expected)[output];
+    add_expected(file, kOutputNames[output], tensors,
+                 dims_of(tensors.exact.shape(), &tensors == &expected.lse ? 3 : 4));
+  }
+}
+
+// From [B, H, T, D] to [B, T, H * D], as RoPE kernels take x.
+template <class T>
+Tensor<T> tokens_first(const Tensor<T>& by_head) {
+  Tensor<T> by_token({by_head.batch(), by_head.rows(), by_head.heads(), by_head.columns()});
+  for_each_row(by_head.shape(), [&](Index b, Index h, Index t) {
+    std::copy_n(by_head.row(b, h, t), by_head.columns(), by_token.row(b, t, h));
+  });
+  return by_token;
+}
+
+void add_rope(Safetensors& file, const Case& c) {
+  const RopeProblem p = build_rope(c);
+  const Dims dims{c.batch, c.q_len, c.heads * c.head_dim};
+  file.add("x", c.dtype, dims, tokens_first(p.x).values());
+  file.add("cos", c.table_dtype, p.cos);
+  file.add("sin", c.table_dtype, p.sin);
+  if (c.rounding == Rounding::kAny) {
+    const Expected expected = expect_rope(p);
+    return add_expected(file, "out", {tokens_first(expected.exact), tokens_first(expected.bound)}, dims);
+  }
+  constexpr std::array kNames{"out", "out_unfused", "out_cos_fused"};
+  for (const Fusion fusion : allowed_fusions(p)) {
+    file.add(kNames[static_cast<size_t>(fusion)], c.dtype, dims, tokens_first(rotate(p, fusion)).values());
+  }
+}
+
+}  // namespace
+
+void export_case(const Case& c, std::ostream& file, int threads) {
+  Safetensors tensors;
+  tensors.note("case", json_text(to_json(CaseFile{c})));
+  if (c.op == Op::kAttention) {
+    add_attention(tensors, c, threads);
+  } else {
+    add_rope(tensors, c);
+  }
+  tensors.write(file);
+}
+
+}  // namespace attncheck

@@ -1,0 +1,69 @@
+#include "fuzz/inputs/draws.hpp"
+#include "fuzz/inputs/inputs.hpp"
+#include "fuzz/inputs/parts.hpp"
+#include "reference/masks.hpp"
+
+namespace attncheck {
+namespace {
+
+// Finite in FP16, and its products cannot overflow float32.
+constexpr float kLargeMaskedValue = 6e4F;
+
+void set_options(const Case& c, AttentionProblem& p) {
+  p.dtype = c.dtype;
+  p.scale = static_cast<float>(c.scale.value_or(1 / std::sqrt(static_cast<double>(c.head_dim))));
+  if (c.softcap) p.softcap = static_cast<float>(*c.softcap);
+  p.causal = c.causal;
+  p.prefix = c.prefix;
+  p.window_left = c.window_left;
+  p.window_right = c.window_right;
+  p.q_offset = c.q_offset();
+  p.mesh = c.mesh;
+}
+
+void finish(Tensor<float>& tensor, DType type, View view) {
+  round_in_place(type, tensor.values());
+  repeat_for_view(tensor, view);
+}
+
+// Keys that no query sees must not matter, whatever they hold.
+void fill_masked_keys(const Case& c, AttentionProblem& p) {
+  const Tensor<uint8_t> in_use = keys_in_use(p);
+  const float large = round_to(c.dtype, kLargeMaskedValue);
+  for (const auto& [tensor, view] : {std::pair{&p.k, c.k_view}, std::pair{&p.v, c.v_view}}) {
+    if (is_broadcast(view)) continue;  // its rows are shared with keys in use
+    for_each_row(tensor->shape(), [&, keys = tensor](Index b, Index h, Index n) {
+      if (in_use(b, h, 0, n) != 0) return;
+      for (float& value : std::span(keys->row(b, h, n), static_cast<size_t>(keys->columns()))) {
+        value = c.masked_keys == MaskedKeys::kNan ? std::numeric_limits<float>::quiet_NaN()
+                                                  : std::copysign(large, value);
+      }
+    });
+  }
+}
+
+}  // namespace
+
+AttentionProblem build_attention(const Case& c) {
+  AttentionProblem p;
+  set_options(c, p);
+  draw_side_tensors(c, p);
+  draw_values(c, p);
+  finish(p.q, c.dtype, c.q_view);
+  finish(p.k, c.dtype, c.k_view);
+  finish(p.v, c.dtype, c.v_view);
+  finish(p.d_out, c.dtype, c.do_view);
+  if (c.masked_keys != MaskedKeys::kPlain) fill_masked_keys(c, p);
+
+  p.sampled_rows = sample_rows(c);
+  if (!p.sampled_rows.empty()) {
+    // dK and dV then depend on the sampled rows alone.
+    for_each_row(p.d_out.shape(), [&](Index b, Index h, Index i) {
+      if (!std::ranges::binary_search(p.sampled_rows, i))
+        std::fill_n(p.d_out.row(b, h, i), c.v_head_dim, 0.0F);
+    });
+  }
+  return p;
+}
+
+}  // namespace attncheck

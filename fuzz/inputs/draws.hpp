@@ -1,0 +1,113 @@
+// Counter-based random numbers, and the little mathematics that inputs need. Only integer operations and
+// correctly rounded +, -, *, / and sqrt decide a bit, so a saved case means the same on every machine.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "reference/tensor.hpp"
+
+namespace attncheck {
+
+// One for each tensor or choice. The numbers are part of the case format.
+enum class Stream : uint8_t {
+  kQ = 1,
+  kK = 2,
+  kV = 3,
+  kDo = 4,
+  kMask = 5,
+  kBias = 6,
+  kQSegments = 7,
+  kKvSegments = 8,
+  kKvLens = 9,
+  kAlibi = 10,
+  kFamily = 11,
+  kRows = 12,
+  kX = 13,
+  kAngle = 14
+};
+
+// A point in a tree of random numbers: draw[b][h][i][c] depends on nothing but the seed, stream and
+// coordinates.
+class Draw {
+ public:
+  Draw(Index seed, Stream stream)
+      : bits_(mix(mix(static_cast<uint64_t>(seed)) + static_cast<uint64_t>(stream))) {}
+
+  Draw operator[](Index coordinate) const {
+    return Draw(mix(bits_ + (static_cast<uint64_t>(coordinate) + 1) * 0x9e3779b97f4a7c15ULL));
+  }
+
+  uint64_t bits() const { return bits_; }
+  Index below(Index limit) const { return static_cast<Index>(bits_ % static_cast<uint64_t>(limit)); }
+  bool one_in(Index odds) const { return below(odds) == 0; }
+  double uniform() const { return static_cast<double>(bits_ >> 11) * 0x1p-53; }
+
+  // Mean 0 and variance 1: the sum of four uniform numbers, which stays within 3.47.
+  float normal() const {
+    const uint64_t pairs = (bits_ & 0x0000ffff0000ffffULL) + ((bits_ >> 16) & 0x0000ffff0000ffffULL);
+    const auto sum = static_cast<int32_t>((pairs & 0xffffffffULL) + (pairs >> 32));
+    return (static_cast<float>(sum) - 131070.5F) * 2.64289988e-5F;
+  }
+
+ private:
+  explicit Draw(uint64_t bits) : bits_(bits) {}
+
+  // The finaliser of SplitMix64.
+  static uint64_t mix(uint64_t z) {
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ULL;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111ebULL;
+    return z ^ (z >> 31);
+  }
+
+  uint64_t bits_;
+};
+
+inline double portable_exp2(double x) {
+  const double whole = std::floor(x);
+  const double y = (x - whole) * 0.6931471805599453;
+  double sum = 1;
+  for (int n = 18; n > 0; --n) sum = 1 + sum * y / n;
+  return std::ldexp(sum, static_cast<int>(whole));
+}
+
+struct CosSin {
+  double cos, sin;
+};
+
+// Of the angle quarter_turns * pi / 2.
+inline CosSin portable_cos_sin(double quarter_turns) {
+  const double quadrant = std::floor(quarter_turns + 0.5);
+  const double x = (quarter_turns - quadrant) * 1.5707963267948966;
+  double cos = 1;
+  double sin = 1;
+  for (int n = 14; n > 0; n -= 2) {
+    cos = 1 - cos * x * x / (n * (n - 1));
+    sin = 1 - sin * x * x / (n * (n + 1));
+  }
+  sin *= x;
+  switch (static_cast<int64_t>(quadrant) & 3) {
+    case 0: return {cos, sin};
+    case 1: return {-sin, cos};
+    case 2: return {-cos, -sin};
+    default: return {sin, -cos};
+  }
+}
+
+// A tensor whose element is value(draw[b][h][i][c]).
+template <class T, class Value>
+Tensor<T> draw_tensor(const Shape& shape, const Draw& draw, const Value& value) {
+  Tensor<T> tensor(shape);
+  for_each_row(shape, [&](Index b, Index h, Index i) {
+    const Draw row = draw[b][h][i];
+    T* const elements = tensor.row(b, h, i);
+    for (Index c = 0; c < shape[3]; ++c) elements[c] = value(row[c]);
+  });
+  return tensor;
+}
+
+inline Tensor<float> normal_tensor(const Shape& shape, const Draw& draw) {
+  return draw_tensor<float>(shape, draw, [](const Draw& element) { return element.normal(); });
+}
+
+}  // namespace attncheck

@@ -1,0 +1,200 @@
+// The input families: values on which a fault is large against the bound. docs/case-files.md lists them.
+#include <bit>
+
+#include "fuzz/inputs/draws.hpp"
+#include "fuzz/inputs/parts.hpp"
+
+namespace attncheck {
+namespace {
+
+// Calls change(row, b, h, i) on each row.
+template <class Change>
+void each_row(Tensor<float>& tensor, const Change& change) {
+  for_each_row(tensor.shape(), [&](Index b, Index h, Index i) {
+    change(std::span(tensor.row(b, h, i), static_cast<size_t>(tensor.columns())), b, h, i);
+  });
+}
+
+void make_one_hot(std::span<float> row, Index channel, float value) {
+  std::ranges::fill(row, 0.0F);
+  row[channel % std::ssize(row)] = value;
+}
+
+class Family {
+ public:
+  Family(const Case& c, AttentionProblem& p)
+      : c_(c),
+        p_(p),
+        draw_(c.seed, Stream::kFamily),
+        scale_(std::copysign(std::max(std::abs(p.scale), 0x1p-10F), p.scale)) {}
+
+  void apply() {
+    const auto depth = static_cast<float>(c_.depth);
+    const auto keys = static_cast<float>(c_.kv_len);
+    switch (c_.values) {
+      case Values::kNormal: return;
+      case Values::kOffset: return offset();
+      case Values::kPeaked: return multiply(p_.q, 8);
+      case Values::kNegative: return shift_scores(20, [](Index, Index, Index) { return -1.0F; });
+      case Values::kDeep: return shift_far(depth, -1);
+      case Values::kHigh: return shift_far(depth, 1);
+      case Values::kTies: return ties();
+      case Values::kReadback: return readback();
+      case Values::kSparse: return sparse();
+      case Values::kAligned: return aligned();
+      case Values::kEdge: return edge();
+      case Values::kRising:
+        return shift_scores(24, [&](Index, Index, Index n) { return static_cast<float>(n) / (keys + 8); });
+      case Values::kFalling:
+        return shift_scores(24, [&](Index, Index, Index n) { return -static_cast<float>(n) / (keys + 8); });
+      case Values::kDominant: return dominant();
+      case Values::kOutliers: return outliers();
+      case Values::kTiny: return multiply(p_.v, tiny_factor(c_.dtype));
+      case Values::kHuge: return huge();
+    }
+  }
+
+ private:
+  // Adds size * share(b, h, key) to the scores through channel 0 alone: spread over all channels, a shift
+  // would widen the bound of every channel of dQ.
+  template <class Share>
+  void shift_scores(float size, const Share& share) {
+    const float root = std::min(std::sqrt(size / std::abs(scale_)), 0x1p14F);
+    each_row(p_.q, [&](std::span<float> row, Index, Index, Index) { row[0] = std::copysign(root, scale_); });
+    each_row(p_.k, [&](std::span<float> row, Index b, Index h, Index n) { row[0] = root * share(b, h, n); });
+  }
+
+  // Every term added to a huge one is rounded at its size, so Q keeps few channels.
+  void shift_far(float depth, float sign) {
+    constexpr size_t kChannels = 8;
+    shift_scores(depth, [&](Index, Index, Index) { return sign; });
+    if (depth <= 512 || c_.head_dim <= static_cast<Index>(kChannels)) return;
+    each_row(p_.q, [](std::span<float> row, Index, Index, Index) {
+      std::ranges::fill(row.subspan(kChannels), 0.0F);
+    });
+  }
+
+  // A few keys at score 0 and the rest at one lower level for each row, so that their roundings line up.
+  // V is positive and narrow, so that nothing cancels.
+  void ties() {
+    each_row(p_.q, [&](std::span<float> row, Index b, Index h, Index i) {
+      make_one_hot(row, 0, static_cast<float>(0.1 + 2.1 * draw_[0][b][h][i].uniform()) / scale_);
+    });
+    each_row(p_.k, [](std::span<float> row, Index, Index, Index n) { row[0] = n % 64 == 0 ? 0.0F : -1.0F; });
+    each_row(p_.v, [&](std::span<float> row, Index b, Index h, Index) {
+      const Draw levels = draw_[1][b][h];
+      for (Index c = 0; c < std::ssize(row); ++c)
+        row[c] = row[c] / 2 + static_cast<float>(2 + levels[c].uniform());
+    });
+  }
+
+  void offset() {
+    for (float& value : p_.v.values()) value += 3;
+  }
+
+  void readback() {
+    multiply(p_.q, 0);
+    each_row(p_.v, [](std::span<float> row, Index, Index, Index n) { make_one_hot(row, n, 1); });
+  }
+
+  void sparse() {
+    const float length = std::sqrt(static_cast<float>(c_.head_dim));
+    each_row(p_.k, [&](std::span<float> row, Index, Index, Index n) { make_one_hot(row, n, length); });
+  }
+
+  void aligned() {
+    each_row(p_.v, [&](std::span<float> row, Index b, Index h, Index n) {
+      for (Index c = 0; c < std::ssize(row); ++c) row[c] = p_.k(b, h, n, c % c_.head_dim);
+    });
+  }
+
+  // A key on either side of the edge of the sequence, a tile, a shard or query i's own mask.
+  Index edge_key(const Draw& draw, Index b, Index i) const {
+    const Index position = i + c_.q_offset();
+    const Index tile = Index{16} << draw[0].below(4);
+    const Index shard = ceil_div(c_.kv_len, c_.mesh);
+    const std::array<Index, 8> edges{c_.kv_len,
+                                     (c_.kv_len - 1) / tile * tile,
+                                     draw[1].below(ceil_div(c_.kv_len, tile)) * tile,
+                                     draw[1].below(c_.mesh) * shard,
+                                     position + 1 + c_.window_right.value_or(0),
+                                     position - c_.window_left.value_or(0),
+                                     c_.prefix,
+                                     p_.kv_lens.empty() ? c_.kv_len : p_.kv_lens[b]};
+    return std::clamp<Index>(edges[draw[2].below(std::ssize(edges))] - draw[3].below(2), 0, c_.kv_len - 1);
+  }
+
+  // Each query points at one such key, which then holds about half of the weight.
+  void edge() {
+    const float score = 0.7F * static_cast<float>(std::bit_width(static_cast<uint64_t>(c_.kv_len)));
+    const float factor = score / (scale_ * static_cast<float>(c_.head_dim));
+    each_row(p_.q, [&](std::span<float> row, Index b, Index h, Index i) {
+      const float* key = p_.k.row(b, h / p_.group(), edge_key(draw_[b][h][i], b, i));
+      for (Index c = 0; c < std::ssize(row); ++c) row[c] = factor * key[c];
+    });
+  }
+
+  // One key lies up to 17 above the rest: enough for a float32 sum to lose each other key's weight.
+  void dominant() {
+    shift_scores(17, [&](Index b, Index h, Index n) {
+      const double place = draw_[b][h].uniform();
+      return n == static_cast<Index>(place * place * static_cast<double>(c_.kv_len)) ? 1.0F : 0.0F;
+    });
+    constexpr std::array kShares{0.125F, 1.0F, 0.5F};
+    each_row(p_.q, [&](std::span<float> row, Index, Index, Index i) { row[0] *= kShares[i % 3]; });
+  }
+
+  void outliers() {
+    const auto boost = [](Tensor<float>& tensor, const Draw& channels, float factor) {
+      each_row(tensor, [&](std::span<float> row, Index, Index, Index) {
+        for (Index c = 0; c < std::ssize(row); ++c) row[c] *= channels[c].one_in(16) ? factor : 1.0F;
+      });
+    };
+    boost(p_.q, draw_[0], 0);
+    boost(p_.k, draw_[1], 8);
+    boost(p_.v, draw_[2], 64);
+  }
+
+  // The scores stay ordinary, while the tensors leave the range of any narrower type.
+  void huge() {
+    const float tilt = c_.dtype == DType::kFp16 ? 0x1p4F : 0x1p20F;
+    multiply(p_.q, tilt);
+    multiply(p_.k, 1 / tilt);
+    multiply(p_.v, huge_factor(c_.dtype));
+    multiply(p_.d_out, 0x1p-8F);
+  }
+
+  const Case& c_;
+  AttentionProblem& p_;
+  Draw draw_;
+  float scale_;  // kept away from 0, since the families divide by it
+};
+
+Tensor<float> draw_d_out(const Case& c) {
+  const Draw draw(c.seed, Stream::kDo);
+  Tensor<float> d_out = normal_tensor({c.batch, c.heads, c.q_len, c.v_head_dim}, draw);
+  switch (c.do_values) {
+    case DoValues::kNormal: break;
+    case DoValues::kConstant: std::ranges::fill(d_out.values(), 1.0F); break;
+    case DoValues::kTiny: multiply(d_out, c.dtype == DType::kFp16 ? 0x1p-8F : 0x1p-24F); break;
+    case DoValues::kOneHot:
+      each_row(d_out, [&](std::span<float> row, Index b, Index h, Index i) {
+        const Draw choice = draw[b][h][i][-1];
+        const bool used = i == c.q_len - 1 || choice.uniform() * static_cast<double>(c.q_len) < 3;
+        make_one_hot(row, choice[0].below(c.v_head_dim), used ? 1.0F : 0.0F);
+      });
+  }
+  return d_out;
+}
+
+}  // namespace
+
+void draw_values(const Case& c, AttentionProblem& p) {
+  p.q = normal_tensor({c.batch, c.heads, c.q_len, c.head_dim}, Draw(c.seed, Stream::kQ));
+  p.k = normal_tensor({c.batch, c.kv_heads, c.kv_len, c.head_dim}, Draw(c.seed, Stream::kK));
+  p.v = normal_tensor({c.batch, c.kv_heads, c.kv_len, c.v_head_dim}, Draw(c.seed, Stream::kV));
+  if (c.backward) p.d_out = draw_d_out(c);
+  Family(c, p).apply();
+}
+
+}  // namespace attncheck

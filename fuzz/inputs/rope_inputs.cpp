@@ -1,0 +1,82 @@
+#include "fuzz/inputs/draws.hpp"
+#include "fuzz/inputs/inputs.hpp"
+#include "fuzz/inputs/parts.hpp"
+
+namespace attncheck {
+namespace {
+
+// LTX-2's angles, in quarter turns, for a video of 16 x 24 tokens a frame: three interleaved position axes,
+// frequencies from 1 to 10,000, and identity columns in front.
+class Ltx2Angles {
+ public:
+  explicit Ltx2Angles(const Case& c) : frames_(ceil_div(c.q_len, kHeight * kWidth)) {
+    constexpr double kLog2Of10000 = 13.287712379549449;
+    const Index columns = c.heads * c.head_dim / 2;
+    const Index count = columns / kAxes;
+    identity_ = columns - count * kAxes;
+    for (Index k = 0; k < count; ++k) {
+      frequencies_.push_back(portable_exp2(kLog2Of10000 * static_cast<double>(k) /
+                                           static_cast<double>(std::max<Index>(1, count - 1))));
+    }
+  }
+
+  double at(Index token, Index column) const {
+    if (column < identity_) return 0;
+    const std::array<Index, kAxes> place{token / (kHeight * kWidth), token / kWidth % kHeight,
+                                         token % kWidth};
+    const std::array<Index, kAxes> extent{frames_, kHeight, kWidth};
+    const Index axis = (column - identity_) % kAxes;
+    const double position = static_cast<double>(2 * place[axis] + 1) / static_cast<double>(extent[axis]) - 1;
+    return frequencies_[(column - identity_) / kAxes] * position;
+  }
+
+ private:
+  static constexpr Index kAxes = 3, kHeight = 16, kWidth = 24;
+
+  Index frames_;
+  Index identity_ = 0;
+  std::vector<double> frequencies_;
+};
+
+float draw_x(const Case& c, const Draw& draw) {
+  const float normal = draw.normal();
+  switch (c.values) {
+    case Values::kOffset: return normal + 3;
+    case Values::kTiny: return normal * tiny_factor(c.dtype);
+    case Values::kHuge: return normal * huge_factor(c.dtype);
+    case Values::kOutliers: return normal * std::array{0.0F, 1.0F, 0x1p-8F, 0x1p8F}[draw[0].below(4)];
+    default: return normal;
+  }
+}
+
+}  // namespace
+
+RopeProblem build_rope(const Case& c) {
+  const Index half = c.head_dim / 2;
+  const Shape table{c.batch, c.heads, c.q_len, half};
+  RopeProblem p{c.dtype,    c.table_dtype, {}, Tensor<float>(table), Tensor<float>(table),
+                c.rounding, c.pairing};
+  p.x = draw_tensor<float>({c.batch, c.heads, c.q_len, c.head_dim}, Draw(c.seed, Stream::kX),
+                           [&](const Draw& draw) { return draw_x(c, draw); });
+
+  const Ltx2Angles ltx2(c);
+  for_each_row(table, [&](Index b, Index h, Index t) {
+    const Draw row = Draw(c.seed, Stream::kAngle)[b][h][t];
+    for (Index n = 0; n < half; ++n) {
+      const CosSin turn =
+          portable_cos_sin(c.tables == Tables::kLtx2 ? ltx2.at(t, h * half + n) : 4 * row[n].uniform());
+      p.cos(b, h, t, n) = static_cast<float>(turn.cos);
+      p.sin(b, h, t, n) = static_cast<float>(turn.sin);
+    }
+  });
+
+  round_in_place(c.dtype, p.x.values());
+  round_in_place(c.table_dtype, p.cos.values());
+  round_in_place(c.table_dtype, p.sin.values());
+  repeat_for_view(p.x, c.x_view);
+  repeat_for_view(p.cos, c.cos_view);
+  repeat_for_view(p.sin, c.sin_view);
+  return p;
+}
+
+}  // namespace attncheck

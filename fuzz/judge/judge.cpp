@@ -1,0 +1,136 @@
+#include "fuzz/judge/judge.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+#include <numbers>
+
+#include "fuzz/judge/compare.hpp"
+#include "reference/bad_input.hpp"
+#include "reference/rope.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr size_t kLse = 1;
+
+Verdict wrong_element(size_t output, const Comparison& found) {
+  const std::span at(found.at.data(), output == kLse ? 3 : 4);
+  // Enough digits to show the difference.
+  const double gap = std::abs(found.got - found.exact);
+  const int digits = gap > 0 && gap < std::abs(found.exact)
+                         ? std::min(9, 4 + static_cast<int>(std::log10(std::abs(found.exact) / gap)))
+                         : 4;
+  const std::string tolerance = found.bound > 0 ? fmt::format("+- {:.2g}", found.bound) : "exactly";
+  return failed(std::isfinite(found.got) ? Failure::kWrongValues : Failure::kNonFinite,
+                output <= kLse ? "forward" : "backward",
+                fmt::format("{}[{}] = {:.{}g}, expected {:.{}g} {}", kOutputNames[output], fmt::join(at, ","),
+                            found.got, digits, found.exact, digits, tolerance));
+}
+
+// Rows that are not sampled have no exact values, but they must still be written and finite. A bias may
+// leave such a row with no bound at all, and then nothing can be asked of it.
+std::optional<Verdict> judge_unsampled(const AttentionProblem& problem, const Expected& expected,
+                                       const Tensor<float>& out) {
+  const auto finite = [](auto value) { return std::isfinite(value); };
+  if (problem.sampled_rows.empty() || !problem.bias.empty() ||
+      !std::ranges::all_of(expected.bound.values(), finite))
+    return {};
+  const auto bad = std::ranges::find_if_not(out.values(), finite);
+  if (bad == out.values().end()) return {};
+  Shape at{};
+  Index offset = bad - out.values().begin();
+  for (int axis = 3; axis >= 0; offset /= out.shape()[axis--]) at[axis] = offset % out.shape()[axis];
+  return failed(Failure::kNonFinite, "forward",
+                fmt::format("out[{}] = {}, expected a finite value", fmt::join(at, ","), *bad));
+}
+
+bool same_bits(float a, float b) { return std::bit_cast<uint32_t>(a) == std::bit_cast<uint32_t>(b); }
+
+}  // namespace
+
+PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& conventions, int threads) {
+  PerOutput<Expected> expected = expect_attention(problem, conventions.model, threads);
+  const std::span exact = expected.lse.exact.values();
+  const std::span bound = expected.lse.bound.values();
+  for (size_t n = 0; n < exact.size(); ++n) {
+    if (exact[n] == -kInfinity) {
+      if (conventions.empty_lse == EmptyLse::kAny) bound[n] = kInfinity;
+      if (conventions.empty_lse == EmptyLse::kPlusInf) exact[n] = kInfinity;
+    } else if (conventions.lse_in_base_2) {
+      exact[n] *= std::numbers::log2e;
+      bound[n] *= std::numbers::log2e;
+    }
+  }
+  return expected;
+}
+
+Verdict judge_attention(const AttentionProblem& problem, const PerOutput<Expected>& expected,
+                        const Results& results) {
+  if (results.out.empty()) throw BadInput("there is no output to judge");
+  Verdict verdict;
+  std::array<double, kOutputNames.size()> ratios{};
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    const Tensor<float>& got = *each_output(results)[output];
+    if (got.empty()) continue;
+    const Comparison found =
+        compare(got, *each_output(expected)[output], output == kLse ? DType::kFp32 : problem.dtype,
+                has_query_rows(output) ? problem.sampled_rows : std::span<const Index>());
+    ratios[output] = found.error_over_bound;
+    if (found.wrong > 0 && !verdict.failed()) {
+      verdict = wrong_element(output, found);
+    } else if (!found.conclusive && verdict.outcome == Outcome::kPass) {
+      verdict.outcome = Outcome::kInconclusive;
+      verdict.detail = fmt::format("the bound of {} is too wide to tell it from zeros", kOutputNames[output]);
+    }
+  }
+  if (!verdict.failed()) verdict = judge_unsampled(problem, expected.out, results.out).value_or(verdict);
+  verdict.error_over_bound = ratios;
+  verdict.judged_share =
+      static_cast<double>(expected.out.exact.rows()) / static_cast<double>(problem.q.rows());
+  return verdict;
+}
+
+Expected expect(const RopeProblem& problem, const Tensor<float>& out) {
+  if (out.shape() != problem.x.shape()) throw BadInput("the result must have the shape of x");
+  if (problem.rounding == Rounding::kAny) return expect_rope(problem);
+  Expected expected{Tensor<double>(out.shape()), Tensor<double>(out.shape())};
+  const std::span got = out.values();
+  const std::span exact = expected.exact.values();
+  const std::vector<Fusion> fusions = allowed_fusions(problem);
+  for (const Fusion fusion : fusions) {
+    const Tensor<float> allowed = rotate(problem, fusion);
+    bool all_match = true;
+    for (size_t n = 0; n < got.size(); ++n) {
+      if (fusion == fusions.front() || same_bits(allowed.values()[n], got[n])) exact[n] = allowed.values()[n];
+      all_match = all_match && same_bits(static_cast<float>(exact[n]), got[n]);
+    }
+    if (all_match) break;
+  }
+  return expected;
+}
+
+Verdict judge_rope(const RopeProblem& problem, const Tensor<float>& out) {
+  const Expected expected = expect(problem, out);
+  Comparison found = compare(out, expected, problem.dtype);
+  if (found.wrong == 0 && problem.rounding != Rounding::kAny) {
+    // Equal values may still differ in the sign of a zero.
+    for_each_row(out.shape(), [&](Index b, Index h, Index t) {
+      for (Index c = 0; c < out.columns() && found.wrong == 0; ++c) {
+        const double exact = expected.exact(b, h, t, c);
+        if (!same_bits(out(b, h, t, c), static_cast<float>(exact)))
+          found = {1, 0, true, {b, h, t, c}, out(b, h, t, c), exact, 0};
+      }
+    });
+  }
+  Verdict verdict = found.wrong > 0 ? wrong_element(0, found) : Verdict{};
+  if (found.wrong == 0 && !found.conclusive) {
+    verdict.outcome = Outcome::kInconclusive;
+    verdict.detail = "the bound of out is too wide to tell it from zeros";
+  }
+  verdict.error_over_bound[0] = found.error_over_bound;
+  return verdict;
+}
+
+}  // namespace attncheck

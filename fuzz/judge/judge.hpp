@@ -1,0 +1,42 @@
+// A problem and a kernel's results go in, and a verdict comes out.
+#pragma once
+
+#include "fuzz/judge/verdict.hpp"
+#include "reference/attention.hpp"
+
+namespace attncheck {
+
+// Results that the kernel did not return stay empty.
+using Results = PerOutput<Tensor<float>>;
+
+// In the order of kOutputNames.
+template <class T>
+auto each_output(T& outputs) {
+  return std::array{&outputs.out, &outputs.lse, &outputs.dq, &outputs.dk, &outputs.dv};
+}
+
+// Whether output number `output` has a row for each query, and not for each key.
+constexpr bool has_query_rows(size_t output) { return output < 3; }
+
+enum class EmptyLse : uint8_t { kAny, kMinusInf, kPlusInf };
+
+struct Conventions {
+  Model model;
+  bool lse_in_base_2 = false;
+  EmptyLse empty_lse = EmptyLse::kAny;
+};
+
+// The reference's results, with LSE in the kernel's own conventions.
+PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& conventions, int threads = 1);
+
+Verdict judge_attention(const AttentionProblem& problem, const PerOutput<Expected>& expected,
+                        const Results& results);
+
+// Bit for bit, unless the problem's rounding is `any`.
+Verdict judge_rope(const RopeProblem& problem, const Tensor<float>& out);
+
+// What judge_rope holds `out` against: for each element, the allowed result that it equals or else the usual
+// one, with a bound of 0. Under `any`, the float64 result with its bound.
+Expected expect(const RopeProblem& problem, const Tensor<float>& out);
+
+}  // namespace attncheck

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+namespace attncheck {
+
+// Only kPass and kFail count as judged.
+enum class Outcome : uint8_t { kPass, kFail, kInconclusive, kUnsupported };
+
+enum class Failure : uint8_t { kWrongValues, kNonFinite, kNondeterministic, kMemory, kError, kCrash, kHang };
+
+constexpr std::array<const char*, 5> kOutputNames{"out", "lse", "dq", "dk", "dv"};
+
+constexpr const char* name_of(Failure failure) {
+  constexpr std::array kNames{"wrong-values", "non-finite", "nondeterministic", "memory", "error",
+                              "crash",        "hang"};
+  return kNames[static_cast<size_t>(failure)];
+}
+
+struct Verdict {
+  Outcome outcome = Outcome::kPass;
+  Failure failure = Failure::kWrongValues;
+  std::string pass;    // "forward" or "backward", for a failure
+  std::string detail;  // one line: the worst element, the error, or why the case was not judged
+  std::vector<std::string> explanation;  // only when it was asked for
+
+  std::array<double, kOutputNames.size()> error_over_bound{};  // the largest, for each output
+  double judged_share = 1;                                     // of the query rows
+  std::string forward_path, backward_path;                     // as the kernel names them
+
+  bool failed() const { return outcome == Outcome::kFail; }
+  bool judged() const { return outcome == Outcome::kPass || failed(); }
+};
+
+inline Verdict failed(Failure failure, std::string pass, std::string detail) {
+  Verdict verdict;
+  verdict.outcome = Outcome::kFail;
+  verdict.failure = failure;
+  verdict.pass = std::move(pass);
+  verdict.detail = std::move(detail);
+  return verdict;
+}
+
+inline Verdict unsupported(std::string reason) {
+  Verdict verdict;
+  verdict.outcome = Outcome::kUnsupported;
+  verdict.detail = std::move(reason);
+  return verdict;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,94 @@
+#include "fuzz/run/check.hpp"
+
+#include <fmt/format.h>
+
+#include <cstring>
+
+#include "fuzz/inputs/inputs.hpp"
+#include "fuzz/run/errors.hpp"
+#include "reference/masks.hpp"
+
+namespace attncheck {
+namespace {
+
+// The first output whose bits differ.
+std::optional<size_t> first_difference(const Results& a, const Results& b) {
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    const std::span first = each_output(a)[output]->values();
+    const std::span second = each_output(b)[output]->values();
+    if (!first.empty() && std::memcmp(first.data(), second.data(), first.size_bytes()) != 0) return output;
+  }
+  return std::nullopt;
+}
+
+struct Judged {
+  Verdict verdict;
+  Results results;
+};
+
+// Makes the case's calls, and stops at the first that fails.
+template <class Call, class Judge>
+Judged call_and_judge(const Case& c, bool deterministic, const Call& call, const Judge& judge) {
+  KernelRun first = call(false);
+  Judged checked{judge(first.results), std::move(first.results)};
+  for (Index number = 2; number <= c.calls && !checked.verdict.failed(); ++number) {
+    Results again = call(true).results;
+    const std::optional<size_t> changed = first_difference(checked.results, again);
+    if (!changed) continue;
+    if (Verdict verdict = judge(again); verdict.failed()) {
+      verdict.detail += fmt::format(", on call {} of the same inputs", number);
+      checked = {verdict, std::move(again)};
+    } else if (deterministic) {
+      checked.verdict =
+          failed(Failure::kNondeterministic, *changed < 2 ? "forward" : "backward",
+                 fmt::format("the kernel is declared deterministic, but call {} gave other bits in {}",
+                             number, kOutputNames[*changed]));
+    }
+  }
+  checked.verdict.forward_path = first.forward_path;
+  checked.verdict.backward_path = first.backward_path;
+  return checked;
+}
+
+Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& options) {
+  const AttentionProblem problem = build_attention(c);
+  const Conventions conventions = runner.conventions();
+  if (conventions.model.empty_rows == EmptyRows::kNever &&
+      std::ranges::max(empty_rows(problem).values()) != 0) {
+    return unsupported("a query sees no key, and the kernel declares that none does");
+  }
+  // Only once the kernel has taken the case is the reference worth its time.
+  std::optional<PerOutput<Expected>> expected;
+  const Judged checked = call_and_judge(
+      c, runner.declaration().deterministic, [&](bool late) { return runner.attention(c, problem, late); },
+      [&](const Results& results) {
+        if (!expected) expected = expect(problem, conventions, options.threads);
+        return judge_attention(problem, *expected, results);
+      });
+  return checked.verdict;
+}
+
+Verdict check_rope(Runner& runner, const Case& c, const CheckOptions& /*options*/) {
+  const RopeProblem problem = build_rope(c);
+  const Judged checked = call_and_judge(
+      c, runner.declaration().deterministic, [&](bool late) { return runner.rope(c, problem, late); },
+      [&](const Results& results) { return judge_rope(problem, results.out); });
+  return checked.verdict;
+}
+
+}  // namespace
+
+Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options) {
+  if (const char* field = undeclared_field(runner.declaration(), c)) {
+    return unsupported(fmt::format("the kernel does not declare this {}", field));
+  }
+  try {
+    return c.op == Op::kAttention ? check_attention(runner, c, options) : check_rope(runner, c, options);
+  } catch (const CutShort& ended) {
+    return ended.verdict;
+  } catch (const std::bad_alloc&) {
+    return unsupported("there is not enough memory for this case");
+  }
+}
+
+}  // namespace attncheck

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "fuzz/run/runner.hpp"
+
+namespace attncheck {
+
+struct CheckOptions {
+  bool explain = false;  // probe a failure, and fill in the verdict's explanation
+  int threads = 1;
+};
+
+// Builds the case's inputs, runs the kernel on them, and judges its results.
+Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options = {});
+
+}  // namespace attncheck

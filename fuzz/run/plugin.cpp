@@ -1,0 +1,172 @@
+#include "fuzz/run/plugin.hpp"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+
+#include <bit>
+#include <cstring>
+
+#include "fuzz/run/errors.hpp"
+#include "reference/bad_input.hpp"
+#include "reference/spelling.hpp"
+
+namespace attncheck {
+namespace {
+
+using GetKernel = decltype(&attncheck_get_kernel);
+
+constexpr uint32_t kFloatTypes = ATTNCHECK_BF16 | ATTNCHECK_FP16 | ATTNCHECK_FP32;
+// A function that ignores its index would otherwise list kernels forever.
+constexpr uint32_t kMostKernels = 1000;
+
+void require(bool holds, std::string_view rule) {
+  if (!holds) throw Unavailable(fmt::format("the kernel's declaration is not valid: {}", rule));
+}
+
+// A struct from an older or newer header.
+template <class Struct>
+Struct at_own_size(const Struct* theirs, std::string_view name) {
+  Struct ours{};
+  if (theirs == nullptr) return ours;
+  require(theirs->size > 0, fmt::format("set size to sizeof({})", name));
+  std::memcpy(&ours, theirs, std::min(theirs->size, sizeof ours));
+  return ours;
+}
+
+SizeSet read_sizes(const attncheck_sizes& sizes, std::string_view name, Index most, SizeSet fallback) {
+  if (sizes.count == 0) return fallback;
+  require(sizes.ranges != nullptr, fmt::format("{} has a count but no ranges", name));
+  SizeSet set;
+  for (const attncheck_range& range : std::span(sizes.ranges, sizes.count)) {
+    require(range.first >= 1 && range.first <= range.last && range.step >= 0,
+            fmt::format("{} needs ranges with 1 <= first <= last", name));
+    if (range.first <= most)
+      set.ranges.push_back({range.first, std::min(range.last, most), std::clamp<Index>(range.step, 1, most)});
+  }
+  require(!set.ranges.empty(), fmt::format("{} must include a size up to {}", name, most));
+  return set;
+}
+
+uint32_t read_set(uint32_t set, uint32_t all, std::string_view name) {
+  require((set & ~all) == 0, fmt::format("{} holds an unknown value", name));
+  return set == 0 ? 1 : set;
+}
+
+template <class Struct>
+OpDeclaration read_common(const Struct& d, uint32_t side_dtypes) {
+  require(d.dtypes != 0 && ((d.dtypes | side_dtypes) & ~kFloatTypes) == 0,
+          "dtypes must hold ATTNCHECK_BF16, ATTNCHECK_FP16 or ATTNCHECK_FP32");
+  require(d.align == 0 || (std::has_single_bit(d.align) && d.align <= 256),
+          "align must be a power of two, up to 256");
+  OpDeclaration op;
+  op.offered = true;
+  op.dtypes = d.dtypes;
+  op.side_dtypes = side_dtypes;
+  op.align = std::max<Index>(1, d.align);
+  for (const char* const* name = d.configs; name != nullptr && *name != nullptr; ++name)
+    op.configs.emplace_back(*name);
+  return op;
+}
+
+OpDeclaration read_attention(const attncheck_attention_declaration& d) {
+  require(d.forward != nullptr, "attention needs a forward function");
+  require(d.empty_rows <= ATTNCHECK_EMPTY_ROWS_NEVER && d.empty_lse <= ATTNCHECK_EMPTY_LSE_PLUS_INF &&
+              d.lse_base <= ATTNCHECK_LSE_BASE_2 && d.sharding <= ATTNCHECK_SHARDING_STRIPED,
+          "empty_rows, empty_lse, lse_base or sharding holds an unknown value");
+  const SizeSet any_length{{{1, INT32_MAX, 1}}};
+  const bool sharded = d.sharding != ATTNCHECK_SHARDING_NONE;
+  OpDeclaration op = read_common(d, d.bias_dtypes);
+  op.backward = d.backward != nullptr;
+  op.features = d.features;
+  op.head_dims = read_sizes(d.head_dims, "head_dims", kMaxHeadDim, {{{1, kMaxHeadDim, 1}}});
+  op.v_head_dims = read_sizes(d.v_head_dims, "v_head_dims", kMaxHeadDim, {});
+  op.q_lengths = read_sizes(d.q_lengths, "q_lengths", INT32_MAX, any_length);
+  op.kv_lengths = read_sizes(d.kv_lengths, "kv_lengths", INT32_MAX, any_length);
+  op.meshes = read_sizes(d.meshes, "meshes", 1024, {{{1, sharded ? 16 : 1, 1}}});
+  op.layouts = read_set(d.layouts, ATTNCHECK_LAYOUT_BHSD | ATTNCHECK_LAYOUT_BSHD, "layouts");
+  op.causal_aligns =
+      read_set(d.causal_aligns, ATTNCHECK_ALIGN_TOP_LEFT | ATTNCHECK_ALIGN_BOTTOM_RIGHT, "causal_aligns");
+  op.strided = {d.strided_q, d.strided_k, d.strided_v, d.strided_d_out, d.strided_mask, d.strided_bias,
+                0,           0,           0,           d.strided_out};
+  // A padded shard is a copy, and its padding rows differ from the others.
+  if (sharded)
+    std::ranges::for_each(
+        op.strided, [](uint32_t& level) { level = std::min<uint32_t>(level, ATTNCHECK_STRIDED_OUTER); });
+  op.empty_rows = d.empty_rows;
+  op.empty_lse = d.empty_lse;
+  op.lse_base = d.lse_base;
+  op.precision = d.precision;
+  op.sharding = d.sharding;
+  return op;
+}
+
+OpDeclaration read_rope(const attncheck_rope_declaration& d) {
+  require(d.rope != nullptr, "RoPE needs a rope function");
+  OpDeclaration op = read_common(d, d.table_dtypes);
+  op.head_dims = read_sizes(d.head_dims, "head_dims", kMaxHeadDim, {{{2, kMaxHeadDim, 2}}});
+  op.roundings =
+      read_set(d.roundings, ATTNCHECK_ROUNDING_ORDERED | ATTNCHECK_ROUNDING_SINGLE | ATTNCHECK_ROUNDING_ANY,
+               "roundings");
+  op.pairings = read_set(d.pairings, ATTNCHECK_PAIRING_SPLIT | ATTNCHECK_PAIRING_INTERLEAVED, "pairings");
+  op.strided = {0, 0, 0, 0, 0, 0, d.strided_x, d.strided_tables, d.strided_tables, d.strided_out};
+  return op;
+}
+
+Plugin read_plugin(const attncheck_kernel* theirs) {
+  Plugin plugin;
+  const attncheck_kernel& kernel = plugin.kernel = at_own_size(theirs, "attncheck_kernel");
+  if (kernel.abi_version != ATTNCHECK_ABI_VERSION) {
+    throw Unavailable(fmt::format("the kernel's abi_version is {}, but this attncheck takes {}",
+                                  kernel.abi_version, ATTNCHECK_ABI_VERSION));
+  }
+  require(kernel.attention != nullptr || kernel.rope != nullptr, "it offers neither attention nor RoPE");
+  require(kernel.device <= ATTNCHECK_DEVICE_CUDA, "device holds an unknown value");
+  plugin.attention = at_own_size(kernel.attention, "attncheck_attention_declaration");
+  plugin.rope = at_own_size(kernel.rope, "attncheck_rope_declaration");
+
+  Declaration& declaration = plugin.declaration;
+  declaration.name = kernel.name != nullptr ? kernel.name : "";
+  declaration.description = kernel.description != nullptr ? kernel.description : "";
+  declaration.on_gpu = kernel.device == ATTNCHECK_DEVICE_CUDA;
+  declaration.deterministic = (kernel.flags & ATTNCHECK_DETERMINISTIC) != 0;
+  declaration.zeroed_outputs = (kernel.flags & ATTNCHECK_ZEROED_OUTPUTS) != 0;
+  if (kernel.attention != nullptr) declaration.attention = read_attention(plugin.attention);
+  if (kernel.rope != nullptr) declaration.rope = read_rope(plugin.rope);
+  return plugin;
+}
+
+// The library stays loaded until the process ends.
+GetKernel open_library(const std::string& library) {
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) throw Unavailable(fmt::format("the kernel did not load: {}", dlerror()));
+  const auto get = reinterpret_cast<GetKernel>(dlsym(handle, "attncheck_get_kernel"));
+  if (get == nullptr)
+    throw Unavailable(fmt::format("{} is not a plug-in: it does not export attncheck_get_kernel", library));
+  if (get(0) == nullptr)
+    throw Unavailable(fmt::format("{} has no kernel: attncheck_get_kernel(0) is NULL", library));
+  return get;
+}
+
+}  // namespace
+
+Plugin load_plugin(const KernelAddress& address) {
+  const GetKernel get = open_library(address.library);
+  std::vector<std::string_view> names;
+  for (uint32_t index = 0; index < kMostKernels && get(index) != nullptr; ++index) {
+    const attncheck_kernel* kernel = get(index);
+    names.emplace_back(kernel->name != nullptr ? kernel->name : "");
+    if (address.name.empty() || address.name == names.back()) return read_plugin(kernel);
+  }
+  throw BadInput(fmt::format("{}: {}", address.library, unknown_name("kernel", address.name, names)));
+}
+
+std::vector<Declaration> declarations_in(const std::string& library) {
+  const GetKernel get = open_library(library);
+  std::vector<Declaration> declarations;
+  for (uint32_t index = 0; index < kMostKernels && get(index) != nullptr; ++index) {
+    declarations.push_back(read_plugin(get(index)).declaration);
+  }
+  return declarations;
+}
+
+}  // namespace attncheck

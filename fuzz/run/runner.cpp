@@ -1,0 +1,116 @@
+#include "fuzz/run/runner.hpp"
+
+#include <fmt/format.h>
+
+#include "fuzz/run/errors.hpp"
+#include "reference/float_mode.hpp"
+
+namespace attncheck {
+
+Runner::Runner(const KernelAddress& address, bool exact_allocations, Observer observer)
+    : observer_(std::move(observer)) {
+  // Loading a library built with -ffast-math turns flush-to-zero on. That mode is the kernel's, not ours.
+  const DefaultFloatMode restored;
+  plugin_ = load_plugin(address);
+  memory_ = std::make_unique<StageMemory>(declaration().on_gpu ? open_gpu() : open_host(), exact_allocations);
+  attncheck_context context = new_context();
+  if (plugin_.kernel.open != nullptr && plugin_.kernel.open(&context) != ATTNCHECK_OK) {
+    throw Unavailable(fmt::format("the kernel refuses this machine: {}", text_in(context.message)));
+  }
+  std::fegetenv(&kernel_float_mode_);
+}
+
+Conventions Runner::conventions() const {
+  const OpDeclaration& d = declaration().attention;
+  return {d.model(), d.lse_base == ATTNCHECK_LSE_BASE_2, static_cast<EmptyLse>(d.empty_lse)};
+}
+
+attncheck_context Runner::new_context() const {
+  attncheck_context context{};
+  context.size = sizeof context;
+  context.user = plugin_.kernel.user;
+  context.stream = memory_->device().stream();
+  return context;
+}
+
+void Runner::start(Stage& stage, bool late) {
+  if (late) memory_->device().delay();
+  stage.upload();
+}
+
+void Runner::enter(const char* pass, attncheck_context& context, Stage* stage,
+                   const std::function<attncheck_status()>& code) {
+  context.message[0] = context.path[0] = '\0';
+  if (stage != nullptr) stage->dirty_workspace();
+  if (observer_) observer_(pass);
+  attncheck_status status = ATTNCHECK_ERROR;
+  {
+    const DefaultFloatMode restored;
+    std::fesetenv(&kernel_float_mode_);
+    try {
+      status = code();
+    } catch (const std::exception& error) {
+      std::snprintf(context.message, sizeof context.message, "uncaught exception: %s", error.what());
+    }
+    std::fegetenv(&kernel_float_mode_);
+  }
+  std::optional<DeviceFault> fault;
+  if (stage != nullptr) {
+    stage->download();
+    fault = memory_->device().finish();
+  }
+  if (observer_) observer_("");
+
+  if (fault) {
+    spoiled_ = true;
+    throw CutShort(failed(fault->in_memory ? Failure::kMemory : Failure::kCrash, pass, fault->text));
+  }
+  const std::string message = text_in(context.message);
+  if (status == ATTNCHECK_UNSUPPORTED)
+    throw CutShort(unsupported(message.empty() ? "the kernel refused it" : message));
+  if (status != ATTNCHECK_OK) {
+    throw CutShort(failed(
+        Failure::kError, pass,
+        "the kernel returned an error: " + (message.empty() ? fmt::format("status {}", status) : message)));
+  }
+}
+
+void Runner::require_intact(const char* pass, const std::string& damage) {
+  if (damage.empty()) return;
+  // On the host, a write that reached a guard band may have gone past it, into our own memory.
+  spoiled_ = !declaration().on_gpu;
+  throw CutShort(failed(Failure::kMemory, pass, damage));
+}
+
+KernelRun Runner::rope(const Case& placement, const RopeProblem& problem, bool late) {
+  attncheck_rope call{};
+  call.size = sizeof call;
+  call.rounding = bit_of(problem.rounding);
+  call.pairing = bit_of(problem.pairing);
+  call.config = static_cast<int32_t>(placement.config);
+
+  Stage stage(*memory_, placement.align);
+  const uint32_t table_type = bit_of(problem.table_dtype);
+  stage.input(call.x, {"x", problem.x.shape(), bit_of(problem.dtype), placement.x_view, Layout::kBshd},
+              problem.x.values().data());
+  stage.input(call.cos, {"cos", problem.cos.shape(), table_type, placement.cos_view},
+              problem.cos.values().data());
+  stage.input(call.sin, {"sin", problem.sin.shape(), table_type, placement.sin_view},
+              problem.sin.values().data());
+  stage.output(call.out,
+               {"out", problem.x.shape(), bit_of(problem.dtype), placement.out_view, Layout::kBshd});
+  stage.lay_out(declaration().zeroed_outputs);
+
+  attncheck_context context = new_context();
+  if (plugin_.rope.supports != nullptr)
+    enter("forward", context, nullptr, [&] { return plugin_.rope.supports(&call, &context); });
+  start(stage, late);
+  enter("forward", context, &stage, [&] { return plugin_.rope.rope(&call, &context); });
+  require_intact("forward", stage.damage());
+  KernelRun run;
+  run.results.out = stage.read(call.out);
+  run.forward_path = text_in(context.path);
+  return run;
+}
+
+}  // namespace attncheck

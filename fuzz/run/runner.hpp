@@ -1,0 +1,61 @@
+// Calls a loaded kernel on a problem's tensors.
+#pragma once
+
+#include <cfenv>
+#include <functional>
+
+#include "fuzz/judge/judge.hpp"
+#include "fuzz/run/plugin.hpp"
+#include "fuzz/run/stage.hpp"
+
+namespace attncheck {
+
+struct KernelRun {
+  Results results;
+  std::string forward_path, backward_path;
+};
+
+class Runner {
+ public:
+  // Told "forward" or "backward" as the kernel's code starts to run, and "" when it has ended.
+  using Observer = std::function<void(std::string_view pass)>;
+
+  // Throws Unavailable or BadInput.
+  Runner(const KernelAddress& address, bool exact_allocations, Observer observer = {});
+
+  const Declaration& declaration() const { return plugin_.declaration; }
+  Conventions conventions() const;
+  std::string device_name() const { return memory_->device().name(); }
+  // Whether a fault has made this process unfit for another case.
+  bool spoiled() const { return spoiled_; }
+
+  // `placement` gives the views, the blocks, the launch configuration and whether LSE is returned. With
+  // `late` the inputs arrive after a pause, which shows work on the wrong stream. Both throw CutShort.
+  KernelRun attention(const Case& placement, const AttentionProblem& problem, bool late = false);
+  KernelRun rope(const Case& placement, const RopeProblem& problem, bool late = false);
+
+ private:
+  KernelRun attention_call(const Case& placement, const AttentionProblem& problem, Index rank, bool late);
+  KernelRun attention_by_rank(const Case& placement, const AttentionProblem& problem, bool late);
+
+  attncheck_context new_context() const;
+  void start(Stage& stage, bool late);
+  // Runs the kernel's code, in its own floating-point mode; with a stage, it then waits and downloads.
+  void enter(const char* pass, attncheck_context& context, Stage* stage,
+             const std::function<attncheck_status()>& code);
+  void require_intact(const char* pass, const std::string& damage);
+
+  Plugin plugin_;
+  std::unique_ptr<StageMemory> memory_;
+  Observer observer_;
+  std::fenv_t kernel_float_mode_{};
+  bool spoiled_ = false;
+};
+
+// The text in a buffer that a kernel may have left without an end.
+template <size_t kSize>
+std::string text_in(const char (&buffer)[kSize]) {
+  return {buffer, std::find(buffer, buffer + kSize, '\0')};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,245 @@
+#include "fuzz/run/stage.hpp"
+
+#include <fmt/format.h>
+
+#include <cstring>
+#include <utility>
+
+namespace attncheck {
+namespace {
+
+// Both are NaN in every type. They differ, so that a read of a guard band is not taken for a missing write.
+constexpr uint16_t kGuardPattern = 0x7fd5;
+constexpr int kPoisonByte = 0xff;
+
+constexpr size_t kGuardBytes = 4096;
+constexpr size_t kAlignment = 256;
+
+size_t aligned(size_t bytes, size_t alignment = kAlignment) {
+  return (bytes + alignment - 1) / alignment * alignment;
+}
+
+std::optional<DType> float_type(uint32_t dtype) {
+  if (dtype > ATTNCHECK_FP32) return std::nullopt;
+  return static_cast<DType>(std::countr_zero(dtype));
+}
+
+Index bytes_of(uint32_t dtype) {
+  if (dtype == ATTNCHECK_UINT8) return 1;
+  return element_bytes(float_type(dtype).value_or(DType::kFp32));
+}
+
+// Copies `count` elements between rows that may have gaps.
+void copy_row(std::byte* to, Index to_stride, const std::byte* from, Index from_stride, Index count,
+              Index size) {
+  if (to_stride == 1 && from_stride == 1) {
+    std::memcpy(to, from, static_cast<size_t>(count * size));
+    return;
+  }
+  for (Index c = 0; c < count; ++c)
+    std::memcpy(to + c * to_stride * size, from + c * from_stride * size, static_cast<size_t>(size));
+}
+
+}  // namespace
+
+bool is_poison(float value) {
+  constexpr uint32_t kSetInEveryType = 0xffff0000;
+  return (std::bit_cast<uint32_t>(value) & kSetInEveryType) == kSetInEveryType;
+}
+
+void Stage::add(attncheck_tensor& tensor, TensorSpec spec, const void* values) {
+  const Geometry geometry = geometry_of(spec.shape, bytes_of(spec.dtype), spec.view, spec.layout, align_);
+  slots_.push_back({&tensor, std::move(spec), values, geometry, values == nullptr});
+}
+
+bool Stage::shares_pool(const Slot& slot) const {
+  return !memory_.exact_ && slot.geometry.slabs == 1 && slot.spec.view != View::kFenced;
+}
+
+void Stage::plan_pieces(Slot& slot) {
+  const bool unguarded = memory_.exact_ && slot.geometry.slabs == 1;
+  const size_t front = (unguarded ? 0 : kGuardBytes) + static_cast<size_t>(slot.geometry.lead_bytes);
+  const size_t used = front + static_cast<size_t>(slot.geometry.slab_bytes);
+  const size_t bytes = unguarded ? used : aligned(used) + (slot.spec.view == View::kFenced ? 0 : kGuardBytes);
+  for (Index slab = 0; slab < slot.geometry.slabs; ++slab) {
+    slot.pieces.push_back({nullptr, image_bytes_, bytes, front});
+    image_bytes_ += aligned(bytes);
+  }
+}
+
+// Each piece ends where its pages end, and unmapped addresses follow.
+void Stage::allocate_alone(Slot& slot) {
+  Device& device = memory_.device();
+  const size_t bytes = slot.pieces.front().bytes;
+  if (memory_.exact_ && slot.geometry.slabs == 1) {
+    slot.pieces.front().address = own_blocks_.emplace_back(device.allocate(bytes)).get();
+    return;
+  }
+  const auto pitch =
+      static_cast<size_t>(slot.geometry.stride[slot.geometry.slab_axis] * bytes_of(slot.spec.dtype));
+  const size_t pages = aligned(bytes, kPageBytes);
+  std::vector<Extent> extents;
+  for (size_t slab = 0; slab < slot.pieces.size(); ++slab) extents.push_back({slab * pitch, pages});
+  const Block& block =
+      own_blocks_.emplace_back(device.allocate_sparse(extents.back().offset + pages + kPageBytes, extents));
+  for (size_t slab = 0; slab < slot.pieces.size(); ++slab)
+    slot.pieces[slab].address = block.get() + slab * pitch + pages - bytes;
+}
+
+std::byte* Stage::grown(StageMemory::Pool& pool, size_t bytes, bool staging) {
+  constexpr size_t kUsual = size_t{16} << 20;
+  // One giant must not hold on to its memory for the rest of the run.
+  if (bytes > pool.bytes || pool.bytes > 16 * std::max(bytes, kUsual)) {
+    pool = {};
+    const size_t size = bytes > 16 * kUsual ? bytes : std::bit_ceil(std::max(bytes, kUsual));
+    pool = {staging ? memory_.device().allocate_staging(size) : memory_.device().allocate(size), size};
+  }
+  return pool.block.get();
+}
+
+void Stage::lay_out(bool zero_outputs) {
+  // Pooled tensors lie on the device as in the image, so that one copy moves them all.
+  const auto alone = std::stable_partition(slots_.begin(), slots_.end(),
+                                           [&](const Slot& slot) { return shares_pool(slot); });
+  std::for_each(slots_.begin(), alone, [&](Slot& slot) { plan_pieces(slot); });
+  if (image_bytes_ > 0) transfers_.push_back({grown(memory_.tensors_, image_bytes_, false), 0, image_bytes_});
+  std::for_each(slots_.begin(), alone,
+                [&](Slot& slot) { slot.pieces[0].address = transfers_[0].address + slot.pieces[0].image; });
+  std::for_each(alone, slots_.end(), [&](Slot& slot) {
+    plan_pieces(slot);
+    allocate_alone(slot);
+    transfers_.insert(transfers_.end(), slot.pieces.begin(), slot.pieces.end());
+  });
+  workspace_.image = image_bytes_;  // of the guard band after it
+  image_bytes_ += kGuardBytes;
+
+  before_ = grown(memory_.before_, image_bytes_, true);
+  after_ = grown(memory_.after_, image_bytes_, true);
+  std::fill_n(reinterpret_cast<uint16_t*>(before_), image_bytes_ / 2, kGuardPattern);
+  for (const Slot& slot : slots_) {
+    write_image(slot, zero_outputs);
+    attncheck_tensor& tensor = *slot.tensor;
+    tensor = {slot.pieces[0].address + slot.pieces[0].first_element, slot.spec.dtype, 0, {}, {}};
+    for (const int axis : slot.spec.axes) {
+      tensor.shape[tensor.rank] = slot.spec.shape[axis];
+      tensor.stride[tensor.rank++] = slot.geometry.stride[axis];
+    }
+  }
+}
+
+size_t Stage::row_in_image(const Slot& slot, Index b, Index h, Index i) {
+  Shape at{b, h, i, 0};
+  const Index slab = slot.geometry.slabs > 1 ? std::exchange(at[slot.geometry.slab_axis], 0) : 0;
+  const Shape& stride = slot.geometry.stride;
+  const Index offset =
+      (at[0] * stride[0] + at[1] * stride[1] + at[2] * stride[2]) * bytes_of(slot.spec.dtype);
+  return slot.pieces[slab].image + slot.pieces[slab].first_element + static_cast<size_t>(offset);
+}
+
+void Stage::write_image(const Slot& slot, bool zero_outputs) {
+  const Index columns = slot.spec.shape[3];
+  const Index size = bytes_of(slot.spec.dtype);
+  const Index stride = slot.geometry.stride[3];
+  const std::optional<DType> type = float_type(slot.spec.dtype);
+  const std::vector blank(slot.writable ? static_cast<size_t>(columns * size) : 0,
+                          std::byte(zero_outputs ? 0 : kPoisonByte));
+  Index first = 0;
+  for_each_row(slot.spec.shape, [&](Index b, Index h, Index i) {
+    std::byte* const row = before_ + row_in_image(slot, b, h, i);
+    if (slot.writable) {
+      copy_row(row, stride, blank.data(), 1, columns, size);
+    } else if (type) {
+      encode(*type, {static_cast<const float*>(slot.values) + first, static_cast<size_t>(columns)}, row,
+             stride);
+    } else {
+      copy_row(row, stride, static_cast<const std::byte*>(slot.values) + first * size, 1, columns, size);
+    }
+    first += columns;
+  });
+}
+
+void* Stage::allocate_workspace(size_t bytes) {
+  if (bytes == 0) return nullptr;
+  if (bytes > (size_t{1} << 48)) throw std::bad_alloc();
+  workspace_.bytes = aligned(bytes, 2);
+  if (memory_.exact_) {
+    workspace_.address = own_blocks_.emplace_back(memory_.device().allocate(workspace_.bytes)).get();
+  } else {
+    workspace_.address = grown(memory_.workspace_, workspace_.bytes + kGuardBytes, false);
+    transfers_.push_back({workspace_.address + workspace_.bytes, workspace_.image, kGuardBytes});
+  }
+  return workspace_.address;
+}
+
+void Stage::upload() {
+  for (const Piece& piece : transfers_)
+    memory_.device().upload(piece.address, before_ + piece.image, piece.bytes);
+}
+
+void Stage::dirty_workspace() {
+  if (workspace_.bytes > 0) memory_.device().fill(workspace_.address, kGuardPattern, workspace_.bytes);
+}
+
+void Stage::download() {
+  for (const Piece& piece : transfers_)
+    memory_.device().download(after_ + piece.image, piece.address, piece.bytes);
+}
+
+Tensor<float> Stage::read(const attncheck_tensor& output) const {
+  const auto slot = std::ranges::find(slots_, &output, &Slot::tensor);
+  if (slot == slots_.end()) return {};
+  const DType type = float_type(slot->spec.dtype).value_or(DType::kFp32);
+  Tensor<float> values(slot->spec.shape);
+  for_each_row(values.shape(), [&](Index b, Index h, Index i) {
+    decode(type, after_ + row_in_image(*slot, b, h, i),
+           {values.row(b, h, i), static_cast<size_t>(values.columns())}, slot->geometry.stride[3]);
+  });
+  return values;
+}
+
+std::string Stage::damage(std::initializer_list<const attncheck_tensor*> still_writable) {
+  // With the outputs' elements carried over, the two images must be equal.
+  for (Slot& slot : slots_) {
+    if (!slot.writable) continue;
+    const Index stride = slot.geometry.stride[3];
+    for_each_row(slot.spec.shape, [&](Index b, Index h, Index i) {
+      const size_t row = row_in_image(slot, b, h, i);
+      copy_row(before_ + row, stride, after_ + row, stride, slot.spec.shape[3], bytes_of(slot.spec.dtype));
+    });
+    slot.writable = std::ranges::find(still_writable, slot.tensor) != still_writable.end();
+  }
+  for (const Piece& piece : transfers_) {
+    const std::byte* const before = before_ + piece.image;
+    if (std::memcmp(before, after_ + piece.image, piece.bytes) == 0) continue;
+    return describe_change(static_cast<size_t>(
+        std::mismatch(before, before + piece.bytes, after_ + piece.image).first - before_));
+  }
+  return {};
+}
+
+std::string Stage::describe_change(size_t image_offset) const {
+  for (const Slot& slot : slots_) {
+    const Index size = bytes_of(slot.spec.dtype);
+    for (const Piece& piece : slot.pieces) {
+      if (image_offset < piece.image || image_offset >= piece.image + piece.bytes) continue;
+      const Index offset =
+          static_cast<Index>(image_offset - piece.image) - static_cast<Index>(piece.first_element);
+      if (offset < 0)
+        return fmt::format("the kernel wrote {} elements before the start of {}", ceil_div(-offset, size),
+                           slot.spec.name);
+      if (offset >= slot.geometry.slab_bytes) {
+        return fmt::format("the kernel wrote past the end of {}, from element {} after it", slot.spec.name,
+                           (offset - slot.geometry.slab_bytes) / size);
+      }
+      uint16_t held = 0;
+      std::memcpy(&held, before_ + image_offset / 2 * 2, sizeof held);
+      if (held == kGuardPattern)
+        return fmt::format("the kernel wrote into a gap between the elements of {}, at offset {}",
+                           slot.spec.name, offset / size);
+      return fmt::format("the kernel changed its input {}, at offset {}", slot.spec.name, offset / size);
+    }
+  }
+  return "the kernel wrote past the end of its workspace";
+}
+
+}  // namespace attncheck

@@ -1,0 +1,45 @@
+// A spawned process with a channel of its own. Whatever it prints is kept apart, and only the end of it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+
+#include "fuzz/worker/messages.hpp"
+
+namespace attncheck {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+class Process {
+ public:
+  Process(const std::string& executable, const std::string& argument);
+  ~Process() { end(); }
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+
+  bool send(std::string_view line) const { return send_line(channel_, line); }
+
+  // The next line, if one comes within a moment.
+  std::optional<std::string> poll_line();
+  bool has_ended() const { return ended_; }
+
+  // Kills the process and all that it started, if they still run. Returns its wait status.
+  int end();
+
+  // The last lines that it printed since the previous call.
+  std::string take_output();
+
+ private:
+  bool read_output();
+
+  pid_t id_ = -1;
+  int channel_ = -1, output_ = -1;
+  int status_ = 0;
+  bool ended_ = false, output_open_ = true;
+  LineReader reader_;
+  std::string printed_;
+};
+
+}  // namespace attncheck

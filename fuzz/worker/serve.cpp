@@ -1,0 +1,81 @@
+#include "fuzz/worker/serve.hpp"
+
+#include <fcntl.h>
+#include <malloc.h>
+#include <poll.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+#include "fuzz/run/errors.hpp"
+#include "fuzz/worker/messages.hpp"
+#include "reference/bad_input.hpp"
+
+namespace attncheck {
+namespace {
+
+// Without destructors: the kernel's may crash or hang.
+[[noreturn]] void leave() { _exit(0); }
+
+void reply(const Reply& message) {
+  if (!send_line(kChannelDescriptor, encode_line(message))) leave();
+}
+
+std::string next_line(LineReader& reader) {
+  for (;;) {
+    if (std::optional<std::string> line = reader.next_line()) return *line;
+    if (!reader.read_from(kChannelDescriptor)) leave();
+  }
+}
+
+// A campaign that was killed cannot stop a hanging kernel, so the worker watches for its end.
+void end_with_the_campaign() {
+  pollfd channel{kChannelDescriptor, 0, 0};
+  while (poll(&channel, 1, -1) <= 0) {
+  }
+  if (getpgrp() == getpid()) kill(0, SIGKILL);  // with whatever the kernel started
+  leave();
+}
+
+void prepare_process() {
+  fcntl(kChannelDescriptor, F_SETFD, FD_CLOEXEC);
+  std::thread(end_with_the_campaign).detach();
+  // Shrinking a crash would leave hundreds of core files.
+  const rlimit no_core{0, 0};
+  setrlimit(RLIMIT_CORE, &no_core);
+  // What a kernel printed before it crashed belongs in the finding.
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  // Every case frees what the next one needs. Returning it to the system would cost a fault for each page.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 128 << 20);
+}
+
+}  // namespace
+
+void serve() {
+  prepare_process();
+  try {
+    LineReader reader;
+    const Setup setup = decode_setup(next_line(reader));
+    Runner runner(setup.kernel, setup.exact_allocations, [](std::string_view pass) {
+      reply({Reply::Kind::kInKernel, std::string(pass)});
+    });
+    reply({Reply::Kind::kReady, runner.device_name(), runner.declaration()});
+    for (;;) {
+      const Request request = decode_request(next_line(reader));
+      const Verdict verdict = check_case(runner, request.subject, request.options);
+      reply({.kind = Reply::Kind::kVerdict, .verdict = verdict, .spoiled = runner.spoiled()});
+    }
+  } catch (const BadInput& error) {
+    reply({Reply::Kind::kBadInput, error.what()});
+  } catch (const Unavailable& error) {
+    reply({Reply::Kind::kUnavailable, error.what()});
+  } catch (const std::exception& error) {
+    reply({Reply::Kind::kHarnessError, error.what()});
+  }
+  leave();
+}
+
+}  // namespace attncheck

@@ -1,0 +1,11 @@
+#pragma once
+
+namespace attncheck {
+
+// The argument that makes the executable a worker.
+constexpr const char* kWorkerArgument = "--internal-worker";
+
+// A worker's whole life: loads one kernel, and judges the cases that arrive on its channel.
+[[noreturn]] void serve();
+
+}  // namespace attncheck

@@ -1,0 +1,144 @@
+#include "fuzz/worker/worker.hpp"
+
+#include <fmt/format.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstring>
+
+#include "fuzz/run/errors.hpp"
+#include "fuzz/worker/serve.hpp"
+#include "reference/bad_input.hpp"
+
+namespace attncheck {
+namespace {
+
+// Many processes starting on one GPU at once can take this long.
+constexpr Seconds kLeastLoadTime{120};
+constexpr size_t kKeptHistory = 64;
+
+std::string describe_ending(int status) {
+  if (WIFSIGNALED(status))
+    return fmt::format("signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
+  return fmt::format("exit status {}", WEXITSTATUS(status));
+}
+
+std::string on_one_line(std::string text) {
+  std::ranges::replace_if(
+      text, [](char letter) { return letter == '\n' || letter == '\r' || letter == '\t'; }, ' ');
+  text.erase(text.find_last_not_of(' ') + 1);
+  return text;
+}
+
+Verdict with_output(Verdict verdict, Process& process) {
+  const std::string output = on_one_line(process.take_output());
+  if (!output.empty()) verdict.explanation.push_back("Its last output: " + output);
+  return verdict;
+}
+
+}  // namespace
+
+std::optional<Reply> Worker::poll_reply() {
+  if (cancelled_()) {
+    stop();
+    throw Cancelled();
+  }
+  const std::optional<std::string> line = process_->poll_line();
+  return line ? std::optional(decode_reply(*line)) : std::nullopt;
+}
+
+void Worker::start() {
+  // A worker that something else killed while it loaded is no fault of the kernel's, so try again.
+  for (int tries_left = 2; !process_; --tries_left) {
+    process_ = std::make_unique<Process>(options_.executable, kWorkerArgument);
+    process_->send(encode_line(options_.setup));
+    const Seconds limit = std::max(kLeastLoadTime, options_.timeout);
+    const Clock::time_point started = Clock::now();
+    std::optional<Reply> reply;
+    while (!reply && !process_->has_ended() && Clock::now() - started < limit) reply = poll_reply();
+    if (reply && reply->kind == Reply::Kind::kReady) {
+      declaration_ = reply->declaration;
+      device_name_ = reply->text;
+      return;
+    }
+
+    const bool died = process_->has_ended();
+    const int status = process_->end();
+    const std::string output = on_one_line(process_->take_output());
+    stop();
+    if (reply && reply->kind == Reply::Kind::kBadInput) throw BadInput(reply->text);
+    if (reply) throw Unavailable(reply->text);
+    if (!died) throw Unavailable(fmt::format("the kernel did not load within {:g} s", limit.count()));
+    if (tries_left > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) continue;
+    throw Unavailable(fmt::format("the kernel did not load: its process ended with {}. {}",
+                                  describe_ending(status), output));
+  }
+}
+
+void Worker::stop() {
+  process_.reset();
+  history_.clear();
+}
+
+Worker::Attempt Worker::ended(const std::string& pass, bool after_kernel) {
+  const int status = process_->end();
+  const bool killed = WIFSIGNALED(status) && (WTERMSIG(status) == SIGKILL || WTERMSIG(status) == SIGTERM);
+  Attempt attempt{std::nullopt, describe_ending(status), !pass.empty() || (after_kernel && !killed)};
+  if (!pass.empty() && !killed) {
+    attempt.verdict = with_output(
+        failed(Failure::kCrash, pass, "the kernel ended its process with " + attempt.ending), *process_);
+  }
+  stop();
+  return attempt;
+}
+
+Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
+  start();
+  if (history_.size() == kKeptHistory) history_.erase(history_.begin());
+  history_.push_back(request.subject);
+  process_->take_output();
+  process_->send(encode_line(request));
+
+  std::string pass;
+  bool after_kernel = false;
+  Clock::time_point entered;
+  for (;;) {
+    const std::optional<Reply> reply = poll_reply();
+    if (!reply && process_->has_ended()) return ended(pass, after_kernel);
+    if (!reply && !pass.empty() && Clock::now() - entered > timeout) {
+      process_->end();
+      const std::string detail = fmt::format("the kernel did not return within {:g} s", timeout.count());
+      Attempt hang{with_output(failed(Failure::kHang, pass, detail), *process_)};
+      stop();
+      return hang;
+    }
+    if (!reply) continue;
+
+    if (reply->kind == Reply::Kind::kInKernel) {
+      pass = reply->text;
+      after_kernel = true;
+      entered = Clock::now();
+      continue;
+    }
+    if (reply->kind != Reply::Kind::kVerdict) {
+      stop();
+      return {std::nullopt, reply->text};
+    }
+    if (reply->spoiled) stop();
+    return {reply->verdict};
+  }
+}
+
+Verdict Worker::check(const Request& request, std::optional<Seconds> timeout) {
+  // Something outside may have killed the process, or an earlier case damaged it. A fresh one settles that.
+  Attempt last = attempt(request, timeout.value_or(options_.timeout));
+  if (!last.verdict) last = attempt(request, timeout.value_or(options_.timeout));
+  if (last.verdict) return *last.verdict;
+  if (last.after_kernel)
+    return failed(Failure::kCrash, "forward",
+                  "twice, during or after the kernel's call, its process ended with " + last.ending);
+  throw std::runtime_error(
+      fmt::format("a worker failed twice outside the kernel ({}); it may be out of memory", last.ending));
+}
+
+}  // namespace attncheck

@@ -1,0 +1,57 @@
+// The campaign's handle on one worker. A crash or a hang costs that process, and becomes a verdict.
+#pragma once
+
+#include <atomic>
+
+#include "fuzz/worker/process.hpp"
+
+namespace attncheck {
+
+struct WorkerOptions {
+  std::string executable;
+  Setup setup;
+  Seconds timeout{30};  // for one call of the kernel
+};
+
+// Thrown out of a wait once the worker's `cancelled` says so.
+struct Cancelled : std::exception {};
+
+class Worker {
+ public:
+  Worker(WorkerOptions options, std::function<bool()> cancelled)
+      : options_(std::move(options)), cancelled_(std::move(cancelled)) {}
+
+  // Starts the process unless it runs. Throws Unavailable or BadInput if the kernel does not load.
+  void start();
+  // The next case gets a fresh process.
+  void stop();
+
+  // Once started.
+  const Declaration& declaration() const { return declaration_; }
+  const std::string& device_name() const { return device_name_; }
+
+  Verdict check(const Request& request, std::optional<Seconds> timeout = {});
+
+  // The latest cases that the running process was given, oldest first.
+  const std::vector<Case>& history() const { return history_; }
+
+ private:
+  struct Attempt {
+    std::optional<Verdict> verdict;  // none if the process ended through no sign of the kernel's fault
+    std::string ending{};
+    bool after_kernel = false;
+  };
+
+  Attempt attempt(const Request& request, Seconds timeout);
+  Attempt ended(const std::string& pass, bool after_kernel);
+  std::optional<Reply> poll_reply();
+
+  WorkerOptions options_;
+  std::function<bool()> cancelled_;
+  std::unique_ptr<Process> process_;
+  Declaration declaration_;
+  std::string device_name_;
+  std::vector<Case> history_;
+};
+
+}  // namespace attncheck

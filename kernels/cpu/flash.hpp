@@ -1,0 +1,149 @@
+// Tiled attention with an online softmax that rounds as a GPU kernel does: float32 scores and sums, P and dS
+// rounded to the input type before their products, and results rounded once.
+//
+// Each step is a small virtual function, so that a planted fault or a variant replaces just one.
+#pragma once
+
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "kernels/common/kernel.hpp"
+#include "kernels/common/views.hpp"
+#include "kernels/cpu/elements.hpp"
+
+namespace attncheck::kernels {
+
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+using Call = attncheck_attention;
+
+// Float32 rows, as a kernel holds them in shared memory or registers.
+class Rows {
+ public:
+  Rows() = default;
+  Rows(int64_t count, int64_t width) : width_(width), values_(static_cast<size_t>(count * width)) {}
+
+  std::span<float> operator[](int64_t n) {
+    return {values_.data() + n * width_, static_cast<size_t>(width_)};
+  }
+  std::span<const float> operator[](int64_t n) const {
+    return {values_.data() + n * width_, static_cast<size_t>(width_)};
+  }
+
+ private:
+  int64_t width_ = 0;
+  std::vector<float> values_;
+};
+
+struct KvHead {
+  Rows k, v;
+};
+
+// The keys from `first` up to `end`.
+struct KeyTile {
+  int64_t first, end;
+};
+
+// Both ends count.
+struct Interval {
+  int64_t lowest, highest;
+};
+
+struct Query {
+  const Call& call;
+  int64_t b, h, i;
+  int64_t position = 0;
+  Interval reach{0, -1};  // the key positions that it may see
+  std::vector<float> q{};
+};
+
+// The online softmax of one query.
+struct Running {
+  float max, sum;
+  std::vector<float> out;  // not yet divided by the sum
+};
+
+// What the backward pass knows of one query.
+struct QueryGradient {
+  std::vector<float> d_out, dq;
+  float lse, delta;
+};
+
+// One query and one key in the backward pass.
+struct Pair {
+  int64_t n;
+  float dot, p, dp;
+};
+
+// to += weight * from
+void add_scaled(std::span<float> to, float weight, std::span<const float> from);
+
+class Flash : public AttentionKernel {
+ public:
+  void forward(const Call& call, attncheck_context& context) const override;
+  void backward(const Call& call, attncheck_context& context) const override;
+
+ protected:
+  // Launch and memory: flash_memory.cpp.
+  virtual int64_t query_tile() const { return 32; }
+  virtual int64_t key_tile() const { return 64; }
+  virtual std::vector<KeyTile> key_tiles(const Call& call) const;
+  virtual int64_t kv_head_of(const Call& call, int64_t h) const;
+  // One lane writes each channel of a result.
+  virtual int64_t channel_lanes(int64_t channels) const { return channels; }
+  virtual int64_t row_offset(const attncheck_tensor& tensor, int64_t b, int64_t h, int64_t i) const;
+  virtual void load_row(const attncheck_tensor& tensor, int64_t b, int64_t h, int64_t i,
+                        std::span<float> row) const;
+  virtual void store_row(const attncheck_tensor& tensor, int64_t b, int64_t h, int64_t i,
+                         std::span<const float> row) const;
+  virtual KvHead load_kv_head(const Call& call, int64_t b, int64_t kv_head) const;
+  virtual Query load_query(const Call& call, int64_t b, int64_t h, int64_t i) const;
+
+  // Masks and scores: flash_scores.cpp.
+  virtual int64_t query_position(const Call& call, int64_t i) const;
+  virtual int64_t key_position(const Call& call, int64_t n) const;
+  virtual Interval reach(const Query& query) const;
+  virtual bool same_segment(const Query& query, int64_t n) const;
+  virtual int block_class(const Query& query, int64_t n) const;
+  virtual bool mask_allows(const Query& query, int64_t n) const;
+  virtual bool sees(const Query& query, int64_t n) const;
+  virtual bool skips(const Query& query, KeyTile tile) const;
+  virtual float dot(std::span<const float> a, std::span<const float> b) const;
+  virtual float scale(const Call& call) const { return call.scale; }
+  virtual float bias(const Query& query, int64_t n) const;
+  virtual float alibi(const Query& query, int64_t n) const;
+  virtual float score(const Query& query, int64_t n, float dot) const;
+  virtual float hidden_score() const { return kMinusInfinity; }
+
+  // The forward pass: flash_forward.cpp.
+  virtual float exponential(float x) const { return std::exp(x); }
+  virtual float as_operand(const Call& call, float value) const { return rounded(call.q.dtype, value); }
+  virtual Running start(const Call& call) const;
+  virtual void raise_max(Running& running, float tile_max) const;
+  virtual void accumulate(const Query& query, const KvHead& head, KeyTile tile, std::span<const float> scores,
+                          Running& running) const;
+  virtual void attend_tile(const Query& query, const KvHead& head, KeyTile tile, std::vector<float>& scores,
+                           Running& running) const;
+  virtual float log_sum_exp(const Running& running) const;
+  virtual void finish(const Query& query, Running& running) const;
+  virtual void forward_head(const Call& call, int64_t b, int64_t h) const;
+
+  // The backward pass: flash_backward.cpp.
+  virtual QueryGradient start_gradient(const Query& query) const;
+  virtual float probability(const Query& query, const QueryGradient& gradient, int64_t n, float dot) const;
+  // The derivative of a score by q.k.
+  virtual float score_slope(const Query& query, float dot) const;
+  virtual float score_gradient(const Query& query, const QueryGradient& gradient, const Pair& pair) const;
+  virtual void add_pair(const Query& query, const KvHead& head, const Pair& pair, QueryGradient& gradient,
+                        KvHead& sums) const;
+  virtual void differentiate_tile(const Query& query, const KvHead& head, KeyTile tile,
+                                  QueryGradient& gradient, KvHead& sums) const;
+  // The queries from `first` up to `end`, of one head: writes their dQ, and adds to the sums for dK and dV.
+  virtual void backward_queries(const Call& call, int64_t b, int64_t h, int64_t first, int64_t end,
+                                const KvHead& head, KvHead& sums) const;
+  virtual void backward_head(const Call& call, int64_t b, int64_t h, const KvHead& head, KvHead& sums) const;
+  virtual void store_key_gradients(const Call& call, int64_t b, int64_t kv_head, const KvHead& sums) const;
+};
+
+}  // namespace attncheck::kernels

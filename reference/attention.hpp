@@ -1,0 +1,38 @@
+// Exact attention with an error bound for each element.
+#pragma once
+
+#include "reference/problem.hpp"
+
+namespace attncheck {
+
+// The roundings that a kernel makes beyond the flash model. docs/error-bound.md defines each.
+struct Precision {
+  bool q_scaled = false;
+  bool k_scaled = false;
+  bool scores = false;
+  bool dp = false;
+  bool partials = false;
+  bool tf32 = false;
+
+  bool operator==(const Precision&) const = default;
+};
+
+enum class EmptyRows : uint8_t { kZero, kMean, kNever };
+
+// All that the reference needs to know of a kernel.
+struct Model {
+  Precision precision;
+  EmptyRows empty_rows = EmptyRows::kZero;
+};
+
+// A correct kernel's element lies within `bound` of `exact`. An infinite bound allows anything.
+struct Expected {
+  Tensor<double> exact, bound;
+};
+
+// When rows are sampled, out, lse and dq hold only those rows. Without d_out the gradients are empty.
+// The result does not depend on `threads`.
+PerOutput<Expected> expect_attention(const AttentionProblem& problem, const Model& model = {},
+                                     int threads = 1);
+
+}  // namespace attncheck

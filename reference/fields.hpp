@@ -1,0 +1,60 @@
+// The fields of a Case by name: one table for case files, --where, printing, shrinking and coverage.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "reference/case.hpp"
+
+namespace attncheck {
+
+// Monostate is JSON's null: the option is off.
+using FieldValue = std::variant<std::monostate, bool, Index, double, std::string>;
+
+struct Field {
+  enum class Kind : uint8_t { kFlag, kInteger, kNumber, kChoice };
+
+  std::string_view name;
+  Kind kind = Kind::kFlag;
+  bool nullable = false;
+  Index least = 0, most = 0;              // of an integer
+  std::vector<std::string_view> choices;  // simplest first
+  std::optional<Op> only_for;
+  bool always_written = false;
+
+  std::function<FieldValue(const Case&)> get;
+  std::function<void(Case&, const FieldValue&)> assign;  // of a value that `checked` returned
+  // The default, which may follow fields that come earlier in the table.
+  std::function<FieldValue(const Case&)> fallback;
+  // Whether the field has any effect, given the other fields.
+  std::function<bool(const Case&)> condition;
+
+  bool applies_to(Op op) const { return !only_for || *only_for == op; }
+  bool matters(const Case& c) const { return applies_to(c.op) && (!condition || condition(c)); }
+  bool is_default(const Case& c) const { return get(c) == fallback(c); }
+
+  // The value in this field's own form. Throws BadInput if the field cannot hold it.
+  FieldValue checked(const FieldValue& value) const;
+};
+
+std::span<const Field> case_fields();
+
+// Throws BadInput, with the nearest name, if there is no such field.
+const Field& field_named(std::string_view name);
+
+// The same problem, with each field that has no effect set to its default.
+Case canonical(Case c);
+
+// `c` with one field changed. Fields that held their default keep following it.
+Case with_field(const Case& c, const Field& field, const FieldValue& value);
+
+std::string to_text(const FieldValue& value);
+
+// "attention bf16 q_len=1 kv_len=3 head_dim=8 mesh=2": the main sizes and all that is not a default.
+std::string describe(const Case& c);
+
+}  // namespace attncheck

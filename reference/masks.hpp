@@ -1,0 +1,30 @@
+// Which keys a query sees.
+#pragma once
+
+#include "reference/problem.hpp"
+
+namespace attncheck {
+
+inline Index query_position(const AttentionProblem& p, Index i) {
+  return (p.q_positions.empty() ? i : p.q_positions[i]) + p.q_offset;
+}
+
+inline Index key_position(const AttentionProblem& p, Index n) {
+  return p.kv_positions.empty() ? n : p.kv_positions[n];
+}
+
+struct KeyRange {
+  Index first = 0, end = 0;
+  Index size() const { return end - first; }
+};
+
+// Sets visible[n] to whether query i sees key n, for all Sk keys. Returns the range that holds the 1s.
+KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std::span<uint8_t> visible);
+
+// [B, Hkv, 1, Sk]: 1 where some query sees the key.
+Tensor<uint8_t> keys_in_use(const AttentionProblem& p);
+
+// [B, H, Sq, 1]: 1 where the query sees no key.
+Tensor<uint8_t> empty_rows(const AttentionProblem& p);
+
+}  // namespace attncheck

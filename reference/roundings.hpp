@@ -1,0 +1,68 @@
+// The size of each rounding step that a correct kernel may make. docs/error-bound.md derives the bounds from
+// these.
+#pragma once
+
+#include <cmath>
+
+#include "reference/attention.hpp"
+
+namespace attncheck {
+
+// One float32 operation, whether it rounds or, as tensor cores do, truncates.
+constexpr double kStep = 0x1p-23;
+// Vectorised exponentials promise 20 units in the last place; the GPU's own needs 2.
+constexpr double kExpError = 20 * kStep;
+// The relative error of the GPU's tanh.approx, which 16-bit kernels use for the softcap.
+constexpr double kFastTanhError = 0x1p-11;
+// TF32 keeps 10 fraction bits, and hardware truncates the rest.
+constexpr double kTf32Error = 0x1p-10;
+
+// The relative error of `count` steps in a row that each err by `error`.
+inline double compound(double count, double error) { return std::expm1(count * error); }
+
+struct Roundings {
+  Roundings(const AttentionProblem& problem, const Precision& declared)
+      : type(problem.dtype),
+        precision(declared),
+        mesh(static_cast<double>(problem.mesh)),
+        scale(std::abs(problem.scale)),
+        unit(unit_roundoff(type)),
+        underflow(underflow_error(type)),
+        input(declared.tf32 && type == DType::kFp32 ? kTf32Error : 0),
+        operand(std::max(unit, input)),
+        prescaled((declared.q_scaled ? 1 : 0) + (declared.k_scaled ? 1 : 0)),
+        by_rank(problem.mesh == 1      ? 0
+                : problem.group() == 1 ? 1
+                                       : 2) {}
+
+  // How often a running sum of `terms` terms is rounded to the input type: under `partials`, once for the
+  // parts and once for each merge, of 8 splits, two chunks a rank or blocks of 32, whichever are the most.
+  double partial_roundings(double terms) const {
+    if (!precision.partials) return 0;
+    return 1 + std::min(terms, std::max({8.0, 2 * mesh, std::ceil(terms / 32)}));
+  }
+
+  // The error of a matrix product over `terms` terms, relative to the sum of their magnitudes, when its
+  // partial sums or its second operand meet `roundings` more roundings to the input type.
+  double product(double terms, double roundings = 0) const {
+    return std::expm1(terms * kStep + input + (roundings + partial_roundings(terms)) * unit);
+  }
+
+  // What underflow adds to that product: each term may be flushed, and each rounding may underflow.
+  double product_floor(double terms, double roundings = 0) const {
+    return terms * kFlushLimit + (roundings + partial_roundings(terms)) * underflow;
+  }
+
+  DType type;
+  Precision precision;
+  double mesh;
+  double scale;      // its magnitude
+  double unit;       // relative, of rounding to the input type
+  double underflow;  // absolute, of the same
+  double input;      // relative, of Q, K, V or dO entering a matrix product
+  double operand;    // relative, of P or dS entering one
+  double prescaled;  // how many of Q and K are scaled in their own type
+  double by_rank;    // how often a rank rounds its share of dK and dV: for each query head, then their sum
+};
+
+}  // namespace attncheck

@@ -1,0 +1,40 @@
+// What a person reads while a run goes on, and after it.
+#pragma once
+
+#include <cstdio>
+#include <filesystem>
+
+#include "fuzz/campaign/result.hpp"
+
+namespace attncheck {
+
+// Whether the stream is a terminal, and NO_COLOR does not forbid colour.
+bool takes_colour(std::FILE* stream);
+
+struct TextStyle {
+  bool colour = false;
+  std::optional<std::filesystem::path> report_folder{};  // where the findings' files are
+};
+
+std::string finding_text(const RunResult& result, size_t index, const TextStyle& style);
+std::string summary_text(const RunResult& result, const TextStyle& style);
+
+// One line on standard error: redrawn on a terminal, and printed now and then anywhere else.
+class ProgressLine {
+ public:
+  explicit ProgressLine(std::optional<double> seconds_allowed);
+  ~ProgressLine() { clear(); }
+  ProgressLine(const ProgressLine&) = delete;
+  ProgressLine& operator=(const ProgressLine&) = delete;
+
+  void update(const RunResult& result, std::optional<Index> planned);
+  void clear();
+
+ private:
+  std::optional<double> seconds_allowed_;
+  bool on_terminal_;
+  bool drawn_ = false;
+  double last_shown_ = 0;
+};
+
+}  // namespace attncheck
