@@ -1,0 +1,68 @@
+# Each target installs what it lacks (and says so first), builds and runs.
+# With your own packages, plain CMake does too: cmake --preset release && cmake --build --preset release
+
+BUILD ?= build
+SANITIZE_BUILD ?= build-sanitize
+CMAKE_FLAGS ?=
+JOBS ?= $(shell nproc)
+SOAK_TIME ?= 20m
+
+VENV := .venv/bin
+export ATTNCHECK ?= $(abspath $(BUILD))/attncheck
+export CMAKE_GENERATOR ?= Ninja
+
+NVCC := $(or $(CUDACXX),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
+ifneq ($(NVCC),)
+export CUDACXX := $(NVCC)
+endif
+
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+.PHONY: build configure packages demo test soak lint format sanitize clean
+
+packages:
+	@scripts/install-system.sh g++ cmake ninja-build libeigen3-dev librapidcheck-dev libcli11-dev \
+	  nlohmann-json3-dev libfmt-dev libgtest-dev
+
+configure: packages
+	cmake --preset release -B $(BUILD) $(CMAKE_FLAGS)
+
+build: configure
+	cmake --build $(BUILD) --parallel $(JOBS)
+
+demo: build
+	$(BUILD)/attncheck demo
+
+test: build
+	@scripts/install-python.sh test
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(VENV)/pytest
+
+soak: build
+	@scripts/install-python.sh test
+	$(BUILD)/attncheck fuzz cpu --time $(SOAK_TIME)
+	@if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then \
+	  set -x; $(BUILD)/attncheck fuzz cuda --time $(SOAK_TIME); \
+	else echo "No GPU: cuda is not fuzzed."; fi
+	$(VENV)/pytest -m soak
+
+lint: configure
+	@scripts/install-python.sh test lint
+	scripts/sources.sh c h cpp hpp cu cuh | xargs $(VENV)/clang-format --dry-run --Werror
+	$(VENV)/ruff format --check .
+	$(VENV)/ruff check .
+	$(VENV)/mypy
+	$(VENV)/python scripts/tidy.py --build $(BUILD) --jobs $(JOBS)
+
+format:
+	@scripts/install-python.sh lint
+	scripts/sources.sh c h cpp hpp cu cuh | xargs $(VENV)/clang-format -i
+	$(VENV)/ruff format .
+
+sanitize: packages
+	cmake --preset sanitize -B $(SANITIZE_BUILD) $(CMAKE_FLAGS)
+	cmake --build $(SANITIZE_BUILD) --parallel $(JOBS)
+	ctest --test-dir $(SANITIZE_BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+
+clean:
+	rm -rf $(BUILD) $(SANITIZE_BUILD)
