@@ -1,0 +1,163 @@
+// The Hopper backward pass. One launch gives dQ, and another dK and dV. Each computes P and dS for itself,
+// which costs seven products where five would do, but no gradient leaves registers before it is complete:
+// there are no atomics, and the bits repeat.
+//
+//   rows      resident   streamed   dots          sums
+//   queries   Q, dO      K, V       S, dP         dQ += dS @ K
+//   keys      K, V       Q, dO      S', dP'       dK += dS' @ Q, dV += P' @ dO
+#include "kernels/cuda/hopper/consumer.cuh"
+#include "kernels/cuda/hopper/roles.cuh"
+#include "kernels/cuda/hopper/score_rules.cuh"
+
+namespace attncheck::kernels::cuda::hopper {
+namespace {
+
+template <class C>
+class Backward {
+ public:
+  __device__ Backward(const Launch& launch, Shared<C>& shared, int warpgroup)
+      : launch_(launch), shared_(shared), pipe_(shared, warpgroup), rules_(launch, shared) {}
+
+  __device__ __forceinline__ void run() {
+    gradient_.clear();
+    dv_.clear();
+    for (Place slot;; slot = slot.next()) {
+      const unsigned flags = pipe_.await_step(slot);
+      if ((flags & kStop) != 0) break;
+      step(slot, flags);
+    }
+  }
+
+ private:
+  using Pipe = Consumer<C>;
+  using Place = typename Pipe::Place;
+  using Scores = typename Pipe::Scores;
+  using Weights = typename Pipe::Weights;
+  // The operands, named for the dot products that they enter.
+  static constexpr int kOfScores = 0;
+  static constexpr int kOfDp = 1;
+  // A softcap's derivative goes into dP while the scores are made, so dP must be ready by then.
+  static constexpr bool kDpBeforeScores = C::kComputesDs && C::kGeneral;
+
+  __device__ __forceinline__ void step(Place slot, unsigned flags) {
+    const uint32_t stage = slot.stage();
+    Scores p;
+    Scores d_p;
+    pipe_.await_rows_if_first(flags);
+    pipe_.await(kOfDp, slot);
+    pipe_.take_turn();
+    pipe_.start_dots(p, kOfScores, slot);
+    if constexpr (C::kComputesDs) pipe_.start_dots(d_p, kOfDp, slot);
+    pipe_.pass_turn();
+    if ((flags & kFirstOfItem) != 0) begin_item(shared_.steps[stage].item);
+
+    wait_for_products<C::kComputesDs && !kDpBeforeScores ? 1 : 0>();
+    pin(p.values);
+    if constexpr (kDpBeforeScores) subtract_delta(d_p, stage);
+    rules_.apply(p, stage, flags, [&](int r, int c, float slope) {
+      if constexpr (C::kComputesDs) d_p.at(r, c) *= slope;
+    });
+    p.for_each([&](float& score, int r, int c) { score = probability(score, lse_at(stage, r, c)); });
+
+    Weights rounded_p;
+    if constexpr (C::kComputesDv) {
+      rounded_p.round_from(p);
+      pipe_.start_weighted_sum(dv_, rounded_p, kOfDp, slot);
+    }
+    if constexpr (C::kComputesDs && !kDpBeforeScores) {
+      wait_for_products<C::kComputesDv ? 1 : 0>();
+      subtract_delta(d_p, stage);
+    }
+    pipe_.release_rows_if_last(flags);
+    if constexpr (!C::kComputesDv) pipe_.release(kOfDp, slot);
+
+    Weights rounded_ds;
+    if constexpr (C::kComputesDs) {
+      d_p.for_each([&](float& value, int r, int c) { value *= p.at(r, c); });
+      rounded_ds.round_from(d_p);
+      pipe_.start_weighted_sum(gradient_, rounded_ds, kOfScores, slot);
+    }
+    const Item item = shared_.steps[stage].item;
+    if constexpr (!C::kComputesDs) pipe_.release(kOfScores, slot);
+    wait_for_products<0>();
+    if constexpr (C::kComputesDv) pipe_.release(kOfDp, slot);
+    if constexpr (C::kComputesDs) pipe_.release(kOfScores, slot);
+    if ((flags & kLastOfItem) != 0) store(item);
+  }
+
+  __device__ __forceinline__ void begin_item(const Item& item) {
+    rules_.begin_item(item);
+    if constexpr (C::kRowsAreQueries) {
+      const Statistics& statistics = launch_.statistics;
+      const int64_t first =
+          (int64_t{item.batch} * launch_.rows.heads + item.head) * statistics.pitch + item.first_row;
+      for (int r = 0; r < 2; ++r) {
+        row_lse_[r] = statistics.lse[first + own_row(r)];
+        row_delta_[r] = statistics.delta[first + own_row(r)];
+      }
+    }
+  }
+
+  __device__ float lse_at(uint32_t stage, int r, int c) const {
+    return C::kRowsAreQueries ? row_lse_[r] : shared_.lse[stage][own_first_column() + column_step(c)];
+  }
+
+  __device__ float delta_at(uint32_t stage, int r, int c) const {
+    return C::kRowsAreQueries ? row_delta_[r] : shared_.delta[stage][own_first_column() + column_step(c)];
+  }
+
+  // The clamp keeps P finite where scores are so large that the LSE's rounding exceeds them by far.
+  __device__ float probability(float score, float lse) const {
+    const float exponent = C::kGeneral ? fmaf(score, rules_.pending_scale(), -lse) * kLog2E
+                                       : fmaf(score, rules_.pending_scale() * kLog2E, -lse);
+    return fast_exp2(fminf(exponent, 0.0F));
+  }
+
+  __device__ __forceinline__ void subtract_delta(Scores& d_p, uint32_t stage) const {
+    pin(d_p.values);
+    d_p.for_each([&](float& value, int r, int c) { value -= delta_at(stage, r, c); });
+  }
+
+  __device__ __forceinline__ void store(const Item& item) {
+    const attncheck_attention& call = launch_.call;
+    if constexpr (C::kComputesDs) {
+      pin(gradient_.values);
+      drain<typename C::Element>(gradient_, {call.scale, call.scale}, C::kRowsAreQueries ? call.dq : call.dk,
+                                 item);
+    }
+    if constexpr (C::kComputesDv) {
+      pin(dv_.values);
+      drain<typename C::Element>(dv_, {1.0F, 1.0F}, call.dv, item);
+    }
+  }
+
+  const Launch& launch_;
+  const Shared<C>& shared_;
+  Pipe pipe_;
+  ScoreRules<C> rules_;
+  float row_lse_[2], row_delta_[2];
+  typename Pipe::Sums gradient_;  // dQ or dK
+  typename Pipe::Sums dv_;
+};
+
+template <int kHeadDim>
+void launch_at_head_dim(const Launch& launch, const Target& target) {
+  if (target.pass == Pass::kDq) return launch_variant<Backward, Pass::kDq, kHeadDim>(launch, target);
+  if constexpr (fuses_dk_dv(kHeadDim)) {
+    launch_variant<Backward, Pass::kDkDv, kHeadDim>(launch, target);
+  } else if (target.pass == Pass::kDk) {
+    launch_variant<Backward, Pass::kDk, kHeadDim>(launch, target);
+  } else {
+    launch_variant<Backward, Pass::kDv, kHeadDim>(launch, target);
+  }
+}
+
+}  // namespace
+
+void launch_backward(const Launch& launch, const Target& target) {
+  if (target.head_dim == 64) return launch_at_head_dim<64>(launch, target);
+  if (target.head_dim == 128) return launch_at_head_dim<128>(launch, target);
+  launch_at_head_dim<256>(launch, target);
+}
+
+}  // namespace attncheck::kernels::cuda::hopper

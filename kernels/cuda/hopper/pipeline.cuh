@@ -1,0 +1,113 @@
+// One compiled kernel's constants, and the shared memory through which its producer feeds its consumers.
+#pragma once
+
+#include "kernels/cuda/common/elements.cuh"
+#include "kernels/cuda/hopper/launch.hpp"
+#include "kernels/cuda/hopper/ptx/barriers.cuh"
+
+namespace attncheck::kernels::cuda::hopper {
+
+template <class ElementType, Pass kPassValue, int kHeadDimValue, bool kGeneralValue>
+struct Config {
+  using Element = ElementType;
+  static constexpr Pass kPass = kPassValue;
+  static constexpr int kHeadDim = kHeadDimValue;
+  static constexpr bool kGeneral = kGeneralValue;
+
+  static constexpr Tiling kTiling = tiling_of(kPass, kHeadDim, kGeneral);
+  static constexpr int kWarpgroups = kTiling.warpgroups;
+  static constexpr int kRows = kTiling.rows();
+  static constexpr int kColumns = kTiling.columns;
+  static constexpr int kStages = kTiling.stages;
+  static constexpr bool kRowsInRegisters = kTiling.rows_in_registers;
+  static constexpr bool kTurns = kTiling.turns;
+  static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
+
+  static constexpr bool kRowsAreQueries = rows_are_queries(kPass);
+  static constexpr bool kComputesDs = kPass != Pass::kForward && kPass != Pass::kDv;
+  static constexpr bool kComputesDv = kPass == Pass::kDkDv || kPass == Pass::kDv;
+  static constexpr int kResidents = kComputesDs ? 2 : 1;
+
+  // The block's registers, dealt out again once the roles part.
+  static constexpr int kProducerRegisters = kWarpgroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kWarpgroups == 2 ? 232 : 160;
+  static_assert(kWarpgroups == 2 || kWarpgroups == 3);
+};
+
+// kTokens tokens, as the copy engine leaves them: in each 128-byte row of a panel, 16-byte chunk c is stored
+// at c ^ (row % 8).
+template <int kTokens, int kHeadDim>
+struct alignas(1024) SharedTile {
+  static constexpr int kPanels = kHeadDim / kPanelChannels;
+  static_assert(kTokens % 16 == 0);
+
+  uint16_t panels[kPanels][kTokens][kPanelChannels];
+};
+
+// Where a tile of rows lies.
+struct Item {
+  int batch, head, first_row;
+};
+
+enum StepFlag : unsigned { kFirstOfItem = 1, kLastOfItem = 2, kPartial = 4, kStop = 8 };
+
+// One tile of columns. The producer alone decides what comes next, and says so here.
+struct Step {
+  Item item;
+  int query_head;
+  int first_column;
+  int kv_len;
+  unsigned flags;
+};
+
+template <class C>
+struct Shared {
+  SharedTile<kWarpgroupRows, C::kHeadDim> resident[C::kWarpgroups][C::kResidents];
+  SharedTile<C::kColumns, C::kHeadDim> streamed[2][C::kStages];
+
+  // These come and go with streamed operand 0.
+  alignas(16) Token tokens[C::kStages][C::kGeneral ? C::kColumns : 1];
+  alignas(16) float lse[C::kStages][C::kRowsAreQueries ? 1 : C::kColumns];
+  alignas(16) float delta[C::kStages][C::kRowsAreQueries ? 1 : C::kColumns];
+  Step steps[C::kStages];
+
+  Barrier resident_full[C::kWarpgroups], resident_empty[C::kWarpgroups];
+  Barrier full[2][C::kStages], empty[2][C::kStages];
+
+  // One thread fills a buffer, and each warp that reads it releases it.
+  __device__ void init_barriers() {
+    constexpr int kWarps = kWarpgroupThreads / kWarpSize;
+    for (int warpgroup = 0; warpgroup < C::kWarpgroups; ++warpgroup) {
+      resident_full[warpgroup].init(1);
+      resident_empty[warpgroup].init(kWarps);
+    }
+    for (int operand = 0; operand < 2; ++operand) {
+      for (int stage = 0; stage < C::kStages; ++stage) {
+        full[operand][stage].init(1);
+        empty[operand][stage].init(kWarps * C::kWarpgroups);
+      }
+    }
+    publish_barriers();
+  }
+};
+
+// A place in the ring of stages.
+template <int kStages>
+struct Slot {
+  uint32_t count = 0;
+
+  __device__ uint32_t stage() const { return count % kStages; }
+  __device__ uint32_t parity() const { return count / kStages % 2; }
+  __device__ Slot next() const { return {count + 1}; }
+  __device__ Slot previous() const { return {count - 1}; }
+};
+
+// Tells the compiler that all lanes hold one value, so that it may use uniform registers and branches.
+template <class Value>
+__device__ Value warp_uniform(Value value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+}  // namespace attncheck::kernels::cuda::hopper

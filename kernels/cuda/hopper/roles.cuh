@@ -1,0 +1,59 @@
+// The frame of every pass: a persistent block whose first warp produces and whose later warpgroups consume.
+#pragma once
+
+#include "kernels/cuda/common/runtime.hpp"
+#include "kernels/cuda/hopper/producer.cuh"
+
+namespace attncheck::kernels::cuda::hopper {
+
+template <class C, template <class> class Computation>
+__global__ void __launch_bounds__(C::kThreads, 1) pass_kernel(const __grid_constant__ Launch launch) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Shared<C>& shared = *reinterpret_cast<Shared<C>*>(memory);
+  if (threadIdx.x == 0) shared.init_barriers();
+  __syncthreads();
+  admit_next_grid();
+
+  const int warp = warp_uniform(static_cast<int>(threadIdx.x / kWarpSize));
+  const int warpgroup = warp / (kWarpgroupThreads / kWarpSize);
+  if (warpgroup == 0) {
+    shrink_registers<C::kProducerRegisters>();
+    if (warp == 0) {
+      Producer<C>(launch, shared).run();
+      // Later work on the stream waits for this grid alone, so this grid must outlast the one it overlaps.
+      wait_for_previous_grid();
+    }
+  } else {
+    grow_registers<C::kConsumerRegisters>();
+    Computation<C>(launch, shared, warpgroup - 1).run();
+  }
+}
+
+template <class C, template <class> class Computation>
+void launch_pass(const Launch& launch, const Target& target) {
+  constexpr size_t kSharedLimit = size_t{227} * 1024;
+  static_assert(sizeof(Shared<C>) <= kSharedLimit);
+  const auto kernel = pass_kernel<C, Computation>;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<C>)),
+        "reserving shared memory");
+  // dK and dV follow dQ and read nothing of it, so they start on each multiprocessor as it comes free.
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = C::kRowsAreQueries ? 0 : 1;
+  const cudaLaunchConfig_t config{target.blocks, C::kThreads, sizeof(Shared<C>), target.stream, &overlap, 1};
+  check(cudaLaunchKernelEx(&config, kernel, launch), "launching a Hopper pass");
+}
+
+// Launches the kernel for the call's type and features.
+template <template <class> class Computation, Pass kPass, int kHeadDim>
+void launch_variant(const Launch& launch, const Target& target) {
+  const auto launch_as = [&]<class Element>() {
+    if (target.general)
+      return launch_pass<Config<Element, kPass, kHeadDim, true>, Computation>(launch, target);
+    launch_pass<Config<Element, kPass, kHeadDim, false>, Computation>(launch, target);
+  };
+  if (launch.call.q.dtype == ATTNCHECK_FP16) return launch_as.template operator()<__half>();
+  launch_as.template operator()<__nv_bfloat16>();
+}
+
+}  // namespace attncheck::kernels::cuda::hopper

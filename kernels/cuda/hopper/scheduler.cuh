@@ -1,0 +1,87 @@
+// The order of work: which item a block takes next, and which tiles of columns that item visits.
+// The producer's whole warp runs this.
+#pragma once
+
+#include "kernels/cuda/hopper/visibility.cuh"
+
+namespace attncheck::kernels::cuda::hopper {
+
+template <class C>
+__device__ Item item_at(const Launch& launch, unsigned index) {
+  const Schedule& schedule = launch.schedule;
+  const unsigned tiles = launch.rows.tiles;
+  unsigned first_head = 0;
+  unsigned heads = schedule.first_section_heads;
+  if (index >= heads * tiles) {
+    index -= heads * tiles;
+    first_head = heads + index / (schedule.section_heads * tiles) * schedule.section_heads;
+    heads = schedule.section_heads;
+    index %= heads * tiles;
+  }
+  unsigned batch = first_head + take_coordinate(index, heads);
+  const unsigned head = take_coordinate(batch, launch.rows.heads);
+  // Under a causal mask, the last queries and the first keys have the most to do.
+  const unsigned tile = C::kRowsAreQueries ? tiles - 1 - index : index;
+  return {static_cast<int>(batch), static_cast<int>(head), static_cast<int>(tile) * C::kRows};
+}
+
+// The index of this block's next item, in lane 0. From schedule.items on, there is none.
+__device__ inline unsigned claim_item(const Schedule& schedule) {
+  if (schedule.claimed == nullptr || lane_index() != 0) return schedule.items;
+  return gridDim.x + atomicAdd(schedule.claimed, 1U);
+}
+
+struct Visit {
+  int query_head;
+  int tile;  // -1 after the last
+  bool partial;
+};
+
+// The tiles of one item that are not empty, in order. The lanes class 32 tiles at a time.
+template <class C>
+class TileWalk {
+ public:
+  __device__ TileWalk(const Launch& launch, const Item& item, int kv_len)
+      : launch_(launch), item_(item), kv_len_(kv_len), head_(item.head * heads_walked()) {}
+
+  // An item with nothing to see still visits one tile, wholly masked, and so writes its zeros.
+  __device__ Visit first() {
+    const Visit visit = next();
+    return visit.tile >= 0 ? visit : Visit{head_, 0, true};
+  }
+
+  __device__ Visit next() {
+    while (pending_ == 0) {
+      if (first_classed_ + kWarpSize < launch_.columns.tiles) {
+        first_classed_ += kWarpSize;
+      } else if (head_ + 1 < (item_.head + 1) * heads_walked()) {
+        ++head_;
+        first_classed_ = 0;
+      } else {
+        return {head_, -1, false};
+      }
+      const int tile = first_classed_ + lane_index();
+      const Coverage coverage =
+          tile < launch_.columns.tiles ? tile_coverage<C>(launch_, item_, head_, kv_len_, tile) : Coverage{};
+      pending_ = __ballot_sync(kAllLanes, coverage.any);
+      full_ = __ballot_sync(kAllLanes, coverage.all);
+    }
+    const int lane = __ffs(static_cast<int>(pending_)) - 1;
+    pending_ &= pending_ - 1;
+    return {head_, first_classed_ + lane, (full_ >> lane & 1U) == 0};
+  }
+
+ private:
+  // A tile of keys meets every query head of its group.
+  __device__ int heads_walked() const { return C::kRowsAreQueries ? 1 : launch_.group; }
+
+  const Launch& launch_;
+  const Item item_;
+  const int kv_len_;
+  int head_;
+  int first_classed_ = -kWarpSize;
+  unsigned pending_ = 0;
+  unsigned full_ = 0;
+};
+
+}  // namespace attncheck::kernels::cuda::hopper

@@ -1,0 +1,132 @@
+// The portable backward pass. Each gradient has its own launch, in which a block owns its rows and walks
+// the other axis in order: the scores are computed three times, and no sum depends on timing.
+#include "kernels/common/arena.hpp"
+#include "kernels/cuda/portable/portable.hpp"
+#include "kernels/cuda/portable/tiles.cuh"
+
+namespace attncheck::kernels::cuda::portable {
+namespace {
+
+enum class Gradient { kQ, kK, kV };
+
+// delta = rowsum(dO * O), one warp for each query.
+__global__ void delta_kernel(const attncheck_tensor out, const attncheck_tensor d_out, float* deltas) {
+  const int64_t row = thread_in_grid() / kWarpSize;
+  int64_t batch = row;
+  const int64_t query = take_coordinate(batch, out.shape[2]);
+  const int64_t head = take_coordinate(batch, out.shape[1]);
+  if (batch >= out.shape[0]) return;
+  float delta = 0.0F;
+  for (int64_t channel = threadIdx.x % kWarpSize; channel < out.shape[3]; channel += kWarpSize) {
+    delta += load_float(out, offset_of(out, batch, head, query, channel)) *
+             load_float(d_out, offset_of(d_out, batch, head, query, channel));
+  }
+  delta = sum_over_lanes(delta, kWarpSize);
+  if (threadIdx.x % kWarpSize == 0) deltas[row] = delta;
+}
+
+// Adds what one tile of pairs, from `corner` on, gives to the gradient. For dK and dV its rows are keys.
+template <Gradient kGradient>
+__device__ void add_tile(const attncheck_attention& call, const float* deltas, Operands& shared, Slab& sums,
+                         const Pair& corner, int64_t first_channel) {
+  constexpr bool kRowsAreQueries = kGradient == Gradient::kQ;
+  const auto pair_at = [&](int r, int c) {
+    return Pair{corner.batch, corner.head, corner.query + (kRowsAreQueries ? owned_row(r) : owned_column(c)),
+                corner.key + (kRowsAreQueries ? owned_column(c) : owned_row(r))};
+  };
+  const Visibility visible(call, pair_at);
+  if (visible.tile_is_empty()) return;
+
+  const int64_t kv_head = corner.head / heads_per_kv_head(call);
+  const Rows q{call.q, corner.batch, corner.head, corner.query};
+  const Rows d_out{call.d_out, corner.batch, corner.head, corner.query};
+  const Rows k{call.k, corner.batch, kv_head, corner.key};
+  const Rows v{call.v, corner.batch, kv_head, corner.key};
+  const Tile dots = kRowsAreQueries ? dot_products(shared, q, k) : dot_products(shared, k, q);
+  Tile d_p{};
+  if constexpr (kGradient == Gradient::kQ) d_p = dot_products(shared, d_out, v);
+  if constexpr (kGradient == Gradient::kK) d_p = dot_products(shared, v, d_out);
+
+  Tile weights{};  // P for dV, and otherwise dS
+  for_owned([&](int r, int c) {
+    if (!visible.at(r, c)) return;
+    const int64_t row = row_of(call, pair_at(r, c));
+    const Score score = score_of(call, pair_at(r, c), dots.at[r][c]);
+    const float p = weight_of(score.value, element<float>(call.lse, row));
+    weights.at[r][c] = kGradient == Gradient::kV ? p : p * (d_p.at[r][c] - deltas[row]) * score.cap_slope;
+  });
+  add_weighted_rows(shared, sums, weights, kRowsAreQueries ? k : (kGradient == Gradient::kK ? q : d_out),
+                    first_channel);
+}
+
+template <Gradient kGradient>
+__global__ void __launch_bounds__(kThreads)
+    gradient_kernel(const __grid_constant__ attncheck_attention call,
+                    const __grid_constant__ attncheck_tensor gradient, const float* deltas) {
+  __shared__ Operands shared;
+  const Share share = share_of(gradient);
+  const int64_t q_len = call.q.shape[2];
+  const int64_t kv_len = call.k.shape[2];
+
+  Slab sums{};
+  if constexpr (kGradient == Gradient::kQ) {
+    const int64_t key_end = has_tokens(call.q_positions, share.first_row, q_len) ? kv_len : 0;
+    for (int64_t key = 0; key < key_end; key += kTile) {
+      if (!has_tokens(call.kv_positions, key, kv_len)) continue;
+      add_tile<kGradient>(call, deltas, shared, sums, {share.batch, share.head, share.first_row, key},
+                          share.first_channel);
+    }
+  } else {
+    const int64_t group = heads_per_kv_head(call);
+    const int64_t query_end = has_tokens(call.kv_positions, share.first_row, kv_len) ? q_len : 0;
+    for (int64_t query = 0; query < query_end; query += kTile) {
+      if (!has_tokens(call.q_positions, query, q_len)) continue;
+      for (int64_t head = share.head * group; head < (share.head + 1) * group; ++head) {
+        add_tile<kGradient>(call, deltas, shared, sums, {share.batch, head, query, share.first_row},
+                            share.first_channel);
+      }
+    }
+  }
+  const float factor = kGradient == Gradient::kV ? 1.0F : call.scale;
+  store_slab(gradient, share, sums, [&](int /*r*/, float sum) { return factor * sum; });
+}
+
+template <Gradient kGradient>
+void launch_gradient(const attncheck_attention& call, const attncheck_tensor& gradient, const float* deltas,
+                     cudaStream_t stream) {
+  gradient_kernel<kGradient><<<share_count(gradient), kThreads, 0, stream>>>(call, gradient, deltas);
+  check_launch("the portable backward pass");
+}
+
+int64_t row_count(const attncheck_attention& call) {
+  return call.q.shape[0] * call.q.shape[1] * call.q.shape[2];
+}
+
+float* take_deltas(Arena& arena, const attncheck_attention& call) {
+  return static_cast<float*>(arena.take(ATTNCHECK_FP32, {row_count(call)}).data);
+}
+
+}  // namespace
+
+size_t Attention::workspace_bytes(const attncheck_attention& call) const {
+  Arena arena;
+  if (present(call.d_out)) take_deltas(arena, call);
+  return arena.used();
+}
+
+void Attention::backward(const attncheck_attention& call, attncheck_context& context) const {
+  report_path(context, kName);
+  const cudaStream_t stream = stream_of(context);
+  Arena arena(context);
+  float* deltas = take_deltas(arena, call);
+  const unsigned blocks = grid_of(ceil_div(row_count(call), kThreads / kWarpSize));
+  delta_kernel<<<blocks, kThreads, 0, stream>>>(call.out, call.d_out, deltas);
+  check_launch("the portable delta pass");
+
+  const attncheck_attention on_device = with_broadcast_strides(call);
+  launch_gradient<Gradient::kQ>(on_device, call.dq, deltas, stream);
+  launch_gradient<Gradient::kK>(on_device, call.dk, deltas, stream);
+  launch_gradient<Gradient::kV>(on_device, call.dv, deltas, stream);
+}
+
+}  // namespace attncheck::kernels::cuda::portable

@@ -1,0 +1,161 @@
+// 64 x 64 tiles spread over 16 x 16 threads, and the two matrix products that attention needs of them.
+// The whole thread block calls each function here.
+#pragma once
+
+#include "kernels/cuda/common/pairs.cuh"
+#include "kernels/cuda/common/runtime.hpp"
+
+namespace attncheck::kernels::cuda::portable {
+
+constexpr int kTile = 64;
+constexpr int kSide = 16;  // the threads that share a row are half a warp
+constexpr int kThreads = kSide * kSide;
+constexpr int kOwned = kTile / kSide;
+// A block accumulates one slab of its output's channels, so that any head dim fits in registers.
+constexpr int kSlabTiles = 2;
+constexpr int kSlab = kSlabTiles * kTile;
+
+// A thread's share of a tile: element [r][c] is at owned_row(r), owned_column(c).
+struct Tile {
+  float at[kOwned][kOwned];
+};
+
+struct Slab {
+  Tile tiles[kSlabTiles];
+};
+
+__device__ inline int owned_row(int r) { return r * kSide + static_cast<int>(threadIdx.x) / kSide; }
+__device__ inline int owned_column(int c) { return c * kSide + static_cast<int>(threadIdx.x) % kSide; }
+
+template <class Body>
+__device__ void for_owned(const Body& body) {
+#pragma unroll
+  for (int r = 0; r < kOwned; ++r) {
+#pragma unroll
+    for (int c = 0; c < kOwned; ++c) body(r, c);
+  }
+}
+
+// kTile consecutive tokens of one head.
+struct Rows {
+  const attncheck_tensor& tensor;
+  int64_t batch, head, first;
+};
+
+// The rows and the slab of an output that one block writes.
+struct Share {
+  int64_t batch, head, first_row, first_channel;
+};
+
+inline unsigned share_count(const attncheck_tensor& output) {
+  const int64_t* shape = output.shape;
+  return grid_of(shape[0] * shape[1] * ceil_div(shape[2], kTile) * ceil_div(shape[3], kSlab));
+}
+
+__device__ inline Share share_of(const attncheck_tensor& output) {
+  int64_t index = blockIdx.x;
+  const int64_t slab = take_coordinate(index, (output.shape[3] + kSlab - 1) / kSlab);
+  const int64_t tile = take_coordinate(index, (output.shape[2] + kTile - 1) / kTile);
+  const int64_t head = take_coordinate(index, output.shape[1]);
+  return {index, head, tile * kTile, slab * kSlab};
+}
+
+using SharedTile = float[kTile][kTile + 1];  // the odd pitch keeps a column's elements in separate banks
+
+struct Operands {
+  SharedTile left, right;
+};
+
+// Zeros stand in past the last token and the last channel.
+__device__ inline void stage(SharedTile& to, const Rows& rows, int64_t first_channel) {
+  for_owned([&](int r, int c) {
+    const int64_t row = rows.first + owned_row(r);
+    const int64_t channel = first_channel + owned_column(c);
+    const bool inside = row < rows.tensor.shape[2] && channel < rows.tensor.shape[3];
+    to[owned_row(r)][owned_column(c)] =
+        inside ? load_float(rows.tensor, offset_of(rows.tensor, rows.batch, rows.head, row, channel)) : 0.0F;
+  });
+}
+
+// left @ right', over all channels.
+__device__ inline Tile dot_products(Operands& shared, const Rows& left, const Rows& right) {
+  Tile dots{};
+  const int channels = static_cast<int>(left.tensor.shape[3]);
+  for (int first = 0; first < channels; first += kTile) {
+    stage(shared.left, left, first);
+    stage(shared.right, right, first);
+    __syncthreads();
+    for (int i = 0; i < min(kTile, channels - first); ++i) {
+      for_owned([&](int r, int c) {
+        dots.at[r][c] = fmaf(shared.left[owned_row(r)][i], shared.right[owned_column(c)][i], dots.at[r][c]);
+      });
+    }
+    __syncthreads();
+  }
+  return dots;
+}
+
+// sums += weights @ rows, with the weights rounded to the rows' type as a tensor core would need them.
+__device__ inline void add_weighted_rows(Operands& shared, Slab& sums, const Tile& weights, const Rows& rows,
+                                         int64_t first_channel) {
+  for_owned([&](int r, int c) {
+    shared.left[owned_row(r)][owned_column(c)] = round_to(rows.tensor.dtype, weights.at[r][c]);
+  });
+  const int count = static_cast<int>(min(int64_t{kTile}, rows.tensor.shape[2] - rows.first));
+#pragma unroll
+  for (int part = 0; part < kSlabTiles; ++part) {
+    if (first_channel + part * kTile >= rows.tensor.shape[3]) break;
+    stage(shared.right, rows, first_channel + part * kTile);
+    __syncthreads();
+    Tile product{};  // summed apart, which keeps the error of a long row small
+    for (int i = 0; i < count; ++i) {
+      for_owned([&](int r, int c) {
+        product.at[r][c] =
+            fmaf(shared.left[owned_row(r)][i], shared.right[i][owned_column(c)], product.at[r][c]);
+      });
+    }
+    for_owned([&](int r, int c) { sums.tiles[part].at[r][c] += product.at[r][c]; });
+    __syncthreads();
+  }
+}
+
+// Stores finish(r, sum) for each sum that lies inside the output.
+template <class Finish>
+__device__ void store_slab(const attncheck_tensor& output, const Share& share, const Slab& sums,
+                           const Finish& finish) {
+#pragma unroll
+  for (int part = 0; part < kSlabTiles; ++part) {
+    for_owned([&](int r, int c) {
+      const int64_t row = share.first_row + owned_row(r);
+      const int64_t channel = share.first_channel + part * kTile + owned_column(c);
+      if (row >= output.shape[2] || channel >= output.shape[3]) return;
+      store_float(output, offset_of(output, share.batch, share.head, row, channel),
+                  finish(r, sums.tiles[part].at[r][c]));
+    });
+  }
+}
+
+// Whether the tile of tokens from `first` holds more than padding.
+__device__ inline bool has_tokens(const attncheck_tensor& positions, int64_t first, int64_t length) {
+  return __syncthreads_or(position_of(positions, first + threadIdx.x % kTile, length) >= 0) != 0;
+}
+
+// Which of a thread's pairs are visible.
+class Visibility {
+ public:
+  template <class PairAt>
+  __device__ Visibility(const attncheck_attention& call, const PairAt& pair_at) {
+#pragma unroll 1
+    for (int bit = 0; bit < kOwned * kOwned; ++bit) {
+      if (is_visible(call, pair_at(bit / kOwned, bit % kOwned))) bits_ |= 1U << bit;
+    }
+  }
+
+  __device__ bool at(int r, int c) const { return (bits_ >> (r * kOwned + c) & 1U) != 0; }
+  __device__ bool tile_is_empty() const { return __syncthreads_or(static_cast<int>(bits_)) == 0; }
+
+ private:
+  unsigned bits_ = 0;
+};
+
+}  // namespace attncheck::kernels::cuda::portable
