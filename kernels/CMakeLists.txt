@@ -14,6 +14,7 @@ attncheck_plugin(cpu cpu/plugin.cpp)
 target_link_libraries(plugin_cpu PRIVATE attncheck_cpu_kernel)
 
 add_subdirectory(faults)
+add_subdirectory(variants)
 if(ATTNCHECK_HAS_CUDA)
   add_subdirectory(cuda)
 endif()

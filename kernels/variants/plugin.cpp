@@ -1,0 +1,15 @@
+#include "kernels/variants/variants.hpp"
+
+const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
+  using namespace attncheck::kernels;
+  static const Catalogue catalogue = [] {
+    Catalogue variants;
+    add_schedule_variants(variants);
+    add_rounding_variants(variants);
+    add_tensor_core_variants(variants);
+    add_declared_variants(variants);
+    add_convention_variants(variants);
+    return variants;
+  }();
+  return catalogue.at(index);
+}

@@ -1,0 +1,28 @@
+// Correct kernels that differ from the CPU kernel as real ones do. A finding on one is a false alarm.
+#pragma once
+
+#include "kernels/cpu/listing.hpp"
+
+namespace attncheck::kernels {
+
+void add_schedule_variants(Catalogue& catalogue);
+void add_rounding_variants(Catalogue& catalogue);
+void add_tensor_core_variants(Catalogue& catalogue);
+void add_declared_variants(Catalogue& catalogue);
+void add_convention_variants(Catalogue& catalogue);
+
+// Attention alone, so that every case exercises the changed step.
+template <class Kernel>
+Listing attention_variant(const char* name, const char* description, uint32_t precision = 0) {
+  Listing listing = cpu_listing<Kernel>(name, description);
+  listing.rope = nullptr;
+  listing.attention_declaration.precision = precision;
+  return listing;
+}
+
+inline Listing only_for_types(uint32_t dtypes, Listing listing) {
+  listing.attention_declaration.dtypes = dtypes;
+  return listing;
+}
+
+}  // namespace attncheck::kernels
