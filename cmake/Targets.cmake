@@ -1,5 +1,8 @@
 # The three kinds of target in this project: parts, plug-ins and tests.
 
+# The command and its plug-ins, without the tests.
+add_custom_target(product)
+
 function(attncheck_library name)
   add_library(${name} STATIC ${ARGN})
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
@@ -9,6 +12,7 @@ endfunction()
 function(attncheck_plugin name)
   add_library(plugin_${name} MODULE ${ARGN})
   target_link_libraries(plugin_${name} PRIVATE attncheck_kernel_common)
+  add_dependencies(product plugin_${name})
   set_target_properties(plugin_${name} PROPERTIES
     PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/plugins)
 endfunction()

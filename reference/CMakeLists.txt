@@ -4,3 +4,9 @@ attncheck_library(attncheck_reference
 target_link_libraries(attncheck_reference PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
 # Heads are the unit of parallel work; threads inside a product would make results depend on their number.
 target_compile_definitions(attncheck_reference PRIVATE EIGEN_DONT_PARALLELIZE)
+
+if(ATTNCHECK_TESTS)
+  add_library(rounding_probe MODULE tests/rounding_probe.cpp)
+  target_link_libraries(rounding_probe PRIVATE attncheck_reference)
+  set_target_properties(rounding_probe PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endif()

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "fuzz/cases/neighbours.hpp"
+#include "fuzz/diagnosis/conditions.hpp"
 
 namespace attncheck {
 namespace {
@@ -18,15 +19,11 @@ constexpr Seconds kShrinkingTimeout{0.5};
 // How many calls a failure gets in which to come again.
 constexpr Index kRepeatedCalls = 32;
 
-bool has_wrong_results(const Verdict& verdict) {
-  return verdict.failure == Failure::kWrongValues || verdict.failure == Failure::kNonFinite;
-}
-
 }  // namespace
 
 bool same_kind(const Verdict& a, const Verdict& b) {
   return a.failed() && b.failed() &&
-         (a.failure == b.failure || (has_wrong_results(a) && has_wrong_results(b)));
+         (a.failure == b.failure || (a.has_wrong_results() && b.has_wrong_results()));
 }
 
 Finding unexamined(const Checked& failure) {
@@ -36,15 +33,18 @@ Finding unexamined(const Checked& failure) {
   return finding;
 }
 
-bool Investigator::fails(const CaseFile& file, const Verdict& like) {
-  if (effort_ <= 0) return false;
+Verdict Investigator::trial(const CaseFile& file, const Verdict& like) {
   const bool hunting_a_hang = like.failure == Failure::kHang;
-  const Verdict verdict = check_file(worker_, file, {.threads = threads_},
-                                     hunting_a_hang ? std::min(timeout_, kShrinkingTimeout) : timeout_);
+  Verdict verdict = check_file(worker_, file, {.threads = threads_},
+                               hunting_a_hang ? std::min(timeout_, kShrinkingTimeout) : timeout_);
   const bool restarts = scope_.declaration.on_gpu && (!file.after.empty() || worker_.history().empty());
   const bool hung = verdict.failed() && verdict.failure == Failure::kHang;
   effort_ -= hung ? (hunting_a_hang ? kHangEffort : kEffort / 3) : restarts ? kGpuStartEffort : 1;
-  return same_kind(verdict, like);
+  return verdict;
+}
+
+bool Investigator::fails(const CaseFile& file, const Verdict& like) {
+  return effort_ > 0 && same_kind(trial(file, like), like);
 }
 
 // On a failure, `like` becomes the fresh verdict.
@@ -132,10 +132,10 @@ std::string Investigator::observed_rate(const CaseFile& file, const Verdict& lik
 }
 
 void Investigator::explain(Finding& finding) {
-  effort_ = kEffort / 4;
+  effort_ = kEffort / 3;
   const CaseFile& file = finding.file;
   std::vector<std::string> lines = finding.verdict.explanation;
-  if (has_wrong_results(finding.verdict)) {
+  if (finding.verdict.has_wrong_results()) {
     worker_.stop();
     const Verdict probed = check_file(worker_, file, {.explain = true, .threads = threads_});
     if (same_kind(probed, finding.verdict)) lines = probed.explanation;
@@ -144,6 +144,15 @@ void Investigator::explain(Finding& finding) {
     lines.push_back("It fails only after an earlier call in the same process: " + describe(earlier));
   if (file.subject.calls >= kRepeatedCalls && finding.diagnosis.empty())
     lines.push_back(observed_rate(file, finding.verdict));
+  if (file.subject.calls < kRepeatedCalls) {
+    const auto probe = [&](const Case& c) -> std::optional<bool> {
+      if (effort_ <= 0) return std::nullopt;
+      const Verdict verdict = trial({c, file.after}, finding.verdict);
+      if (verdict.outcome != Outcome::kPass && !same_kind(verdict, finding.verdict)) return std::nullopt;
+      return verdict.failed();
+    };
+    std::ranges::move(find_conditions(file.subject, scope_.declaration, probe), std::back_inserter(lines));
+  }
   lines.insert(lines.end(), finding.diagnosis.begin(), finding.diagnosis.end());
   lines.push_back(finding.verdict.detail);
   finding.diagnosis = lines;

@@ -25,6 +25,7 @@ class Investigator {
   void explain(Finding& finding);
 
  private:
+  Verdict trial(const CaseFile& file, const Verdict& like);
   bool fails(const CaseFile& file, const Verdict& like);
   bool fails_when_fresh(const CaseFile& file, Verdict& like);
   std::optional<CaseFile> reproduce(const Checked& failure, Verdict& like);

@@ -13,6 +13,8 @@ namespace attncheck {
 struct SizeSet {
   std::vector<std::array<Index, 3>> ranges;  // first, last, step
 
+  static SizeSet any() { return {{{1, INT32_MAX, 1}}}; }
+
   bool contains(Index size) const { return at_least(size) == size; }
   std::optional<Index> at_least(Index size) const;
   std::optional<Index> at_most(Index size) const;
@@ -29,8 +31,9 @@ struct OpDeclaration {
   bool offered = false, backward = false;
   uint64_t features = 0;
   uint32_t dtypes = 0;
-  uint32_t side_dtypes = 0;  // of the bias or the tables; 0 means the main type
-  SizeSet head_dims, v_head_dims, q_lengths, kv_lengths, meshes;  // no v_head_dims means Dv = D
+  uint32_t side_dtypes = 0;        // of the bias or the tables; 0 means the main type
+  SizeSet head_dims, v_head_dims;  // no v_head_dims means Dv = D
+  SizeSet q_lengths = SizeSet::any(), kv_lengths = SizeSet::any(), meshes{{{1, 1, 1}}};
   uint32_t layouts = 1, causal_aligns = 1, roundings = 1, pairings = 1;
   std::array<uint32_t, kViewMembers.size()> strided{};
   Index align = 1;

@@ -37,7 +37,9 @@ class Neighbours {
         add(with_field(c_, field, field.fallback(c_)));
     }
     remove_shape_options();
+    shrink_lengths_together([](Index length) { return ceil_div(length, 2); });
     shrink_shape();
+    shrink_lengths_together([](Index length) { return length > 1 ? length - 1 : length; });
     for (const Field& field : case_fields()) {
       if (is_option(field)) simplify(field);
     }
@@ -91,8 +93,23 @@ class Neighbours {
     add_changed([](Case& c) { c.head_dim = c.v_head_dim; });
   }
 
+  // A failure may need a length and a block, a window or the mesh to stay in proportion.
+  void shrink_lengths_together(Index (*smaller)(Index)) {
+    for (const bool with_mesh : {false, true}) {
+      add_changed([&](Case& c) {
+        for (Index* length : {&c.q_len, &c.kv_len, &c.prefix, &c.segment_len, &c.top_k, &c.mask_block,
+                              &c.block_q, &c.block_kv}) {
+          *length = smaller(*length);
+        }
+        if (c.window_left) c.window_left = smaller(*c.window_left);
+        if (c.window_right) c.window_right = smaller(*c.window_right);
+        if (with_mesh) c.mesh = smaller(c.mesh);
+      });
+    }
+  }
+
   void shrink_shape() {
-    const SizeSet any{{{1, INT32_MAX, 1}}};
+    const SizeSet any = SizeSet::any();
     for (const Index n : allowed_below(c_.batch, any, "batch")) add_changed([&](Case& c) { c.batch = n; });
     for (const Index n : allowed_below(c_.kv_heads, any, "heads")) fewer_heads(n);
     for (const Index n : smaller_sizes(c_.heads / c_.kv_heads, 2))

@@ -31,6 +31,9 @@ struct Verdict {
   std::string forward_path, backward_path;                     // as the kernel names them
 
   bool failed() const { return outcome == Outcome::kFail; }
+  bool has_wrong_results() const {
+    return failed() && (failure == Failure::kWrongValues || failure == Failure::kNonFinite);
+  }
   bool judged() const { return outcome == Outcome::kPass || failed(); }
 };
 

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "fuzz/diagnosis/explain.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/run/errors.hpp"
 #include "reference/masks.hpp"
@@ -58,21 +59,28 @@ Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& optio
     return unsupported("a query sees no key, and the kernel declares that none does");
   }
   // Only once the kernel has taken the case is the reference worth its time.
-  std::optional<PerOutput<Expected>> expected;
-  const Judged checked = call_and_judge(
+  PerOutput<Expected> expected;
+  Judged checked = call_and_judge(
       c, runner.declaration().deterministic, [&](bool late) { return runner.attention(c, problem, late); },
       [&](const Results& results) {
-        if (!expected) expected = expect(problem, conventions, options.threads);
-        return judge_attention(problem, *expected, results);
+        if (expected.out.exact.empty()) expected = expect(problem, conventions, options.threads);
+        return judge_attention(problem, expected, results);
       });
+  if (options.explain && checked.verdict.has_wrong_results()) {
+    checked.verdict.explanation =
+        explain_attention(runner, {c, problem, conventions, std::move(expected), checked.results});
+  }
   return checked.verdict;
 }
 
-Verdict check_rope(Runner& runner, const Case& c, const CheckOptions& /*options*/) {
+Verdict check_rope(Runner& runner, const Case& c, const CheckOptions& options) {
   const RopeProblem problem = build_rope(c);
-  const Judged checked = call_and_judge(
+  Judged checked = call_and_judge(
       c, runner.declaration().deterministic, [&](bool late) { return runner.rope(c, problem, late); },
       [&](const Results& results) { return judge_rope(problem, results.out); });
+  if (options.explain && checked.verdict.has_wrong_results()) {
+    checked.verdict.explanation = explain_rope(runner, {c, problem, checked.results.out});
+  }
   return checked.verdict;
 }
 

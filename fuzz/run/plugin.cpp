@@ -73,15 +73,14 @@ OpDeclaration read_attention(const attncheck_attention_declaration& d) {
   require(d.empty_rows <= ATTNCHECK_EMPTY_ROWS_NEVER && d.empty_lse <= ATTNCHECK_EMPTY_LSE_PLUS_INF &&
               d.lse_base <= ATTNCHECK_LSE_BASE_2 && d.sharding <= ATTNCHECK_SHARDING_STRIPED,
           "empty_rows, empty_lse, lse_base or sharding holds an unknown value");
-  const SizeSet any_length{{{1, INT32_MAX, 1}}};
   const bool sharded = d.sharding != ATTNCHECK_SHARDING_NONE;
   OpDeclaration op = read_common(d, d.bias_dtypes);
   op.backward = d.backward != nullptr;
   op.features = d.features;
   op.head_dims = read_sizes(d.head_dims, "head_dims", kMaxHeadDim, {{{1, kMaxHeadDim, 1}}});
   op.v_head_dims = read_sizes(d.v_head_dims, "v_head_dims", kMaxHeadDim, {});
-  op.q_lengths = read_sizes(d.q_lengths, "q_lengths", INT32_MAX, any_length);
-  op.kv_lengths = read_sizes(d.kv_lengths, "kv_lengths", INT32_MAX, any_length);
+  op.q_lengths = read_sizes(d.q_lengths, "q_lengths", INT32_MAX, SizeSet::any());
+  op.kv_lengths = read_sizes(d.kv_lengths, "kv_lengths", INT32_MAX, SizeSet::any());
   op.meshes = read_sizes(d.meshes, "meshes", 1024, {{{1, sharded ? 16 : 1, 1}}});
   op.layouts = read_set(d.layouts, ATTNCHECK_LAYOUT_BHSD | ATTNCHECK_LAYOUT_BSHD, "layouts");
   op.causal_aligns =

@@ -1,0 +1,126 @@
+#include "fuzz/diagnosis/locate.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "fuzz/diagnosis/wording.hpp"
+#include "fuzz/judge/compare.hpp"
+#include "fuzz/run/stage.hpp"
+#include "reference/masks.hpp"
+
+namespace attncheck {
+namespace {
+
+struct WrongElements {
+  std::array<std::set<Index>, 4> indices;  // along each axis
+  std::vector<std::array<Index, 3>> rows;
+  Index count = 0, poisoned = 0, nan = 0, infinite = 0, zero = 0;
+};
+
+WrongElements find_wrong(const Tensor<float>& got, const Expected& expected, std::span<const Index> sampled) {
+  WrongElements wrong;
+  for_each_row(expected.exact.shape(), [&](Index b, Index h, Index r) {
+    const Index i = sampled.empty() ? r : sampled[r];
+    const Index before = wrong.count;
+    for (Index c = 0; c < got.columns(); ++c) {
+      const float value = got(b, h, i, c);
+      if (within_bound(value, expected.exact(b, h, r, c), expected.bound(b, h, r, c))) continue;
+      ++wrong.count;
+      wrong.poisoned += is_poison(value) ? 1 : 0;
+      wrong.nan += std::isnan(value) ? 1 : 0;
+      wrong.infinite += std::isinf(value) ? 1 : 0;
+      wrong.zero += value == 0 ? 1 : 0;
+      wrong.indices[3].insert(c);
+    }
+    if (wrong.count == before) return;
+    wrong.rows.push_back({b, h, i});
+    for (size_t axis = 0; axis < 3; ++axis) wrong.indices[axis].insert(wrong.rows.back()[axis]);
+  });
+  return wrong;
+}
+
+const char* state_of(const WrongElements& wrong, bool zeroed) {
+  if (wrong.poisoned == wrong.count) return "never written";
+  if (wrong.nan == wrong.count) return "NaN";
+  if (wrong.infinite == wrong.count) return "infinite";
+  if (wrong.zero == wrong.count) return zeroed ? "left at zero" : "zero";
+  if (wrong.poisoned > 0) return "wrong, and in part never written";
+  return wrong.nan + wrong.infinite > 0 ? "wrong, and in part not finite" : "wrong";
+}
+
+// "Channels 32 to 63 of out are never written, in head 1." An axis that is wrong throughout goes unnamed.
+std::string sentence(const char* name, const char* row_noun, const Shape& judged, const WrongElements& wrong,
+                     bool zeroed) {
+  const std::array<const char*, 4> nouns{"batch", "head", row_noun, "channel"};
+  std::vector<std::string> parts;
+  bool plural = false;
+  for (int axis = 3; axis >= 0; --axis) {
+    if (std::ssize(wrong.indices[axis]) == judged[axis]) continue;
+    if (parts.empty()) plural = wrong.indices[axis].size() > 1;
+    parts.push_back(named_ranges(nouns[axis], wrong.indices[axis]));
+  }
+  const char* state = state_of(wrong, zeroed);
+  if (parts.empty()) {
+    if (wrong.count == element_count(judged)) return fmt::format("All of {} is {}.", name, state);
+    return fmt::format("{} of {} elements of {} are {}.", wrong.count, element_count(judged), name, state);
+  }
+  std::string subject = parts.front();
+  subject[0] = static_cast<char>(std::toupper(subject[0]));
+  parts.erase(parts.begin());
+  return fmt::format("{} of {} {} {}{}{}.", subject, name, plural ? "are" : "is", state,
+                     parts.empty() ? "" : ", in ", listed(parts));
+}
+
+std::string rank_note(const Case& c, const WrongElements& wrong, Index length) {
+  std::set<Index> ranks;
+  const Index local = ceil_div(length, c.mesh);
+  for (const Index row : wrong.indices[2]) ranks.insert(row / local);
+  if (std::ssize(ranks) == ceil_div(length, local)) return {};
+  const Index first = *wrong.indices[2].begin();
+  return fmt::format(" With contiguous shards, that is on {}; global position {} is local position {}.",
+                     named_ranges("rank", ranks), first, first % local);
+}
+
+std::string emptiness_note(const AttentionProblem& problem, const WrongElements& wrong, bool query_rows) {
+  const Tensor<uint8_t> flags = query_rows ? empty_rows(problem) : keys_in_use(problem);
+  const bool all_idle = std::ranges::all_of(wrong.rows, [&](const std::array<Index, 3>& row) {
+    return query_rows ? flags(row[0], row[1], row[2], 0) != 0 : flags(row[0], row[1], 0, row[2]) == 0;
+  });
+  if (!all_idle) return {};
+  return query_rows ? " Only empty rows are wrong: queries that see no key."
+                    : " Only keys that no query sees are wrong.";
+}
+
+}  // namespace
+
+std::vector<std::string> locate(const AttentionEvidence& evidence, bool zeroed) {
+  std::vector<std::string> lines, right, also_wrong;
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    const Tensor<float>& got = *each_output(evidence.results)[output];
+    if (got.empty()) continue;
+    const Expected& expected = *each_output(evidence.expected)[output];
+    const bool queries = has_query_rows(output);
+    const WrongElements wrong =
+        find_wrong(got, expected, queries ? evidence.problem.sampled_rows : std::span<const Index>());
+    if (wrong.count == 0 || !lines.empty()) {
+      (wrong.count == 0 ? right : also_wrong).emplace_back(kOutputNames[output]);
+      continue;
+    }
+    lines.push_back(
+        sentence(kOutputNames[output], queries ? "row" : "key", expected.exact.shape(), wrong, zeroed) +
+        emptiness_note(evidence.problem, wrong, queries) + rank_note(evidence.subject, wrong, got.rows()));
+  }
+  if (lines.empty()) return lines;
+  if (!also_wrong.empty()) lines.back() += fmt::format(" Also wrong: {}.", listed(also_wrong));
+  if (!right.empty()) lines.back() += fmt::format(" Within bounds: {}.", listed(right));
+  return lines;
+}
+
+std::vector<std::string> locate(const RopeEvidence& evidence, bool zeroed) {
+  const WrongElements wrong = find_wrong(evidence.out, expect(evidence.problem, evidence.out), {});
+  if (wrong.count == 0) return {"Only the signs of zeros are wrong."};
+  return {sentence("out", "token", evidence.out.shape(), wrong, zeroed)};
+}
+
+}  // namespace attncheck

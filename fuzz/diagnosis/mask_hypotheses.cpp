@@ -1,0 +1,135 @@
+// Other masks that a kernel might apply.
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "fuzz/diagnosis/evidence.hpp"
+#include "reference/masks.hpp"
+
+namespace attncheck {
+namespace {
+
+using Problem = AttentionProblem;
+
+void change_ids(Problem& p, int32_t (*change)(int32_t)) {
+  for (Tensor<int32_t>* ids : {&p.q_segments, &p.kv_segments})
+    std::ranges::transform(ids->values(), ids->values().begin(), change);
+}
+
+std::vector<int32_t> local_positions(Index length, Index mesh) {
+  std::vector<int32_t> positions(static_cast<size_t>(length));
+  for (Index n = 0; n < length; ++n) positions[n] = static_cast<int32_t>(n % ceil_div(length, mesh));
+  return positions;
+}
+
+// Applies `change` to the window alone, by turning the changed window into a dense mask.
+void change_window_alone(Problem& p, const std::function<void(Problem&)>& change) {
+  Problem window = p;
+  remove_masks(window);
+  window.window_left = std::exchange(p.window_left, std::nullopt);
+  window.window_right = std::exchange(p.window_right, std::nullopt);
+  change(window);
+  Tensor<uint8_t> both = visibility(p);
+  std::ranges::transform(both.values(), visibility(window).values(), both.values().begin(), std::bit_and{});
+  p.mask = both;
+}
+
+void add_position_hypotheses(const Case& c, AttentionHypotheses& list) {
+  const auto add = [&](bool applies, std::string text, std::function<void(Problem&)> change) {
+    if (applies) list.push_back(solves_instead(std::move(text), std::move(change)));
+  };
+  const bool bottom_right = c.causal_align == CausalAlign::kBottomRight;
+  const auto other_alignment = [bottom_right](Problem& p) {
+    p.q_offset = bottom_right ? 0 : p.k.rows() - p.q.rows();
+  };
+  const char* other = bottom_right ? "top-left" : "bottom-right";
+  add(c.uses_positions() && c.mesh == 1,
+      fmt::format("Queries are aligned {0}. If that is meant, declare causal_align {0}.", other),
+      other_alignment);
+  add(c.causal && c.has_window(), fmt::format("The window is aligned {}, unlike the causal mask.", other),
+      [=](Problem& p) { change_window_alone(p, other_alignment); });
+  add(c.uses_positions() && c.mesh > 1,
+      "Queries are masked by their local position in the shard, not their global one.",
+      [](Problem& p) { p.q_positions = local_positions(p.q.rows(), p.mesh); });
+  add(c.uses_positions() && c.mesh > 1,
+      "Keys are masked by their local position in the shard, not their global one.",
+      [](Problem& p) { p.kv_positions = local_positions(p.k.rows(), p.mesh); });
+  add(bottom_right && c.mesh > 1, "The bottom-right offset comes from lengths that are padded to the mesh.",
+      [](Problem& p) { p.q_offset = round_up(p.k.rows(), p.mesh) - round_up(p.q.rows(), p.mesh); });
+  add(c.causal, "The causal mask is not applied.", [](Problem& p) { p.causal = false; });
+  add(!c.causal, "A causal mask is applied, although none was asked for.",
+      [](Problem& p) { p.causal = true; });
+  add(c.prefix > 0, "The prefix is ignored.", [](Problem& p) { p.prefix = 0; });
+  add(c.window_left.has_value(), "The window's left side is ignored.",
+      [](Problem& p) { p.window_left.reset(); });
+  add(c.window_right.has_value(), "The window's right side is ignored.",
+      [](Problem& p) { p.window_right.reset(); });
+  add(c.has_window(), "The window's left and right sides are swapped.",
+      [](Problem& p) { std::swap(p.window_left, p.window_right); });
+}
+
+}  // namespace
+
+void remove_masks(AttentionProblem& p) {
+  p.causal = false;
+  p.window_left = p.window_right = std::nullopt;
+  p.q_segments = p.kv_segments = {};
+  p.kv_lens.clear();
+  p.mask = {};
+}
+
+Tensor<uint8_t> visibility(const AttentionProblem& p) {
+  Tensor<uint8_t> visible({p.q.batch(), p.q.heads(), p.q.rows(), p.k.rows()});
+  for_each_row(visible.shape(), [&](Index b, Index h, Index i) {
+    visible_keys(p, b, h, i, {visible.row(b, h, i), static_cast<size_t>(visible.columns())});
+  });
+  return visible;
+}
+
+AttentionHypotheses mask_hypotheses(const Case& c) {
+  AttentionHypotheses list;
+  const auto add = [&](bool applies, const char* text, std::function<void(Problem&)> change) {
+    if (applies) list.push_back(solves_instead(text, std::move(change)));
+  };
+  add_position_hypotheses(c, list);
+
+  const bool segments = c.segments != Segments::kNone;
+  add(segments, "Segment ids are ignored.", [](Problem& p) { p.q_segments = p.kv_segments = {}; });
+  add(segments, "Segment ids are cut to 16 bits.",
+      [](Problem& p) { change_ids(p, [](int32_t id) { return id & 0xffff; }); });
+  add(segments, "Segment ids are cut to 8 bits.",
+      [](Problem& p) { change_ids(p, [](int32_t id) { return id & 0xff; }); });
+  add(segments, "Segment ids are compared as floats, which merges large ones.", [](Problem& p) {
+    change_ids(p, [](int32_t id) { return std::bit_cast<int32_t>(static_cast<float>(id)); });
+  });
+  add(segments, "Every batch uses the segment ids of batch 0.", [](Problem& p) {
+    p.q_segments = with_first_repeated(p.q_segments, 0);
+    p.kv_segments = with_first_repeated(p.kv_segments, 0);
+  });
+
+  const bool lengths = c.kv_lens != KvLens::kNone;
+  add(lengths, "kv_lens is ignored.", [](Problem& p) { p.kv_lens.clear(); });
+  add(lengths, "Every batch uses kv_lens[0].",
+      [](Problem& p) { p.kv_lens.assign(p.kv_lens.size(), int32_t{p.kv_lens[0]}); });
+  add(lengths, "A kv_lens of 0 is taken to mean all keys.",
+      [](Problem& p) { std::ranges::replace(p.kv_lens, 0, INT32_MAX); });
+
+  const bool mask = c.mask != Mask::kNone;
+  add(mask, "The mask is ignored.", [](Problem& p) { p.mask = {}; });
+  add(mask, "The mask is inverted: true hides a key.", [](Problem& p) {
+    for (uint8_t& entry : p.mask.values()) entry ^= 1;
+  });
+  add(mask, "Every batch uses the mask of batch 0.",
+      [](Problem& p) { p.mask = with_first_repeated(p.mask, 0); });
+  add(mask, "Every head uses the mask of head 0.",
+      [](Problem& p) { p.mask = with_first_repeated(p.mask, 1); });
+  add(mask && c.mesh > 1, "Every rank uses the mask rows of rank 0.", [](Problem& p) {
+    const Index local = ceil_div(p.q.rows(), p.mesh);
+    p.mask = with_rows_from(p.mask, p.mask.shape(), [&](Index b, Index h, Index i) {
+      return std::array{b, h, i % local};
+    });
+  });
+  return list;
+}
+
+}  // namespace attncheck

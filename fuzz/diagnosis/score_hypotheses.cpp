@@ -1,0 +1,198 @@
+// Other scores that a kernel might compute.
+#include <fmt/format.h>
+
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "fuzz/diagnosis/evidence.hpp"
+#include "reference/masks.hpp"
+
+namespace attncheck {
+namespace {
+
+using Problem = AttentionProblem;
+
+// The parts of one score.
+struct Terms {
+  double dot, scale, cap, bias, slope, distance;
+  bool visible;
+
+  double capped(double score) const { return cap > 0 ? cap * std::tanh(score / cap) : score; }
+  double alibi() const { return slope * std::abs(distance); }
+  double score() const { return capped(scale * dot) + bias - alibi(); }
+};
+
+// Makes the problem's scores what `score` says, through its bias. With `unmasked`, every key takes part.
+void set_scores(Problem& p, const std::function<double(const Terms&)>& score, bool unmasked = false) {
+  const Tensor<uint8_t> visible = visibility(p);
+  Tensor<float> bias(visible.shape());
+  for_each_row(bias.shape(), [&](Index b, Index h, Index i) {
+    const float* q = p.q.row(b, h, i);
+    for (Index n = 0; n < bias.columns(); ++n) {
+      const Terms terms{std::inner_product(q, q + p.q.columns(), p.k.row(b, h / p.group(), n), 0.0),
+                        p.scale,
+                        p.softcap.value_or(0),
+                        p.bias.empty() ? 0 : p.bias(b, h, i, n),
+                        p.alibi_slopes.empty() ? 0 : p.alibi_slopes[h],
+                        static_cast<double>(query_position(p, i) - n),
+                        visible(b, h, i, n) != 0};
+      const double rest = terms.capped(terms.scale * terms.dot) - terms.alibi();
+      bias(b, h, i, n) = static_cast<float>(terms.visible || unmasked ? score(terms) - rest : -kInfinity);
+    }
+  });
+  p.bias = bias;
+  if (unmasked) remove_masks(p);
+}
+
+void take_kv_heads(Problem& p, const std::function<Index(Index)>& k_head,
+                   const std::function<Index(Index)>& v_head) {
+  const auto expanded = [&](const Tensor<float>& tensor, const std::function<Index(Index)>& head) {
+    return with_rows_from(tensor, {tensor.batch(), p.q.heads(), tensor.rows(), tensor.columns()},
+                          [&](Index b, Index h, Index n) {
+                            return std::array{b, head(h), n};
+                          });
+  };
+  p.k = expanded(p.k, k_head);
+  p.v = expanded(p.v, v_head);
+}
+
+void keep_channels(Problem& p, Index count) {
+  for_each_row(p.q.shape(), [&](Index b, Index h, Index i) {
+    std::fill(p.q.row(b, h, i) + std::min(count, p.q.columns()), p.q.row(b, h, i) + p.q.columns(), 0.0F);
+  });
+}
+
+float inverse_root(Index size) { return static_cast<float>(1 / std::sqrt(static_cast<double>(size))); }
+
+class ScoreHypotheses {
+ public:
+  explicit ScoreHypotheses(const Case& c) : c_(c) {}
+
+  AttentionHypotheses list() {
+    add_scales();
+    add_softcap_and_bias();
+    add_alibi();
+    add_heads_and_channels();
+    for (const double value : {-1e3, -1e4, -3e4, -5e4, -65504.0, -1e5, -1e6, -1e9}) {
+      add(true, fmt::format("Hidden keys get the finite score {:g}, not -inf.", value), [=](Problem& p) {
+        set_scores(
+            p, [=](const Terms& t) { return t.visible ? t.score() : value; }, true);
+      });
+      add(true, fmt::format("Keys are hidden by adding the finite value {:g} to their score.", value),
+          [=](Problem& p) {
+            set_scores(
+                p, [=](const Terms& t) { return t.score() + (t.visible ? 0 : value); }, true);
+          });
+    }
+    return std::move(list_);
+  }
+
+ private:
+  void add(bool applies, std::string text, std::function<void(Problem&)> change) {
+    if (applies) list_.push_back(solves_instead(std::move(text), std::move(change)));
+  }
+
+  void add_score(bool applies, const char* text, double (*score)(const Terms&)) {
+    add(applies, text, [=](Problem& p) { set_scores(p, score); });
+  }
+
+  void add_scales() {
+    const bool given = c_.scale.has_value();
+    add(given, "The given scale is replaced by the default, 1/sqrt(head_dim).",
+        [](Problem& p) { p.scale = inverse_root(p.q.columns()); });
+    add(given, "The scale's sign is dropped.", [](Problem& p) { p.scale = std::abs(p.scale); });
+    add(true, "The scale is not applied.", [](Problem& p) { p.scale = 1; });
+    add(true, "The scale is applied twice.", [](Problem& p) { p.scale *= p.scale; });
+    add(true, "The scale is rounded to the input type.",
+        [](Problem& p) { p.scale = round_to(p.dtype, p.scale); });
+    add(true, "Scores are too large by log2(e), as if meant for exp2 but given to exp.",
+        [](Problem& p) { p.scale *= std::numbers::log2e_v<float>; });
+    add(true, "Scores are too small by ln(2), as if exp2 were used without log2(e).",
+        [](Problem& p) { p.scale *= std::numbers::ln2_v<float>; });
+    add(c_.v_head_dim != c_.head_dim, "The scale comes from v_head_dim, not head_dim.",
+        [](Problem& p) { p.scale = inverse_root(p.v.columns()); });
+    add(true, "The scale comes from the head dim padded to a power of two.", [](Problem& p) {
+      p.scale = inverse_root(static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(p.q.columns()))));
+    });
+    for (const Index tile : {8, 16, 32, 64, 128}) {
+      add(true, fmt::format("The scale comes from the head dim padded to a multiple of {}.", tile),
+          [=](Problem& p) { p.scale = inverse_root(round_up(p.q.columns(), tile)); });
+    }
+  }
+
+  void add_softcap_and_bias() {
+    const bool cap = c_.softcap.has_value();
+    const bool bias = c_.bias != Bias::kNone;
+    add(cap, "The softcap is not applied.", [](Problem& p) { p.softcap.reset(); });
+    add_score(cap, "The softcap is applied before the scale.",
+              [](const Terms& t) { return t.scale * t.capped(t.dot) + t.bias - t.alibi(); });
+    add_score(cap, "The softcap clamps scores, without tanh.",
+              [](const Terms& t) { return std::clamp(t.scale * t.dot, -t.cap, t.cap) + t.bias - t.alibi(); });
+    add_score(cap && bias, "The bias is added before the softcap.",
+              [](const Terms& t) { return t.capped(t.scale * t.dot + t.bias) - t.alibi(); });
+    add(bias, "The bias is ignored.", [](Problem& p) { p.bias = {}; });
+    add_score(bias, "The bias is added before the scale.",
+              [](const Terms& t) { return t.score() + (t.scale - 1) * t.bias; });
+    add_score(bias, "The bias lacks the factor log2(e) that exp2 needs.",
+              [](const Terms& t) { return t.score() + (std::numbers::ln2 - 1) * t.bias; });
+    add(bias, "The bias is rounded to Q's type.",
+        [](Problem& p) { round_in_place(p.dtype, p.bias.values()); });
+    add(bias, "Every batch uses the bias of batch 0.",
+        [](Problem& p) { p.bias = with_first_repeated(p.bias, 0); });
+    add(bias, "Every head uses the bias of head 0.",
+        [](Problem& p) { p.bias = with_first_repeated(p.bias, 1); });
+  }
+
+  void add_alibi() {
+    if (c_.alibi == Alibi::kNone) return;
+    const auto slopes_from = [](Problem& p, Index divisor) {
+      const std::vector<float> slopes = p.alibi_slopes;
+      for (Index h = 0; h < p.q.heads(); ++h) p.alibi_slopes[h] = slopes[h / divisor];
+    };
+    add(true, "ALiBi is not applied.", [](Problem& p) { p.alibi_slopes.clear(); });
+    add_score(true, "ALiBi uses the signed distance p - j, without its absolute value.",
+              [](const Terms& t) { return t.score() + t.alibi() - t.slope * t.distance; });
+    add_score(true, "ALiBi is added, not subtracted.",
+              [](const Terms& t) { return t.score() + 2 * t.alibi(); });
+    add_score(true, "ALiBi is multiplied by the scale.",
+              [](const Terms& t) { return t.score() + (1 - t.scale) * t.alibi(); });
+    add_score(c_.softcap.has_value(), "ALiBi is applied before the softcap.",
+              [](const Terms& t) { return t.capped(t.scale * t.dot - t.alibi()) + t.bias; });
+    add(true, "Every head uses the ALiBi slope of head 0.", [=](Problem& p) { slopes_from(p, p.q.heads()); });
+    add(c_.kv_heads != c_.heads, "ALiBi slopes are indexed by the KV head.",
+        [=](Problem& p) { slopes_from(p, p.group()); });
+  }
+
+  void add_heads_and_channels() {
+    add(c_.kv_heads != c_.heads, "Query head h reads KV head h % kv_heads, not h / (heads / kv_heads).",
+        [](Problem& p) {
+          const auto modulo = [count = p.k.heads()](Index h) { return h % count; };
+          take_kv_heads(p, modulo, modulo);
+        });
+    for (const auto& [tensor, name] :
+         {std::pair{&Problem::q, "Q"}, std::pair{&Problem::k, "K"}, std::pair{&Problem::v, "V"}}) {
+      for (const auto& [axis, noun] : {std::pair{0, "batch"}, std::pair{1, "head"}}) {
+        add(true, fmt::format("Every {0} reads the {1} of {0} 0.", noun, name),
+            [member = tensor, along = axis](Problem& p) {
+              p.*member = with_first_repeated(p.*member, along);
+            });
+      }
+    }
+    for (const Index tile : {2, 4, 8, 16, 32, 64, 128, 256, 512}) {
+      add(true, fmt::format("q.k leaves out the channels after the last multiple of {}.", tile),
+          [=](Problem& p) { keep_channels(p, p.q.columns() / tile * tile); });
+      add(c_.head_dim > tile, fmt::format("q.k covers only the first {} channels.", tile),
+          [=](Problem& p) { keep_channels(p, tile); });
+    }
+  }
+
+  const Case& c_;
+  AttentionHypotheses list_;
+};
+
+}  // namespace
+
+AttentionHypotheses score_hypotheses(const Case& c) { return ScoreHypotheses(c).list(); }
+
+}  // namespace attncheck

@@ -1,0 +1,21 @@
+// Phrases that diagnoses share.
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "reference/tensor.hpp"
+
+namespace attncheck {
+
+// "a", "a and b", "a, b and c".
+std::string listed(const std::vector<std::string>& items, const char* conjunction = "and");
+
+// "3", "32 to 63", "1, 4 and 9 to 12"; a long list is cut short.
+std::string as_ranges(const std::set<Index>& numbers);
+
+// "channel 32", "channels 32 to 63".
+std::string named_ranges(std::string_view noun, const std::set<Index>& numbers);
+
+}  // namespace attncheck
