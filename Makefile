@@ -10,6 +10,8 @@ SOAK_TIME ?= 20m
 VENV := .venv/bin
 export ATTNCHECK ?= $(abspath $(BUILD))/attncheck
 export CMAKE_GENERATOR ?= Ninja
+# The oracles' matrices are small, and more threads only spin.
+export OPENBLAS_NUM_THREADS ?= 1
 
 NVCC := $(or $(CUDACXX),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
 ifneq ($(NVCC),)
@@ -30,7 +32,8 @@ configure: packages
 build: configure
 	cmake --build $(BUILD) --parallel $(JOBS)
 
-demo: build
+demo: configure
+	cmake --build $(BUILD) --parallel $(JOBS) --target product
 	$(BUILD)/attncheck demo
 
 test: build

@@ -1,0 +1,141 @@
+"""Attention and its gradients in float64, on whole score matrices."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from oracles.arrays import Array, Flags, Integers, Reals
+
+PADDING = -1
+
+
+@dataclass(frozen=True)
+class Problem:
+    q: Reals  # [B, H, Sq, D]
+    k: Reals  # [B, Hkv, Sk, D]
+    v: Reals  # [B, Hkv, Sk, Dv]
+    scale: float
+    # Each token's index in its whole sequence, or PADDING.
+    q_tokens: Integers
+    kv_tokens: Integers
+    q_offset: int = 0  # Sk - Sq with bottom-right alignment
+    d_out: Reals | None = None
+    softcap: float | None = None
+    causal: bool = False
+    prefix: int = 0
+    window_left: int | None = None
+    window_right: int | None = None
+    q_segments: Integers | None = None  # [B, Sq]
+    kv_segments: Integers | None = None  # [B, Sk]
+    kv_lens: Integers | None = None  # [B]
+    mask: Flags | None = None  # [B or 1, H or 1, Sq, Sk]
+    bias: Reals | None = None  # the same
+    alibi_slopes: Reals | None = None  # [H]
+
+    @property
+    def group(self) -> int:
+        """How many query heads read each KV head."""
+        return int(self.q.shape[1] // self.k.shape[1])
+
+    @property
+    def distances(self) -> Integers:
+        """j - p for each query and key."""
+        return self.kv_tokens[None, :] - (self.q_tokens[:, None] + self.q_offset)
+
+    def by_query_head(self, by_kv_head: Reals) -> Reals:
+        return np.repeat(by_kv_head, self.group, axis=1)
+
+    def summed_by_kv_head(self, by_query_head: Reals) -> Reals:
+        batch, _, keys, channels = by_query_head.shape
+        return np.asarray(by_query_head.reshape(batch, -1, self.group, keys, channels).sum(axis=2))
+
+    def select(self, queries: Integers, keys: Integers) -> "Problem":
+        """The problem on those queries and keys, with zeros wherever an index is PADDING."""
+
+        def pick(array: Array | None, axis: int, indices: Integers) -> Array | None:
+            return None if array is None else gather(array, axis, indices)
+
+        return replace(
+            self,
+            q=gather(self.q, 2, queries),
+            k=gather(self.k, 2, keys),
+            v=gather(self.v, 2, keys),
+            q_tokens=np.where(queries == PADDING, PADDING, self.q_tokens[queries]),
+            kv_tokens=np.where(keys == PADDING, PADDING, self.kv_tokens[keys]),
+            d_out=pick(self.d_out, 2, queries),
+            q_segments=pick(self.q_segments, 1, queries),
+            kv_segments=pick(self.kv_segments, 1, keys),
+            mask=pick(pick(self.mask, 2, queries), 3, keys),
+            bias=pick(pick(self.bias, 2, queries), 3, keys),
+        )
+
+
+def gather(array: Array, axis: int, indices: Integers) -> Array:
+    picked = np.take(array, indices, axis=axis)
+    np.moveaxis(picked, axis, 0)[indices == PADDING] = 0
+    return picked
+
+
+def visible(problem: Problem) -> Flags:
+    """[B, H, Sq, Sk]: whether each query sees each key."""
+    ahead, j = problem.distances, problem.kv_tokens
+    seen: Flags = (problem.q_tokens[:, None] != PADDING) & (j != PADDING)
+    if problem.causal:
+        seen = seen & ((ahead <= 0) | (j < problem.prefix))
+    if problem.window_left is not None:
+        seen = seen & (-problem.window_left <= ahead)
+    if problem.window_right is not None:
+        seen = seen & (ahead <= problem.window_right)
+    if problem.q_segments is not None and problem.kv_segments is not None:
+        seen = seen & (problem.q_segments[:, None, :, None] == problem.kv_segments[:, None, None, :])
+    if problem.kv_lens is not None:
+        seen = seen & (j < problem.kv_lens[:, None, None, None])
+    if problem.mask is not None:
+        seen = seen & problem.mask
+    if problem.bias is not None:
+        seen = seen & (problem.bias != -np.inf)
+    return np.broadcast_to(seen, (*problem.q.shape[:3], len(j)))
+
+
+def scaled_products(problem: Problem) -> Reals:
+    return problem.scale * (problem.q @ problem.by_query_head(problem.k).mT)
+
+
+def scores(problem: Problem) -> Reals:
+    """[B, H, Sq, Sk], with -inf for hidden keys."""
+    s = scaled_products(problem)
+    if problem.softcap is not None:
+        s = problem.softcap * np.tanh(s / problem.softcap)
+    if problem.bias is not None:
+        s = s + problem.bias
+    if problem.alibi_slopes is not None:
+        s = s - problem.alibi_slopes[:, None, None] * np.abs(problem.distances)
+    return np.where(visible(problem), s, -np.inf)
+
+
+def softmax(s: Reals) -> tuple[Reals, Reals]:
+    """The probabilities and the LSE along the last axis. A row of -inf gives zeros and -inf."""
+    highest = s.max(axis=-1, keepdims=True)
+    empty = highest == -np.inf
+    weights = np.exp(s - np.where(empty, 0, highest))
+    total = np.where(empty, 1, weights.sum(axis=-1, keepdims=True))
+    return weights / total, (highest + np.log(total))[..., 0]
+
+
+def attend(problem: Problem) -> dict[str, Reals]:
+    """out and lse; with d_out, also dq, dk and dv."""
+    k, v = problem.by_query_head(problem.k), problem.by_query_head(problem.v)
+    p, lse = softmax(scores(problem))
+    results = {"out": p @ v, "lse": lse}
+    if problem.d_out is None:
+        return results
+
+    dp = problem.d_out @ v.mT
+    ds = p * (dp - (p * dp).sum(axis=-1, keepdims=True))
+    if problem.softcap is not None:
+        ds = ds * (1 - np.tanh(scaled_products(problem) / problem.softcap) ** 2)
+    return results | {
+        "dq": problem.scale * (ds @ k),
+        "dk": problem.summed_by_kv_head(problem.scale * (ds.mT @ problem.q)),
+        "dv": problem.summed_by_kv_head(p.mT @ problem.d_out),
+    }
