@@ -6,5 +6,42 @@
 namespace attncheck::kernels {
 
 void add_upstream_faults(Catalogue& catalogue);
+void add_option_faults(Catalogue& catalogue);
+void add_integer_faults(Catalogue& catalogue);
+void add_shard_faults(Catalogue& catalogue);
+void add_stride_faults(Catalogue& catalogue);
+void add_tail_faults(Catalogue& catalogue);
+void add_value_faults(Catalogue& catalogue);
+void add_state_faults(Catalogue& catalogue);
+void add_memory_faults(Catalogue& catalogue);
+void add_empty_row_faults(Catalogue& catalogue);
+void add_rope_faults(Catalogue& catalogue);
+
+// A fault in the launcher, which hands wrong arguments to a correct kernel.
+struct Launcher : Flash {
+  virtual Call arguments(Call call) const = 0;
+
+  void forward(const Call& call, attncheck_context& context) const override {
+    Flash::forward(arguments(call), context);
+  }
+  void backward(const Call& call, attncheck_context& context) const override {
+    Flash::backward(arguments(call), context);
+  }
+};
+
+// Real kernels have separate code for each pass, so a shared step is often wrong in just one.
+template <class Fault>
+struct ForwardOnly : Fault {
+  void backward(const Call& call, attncheck_context& context) const override {
+    Flash().backward(call, context);
+  }
+};
+
+template <class Fault>
+struct BackwardOnly : Fault {
+  void forward(const Call& call, attncheck_context& context) const override {
+    Flash().forward(call, context);
+  }
+};
 
 }  // namespace attncheck::kernels

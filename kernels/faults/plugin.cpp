@@ -5,6 +5,16 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
   static const Catalogue catalogue = [] {
     Catalogue faults;
     add_upstream_faults(faults);
+    add_option_faults(faults);
+    add_integer_faults(faults);
+    add_shard_faults(faults);
+    add_stride_faults(faults);
+    add_tail_faults(faults);
+    add_value_faults(faults);
+    add_state_faults(faults);
+    add_memory_faults(faults);
+    add_empty_row_faults(faults);
+    add_rope_faults(faults);
     return faults;
   }();
   return catalogue.at(index);

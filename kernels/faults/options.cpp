@@ -1,0 +1,210 @@
+// Masks and options that mean something slightly different.
+#include <algorithm>
+#include <numbers>
+
+#include "kernels/faults/faults.hpp"
+
+namespace attncheck::kernels {
+namespace {
+
+struct WindowTooWide : Launcher {
+  Call arguments(Call call) const override {
+    if (call.window_left >= 0) ++call.window_left;
+    return call;
+  }
+};
+
+struct WindowLeftExclusive : Flash {
+  Interval reach(const Query& query) const override {
+    Interval keys = Flash::reach(query);
+    const int64_t left = query.call.window_left;
+    if (left >= 0) keys.lowest = std::max(keys.lowest, query.position - left + 1);
+    return keys;
+  }
+};
+
+struct ZeroWindowIsOpen : Launcher {
+  Call arguments(Call call) const override {
+    if (call.window_left == 0) call.window_left = -1;
+    return call;
+  }
+};
+
+struct WindowReplacesCausal : Launcher {
+  Call arguments(Call call) const override {
+    if (call.window_right >= 0) call.causal = 0;
+    return call;
+  }
+};
+
+struct WindowImpliesCausal : Launcher {
+  Call arguments(Call call) const override {
+    if (call.window_left >= 0) call.causal = 1;
+    return call;
+  }
+};
+
+struct AlignmentNeedsCausal : Launcher {
+  Call arguments(Call call) const override {
+    if (call.causal == 0) call.q_offset = 0;
+    return call;
+  }
+};
+
+struct PrefixInclusive : Launcher {
+  Call arguments(Call call) const override {
+    if (call.prefix > 0) ++call.prefix;
+    return call;
+  }
+};
+
+struct PrefixEscapesKvLens : Flash {
+  Interval reach(const Query& query) const override {
+    Interval keys = Flash::reach(query);
+    const Call& call = query.call;
+    if (call.causal != 0 && call.prefix > 0 && call.window_right < 0)
+      keys.highest = std::max(keys.highest, call.prefix - 1);
+    return keys;
+  }
+};
+
+struct SegmentsAssumedSorted : Flash {
+  bool skips(const Query& query, KeyTile tile) const override {
+    const Call& call = query.call;
+    if (!present(call.q_segments) || present(call.kv_positions)) return Flash::skips(query, tile);
+    const int32_t id = integer_at(call.q_segments, query.b * call.q_segments.stride[0] + query.i);
+    const int64_t row = query.b * call.kv_segments.stride[0];
+    return id < integer_at(call.kv_segments, row + tile.first) ||
+           id > integer_at(call.kv_segments, row + tile.end - 1) || Flash::skips(query, tile);
+  }
+};
+
+struct SegmentMinusOneIsPadding : Flash {
+  bool same_segment(const Query& query, int64_t n) const override {
+    const attncheck_tensor& ids = query.call.kv_segments;
+    return integer_at(ids, query.b * ids.stride[0] + n) != -1 && Flash::same_segment(query, n);
+  }
+};
+
+struct SoftcapAfterAlibi : Flash {
+  float score(const Query& query, int64_t n, float dot) const override {
+    const Call& call = query.call;
+    float value = scale(call) * dot;
+    if (present(call.alibi_slopes)) value -= alibi(query, n);
+    if (call.softcap > 0) value = call.softcap * std::tanh(value / call.softcap);
+    return present(call.bias) ? value + bias(query, n) : value;
+  }
+};
+
+struct SoftcapSlopeMissing : Flash {
+  float score_slope(const Query& query, float /*dot*/) const override { return scale(query.call); }
+};
+
+struct BiasScaled : Flash {
+  float bias(const Query& query, int64_t n) const override {
+    return scale(query.call) * Flash::bias(query, n);
+  }
+};
+
+struct AlibiByKvHead : Flash {
+  float alibi(const Query& query, int64_t n) const override {
+    return Flash::alibi({query.call, query.b, kv_head_of(query.call, query.h), query.i, query.position}, n);
+  }
+};
+
+// Under a causal mask, slope * j differs from -slope * |p - j| by a constant in each row, which O cannot see.
+struct AlibiShiftsLse : Flash {
+  float alibi(const Query& query, int64_t n) const override {
+    const Call& call = query.call;
+    if (call.causal == 0 || call.prefix > 0) return Flash::alibi(query, n);
+    return -load_element(call.alibi_slopes, query.h) * static_cast<float>(key_position(call, n));
+  }
+};
+
+struct AlibiSignedWhenCausal : Flash {
+  float alibi(const Query& query, int64_t n) const override {
+    const Call& call = query.call;
+    if (call.causal == 0) return Flash::alibi(query, n);
+    return load_element(call.alibi_slopes, query.h) *
+           static_cast<float>(query.position - key_position(call, n));
+  }
+};
+
+struct GqaHeadsInterleaved : Flash {
+  int64_t kv_head_of(const Call& call, int64_t h) const override { return h % call.k.shape[1]; }
+};
+
+struct ScaleFromPaddedHeadDim : Flash {
+  float scale(const Call& call) const override {
+    const auto default_for = [](int64_t dim) {
+      return static_cast<float>(1 / std::sqrt(static_cast<double>(dim)));
+    };
+    const int64_t dim = call.q.shape[3];
+    return call.scale == default_for(dim) ? default_for(round_up(dim, 32)) : call.scale;
+  }
+};
+
+struct ZeroScaleIsDefault : Flash {
+  float scale(const Call& call) const override {
+    return call.scale != 0 ? call.scale : 1 / std::sqrt(static_cast<float>(call.q.shape[3]));
+  }
+};
+
+struct LseInBase2 : Flash {
+  float log_sum_exp(const Running& running) const override {
+    return Flash::log_sum_exp(running) * std::numbers::log2e_v<float>;
+  }
+  QueryGradient start_gradient(const Query& query) const override {
+    QueryGradient gradient = Flash::start_gradient(query);
+    gradient.lse *= std::numbers::ln2_v<float>;
+    return gradient;
+  }
+};
+
+}  // namespace
+
+void add_option_faults(Catalogue& catalogue) {
+  catalogue.add(
+      cpu_listing<WindowTooWide>("window-too-wide", "the window reaches one key too far to the left"));
+  catalogue.add(cpu_listing<BackwardOnly<WindowLeftExclusive>>(
+      "backward-window-exclusive", "the backward pass leaves out the window's leftmost key"));
+  catalogue.add(
+      cpu_listing<ZeroWindowIsOpen>("zero-window-is-open", "a left window of 0 is taken for no limit"));
+  catalogue.add(cpu_listing<WindowReplacesCausal>(
+      "window-replaces-causal", "a right window replaces the causal limit instead of joining it"));
+  catalogue.add(cpu_listing<WindowImpliesCausal>(
+      "window-implies-causal", "a left window turns the causal mask on (after jax PR 39576)"));
+  catalogue.add(cpu_listing<AlignmentNeedsCausal>(
+      "alignment-needs-causal", "without a causal mask, windows and ALiBi ignore bottom-right alignment"));
+  catalogue.add(
+      cpu_listing<PrefixInclusive>("prefix-inclusive", "the key just after the prefix counts as part of it"));
+  catalogue.add(
+      cpu_listing<PrefixEscapesKvLens>("prefix-escapes-kv-lens", "prefix keys stay visible beyond kv_lens"));
+  catalogue.add(cpu_listing<SegmentsAssumedSorted>(
+      "segments-assumed-sorted",
+      "a tile is skipped by its first and last segment id, as if ids were sorted"));
+  catalogue.add(cpu_listing<SegmentMinusOneIsPadding>(
+      "segment-minus-one-is-padding", "keys whose segment id is -1 are hidden from every query"));
+  catalogue.add(cpu_listing<SoftcapAfterAlibi>("softcap-after-alibi",
+                                               "ALiBi is subtracted before the softcap, not after it"));
+  catalogue.add(
+      cpu_listing<SoftcapSlopeMissing>("softcap-slope-missing", "dS lacks the softcap's derivative"));
+  catalogue.add(cpu_listing<BiasScaled>("bias-scaled", "the bias is added before the scale is applied"));
+  catalogue.add(cpu_listing<AlibiByKvHead>("alibi-by-kv-head",
+                                           "with GQA, the ALiBi slope is that of the KV head's index"));
+  catalogue.add(cpu_listing<AlibiShiftsLse>(
+      "alibi-shifts-lse",
+      "causal ALiBi adds slope * j, which shifts LSE by slope * p (as FlashAttention-2 does)"));
+  catalogue.add(cpu_listing<AlibiSignedWhenCausal>(
+      "alibi-signed-when-causal",
+      "causal ALiBi drops the absolute value, which matters for prefix keys ahead of the query"));
+  catalogue.add(
+      cpu_listing<GqaHeadsInterleaved>("gqa-heads-interleaved", "query head h reads KV head h mod Hkv"));
+  catalogue.add(cpu_listing<ScaleFromPaddedHeadDim>(
+      "scale-from-padded-head-dim", "the default scale comes from the head dim padded to a multiple of 32"));
+  catalogue.add(cpu_listing<ZeroScaleIsDefault>("zero-scale-is-default",
+                                                "a scale of 0 is taken for the default scale"));
+  catalogue.add(cpu_listing<LseInBase2>("lse-in-base-2", "LSE is in base 2, though base e is declared"));
+}
+
+}  // namespace attncheck::kernels

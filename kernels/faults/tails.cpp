@@ -1,0 +1,149 @@
+// The last, partial tile, the edges of tiles, and axes of size 1.
+#include <algorithm>
+
+#include "kernels/faults/faults.hpp"
+#include "kernels/variants/row_by_row.hpp"
+
+namespace attncheck::kernels {
+namespace {
+
+// The tile is filled up with zero keys and values, and only the mask could hide them.
+struct PadKeysLeak : Flash {
+  void attend_tile(const Query& query, const KvHead& head, KeyTile tile, std::vector<float>& scores,
+                   Running& running) const override {
+    Flash::attend_tile(query, head, tile, scores, running);
+    for (int64_t n = tile.end; n < tile.first + key_tile() && n <= query.reach.highest; ++n) {
+      raise_max(running, 0);
+      running.sum += exponential(0 - running.max);
+    }
+  }
+};
+
+struct LastKeyDropped : Flash {
+  bool sees(const Query& query, int64_t n) const override {
+    return n < query.call.k.shape[2] - 1 && Flash::sees(query, n);
+  }
+};
+
+struct LoneKeyTileDropped : Flash {
+  std::vector<KeyTile> key_tiles(const Call& call) const override {
+    std::vector<KeyTile> tiles = Flash::key_tiles(call);
+    const int64_t last_key = call.k.shape[2] - 1;
+    tiles.resize(static_cast<size_t>(std::max<int64_t>(1, ceil_div(last_key, key_tile()))));
+    return tiles;
+  }
+};
+
+// A tile is loaded in two halves, and the second only if more than one key is left for it.
+struct HalfTileOffByOne : Flash {
+  std::vector<KeyTile> key_tiles(const Call& call) const override {
+    std::vector<KeyTile> tiles = Flash::key_tiles(call);
+    KeyTile& last = tiles.back();
+    const int64_t middle = last.first + key_tile() / 2;
+    if (last.end - 1 <= middle) last.end = std::min(last.end, middle);
+    return tiles;
+  }
+};
+
+struct DiagonalTileSkipped : Flash {
+  bool skips(const Query& query, KeyTile tile) const override {
+    return Flash::skips(query, tile) ||
+           (!present(query.call.kv_positions) && tile.first > 0 && tile.first >= query.reach.highest);
+  }
+};
+
+struct WindowTileSkipped : Flash {
+  bool skips(const Query& query, KeyTile tile) const override {
+    return Flash::skips(query, tile) ||
+           (!present(query.call.kv_positions) && tile.first + key_tile() - 1 <= query.reach.lowest);
+  }
+};
+
+struct QueryTailMissingFromDk : Flash {
+  void backward_queries(const Call& call, int64_t b, int64_t h, int64_t first, int64_t end,
+                        const KvHead& head, KvHead& sums) const override {
+    const bool tail = first > 0 && end - first < query_tile();
+    if (!tail) return Flash::backward_queries(call, b, h, first, end, head, sums);
+    Rows whole_tiles = sums.k;
+    Flash::backward_queries(call, b, h, first, end, head, sums);
+    sums.k = std::move(whole_tiles);
+  }
+};
+
+struct OddChannelDropped : Flash {
+  float dot(std::span<const float> a, std::span<const float> b) const override {
+    return Flash::dot(a.first(a.size() / 2 * 2), b);
+  }
+};
+
+struct DeltaOverQkChannels : Flash {
+  QueryGradient start_gradient(const Query& query) const override {
+    QueryGradient gradient = Flash::start_gradient(query);
+    std::vector<float> out(std::min(gradient.d_out.size(), query.q.size()));
+    load_row(query.call.out, query.b, query.h, query.i, out);
+    gradient.delta = dot(out, gradient.d_out);
+    return gradient;
+  }
+};
+
+struct DecodeDropsCausal : Launcher {
+  Call arguments(Call call) const override {
+    if (call.q.shape[2] == 1) call.causal = 0;
+    return call;
+  }
+};
+
+// With one query, the heads of a group fill the rows of a tile, and the row is then taken for the position.
+struct DecodePacksHeads : Flash {
+  Query load_query(const Call& call, int64_t b, int64_t h, int64_t i) const override {
+    Query query = Flash::load_query(call, b, h, i);
+    if (call.q.shape[2] > 1 || present(call.q_positions)) return query;
+    query.position += h % (call.q.shape[1] / call.k.shape[1]);
+    query.reach = reach(query);
+    return query;
+  }
+};
+
+struct SplitRemainderDropped : SplitKv {
+  static constexpr int64_t kFewestKeys = 512;
+
+  int64_t split_length(int64_t keys) const override { return keys < kFewestKeys ? keys : keys / 4; }
+  Partial attend_split(const Query& query, const KvHead& head, KeyTile split) const override {
+    const bool launched = split.first < 4 * split_length(query.call.k.shape[2]);
+    return SplitKv::attend_split(query, head, launched ? split : KeyTile{0, 0});
+  }
+};
+
+}  // namespace
+
+void add_tail_faults(Catalogue& catalogue) {
+  catalogue.add(
+      cpu_listing<PadKeysLeak>("pad-keys-leak", "the zero keys that fill the last tile join the softmax"));
+  catalogue.add(cpu_listing<LastKeyDropped>("last-key-dropped",
+                                            "the bounds check is off by one, so no query sees the last key"));
+  catalogue.add(cpu_listing<LoneKeyTileDropped>(
+      "lone-key-tile-dropped",
+      "tiles are counted from the last key's index, so a last tile of one key is dropped"));
+  catalogue.add(cpu_listing<BackwardOnly<HalfTileOffByOne>>(
+      "backward-half-tile", "the backward pass drops the last key when kv_len is 33 modulo 64"));
+  catalogue.add(cpu_listing<DiagonalTileSkipped>(
+      "diagonal-tile-skipped", "a tile is skipped when its first key is the last that the query sees"));
+  catalogue.add(cpu_listing<BackwardOnly<WindowTileSkipped>>(
+      "backward-window-tile-skipped", "the backward pass skips a tile whose last key is the window's first"));
+  catalogue.add(cpu_listing<QueryTailMissingFromDk>(
+      "query-tail-missing-from-dk", "the queries after the last whole tile add nothing to dK"));
+  catalogue.add(cpu_listing<OddChannelDropped>(
+      "odd-channel-dropped", "channels are multiplied in pairs, so an odd head dim loses its last"));
+  catalogue.add(cpu_listing<DeltaOverQkChannels>(
+      "delta-over-qk-channels", "Delta sums D channels, which is too few when Dv is larger"));
+  catalogue.add(cpu_listing<DecodeDropsCausal>(
+      "decode-drops-causal",
+      "a single query skips the causal mask, which is right only for bottom-right alignment"));
+  catalogue.add(cpu_listing<DecodePacksHeads>(
+      "decode-packs-heads",
+      "a single query's GQA group is packed into rows, and each head is masked as a later query"));
+  catalogue.add(cpu_listing<SplitRemainderDropped>(
+      "split-remainder-dropped", "from 512 keys on, four equal splits leave out the remainder"));
+}
+
+}  // namespace attncheck::kernels
