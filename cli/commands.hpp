@@ -17,6 +17,16 @@ struct RunArguments {
   bool fail_fast = false, exact_allocations = false;
 };
 
+struct ScoreArguments {
+  RunArguments run;
+  std::vector<std::string> faults;
+  std::optional<std::string> seeds, peer_cases, variant_cases;
+  bool findings = false;
+};
+
+// Throws BadInput, naming the option.
+uint64_t whole_number(const char* option, const std::string& text, uint64_t least, uint64_t most);
+
 // Throws BadInput or Unavailable.
 Plan plan_from(Mode mode, const RunArguments& arguments);
 
@@ -24,6 +34,7 @@ Plan plan_from(Mode mode, const RunArguments& arguments);
 bool interrupted();
 
 int run_command(Mode mode, const RunArguments& arguments);
+int score_command(const ScoreArguments& arguments);
 int demo_command();
 int list_command(const std::string& what);
 int export_command(const std::string& case_path, const std::string& output);

@@ -35,6 +35,8 @@ class CommandLine {
         .add_option("CASE", run_.files, "Case files or folders; - is standard input")
         ->required();
 
+    add_score();
+
     CLI::App& exporter = add("export", "Write a case's inputs, exact results and bounds",
                              "attncheck export case.json -o case.safetensors",
                              [this] { return export_command(case_, output_); });
@@ -106,10 +108,26 @@ class CommandLine {
     return command;
   }
 
+  void add_score() {
+    CLI::App& command =
+        add("score", "Fuzz each planted fault, beside the pass rules of other suites",
+            "attncheck score --seeds 20 --peer-cases 0", [this] { return score_command(score_); });
+    command.add_option("FAULT", score_.faults, "Only these faults");
+    add_text(command, "--seed", "N", score_.run.seed, "The first seed (1)");
+    add_text(command, "--seeds", "N", score_.seeds, "How many seeds to fuzz each fault on (1)");
+    add_text(command, "--cases", "N", score_.run.cases, "The most cases for a fault and a seed (2000)");
+    add_text(command, "--peer-cases", "N", score_.peer_cases,
+             "Our shapes that the other rules get; 0 leaves those rules out (200)");
+    add_text(command, "--variant-cases", "N", score_.variant_cases, "Cases for each correct variant (50)");
+    add_text(command, "--jobs", "N", score_.run.jobs, "Worker processes (one for each core)");
+    command.add_flag("--findings", score_.findings, "Also print each fault's finding");
+  }
+
   CLI::App app_{"Tells whether an attention or RoPE kernel is right, and if not, what it did wrong.",
                 "attncheck"};
   std::map<std::string, std::function<int()>> actions_;
   RunArguments run_;
+  ScoreArguments score_;
   std::string list_, case_, output_;
 };
 

@@ -24,13 +24,6 @@ std::optional<Number> parse_number(std::string_view text) {
   return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(number) : std::nullopt;
 }
 
-uint64_t whole_number(const char* option, const std::string& text, uint64_t least, uint64_t most) {
-  const std::optional<uint64_t> number = parse_number<uint64_t>(text);
-  if (number && *number >= least && *number <= most) return *number;
-  throw BadInput(
-      fmt::format("{} must be a whole number from {} to {}, not {}", option, least, most, in_quotes(text)));
-}
-
 Seconds duration(const char* option, const std::string& text) {
   constexpr std::array<std::pair<std::string_view, double>, 5> kUnits{
       {{"ms", 1e-3}, {"s", 1}, {"m", 60}, {"h", 3600}, {"", 1}}};
@@ -58,6 +51,13 @@ void read_shard(const std::string& text, Plan& plan) {
 }
 
 }  // namespace
+
+uint64_t whole_number(const char* option, const std::string& text, uint64_t least, uint64_t most) {
+  const std::optional<uint64_t> number = parse_number<uint64_t>(text);
+  if (number && *number >= least && *number <= most) return *number;
+  throw BadInput(
+      fmt::format("{} must be a whole number from {} to {}, not {}", option, least, most, in_quotes(text)));
+}
 
 Plan plan_from(Mode mode, const RunArguments& arguments) {
   Plan plan;

@@ -31,5 +31,7 @@ function(attncheck_test name)
   target_link_libraries(${name} PRIVATE ${test_LIBRARIES} GTest::gtest_main)
   target_compile_definitions(${name} PRIVATE
     ATTNCHECK_SOURCE_DIR="${PROJECT_SOURCE_DIR}" ATTNCHECK_BUILD_DIR="${PROJECT_BINARY_DIR}")
+  # Optimising test code doubles the time to build it, and gains nothing.
+  target_compile_options(${name} PRIVATE -O0)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 endfunction()

@@ -9,10 +9,12 @@ attncheck_library(attncheck_judge
   judge/compare.cpp judge/judge.cpp
   run/check.cpp run/gpu_device.cpp run/host_device.cpp run/plugin.cpp run/runner.cpp run/runner_attention.cpp
   run/stage.cpp run/views.cpp
+  score/eager.cpp score/peer_rules.cpp
   worker/messages.cpp worker/serve.cpp
   export.cpp)
 target_link_libraries(attncheck_judge PUBLIC
-  attncheck_reference attncheck_plugin_header nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  attncheck_reference attncheck_plugin_header nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS}
+  PRIVATE Eigen3::Eigen)
 
 file(GLOB regressions CONFIGURE_DEPENDS regressions/*.json)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${regressions})
@@ -27,6 +29,17 @@ configure_file(cases/corpus.cpp.in corpus.cpp @ONLY)
 attncheck_library(attncheck_campaign
   campaign/campaign.cpp campaign/investigator.cpp campaign/pool.cpp campaign/result.cpp campaign/triage.cpp
   cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
-  diagnosis/conditions.cpp worker/process.cpp worker/worker.cpp
+  diagnosis/conditions.cpp score/peer_grid.cpp score/score.cpp worker/process.cpp worker/worker.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/corpus.cpp)
 target_link_libraries(attncheck_campaign PUBLIC attncheck_judge rapidcheck)
+
+attncheck_test(fuzz_test
+  SOURCES tests/bounds_test.cpp tests/campaign_test.cpp tests/case_file_test.cpp tests/generator_test.cpp
+          tests/inputs_test.cpp tests/judge_test.cpp tests/stage_test.cpp
+  LIBRARIES attncheck_campaign)
+if(ATTNCHECK_TESTS)
+  add_library(misbehaving MODULE tests/misbehaving.cpp)
+  target_link_libraries(misbehaving PRIVATE attncheck_cpu_kernel)
+  set_target_properties(misbehaving PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  add_dependencies(fuzz_test product misbehaving)
+endif()

@@ -10,3 +10,6 @@ if(ATTNCHECK_TESTS)
   target_link_libraries(rounding_probe PRIVATE attncheck_reference)
   set_target_properties(rounding_probe PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endif()
+attncheck_test(reference_test
+  SOURCES tests/attention_test.cpp tests/laws_test.cpp tests/rope_test.cpp tests/shards_test.cpp
+  LIBRARIES attncheck_reference rapidcheck)

@@ -102,8 +102,8 @@ class Campaign {
         std::max(kFewestHangsTolerated, static_cast<Index>(kPatienceWithHangs / plan_.worker.timeout));
     Index hangs = 0;
 
-    auto pool =
-        std::make_unique<Pool>(plan_.worker, workers, threads, [this](uint64_t index) { return job(index); });
+    auto pool = std::make_unique<Pool>(plan_.worker, workers, CheckOptions{.threads = threads},
+                                       [this](uint64_t index) { return job(index); });
     while (pool && !pool->finished()) {
       if (report_progress()) throw Cancelled();
       const std::optional<Checked> checked = pool->poll();

@@ -16,11 +16,10 @@ Verdict check_file(Worker& worker, const CaseFile& file, const CheckOptions& opt
   return worker.check({file.subject, options}, timeout);
 }
 
-Pool::Pool(const WorkerOptions& options, int workers, int threads, Source source)
+Pool::Pool(const WorkerOptions& options, int workers, const CheckOptions& checks, Source source)
     : source_(std::move(source)) {
   threads_.reserve(static_cast<size_t>(workers));
-  for (int n = 0; n < workers; ++n)
-    threads_.emplace_back([this, options, threads] { work(options, threads); });
+  for (int n = 0; n < workers; ++n) threads_.emplace_back([this, options, checks] { work(options, checks); });
 }
 
 Pool::~Pool() {
@@ -39,7 +38,7 @@ std::optional<uint64_t> Pool::claim() {
   return claimed_++;
 }
 
-void Pool::work(const WorkerOptions& options, int threads) {
+void Pool::work(const WorkerOptions& options, const CheckOptions& checks) {
   try {
     Worker worker(options, [this] { return closing_.load(); });
     while (const std::optional<uint64_t> index = claim()) {
@@ -47,7 +46,7 @@ void Pool::work(const WorkerOptions& options, int threads) {
       Checked checked;
       if (job) {
         std::vector<Case> earlier = worker.history();
-        checked.verdict = check_file(worker, job->file, {.threads = threads});
+        checked.verdict = check_file(worker, job->file, checks);
         if (checked.verdict.failed()) checked.earlier = std::move(earlier);
         checked.job = std::move(*job);
       }

@@ -26,8 +26,7 @@ class Pool {
   // Job `index`, or nothing once the list has ended. It is called from several threads.
   using Source = std::function<std::optional<NamedCase>(uint64_t index)>;
 
-  // `threads` is for each worker's reference.
-  Pool(const WorkerOptions& options, int workers, int threads, Source source);
+  Pool(const WorkerOptions& options, int workers, const CheckOptions& checks, Source source);
   ~Pool();
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
@@ -37,7 +36,7 @@ class Pool {
   bool finished();
 
  private:
-  void work(const WorkerOptions& options, int threads);
+  void work(const WorkerOptions& options, const CheckOptions& checks);
   std::optional<uint64_t> claim();
 
   Source source_;

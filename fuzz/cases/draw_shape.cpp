@@ -51,12 +51,12 @@ void make_giant(Dice& dice, const OpDeclaration& d, Case& c) {
   c.q_len = dice.between(1, 2);
   c.kv_len = d.has(ATTNCHECK_CROSS) ? dice.between(1, 3) : c.q_len;
   c.head_dim = c.v_head_dim = 8;
-  switch (dice.between(0, long_axis ? 3 : 1)) {
-    case 0: c.batch = giant; break;
-    case 1: c.heads = c.kv_heads = giant; break;
-    case 2: c.q_len = giant; break;
-    default: (c.op == Op::kRope ? c.q_len : c.kv_len) = giant;
-  }
+  // Many heads cost the reference far more than a long sequence does, so they come less often.
+  const Index lengths = long_axis ? 3 : 0;
+  Index Case::*const keys = c.op == Op::kRope ? &Case::q_len : &Case::kv_len;
+  c.*dice.weighted<Index Case::*>(
+         {{1, &Case::batch}, {1, &Case::heads}, {lengths, &Case::q_len}, {lengths, keys}}) = giant;
+  c.kv_heads = c.heads;
 }
 
 }  // namespace
@@ -79,7 +79,7 @@ void draw_shape(Dice& dice, const OpDeclaration& d, Case& c) {
   }
   c.head_dim = c.v_head_dim = draw_head_dim(dice);
   if (c.op == Op::kRope && dice.percent(25)) c.heads = dice.between(15, 50);
-  const bool giant = dice.between(0, 999) < 6;
+  const bool giant = dice.percent(c.op == Op::kRope ? 6 : d.has(ATTNCHECK_CROSS) ? 2 : 1);
   if (giant) make_giant(dice, d, c);
 
   c.head_dim = c.v_head_dim =

@@ -70,7 +70,7 @@ Case steer(Dice& dice, const Scope& scope, Case c) {
     if (field.name == "heads" && (before.kv_heads == before.heads || c.heads % c.kv_heads != 0))
       c.kv_heads = c.heads;
     if (field.name == "kv_heads" && scope.condition_on("heads") == nullptr)
-      c.heads = c.kv_heads * (before.heads / before.kv_heads);
+      c.heads = c.kv_heads * ceil_div(before.heads, before.kv_heads);
   }
   return c;
 }

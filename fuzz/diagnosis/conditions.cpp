@@ -11,11 +11,12 @@
 namespace attncheck {
 namespace {
 
+constexpr Index kCostlySize = 2048;
+
 using Scan = std::map<Index, bool>;  // whether each size fails
 
 std::set<Index> sizes_to_try(Index size, bool is_length) {
-  constexpr Index kCostly = 2048;
-  if (size > kCostly) return {1, size / 2, size - 1, size + 1};
+  if (size > kCostlySize) return {1, size / 2, size - 1, size + 1};
   std::set<Index> sizes{1,        2,           3, 4, size - 1, size + 1, size + 2, size + 3, 2 * size - 1,
                         2 * size, 2 * size + 1};
   if (is_length)
@@ -80,31 +81,48 @@ class Conditions {
         needs.push_back(fmt::format("{}={}", field.name, to_text(field.get(c_))));
     }
     add_shape_needs(needs);
-    const size_t options = needs.size();
-    for (const char* name : {"kv_len", "q_len", "head_dim", "heads", "batch"}) {
-      const Field& field = field_named(name);
-      const std::string rule =
-          field.matters(c_) ? rule_for(name, scan(field), field.name.ends_with("_len") ? c_.mesh : 1) : "";
-      if (!rule.empty()) needs.push_back(rule);
-    }
-
     std::vector<std::string> lines;
-    if (!needs.empty())
-      lines.push_back(fmt::format("{} {}.", options > 0 ? "Fails only with" : "Fails when", listed(needs)));
-    if (needs.empty() && probes_ > 0) lines.emplace_back("Fails at every size that was tried.");
+    if (!needs.empty()) lines.push_back(fmt::format("Passes without {}.", listed(needs, "or")));
+    const std::vector<std::string> rules = size_rules();
+    if (!rules.empty()) lines.push_back(fmt::format("Fails when {}.", listed(rules)));
+    if (lines.empty() && probes_ > 0) lines.emplace_back("Fails at every size that was tried.");
     if (const char* oddity = unusual_input())
       lines.push_back(fmt::format("That is unusual input: {}.", oddity));
     return lines;
   }
 
  private:
-  // A tiny case may pass by the luck of its values, so a pass must hold for a few seeds.
-  std::optional<bool> fails(Case c) {
+  // A tiny case may pass by the luck of its values, and a long one because they dilute the error. So a pass
+  // must also hold with more batches, and with revealing values unless the values are what is being changed.
+  std::optional<bool> fails(const Case& c) {
     if (contradiction(c) != nullptr || undeclared_field(declaration_, c) != nullptr) return std::nullopt;
-    std::optional<bool> failed = false;
-    for (int tries = 0; tries < 3 && failed == false; ++tries, c.seed = c.seed % 1000 + 1) failed = probe_(c);
+    std::vector<Case> tries{c, c};
+    tries[1].seed = c.seed % 1000 + 1;
+    if (c.batch == c_.batch && c.batch * c.heads * std::max(c.q_len, c.kv_len) <= kCostlySize)
+      tries[1].batch *= 8;
+    if (c.op == Op::kAttention && c_.values == Values::kNormal) {
+      tries.push_back(tries[1]);
+      tries.back().values = Values::kNegative;
+    }
+    std::optional<bool> failed = probe_(c);
+    for (size_t n = 1; n < tries.size() && failed == false; ++n) failed = probe_(tries[n]).value_or(false);
     probes_ += failed ? 1 : 0;
     return failed;
+  }
+
+  std::vector<std::string> size_rules() {
+    std::vector<std::string> rules;
+    const auto add = [&](const char* name, const Field& field, bool both_lengths) {
+      const std::string rule =
+          rule_for(name, scan(field, both_lengths), field.name.ends_with("_len") ? c_.mesh : 1);
+      if (!rule.empty()) rules.push_back(rule);
+    };
+    const bool attention = c_.op == Op::kAttention;
+    if (attention && declaration_.attention.has(ATTNCHECK_CROSS)) add("kv_len", field_named("kv_len"), false);
+    if (!attention || declaration_.attention.has(ATTNCHECK_CROSS)) add("q_len", field_named("q_len"), false);
+    if (attention && rules.empty() && c_.q_len == c_.kv_len) add("the length", field_named("q_len"), true);
+    for (const char* name : {"head_dim", "heads", "batch"}) add(name, field_named(name), false);
+    return rules;
   }
 
   void add_shape_needs(std::vector<std::string>& needs) {
@@ -116,26 +134,24 @@ class Conditions {
     if (one_head_dim != c_ && fails(one_head_dim) == false) needs.emplace_back("v_head_dim != head_dim");
   }
 
-  Case resized(const Field& field, Index size) const {
+  Case resized(const Field& field, Index size, bool both_lengths) const {
     Case c = with_field(c_, field, size);
-    const bool cross = declaration_.attention.has(ATTNCHECK_CROSS) && c.op == Op::kAttention;
-    if (field.name == "q_len" && cross) c.kv_len = c_.kv_len;
-    if (field.name == "kv_len" && !cross) c.q_len = size;
+    if (field.name == "q_len" && !both_lengths) c.kv_len = c_.kv_len;
     if (c_.q_len == c_.kv_len)
       c.causal_align = static_cast<CausalAlign>(std::countr_zero(declaration_.attention.causal_aligns));
     return canonical(c);
   }
 
-  Scan scan(const Field& field) {
+  Scan scan(const Field& field, bool both_lengths) {
     const Index size = std::get<Index>(field.get(c_));
     const bool is_length = field.name != "heads" && field.name != "batch";
     Scan tried{{size, true}};
-    if (field.name == "q_len" && c_.op == Op::kAttention && !declaration_.attention.has(ATTNCHECK_CROSS))
-      return tried;
+
     for (Index other : sizes_to_try(size, is_length)) {
       if (field.name == "head_dim") other = declaration_.of(c_.op).head_dims.at_most(other).value_or(size);
       if (tried.contains(other)) continue;
-      if (const std::optional<bool> failed = fails(resized(field, other))) tried[other] = *failed;
+      if (const std::optional<bool> failed = fails(resized(field, other, both_lengths)))
+        tried[other] = *failed;
     }
     return tried;
   }

@@ -168,10 +168,12 @@ Hypothesis<AttentionEvidence> solves_instead(std::string text,
 }
 
 std::vector<std::string> explain_attention(Runner& runner, AttentionEvidence failure) {
-  std::vector<std::string> lines = locate(failure, runner.declaration().zeroed_outputs);
+  const Location location = locate(failure, runner.declaration().zeroed_outputs);
+  std::vector<std::string> lines{location.text};
   const Case c = failure.subject;
   const size_t output = first_wrong_output(failure);
-  if (!small_enough(c) || output == kOutputNames.size()) return lines;
+  if (output == kOutputNames.size()) return {"A row outside the sample is not finite."};
+  if (location.unwritten || !small_enough(c)) return lines;
 
   const std::vector<AttentionEvidence> evidence = gather(runner, std::move(failure), [&](const Case& larger) {
     AttentionEvidence piece{larger, build_attention(larger), runner.conventions(), {}, {}};
@@ -199,9 +201,10 @@ std::vector<std::string> explain_attention(Runner& runner, AttentionEvidence fai
 }
 
 std::vector<std::string> explain_rope(Runner& runner, RopeEvidence failure) {
-  std::vector<std::string> lines = locate(failure, runner.declaration().zeroed_outputs);
+  const Location location = locate(failure, runner.declaration().zeroed_outputs);
+  std::vector<std::string> lines{location.text};
   const Case c = failure.subject;
-  if (!small_enough(c)) return lines;
+  if (location.unwritten || !small_enough(c)) return lines;
   const std::vector<RopeEvidence> evidence = gather(runner, std::move(failure), [&](const Case& larger) {
     RopeEvidence piece{larger, build_rope(larger), {}};
     piece.out = runner.rope(larger, piece.problem).results.out;

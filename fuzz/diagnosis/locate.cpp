@@ -16,6 +16,8 @@ struct WrongElements {
   std::array<std::set<Index>, 4> indices;  // along each axis
   std::vector<std::array<Index, 3>> rows;
   Index count = 0, poisoned = 0, nan = 0, infinite = 0, zero = 0;
+
+  bool unwritten(bool zeroed) const { return (zeroed ? zero : poisoned) == count; }
 };
 
 WrongElements find_wrong(const Tensor<float>& got, const Expected& expected, std::span<const Index> sampled) {
@@ -94,8 +96,9 @@ std::string emptiness_note(const AttentionProblem& problem, const WrongElements&
 
 }  // namespace
 
-std::vector<std::string> locate(const AttentionEvidence& evidence, bool zeroed) {
-  std::vector<std::string> lines, right, also_wrong;
+Location locate(const AttentionEvidence& evidence, bool zeroed) {
+  Location location;
+  std::vector<std::string> right, also_wrong;
   for (size_t output = 0; output < kOutputNames.size(); ++output) {
     const Tensor<float>& got = *each_output(evidence.results)[output];
     if (got.empty()) continue;
@@ -103,24 +106,25 @@ std::vector<std::string> locate(const AttentionEvidence& evidence, bool zeroed) 
     const bool queries = has_query_rows(output);
     const WrongElements wrong =
         find_wrong(got, expected, queries ? evidence.problem.sampled_rows : std::span<const Index>());
-    if (wrong.count == 0 || !lines.empty()) {
+    if (wrong.count == 0 || !location.text.empty()) {
       (wrong.count == 0 ? right : also_wrong).emplace_back(kOutputNames[output]);
       continue;
     }
-    lines.push_back(
+    location = {
         sentence(kOutputNames[output], queries ? "row" : "key", expected.exact.shape(), wrong, zeroed) +
-        emptiness_note(evidence.problem, wrong, queries) + rank_note(evidence.subject, wrong, got.rows()));
+            emptiness_note(evidence.problem, wrong, queries) + rank_note(evidence.subject, wrong, got.rows()),
+        wrong.unwritten(zeroed)};
   }
-  if (lines.empty()) return lines;
-  if (!also_wrong.empty()) lines.back() += fmt::format(" Also wrong: {}.", listed(also_wrong));
-  if (!right.empty()) lines.back() += fmt::format(" Within bounds: {}.", listed(right));
-  return lines;
+  if (!also_wrong.empty()) location.text += fmt::format(" Also wrong: {}.", listed(also_wrong));
+  if (!right.empty() && !location.text.empty())
+    location.text += fmt::format(" Within bounds: {}.", listed(right));
+  return location;
 }
 
-std::vector<std::string> locate(const RopeEvidence& evidence, bool zeroed) {
+Location locate(const RopeEvidence& evidence, bool zeroed) {
   const WrongElements wrong = find_wrong(evidence.out, expect(evidence.problem, evidence.out), {});
   if (wrong.count == 0) return {"Only the signs of zeros are wrong."};
-  return {sentence("out", "token", evidence.out.shape(), wrong, zeroed)};
+  return {sentence("out", "token", evidence.out.shape(), wrong, zeroed), wrong.unwritten(zeroed)};
 }
 
 }  // namespace attncheck

@@ -5,8 +5,13 @@
 
 namespace attncheck {
 
+struct Location {
+  std::string text;        // empty if no judged element is wrong
+  bool unwritten = false;  // all that is wrong was never written, which needs no further explanation
+};
+
 // `zeroed` says that the outputs started at zero, and not poisoned.
-std::vector<std::string> locate(const AttentionEvidence& evidence, bool zeroed);
-std::vector<std::string> locate(const RopeEvidence& evidence, bool zeroed);
+Location locate(const AttentionEvidence& evidence, bool zeroed);
+Location locate(const RopeEvidence& evidence, bool zeroed);
 
 }  // namespace attncheck

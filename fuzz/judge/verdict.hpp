@@ -30,6 +30,8 @@ struct Verdict {
   double judged_share = 1;                                     // of the query rows
   std::string forward_path, backward_path;                     // as the kernel names them
 
+  uint32_t peer_rejections = 0;  // only when asked for: one bit for each rule of another suite
+
   bool failed() const { return outcome == Outcome::kFail; }
   bool has_wrong_results() const {
     return failed() && (failure == Failure::kWrongValues || failure == Failure::kNonFinite);

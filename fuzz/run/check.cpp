@@ -7,6 +7,7 @@
 #include "fuzz/diagnosis/explain.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/run/errors.hpp"
+#include "fuzz/score/peer_rules.hpp"
 #include "reference/masks.hpp"
 
 namespace attncheck {
@@ -66,6 +67,8 @@ Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& optio
         if (expected.out.exact.empty()) expected = expect(problem, conventions, options.threads);
         return judge_attention(problem, expected, results);
       });
+  if (options.peer_rules)
+    checked.verdict.peer_rejections = peer_rejections(problem, expected, checked.results);
   if (options.explain && checked.verdict.has_wrong_results()) {
     checked.verdict.explanation =
         explain_attention(runner, {c, problem, conventions, std::move(expected), checked.results});
@@ -78,6 +81,7 @@ Verdict check_rope(Runner& runner, const Case& c, const CheckOptions& options) {
   Judged checked = call_and_judge(
       c, runner.declaration().deterministic, [&](bool late) { return runner.rope(c, problem, late); },
       [&](const Results& results) { return judge_rope(problem, results.out); });
+  if (options.peer_rules) checked.verdict.peer_rejections = peer_rejections(problem, checked.results.out);
   if (options.explain && checked.verdict.has_wrong_results()) {
     checked.verdict.explanation = explain_rope(runner, {c, problem, checked.results.out});
   }

@@ -5,7 +5,8 @@
 namespace attncheck {
 
 struct CheckOptions {
-  bool explain = false;  // probe a failure, and fill in the verdict's explanation
+  bool explain = false;     // probe a failure, and fill in the verdict's explanation
+  bool peer_rules = false;  // also apply the pass rules of other suites
   int threads = 1;
 };
 

@@ -75,7 +75,11 @@ void add_tensors(Stage& stage, attncheck_attention& call, const Case& c, const A
 
 KernelRun Runner::attention(const Case& placement, const AttentionProblem& problem, bool late) {
   const bool by_rank = declaration().attention.sharding != ATTNCHECK_SHARDING_NONE;
-  return by_rank ? attention_by_rank(placement, problem, late) : attention_call(placement, problem, 0, late);
+  if (!by_rank) return attention_call(placement, problem, 0, late);
+  // Without a mesh the case has no block sizes, so nothing is padded to them.
+  Case unpadded = placement;
+  unpadded.block_q = unpadded.block_kv = 1;
+  return attention_by_rank(placement.mesh > 1 ? placement : unpadded, problem, late);
 }
 
 KernelRun Runner::attention_call(const Case& placement, const AttentionProblem& problem, Index rank,

@@ -24,9 +24,12 @@ auto members(T& value) {
   } else if constexpr (std::is_same_v<Plain, Declaration>) {
     return std::tie(value.name, value.description, value.on_gpu, value.deterministic, value.zeroed_outputs,
                     value.attention, value.rope);
+  } else if constexpr (std::is_same_v<Plain, CheckOptions>) {
+    return std::tie(value.explain, value.peer_rules, value.threads);
   } else if constexpr (std::is_same_v<Plain, Verdict>) {
     return std::tie(value.outcome, value.failure, value.pass, value.detail, value.explanation,
-                    value.error_over_bound, value.judged_share, value.forward_path, value.backward_path);
+                    value.error_over_bound, value.judged_share, value.forward_path, value.backward_path,
+                    value.peer_rejections);
   }
 }
 
@@ -76,15 +79,14 @@ Setup decode_setup(std::string_view line) {
 }
 
 std::string encode_line(const Request& request) {
-  return line_of({{"case", to_json(CaseFile{request.subject})},
-                  {"explain", request.options.explain},
-                  {"threads", request.options.threads}});
+  return line_of({{"case", to_json(CaseFile{request.subject})}, {"options", pack(request.options)}});
 }
 
 Request decode_request(std::string_view line) {
   const Json json = Json::parse(line);
-  return {case_file_from(json.at("case")).subject,
-          {json.at("explain").get<bool>(), json.at("threads").get<int>()}};
+  Request request{case_file_from(json.at("case")).subject};
+  unpack(json.at("options"), request.options);
+  return request;
 }
 
 std::string encode_line(const Reply& reply) {

@@ -1,0 +1,159 @@
+// Whole runs, with real worker processes.
+#include "fuzz/campaign/campaign.hpp"
+
+#include <fmt/ranges.h>
+
+#include "fuzz/tests/support.hpp"
+
+namespace attncheck::testing {
+namespace {
+
+Plan plan_for(const KernelAddress& kernel, Index cases, const std::vector<std::string>& where = {}) {
+  Plan plan;
+  plan.mode = Mode::kFuzz;
+  plan.worker = {ATTNCHECK_BUILD_DIR "/attncheck", {kernel}};
+  plan.cases = cases;
+  plan.jobs = 2;
+  plan.where = cpu_scope(where).where;
+  return plan;
+}
+
+Plan misbehaving(const char* name, Index cases = 40) {
+  return plan_for({ATTNCHECK_BUILD_DIR "/misbehaving.so", name}, cases,
+                  {"kv_len=6..9", "q_len=1..9", "head_dim=1..16", "heads=1..6", "batch=1,2", "mesh=1"});
+}
+
+std::string diagnosis_of(const Finding& finding) {
+  return fmt::format("{}", fmt::join(finding.diagnosis, "\n"));
+}
+
+struct Misdeed {
+  const char* kernel;
+  Failure failure;
+  const char* said;
+};
+
+class Derailing : public ::testing::TestWithParam<Misdeed> {};
+
+TEST_P(Derailing, IsOneShrunkFindingAndTheRunGoesOn) {
+  Plan plan = misbehaving(GetParam().kernel, 16);
+  if (GetParam().failure == Failure::kHang) plan.worker.timeout = Seconds(0.4);
+  const RunResult result = run_campaign(plan);
+  EXPECT_EQ(result.tally.total(), 16);
+  EXPECT_GT(result.tally.passed, 0);
+  ASSERT_EQ(result.findings.size(), 1);
+  const Finding& finding = result.findings[0];
+  EXPECT_EQ(finding.verdict.failure, GetParam().failure);
+  EXPECT_EQ(finding.failures, result.tally.failed);
+  EXPECT_EQ(describe(finding.file.subject), "attention bf16 q_len=1 kv_len=7 head_dim=1");
+  EXPECT_TRUE(mentions(diagnosis_of(finding), GetParam().said));
+  EXPECT_EQ(exit_code(result), kExitFinding);
+}
+
+INSTANTIATE_TEST_SUITE_P(Campaign, Derailing,
+                         ::testing::Values(Misdeed{"segfault", Failure::kCrash, "ended its process"},
+                                           Misdeed{"abort", Failure::kCrash, "tile 3 is out of range"},
+                                           Misdeed{"exit", Failure::kCrash, "exit status"},
+                                           Misdeed{"error", Failure::kError, "launch"},
+                                           Misdeed{"hang", Failure::kHang, "did not return within 0.4 s"}));
+
+TEST(Campaign, AKernelsOutputDoesNotReachTheChannel) {
+  const RunResult result = run_campaign(misbehaving("flood", 16));
+  EXPECT_EQ(result.tally.total(), 16);
+  EXPECT_EQ(exit_code(result), kExitPassed);
+}
+
+TEST(Campaign, RefusedCasesAreNotJudged) {
+  Plan plan = misbehaving("refuse");
+  const RunResult some = run_campaign(plan);
+  EXPECT_GT(some.tally.unsupported, 0);
+  EXPECT_EQ(some.tally.not_judged.at("seven is unlucky"), some.tally.unsupported);
+  EXPECT_EQ(exit_code(some), kExitPassed);
+  plan.where.front() = parse_condition("kv_len=7");
+  EXPECT_EQ(exit_code(run_campaign(plan)), kExitTooLittle);
+}
+
+TEST(Campaign, AGateFailsOnADeclaredFeatureThatWasNeverJudged) {
+  Plan plan = misbehaving("refuses-causal");
+  plan.mode = Mode::kGate;
+  const RunResult result = run_campaign(plan);
+  EXPECT_EQ(std::ranges::count(result.unjudged, "causal"), 1);
+  EXPECT_EQ(exit_code(result), kExitTooLittle);
+}
+
+RunResult replayed(Plan plan, const CaseFile& file) {
+  plan.mode = Mode::kReplay;
+  plan.files = {{"saved", file}};
+  return run_campaign(plan);
+}
+
+TEST(Campaign, AFailureThatNeedsAnEarlierCallIsSavedWithIt) {
+  Plan plan = misbehaving("caches-scale");
+  plan.fail_fast = true;
+  const RunResult result = run_campaign(plan);
+  ASSERT_EQ(result.findings.size(), 1);
+  const CaseFile& file = result.findings[0].file;
+  EXPECT_EQ(file.after.size(), 1);
+  EXPECT_TRUE(mentions(diagnosis_of(result.findings[0]), "only after an earlier call"));
+  EXPECT_EQ(exit_code(replayed(plan, file)), kExitFinding);
+  EXPECT_EQ(exit_code(replayed(plan, {file.subject})), kExitPassed);
+}
+
+TEST(Campaign, AFailureThatComesSometimesIsSavedWithItsRate) {
+  Plan plan = misbehaving("loses-calls");
+  plan.fail_fast = true;
+  const RunResult result = run_campaign(plan);
+  ASSERT_EQ(result.findings.size(), 1);
+  EXPECT_TRUE(mentions(diagnosis_of(result.findings[0]), "6 of 32 single calls failed"));
+  EXPECT_EQ(exit_code(replayed(plan, result.findings[0].file)), kExitFinding);
+}
+
+TEST(Campaign, ADeterministicKernelMustRepeatItsBits) {
+  const Plan plan = plan_for({ATTNCHECK_BUILD_DIR "/misbehaving.so", "nondeterministic"}, 0);
+  const RunResult result = replayed(plan, {case_of(R"("q_len": 40, "head_dim": 8, "calls": 2)")});
+  ASSERT_EQ(result.findings.size(), 1);
+  EXPECT_EQ(result.findings[0].verdict.failure, Failure::kNondeterministic);
+}
+
+TEST(Campaign, ThreeUnrelatedFaultsGiveThreeFindings) {
+  const RunResult result = run_campaign(misbehaving("three-faults", 120));
+  std::string all;
+  for (const Finding& finding : result.findings)
+    all += describe(finding.file.subject) + "\n" + diagnosis_of(finding) + "\n";
+  EXPECT_EQ(result.findings.size(), 3) << all;
+  for (const char* cause : {"ended its process", "ALiBi is added, not subtracted", "h % kv_heads"})
+    EXPECT_TRUE(mentions(all, cause));
+}
+
+TEST(Campaign, JobsChangeNeitherCasesNorFindingsAndShardsShareThemOut) {
+  Plan plan = plan_for(built_in("faults", "head-dim-cap"), 30, {"q_len=1..20", "kv_len=1..20"});
+  plan.jobs = 1;
+  const RunResult one = run_campaign(plan);
+  plan.jobs = 5;
+  const RunResult five = run_campaign(plan);
+  EXPECT_EQ(one.tally.digest, five.tally.digest);
+  ASSERT_EQ(five.findings.size(), 1);
+  EXPECT_EQ(one.findings.at(0).diagnosis, five.findings[0].diagnosis);
+
+  plan.shards = 2;
+  const RunResult first = run_campaign(plan);
+  plan.shard = 1;
+  const RunResult second = run_campaign(plan);
+  std::map<std::string, Index> features = first.tally.features;
+  for (const auto& [name, count] : second.tally.features) features[name] += count;
+  EXPECT_EQ(features, one.tally.features);
+}
+
+TEST(Campaign, AnInterruptedRunNeverPasses) {
+  Observers observers;
+  Index seen = 0;
+  observers.progress = [&](const RunResult& so_far, std::optional<Index>) { seen = so_far.tally.total(); };
+  observers.interrupted = [&] { return seen >= 5; };
+  const RunResult result =
+      run_campaign(plan_for(built_in("cpu"), 1000, {"q_len=1..9", "kv_len=1..9"}), observers);
+  EXPECT_EQ(result.tally.total(), 5);
+  EXPECT_EQ(exit_code(result), kExitAborted);
+}
+
+}  // namespace
+}  // namespace attncheck::testing

@@ -1,0 +1,163 @@
+// What the generators reach, and where shrinking ends.
+#include "fuzz/cases/generator.hpp"
+
+#include <rapidcheck.h>
+
+#include <set>
+
+#include "fuzz/cases/features.hpp"
+#include "fuzz/cases/neighbours.hpp"
+#include "fuzz/tests/support.hpp"
+
+namespace attncheck::testing {
+namespace {
+
+std::vector<Case> sample(const Scope& scope, uint64_t count) {
+  std::vector<Case> cases;
+  cases.reserve(count);
+  for (uint64_t index = 0; index < count; ++index) cases.push_back(generate_case(scope, 0, index).value());
+  return cases;
+}
+
+TEST(Generator, ReachesEveryChoiceOfEveryField) {
+  const std::vector<Case> cases = sample(cpu_scope(), 3000);
+  for (const Field& field : case_fields()) {
+    std::set<std::string> seen;
+    for (const Case& c : cases) seen.insert(to_text(field.get(c)));
+    for (const std::string_view choice : field.choices) {
+      const bool undeclared =
+          choice == "nan" || choice == "any" || (field.name == "out_view" && choice.starts_with("broadcast"));
+      EXPECT_NE(seen.contains(std::string(choice)), undeclared) << field.name << "=" << choice;
+    }
+    EXPECT_EQ(seen.size() > 1, field.name != "config") << field.name;
+  }
+}
+
+TEST(Generator, ReachesEveryPairOfFeatures) {
+  std::vector<FeatureSet> together(all_features().size());
+  for (const Case& c : sample(cpu_scope(), 3000)) {
+    const FeatureSet used = features_used(c);
+    for (size_t n = 0; n < together.size(); ++n) together[n] |= used[n] ? used : FeatureSet();
+  }
+  const auto is_type = [](const Feature& f) { return f.name.ends_with("16") || f.name.ends_with("32"); };
+  for (size_t a = 0; a < together.size(); ++a) {
+    for (size_t b = 0; b < a; ++b) {
+      const Feature &first = all_features()[a], &second = all_features()[b];
+      EXPECT_EQ(together[a][b], first.op == second.op && !(is_type(first) && is_type(second)))
+          << first.name << " with " << second.name;
+    }
+  }
+}
+
+TEST(Generator, ReachesAwkwardSizes) {
+  const std::vector<Case> cases = sample(cpu_scope(), 3000);
+  const auto count = [&](Op op, auto&& test) {
+    return std::ranges::count_if(cases, [&](const Case& c) { return c.op == op && test(c); });
+  };
+  const auto attention = [&](auto&& test) { return count(Op::kAttention, test); };
+  for (const Index rest : {0, 1, 64, 127})
+    EXPECT_GE(attention([&](const Case& c) { return c.kv_len > 128 && c.kv_len % 128 == rest; }), 10) << rest;
+  for (Index mesh = 2; mesh <= 16; ++mesh)
+    EXPECT_GE(attention([&](const Case& c) { return c.mesh == mesh && c.kv_len % mesh != 0; }), 3) << mesh;
+  EXPECT_GE(attention([](const Case& c) { return c.mesh > c.kv_len; }), 10);
+  EXPECT_GE(attention([](const Case& c) { return c.head_dim == 1; }), 10);
+  EXPECT_GE(attention([](const Case& c) { return c.head_dim == kMaxHeadDim; }), 2);
+  EXPECT_GE(attention([](const Case& c) { return c.kv_len > 512; }), 100);
+  EXPECT_GE(attention([](const Case& c) { return c.kv_len > 2048; }), 10);
+  EXPECT_GE(attention([](const Case& c) { return c.batch * c.heads > 65535; }), 2);
+  EXPECT_GE(count(Op::kRope, [](const Case& c) { return c.heads > 16; }), 10);
+  EXPECT_GE(
+      count(Op::kRope, [](const Case& c) { return !std::has_single_bit(static_cast<uint64_t>(c.head_dim)); }),
+      10);
+  EXPECT_GE(count(Op::kRope, [](const Case& c) { return c.cos_view != c.sin_view; }), 10);
+}
+
+Scope narrow_scope() {
+  Scope scope = cpu_scope();
+  scope.declaration.rope = {};
+  OpDeclaration& d = scope.declaration.attention;
+  d.features = ATTNCHECK_CAUSAL | ATTNCHECK_SEGMENTS;
+  d.dtypes = ATTNCHECK_FP16;
+  d.head_dims = {{{64, 64, 1}, {96, 192, 96}}};
+  d.v_head_dims = {};
+  d.q_lengths = d.kv_lengths = {{{128, 4096, 128}}};
+  d.meshes = {{{1, 1, 1}}};
+  d.layouts = ATTNCHECK_LAYOUT_BSHD;
+  d.strided = {};
+  return scope;
+}
+
+TEST(Generator, KeepsToANarrowDeclaration) {
+  for (const Case& c : sample(narrow_scope(), 300)) {
+    ASSERT_TRUE(c.head_dim == 64 || c.head_dim == 96 || c.head_dim == 192) << describe(c);
+    ASSERT_TRUE(c.q_len % 128 == 0 && c.kv_len == c.q_len && c.kv_heads == c.heads &&
+                c.v_head_dim == c.head_dim)
+        << describe(c);
+    ASSERT_TRUE(c.dtype == DType::kFp16 && c.layout == Layout::kBshd && !c.scale && !c.has_window())
+        << describe(c);
+  }
+}
+
+TEST(Generator, MeetsWhereOrSaysThatItCannot) {
+  for (const Case& c :
+       sample(cpu_scope({"head_dim=33,1000", "q_len=300..310", "prefix=1..", "top_k=4", "kv_heads=5"}), 50)) {
+    ASSERT_TRUE((c.head_dim == 33 || c.head_dim == 1000) && c.q_len >= 300 && c.q_len <= 310) << describe(c);
+    ASSERT_TRUE(c.causal && c.prefix > 0 && c.mask == Mask::kTopK && c.top_k == 4 && c.kv_heads == 5)
+        << describe(c);
+  }
+  EXPECT_FALSE(generate_case(cpu_scope({"mesh=17"}), 0, 0));
+}
+
+TEST(Generator, DependsOnTheSeedAndTheIndexAlone) {
+  const Scope scope = cpu_scope();
+  EXPECT_EQ(generate_case(scope, 5, 9), generate_case(scope, 5, 9));
+  EXPECT_NE(generate_case(scope, 5, 9), generate_case(scope, 6, 9));
+  EXPECT_NE(generate_case(scope, 5, 9), generate_case(scope, 5, 10));
+}
+
+TEST(Shrinking, EndsAtTheSmallestCase) {
+  const std::vector<std::pair<std::function<bool(const Case&)>, std::string>> faults{
+      {[](const Case&) { return true; }, "q_len=1 kv_len=1 head_dim=1"},
+      {[](const Case& c) { return c.v_head_dim > 32; }, "q_len=1 kv_len=1 head_dim=33"},
+      {[](const Case& c) { return c.kv_len > 64 && c.kv_len % 64 == 1; }, "q_len=1 kv_len=65 head_dim=1"},
+      {[](const Case& c) { return c.kv_len % c.mesh != 0; }, "q_len=1 kv_len=1 head_dim=1 mesh=2"},
+      {[](const Case& c) { return c.causal && c.kv_heads > 1 && c.heads > c.kv_heads; },
+       "heads=4 kv_heads=2 q_len=1 kv_len=1 head_dim=1 causal=true"}};
+  const Scope scope = cpu_scope({"op=attention"});
+  const std::vector<Case> cases = sample(scope, 400);
+  for (const auto& [fails, smallest] : faults) {
+    int shrunk = 0;
+    for (const Case& c : cases) {
+      if (!fails(c) || ++shrunk > 3) continue;
+      EXPECT_EQ(describe(shrink(c, scope, fails)), "attention bf16 " + smallest) << describe(c);
+    }
+    EXPECT_GE(shrunk, 3) << smallest;
+  }
+}
+
+TEST(Shrinking, StaysDeclaredAndCoversRope) {
+  const auto always = [](const Case&) { return true; };
+  const Scope narrow = narrow_scope();
+  EXPECT_EQ(describe(shrink(sample(narrow, 1)[0], narrow, always)),
+            "attention fp16 q_len=128 kv_len=128 head_dim=64 layout=bshd");
+  const Scope rope = cpu_scope({"op=rope", "q_len=5..900"});
+  EXPECT_EQ(describe(shrink(sample(rope, 1)[0], rope, always)), "rope bf16 q_len=5 head_dim=2");
+}
+
+TEST(Shrinking, ServesRapidCheckProperties) {
+  rc::detail::TestParams parameters;
+  parameters.seed = 1;
+  const rc::Gen<Case> cases = cases_in(cpu_scope({"op=attention"}));
+  Case last_failing;
+  const auto property = [&] {
+    const Case c = *cases;
+    if (c.head_dim > 32) last_failing = c;
+    RC_ASSERT(c.head_dim <= 32);
+  };
+  EXPECT_TRUE(rc::detail::checkTestable(property, rc::detail::TestMetadata{}, parameters)
+                  .is<rc::detail::FailureResult>());
+  EXPECT_EQ(describe(last_failing), "attention bf16 q_len=1 kv_len=1 head_dim=33");
+}
+
+}  // namespace
+}  // namespace attncheck::testing

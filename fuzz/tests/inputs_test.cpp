@@ -1,0 +1,116 @@
+#include "fuzz/inputs/inputs.hpp"
+
+#include <fmt/format.h>
+
+#include <fstream>
+#include <numbers>
+
+#include "fuzz/cases/json_text.hpp"
+#include "fuzz/inputs/draws.hpp"
+#include "fuzz/tests/support.hpp"
+
+namespace attncheck::testing {
+namespace {
+
+template <class Values>
+void absorb(uint64_t& digest, const Values& values) {
+  for (const std::byte byte : std::as_bytes(std::span(values)))
+    digest = (digest ^ static_cast<uint8_t>(byte)) * 0x100000001b3ULL;
+}
+
+std::string digest_of_inputs(const Case& c) {
+  uint64_t digest = 0xcbf29ce484222325ULL;
+  if (c.op == Op::kRope) {
+    const RopeProblem p = build_rope(c);
+    for (const Tensor<float>* tensor : {&p.x, &p.cos, &p.sin}) absorb(digest, tensor->values());
+  } else {
+    const AttentionProblem p = build_attention(c);
+    for (const Tensor<float>* tensor : {&p.q, &p.k, &p.v, &p.d_out, &p.bias})
+      absorb(digest, tensor->values());
+    for (const Tensor<int32_t>* ids : {&p.q_segments, &p.kv_segments}) absorb(digest, ids->values());
+    absorb(digest, p.mask.values());
+    absorb(digest, p.kv_lens);
+    absorb(digest, p.alibi_slopes);
+    absorb(digest, p.sampled_rows);
+    absorb(digest, std::array{p.scale, p.softcap.value_or(0)});
+  }
+  return fmt::format("{:016x}", digest);
+}
+
+// Each line is a case whose note is the digest of its inputs. Lines may be added, but never changed.
+TEST(Inputs, SavedCasesKeepTheirBits) {
+  std::ifstream lines(ATTNCHECK_SOURCE_DIR "/fuzz/tests/saved_cases.jsonl");
+  int count = 0;
+  for (std::string line; std::getline(lines, line); ++count) {
+    const CaseFile file = parse_case_file(line);
+    EXPECT_EQ(digest_of_inputs(file.subject), file.note) << "line " << count + 1;
+  }
+  EXPECT_GE(count, 40);
+}
+
+TEST(Inputs, ShrinkingASizeKeepsTheSurvivingValues) {
+  const std::string options = R"("bias": "normal", "mask": "random", "backward": true, "seed": 7)";
+  const AttentionProblem large =
+      build_attention(case_of(R"("batch": 2, "heads": 3, "q_len": 9, "head_dim": 8, )" + options));
+  const AttentionProblem small =
+      build_attention(case_of(R"("heads": 2, "q_len": 4, "kv_len": 5, "head_dim": 3, )" + options));
+  for (const auto tensor : {&AttentionProblem::q, &AttentionProblem::k, &AttentionProblem::v,
+                            &AttentionProblem::d_out, &AttentionProblem::bias}) {
+    for_each_row((small.*tensor).shape(), [&](Index b, Index h, Index i) {
+      const float* row = (small.*tensor).row(b, h, i);
+      EXPECT_TRUE(std::equal(row, row + (small.*tensor).columns(), (large.*tensor).row(b, h, i)));
+    });
+  }
+}
+
+TEST(Inputs, NormalValuesHaveMeanZeroAndVarianceOne) {
+  const Tensor<float> drawn = normal_tensor({1, 1, 400, 250}, Draw(1, Stream::kQ));
+  double sum = 0;
+  double squares = 0;
+  for (const double value : drawn.values()) {
+    sum += value;
+    squares += value * value;
+  }
+  EXPECT_NEAR(sum / 1e5, 0, 0.01);
+  EXPECT_NEAR(squares / 1e5, 1, 0.015);
+}
+
+TEST(Inputs, PortableMathAgreesWithTheLibrary) {
+  for (int step = -500; step <= 500; ++step) {
+    const double x = step * 0.0371;
+    EXPECT_NEAR(portable_exp2(x) / std::exp2(x), 1, 1e-14);
+    EXPECT_NEAR(portable_cos_sin(x).cos, std::cos(x * std::numbers::pi / 2), 1e-13);
+    EXPECT_NEAR(portable_cos_sin(x).sin, std::sin(x * std::numbers::pi / 2), 1e-13);
+  }
+}
+
+TEST(Inputs, ATopKMaskKeepsKKeysOfEachQuery) {
+  const AttentionProblem p =
+      build_attention(case_of(R"("batch": 2, "q_len": 5, "kv_len": 40, "mask": "top-k", "top_k": 7)"));
+  for_each_row(p.mask.shape(), [&](Index b, Index h, Index i) {
+    EXPECT_EQ(std::count(p.mask.row(b, h, i), p.mask.row(b, h, i) + 40, 1), 7);
+  });
+}
+
+TEST(Inputs, OnlyKeysThatNoQuerySeesHoldLargeValues) {
+  const AttentionProblem p =
+      build_attention(case_of(R"("q_len": 3, "kv_len": 5, "causal": true, "masked_keys": "large")"));
+  for (Index n = 0; n < 5; ++n) EXPECT_EQ(std::abs(p.v(0, 0, n, 0)) > 5e4, n >= 3) << n;
+}
+
+TEST(RowSample, TakesTheEdgesOfTheSequenceItsTilesAndItsShards) {
+  const AttentionProblem p = build_attention(case_of(
+      R"("q_len": 1000, "kv_len": 2, "head_dim": 1, "mesh": 3, "judged_rows": 32, "backward": true)"));
+  EXPECT_EQ(p.sampled_rows.size(), 32);
+  for (const Index row : {0, 333, 334, 667, 668, 895, 896, 959, 960, 999})
+    EXPECT_TRUE(std::ranges::binary_search(p.sampled_rows, row)) << row;
+  EXPECT_EQ(std::ranges::count(p.d_out.values(), 0.0F), 1000 - 32);
+}
+
+TEST(RowSample, StartsPastTheWorkBudget) {
+  EXPECT_EQ(judged_row_count(case_of(R"("heads": 32, "q_len": 6144, "head_dim": 128)")), 6144);
+  EXPECT_EQ(judged_row_count(case_of(R"("heads": 32, "q_len": 131072, "head_dim": 128)")), 512);
+}
+
+}  // namespace
+}  // namespace attncheck::testing

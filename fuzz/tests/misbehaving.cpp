@@ -1,0 +1,103 @@
+// Kernels that try to derail a run. Most do so only when kv_len is 7, and are right otherwise.
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+
+#include "kernels/cpu/listing.hpp"
+
+namespace attncheck::kernels {
+namespace {
+
+template <void (*kMisdeed)()>
+struct AtSeven : Flash {
+  void forward(const Call& call, attncheck_context& context) const override {
+    if (call.k.shape[2] == 7) kMisdeed();
+    Flash::forward(call, context);
+  }
+};
+
+void segfault() { std::raise(SIGSEGV); }
+void leave() { std::exit(0); }
+void complain() { throw std::runtime_error("bad \x1b[31m <&\"'> \xff\nlaunch"); }
+void refuse() { throw Unsupported("seven is unlucky"); }
+
+void fail_assertion() {
+  std::puts("tile 3 is out of range");
+  std::abort();
+}
+
+void hang() {
+  for (;;) pause();
+}
+
+void flood() {
+  const std::string noise = "{\"kind\": 2}\n" + std::string(4000, 'x');
+  for (int n = 0; n < 2000; ++n) std::fputs(noise.c_str(), n % 2 == 0 ? stdout : stderr);
+}
+
+struct RefusesCausal : Flash {
+  std::string refusal(const Call& call) const override {
+    return call.causal != 0 ? "no causal mask after all" : "";
+  }
+};
+
+// Keeps the first call's scale for good.
+struct CachesScale : Flash {
+  float scale(const Call& call) const override {
+    static const float first = call.scale;
+    return first;
+  }
+};
+
+struct LosesEveryFifthCall : Flash {
+  void forward(const Call& call, attncheck_context& context) const override {
+    static int calls = 0;
+    if (++calls % 5 != 0) Flash::forward(call, context);
+  }
+};
+
+// Right on every call, but not with the same bits.
+struct AlternatesTiles : Flash {
+  int64_t key_tile() const override { return calls % 2 == 0 ? 64 : 8; }
+  void forward(const Call& call, attncheck_context& context) const override {
+    ++calls;
+    Flash::forward(call, context);
+  }
+  mutable int calls = 0;
+};
+
+struct ThreeFaults : AtSeven<segfault> {
+  float alibi(const Query& query, int64_t n) const override { return -Flash::alibi(query, n); }
+  int64_t kv_head_of(const Call& call, int64_t h) const override { return h % call.k.shape[1]; }
+};
+
+}  // namespace
+}  // namespace attncheck::kernels
+
+const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
+  using namespace attncheck::kernels;
+  static const Catalogue catalogue = [] {
+    Catalogue kernels;
+    kernels.add(cpu_listing<AtSeven<segfault>>("segfault", ""));
+    kernels.add(cpu_listing<AtSeven<fail_assertion>>("abort", ""));
+    kernels.add(cpu_listing<AtSeven<leave>>("exit", ""));
+    kernels.add(cpu_listing<AtSeven<complain>>("error", ""));
+    kernels.add(cpu_listing<AtSeven<refuse>>("refuse", ""));
+    kernels.add(cpu_listing<AtSeven<hang>>("hang", ""));
+    kernels.add(cpu_listing<AtSeven<flood>>("flood", ""));
+    kernels.add(cpu_listing<RefusesCausal>("refuses-causal", ""));
+    kernels.add(cpu_listing<CachesScale>("caches-scale", ""));
+    kernels.add(cpu_listing<LosesEveryFifthCall>("loses-calls", ""));
+    kernels.add(cpu_listing<AlternatesTiles>("nondeterministic", ""));
+    kernels.add(cpu_listing<ThreeFaults>("three-faults", ""));
+    Listing unloadable = cpu_listing("crashes-on-open", "");
+    unloadable.require_machine = fail_assertion;
+    kernels.add(unloadable);
+    Listing typeless = cpu_listing("no-dtypes", "");
+    typeless.attention_declaration.dtypes = 0;
+    kernels.add(typeless);
+    return kernels;
+  }();
+  return catalogue.at(index);
+}

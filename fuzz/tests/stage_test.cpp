@@ -1,0 +1,105 @@
+// Views, guard bands and poison, with the test in the kernel's place.
+#include "fuzz/run/stage.hpp"
+
+#include <set>
+
+#include "fuzz/inputs/draws.hpp"
+#include "fuzz/tests/support.hpp"
+
+namespace attncheck::testing {
+namespace {
+
+constexpr Shape kShape{2, 3, 4, 5};
+
+float& element(const attncheck_tensor& tensor, Index b, Index h, Index i, Index c) {
+  return static_cast<float*>(
+      tensor.data)[b * tensor.stride[0] + h * tensor.stride[1] + i * tensor.stride[2] + c * tensor.stride[3]];
+}
+
+struct Staged {
+  explicit Staged(View view, bool exact = false) : memory(open_host(), exact) {
+    stage.input(in, {"x", kShape, ATTNCHECK_FP32, view}, values.values().data());
+    stage.output(out, {"out", kShape, ATTNCHECK_FP32, view});
+    stage.lay_out(false);
+    workspace = static_cast<float*>(stage.allocate_workspace(40));
+    stage.upload();
+    stage.dirty_workspace();
+  }
+
+  std::string damage() {
+    stage.download();
+    return stage.damage();
+  }
+
+  Tensor<float> values = normal_tensor(kShape, Draw(0, Stream::kX));
+  StageMemory memory;
+  Stage stage{memory, 4};
+  attncheck_tensor in{}, out{};
+  float* workspace;
+};
+
+TEST(Stage, ACopyThroughAnyViewComesBackWhole) {
+  for (const View view : {View::kDense, View::kFenced, View::kOffset, View::kTransposed, View::kPadded,
+                          View::kPacked, View::kFar, View::kSpaced, View::kChannelMajor}) {
+    for (const bool exact : {false, true}) {
+      Staged staged(view, exact);
+      for_each_row(kShape, [&](Index b, Index h, Index i) {
+        for (Index c = 0; c < kShape[3]; ++c)
+          element(staged.out, b, h, i, c) = element(staged.in, b, h, i, c);
+      });
+      EXPECT_EQ(staged.damage(), "");
+      EXPECT_TRUE(staged.stage.read(staged.out) == staged.values) << static_cast<int>(view);
+    }
+  }
+}
+
+TEST(Stage, ViewsHaveTheirStridesAndAlignment) {
+  const auto address = [](const Staged& staged) { return reinterpret_cast<uintptr_t>(staged.in.data); };
+  EXPECT_EQ(address(Staged(View::kDense)) % 256, 0);
+  EXPECT_EQ(address(Staged(View::kFenced)) % 256, 0);
+  EXPECT_EQ(address(Staged(View::kOffset)) % 256, 4);
+  EXPECT_GT(Staged(View::kFar).in.stride[0], Index{1} << 32);
+  EXPECT_EQ(geometry_of(kShape, 2, View::kDense, Layout::kBshd, 16).stride, (Shape{60, 5, 15, 1}));
+  EXPECT_EQ(geometry_of(kShape, 2, View::kPadded, Layout::kBhsd, 16).stride, (Shape{192, 64, 16, 1}));
+  EXPECT_EQ(geometry_of(kShape, 2, View::kBroadcastHeads, Layout::kBhsd, 16).stride, (Shape{20, 0, 5, 1}));
+}
+
+TEST(Stage, OutputsStartPoisonedAndAllElseIsAnotherNan) {
+  Staged staged(View::kPadded);
+  for (const float outside :
+       {element(staged.in, 0, 0, 0, -1), element(staged.in, 0, 0, 0, 5), staged.workspace[9]}) {
+    EXPECT_TRUE(std::isnan(outside) && !is_poison(outside));
+  }
+  EXPECT_EQ(staged.damage(), "");
+  EXPECT_TRUE(std::ranges::all_of(staged.stage.read(staged.out).values(), is_poison));
+}
+
+TEST(Stage, NamesEachKindOfStrayWrite) {
+  const std::vector<std::pair<std::function<float&(Staged&)>, std::string>> writes{
+      {[](Staged& s) -> float& { return element(s.out, 0, 0, 0, -2); }, "2 elements before the start of out"},
+      {[](Staged& s) -> float& { return element(s.out, 1, 2, 3, 5); }, "past the end of out"},
+      {[](Staged& s) -> float& { return element(s.out, 0, 0, 0, 5); }, "a gap between the elements of out"},
+      {[](Staged& s) -> float& { return element(s.in, 0, 0, 0, 1); }, "changed its input x"},
+      {[](Staged& s) -> float& { return s.workspace[10]; }, "past the end of its workspace"}};
+  for (const auto& [target, complaint] : writes) {
+    Staged staged(View::kPadded);
+    target(staged) = 0;
+    EXPECT_TRUE(mentions(staged.damage(), complaint));
+  }
+}
+
+TEST(Stage, AFinishedOutputMustNotChangeAgain) {
+  Staged staged(View::kDense);
+  element(staged.out, 0, 0, 0, 0) = 1;
+  EXPECT_EQ(staged.damage(), "");
+  element(staged.out, 0, 0, 0, 0) = 2;
+  EXPECT_TRUE(mentions(staged.damage(), "changed its input out"));
+}
+
+TEST(StageDeathTest, AReadPastAFencedTensorFaults) {
+  const Staged staged(View::kFenced);
+  EXPECT_DEATH(std::printf("%f", element(staged.in, 2, 0, 0, 64)), "");
+}
+
+}  // namespace
+}  // namespace attncheck::testing

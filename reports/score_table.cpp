@@ -1,0 +1,89 @@
+#include "reports/score_table.hpp"
+
+#include <fmt/format.h>
+
+#include "reports/text.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr std::string_view kRow = "| {:<40} | {:>6} | {:>5} | {:>5} | {:>5} | {:>17} | {:<10} | {:<5} |\n";
+
+// "AB..E": a letter for each rule that catches the fault.
+std::string letters(const ScorePlan& plan, uint32_t rules) {
+  std::string text;
+  for (size_t rule = 0; rule < kPeerRuleNames.size() && plan.peer_cases > 0; ++rule)
+    text += ((rules >> rule) & 1) != 0 ? static_cast<char>('A' + rule) : '.';
+  return text;
+}
+
+Index median(std::vector<Index> values) {
+  std::ranges::sort(values);
+  return values.empty() ? 0 : values[values.size() / 2];
+}
+
+}  // namespace
+
+std::string score_heading(const ScorePlan& plan) {
+  std::string text =
+      fmt::format("Each fault is fuzzed for up to {} cases on {} seed{}, with no regression case.\n",
+                  with_commas(plan.cases), plan.seeds, plan.seeds == 1 ? "" : "s");
+  if (plan.peer_cases > 0) {
+    text += fmt::format(
+        "The other suites' rules get {} of our shapes with normal inputs, and a fixed grid. A letter is a "
+        "catch:\n",
+        with_commas(plan.peer_cases));
+    for (size_t rule = 0; rule < kPeerRuleNames.size(); ++rule)
+      text += fmt::format("{}{} = {}", rule == 0 ? "" : ", ", static_cast<char>('A' + rule),
+                          kPeerRuleNames[rule]);
+    text += ".\n";
+  }
+  return text + "\n" +
+         fmt::format(kRow, "Fault", "Caught", "Cases", "Most", "Secs", "Shrunk Sq, Sk, D", "Our shapes",
+                     "Grid") +
+         "|---|--:|--:|--:|--:|--:|---|---|\n";
+}
+
+std::string score_row(const ScorePlan& plan, const FaultScore& score) {
+  const std::string shapes = letters(plan, score.peers_on_our_shapes);
+  const std::string grid = letters(plan, score.peers_on_grid);
+  if (!score.finding) return fmt::format(kRow, score.name, "MISSED", "", "", "", "", shapes, grid);
+  const Case& shrunk = score.finding->file.subject;
+  return fmt::format(kRow, score.name, fmt::format("{}/{}", score.cases_to_catch.size(), plan.seeds),
+                     median(score.cases_to_catch), std::ranges::max(score.cases_to_catch),
+                     fmt::format("{:.1f}", score.seconds),
+                     fmt::format("{}, {}, {}", shrunk.q_len, shrunk.kv_len, shrunk.head_dim), shapes, grid);
+}
+
+std::string score_totals(const ScorePlan& plan, const std::vector<FaultScore>& faults,
+                         const VariantScore& variants) {
+  std::vector<Index> cases, lengths;
+  for (const FaultScore& fault : faults) {
+    if (!fault.finding) continue;
+    cases.push_back(median(fault.cases_to_catch));
+    lengths.push_back(std::max(fault.finding->file.subject.q_len, fault.finding->file.subject.kv_len));
+  }
+  std::string text = fmt::format(
+      "\nattncheck caught {} of {} faults, the median one after {} cases; the median shrunk length is {}.\n",
+      cases.size(), faults.size(), median(cases), median(lengths));
+  text += fmt::format("It raised {} false alarms in {} cases of the correct variants.\n",
+                      variants.false_alarms, with_commas(variants.cases));
+  if (plan.peer_cases == 0) return text;
+
+  text += fmt::format(
+      "\n| Rule | Caught on our shapes | Caught on the grid | False alarms in {} cases "
+      "|\n|---|--:|--:|--:|\n",
+      with_commas(variants.peer_cases));
+  for (size_t rule = 0; rule < kPeerRuleNames.size(); ++rule) {
+    const auto caught = [&](uint32_t FaultScore::*rules) {
+      return std::ranges::count_if(
+          faults, [&](const FaultScore& fault) { return ((fault.*rules >> rule) & 1) != 0; });
+    };
+    text +=
+        fmt::format("| {} | {} | {} | {} |\n", kPeerRuleNames[rule], caught(&FaultScore::peers_on_our_shapes),
+                    caught(&FaultScore::peers_on_grid), variants.peer_false_alarms[rule]);
+  }
+  return text;
+}
+
+}  // namespace attncheck
