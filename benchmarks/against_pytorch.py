@@ -8,6 +8,7 @@ Every output is checked before it is timed. Ratios are the peer's time over ours
 from __future__ import annotations
 
 import argparse
+import random
 import runpy
 import statistics
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._functorch.config
 from plugin import Plugin
 from torch import Tensor
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
@@ -25,8 +27,7 @@ Work = Callable[[], object]
 Shape = tuple[int, int, int, int]
 
 OURS = "ours"
-ROUNDS = 7
-CALLS_PER_ROUND = 4
+ROUNDS = 21
 LARGEST_ERROR = 1e-2  # over a head's norm. BF16 rounding gives about 3e-3; `attncheck gate` is the real test
 DENSE_SHAPES: list[Shape] = [
     *(
@@ -63,21 +64,31 @@ class Contender:
     results: Sequence[Tensor]  # O, dQ, dK, dV
 
 
-def median_seconds(works: dict[str, Work]) -> dict[str, float]:
-    """Contenders take turns, and so meet the same clocks. An untimed call in each turn fills the queue."""
+def as_graph(work: Work, calls: int) -> torch.cuda.CUDAGraph:
+    """Replaying a graph leaves out the host's time, which in PyTorch can outweigh the kernel's."""
+    work()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for _ in range(calls):
+        work()
+    graph.capture_end()
+    return graph
+
+
+def median_seconds(works: dict[str, Work], calls: int = 2) -> dict[str, float]:
+    """Turns come in random order, since each heats the card for the next. An untimed replay opens each."""
     samples: dict[str, list[float]] = {name: [] for name in works}
-    turns = list(works.items())
+    turns = [(name, as_graph(work, calls)) for name, work in works.items()]
     for _ in range(ROUNDS):
-        turns = turns[1:] + turns[:1]
-        for name, work in turns:
+        random.shuffle(turns)
+        for name, graph in turns:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            work()
+            graph.replay()
             start.record()
-            for _ in range(CALLS_PER_ROUND):
-                work()
+            graph.replay()
             end.record()
             end.synchronize()
-            samples[name].append(start.elapsed_time(end) / 1e3 / CALLS_PER_ROUND)
+            samples[name].append(start.elapsed_time(end) / 1e3 / calls)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -120,6 +131,7 @@ def sdpa(backend: SDPBackend, pattern: Pattern, _length: int) -> Callable[..., T
 
 
 def flex(pattern: Pattern, length: int) -> Callable[..., Tensor]:
+    torch._functorch.config.donated_buffer = False  # or the backward pass could run only once
     blocks = flex_attention.create_block_mask(
         lambda _b, _h, i, j: pattern.visible(i, j), None, None, length, length
     )
@@ -171,6 +183,7 @@ def attention_table(
         rates = (
             f"{teraflop / forward[name]:.0f} / {2.5 * teraflop / backward[name]:.0f}" for name in contenders
         )
+        torch.cuda.empty_cache()  # each graph had a memory pool of its own
         ratios.append((forward[rival] / forward[OURS], backward[rival] / backward[OURS]))
         print_row([str(shape)[1:-1], pattern.name, *rates, "{:.2f} / {:.2f}".format(*ratios[-1])])
     means = (statistics.geometric_mean(column) for column in zip(*ratios, strict=True))
@@ -207,16 +220,6 @@ def ordered_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat(halves, dim=-1).float().bfloat16()
 
 
-def as_graph(work: Work, repeats: int) -> Work:
-    """Replaying a graph leaves out Python's time, which would outweigh a small kernel."""
-    work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(repeats):
-            work()
-    return partial(torch.cuda.CUDAGraph.replay, graph)
-
-
 def rope_row(
     plugin: Plugin, shape: Shape, table_type: torch.dtype, peer: Callable[..., Tensor] | None
 ) -> None:
@@ -237,9 +240,8 @@ def rope_row(
         expected.append(peer(x.flatten(2), cos, sin).view(shape))
     if not all(torch.equal(out, other) for other in expected):
         raise SystemExit(f"RoPE differs at {shape} with {table_type} tables")
-    repeats = 10
-    seconds = median_seconds({name: as_graph(work, repeats) for name, work in works.items()})
-    cells = (f"{time / repeats * 1e6:.1f}" for time in seconds.values())
+    seconds = median_seconds(works, calls=40)
+    cells = (f"{time * 1e6:.2f}" for time in seconds.values())
     ratios = (f"{time / seconds[OURS]:.2f}" for name, time in seconds.items() if name != OURS)
     print_row([str(shape)[1:-1], str(table_type).removeprefix("torch."), *cells, *ratios])
 
@@ -277,6 +279,7 @@ def main() -> None:
     print(
         f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     )
+    random.seed(0)
     torch.manual_seed(0)
     with torch.cuda.stream(torch.cuda.Stream()):
         for name in options.suite or suites:

@@ -16,6 +16,8 @@ namespace {
 constexpr int64_t kSizeLimit = int64_t{1} << 30;   // keeps indices, and differences of them, within an int
 constexpr int64_t kReachLimit = int64_t{1} << 40;  // no window or prefix needs more, and sums cannot overflow
 constexpr int kMaskBlock = 64;
+constexpr int64_t kTallLength =
+    3072;  // below it, taller tiles waste more at edges and diagonals than they gain
 constexpr int64_t kSectionBytes = int64_t{16} << 20;  // streamed operands that stay in L2 together
 
 enum class Direction { kForward, kBackward };
@@ -26,13 +28,13 @@ std::vector<Pass> passes_of(Direction direction, int head_dim) {
   return {Pass::kDq, Pass::kDk, Pass::kDv};
 }
 
-bool modifies_scores(const attncheck_attention& call) {
-  const bool scale_folds = call.scale > 0.0F && std::isnormal(call.scale * kLog2E);
-  return !scale_folds || call.softcap != 0.0F || present(call.bias) || present(call.alibi_slopes);
+bool scales_first(const attncheck_attention& call) {
+  const bool moderate = call.scale >= 0x1p-20F && call.scale <= 0x1p20F;
+  return !moderate || call.softcap != 0.0F || present(call.bias);
 }
 
 bool is_general(const attncheck_attention& call) {
-  return modifies_scores(call) || present(call.mask) || present(call.q_segments) ||
+  return scales_first(call) || present(call.alibi_slopes) || present(call.mask) || present(call.q_segments) ||
          present(call.q_positions) || present(call.kv_positions);
 }
 
@@ -138,15 +140,22 @@ class Plan {
             static_cast<unsigned>((heads - 1) % section + 1), static_cast<unsigned>(section), nullptr};
   }
 
+  Form form_of(Pass pass) const {
+    if (general_) return Form::kGeneral;
+    const bool is_long = call_.q.shape[2] >= kTallLength && call_.window_left < 0;
+    return is_long && has_tall_form(pass, head_dim_) ? Form::kTall : Form::kPlain;
+  }
+
   void add_pass(Pass pass, Arena& arena) {
-    const Tiling tiling = tiling_of(pass, head_dim_, general_);
+    const Tiling tiling = tiling_of(pass, head_dim_, form_of(pass));
     Launch launch{};
     launch.call = with_broadcast_strides(call_);
     launch.rows = axis_of(rows_are_queries(pass) ? call_.q : call_.k, tiling.rows(), arena);
     launch.columns = axis_of(rows_are_queries(pass) ? call_.k : call_.q, tiling.columns, arena);
     launch.group = static_cast<int>(call_.q.shape[1] / call_.k.shape[1]);
     launch.token_batches = token_batches();
-    launch.modifies_scores = modifies_scores(call_);
+    launch.scales_first = scales_first(call_);
+    launch.alibi_unit = launch.scales_first ? 1.0F : 1.0F / call_.scale;
     launch.inverse_softcap = call_.softcap == 0.0F ? 0.0F : 1.0F / call_.softcap;
     launch.schedule = schedule_of(launch);
     const unsigned blocks = std::min<unsigned>(launch.schedule.items, multiprocessors_);
@@ -154,7 +163,7 @@ class Plan {
       launch.schedule.claimed = static_cast<unsigned*>(counters_.data) + passes_.size();
       uses_counters_ = true;
     }
-    passes_.push_back({launch, {pass, head_dim_, general_, blocks, nullptr}});
+    passes_.push_back({launch, {pass, head_dim_, form_of(pass), blocks, nullptr}});
   }
 
   void add_statistics(Arena& arena) {
@@ -220,6 +229,7 @@ std::string Attention::refusal(const attncheck_attention& call) const {
   if (std::string reason = machine_refusal(); !reason.empty()) return reason;
   if (call.q.dtype == ATTNCHECK_FP32) return "the inputs must be bf16 or fp16";
   if (std::max(call.q.shape[3], call.v.shape[3]) > kMaxHeadDim) return "head dims must be at most 256";
+  if (element_count(call.q) == 0 || element_count(call.v) == 0) return "the tensors must not be empty";
   const int64_t longest = std::max({call.q.shape[2], call.k.shape[2], std::abs(call.q_offset)});
   if (longest >= kSizeLimit) return "lengths must be under 2^30";
   if (call.q.shape[0] * call.q.shape[1] * ceil_div(longest, kWarpgroupRows) >= kSizeLimit) {
@@ -229,6 +239,7 @@ std::string Attention::refusal(const attncheck_attention& call) const {
 }
 
 size_t Attention::workspace_bytes(const attncheck_attention& call) const {
+  if (!refusal(call).empty()) return 0;
   const size_t forward_bytes = measure(call, Direction::kForward);
   return present(call.d_out) ? std::max(forward_bytes, measure(call, Direction::kBackward)) : forward_bytes;
 }

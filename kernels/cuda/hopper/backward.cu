@@ -36,47 +36,59 @@ class Backward {
   // The operands, named for the dot products that they enter.
   static constexpr int kOfScores = 0;
   static constexpr int kOfDp = 1;
-  // A softcap's derivative goes into dP while the scores are made, so dP must be ready by then.
-  static constexpr bool kDpBeforeScores = C::kComputesDs && C::kGeneral;
+  // Reading the LSE under the products hides its latency, where there are registers to hold it.
+  static constexpr bool kEarlyLse = !C::kGeneral && C::kColumns <= 96;
+  // A statistic for each of this thread's rows, or for each of its columns.
+  static constexpr int kOwnQueries = C::kRowsAreQueries ? 2 : Scores::kOwnColumns;
 
   __device__ __forceinline__ void step(Place slot, unsigned flags) {
     const uint32_t stage = slot.stage();
-    Scores p;
-    Scores d_p;
+    if ((flags & kFirstOfItem) != 0) begin_item(shared_.steps[stage].item);
     pipe_.await_rows_if_first(flags);
     pipe_.await(kOfDp, slot);
+
+    // dP starts from -delta, so that its product leaves dP - delta.
+    Scores p;
+    Scores d_p;
+    if constexpr (C::kComputesDs) {
+      read_columns(minus_delta_, shared_.minus_delta[stage]);
+      d_p.for_each([&](float& value, int r, int c) { value = minus_delta_[query_at(r, c)]; });
+      pin(d_p.values);
+    }
     pipe_.take_turn();
     pipe_.start_dots(p, kOfScores, slot);
-    if constexpr (C::kComputesDs) pipe_.start_dots(d_p, kOfDp, slot);
+    if constexpr (C::kComputesDs) pipe_.start_dots(d_p, kOfDp, slot, true);
     pipe_.pass_turn();
-    if ((flags & kFirstOfItem) != 0) begin_item(shared_.steps[stage].item);
+    rules_.prepare(stage, flags);
+    if constexpr (kEarlyLse) read_columns(lse_, shared_.lse[stage]);
 
-    wait_for_products<C::kComputesDs && !kDpBeforeScores ? 1 : 0>();
+    // P. A softcap's derivative goes into dP as the scores are made.
+    wait_for_products<C::kComputesDs && !C::kGeneral ? 1 : 0>();
     pin(p.values);
-    if constexpr (kDpBeforeScores) subtract_delta(d_p, stage);
+    if constexpr (C::kComputesDs && C::kGeneral) pin(d_p.values);
     rules_.apply(p, stage, flags, [&](int r, int c, float slope) {
       if constexpr (C::kComputesDs) d_p.at(r, c) *= slope;
     });
-    p.for_each([&](float& score, int r, int c) { score = probability(score, lse_at(stage, r, c)); });
+    if constexpr (!kEarlyLse) read_columns(lse_, shared_.lse[stage]);
+    p.for_each([&](float& score, int r, int c) { score = probability(score, lse_[query_at(r, c)]); });
 
+    // dS, and the sums.
+    wait_for_products<0>();
+    pipe_.release_rows_if_last(flags);
+    if constexpr (!C::kComputesDv) pipe_.release(kOfDp, slot);
     Weights rounded_p;
+    Weights rounded_ds;
+    if constexpr (C::kComputesDs) {
+      pin(d_p.values);
+      d_p.for_each([&](float& value, int r, int c) { value *= p.at(r, c); });
+      rounded_ds.round_from(d_p);
+    }
     if constexpr (C::kComputesDv) {
       rounded_p.round_from(p);
       pipe_.start_weighted_sum(dv_, rounded_p, kOfDp, slot);
     }
-    if constexpr (C::kComputesDs && !kDpBeforeScores) {
-      wait_for_products<C::kComputesDv ? 1 : 0>();
-      subtract_delta(d_p, stage);
-    }
-    pipe_.release_rows_if_last(flags);
-    if constexpr (!C::kComputesDv) pipe_.release(kOfDp, slot);
+    if constexpr (C::kComputesDs) pipe_.start_weighted_sum(gradient_, rounded_ds, kOfScores, slot);
 
-    Weights rounded_ds;
-    if constexpr (C::kComputesDs) {
-      d_p.for_each([&](float& value, int r, int c) { value *= p.at(r, c); });
-      rounded_ds.round_from(d_p);
-      pipe_.start_weighted_sum(gradient_, rounded_ds, kOfScores, slot);
-    }
     const Item item = shared_.steps[stage].item;
     if constexpr (!C::kComputesDs) pipe_.release(kOfScores, slot);
     wait_for_products<0>();
@@ -92,18 +104,20 @@ class Backward {
       const int64_t first =
           (int64_t{item.batch} * launch_.rows.heads + item.head) * statistics.pitch + item.first_row;
       for (int r = 0; r < 2; ++r) {
-        row_lse_[r] = statistics.lse[first + own_row(r)];
-        row_delta_[r] = statistics.delta[first + own_row(r)];
+        lse_[r] = statistics.lse[first + own_row(r)];
+        minus_delta_[r] = statistics.minus_delta[first + own_row(r)];
       }
     }
   }
 
-  __device__ float lse_at(uint32_t stage, int r, int c) const {
-    return C::kRowsAreQueries ? row_lse_[r] : shared_.lse[stage][own_first_column() + column_step(c)];
-  }
+  __device__ static int query_at(int r, int c) { return C::kRowsAreQueries ? r : c; }
 
-  __device__ float delta_at(uint32_t stage, int r, int c) const {
-    return C::kRowsAreQueries ? row_delta_[r] : shared_.delta[stage][own_first_column() + column_step(c)];
+  // Where the columns are queries, their statistics change with each step.
+  __device__ static void read_columns(float (&own)[kOwnQueries], const float* tile) {
+    if constexpr (!C::kRowsAreQueries) {
+#pragma unroll
+      for (int c = 0; c < kOwnQueries; ++c) own[c] = tile[own_first_column() + column_step(c)];
+    }
   }
 
   // The clamp keeps P finite where scores are so large that the LSE's rounding exceeds them by far.
@@ -111,11 +125,6 @@ class Backward {
     const float exponent = C::kGeneral ? fmaf(score, rules_.pending_scale(), -lse) * kLog2E
                                        : fmaf(score, rules_.pending_scale() * kLog2E, -lse);
     return fast_exp2(fminf(exponent, 0.0F));
-  }
-
-  __device__ __forceinline__ void subtract_delta(Scores& d_p, uint32_t stage) const {
-    pin(d_p.values);
-    d_p.for_each([&](float& value, int r, int c) { value -= delta_at(stage, r, c); });
   }
 
   __device__ __forceinline__ void store(const Item& item) {
@@ -135,7 +144,7 @@ class Backward {
   const Shared<C>& shared_;
   Pipe pipe_;
   ScoreRules<C> rules_;
-  float row_lse_[2], row_delta_[2];
+  float lse_[kOwnQueries], minus_delta_[kOwnQueries];
   typename Pipe::Sums gradient_;  // dQ or dK
   typename Pipe::Sums dv_;
 };

@@ -58,46 +58,35 @@ class Consumer {
     if ((flags & kFirstOfItem) == 0) return;
     shared_.resident_full[warpgroup_].wait(item_parity_);
     item_parity_ ^= 1;
-    if constexpr (C::kRowsInRegisters) {
-#pragma unroll
-      for (int operand = 0; operand < C::kResidents; ++operand) read_rows(operand);
-      arrive_as_warp(shared_.resident_empty[warpgroup_]);
-    }
   }
 
   __device__ void await(int operand, Place slot) { shared_.full[operand][slot.stage()].wait(slot.parity()); }
-  __device__ void release(int operand, Place slot) { arrive_as_warp(shared_.empty[operand][slot.stage()]); }
+  __device__ void release(int operand, Place slot) { shared_.empty[operand][slot.stage()].arrive(); }
 
   // Call it once a step's products with the rows have finished.
   __device__ void release_rows_if_last(unsigned flags) {
-    if (!C::kRowsInRegisters && (flags & kLastOfItem) != 0)
-      arrive_as_warp(shared_.resident_empty[warpgroup_]);
+    if ((flags & kLastOfItem) != 0) shared_.resident_empty[warpgroup_].arrive();
   }
 
   // The warpgroups issue their products in turn, so that one's exponentials run under another's products.
   __device__ void take_turn() const {
-    if constexpr (C::kTurns) named_barrier_sync(1 + warpgroup_, 2 * kWarpgroupThreads);
+    if constexpr (kTakesTurns) named_barrier_sync(1 + warpgroup_, 2 * kWarpgroupThreads);
   }
 
   __device__ void pass_turn() const {
-    if constexpr (C::kTurns)
+    if constexpr (kTakesTurns)
       named_barrier_arrive(1 + (warpgroup_ + 1) % C::kWarpgroups, 2 * kWarpgroupThreads);
   }
 
-  // Starts dots = resident @ streamed', as one commit.
-  __device__ void start_dots(Scores& dots, int operand, Place slot) {
+  // Starts dots = resident @ streamed', or += with `accumulate`, as one commit.
+  __device__ void start_dots(Scores& dots, int operand, Place slot, bool accumulate = false) {
     const TileDescriptor<kWarpgroupRows> rows(&shared_.resident[warpgroup_][operand]);
     const TileDescriptor<C::kColumns> columns(&shared_.streamed[operand][slot.stage()]);
-    using Product = Wgmma<Element, C::kColumns>;
     begin_products();
 #pragma unroll
     for (int step = 0; step < C::kHeadDim / 16; ++step) {
-      if constexpr (C::kRowsInRegisters) {
-        Product::template from_registers<false>(dots.values, &rows_[operand].pairs[4 * step],
-                                                columns.channels(step), step > 0);
-      } else {
-        Product::from_shared(dots.values, rows.channels(step), columns.channels(step), step > 0);
-      }
+      Wgmma<Element, C::kColumns>::from_shared(dots.values, rows.channels(step), columns.channels(step),
+                                               accumulate || step > 0);
     }
     commit_products();
   }
@@ -109,37 +98,19 @@ class Consumer {
     begin_products();
 #pragma unroll
     for (int step = 0; step < C::kColumns / 16; ++step) {
-      Wgmma<Element, C::kHeadDim>::template from_registers<true>(sums.values, &weights.pairs[4 * step],
-                                                                 columns.tokens(step), true);
+      Wgmma<Element, C::kHeadDim>::from_registers(sums.values, &weights.pairs[4 * step],
+                                                  columns.tokens(step));
     }
     commit_products();
   }
 
  private:
-  __device__ static void arrive_as_warp(Barrier& barrier) {
-    __syncwarp();
-    if (lane_index() == 0) barrier.arrive();
-  }
-
-  __device__ void read_rows(int operand) {
-    const int row = static_cast<int>(threadIdx.x % kWarpgroupThreads) / kWarpSize * 16 + lane_index() % 16;
-#pragma unroll
-    for (int step = 0; step < C::kHeadDim / 16; ++step) {
-      const int chunk = (step % 4 * 2 + lane_index() / 16) ^ (row % 8);
-      const uint16_t* source =
-          &shared_.resident[warpgroup_][operand].panels[step / 4][row][chunk * kVectorChannels];
-      uint32_t* to = &rows_[operand].pairs[4 * step];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                   : "r"(shared_address(source))
-                   : "memory");
-    }
-  }
+  // The passes over keys measured as fast or faster without.
+  static constexpr bool kTakesTurns = C::kRowsAreQueries;
 
   Shared<C>& shared_;
   const int warpgroup_;
   uint32_t item_parity_ = 0;
-  Operand<Element, C::kHeadDim> rows_[C::kResidents];  // used with kRowsInRegisters only
 };
 
 }  // namespace attncheck::kernels::cuda::hopper

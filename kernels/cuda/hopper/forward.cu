@@ -44,6 +44,7 @@ class Forward {
     pipe_.start_dots(scores, kKeys, slot);
     pipe_.pass_turn();
     begin_item(slot);
+    rules_.prepare(slot.stage(), flags);
     wait_for_products<0>();
     float shrink[2];
     weigh(scores, slot, flags, shrink);
@@ -67,6 +68,7 @@ class Forward {
       finish_rows(normaliser);
       begin_item(slot);
     }
+    rules_.prepare(slot.stage(), flags);
     wait_for_products<1>();
     float shrink[2];
     const bool shrinks = weigh(scores, slot, flags, shrink);

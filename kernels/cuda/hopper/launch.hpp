@@ -36,7 +36,7 @@ struct Axis {
 // For each query, [B, H, pitch]. Empty rows and the padding have an LSE of +inf, which makes P zero.
 struct Statistics {
   float* lse;  // in base 2 for plain kernels
-  float* delta;
+  float* minus_delta;
   int64_t pitch;  // a multiple of kStatisticsGranule
 };
 
@@ -56,7 +56,9 @@ struct Launch {
   int token_batches;  // B with segments, and otherwise 1
   Statistics statistics;
   Schedule schedule;
-  bool modifies_scores;  // whether a score is more than q.k times a positive scale
+  // Whether q.k is scaled at once. Otherwise the scale, which is then positive, waits for the exponential.
+  bool scales_first;
+  float alibi_unit;  // 1 / scale if the scale waits, and otherwise 1
   float inverse_softcap;
 };
 
@@ -64,7 +66,7 @@ struct Launch {
 struct Target {
   Pass pass;
   int head_dim;
-  bool general;
+  Form form;
   unsigned blocks;
   cudaStream_t stream;
 };

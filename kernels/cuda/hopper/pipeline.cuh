@@ -7,20 +7,18 @@
 
 namespace attncheck::kernels::cuda::hopper {
 
-template <class ElementType, Pass kPassValue, int kHeadDimValue, bool kGeneralValue>
+template <class ElementType, Pass kPassValue, int kHeadDimValue, Form kForm>
 struct Config {
   using Element = ElementType;
   static constexpr Pass kPass = kPassValue;
   static constexpr int kHeadDim = kHeadDimValue;
-  static constexpr bool kGeneral = kGeneralValue;
+  static constexpr bool kGeneral = kForm == Form::kGeneral;
 
-  static constexpr Tiling kTiling = tiling_of(kPass, kHeadDim, kGeneral);
+  static constexpr Tiling kTiling = tiling_of(kPass, kHeadDim, kForm);
   static constexpr int kWarpgroups = kTiling.warpgroups;
   static constexpr int kRows = kTiling.rows();
   static constexpr int kColumns = kTiling.columns;
   static constexpr int kStages = kTiling.stages;
-  static constexpr bool kRowsInRegisters = kTiling.rows_in_registers;
-  static constexpr bool kTurns = kTiling.turns;
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
 
   static constexpr bool kRowsAreQueries = rows_are_queries(kPass);
@@ -57,6 +55,7 @@ struct Step {
   int query_head;
   int first_column;
   int kv_len;
+  float alibi_slope;  // in the unit of the scores that it meets
   unsigned flags;
 };
 
@@ -68,23 +67,22 @@ struct Shared {
   // These come and go with streamed operand 0.
   alignas(16) Token tokens[C::kStages][C::kGeneral ? C::kColumns : 1];
   alignas(16) float lse[C::kStages][C::kRowsAreQueries ? 1 : C::kColumns];
-  alignas(16) float delta[C::kStages][C::kRowsAreQueries ? 1 : C::kColumns];
+  alignas(16) float minus_delta[C::kStages][C::kRowsAreQueries ? 1 : C::kColumns];
   Step steps[C::kStages];
 
   Barrier resident_full[C::kWarpgroups], resident_empty[C::kWarpgroups];
   Barrier full[2][C::kStages], empty[2][C::kStages];
 
-  // One thread fills a buffer, and each warp that reads it releases it.
+  // One thread fills a buffer, and each thread that reads it releases it.
   __device__ void init_barriers() {
-    constexpr int kWarps = kWarpgroupThreads / kWarpSize;
     for (int warpgroup = 0; warpgroup < C::kWarpgroups; ++warpgroup) {
       resident_full[warpgroup].init(1);
-      resident_empty[warpgroup].init(kWarps);
+      resident_empty[warpgroup].init(kWarpgroupThreads);
     }
     for (int operand = 0; operand < 2; ++operand) {
       for (int stage = 0; stage < C::kStages; ++stage) {
         full[operand][stage].init(1);
-        empty[operand][stage].init(kWarps * C::kWarpgroups);
+        empty[operand][stage].init(kWarpgroupThreads * C::kWarpgroups);
       }
     }
     publish_barriers();

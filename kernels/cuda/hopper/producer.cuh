@@ -54,7 +54,8 @@ class Producer {
                           visit.tile * C::kColumns};
       // Operands load in the order in which their buffers come free.
       if constexpr (!kDefersValues) load_second(slot_, origin);
-      load_first({item, visit.query_head, origin.token, kv_len, flags}, origin);
+      load_first({item, visit.query_head, origin.token, kv_len, alibi_slope(visit.query_head), flags},
+                 origin);
       if constexpr (kDefersValues) {
         if (slot_.count > 0) load_second(slot_.previous(), deferred_);
         deferred_ = origin;
@@ -64,6 +65,11 @@ class Producer {
       visit = following;
     }
     return next_index;
+  }
+
+  __device__ float alibi_slope(int head) const {
+    const attncheck_tensor& slopes = launch_.call.alibi_slopes;
+    return C::kGeneral && slopes.rank > 0 ? element<float>(slopes, head) * launch_.alibi_unit : 0.0F;
   }
 
   template <int kTokens>
@@ -110,7 +116,7 @@ class Producer {
     shared_.steps[stage] = step;
     Barrier& full = shared_.full[0][stage];
     full.arrive_expecting(sizeof shared_.streamed[0][0] + (C::kGeneral ? sizeof shared_.tokens[0] : 0) +
-                          (C::kRowsAreQueries ? 0 : sizeof shared_.lse[0] + sizeof shared_.delta[0]));
+                          (C::kRowsAreQueries ? 0 : sizeof shared_.lse[0] + sizeof shared_.minus_delta[0]));
     load_tile(shared_.streamed[0][stage], launch_.streamed[0], full, origin);
     if constexpr (C::kGeneral) {
       const int64_t first =
@@ -122,7 +128,7 @@ class Producer {
       const int64_t first =
           (int64_t{origin.batch} * launch_.columns.heads + origin.head) * statistics.pitch + origin.token;
       load_array(shared_.lse[stage], statistics.lse + first, full);
-      load_array(shared_.delta[stage], statistics.delta + first, full);
+      load_array(shared_.minus_delta[stage], statistics.minus_delta + first, full);
     }
   }
 

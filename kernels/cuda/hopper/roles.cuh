@@ -1,7 +1,7 @@
 // The frame of every pass: a persistent block whose first warp produces and whose later warpgroups consume.
 #pragma once
 
-#include "kernels/cuda/common/runtime.hpp"
+#include "kernels/cuda/hopper/overlap.cuh"
 #include "kernels/cuda/hopper/producer.cuh"
 
 namespace attncheck::kernels::cuda::hopper {
@@ -37,20 +37,21 @@ void launch_pass(const Launch& launch, const Target& target) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<C>)),
         "reserving shared memory");
   // dK and dV follow dQ and read nothing of it, so they start on each multiprocessor as it comes free.
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = C::kRowsAreQueries ? 0 : 1;
-  const cudaLaunchConfig_t config{target.blocks, C::kThreads, sizeof(Shared<C>), target.stream, &overlap, 1};
-  check(cudaLaunchKernelEx(&config, kernel, launch), "launching a Hopper pass");
+  launch_grid(kernel, {target.blocks, C::kThreads, sizeof(Shared<C>), !C::kRowsAreQueries}, target.stream,
+              launch);
 }
 
 // Launches the kernel for the call's type and features.
 template <template <class> class Computation, Pass kPass, int kHeadDim>
 void launch_variant(const Launch& launch, const Target& target) {
   const auto launch_as = [&]<class Element>() {
-    if (target.general)
-      return launch_pass<Config<Element, kPass, kHeadDim, true>, Computation>(launch, target);
-    launch_pass<Config<Element, kPass, kHeadDim, false>, Computation>(launch, target);
+    if (target.form == Form::kGeneral) {
+      launch_pass<Config<Element, kPass, kHeadDim, Form::kGeneral>, Computation>(launch, target);
+    } else if (target.form == Form::kPlain) {
+      launch_pass<Config<Element, kPass, kHeadDim, Form::kPlain>, Computation>(launch, target);
+    } else if constexpr (has_tall_form(kPass, kHeadDim)) {
+      launch_pass<Config<Element, kPass, kHeadDim, Form::kTall>, Computation>(launch, target);
+    }
   };
   if (launch.call.q.dtype == ATTNCHECK_FP16) return launch_as.template operator()<__half>();
   launch_as.template operator()<__nv_bfloat16>();

@@ -1,16 +1,18 @@
 // Vectorised RoPE: a thread rotates eight pairs, and every access is 16 bytes wide.
 #include <limits>
+#include <type_traits>
 
 #include "kernels/cuda/common/rotation.cuh"
 #include "kernels/cuda/common/runtime.hpp"
 #include "kernels/cuda/hopper/hopper.hpp"
 #include "kernels/cuda/hopper/layouts.hpp"
+#include "kernels/cuda/hopper/overlap.cuh"
 #include "kernels/cuda/hopper/vectors.cuh"
 
 namespace attncheck::kernels::cuda::hopper {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 template <class Element, class Table, bool kInterleaved>
 __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ attncheck_rope call) {
@@ -25,6 +27,9 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
   const auto row_of = [&](const attncheck_tensor& tensor) { return offset_of(tensor, batch, head, token); };
   const unsigned starts[2] = {kInterleaved ? 2 * pair : pair,
                               kInterleaved ? 2 * pair + kVectorChannels : pair + pairs};
+  // A small call is mostly launch latency, and all of the above can run under the previous kernel.
+  wait_for_previous_grid();
+  admit_next_grid();
   Vector<Element> x[2] = {Vector<Element>::load(call.x, row_of(call.x) + starts[0]),
                           Vector<Element>::load(call.x, row_of(call.x) + starts[1])};
   const auto cos = Vector<Table>::load(call.cos, row_of(call.cos) + pair);
@@ -82,8 +87,8 @@ void Rope::apply(const attncheck_rope& call, attncheck_context& context) const {
   report_path(context, kName);
   const RopeKernelPointer kernel = call.x.dtype == ATTNCHECK_FP16 ? kernel_for_tables<__half>(call)
                                                                   : kernel_for_tables<__nv_bfloat16>(call);
-  kernel<<<grid_of(ceil_div(thread_count(call), kThreads)), kThreads, 0, stream_of(context)>>>(call);
-  check_launch("Hopper RoPE");
+  launch_grid(kernel, {grid_of(ceil_div(thread_count(call), kThreads)), kThreads, 0, true},
+              stream_of(context), call);
 }
 
 }  // namespace attncheck::kernels::cuda::hopper

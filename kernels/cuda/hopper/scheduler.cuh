@@ -60,18 +60,25 @@ class TileWalk {
       } else {
         return {head_, -1, false};
       }
-      const int tile = first_classed_ + lane_index();
-      const Coverage coverage =
-          tile < launch_.columns.tiles ? tile_coverage<C>(launch_, item_, head_, kv_len_, tile) : Coverage{};
+      const int place = first_classed_ + lane_index();
+      const Coverage coverage = place < launch_.columns.tiles
+                                    ? tile_coverage<C>(launch_, item_, head_, kv_len_, tile_at(place))
+                                    : Coverage{};
       pending_ = __ballot_sync(kAllLanes, coverage.any);
       full_ = __ballot_sync(kAllLanes, coverage.all);
     }
     const int lane = __ffs(static_cast<int>(pending_)) - 1;
     pending_ &= pending_ - 1;
-    return {head_, first_classed_ + lane, (full_ >> lane & 1U) == 0};
+    return {head_, tile_at(first_classed_ + lane), (full_ >> lane & 1U) == 0};
   }
 
  private:
+  // Under causal ALiBi the last keys score highest. Taken first, they leave the softmax nothing to rescale.
+  __device__ int tile_at(int place) const {
+    const bool backwards = C::kGeneral && C::kPass == Pass::kForward && launch_.call.alibi_slopes.rank > 0;
+    return backwards ? launch_.columns.tiles - 1 - place : place;
+  }
+
   // A tile of keys meets every query head of its group.
   __device__ int heads_walked() const { return C::kRowsAreQueries ? 1 : launch_.group; }
 

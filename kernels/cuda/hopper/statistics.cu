@@ -33,7 +33,7 @@ __global__ void statistics_kernel(const attncheck_tensor out, const attncheck_te
   }
   delta = sum_over_lanes(delta, kRowLanes);
   if (threadIdx.x % kRowLanes != 0) return;
-  statistics.delta[batch_head * statistics.pitch + query] = delta;
+  statistics.minus_delta[batch_head * statistics.pitch + query] = -delta;
   statistics.lse[batch_head * statistics.pitch + query] =
       row_lse == -INFINITY ? INFINITY : row_lse * lse_unit;
 }
@@ -46,9 +46,9 @@ void launch_statistics(const Launch& launch, const Target& target) {
   const auto kernel =
       call.q.dtype == ATTNCHECK_FP16 ? statistics_kernel<__half> : statistics_kernel<__nv_bfloat16>;
   const unsigned blocks = grid_of(call.q.shape[0] * call.q.shape[1] * launch.statistics.pitch / kBlockRows);
-  kernel<<<blocks, kThreads, 0, target.stream>>>(call.out, call.d_out,
-                                                 static_cast<const float*>(call.lse.data),
-                                                 target.general ? 1.0F : kLog2E, launch.statistics);
+  kernel<<<blocks, kThreads, 0, target.stream>>>(
+      call.out, call.d_out, static_cast<const float*>(call.lse.data),
+      target.form == Form::kGeneral ? 1.0F : kLog2E, launch.statistics);
   check_launch("the Hopper statistics pass");
 }
 

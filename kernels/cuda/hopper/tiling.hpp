@@ -22,31 +22,32 @@ constexpr int padded_head_dim(int channels) { return channels <= 64 ? 64 : (chan
 // At head dim 256, dK and dV do not fit in a warpgroup's registers together.
 constexpr bool fuses_dk_dv(int head_dim) { return head_dim <= 128; }
 
+enum class Form {
+  kPlain,   // only masks that follow from a token's index, and a positive scale
+  kTall,    // the same with a third warpgroup, which pays on long sequences
+  kGeneral  // every feature
+};
+
+// At head dim 64 the exponentials take as long as the products, and two warpgroups cannot hide them.
+constexpr bool has_tall_form(Pass pass, int head_dim) { return head_dim == 64 && rows_are_queries(pass); }
+
 struct Tiling {
   int warpgroups;  // that compute; one more loads
   int columns;
   int stages;
-  bool rows_in_registers;
-  bool turns;
 
   constexpr int rows() const { return warpgroups * kWarpgroupRows; }
 };
 
-// A `general` kernel takes every feature. A plain one takes only masks that follow from a token's index.
-constexpr Tiling tiling_of(Pass pass, int head_dim, bool general) {
-  if (pass == Pass::kForward) {
-    if (head_dim == 64) return general ? Tiling{2, 128, 4, false, true} : Tiling{3, 128, 4, false, true};
-    if (head_dim == 128) return {2, 128, 2, false, true};
-    return {2, general ? 64 : 80, 2, false, true};
-  }
-  if (pass == Pass::kDq) {
-    if (head_dim == 64) return {2, 128, 4, false, true};
-    if (head_dim == 128) return general ? Tiling{2, 64, 4, false, true} : Tiling{2, 128, 2, false, true};
-    return {2, 48, 2, false, true};
-  }
-  if (head_dim == 64) return {2, general ? 64 : 128, 4, false, true};
-  if (head_dim == 128) return {2, 64, 4, false, true};
-  return {2, pass == Pass::kDk ? 48 : 64, 2, false, true};
+// As many columns as registers and shared memory allow: a narrow product is bound by shared memory's
+// bandwidth.
+constexpr Tiling tiling_of(Pass pass, int head_dim, Form form) {
+  const bool general = form == Form::kGeneral;
+  if (form == Form::kTall) return {3, pass == Pass::kForward ? 128 : 96, 4};
+  if (head_dim == 64) return {2, general && pass == Pass::kDkDv ? 64 : 128, 4};
+  if (head_dim == 128) return pass == Pass::kDkDv ? Tiling{2, 64, 4} : Tiling{2, 128, 2};
+  if (pass == Pass::kDq || pass == Pass::kDk) return {2, 48, 2};
+  return {2, general ? 64 : 80, 2};
 }
 
 }  // namespace attncheck::kernels::cuda::hopper

@@ -14,7 +14,7 @@ struct alignas(16) Vector {
     Vector vector;
     const auto* words = reinterpret_cast<const uint4*>(&element<Element>(tensor, offset));
     for (size_t i = 0; i < sizeof vector / sizeof(uint4); ++i)
-      reinterpret_cast<uint4*>(&vector)[i] = __ldg(words + i);
+      reinterpret_cast<uint4*>(&vector)[i] = words[i];
     return vector;
   }
 

@@ -1,4 +1,4 @@
-// Barriers, register reallocation and the overlap of launches.
+// Barriers and register reallocation.
 #pragma once
 
 #include <cstdint>
@@ -69,9 +69,5 @@ template <int kRegisters>
 __device__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
-
-// Lets a launch that asks for it start on the multiprocessors that this grid leaves.
-__device__ inline void admit_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ inline void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 }  // namespace attncheck::kernels::cuda::hopper

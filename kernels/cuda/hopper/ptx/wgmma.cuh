@@ -1,4 +1,4 @@
-// The warpgroup matrix instruction: D[64, N] = A[64, 16] @ B[16, N], plus D if `accumulate`.
+// The warpgroup matrix instruction: D[64, N] = A[64, 16] @ B[16, N], optionally plus D.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -25,8 +25,9 @@ __device__ void pin(float (&registers)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-// from_shared takes descriptors of A and B. from_registers takes four registers of A, and with kTransposed,
-// a B whose rows in memory run along N.
+// from_shared takes descriptors of A and B, whose rows in memory run along the 16.
+// from_registers always accumulates. It takes four registers of A, and a B whose rows run along N. Give it a
+// fresh A each time: ptxas 13.0 was seen to overwrite one that had to last through a loop.
 template <class Element, int N>
 struct Wgmma;
 
@@ -68,8 +69,8 @@ struct Wgmma;
 #define ATTNCHECK_OPERANDS_120 ATTNCHECK_OPERANDS_112, ATTNCHECK_EIGHT(112)
 #define ATTNCHECK_OPERANDS_128 ATTNCHECK_OPERANDS_120, ATTNCHECK_EIGHT(120)
 
-// i0 to i6 number the inputs, which follow the `count` accumulators.
-#define ATTNCHECK_WGMMA_OF(Element, type, n, count, i0, i1, i2, i3, i4, i5, i6) \
+// i0 to i4 number the inputs, which follow the `count` accumulators.
+#define ATTNCHECK_WGMMA_OF(Element, type, n, count, i0, i1, i2, i3, i4) \
   template <> \
   struct Wgmma<Element, n> { \
     __device__ static void from_shared(float (&d)[count], uint64_t a, uint64_t b, bool accumulate) { \
@@ -79,31 +80,24 @@ struct Wgmma;
                    : ATTNCHECK_OPERANDS_##count \
                    : "l"(a), "l"(b), "r"(int{accumulate})); \
     } \
-    template <bool kTransposed> \
-    __device__ static void from_registers(float (&d)[count], const uint32_t* a, uint64_t b, \
-                                          bool accumulate) { \
-      asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i5 ", 0;" \
-                   "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+    __device__ static void from_registers(float (&d)[count], const uint32_t* a, uint64_t b) { \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
                    " {" ATTNCHECK_TEXT_##count "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 \
-                   ", p, 1, 1, %" #i6 "; }" \
+                   ", 1, 1, 1, 1;" \
                    : ATTNCHECK_OPERANDS_##count \
-                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}), \
-                     "n"(int{kTransposed})); \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
     } \
   };
 #define ATTNCHECK_WGMMA(...) \
   ATTNCHECK_WGMMA_OF(__nv_bfloat16, "bf16", __VA_ARGS__) \
   ATTNCHECK_WGMMA_OF(__half, "f16", __VA_ARGS__)
 
-ATTNCHECK_WGMMA(48, 24, 24, 25, 26, 27, 28, 29, 30)
-ATTNCHECK_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
-ATTNCHECK_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)
-ATTNCHECK_WGMMA(96, 48, 48, 49, 50, 51, 52, 53, 54)
-ATTNCHECK_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
-ATTNCHECK_WGMMA(160, 80, 80, 81, 82, 83, 84, 85, 86)
-ATTNCHECK_WGMMA(176, 88, 88, 89, 90, 91, 92, 93, 94)
-ATTNCHECK_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
-ATTNCHECK_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
+ATTNCHECK_WGMMA(48, 24, 24, 25, 26, 27, 28)
+ATTNCHECK_WGMMA(64, 32, 32, 33, 34, 35, 36)
+ATTNCHECK_WGMMA(80, 40, 40, 41, 42, 43, 44)
+ATTNCHECK_WGMMA(96, 48, 48, 49, 50, 51, 52)
+ATTNCHECK_WGMMA(128, 64, 64, 65, 66, 67, 68)
+ATTNCHECK_WGMMA(256, 128, 128, 129, 130, 131, 132)
 // clang-format on
 
 }  // namespace attncheck::kernels::cuda::hopper
