@@ -13,8 +13,8 @@ namespace attncheck {
 struct RunArguments {
   std::string kernel;
   std::vector<std::string> files, where;
-  std::optional<std::string> seed, cases, time, jobs, shard, timeout, report;
-  bool fail_fast = false, exact_allocations = false;
+  std::optional<std::string> seed, cases, time, jobs, shard, timeout, known, report;
+  bool fail_fast = false, no_shrink = false, exact_allocations = false;
 };
 
 struct ScoreArguments {

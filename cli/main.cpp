@@ -53,6 +53,7 @@ class CommandLine {
   int run(int count, char** arguments) {
     if (count > 1 && arguments[1][0] != '-' && !actions_.contains(arguments[1])) {
       std::vector<std::string_view> names;
+      names.reserve(actions_.size());
       for (const auto& action : actions_) names.push_back(action.first);
       throw BadInput(unknown_name("command", arguments[1], names));
     }
@@ -101,8 +102,11 @@ class CommandLine {
     add_text(command, "--jobs", "N", run_.jobs, "Worker processes (one for each core)");
     add_text(command, "--shard", "I/N", run_.shard, "Run only part I of N");
     add_text(command, "--timeout", "TIME", run_.timeout, "A kernel call that takes longer is a hang (30s)");
+    add_text(command, "--known", "FILE", run_.known, "Failures that are reported, but do not fail the run");
     add_text(command, "--report", "DIR", run_.report, "Write the report and each finding's case file here");
     command.add_flag("--fail-fast", run_.fail_fast, "Stop at the first failure");
+    command.add_flag("--no-shrink", run_.no_shrink,
+                     "Report failures as they were seen, without shrinking or diagnosis");
     command.add_flag("--exact-allocations", run_.exact_allocations,
                      "No guard bands, so that a sanitizer sees each overrun");
     return command;

@@ -64,6 +64,7 @@ Plan plan_from(Mode mode, const RunArguments& arguments) {
   plan.mode = mode;
   plan.kernel = arguments.kernel;
   plan.fail_fast = arguments.fail_fast;
+  plan.investigate = !arguments.no_shrink;
   plan.jobs = arguments.jobs ? static_cast<int>(whole_number("--jobs", *arguments.jobs, 1, kMostJobs))
                              : available_cores();
   if (mode == Mode::kFuzz) plan.seed = std::random_device()();
@@ -76,6 +77,7 @@ Plan plan_from(Mode mode, const RunArguments& arguments) {
   if (arguments.shard) read_shard(*arguments.shard, plan);
   for (const std::string& condition : arguments.where) plan.where.push_back(parse_condition(condition));
 
+  if (arguments.known) plan.known = load_known_file(*arguments.known);
   if (mode == Mode::kGate) plan.files = regression_corpus();
   std::vector<std::string> paths = arguments.files;
   std::ranges::replace(paths, std::string("-"), std::string("/dev/stdin"));

@@ -1,7 +1,8 @@
 # What a worker needs. It stays free of RapidCheck, whose library is not position-independent everywhere.
 attncheck_library(attncheck_judge
   cases/case_file.cpp cases/declaration.cpp cases/features.cpp cases/json_text.cpp cases/where.cpp
-  diagnosis/explain.cpp diagnosis/gradient_hypotheses.cpp diagnosis/locate.cpp diagnosis/mask_hypotheses.cpp
+  diagnosis/explain.cpp diagnosis/gradient_hypotheses.cpp diagnosis/growths.cpp
+  diagnosis/locate.cpp diagnosis/mask_hypotheses.cpp
   diagnosis/readback.cpp diagnosis/result_hypotheses.cpp diagnosis/rope_hypotheses.cpp
   diagnosis/score_hypotheses.cpp diagnosis/wording.cpp
   inputs/attention_inputs.cpp inputs/families.cpp inputs/rope_inputs.cpp inputs/row_sample.cpp
@@ -27,7 +28,8 @@ endforeach()
 configure_file(cases/corpus.cpp.in corpus.cpp @ONLY)
 
 attncheck_library(attncheck_campaign
-  campaign/campaign.cpp campaign/investigator.cpp campaign/pool.cpp campaign/result.cpp campaign/triage.cpp
+  campaign/campaign.cpp campaign/investigator.cpp campaign/known.cpp campaign/pool.cpp campaign/result.cpp
+  campaign/triage.cpp
   cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
   diagnosis/conditions.cpp score/peer_grid.cpp score/score.cpp worker/process.cpp worker/worker.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/corpus.cpp)

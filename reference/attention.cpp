@@ -4,6 +4,7 @@
 #include <exception>
 #include <numeric>
 
+#include "reference/bad_input.hpp"
 #include "reference/bounds.hpp"
 #include "reference/float_mode.hpp"
 
@@ -96,11 +97,12 @@ class Walk {
                              std::span(rows_).subspan(first, std::min(kBlockRows, rows_.size() - first))};
         const auto at = static_cast<Index>(first);
         const Forward forward = attend(problem_, model_.empty_rows, head, block);
-        const ForwardBounds bounds = bound_forward(problem_, roundings_, magnitudes, block, forward);
+        ForwardBounds bounds = bound_forward(problem_, roundings_, magnitudes, block, forward);
         store(expected_.out, b, h, at, forward.out, bounds.out);
         store(expected_.lse, b, h, at, forward.lse, bounds.lse);
         if (!dk || !dv) continue;
 
+        narrow_to_returned_lse(block, forward, bounds);
         const Backward backward = differentiate(problem_, head, block, forward);
         const BackwardBounds errors =
             bound_backward(roundings_, head, magnitudes, forward, backward, bounds, queries);
@@ -120,6 +122,13 @@ class Walk {
   PerOutput<Expected> take() { return std::move(expected_); }
 
  private:
+  void narrow_to_returned_lse(const RowBlock& block, const Forward& forward, ForwardBounds& bounds) const {
+    for (Index r = 0; r < forward.lse.size() && !model_.returned_lse.empty(); ++r) {
+      const double seen = std::abs(model_.returned_lse(block.b, block.h, block.rows[r], 0) - forward.lse[r]);
+      if (seen < bounds.lse_rounding[r]) bounds.lse(r, 0) -= bounds.lse_rounding[r] - seen;
+    }
+  }
+
   const AttentionProblem& problem_;
   const Model& model_;
   const Roundings roundings_;
@@ -131,6 +140,8 @@ class Walk {
 
 PerOutput<Expected> expect_attention(const AttentionProblem& problem, const Model& model, int threads) {
   validate(problem);
+  if (!model.returned_lse.empty() && model.returned_lse.shape() != problem.lse_shape())
+    throw BadInput("lse must be [B, H, Sq]");
   Walk walk(problem, model);
   const Index kv_heads = problem.k.heads();
   const Index tasks = problem.k.batch() * kv_heads;

@@ -23,6 +23,9 @@ enum class EmptyRows : uint8_t { kZero, kMean, kNever };
 struct Model {
   Precision precision;
   EmptyRows empty_rows = EmptyRows::kZero;
+  // Optional: the natural-log LSE that the kernel returned, [B, H, Sq, 1]. The gradients' bounds then allow
+  // for a row sum taken from rounded weights only as far as this LSE shows one.
+  Tensor<double> returned_lse{};
 };
 
 // A correct kernel's element lies within `bound` of `exact`. An infinite bound allows anything.

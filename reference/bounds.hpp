@@ -27,6 +27,7 @@ struct ForwardBounds {
   Grid tanh_error;
   Grid weight_error;     // of P before it is normalised and rounded
   Column sum_error;      // the row sums of that
+  Column lse_rounding;   // the part of `lse` that comes from summing rounded weights
   Grid weight_rounding;  // of the normalised P
   Grid channel_error;    // the part of `out` that does not come from the weights
 };

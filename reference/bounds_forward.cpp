@@ -26,7 +26,7 @@ class ForwardAnalysis {
     bounds_.weight_error.resize(rows, keys_);
     bounds_.weight_rounding.resize(rows, keys_);
     if (problem_.softcap) bounds_.tanh_error.resize(rows, keys_);
-    bounds_.sum_error = weight_spread_ = rounding_spread_ = Column::Zero(rows);
+    bounds_.sum_error = bounds_.lse_rounding = weight_spread_ = rounding_spread_ = Column::Zero(rows);
     for (Index r = 0; r < rows; ++r) bound_weights(r);
 
     const Grid rounded_values = times(bounds_.weight_rounding, key_rows(head_.v, f_.keys));
@@ -175,7 +175,8 @@ class ForwardAnalysis {
     if (empty) return;
 
     const double log_sum = f_.lse[r] - f_.max[r];
-    bounds_.lse(r, 0) = -std::log1p(-bounds_.sum_error[r]) - std::log1p(-rounded_sum) +
+    bounds_.lse_rounding[r] = -std::log1p(-rounded_sum);
+    bounds_.lse(r, 0) = -std::log1p(-bounds_.sum_error[r]) + bounds_.lse_rounding[r] +
                         compound(terms, kStep) + 4 * kStep * (1 + log_sum) + 2 * kStep * std::abs(f_.max[r]) +
                         merges;
   }

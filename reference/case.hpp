@@ -106,6 +106,7 @@ struct Case {
 
   std::optional<Index> judged_rows;
   Index config = 0, calls = 1;
+  bool primed = false;
   Index seed = 0;
 
   bool operator==(const Case&) const = default;

@@ -196,6 +196,7 @@ std::vector<Field> make_fields() {
       Entry("judged_rows", &Case::judged_rows).from(1).attention(),
       Entry("config", &Case::config).from(0),
       Entry("calls", &Case::calls).from(1, 100000),
+      Entry("primed", &Case::primed),
       Entry("seed", &Case::seed).from(0, kMaxSeed).always_written(),
   };
 }

@@ -17,7 +17,8 @@ Json finding_json(const Finding& finding, size_t index) {
           {"file", finding_path(finding, index)},
           {"failures", finding.failures},
           {"source", finding.source},
-          {"original", to_json(CaseFile{finding.original})}};
+          {"original", to_json(CaseFile{finding.original})},
+          {"known_entry", to_json(finding.known_entry())}};
 }
 
 }  // namespace
@@ -33,6 +34,11 @@ Json report_json(const RunResult& result, bool complete) {
   Json ratios = Json::object();
   for (size_t output = 0; output < kOutputNames.size(); ++output)
     ratios[kOutputNames[output]] = tally.error_over_bound[output];
+  Json known = Json::array();
+  for (const KnownEntry& entry : result.known) {
+    known.push_back(to_json(entry));
+    known.back().update({{"judged", entry.judged}, {"failures", entry.failures}});
+  }
   Json findings = Json::array();
   for (const Finding& finding : result.findings) findings.push_back(finding_json(finding, findings.size()));
 
@@ -58,6 +64,7 @@ Json report_json(const RunResult& result, bool complete) {
           {"coverage",
            {{"features", tally.features}, {"unjudged", result.unjudged}, {"undeclared", result.undeclared}}},
           {"digest", fmt::format("{:016x}", tally.digest)},
+          {"known", known},
           {"findings", findings}};
 }
 

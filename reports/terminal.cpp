@@ -83,6 +83,12 @@ std::vector<std::string> summary_details(const RunResult& result) {
     for (const auto& [kind, count] : counts) parts.push_back(fmt::format("{} {}", kind, with_commas(count)));
     lines.push_back(fmt::format("on {}: {}", path, fmt::join(parts, ", ")));
   }
+  for (const KnownEntry& entry : result.known) {
+    const std::string state = entry.is_stale()    ? "no longer fails, so remove it"
+                              : entry.judged == 0 ? "not reached"
+                                                  : with_commas(entry.failures) + " failed";
+    lines.push_back(fmt::format("known {} ({}): {}", name_of(entry.kind), entry.reason, state));
+  }
   if (!result.unjudged.empty())
     lines.push_back(fmt::format("declared, but never judged: {}", fmt::join(result.unjudged, ", ")));
   if (!result.undeclared.empty())
@@ -106,6 +112,7 @@ std::string finding_text(const RunResult& result, size_t index, const TextStyle&
   const std::string before = sizes_before_shrinking(finding);
   text += fmt::format("  Found in {}{}{}.\n", printable(finding.source),
                       before.empty() ? "" : ", and shrunk from", before);
+  text += fmt::format("  For --known: {}\n", json_text(to_json(finding.known_entry())));
   return text + fmt::format("  {}\n", replay_command(result, index, style));
 }
 

@@ -33,6 +33,7 @@ class Campaign {
     result_.mode = plan.mode;
     result_.kernel = plan.kernel;
     result_.seed = plan.seed;
+    result_.known = plan.known;
   }
 
   RunResult run() {
@@ -96,8 +97,8 @@ class Campaign {
     const int workers = static_cast<int>(std::clamp<Index>(planned_.value_or(plan_.jobs), 1, plan_.jobs));
     // A replay's few cases may be large, and of unequal size, so each may use every core.
     const int threads = plan_.mode == Mode::kReplay ? plan_.jobs : 1;
-    Investigator investigator(worker_, scope_, plan_.worker.timeout, threads);
-    Triage triage(investigator, result_.findings);
+    Investigator investigator(worker_, scope_, plan_.worker.timeout, threads, plan_.known);
+    Triage triage(plan_.investigate ? &investigator : nullptr, plan_.mode != Mode::kReplay, result_.findings);
     const auto hangs_tolerated =
         std::max(kFewestHangsTolerated, static_cast<Index>(kPatienceWithHangs / plan_.worker.timeout));
     Index hangs = 0;
@@ -109,16 +110,17 @@ class Campaign {
       const std::optional<Checked> checked = pool->poll();
       if (!checked) continue;
       result_.tally.add(checked->job.file.subject, checked->verdict);
+      const bool is_new = !count_known(result_.known, checked->job.file.subject, checked->verdict);
       if (!checked->verdict.failed()) continue;
 
-      if (plan_.fail_fast) {
+      if (plan_.fail_fast && is_new) {
         result_.stopped_early = "of --fail-fast";
       } else if (checked->verdict.failure == Failure::kHang && ++hangs == hangs_tolerated) {
         result_.stopped_early = fmt::format("the kernel hung on {} cases", hangs);
+        result_.interrupted = true;  // even known hangs must not make an unfinished run pass
       }
       if (!result_.stopped_early.empty()) pool.reset();
-      if (plan_.mode == Mode::kReplay ? add_alone(investigator, *checked) : triage.add(*checked))
-        observers_.found(result_);
+      if (is_new && triage.add(*checked)) observers_.found(result_);
     }
     if (!result_.stopped_early.empty()) return;
     if (out_of_cases_) {
@@ -128,19 +130,12 @@ class Campaign {
     }
   }
 
-  // Each replayed file that fails is its own finding.
-  bool add_alone(Investigator& investigator, const Checked& failure) {
-    result_.findings.push_back(unexamined(failure));
-    Finding finding = investigator.reduce(failure);
-    investigator.explain(finding);
-    result_.findings.back() = finding;
-    return true;
-  }
-
   RunResult ended(const std::string& interruption) {
     result_.seconds = Seconds(Clock::now() - started_).count();
-    result_.interrupted = !interruption.empty();
-    if (result_.interrupted) result_.stopped_early = interruption;
+    if (!interruption.empty()) {
+      result_.interrupted = true;
+      result_.stopped_early = interruption;
+    }
     const FeatureSet declared = features_declared(scope_.declaration);
     for (size_t n = 0; n < all_features().size(); ++n) {
       const Feature& feature = all_features()[n];

@@ -19,7 +19,9 @@ struct Plan {
   std::optional<Seconds> time;
   Index shard = 0, shards = 1;  // from 0
   std::vector<Condition> where;
+  std::vector<KnownEntry> known;
   bool fail_fast = false;
+  bool investigate = true;  // confirm, shrink and explain each new failure
 };
 
 struct Observers {

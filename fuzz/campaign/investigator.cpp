@@ -44,7 +44,11 @@ Verdict Investigator::trial(const CaseFile& file, const Verdict& like) {
 }
 
 bool Investigator::fails(const CaseFile& file, const Verdict& like) {
-  return effort_ > 0 && same_kind(trial(file, like), like);
+  if (effort_ <= 0) return false;
+  const Verdict verdict = trial(file, like);
+  return same_kind(verdict, like) && std::ranges::none_of(known_, [&](const KnownEntry& entry) {
+           return entry.covers(file.subject, verdict);
+         });
 }
 
 // On a failure, `like` becomes the fresh verdict.
@@ -137,7 +141,8 @@ void Investigator::explain(Finding& finding) {
   std::vector<std::string> lines = finding.verdict.explanation;
   if (finding.verdict.has_wrong_results()) {
     worker_.stop();
-    const Verdict probed = check_file(worker_, file, {.explain = true, .threads = threads_});
+    const Verdict probed =
+        check_file(worker_, file, {.explain = true, .threads = threads_, .unshrunk = finding.original});
     if (same_kind(probed, finding.verdict)) lines = probed.explanation;
   }
   for (const Case& earlier : file.after)

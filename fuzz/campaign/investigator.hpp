@@ -15,8 +15,10 @@ Finding unexamined(const Checked& failure);
 
 class Investigator {
  public:
-  Investigator(Worker& worker, const Scope& scope, Seconds timeout, int threads)
-      : worker_(worker), scope_(scope), timeout_(timeout), threads_(threads) {}
+  // Shrinking keeps out of the failures that `known` covers.
+  Investigator(Worker& worker, const Scope& scope, Seconds timeout, int threads,
+               std::span<const KnownEntry> known = {})
+      : worker_(worker), scope_(scope), timeout_(timeout), threads_(threads), known_(known) {}
 
   // The smallest case that fails in the same way, with the calls that it needs before it.
   Finding reduce(const Checked& failure);
@@ -36,6 +38,7 @@ class Investigator {
   const Scope& scope_;
   Seconds timeout_;
   int threads_;
+  std::span<const KnownEntry> known_;
   Index effort_ = 0;  // what is left for this failure
 };
 

@@ -47,7 +47,7 @@ void Tally::add(const Case& c, const Verdict& verdict) {
 ExitCode exit_code(const RunResult& result) {
   if (!result.findings.empty()) return kExitFinding;
   if (result.interrupted) return kExitAborted;
-  if (result.tally.judged() == 0 || (result.mode == Mode::kGate && !result.unjudged.empty()))
+  if (result.tally.passed == 0 || (result.mode == Mode::kGate && !result.unjudged.empty()))
     return kExitTooLittle;
   return kExitPassed;
 }

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "fuzz/cases/case_file.hpp"
+#include "fuzz/campaign/known.hpp"
 #include "fuzz/cases/features.hpp"
 #include "fuzz/judge/verdict.hpp"
 
@@ -18,6 +18,8 @@ struct Finding {
   Case original;
   std::string source;  // where the original came from: a file, or "case 17"
   Index failures = 1;  // how many of the run's cases it accounts for
+
+  KnownEntry known_entry() const { return entry_for(file.subject, original, verdict); }
 };
 
 struct Tally {
@@ -46,11 +48,12 @@ struct RunResult {
   double seconds = 0;
   Tally tally;
   std::vector<Finding> findings;
+  std::vector<KnownEntry> known;
 
   std::vector<std::string> undeclared;  // features that were therefore not tested
   std::vector<std::string> unjudged;    // features that were declared, but never judged
   std::string stopped_early;            // why, if the run did not reach its end
-  bool interrupted = false;             // by a signal, or by a failure of the harness
+  bool interrupted = false;             // by a signal, by too many hangs, or by a failure of the harness
 };
 
 enum ExitCode : int {

@@ -50,7 +50,7 @@ const Triage::Witness* Triage::witness_for(const Case& c, const Verdict& verdict
 bool Triage::add(const Checked& failure) {
   const Case& seen = failure.job.file.subject;
   const Witness* known = witness_for(seen, failure.verdict, contains);
-  if (known == nullptr && witnesses_.size() >= kMostWitnesses) {
+  if (known == nullptr && (investigator_ == nullptr || witnesses_.size() >= kMostWitnesses)) {
     known = witness_for(seen, failure.verdict, [](const Case&, const Case&) { return true; });
   }
   if (known != nullptr) {
@@ -59,15 +59,15 @@ bool Triage::add(const Checked& failure) {
   }
 
   findings_.push_back(unexamined(failure));
-  Finding reduced = investigator_.reduce(failure);
+  Finding reduced = investigator_ != nullptr ? investigator_->reduce(failure) : findings_.back();
   const Case shrunk = reduced.file.subject;
   known = witness_for(shrunk, reduced.verdict, contains);
   if (known == nullptr) known = witness_for(shrunk, reduced.verdict, alike);
   const size_t index = known != nullptr ? known->finding : findings_.size() - 1;
   const bool is_new = known == nullptr;
-  witnesses_.push_back({shrunk, reduced.verdict, index});
+  if (grouped_) witnesses_.push_back({shrunk, reduced.verdict, index});
   if (is_new) {
-    investigator_.explain(reduced);
+    if (investigator_ != nullptr) investigator_->explain(reduced);
     findings_.back() = reduced;
   } else {
     findings_.pop_back();

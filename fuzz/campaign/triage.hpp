@@ -7,8 +7,9 @@ namespace attncheck {
 
 class Triage {
  public:
-  Triage(Investigator& investigator, std::vector<Finding>& findings)
-      : investigator_(investigator), findings_(findings) {}
+  // Without an investigator, failures stay as they were seen. Without `grouped`, each is its own finding.
+  Triage(Investigator* investigator, bool grouped, std::vector<Finding>& findings)
+      : investigator_(investigator), grouped_(grouped), findings_(findings) {}
 
   // Returns whether the findings changed in more than a count. If the investigation is cut short by an
   // exception, the failure stays among the findings as it was seen.
@@ -25,7 +26,8 @@ class Triage {
   template <class Test>
   const Witness* witness_for(const Case& c, const Verdict& verdict, const Test& test) const;
 
-  Investigator& investigator_;
+  Investigator* investigator_;
+  bool grouped_;
   std::vector<Finding>& findings_;
   std::vector<Witness> witnesses_;
 };

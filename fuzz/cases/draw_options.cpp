@@ -78,6 +78,14 @@ void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
                                     {3, Values::kOutliers},
                                     {3, Values::kTiny},
                                     {3, Values::kHuge}});
+  // Among many keys most faults are diluted, and only some families still show them.
+  if (c.kv_len > 1024 && dice.percent(50)) {
+    c.values = dice.weighted<Values>({{c.backward ? 8 : 0, Values::kAligned},
+                                      {3, Values::kEdge},
+                                      {2, Values::kTies},
+                                      {1, Values::kReadback},
+                                      {1, Values::kNegative}});
+  }
   // Float32 scores of this size still leave gradients something to judge.
   const Index deepest = c.backward ? 20'000 : 200'000;
   c.depth = dice.percent(50) ? dice.between(40, 200) : dice.log_between(200, deepest);
@@ -87,6 +95,9 @@ void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
       dice.percent(55)
           ? usual
           : dice.weighted<DoValues>({{4, DoValues::kOneHot}, {2, DoValues::kConstant}, {1, DoValues::kTiny}});
+  // dV shows the roundings of a sum over ranks, heads or many queries only if its terms do not cancel.
+  const bool long_sum = c.mesh > 4 || c.heads > 4 * c.kv_heads || c.q_len > 512;
+  if (long_sum && c.values != Values::kAligned && dice.percent(30)) c.do_values = DoValues::kConstant;
   if (dice.percent(40)) {
     c.masked_keys =
         d.has(ATTNCHECK_NAN_IN_MASKED_KEYS) && dice.percent(50) ? MaskedKeys::kNan : MaskedKeys::kLarge;
@@ -95,7 +106,7 @@ void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
 
 View draw_view(Dice& dice, uint32_t level, bool writable) {
   for (;;) {
-    const View view = dice.enum_between(View::kFenced, View::kChannelMajor);
+    const View view = dice.percent(10) ? View::kFar : dice.enum_between(View::kFenced, View::kChannelMajor);
     if (strided_level(view) <= level && !(writable && is_broadcast(view))) return view;
   }
 }
@@ -105,7 +116,9 @@ void draw_views(Dice& dice, const OpDeclaration& d, Case& c) {
   c.align = std::max(d.align, dice.weighted<Index>({{2, 1}, {1, 4}, {1, 8}, {4, 16}, {1, 128}}));
   const Index chance = dice.weighted<Index>({{c.op == Op::kRope ? 40 : 65, 0}, {25, 30}, {10, 70}});
   for (size_t n = 0; n < kViewMembers.size(); ++n) {
-    if (dice.percent(chance))
+    // Few cases have a mask or a bias at all, so those are views more often.
+    const bool is_side = kViewMembers[n] == &Case::mask_view || kViewMembers[n] == &Case::bias_view;
+    if (dice.percent(is_side ? chance + 25 : chance))
       c.*kViewMembers[n] = draw_view(dice, d.strided[n], kViewMembers[n] == &Case::out_view);
   }
   // K and V usually come from one place.
@@ -126,6 +139,7 @@ void draw_options(Dice& dice, const Declaration& declaration, Case& c) {
   draw_views(dice, d, c);
   c.config = dice.between(0, std::max<Index>(1, std::ssize(d.configs)) - 1);
   c.calls = dice.percent(15) ? 2 : 1;
+  c.primed = dice.percent(8);
   c.seed = dice.between(1, 999'999);
 
   if (c.op == Op::kRope) {
@@ -138,7 +152,8 @@ void draw_options(Dice& dice, const Declaration& declaration, Case& c) {
   }
 
   c.backward = d.backward && dice.percent(45);
-  c.return_lse = d.has(ATTNCHECK_LSE) && dice.percent(50);
+  // A returned LSE narrows the bounds of the gradients.
+  c.return_lse = d.has(ATTNCHECK_LSE) && dice.percent(c.backward ? 75 : 50);
   // Some cases are plain, most have an option or two, and some cross many.
   const Index chance = dice.weighted<Index>({{2, 0}, {5, 15}, {3, 35}});
   draw_score_options(dice, d, chance, c);

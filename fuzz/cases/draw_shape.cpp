@@ -79,6 +79,12 @@ void draw_shape(Dice& dice, const OpDeclaration& d, Case& c) {
   }
   c.head_dim = c.v_head_dim = draw_head_dim(dice);
   if (c.op == Op::kRope && dice.percent(25)) c.heads = dice.between(15, 50);
+  // Few queries against a long cache, as in decoding: cheap, and long sums show their roundings.
+  if (d.has(ATTNCHECK_CROSS) && dice.percent(5)) {
+    c.kv_len = around_tile_multiple(dice, 2049, 12000);
+    c.q_len = dice.log_between(1, 16);
+    c.head_dim = c.v_head_dim = dice.one_of<Index>({8, 16, 32, 64});
+  }
   const bool giant = dice.percent(c.op == Op::kRope ? 6 : d.has(ATTNCHECK_CROSS) ? 2 : 1);
   if (giant) make_giant(dice, d, c);
 
@@ -92,7 +98,7 @@ void draw_shape(Dice& dice, const OpDeclaration& d, Case& c) {
   c.kv_len = dice.nearby(d.kv_lengths, c.kv_len);
   c.q_len = dice.nearby(d.q_lengths, square ? c.kv_len : c.q_len);
   const Index ranks = dice.weighted<Index>(
-      {{4, 2}, {2, 3}, {3, 4}, {2, 8}, {4, dice.between(5, 16)}, {1, dice.between(17, 64)}});
+      {{4, 2}, {2, 3}, {3, 4}, {2, 8}, {2, 16}, {4, dice.between(5, 16)}, {1, dice.between(17, 64)}});
   c.mesh = dice.nearby(d.meshes, !giant && dice.percent(30) ? ranks : 1);
 }
 

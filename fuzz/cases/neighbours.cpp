@@ -25,6 +25,9 @@ bool has_arbitrary_default(const Field& field, const Case& c) {
   return std::holds_alternative<Index>(fallback) && std::get<Index>(fallback) > field.least;
 }
 
+// These go last: on plainer values a failure is fainter, and needs larger sizes to show.
+bool decides_values(const Field& field) { return field.name == "values" || field.name == "do_values"; }
+
 class Neighbours {
  public:
   Neighbours(const Case& c, const Scope& scope)
@@ -33,15 +36,16 @@ class Neighbours {
   std::vector<Case> list() {
     fewer_heads(1);
     for (const Field& field : case_fields()) {
-      if (is_option(field) && !has_arbitrary_default(field, c_))
-        add(with_field(c_, field, field.fallback(c_)));
+      if (is_option(field) && !decides_values(field)) reset(field);
     }
     remove_shape_options();
     shrink_lengths_together([](Index length) { return ceil_div(length, 2); });
     shrink_shape();
     shrink_lengths_together([](Index length) { return length > 1 ? length - 1 : length; });
     for (const Field& field : case_fields()) {
-      if (is_option(field)) simplify(field);
+      if (!is_option(field)) continue;
+      reset(field);
+      simplify(field);
     }
     return std::move(found_);
   }
@@ -76,6 +80,10 @@ class Neighbours {
     for (const Index candidate : wanted) allowed.insert(declared.at_least(candidate).value_or(size));
     std::erase_if(allowed, [&](Index candidate) { return candidate >= size; });
     return allowed;
+  }
+
+  void reset(const Field& field) {
+    if (!has_arbitrary_default(field, c_)) add(with_field(c_, field, field.fallback(c_)));
   }
 
   void fewer_heads(Index kv_heads) {

@@ -82,6 +82,10 @@ class Conditions {
     }
     add_shape_needs(needs);
     std::vector<std::string> lines;
+    if (std::erase(needs, "primed=true") > 0)
+      lines.emplace_back(
+          "It fails only after a call on the same shapes with other values: something is kept from that "
+          "call.");
     if (!needs.empty()) lines.push_back(fmt::format("Passes without {}.", listed(needs, "or")));
     const std::vector<std::string> rules = size_rules();
     if (!rules.empty()) lines.push_back(fmt::format("Fails when {}.", listed(rules)));
@@ -100,9 +104,10 @@ class Conditions {
     tries[1].seed = c.seed % 1000 + 1;
     if (c.batch == c_.batch && c.batch * c.heads * std::max(c.q_len, c.kv_len) <= kCostlySize)
       tries[1].batch *= 8;
-    if (c.op == Op::kAttention && c_.values == Values::kNormal) {
+    for (const Values revealing : {Values::kNegative, Values::kEdge}) {
+      if (c.op == Op::kRope || c.values != c_.values) break;
       tries.push_back(tries[1]);
-      tries.back().values = Values::kNegative;
+      tries.back().values = revealing;
     }
     std::optional<bool> failed = probe_(c);
     for (size_t n = 1; n < tries.size() && failed == false; ++n) failed = probe_(tries[n]).value_or(false);

@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+
+#include "fuzz/diagnosis/growths.hpp"
 #include "fuzz/diagnosis/locate.hpp"
 #include "fuzz/diagnosis/readback.hpp"
 #include "fuzz/diagnosis/wording.hpp"
@@ -17,6 +20,8 @@ namespace {
 constexpr const char* kUnknownCause =
     "No other computation that attncheck knows fits these results, so the cause is unknown.";
 
+constexpr const char* kDeclarationAdvice = " If that is meant";
+
 // Each hypothesis costs one run of the reference.
 bool small_enough(const Case& c) {
   constexpr double kMostWork = 2e7;
@@ -26,97 +31,93 @@ bool small_enough(const Case& c) {
          kMostWork;
 }
 
-using Growth = std::function<void(Case&)>;
+template <class Evidence>
+struct Relatives {
+  std::vector<Evidence> failing;  // in the same way; the first is the shrunk case
+  std::vector<Evidence> passing;
+};
 
-// Adds to some sizes.
-Growth adding(Index step, std::vector<Index Case::*> sizes, bool for_each_rank = false) {
-  return [=](Case& c) {
-    for (Index Case::*size : sizes) c.*size += step * (for_each_rank ? c.mesh : 1);
-  };
-}
-
-// Ways to make a case less special. Of each list, the first that still fails is kept. The later steps of a
-// list keep the remainder by a tile.
-std::vector<std::vector<Growth>> growths() {
-  const auto steps = [](std::initializer_list<Index> amounts, const std::vector<Index Case::*>& sizes,
-                        bool for_each_rank) {
-    std::vector<Growth> ways;
-    for (const Index amount : amounts) ways.push_back(adding(amount, sizes, for_each_rank));
-    return ways;
-  };
-  const auto widen = [](std::optional<Index> Case::*side) -> Growth {
-    return [=](Case& c) { c.*side = (c.*side) && *(c.*side) < c.kv_len ? *(c.*side) + 2 : c.*side; };
-  };
-  const Growth next_seed = [](Case& c) { c.seed = c.seed % 1000 + 1; };
-  return {steps({6, 8, 16, 64}, {&Case::head_dim, &Case::v_head_dim}, false),
-          steps({6, 8, 16, 64}, {&Case::q_len, &Case::kv_len}, true),
-          steps({3, 16, 64}, {&Case::kv_len}, true),
-          steps({5, 16, 64}, {&Case::q_len}, true),
-          {[](Case& c) {
-            c.heads += 2 * (c.heads / c.kv_heads);
-            c.kv_heads += 2;
-          }},
-          {adding(2, {&Case::batch})},
-          steps({34, 32}, {&Case::head_dim, &Case::v_head_dim}, false),
-          {[](Case& c) { c.mesh += c.mesh > 1 ? 1 : 0; }},
-          {widen(&Case::window_left)},
-          {widen(&Case::window_right)},
-          {[](Case& c) { c.prefix += c.prefix > 0 && c.prefix < c.kv_len ? 2 : 0; }},
-          {[](Case& c) { c.scale = c.scale ? std::optional(*c.scale * 0.375) : c.scale; }},
-          {[](Case& c) { c.kv_lens = c.kv_lens == KvLens::kShort ? KvLens::kRandom : c.kv_lens; }},
-          {next_seed},
-          {next_seed}};
-}
-
-// A shrunk case is so plain that many computations agree on it. Larger relatives that fail alike tell them
-// apart.
-template <class Evidence, class Observe>
-std::vector<Evidence> gather(const Runner& runner, Evidence failure, const Observe& observe) {
-  std::vector<Evidence> evidence;
-  evidence.push_back(std::move(failure));
+// observe(case) runs the kernel, and likeness(evidence) says kFail for the same failure and kPass for none.
+template <class Evidence, class Observe, class Likeness>
+Relatives<Evidence> gather(const Runner& runner, Evidence failure, const Observe& observe,
+                           const Likeness& likeness) {
+  Relatives<Evidence> relatives;
+  relatives.failing.push_back(std::move(failure));
   for (const std::vector<Growth>& ways : growths()) {
     for (const Growth& grow : ways) {
-      Case c = evidence.back().subject;
+      Case c = relatives.failing.back().subject;
       grow(c);
       c = canonical(c);
-      if (c == evidence.back().subject || c.head_dim > kMaxHeadDim || contradiction(c) != nullptr ||
+      if (c == relatives.failing.back().subject || c.head_dim > kMaxHeadDim || contradiction(c) != nullptr ||
           undeclared_field(runner.declaration(), c) != nullptr || !small_enough(c) || runner.spoiled()) {
         continue;
       }
       try {
-        std::optional<Evidence> more = observe(c);
-        if (!more) continue;
-        evidence.push_back(std::move(*more));
-        break;
+        Evidence piece = observe(c);
+        const Outcome outcome = likeness(piece);
+        if (outcome == Outcome::kInconclusive) continue;
+        (outcome == Outcome::kFail ? relatives.failing : relatives.passing).push_back(std::move(piece));
+        if (outcome == Outcome::kFail) break;
       } catch (const CutShort&) {  // NOLINT(bugprone-empty-catch): a probe that ends otherwise is no evidence
       }
     }
   }
-  return evidence;
+  return relatives;
 }
 
-// The hypotheses that some evidence supports and none refutes.
+// kFail if any evidence refutes the hypothesis, or else kPass if any supports it.
 template <class Evidence>
-std::vector<std::string> fitting(const std::vector<Hypothesis<Evidence>>& hypotheses,
-                                 const std::vector<Evidence>& evidence) {
-  std::vector<std::string> texts;
-  for (const Hypothesis<Evidence>& hypothesis : hypotheses) {
-    bool supported = false;
-    const bool refuted = std::ranges::any_of(evidence, [&](const Evidence& piece) {
-      const Outcome outcome = hypothesis.test(piece);
-      supported = supported || outcome == Outcome::kPass;
-      return outcome == Outcome::kFail;
-    });
-    if (supported && !refuted) texts.push_back(hypothesis.text);
+Outcome weigh(const Hypothesis<Evidence>& hypothesis, const std::vector<Evidence>& evidence) {
+  Outcome overall = Outcome::kInconclusive;
+  for (const Evidence& piece : evidence) {
+    const Outcome outcome = hypothesis.test(piece);
+    if (outcome == Outcome::kFail) return outcome;
+    if (outcome == Outcome::kPass) overall = outcome;
   }
-  return texts;
+  return overall;
 }
 
-// Many fits mean that the results cannot tell them apart, as when they are all zero.
-void add_causes(const std::vector<std::string>& causes, std::vector<std::string>& lines) {
+// Those that fit every relative are the better explanation. The others hold only where the kernel fails, and
+// no declaration would cover them.
+template <class Evidence>
+void add_causes(const std::vector<Hypothesis<Evidence>>& hypotheses, const Relatives<Evidence>& relatives,
+                std::vector<std::string>& lines) {
+  std::vector<std::string> always, sometimes;
+  for (const Hypothesis<Evidence>& hypothesis : hypotheses) {
+    if (weigh(hypothesis, relatives.failing) != Outcome::kPass) continue;
+    if (weigh(hypothesis, relatives.passing) != Outcome::kFail) {
+      always.push_back(hypothesis.text);
+    } else {
+      sometimes.push_back("Where it fails, this fits: " +
+                          hypothesis.text.substr(0, hypothesis.text.find(kDeclarationAdvice)));
+    }
+  }
+  // Many fits mean that the results cannot tell them apart, as when they are all zero.
   constexpr size_t kMostRivals = 3;
-  for (size_t n = 0; n < causes.size() && causes.size() <= kMostRivals; ++n)
-    lines.push_back(n == 0 ? causes[n] : "This fits as well: " + causes[n]);
+  const std::vector<std::string>& causes = always.empty() ? sometimes : always;
+  for (size_t n = 0; n < causes.size() && causes.size() <= kMostRivals; ++n) {
+    lines.push_back(n == 0 || always.empty() ? causes[n] : "This fits as well: " + causes[n]);
+  }
+}
+
+AttentionEvidence observe_attention(Runner& runner, const Case& c) {
+  AttentionEvidence piece{c, build_attention(c), runner.conventions(), {}, {}};
+  piece.results = runner.attention(c, piece.problem).results;
+  piece.expected = expect(piece.problem, piece.conventions, piece.results.lse);
+  return piece;
+}
+
+// The declarations under which every piece of evidence would pass.
+std::string looser_precision(const std::vector<AttentionEvidence>& evidence) {
+  std::vector<std::string> names;
+  for (const auto& hypothesis : precision_hypotheses(evidence.front().subject)) {
+    if (weigh(hypothesis, evidence) == Outcome::kPass) names.push_back(hypothesis.text);
+  }
+  if (names.empty()) return kUnknownCause;
+  return fmt::format(
+      "The cause is unknown, but the errors are small enough for a looser model: these cases pass with "
+      "precision {} declared.",
+      listed(names, "or"));
 }
 
 size_t first_wrong_output(const AttentionEvidence& evidence) {
@@ -148,6 +149,9 @@ std::array<bool, kOutputNames.size()> wrong_outputs(const AttentionEvidence& evi
 }
 
 Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other) {
+  // Where the other problem has no bound, NaN would pass without being explained.
+  if (std::ranges::any_of(evidence.results.out.values(), [](float value) { return std::isnan(value); }))
+    return Outcome::kFail;
   other.d_out = {};
   try {
     return judge_attention(other, expect(other, evidence.conventions),
@@ -167,36 +171,36 @@ Hypothesis<AttentionEvidence> solves_instead(std::string text,
           }};
 }
 
-std::vector<std::string> explain_attention(Runner& runner, AttentionEvidence failure) {
+std::vector<std::string> explain_attention(Runner& runner, AttentionEvidence failure,
+                                           const std::optional<Case>& unshrunk) {
+  const size_t output = first_wrong_output(failure);
+  if (output == kOutputNames.size()) return {"A row outside the sample is not finite."};
   const Location location = locate(failure, runner.declaration().zeroed_outputs);
   std::vector<std::string> lines{location.text};
   const Case c = failure.subject;
-  const size_t output = first_wrong_output(failure);
-  if (output == kOutputNames.size()) return {"A row outside the sample is not finite."};
-  if (location.unwritten || !small_enough(c)) return lines;
+  // Probes would meet other stale state than the case did.
+  if (location.unwritten || c.primed || !small_enough(c)) return lines;
 
-  const std::vector<AttentionEvidence> evidence = gather(runner, std::move(failure), [&](const Case& larger) {
-    AttentionEvidence piece{larger, build_attention(larger), runner.conventions(), {}, {}};
-    piece.results = runner.attention(larger, piece.problem).results;
-    piece.expected = expect(piece.problem, piece.conventions);
-    return first_wrong_output(piece) == output ? std::optional(std::move(piece)) : std::nullopt;
-  });
-  const size_t before = lines.size();
-  add_causes(fitting(hypotheses_for(c, output), evidence), lines);
+  Relatives<AttentionEvidence> relatives = gather(
+      runner, std::move(failure), [&](const Case& larger) { return observe_attention(runner, larger); },
+      [&](const AttentionEvidence& piece) {
+        const size_t wrong = first_wrong_output(piece);
+        return wrong == output                ? Outcome::kFail
+               : wrong == kOutputNames.size() ? Outcome::kPass
+                                              : Outcome::kInconclusive;
+      });
+  add_causes(hypotheses_for(c, output), relatives, lines);
   try {
     if (output == 0 && !runner.spoiled())
-      std::ranges::move(read_mask_back(runner, evidence), std::back_inserter(lines));
+      std::ranges::move(read_mask_back(runner, relatives.failing), std::back_inserter(lines));
+    if (lines.size() == 1 && !runner.spoiled()) {
+      if (unshrunk) relatives.failing.push_back(observe_attention(runner, *unshrunk));
+      lines.push_back(looser_precision(relatives.failing));
+    }
   } catch (const CutShort&) {  // NOLINT(bugprone-empty-catch): the kernel took no probe, so there is nothing
                                // to add
   }
-  if (lines.size() > before) return lines;
-
-  const std::vector<std::string> looser = fitting(precision_hypotheses(c), evidence);
-  lines.push_back(looser.empty() ? kUnknownCause
-                                 : fmt::format("The errors are the size of an extra rounding to the input "
-                                               "type. If the kernel is meant to make one, "
-                                               "declaring precision {} would let it pass.",
-                                               listed(looser, "or")));
+  if (lines.size() == 1) lines.emplace_back(kUnknownCause);
   return lines;
 }
 
@@ -204,23 +208,27 @@ std::vector<std::string> explain_rope(Runner& runner, RopeEvidence failure) {
   const Location location = locate(failure, runner.declaration().zeroed_outputs);
   std::vector<std::string> lines{location.text};
   const Case c = failure.subject;
-  if (location.unwritten || !small_enough(c)) return lines;
-  const std::vector<RopeEvidence> evidence = gather(runner, std::move(failure), [&](const Case& larger) {
+  if (location.unwritten || c.primed || !small_enough(c)) return lines;
+
+  const auto observe = [&](const Case& larger) {
     RopeEvidence piece{larger, build_rope(larger), {}};
     piece.out = runner.rope(larger, piece.problem).results.out;
-    return judge_rope(piece.problem, piece.out).failed() ? std::optional(std::move(piece)) : std::nullopt;
-  });
-  const size_t before = lines.size();
-  add_causes(fitting(rope_hypotheses(c), evidence), lines);
-  if (lines.size() > before) return lines;
+    return piece;
+  };
+  const Relatives<RopeEvidence> relatives =
+      gather(runner, std::move(failure), observe,
+             [](const RopeEvidence& piece) { return judge_rope(piece.problem, piece.out).outcome; });
+  add_causes(rope_hypotheses(c), relatives, lines);
+  if (lines.size() > 1) return lines;
 
-  const bool only_rounding = std::ranges::none_of(evidence, [](RopeEvidence piece) {
+  const bool only_rounding = std::ranges::none_of(relatives.failing, [](RopeEvidence piece) {
     piece.problem.rounding = Rounding::kAny;
     return judge_rope(piece.problem, piece.out).failed();
   });
-  lines.emplace_back(only_rounding ? "The rotation is right, but it is rounded in another order. If that is "
-                                     "meant, declare rounding any."
-                                   : kUnknownCause);
+  lines.emplace_back(
+      only_rounding
+          ? "The rotation is right, but it is rounded in another way. If that is meant, declare rounding any."
+          : kUnknownCause);
   return lines;
 }
 

@@ -6,7 +6,9 @@
 
 namespace attncheck {
 
-std::vector<std::string> explain_attention(Runner& runner, AttentionEvidence failure);
+// A shrunk case is often the faintest failure, so a looser precision must also cover the unshrunk one.
+std::vector<std::string> explain_attention(Runner& runner, AttentionEvidence failure,
+                                           const std::optional<Case>& unshrunk);
 std::vector<std::string> explain_rope(Runner& runner, RopeEvidence failure);
 
 }  // namespace attncheck

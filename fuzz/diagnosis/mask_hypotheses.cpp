@@ -49,10 +49,10 @@ void add_position_hypotheses(const Case& c, AttentionHypotheses& list) {
   add(c.causal && c.has_window(), fmt::format("The window is aligned {}, unlike the causal mask.", other),
       [=](Problem& p) { change_window_alone(p, other_alignment); });
   add(c.uses_positions() && c.mesh > 1,
-      "Queries are masked by their local position in the shard, not their global one.",
+      "Queries are placed at their local position in the shard, not their global one.",
       [](Problem& p) { p.q_positions = local_positions(p.q.rows(), p.mesh); });
   add(c.uses_positions() && c.mesh > 1,
-      "Keys are masked by their local position in the shard, not their global one.",
+      "Keys are placed at their local position in the shard, not their global one.",
       [](Problem& p) { p.kv_positions = local_positions(p.k.rows(), p.mesh); });
   add(bottom_right && c.mesh > 1, "The bottom-right offset comes from lengths that are padded to the mesh.",
       [](Problem& p) { p.q_offset = round_up(p.k.rows(), p.mesh) - round_up(p.q.rows(), p.mesh); });

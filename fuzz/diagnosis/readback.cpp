@@ -128,14 +128,15 @@ std::string keys_of(const std::vector<Pair>& pairs, bool extra) {
     return fmt::format("query i {} key {}", verb, relative_key(first.offset()));
   }
 
-  // No rule: name the pairs of the first problem, which is the finding's own.
+  // No rule: name the pairs of the first problem that has any.
   std::set<Index> queries, keys;
   for (const Pair& pair : pairs) {
     if (pair.problem != &p) break;
     queries.insert(pair.i);
     keys.insert(pair.n);
   }
-  return fmt::format("in {}, a query {} {}", named_ranges("row", queries), verb, named_ranges("key", keys));
+  return fmt::format("at q_len={} kv_len={}, in {}, a query {} {}", p.q.rows(), p.k.rows(),
+                     named_ranges("row", queries), verb, named_ranges("key", keys));
 }
 
 std::string phantom_sentence(const AttentionEvidence& evidence, Index count) {

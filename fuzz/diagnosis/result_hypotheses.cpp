@@ -11,12 +11,13 @@ namespace {
 using Evidence = AttentionEvidence;
 
 Hypothesis<Evidence> follows_instead(std::string text, std::function<void(Conventions&)> change) {
-  return {
-      std::move(text), [change = std::move(change)](const Evidence& evidence) {
-        Conventions other = evidence.conventions;
-        change(other);
-        return judge_attention(evidence.problem, expect(evidence.problem, other), evidence.results).outcome;
-      }};
+  return {std::move(text), [change = std::move(change)](const Evidence& evidence) {
+            Conventions other = evidence.conventions;
+            change(other);
+            return judge_attention(evidence.problem, expect(evidence.problem, other, evidence.results.lse),
+                                   evidence.results)
+                .outcome;
+          }};
 }
 
 // The hypothesis that each element of one output, and its bound, is what `change` makes of them.
@@ -41,7 +42,9 @@ Hypothesis<Evidence> truncates(size_t output) {
       returns_instead("", output, [](const Evidence& evidence, double& exact, double& bound) {
         exact -= std::copysign(rounding_error(evidence.problem.dtype, std::abs(exact) + bound), exact);
       });
-  return {fmt::format("{} is truncated toward zero, not rounded to nearest.", kOutputNames[output]),
+  return {fmt::format(
+              "{} errs toward zero, as if it or the weights in it were truncated, not rounded to nearest.",
+              kOutputNames[output]),
           [output, shifted](const Evidence& evidence) {
             constexpr Index kFewestElements = 64;
             const Outcome fit = shifted.test(evidence);

@@ -15,6 +15,14 @@ void each_row(Tensor<float>& tensor, const Change& change) {
   });
 }
 
+void multiply(Tensor<float>& tensor, float factor) {
+  for (float& value : tensor.values()) value *= factor;
+}
+
+// Factors that put normal values near the ends of a type's range, with room for sums and products.
+constexpr float tiny_factor(DType type) { return type == DType::kFp16 ? 0x1p-14F : 0x1p-90F; }
+constexpr float huge_factor(DType type) { return type == DType::kFp16 ? 0x1p12F : 0x1p60F; }
+
 void make_one_hot(std::span<float> row, Index channel, float value) {
   std::ranges::fill(row, 0.0F);
   row[channel % std::ssize(row)] = value;

@@ -25,12 +25,4 @@ void repeat_for_view(Tensor<T>& tensor, View view) {
   });
 }
 
-inline void multiply(Tensor<float>& tensor, float factor) {
-  for (float& value : tensor.values()) value *= factor;
-}
-
-// Factors that put normal values near the ends of a type's range, with room for sums and products.
-constexpr float tiny_factor(DType type) { return type == DType::kFp16 ? 0x1p-14F : 0x1p-90F; }
-constexpr float huge_factor(DType type) { return type == DType::kFp16 ? 0x1p12F : 0x1p60F; }
-
 }  // namespace attncheck

@@ -42,8 +42,9 @@ float draw_x(const Case& c, const Draw& draw) {
   const float normal = draw.normal();
   switch (c.values) {
     case Values::kOffset: return normal + 3;
-    case Values::kTiny: return normal * tiny_factor(c.dtype);
-    case Values::kHuge: return normal * huge_factor(c.dtype);
+    // RoPE has no sums to leave room for, so these reach underflow and overflow.
+    case Values::kTiny: return normal * (c.dtype == DType::kFp16 ? 0x1p-14F : 0x1p-124F);
+    case Values::kHuge: return normal * (c.dtype == DType::kFp16 ? 0x1p14F : 0x1p126F);
     case Values::kOutliers: return normal * std::array{0.0F, 1.0F, 0x1p-8F, 0x1p8F}[draw[0].below(4)];
     default: return normal;
   }

@@ -50,8 +50,14 @@ bool same_bits(float a, float b) { return std::bit_cast<uint32_t>(a) == std::bit
 
 }  // namespace
 
-PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& conventions, int threads) {
-  PerOutput<Expected> expected = expect_attention(problem, conventions.model, threads);
+PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& conventions,
+                           const Tensor<float>& returned_lse, int threads) {
+  Model model = conventions.model;
+  model.returned_lse = Tensor<double>(returned_lse.shape());
+  std::ranges::transform(returned_lse.values(), model.returned_lse.values().begin(), [&](double lse) {
+    return conventions.lse_in_base_2 ? lse * std::numbers::ln2 : lse;
+  });
+  PerOutput<Expected> expected = expect_attention(problem, model, threads);
   const std::span exact = expected.lse.exact.values();
   const std::span bound = expected.lse.bound.values();
   for (size_t n = 0; n < exact.size(); ++n) {

@@ -26,8 +26,10 @@ struct Conventions {
   EmptyLse empty_lse = EmptyLse::kAny;
 };
 
-// The reference's results, with LSE in the kernel's own conventions.
-PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& conventions, int threads = 1);
+// The reference's results, with LSE in the kernel's own conventions. The LSE that the kernel returned,
+// if it did, narrows the bounds of the gradients.
+PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& conventions,
+                           const Tensor<float>& returned_lse = {}, int threads = 1);
 
 Verdict judge_attention(const AttentionProblem& problem, const PerOutput<Expected>& expected,
                         const Results& results);

@@ -13,11 +13,10 @@ enum class Failure : uint8_t { kWrongValues, kNonFinite, kNondeterministic, kMem
 
 constexpr std::array<const char*, 5> kOutputNames{"out", "lse", "dq", "dk", "dv"};
 
-constexpr const char* name_of(Failure failure) {
-  constexpr std::array kNames{"wrong-values", "non-finite", "nondeterministic", "memory", "error",
-                              "crash",        "hang"};
-  return kNames[static_cast<size_t>(failure)];
-}
+constexpr std::array<const char*, 7> kFailureNames{
+    "wrong-values", "non-finite", "nondeterministic", "memory", "error", "crash", "hang"};
+
+constexpr const char* name_of(Failure failure) { return kFailureNames[static_cast<size_t>(failure)]; }
 
 struct Verdict {
   Outcome outcome = Outcome::kPass;

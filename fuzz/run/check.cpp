@@ -52,26 +52,40 @@ Judged call_and_judge(const Case& c, bool deterministic, const Call& call, const
   return checked;
 }
 
+bool has_forbidden_row(const Runner& runner, const AttentionProblem& problem) {
+  return runner.conventions().model.empty_rows == EmptyRows::kNever &&
+         std::ranges::max(empty_rows(problem).values()) != 0;
+}
+
+// A call on the same shapes and addresses with other values. Whatever the kernel keeps from it is then stale.
+void prime(Runner& runner, Case c) {
+  ++c.seed;
+  if (c.op == Op::kRope) {
+    runner.rope(c, build_rope(c));
+  } else if (const AttentionProblem problem = build_attention(c); !has_forbidden_row(runner, problem)) {
+    runner.attention(c, problem);
+  }
+}
+
 Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& options) {
   const AttentionProblem problem = build_attention(c);
   const Conventions conventions = runner.conventions();
-  if (conventions.model.empty_rows == EmptyRows::kNever &&
-      std::ranges::max(empty_rows(problem).values()) != 0) {
+  if (has_forbidden_row(runner, problem)) {
     return unsupported("a query sees no key, and the kernel declares that none does");
   }
-  // Only once the kernel has taken the case is the reference worth its time.
+
   PerOutput<Expected> expected;
   Judged checked = call_and_judge(
       c, runner.declaration().deterministic, [&](bool late) { return runner.attention(c, problem, late); },
       [&](const Results& results) {
-        if (expected.out.exact.empty()) expected = expect(problem, conventions, options.threads);
+        expected = expect(problem, conventions, results.lse, options.threads);
         return judge_attention(problem, expected, results);
       });
   if (options.peer_rules)
     checked.verdict.peer_rejections = peer_rejections(problem, expected, checked.results);
   if (options.explain && checked.verdict.has_wrong_results()) {
-    checked.verdict.explanation =
-        explain_attention(runner, {c, problem, conventions, std::move(expected), checked.results});
+    checked.verdict.explanation = explain_attention(
+        runner, {c, problem, conventions, std::move(expected), checked.results}, options.unshrunk);
   }
   return checked.verdict;
 }
@@ -95,6 +109,7 @@ Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options) {
     return unsupported(fmt::format("the kernel does not declare this {}", field));
   }
   try {
+    if (c.primed) prime(runner, c);
     return c.op == Op::kAttention ? check_attention(runner, c, options) : check_rope(runner, c, options);
   } catch (const CutShort& ended) {
     return ended.verdict;

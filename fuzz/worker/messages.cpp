@@ -79,13 +79,16 @@ Setup decode_setup(std::string_view line) {
 }
 
 std::string encode_line(const Request& request) {
-  return line_of({{"case", to_json(CaseFile{request.subject})}, {"options", pack(request.options)}});
+  Json json{{"case", to_json(CaseFile{request.subject})}, {"options", pack(request.options)}};
+  if (request.options.unshrunk) json["unshrunk"] = to_json(CaseFile{*request.options.unshrunk});
+  return line_of(json);
 }
 
 Request decode_request(std::string_view line) {
   const Json json = Json::parse(line);
   Request request{case_file_from(json.at("case")).subject};
   unpack(json.at("options"), request.options);
+  if (json.contains("unshrunk")) request.options.unshrunk = case_file_from(json["unshrunk"]).subject;
   return request;
 }
 
