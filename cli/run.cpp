@@ -38,21 +38,23 @@ int run_command(Mode mode, const RunArguments& arguments) {
       fmt::print("{}\n", finding_text(result, printed, style));
   };
   const auto found = [&](const RunResult& so_far) {
-    print_new_findings(so_far);
     if (folder) folder->write(so_far, false);
+    print_new_findings(so_far);
   };
   const RunResult result = run_campaign(
       plan, {[&](const RunResult& so_far, std::optional<Index> planned) { progress.update(so_far, planned); },
              found, interrupted});
-  print_new_findings(result);
-  fmt::print("{}", summary_text(result, style));
+  // The report comes first, in case nobody reads our output any more.
+  int code = exit_code(result);
   try {
     if (folder) folder->write(result, true);
   } catch (const std::system_error& error) {
     fmt::print(stderr, "attncheck: {}\n", printable(error.what()));
-    return result.findings.empty() ? kExitAborted : kExitFinding;
+    code = result.findings.empty() ? kExitAborted : kExitFinding;
   }
-  return exit_code(result);
+  print_new_findings(result);
+  fmt::print("{}", summary_text(result, style));
+  return code;
 }
 
 }  // namespace attncheck

@@ -53,7 +53,7 @@ def test_each_regression_fails_on_its_fault_and_passes_on_the_cpu(attncheck):
         own = [file for file in files if file.name.startswith(fault)]
         assert len(own) >= 2
         assert any(file.stem.endswith("shrunk") for file in own)
-        report = attncheck.reported("replay", f"fault:{fault}", *own).report
+        report = attncheck.reported("replay", f"fault:{fault}", *own, "--no-shrink").report
         assert report["failed"] == len(own), fault
     assert all(json.loads(file.read_text())["origin"] for file in files)
     run = attncheck.reported("replay", "cpu", *files)
@@ -110,3 +110,9 @@ def test_fuzzing_catches_every_fault_and_flags_no_variant(attncheck):
     process = attncheck.start("score", "--seeds", 3, "--peer-cases", 0, "--variant-cases", 1000)
     out, _ = process.communicate()
     assert process.returncode == 0, out
+
+
+def test_the_readmes_finding_is_real(attncheck):
+    shown = (attncheck.root / "README.md").read_text().split("```\n")[1]
+    assert shown.startswith("FAIL")
+    assert shown in attncheck("fuzz", "fault:mesh-pad-leak", "--seed", 1, "--fail-fast").out

@@ -69,6 +69,7 @@ def test_an_interrupted_run_leaves_a_partial_report_and_does_not_pass(attncheck,
         wait_for(lambda: len(workers_of(process)) == 2)
         second = attncheck.reported("fuzz", "cpu")
         process.send_signal(number)
+        process.communicate()
     assert process.returncode == 4
     assert second.report["partial"]
     assert (second.code, "another run" in second.err) == (2, True)

@@ -88,7 +88,8 @@ class Budget {
     const bool giant = std::max({c.batch, c.heads, c.q_len, c.kv_len}) >= 1 << 15;
     while (!giant && exceeds(c, 1) && halve_batch_or_heads(c)) {
     }
-    while (exceeds(c, giant ? 24 : 8) && halve_a_size(c)) {
+    // --where may have fixed the sizes that a giant keeps small.
+    while (exceeds(c, giant ? 24 : 8) && (halve_a_size(c) || halve_batch_or_heads(c))) {
     }
     const auto rows =
         std::max(kFewestJudgedRows, static_cast<Index>(generosity_ * kReferenceBudget / row_work(c)));

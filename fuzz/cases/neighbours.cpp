@@ -174,6 +174,21 @@ class Neighbours {
   std::vector<Case> found_;
 };
 
+// With few results, a neighbour may pass by the luck of its values alone.
+std::optional<Case> reseeded_neighbour(const Case& c, const Scope& scope,
+                                       const std::function<bool(const Case&)>& fails) {
+  constexpr Index kFewResults = 256;
+  if (c.batch * c.heads * c.q_len * c.v_head_dim > kFewResults) return std::nullopt;
+  for (Case neighbour : smaller_neighbours(c, scope)) {
+    if (neighbour.seed != c.seed) continue;
+    for (const Index step : {1, 2, 3}) {
+      neighbour.seed = (c.seed + step) % 4;
+      if (scope.admits(neighbour) && fails(neighbour)) return neighbour;
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 bool is_shape_field(const Field& field) {
@@ -187,9 +202,11 @@ std::vector<Case> smaller_neighbours(const Case& c, const Scope& scope) {
 }
 
 Case shrink(const Case& failing, const Scope& scope, const std::function<bool(const Case&)>& fails) {
-  const auto tree = rc::shrinkable::shrinkRecur(
-      failing, [&](const Case& c) { return rc::seq::fromContainer(smaller_neighbours(c, scope)); });
-  Case smallest = rc::shrinkable::findLocalMin(tree, fails).first;
+  const auto neighbours = [&](const Case& c) { return rc::seq::fromContainer(smaller_neighbours(c, scope)); };
+  Case smallest = failing;
+  for (std::optional<Case> start = failing; start; start = reseeded_neighbour(smallest, scope, fails)) {
+    smallest = rc::shrinkable::findLocalMin(rc::shrinkable::shrinkRecur(*start, neighbours), fails).first;
+  }
   for (const Field& field : case_fields()) {
     if (is_shape_field(field) || !has_arbitrary_default(field, smallest) || field.is_default(smallest))
       continue;

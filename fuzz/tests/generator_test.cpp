@@ -108,6 +108,11 @@ TEST(Generator, MeetsWhereOrSaysThatItCannot) {
   EXPECT_FALSE(generate_case(cpu_scope({"mesh=17"}), 0, 0));
 }
 
+TEST(Generator, KeepsCasesAffordableWhenWhereMakesThemLong) {
+  for (const Case& c : sample(cpu_scope({"q_len=3072..9000", "head_dim=8,64"}), 2000))
+    ASSERT_LE(c.batch * c.heads, 256) << describe(c);
+}
+
 TEST(Generator, DependsOnTheSeedAndTheIndexAlone) {
   const Scope scope = cpu_scope();
   EXPECT_EQ(generate_case(scope, 5, 9), generate_case(scope, 5, 9));
