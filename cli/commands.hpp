@@ -24,6 +24,12 @@ struct ScoreArguments {
   bool findings = false;
 };
 
+struct BenchArguments {
+  RunArguments run;
+  std::vector<std::string> kernels, suites;
+  std::optional<std::string> rounds, baseline, save;
+};
+
 // Throws BadInput, naming the option.
 uint64_t whole_number(const char* option, const std::string& text, uint64_t least, uint64_t most);
 
@@ -35,6 +41,7 @@ bool interrupted();
 
 int run_command(Mode mode, const RunArguments& arguments);
 int score_command(const ScoreArguments& arguments);
+int bench_command(const BenchArguments& arguments);
 int demo_command();
 int list_command(const std::string& what);
 int export_command(const std::string& case_path, const std::string& output);

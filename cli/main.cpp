@@ -26,9 +26,7 @@ class CommandLine {
     CLI::App& gate =
         add_run(Mode::kGate, "gate", "Judge the regression cases, then a fixed set of generated ones",
                 "attncheck gate build/libmine.so --report report");
-    gate.add_option("--regressions", run_.files, "A file or folder of your own cases, to judge first")
-        ->type_name("PATH")
-        ->allow_extra_args(false);
+    add_list(gate, "--regressions", "PATH", run_.files, "A file or folder of your own cases, to judge first");
     add_run(Mode::kFuzz, "fuzz", "Judge fresh cases until the budget is spent (60 s unless given)",
             "attncheck fuzz cpu --time 10m --where head_dim=64,128");
     add_run(Mode::kReplay, "replay", "Judge saved cases", "attncheck replay cpu report/findings")
@@ -36,6 +34,7 @@ class CommandLine {
         ->required();
 
     add_score();
+    add_bench();
 
     CLI::App& exporter = add("export", "Write a case's inputs, exact results and bounds",
                              "attncheck export case.json -o case.safetensors",
@@ -88,11 +87,8 @@ class CommandLine {
     command.add_option("KERNEL", run_.kernel, "A built-in kernel, fault:NAME, or path/lib.so")->required();
     add_text(command, "--seed", "N", run_.seed, "The seed of the generated cases");
     add_text(command, "--cases", "N", run_.cases, "How many cases to generate");
-    command
-        .add_option("--where", run_.where,
-                    "Only cases with, say, head_dim=64,128 or q_len=1..512; may be repeated")
-        ->type_name("FIELD=VALUES")
-        ->allow_extra_args(false);
+    add_list(command, "--where", "FIELD=VALUES", run_.where,
+             "Only cases with, say, head_dim=64,128 or q_len=1..512; may be repeated");
   }
 
   CLI::App& add_run(Mode mode, const char* name, const char* summary, const char* example) {
@@ -110,6 +106,29 @@ class CommandLine {
     command.add_flag("--exact-allocations", run_.exact_allocations,
                      "No guard bands, so that a sanitizer sees each overrun");
     return command;
+  }
+
+  static void add_list(CLI::App& command, const char* name, const char* type, std::vector<std::string>& list,
+                       const char* help) {
+    command.add_option(name, list, help)->type_name(type)->allow_extra_args(false);
+  }
+
+  void add_bench() {
+    CLI::App& command = add("bench", "Judge kernels, then time them side by side",
+                            "attncheck bench cuda ./libmine.so --suite ltx2 --save times.json",
+                            [this] { return bench_command(bench_); });
+    command.add_option("KERNEL", bench_.kernels, "One or more kernels; speeds are compared with the first")
+        ->required();
+    add_list(command, "--suite", "NAME", bench_.suites,
+             "dense (the default), ltx2, rope or sweep; may be repeated");
+    add_list(command, "--case", "PATH", bench_.run.files, "A file or folder of your own cases");
+    add_list(command, "--where", "FIELD=VALUES", bench_.run.where, "Only such cases");
+    add_text(command, "--rounds", "N", bench_.rounds, "Timed calls of each kernel on each case (15)");
+    add_text(command, "--save", "FILE", bench_.save, "Write the times, for a later --baseline");
+    add_text(command, "--baseline", "FILE", bench_.baseline,
+             "Exit 1 if a time is slower than in this file, beyond the noise");
+    add_text(command, "--timeout", "TIME", bench_.run.timeout,
+             "A kernel call that takes longer is a hang (30s)");
   }
 
   void add_score() {
@@ -132,6 +151,7 @@ class CommandLine {
   std::map<std::string, std::function<int()>> actions_;
   RunArguments run_;
   ScoreArguments score_;
+  BenchArguments bench_;
   std::string list_, case_, output_;
 };
 

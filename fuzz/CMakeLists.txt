@@ -28,6 +28,7 @@ endforeach()
 configure_file(cases/corpus.cpp.in corpus.cpp @ONLY)
 
 attncheck_library(attncheck_campaign
+  bench/bench.cpp bench/suites.cpp campaign/coverage.cpp
   campaign/campaign.cpp campaign/investigator.cpp campaign/known.cpp campaign/pool.cpp campaign/result.cpp
   campaign/triage.cpp
   cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
@@ -37,7 +38,7 @@ target_link_libraries(attncheck_campaign PUBLIC attncheck_judge rapidcheck)
 
 attncheck_test(fuzz_test
   SOURCES tests/bounds_test.cpp tests/campaign_test.cpp tests/case_file_test.cpp tests/generator_test.cpp
-          tests/inputs_test.cpp tests/judge_test.cpp tests/stage_test.cpp
+          tests/bench_test.cpp tests/inputs_test.cpp tests/judge_test.cpp tests/stage_test.cpp
   LIBRARIES attncheck_campaign)
 if(ATTNCHECK_TESTS)
   add_library(misbehaving MODULE tests/misbehaving.cpp)

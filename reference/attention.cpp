@@ -138,7 +138,8 @@ class Walk {
 
 }  // namespace
 
-PerOutput<Expected> expect_attention(const AttentionProblem& problem, const Model& model, int threads) {
+PerOutput<Expected> expect_attention(const AttentionProblem& problem, const Model& model,
+                                     [[maybe_unused]] int threads) {
   validate(problem);
   if (!model.returned_lse.empty() && model.returned_lse.shape() != problem.lse_shape())
     throw BadInput("lse must be [B, H, Sq]");

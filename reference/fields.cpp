@@ -61,7 +61,7 @@ FieldValue Field::checked(const FieldValue& value) const {
     case Kind::kChoice: break;
   }
   if (const auto* text = std::get_if<std::string>(&value)) {
-    const std::string choice = usual_spelling(*text);
+    std::string choice = usual_spelling(*text);
     if (std::ranges::find(choices, choice) != choices.end()) return choice;
   }
   refuse(*this, fmt::format("one of {}", fmt::join(choices, ", ")), value);

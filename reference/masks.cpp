@@ -4,11 +4,8 @@
 
 namespace attncheck {
 
-KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std::span<uint8_t> visible) {
-  const Index keys = p.k.rows();
-  uint8_t* const seen = visible.data();
-
-  // The conditions on positions together leave one interval.
+KeyRange positions_in_reach(const AttentionProblem& p, Index b, Index i) {
+  if (!p.q_positions.empty() && p.q_positions[i] < 0) return {};
   const Index position = query_position(p, i);
   Index lowest = 0;
   Index highest = std::numeric_limits<int32_t>::max();
@@ -16,16 +13,22 @@ KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std:
   if (p.window_left) lowest = std::max(lowest, position - *p.window_left);
   if (p.window_right) highest = std::min(highest, position + *p.window_right);
   if (!p.kv_lens.empty()) highest = std::min<Index>(highest, p.kv_lens[b] - 1);
-  if (!p.q_positions.empty() && p.q_positions[i] < 0) highest = -1;
+  return {lowest, highest + 1};
+}
 
+KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std::span<uint8_t> visible) {
+  const Index keys = p.k.rows();
+  uint8_t* const seen = visible.data();
+  const KeyRange reach = positions_in_reach(p, b, i);
   KeyRange range{0, keys};
   std::memset(seen, 0, visible.size());
   if (p.kv_positions.empty()) {
-    range.first = std::min(lowest, keys);
-    range.end = std::clamp(highest + 1, range.first, keys);
+    range.first = std::min(reach.first, keys);
+    range.end = std::clamp(reach.end, range.first, keys);
     std::memset(seen + range.first, 1, static_cast<size_t>(range.size()));
   } else {
-    for (Index n = 0; n < keys; ++n) seen[n] = lowest <= p.kv_positions[n] && p.kv_positions[n] <= highest;
+    for (Index n = 0; n < keys; ++n)
+      seen[n] = reach.first <= p.kv_positions[n] && p.kv_positions[n] < reach.end;
   }
 
   const auto [first, end] = range;

@@ -18,6 +18,9 @@ struct KeyRange {
   Index size() const { return end - first; }
 };
 
+// The key positions that the causal mask, the prefix, the window and kv_lens together leave to query i.
+KeyRange positions_in_reach(const AttentionProblem& p, Index b, Index i);
+
 // Sets visible[n] to whether query i sees key n, for all Sk keys. Returns the range that holds the 1s.
 KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std::span<uint8_t> visible);
 

@@ -16,10 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void write_json(const fs::path& path, const Json& json) {
-  write_whole_file(path, [&](std::ostream& file) { file << json_text(json, 2) << '\n'; });
-}
-
 }  // namespace
 
 void write_whole_file(const fs::path& path, const std::function<void(std::ostream&)>& write) {
@@ -38,6 +34,10 @@ void write_whole_file(const fs::path& path, const std::function<void(std::ostrea
     if (!special) fs::remove(draft, ignored);
     throw;
   }
+}
+
+void write_json_file(const fs::path& path, const Json& json) {
+  write_whole_file(path, [&](std::ostream& file) { file << json_text(json, 2) << '\n'; });
 }
 
 ReportFolder::ReportFolder(fs::path path) : path_(std::move(path)) {
@@ -76,9 +76,10 @@ void ReportFolder::write(const RunResult& result, bool complete) {
   written_ = true;
   fs::create_directories(path_ / "findings");
   for (size_t index = 0; index < result.findings.size(); ++index) {
-    write_json(path_ / finding_path(result.findings[index], index), to_json(result.findings[index].file));
+    write_json_file(path_ / finding_path(result.findings[index], index),
+                    to_json(result.findings[index].file));
   }
-  write_json(path_ / "report.json", report_json(result, complete));
+  write_json_file(path_ / "report.json", report_json(result, complete));
 }
 
 }  // namespace attncheck

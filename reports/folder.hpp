@@ -12,6 +12,8 @@ namespace attncheck {
 // The file appears whole or not at all. Throws std::system_error.
 void write_whole_file(const std::filesystem::path& path, const std::function<void(std::ostream&)>& write);
 
+void write_json_file(const std::filesystem::path& path, const Json& json);
+
 class ReportFolder {
  public:
   // Creates and locks the folder. Throws BadInput if it cannot be written to, or another run is using it.

@@ -21,6 +21,17 @@ Json finding_json(const Finding& finding, size_t index) {
           {"known_entry", to_json(finding.known_entry())}};
 }
 
+Json coverage_json(const Coverage& coverage) {
+  const auto table = [](const CoverageTable& part) {
+    return Json{{"judged", part.judged}, {"unjudged", part.unjudged}};
+  };
+  return {{"features", table(coverage.features)},
+          {"pairs", table(coverage.pairs)},
+          {"sizes", table(coverage.sizes)},
+          {"families", table(coverage.families)},
+          {"undeclared", coverage.undeclared}};
+}
+
 }  // namespace
 
 std::string finding_path(const Finding& finding, size_t index) {
@@ -61,8 +72,7 @@ Json report_json(const RunResult& result, bool complete) {
           {"sampled", {{"cases", tally.sampled}, {"share_of_rows", tally.sampled_share()}}},
           {"error_over_bound", ratios},
           {"paths", tally.paths},
-          {"coverage",
-           {{"features", tally.features}, {"unjudged", result.unjudged}, {"undeclared", result.undeclared}}},
+          {"coverage", coverage_json(result.coverage)},
           {"digest", fmt::format("{:016x}", tally.digest)},
           {"known", known},
           {"findings", findings}};

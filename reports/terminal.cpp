@@ -52,6 +52,20 @@ std::string headline(const RunResult& result, const TextStyle& style) {
   }
 }
 
+void add_coverage(const Coverage& coverage, std::vector<std::string>& lines) {
+  const auto share = [](const CoverageTable& table) {
+    return fmt::format("{} of {}", table.judged.size(), table.judged.size() + table.unjudged.size());
+  };
+  lines.push_back(fmt::format("judged {} features, {} feature pairs, {} size classes and {} input families",
+                              share(coverage.features), share(coverage.pairs), share(coverage.sizes),
+                              share(coverage.families)));
+  if (!coverage.features.unjudged.empty())
+    lines.push_back(
+        fmt::format("declared, but never judged: {}", fmt::join(coverage.features.unjudged, ", ")));
+  if (!coverage.undeclared.empty())
+    lines.push_back(fmt::format("not declared, so not tested: {}", fmt::join(coverage.undeclared, ", ")));
+}
+
 std::vector<std::string> summary_details(const RunResult& result) {
   const Tally& tally = result.tally;
   std::vector<std::string> lines;
@@ -89,10 +103,7 @@ std::vector<std::string> summary_details(const RunResult& result) {
                                                   : with_commas(entry.failures) + " failed";
     lines.push_back(fmt::format("known {} ({}): {}", name_of(entry.kind), entry.reason, state));
   }
-  if (!result.unjudged.empty())
-    lines.push_back(fmt::format("declared, but never judged: {}", fmt::join(result.unjudged, ", ")));
-  if (!result.undeclared.empty())
-    lines.push_back(fmt::format("not declared, so not tested: {}", fmt::join(result.undeclared, ", ")));
+  if (result.mode != Mode::kReplay) add_coverage(result.coverage, lines);
   return lines;
 }
 

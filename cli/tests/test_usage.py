@@ -85,7 +85,9 @@ def test_an_undeclared_case_is_not_judged(attncheck):
     assert "does not declare this mesh" in run.out
 
 
-@pytest.mark.parametrize("command", ["demo", "list", "gate", "fuzz", "replay", "score", "export", "generate"])
+@pytest.mark.parametrize(
+    "command", ["demo", "list", "gate", "fuzz", "replay", "score", "bench", "export", "generate"]
+)
 def test_help_has_an_example(attncheck, command):
     run = attncheck(command, "--help")
     assert run.code == 0

@@ -110,6 +110,7 @@ class Campaign {
       const std::optional<Checked> checked = pool->poll();
       if (!checked) continue;
       result_.tally.add(checked->job.file.subject, checked->verdict);
+      coverage_.add(checked->job.file.subject, checked->verdict.judged());
       const bool is_new = !count_known(result_.known, checked->job.file.subject, checked->verdict);
       if (!checked->verdict.failed()) continue;
 
@@ -136,15 +137,8 @@ class Campaign {
       result_.interrupted = true;
       result_.stopped_early = interruption;
     }
-    const FeatureSet declared = features_declared(scope_.declaration);
-    for (size_t n = 0; n < all_features().size(); ++n) {
-      const Feature& feature = all_features()[n];
-      if (!declared[n] && scope_.declaration.of(feature.op).offered)
-        result_.undeclared.emplace_back(feature.name);
-    }
-    // What --where keeps out of the run is not missing from it.
-    const FeatureSet expected = plan_.where.empty() ? declared : declared & result_.tally.tried;
-    if (plan_.mode != Mode::kReplay) result_.unjudged = names_in(expected & ~result_.tally.covered);
+    result_.coverage =
+        coverage_.summary(scope_.declaration, !plan_.where.empty() || plan_.mode == Mode::kReplay);
     return std::move(result_);
   }
 
@@ -152,6 +146,7 @@ class Campaign {
   const Observers& observers_;
   const Clock::time_point started_ = Clock::now();
   RunResult result_;
+  CoverageCounter coverage_;
   Worker worker_;  // for investigations
   Scope scope_;
   std::vector<NamedCase> files_;

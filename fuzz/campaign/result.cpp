@@ -17,8 +17,7 @@ void absorb(uint64_t& digest, std::string_view text) {
 
 void Tally::add(const Case& c, const Verdict& verdict) {
   absorb(digest, describe(c) + std::to_string(static_cast<int>(verdict.outcome)));
-  const FeatureSet used = features_used(c);
-  tried |= used;
+
   if (!verdict.judged()) {
     ++(verdict.outcome == Outcome::kInconclusive ? inconclusive : unsupported);
     ++not_judged[not_judged.contains(verdict.detail) || not_judged.size() < kMostReasons ? verdict.detail
@@ -27,8 +26,7 @@ void Tally::add(const Case& c, const Verdict& verdict) {
   }
 
   ++(verdict.failed() ? failed : passed);
-  covered |= used;
-  for (const std::string& name : names_in(used)) ++features[name];
+
   if (verdict.judged_share < 1) {
     ++sampled;
     sampled_shares += verdict.judged_share;
@@ -47,7 +45,7 @@ void Tally::add(const Case& c, const Verdict& verdict) {
 ExitCode exit_code(const RunResult& result) {
   if (!result.findings.empty()) return kExitFinding;
   if (result.interrupted) return kExitAborted;
-  if (result.tally.passed == 0 || (result.mode == Mode::kGate && !result.unjudged.empty()))
+  if (result.tally.passed == 0 || (result.mode == Mode::kGate && !result.coverage.features.unjudged.empty()))
     return kExitTooLittle;
   return kExitPassed;
 }

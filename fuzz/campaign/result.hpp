@@ -3,8 +3,9 @@
 
 #include <map>
 
+#include "fuzz/campaign/coverage.hpp"
 #include "fuzz/campaign/known.hpp"
-#include "fuzz/cases/features.hpp"
+
 #include "fuzz/judge/verdict.hpp"
 
 namespace attncheck {
@@ -27,11 +28,11 @@ struct Tally {
   Index sampled = 0;          // judged cases of which only some rows were judged
   double sampled_shares = 0;  // the sum of those cases' shares
   std::array<double, kOutputNames.size()> error_over_bound{};  // the largest of a passing case
-  std::map<std::string, Index> features;                       // judged cases that used each
+
   std::map<std::string, std::map<std::string, Index>>
       paths;                                // judged cases by the kernel's path, then by kind
   std::map<std::string, Index> not_judged;  // by reason
-  FeatureSet tried, covered;
+
   uint64_t digest = 0;  // of every case and its outcome, in order
 
   Index judged() const { return passed + failed; }
@@ -50,10 +51,9 @@ struct RunResult {
   std::vector<Finding> findings;
   std::vector<KnownEntry> known;
 
-  std::vector<std::string> undeclared;  // features that were therefore not tested
-  std::vector<std::string> unjudged;    // features that were declared, but never judged
-  std::string stopped_early;            // why, if the run did not reach its end
-  bool interrupted = false;             // by a signal, by too many hangs, or by a failure of the harness
+  Coverage coverage;
+  std::string stopped_early;  // why, if the run did not reach its end
+  bool interrupted = false;   // by a signal, by too many hangs, or by a failure of the harness
 };
 
 enum ExitCode : int {

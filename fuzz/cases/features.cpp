@@ -15,7 +15,7 @@ bool declares(Declared d) {
 template <DType kType>
 Feature type_feature(std::string_view name, Op op) {
   return {name, op, [](const Case& c) { return c.dtype == kType; },
-          [](Declared d) { return (d.dtypes & bit_of(kType)) != 0; }};
+          [](Declared d) { return (d.dtypes & bit_of(kType)) != 0; }, true};
 }
 
 bool uses_strides(const Case& c) {
@@ -116,12 +116,8 @@ FeatureSet feature_named(std::string_view name) {
   return features_where([&](const Feature& feature) { return feature.name == name; });
 }
 
-std::vector<std::string> names_in(const FeatureSet& features) {
-  std::vector<std::string> names;
-  for (size_t n = 0; n < all_features().size(); ++n) {
-    if (features[n]) names.emplace_back(all_features()[n].name);
-  }
-  return names;
+bool can_meet(const Feature& a, const Feature& b) {
+  return a.op == b.op && !(a.is_type && b.is_type && a.name != b.name);
 }
 
 }  // namespace attncheck

@@ -12,6 +12,7 @@ struct Feature {
   Op op;
   bool (*used)(const Case&);
   bool (*declared)(const OpDeclaration&);
+  bool is_type = false;
 };
 
 using FeatureSet = std::bitset<64>;  // by index into all_features()
@@ -20,6 +21,7 @@ std::span<const Feature> all_features();
 FeatureSet features_used(const Case& c);
 FeatureSet features_declared(const Declaration& declaration);
 FeatureSet feature_named(std::string_view name);
-std::vector<std::string> names_in(const FeatureSet& features);
+// Whether one case can have both: a case has one operation and one type.
+bool can_meet(const Feature& a, const Feature& b);
 
 }  // namespace attncheck

@@ -20,8 +20,8 @@ FieldValue parse_value(const Field& field, std::string_view text) {
   if (text == "true" || text == "True") return field.checked(true);
   if (text == "false" || text == "False") return field.checked(false);
   double number = 0;
-  const char* const end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data(), end, number);
+  const char* const end = std::to_address(text.end());
+  const auto parsed = std::from_chars(std::to_address(text.begin()), end, number);
   return field.checked(parsed.ec == std::errc() && parsed.ptr == end ? FieldValue(number)
                                                                      : FieldValue(std::string(text)));
 }

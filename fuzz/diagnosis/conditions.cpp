@@ -37,9 +37,9 @@ std::string rule_for(std::string_view name, const Scan& scan, Index mesh) {
         scan, [&](const auto& tried) { return tried.second == (tried.first >= least && rule(tried.first)); });
   };
   const auto below = passing.lower_bound(least);
-  const std::string threshold = below == passing.begin()         ? ""
-                                : *std::prev(below) == least - 1 ? fmt::format("{} > {}", name, least - 1)
-                                                                 : fmt::format("{} >= {}", name, least);
+  std::string threshold = below == passing.begin()         ? ""
+                          : *std::prev(below) == least - 1 ? fmt::format("{} > {}", name, least - 1)
+                                                           : fmt::format("{} >= {}", name, least);
   if (agrees([](Index) { return true; })) return threshold;
 
   const auto periodic = [&](const std::string& text, const auto& rule) {

@@ -4,7 +4,7 @@ namespace attncheck {
 namespace {
 
 // Adds to some sizes.
-Growth adding(Index step, std::vector<Index Case::*> sizes, bool for_each_rank = false) {
+Growth adding(Index step, const std::vector<Index Case::*>& sizes, bool for_each_rank = false) {
   return [=](Case& c) {
     for (Index Case::*size : sizes) c.*size += step * (for_each_rank ? c.mesh : 1);
   };

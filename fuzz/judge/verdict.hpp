@@ -29,6 +29,7 @@ struct Verdict {
   double judged_share = 1;                                     // of the query rows
   std::string forward_path, backward_path;                     // as the kernel names them
 
+  std::vector<double> seconds;   // only when asked for: of each pass
   uint32_t peer_rejections = 0;  // only when asked for: one bit for each rule of another suite
 
   bool failed() const { return outcome == Outcome::kFail; }

@@ -57,9 +57,7 @@ bool has_forbidden_row(const Runner& runner, const AttentionProblem& problem) {
          std::ranges::max(empty_rows(problem).values()) != 0;
 }
 
-// A call on the same shapes and addresses with other values. Whatever the kernel keeps from it is then stale.
-void prime(Runner& runner, Case c) {
-  ++c.seed;
+void call_unjudged(Runner& runner, const Case& c) {
   if (c.op == Op::kRope) {
     runner.rope(c, build_rope(c));
   } else if (const AttentionProblem problem = build_attention(c); !has_forbidden_row(runner, problem)) {
@@ -109,7 +107,18 @@ Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options) {
     return unsupported(fmt::format("the kernel does not declare this {}", field));
   }
   try {
-    if (c.primed) prime(runner, c);
+    if (options.task != Task::kJudge) {
+      Verdict unjudged;
+      if (options.task == Task::kCall) call_unjudged(runner, c);
+      if (options.task == Task::kTimeLastCall) unjudged.seconds = runner.time_last_call();
+      return unjudged;
+    }
+    if (c.primed) {
+      // The same shapes and addresses with other values: whatever the kernel keeps from this call is stale.
+      Case other = c;
+      ++other.seed;
+      call_unjudged(runner, other);
+    }
     return c.op == Op::kAttention ? check_attention(runner, c, options) : check_rope(runner, c, options);
   } catch (const CutShort& ended) {
     return ended.verdict;

@@ -4,9 +4,17 @@
 
 namespace attncheck {
 
+enum class Task : uint8_t {
+  kJudge,
+  kCall,         // call the kernel, and judge nothing
+  kTimeLastCall  // repeat the last call, and time it
+};
+
 struct CheckOptions {
+  Task task = Task::kJudge;
   bool explain = false;     // probe a failure, and fill in the verdict's explanation
   bool peer_rules = false;  // also apply the pass rules of other suites
+
   int threads = 1;
   std::optional<Case> unshrunk{};  // for the explanation: the case in which the failure was first seen
 };

@@ -11,7 +11,7 @@
 namespace attncheck::driver {
 
 using Result = int;
-using Handle = void*;  // a context or a stream
+using Handle = void*;  // a context, a stream or an event
 
 constexpr Result kSuccess = 0, kOutOfMemory = 2, kIllegalAddress = 700, kMisalignedAddress = 716;
 constexpr unsigned kNonBlockingStream = 1;
@@ -64,6 +64,9 @@ class Api {
   ATTNCHECK_DRIVER_CALL(create_stream, "cuStreamCreate", Handle*, unsigned);
   ATTNCHECK_DRIVER_CALL(synchronize_stream, "cuStreamSynchronize", Handle);
   ATTNCHECK_DRIVER_CALL(launch_host_function, "cuLaunchHostFunc", Handle, void (*)(void*), void*);
+  ATTNCHECK_DRIVER_CALL(create_event, "cuEventCreate", Handle*, unsigned);
+  ATTNCHECK_DRIVER_CALL(record_event, "cuEventRecord", Handle, Handle);
+  ATTNCHECK_DRIVER_CALL(milliseconds_between, "cuEventElapsedTime", float*, Handle, Handle);
   ATTNCHECK_DRIVER_CALL(allocate, "cuMemAlloc_v2", void**, size_t);
   ATTNCHECK_DRIVER_CALL(free, "cuMemFree_v2", void*);
   ATTNCHECK_DRIVER_CALL(allocate_host, "cuMemHostAlloc", void**, size_t, unsigned);

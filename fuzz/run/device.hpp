@@ -16,6 +16,9 @@ using Block = std::shared_ptr<std::byte>;
 // A multiple of every device's page size.
 constexpr size_t kPageBytes = size_t{1} << 21;
 
+// Several times the largest cache of a GPU, or of one CPU socket.
+constexpr size_t kCacheFlushBytes = size_t{256} << 20;
+
 struct Extent {
   size_t offset, bytes;
 };
@@ -45,6 +48,10 @@ class Device {
   virtual void fill(std::byte* to, uint16_t pattern, size_t bytes) = 0;
   // Holds the stream back for a moment, so that work on any other stream overtakes it.
   virtual void delay() = 0;
+  // Empties the cache, and starts a stopwatch in the stream's order. Its reading is ready after `finish`.
+  virtual void start_stopwatch() = 0;
+  virtual void stop_stopwatch() = 0;
+  virtual double stopwatch_seconds() const = 0;
   // Waits for the stream, then for all other work. After a fault the device is of no further use.
   virtual std::optional<DeviceFault> finish() = 0;
 };

@@ -86,6 +86,25 @@ class Gpu : public Device {
         stream_, [](void*) { std::this_thread::sleep_for(std::chrono::milliseconds(2)); }, nullptr));
   }
 
+  void start_stopwatch() override {
+    if (!ballast_) {
+      ballast_ = allocate(kCacheFlushBytes);
+      check(api_.create_event(&started_, 0));
+      check(api_.create_event(&stopped_, 0));
+    }
+    // Filling it more than once keeps the GPU busy while the kernel is launched, so no idle gap is timed.
+    for (uint16_t pass = 0; pass < 4; ++pass) fill(ballast_.get(), pass, kCacheFlushBytes);
+    check(api_.record_event(started_, stream_));
+  }
+
+  void stop_stopwatch() override { note(api_.record_event(stopped_, stream_)); }
+
+  double stopwatch_seconds() const override {
+    float milliseconds = 0;
+    check(api_.milliseconds_between(&milliseconds, started_, stopped_));
+    return 1e-3 * milliseconds;
+  }
+
   std::optional<DeviceFault> finish() override {
     note(api_.synchronize_stream(stream_));
     note(api_.synchronize_context());
@@ -112,7 +131,8 @@ class Gpu : public Device {
 
   driver::Api api_;
   int device_ = 0;
-  driver::Handle stream_ = nullptr;
+  driver::Handle stream_ = nullptr, started_ = nullptr, stopped_ = nullptr;
+  Block ballast_;
   driver::Result fault_ = driver::kSuccess;
 };
 

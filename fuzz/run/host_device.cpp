@@ -1,8 +1,10 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <vector>
 
 #include "fuzz/run/device.hpp"
 
@@ -42,6 +44,18 @@ class Host : public Device {
   }
   void delay() override {}
   std::optional<DeviceFault> finish() override { return std::nullopt; }
+
+  void start_stopwatch() override {
+    ballast_.assign(kCacheFlushBytes, 1);
+    started_ = std::chrono::steady_clock::now();
+  }
+  void stop_stopwatch() override { elapsed_ = std::chrono::steady_clock::now() - started_; }
+  double stopwatch_seconds() const override { return elapsed_.count(); }
+
+ private:
+  std::vector<char> ballast_;
+  std::chrono::steady_clock::time_point started_;
+  std::chrono::duration<double> elapsed_{};
 };
 
 }  // namespace

@@ -38,10 +38,43 @@ void Runner::start(Stage& stage, bool late) {
   stage.upload();
 }
 
-void Runner::enter(const char* pass, attncheck_context& context, Stage* stage,
-                   const std::function<attncheck_status()>& code) {
+Runner::StagedCall& Runner::new_call(Index align) {
+  call_.reset();
+  call_ = std::make_unique<StagedCall>(*memory_, align);
+  call_->context = new_context();
+  return *call_;
+}
+
+void Runner::run_pass(const char* pass, const std::function<attncheck_status()>& code) {
+  call_->stage.dirty_workspace();
+  enter(pass, code, [&] { call_->stage.download(); });
+}
+
+std::vector<double> Runner::time_last_call() {
+  if (!call_ || call_->attention.ranks > 1)
+    throw CutShort(unsupported("only a whole call that was just judged can be timed"));
+  Device& device = memory_->device();
+  std::vector<double> seconds;
+  const auto time = [&](const char* pass, auto function, const auto& call) {
+    const auto timed = [&] {
+      device.start_stopwatch();
+      const attncheck_status status = function(&call, &call_->context);
+      device.stop_stopwatch();
+      return status;
+    };
+    enter(pass, timed, [] {});
+    seconds.push_back(device.stopwatch_seconds());
+  };
+  if (call_->rope.size > 0) time("forward", plugin_.rope.rope, call_->rope);
+  if (call_->attention.size > 0) time("forward", plugin_.attention.forward, call_->attention);
+  if (call_->attention.d_out.rank > 0) time("backward", plugin_.attention.backward, call_->attention);
+  return seconds;
+}
+
+void Runner::enter(const char* pass, const std::function<attncheck_status()>& code,
+                   const std::function<void()>& afterwards) {
+  attncheck_context& context = call_->context;
   context.message[0] = context.path[0] = '\0';
-  if (stage != nullptr) stage->dirty_workspace();
   if (observer_) observer_(pass);
   attncheck_status status = ATTNCHECK_ERROR;
   {
@@ -55,8 +88,8 @@ void Runner::enter(const char* pass, attncheck_context& context, Stage* stage,
     std::fegetenv(&kernel_float_mode_);
   }
   std::optional<DeviceFault> fault;
-  if (stage != nullptr) {
-    stage->download();
+  if (afterwards) {
+    afterwards();
     fault = memory_->device().finish();
   }
   if (observer_) observer_("");
@@ -83,13 +116,14 @@ void Runner::require_intact(const char* pass, const std::string& damage) {
 }
 
 KernelRun Runner::rope(const Case& placement, const RopeProblem& problem, bool late) {
-  attncheck_rope call{};
+  StagedCall& staged = new_call(placement.align);
+  attncheck_rope& call = staged.rope;
   call.size = sizeof call;
   call.rounding = bit_of(problem.rounding);
   call.pairing = bit_of(problem.pairing);
   call.config = static_cast<int32_t>(placement.config);
 
-  Stage stage(*memory_, placement.align);
+  Stage& stage = staged.stage;
   const uint32_t table_type = bit_of(problem.table_dtype);
   stage.input(call.x, {"x", problem.x.shape(), bit_of(problem.dtype), placement.x_view, Layout::kBshd},
               problem.x.values().data());
@@ -101,11 +135,11 @@ KernelRun Runner::rope(const Case& placement, const RopeProblem& problem, bool l
                {"out", problem.x.shape(), bit_of(problem.dtype), placement.out_view, Layout::kBshd});
   stage.lay_out(declaration().zeroed_outputs);
 
-  attncheck_context context = new_context();
+  attncheck_context& context = staged.context;
   if (plugin_.rope.supports != nullptr)
-    enter("forward", context, nullptr, [&] { return plugin_.rope.supports(&call, &context); });
+    enter("forward", [&] { return plugin_.rope.supports(&call, &context); });
   start(stage, late);
-  enter("forward", context, &stage, [&] { return plugin_.rope.rope(&call, &context); });
+  run_pass("forward", [&] { return plugin_.rope.rope(&call, &context); });
   require_intact("forward", stage.damage());
   KernelRun run;
   run.results.out = stage.read(call.out);

@@ -34,19 +34,36 @@ class Runner {
   KernelRun attention(const Case& placement, const AttentionProblem& problem, bool late = false);
   KernelRun rope(const Case& placement, const RopeProblem& problem, bool late = false);
 
+  // Repeats the last call on the tensors that it left behind, and returns the seconds of each pass.
+  std::vector<double> time_last_call();
+
  private:
+  // A call's tensors stay until the next one, so that it can be timed.
+  struct StagedCall {
+    StagedCall(StageMemory& memory, Index align) : stage(memory, align) {}
+
+    Stage stage;
+    attncheck_attention attention{};
+    attncheck_rope rope{};
+    attncheck_context context{};
+  };
+
+  StagedCall& new_call(Index align);
   KernelRun attention_call(const Case& placement, const AttentionProblem& problem, Index rank, bool late);
   KernelRun attention_by_rank(const Case& placement, const AttentionProblem& problem, bool late);
 
   attncheck_context new_context() const;
   void start(Stage& stage, bool late);
-  // Runs the kernel's code, in its own floating-point mode; with a stage, it then waits and downloads.
-  void enter(const char* pass, attncheck_context& context, Stage* stage,
-             const std::function<attncheck_status()>& code);
+  // Runs the kernel's code, in its own floating-point mode. With `afterwards`, it then queues that and waits.
+  void enter(const char* pass, const std::function<attncheck_status()>& code,
+             const std::function<void()>& afterwards = {});
+  // One pass on the staged tensors, which are then downloaded.
+  void run_pass(const char* pass, const std::function<attncheck_status()>& code);
   void require_intact(const char* pass, const std::string& damage);
 
   Plugin plugin_;
   std::unique_ptr<StageMemory> memory_;
+  std::unique_ptr<StagedCall> call_;
   Observer observer_;
   std::fenv_t kernel_float_mode_{};
   bool spoiled_ = false;

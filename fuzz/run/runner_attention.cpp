@@ -84,8 +84,9 @@ KernelRun Runner::attention(const Case& placement, const AttentionProblem& probl
 
 KernelRun Runner::attention_call(const Case& placement, const AttentionProblem& problem, Index rank,
                                  bool late) {
-  attncheck_attention call = options_of(placement, problem, rank);
-  Stage stage(*memory_, placement.align);
+  StagedCall& staged = new_call(placement.align);
+  attncheck_attention& call = staged.attention = options_of(placement, problem, rank);
+  Stage& stage = staged.stage;
   add_tensors(stage, call, placement, problem);
   Tensor<uint8_t> blocks;
   if (!problem.q_positions.empty() && !problem.mask.empty())
@@ -94,8 +95,8 @@ KernelRun Runner::attention_call(const Case& placement, const AttentionProblem& 
   stage.lay_out(declaration().zeroed_outputs);
 
   const attncheck_attention_declaration& kernel = plugin_.attention;
-  attncheck_context context = new_context();
-  enter("forward", context, nullptr, [&] {
+  attncheck_context& context = staged.context;
+  enter("forward", [&] {
     const attncheck_status status =
         kernel.supports != nullptr ? kernel.supports(&call, &context) : ATTNCHECK_OK;
     if (status == ATTNCHECK_OK && kernel.workspace_bytes != nullptr)
@@ -106,7 +107,7 @@ KernelRun Runner::attention_call(const Case& placement, const AttentionProblem& 
 
   KernelRun run;
   start(stage, late);
-  enter("forward", context, &stage, [&] { return kernel.forward(&call, &context); });
+  run_pass("forward", [&] { return kernel.forward(&call, &context); });
   require_intact("forward", stage.damage({&call.dq, &call.dk, &call.dv}));
   run.results.out = stage.read(call.out);
   if (placement.return_lse) run.results.lse = stage.read(call.lse);
@@ -114,7 +115,7 @@ KernelRun Runner::attention_call(const Case& placement, const AttentionProblem& 
   if (!problem.has_gradients()) return run;
 
   if (late) start(stage, late);
-  enter("backward", context, &stage, [&] { return kernel.backward(&call, &context); });
+  run_pass("backward", [&] { return kernel.backward(&call, &context); });
   require_intact("backward", stage.damage());
   run.results.dq = stage.read(call.dq);
   run.results.dk = stage.read(call.dk);

@@ -79,6 +79,7 @@ void Stage::allocate_alone(Slot& slot) {
       static_cast<size_t>(slot.geometry.stride[slot.geometry.slab_axis] * bytes_of(slot.spec.dtype));
   const size_t pages = aligned(bytes, kPageBytes);
   std::vector<Extent> extents;
+  extents.reserve(slot.pieces.size());
   for (size_t slab = 0; slab < slot.pieces.size(); ++slab) extents.push_back({slab * pitch, pages});
   const Block& block =
       own_blocks_.emplace_back(device.allocate_sparse(extents.back().offset + pages + kPageBytes, extents));
@@ -99,8 +100,8 @@ std::byte* Stage::grown(StageMemory::Pool& pool, size_t bytes, bool staging) {
 
 void Stage::lay_out(bool zero_outputs) {
   // Pooled tensors lie on the device as in the image, so that one copy moves them all.
-  const auto alone = std::stable_partition(slots_.begin(), slots_.end(),
-                                           [&](const Slot& slot) { return shares_pool(slot); });
+  const auto alone =
+      std::partition(slots_.begin(), slots_.end(), [&](const Slot& slot) { return shares_pool(slot); });
   std::for_each(slots_.begin(), alone, [&](Slot& slot) { plan_pieces(slot); });
   if (image_bytes_ > 0) transfers_.push_back({grown(memory_.tensors_, image_bytes_, false), 0, image_bytes_});
   std::for_each(slots_.begin(), alone,

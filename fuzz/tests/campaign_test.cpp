@@ -77,7 +77,7 @@ TEST(Campaign, AGateFailsOnADeclaredFeatureThatWasNeverJudged) {
   Plan plan = misbehaving("refuses-causal");
   plan.mode = Mode::kGate;
   const RunResult result = run_campaign(plan);
-  EXPECT_EQ(std::ranges::count(result.unjudged, "causal"), 1);
+  EXPECT_EQ(std::ranges::count(result.coverage.features.unjudged, "causal"), 1);
   EXPECT_EQ(exit_code(result), kExitTooLittle);
 }
 
@@ -139,9 +139,9 @@ TEST(Campaign, JobsChangeNeitherCasesNorFindingsAndShardsShareThemOut) {
   const RunResult first = run_campaign(plan);
   plan.shard = 1;
   const RunResult second = run_campaign(plan);
-  std::map<std::string, Index> features = first.tally.features;
-  for (const auto& [name, count] : second.tally.features) features[name] += count;
-  EXPECT_EQ(features, one.tally.features);
+  std::map<std::string, Index> features = first.coverage.features.judged;
+  for (const auto& [name, count] : second.coverage.features.judged) features[name] += count;
+  EXPECT_EQ(features, one.coverage.features.judged);
 }
 
 TEST(Campaign, AnInterruptedRunNeverPasses) {

@@ -72,8 +72,8 @@ TEST(CaseFile, NamesTheCauseOfEachMistake) {
 
 TEST(CaseFile, DamagedTextIsReadOrRefusedOnOneLine) {
   const Scope scope = cpu_scope();
-  std::mt19937 engine(
-      1);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed): the same damage on every run
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): the same damage on every run
+  std::mt19937 engine(1);
   int refused = 0;
   for (uint64_t index = 0; index < 2000; ++index) {
     std::string text = json_text(to_json(CaseFile{generate_case(scope, 3, index).value()}));

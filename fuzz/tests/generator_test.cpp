@@ -5,7 +5,7 @@
 
 #include <set>
 
-#include "fuzz/cases/features.hpp"
+#include "fuzz/campaign/coverage.hpp"
 #include "fuzz/cases/neighbours.hpp"
 #include "fuzz/tests/support.hpp"
 
@@ -33,20 +33,18 @@ TEST(Generator, ReachesEveryChoiceOfEveryField) {
   }
 }
 
-TEST(Generator, ReachesEveryPairOfFeatures) {
-  std::vector<FeatureSet> together(all_features().size());
-  for (const Case& c : sample(cpu_scope(), 3000)) {
-    const FeatureSet used = features_used(c);
-    for (size_t n = 0; n < together.size(); ++n) together[n] |= used[n] ? used : FeatureSet();
-  }
-  const auto is_type = [](const Feature& f) { return f.name.ends_with("16") || f.name.ends_with("32"); };
-  for (size_t a = 0; a < together.size(); ++a) {
-    for (size_t b = 0; b < a; ++b) {
-      const Feature &first = all_features()[a], &second = all_features()[b];
-      EXPECT_EQ(together[a][b], first.op == second.op && !(is_type(first) && is_type(second)))
-          << first.name << " with " << second.name;
-    }
-  }
+TEST(Generator, ReachesEveryFeaturePairSizeClassAndFamily) {
+  const Scope scope = cpu_scope();
+  CoverageCounter counter;
+  const auto unjudged = [&] {
+    const Coverage coverage = counter.summary(scope.declaration, false);
+    return std::array{coverage.features.unjudged.size(), coverage.pairs.unjudged.size(),
+                      coverage.sizes.unjudged.size(), coverage.families.unjudged.size()};
+  };
+  // 22 features of attention and 7 of RoPE, less the pairs of two types.
+  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{29, 231 + 21 - 6, 7 + 7 + 6 + 5, 17}));
+  for (const Case& c : sample(scope, 3000)) counter.add(c, true);
+  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{}));
 }
 
 TEST(Generator, ReachesAwkwardSizes) {

@@ -25,11 +25,11 @@ auto members(T& value) {
     return std::tie(value.name, value.description, value.on_gpu, value.deterministic, value.zeroed_outputs,
                     value.attention, value.rope);
   } else if constexpr (std::is_same_v<Plain, CheckOptions>) {
-    return std::tie(value.explain, value.peer_rules, value.threads);
+    return std::tie(value.task, value.explain, value.peer_rules, value.threads);
   } else if constexpr (std::is_same_v<Plain, Verdict>) {
     return std::tie(value.outcome, value.failure, value.pass, value.detail, value.explanation,
                     value.error_over_bound, value.judged_share, value.forward_path, value.backward_path,
-                    value.peer_rejections);
+                    value.seconds, value.peer_rejections);
   }
 }
 

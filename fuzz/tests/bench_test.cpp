@@ -1,0 +1,41 @@
+#include "fuzz/bench/bench.hpp"
+
+#include <map>
+
+#include "fuzz/tests/support.hpp"
+
+namespace attncheck::testing {
+namespace {
+
+TEST(Bench, TheSuitesHaveTheirCases) {
+  std::map<std::string, int> patterns;
+  for (const BenchCase& problem : bench_suite("sweep")) ++patterns[problem.pattern];
+  EXPECT_EQ(patterns, (std::map<std::string, int>{
+                          {"full", 32}, {"causal", 32}, {"alibi", 32}, {"window", 112}, {"prefix", 112}}));
+  EXPECT_EQ(bench_suite("dense").size(), 20);
+  const Scope scope = cpu_scope();
+  for (const char* suite : {"dense", "ltx2", "rope", "sweep"}) {
+    for (const BenchCase& problem : bench_suite(suite))
+      EXPECT_TRUE(scope.admits(problem.subject)) << describe(problem.subject);
+  }
+}
+
+TEST(Bench, CountsOnlyVisiblePairs) {
+  const std::string shape = R"("batch": 2, "heads": 3, "q_len": 4, "head_dim": 10)";
+  EXPECT_EQ(work_of(case_of(shape)), 240 * 16);
+  EXPECT_EQ(work_of(case_of(shape + R"(, "causal": true)")), 240 * 10);
+  EXPECT_EQ(work_of(case_of(shape + R"(, "causal": true, "window_left": 1)")), 240 * 7);
+  EXPECT_EQ(work_of(case_of(shape + R"(, "op": "rope", "table_dtype": "fp32")")), 240 * (2 + 2 + 4));
+}
+
+TEST(Bench, ASlowdownLiesBeyondBothSpreadsAndFivePercent) {
+  const Timing timing = Timing::of({9, 1, 4, 3, 2});
+  EXPECT_EQ(timing.median, 3);
+  EXPECT_EQ(timing.spread, 2);
+  EXPECT_TRUE(is_slowdown({100, 2}, {106, 2}));
+  EXPECT_FALSE(is_slowdown({100, 4}, {106, 4}));
+  EXPECT_FALSE(is_slowdown({100, 0}, {104, 0}));
+}
+
+}  // namespace
+}  // namespace attncheck::testing
