@@ -34,10 +34,12 @@ Finding unexamined(const Checked& failure) {
 }
 
 Verdict Investigator::trial(const CaseFile& file, const Verdict& like) {
+  if (fresh_trials_) worker_.stop();
   const bool hunting_a_hang = like.failure == Failure::kHang;
   Verdict verdict = check_file(worker_, file, {.threads = threads_},
                                hunting_a_hang ? std::min(timeout_, kShrinkingTimeout) : timeout_);
-  const bool restarts = scope_.declaration.on_gpu && (!file.after.empty() || worker_.history().empty());
+  const bool restarts =
+      scope_.declaration.on_gpu && (fresh_trials_ || !file.after.empty() || !worker_.is_running());
   const bool hung = verdict.failed() && verdict.failure == Failure::kHang;
   effort_ -= hung ? (hunting_a_hang ? kHangEffort : kEffort / 3) : restarts ? kGpuStartEffort : 1;
   return verdict;
@@ -107,7 +109,7 @@ CaseFile Investigator::smallest(CaseFile file, const Verdict& like) {
 Finding Investigator::reduce(const Checked& failure) {
   Finding finding = unexamined(failure);
   finding.diagnosis.clear();
-  effort_ = kEffort;
+  fresh_trials_ = false;
   const std::optional<CaseFile> reproduced = reproduce(failure, finding.verdict);
   if (!reproduced) {
     finding.file.subject.calls = std::max(finding.original.calls, kRepeatedCalls);
@@ -117,17 +119,21 @@ Finding Investigator::reduce(const Checked& failure) {
   }
 
   const Verdict confirmed = finding.verdict;
-  finding.file = smallest(*reproduced, confirmed);
-  if (finding.file != *reproduced && !fails_when_fresh(finding.file, finding.verdict)) {
-    // The trials left something behind in the worker, or the failure comes only sometimes.
-    finding.file = *reproduced;
+  // If a shrunk case passes in a fresh worker, earlier trials had left something behind.
+  for (const bool fresh : {false, true}) {
+    fresh_trials_ = fresh;
+    effort_ = kEffort;
+    finding.file = smallest(*reproduced, confirmed);
+    if (finding.file == *reproduced || fails_when_fresh(finding.file, finding.verdict)) return finding;
   }
+  finding.file = *reproduced;
   return finding;
 }
 
 std::string Investigator::observed_rate(const CaseFile& file, const Verdict& like) {
   CaseFile once = file;
   once.subject.calls = 1;
+  fresh_trials_ = false;
   worker_.stop();
   Index failures = 0;
   Index calls = 0;
@@ -138,6 +144,7 @@ std::string Investigator::observed_rate(const CaseFile& file, const Verdict& lik
 void Investigator::explain(Finding& finding) {
   effort_ = kEffort / 3;
   const CaseFile& file = finding.file;
+  fresh_trials_ = fresh_trials_ || file.subject.primed;
   std::vector<std::string> lines = finding.verdict.explanation;
   if (finding.verdict.has_wrong_results()) {
     worker_.stop();

@@ -39,6 +39,7 @@ class Investigator {
   Seconds timeout_;
   int threads_;
   std::span<const KnownEntry> known_;
+  bool fresh_trials_ = false;
   Index effort_ = 0;  // what is left for this failure
 };
 

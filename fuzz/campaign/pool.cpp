@@ -45,9 +45,8 @@ void Pool::work(const WorkerOptions& options, const CheckOptions& checks) {
       std::optional<NamedCase> job = source_(*index);
       Checked checked;
       if (job) {
-        std::vector<Case> earlier = worker.history();
         checked.verdict = check_file(worker, job->file, checks);
-        if (checked.verdict.failed()) checked.earlier = std::move(earlier);
+        if (checked.verdict.failed()) checked.earlier = worker.suspects();
         checked.job = std::move(*job);
       }
       const std::lock_guard lock(mutex_);

@@ -14,7 +14,7 @@ namespace attncheck {
 struct Checked {
   NamedCase job;
   Verdict verdict;
-  std::vector<Case> earlier;  // for a failure: what its worker had run before
+  std::vector<Case> earlier;  // for a failure: its worker's earlier calls that may be to blame
 };
 
 // Runs the file's earlier calls and then its case. Earlier calls get a fresh process.

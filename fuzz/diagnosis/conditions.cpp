@@ -11,22 +11,48 @@
 namespace attncheck {
 namespace {
 
-constexpr Index kCostlySize = 2048;
+constexpr Index kCostlySize = 16384;
+
+constexpr Index kAmplifiedWork = 1 << 18;
 
 using Scan = std::map<Index, bool>;  // whether each size fails
 
-std::set<Index> sizes_to_try(Index size, bool is_length) {
-  if (size > kCostlySize) return {1, size / 2, size - 1, size + 1};
+// A giant is only probed next to its own sizes.
+bool is_costly(const Case& c) { return std::max({c.batch * c.heads, c.q_len, c.kv_len}) > kCostlySize; }
+
+std::set<Index> sizes_to_try(Index size, bool is_length, bool costly) {
+  if (costly) return size == 1 ? std::set<Index>() : std::set<Index>{1, size - 1, size + 1};
   std::set<Index> sizes{1,        2,           3, 4, size - 1, size + 1, size + 2, size + 3, 2 * size - 1,
                         2 * size, 2 * size + 1};
   if (is_length)
-    sizes.insert(
-        {5, 7, 8, 9, 16, 17, 24, 32, 33, 63, 64, 65, 96, 127, 128, 129, size + 32, size + 64, size + 128});
+    sizes.insert({5,  7,  8,   9,   16,  17,  24,  32,        33,        63,        64,
+                  65, 96, 127, 128, 129, 192, 256, size + 32, size + 64, size + 128});
   sizes.erase(0);
   return sizes;
 }
 
-// The plainest rule that agrees with every size tried, or "" if all of them fail.
+struct Rule {
+  std::string text;
+  std::function<bool(Index)> holds;
+};
+
+std::vector<Rule> periodic_rules(std::string_view name, Index failing, Index mesh) {
+  std::vector<Rule> rules;
+  if (mesh > 1)
+    rules.push_back(
+        {fmt::format("{} is not a multiple of mesh", name), [=](Index size) { return size % mesh != 0; }});
+  for (Index tile = 2; tile <= 256; tile *= 2) {
+    rules.push_back({fmt::format("{} is not a multiple of {}", name, tile),
+                     [=](Index size) { return size % tile != 0; }});
+    rules.push_back({fmt::format("{} % {} = {}", name, tile, failing % tile),
+                     [=](Index size) { return size % tile == failing % tile; }});
+  }
+  rules.push_back(
+      {fmt::format("{} is not a power of two", name), [](Index size) { return (size & (size - 1)) != 0; }});
+  return rules;
+}
+
+// The plainest rule that agrees with every size tried; "" if all of them fail, or no rule does.
 std::string rule_for(std::string_view name, const Scan& scan, Index mesh) {
   std::set<Index> failing, passing;
   for (const auto& [size, fails] : scan) (fails ? failing : passing).insert(size);
@@ -42,28 +68,21 @@ std::string rule_for(std::string_view name, const Scan& scan, Index mesh) {
                                                            : fmt::format("{} >= {}", name, least);
   if (agrees([](Index) { return true; })) return threshold;
 
-  const auto periodic = [&](const std::string& text, const auto& rule) {
-    const bool needs_threshold = std::any_of(passing.begin(), below, rule);
-    return !agrees(rule) || failing.size() < 2 ? ""
-           : needs_threshold                   ? fmt::format("{} and {}", threshold, text)
-                                               : text;
-  };
-  std::vector<std::string> rules;
-  if (mesh > 1)
-    rules.push_back(periodic(fmt::format("{} is not a multiple of mesh", name),
-                             [&](Index size) { return size % mesh != 0; }));
-  for (Index tile = 2; tile <= 256; tile *= 2) {
-    rules.push_back(periodic(fmt::format("{} is not a multiple of {}", name, tile),
-                             [&](Index size) { return size % tile != 0; }));
-    rules.push_back(periodic(fmt::format("{} % {} = {}", name, tile, least % tile),
-                             [&](Index size) { return size % tile == least % tile; }));
+  // A rule that needs no threshold is the plainer one. It must rest on several sizes of each kind.
+  const bool enough = failing.size() >= 3 && std::distance(below, passing.end()) >= 3;
+  std::string with_threshold;
+  for (const Rule& rule : periodic_rules(name, least, mesh)) {
+    if (!enough || !agrees(rule.holds)) continue;
+    if (std::none_of(passing.begin(), below, rule.holds)) return rule.text;
+    if (with_threshold.empty()) with_threshold = fmt::format("{} and {}", threshold, rule.text);
   }
-  rules.push_back(periodic(fmt::format("{} is not a power of two", name),
-                           [](Index size) { return (size & (size - 1)) != 0; }));
-  for (const std::string& rule : rules) {
-    if (!rule.empty()) return rule;
-  }
-  return fmt::format("{} is {} (not {})", name, as_ranges(failing), as_ranges(passing));
+  if (!with_threshold.empty()) return with_threshold;
+
+  // A faint failure comes and goes with the luck of the values, and a list of such sizes would only mislead.
+  const Index most = *failing.rbegin();
+  if (passing.lower_bound(most) != below || std::distance(below, passing.end()) < 3) return {};
+  return fmt::format("{} is {}", name,
+                     least == most ? std::to_string(least) : fmt::format("from {} to about {}", least, most));
 }
 
 class Conditions {
@@ -89,7 +108,8 @@ class Conditions {
     if (!needs.empty()) lines.push_back(fmt::format("Passes without {}.", listed(needs, "or")));
     const std::vector<std::string> rules = size_rules();
     if (!rules.empty()) lines.push_back(fmt::format("Fails when {}.", listed(rules)));
-    if (lines.empty() && probes_ > 0) lines.emplace_back("Fails at every size that was tried.");
+    if (lines.empty() && failures_ > 0 && passes_ == 0)
+      lines.emplace_back("Fails at every size that was tried.");
     if (const char* oddity = unusual_input())
       lines.push_back(fmt::format("That is unusual input: {}.", oddity));
     return lines;
@@ -102,16 +122,17 @@ class Conditions {
     if (contradiction(c) != nullptr || undeclared_field(declaration_, c) != nullptr) return std::nullopt;
     std::vector<Case> tries{c, c};
     tries[1].seed = c.seed % 1000 + 1;
-    if (c.batch == c_.batch && c.batch * c.heads * std::max(c.q_len, c.kv_len) <= kCostlySize)
-      tries[1].batch *= 8;
+    const Index work = c.batch * c.heads * c.q_len * c.head_dim;
+    if (c.batch == c_.batch && c.heads == c_.heads && !is_costly(c))
+      tries[1].batch *= std::clamp<Index>(kAmplifiedWork / work / c.kv_len, 1, 32);
     for (const Values revealing : {Values::kNegative, Values::kEdge}) {
-      if (c.op == Op::kRope || c.values != c_.values) break;
+      if (c.op == Op::kRope || is_costly(c) || c.values != c_.values) break;
       tries.push_back(tries[1]);
       tries.back().values = revealing;
     }
     std::optional<bool> failed = probe_(c);
     for (size_t n = 1; n < tries.size() && failed == false; ++n) failed = probe_(tries[n]).value_or(false);
-    probes_ += failed ? 1 : 0;
+    if (failed) ++(*failed ? failures_ : passes_);
     return failed;
   }
 
@@ -152,7 +173,7 @@ class Conditions {
     const bool is_length = field.name != "heads" && field.name != "batch";
     Scan tried{{size, true}};
 
-    for (Index other : sizes_to_try(size, is_length)) {
+    for (Index other : sizes_to_try(size, is_length, is_costly(c_))) {
       if (field.name == "head_dim") other = declaration_.of(c_.op).head_dims.at_most(other).value_or(size);
       if (tried.contains(other)) continue;
       if (const std::optional<bool> failed = fails(resized(field, other, both_lengths)))
@@ -176,7 +197,7 @@ class Conditions {
   const Case& c_;
   const Declaration& declaration_;
   const Probe& probe_;
-  Index probes_ = 0;  // that gave an answer
+  Index failures_ = 0, passes_ = 0;
 };
 
 }  // namespace

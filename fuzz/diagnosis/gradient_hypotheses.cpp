@@ -27,9 +27,8 @@ struct Share {
   double p() const {
     return counts && lse > -kInfinity ? std::exp((cap > 0 ? cap * tanh() : dot) + bias - alibi - lse) : 0;
   }
-  double ds() const {
-    return p() * (dp - delta) * problem.scale * (cap > 0 && capped_slope ? 1 - tanh() * tanh() : 1);
-  }
+  double gain() const { return p() * problem.scale * (cap > 0 && capped_slope ? 1 - tanh() * tanh() : 1); }
+  double ds() const { return gain() * (dp - delta); }
 };
 
 using Change = std::function<void(Share&)>;
@@ -37,16 +36,16 @@ using Change = std::function<void(Share&)>;
 double inner(const float* a, const auto* b, Index count) { return std::inner_product(a, a + count, b, 0.0); }
 
 // Moves the expected gradients by what the change makes of each share. The bound grows by the roundings of
-// the difference: those of P, of dS and of the result.
+// the difference: those of P, Delta, dS and the result.
 void apply_change(const Evidence& evidence, const Change& change, PerOutput<Expected>& expected) {
   const AttentionProblem& p = evidence.problem;
   const Tensor<uint8_t> visible = visibility(p);
   const double rounding = compound(4, unit_roundoff(p.dtype)) + kExpError;
-  const auto move = [&](Expected& gradient, Index b, Index h, Index row, double weight,
+  const auto move = [&](Expected& gradient, Index b, Index h, Index row, double weight, double size,
                         const float* operand) {
-    for (Index c = 0; weight != 0 && c < gradient.exact.columns(); ++c) {
+    for (Index c = 0; size != 0 && c < gradient.exact.columns(); ++c) {
       gradient.exact(b, h, row, c) += weight * operand[c];
-      gradient.bound(b, h, row, c) += rounding * std::abs(weight * operand[c]);
+      gradient.bound(b, h, row, c) += rounding * std::abs(size * operand[c]);
     }
   };
   const double log_base = evidence.conventions.lse_in_base_2 ? std::log(2.0) : 1;
@@ -54,6 +53,9 @@ void apply_change(const Evidence& evidence, const Change& change, PerOutput<Expe
     const Index kv_head = h / p.group();
     const float* d_out = p.d_out.row(b, h, i);
     const double delta = inner(d_out, expected.out.exact.row(b, h, i), p.v.columns());
+    const double delta_size =
+        std::inner_product(d_out, d_out + p.v.columns(), expected.out.bound.row(b, h, i), 0.0, std::plus{},
+                           [&](double x, double bound) { return std::abs(x) * bound / rounding; });
     for (Index n = 0; n < p.k.rows(); ++n) {
       const double distance = std::abs(static_cast<double>(query_position(p, i) - n));
       const Share right{p,
@@ -71,9 +73,11 @@ void apply_change(const Evidence& evidence, const Change& change, PerOutput<Expe
                         visible(b, h, i, n) != 0};
       Share other = right;
       change(other);
-      move(expected.dq, b, h, i, other.ds() - right.ds(), p.k.row(b, kv_head, n));
-      move(expected.dk, b, kv_head, n, other.ds() - right.ds(), p.q.row(b, h, i));
-      move(expected.dv, b, kv_head, n, other.p() - right.p(), d_out);
+      const double ds = other.ds() - right.ds();
+      const double ds_size = std::abs(ds) + std::abs(other.gain() - right.gain()) * delta_size;
+      move(expected.dq, b, h, i, ds, ds_size, p.k.row(b, kv_head, n));
+      move(expected.dk, b, kv_head, n, ds, ds_size, p.q.row(b, h, i));
+      move(expected.dv, b, kv_head, n, other.p() - right.p(), other.p() - right.p(), d_out);
     }
   });
 }
@@ -122,6 +126,12 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
              [](const Share& s) { return s.n == query_position(s.problem, s.i); });
   leaves_out(c.prefix > 0, "the keys that only the prefix makes visible",
              [](const Share& s) { return s.n > query_position(s.problem, s.i); });
+  leaves_out(c.window_left.has_value(), "the window's leftmost key", [](const Share& s) {
+    return s.n == query_position(s.problem, s.i) - s.problem.window_left.value_or(0);
+  });
+  leaves_out(c.window_right.has_value(), "the window's rightmost key", [](const Share& s) {
+    return s.n == query_position(s.problem, s.i) + s.problem.window_right.value_or(0);
+  });
   const bool grouped = c.kv_heads != c.heads;
   leaves_out(grouped, "every query head of a group but the last",
              [](const Share& s) { return (s.h + 1) % s.problem.group() != 0; });

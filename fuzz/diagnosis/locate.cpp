@@ -64,6 +64,7 @@ std::string sentence(const char* name, const char* row_noun, const Shape& judged
   }
   const char* state = state_of(wrong, zeroed);
   if (parts.empty()) {
+    if (element_count(judged) == 1) return fmt::format("The one element of {} is {}.", name, state);
     if (wrong.count == element_count(judged)) return fmt::format("All of {} is {}.", name, state);
     return fmt::format("{} of {} elements of {} are {}.", wrong.count, element_count(judged), name, state);
   }

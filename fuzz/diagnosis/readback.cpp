@@ -1,6 +1,7 @@
 #include "fuzz/diagnosis/readback.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cmath>
 
@@ -171,7 +172,7 @@ std::vector<std::string> read_mask_back(Runner& runner, std::span<const Attentio
   if (!extra.empty()) differences.push_back(keys_of(extra, true));
   if (!missing.empty()) differences.push_back(keys_of(missing, false));
   if (!differences.empty())
-    lines.push_back(fmt::format("The mask, read back with probes: {}.", listed(differences)));
+    lines.push_back(fmt::format("The mask, read back with probes: {}.", fmt::join(differences, "; ")));
   return lines;
 }
 

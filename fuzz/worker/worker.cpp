@@ -5,6 +5,7 @@
 
 #include <csignal>
 #include <cstring>
+#include <numeric>
 
 #include "fuzz/run/errors.hpp"
 #include "fuzz/worker/serve.hpp"
@@ -15,7 +16,8 @@ namespace {
 
 // Many processes starting on one GPU at once can take this long.
 constexpr Seconds kLeastLoadTime{120};
-constexpr size_t kKeptHistory = 64;
+constexpr size_t kKeptHistory = 4096;
+constexpr size_t kSuspectsOfEachKind = 24;
 
 std::string describe_ending(int status) {
   if (WIFSIGNALED(status))
@@ -51,6 +53,7 @@ void Worker::start() {
   // A worker that something else killed while it loaded is no fault of the kernel's, so try again.
   for (int tries_left = 2; !process_; --tries_left) {
     process_ = std::make_unique<Process>(options_.executable, kWorkerArgument);
+    history_.clear();
     process_->send(encode_line(options_.setup));
     const Seconds limit = std::max(kLeastLoadTime, options_.timeout);
     const Clock::time_point started = Clock::now();
@@ -75,9 +78,30 @@ void Worker::start() {
   }
 }
 
-void Worker::stop() {
-  process_.reset();
-  history_.clear();
+void Worker::stop() { process_.reset(); }
+
+std::vector<Case> Worker::suspects() const {
+  if (history_.empty()) return {};
+  const Case& last = history_.back();
+  const auto likeness = [&](size_t n) {
+    constexpr std::array kSizes{&Case::batch, &Case::heads, &Case::q_len, &Case::kv_len, &Case::head_dim};
+    return std::pair(history_[n].op == last.op, std::ranges::count_if(kSizes, [&](Index Case::*size) {
+                       return history_[n].*size == last.*size;
+                     }));
+  };
+  std::vector<size_t> chosen(history_.size() - 1);
+  std::iota(chosen.begin(), chosen.end(), size_t{0});
+  if (chosen.size() > 2 * kSuspectsOfEachKind) {
+    // A cache keeps what came first, so among equals the oldest win.
+    const auto latest = chosen.end() - kSuspectsOfEachKind;
+    std::sort(chosen.begin(), latest,
+              [&](size_t a, size_t b) { return std::pair(likeness(b), a) < std::pair(likeness(a), b); });
+    chosen.erase(chosen.begin() + kSuspectsOfEachKind, latest);
+    std::ranges::sort(chosen);
+  }
+  std::vector<Case> cases(chosen.size());
+  std::ranges::transform(chosen, cases.begin(), [&](size_t n) { return history_[n]; });
+  return cases;
 }
 
 Worker::Attempt Worker::ended(const std::string& pass, bool after_kernel) {
@@ -94,7 +118,7 @@ Worker::Attempt Worker::ended(const std::string& pass, bool after_kernel) {
 
 Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
   start();
-  if (history_.size() == kKeptHistory) history_.erase(history_.begin());
+  if (history_.size() == kKeptHistory) history_.pop_front();
   history_.push_back(request.subject);
   process_->take_output();
   process_->send(encode_line(request));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 
 #include "fuzz/worker/process.hpp"
 
@@ -32,8 +33,11 @@ class Worker {
 
   Verdict check(const Request& request, std::optional<Seconds> timeout = {});
 
-  // The latest cases that the running process was given, oldest first.
-  const std::vector<Case>& history() const { return history_; }
+  bool is_running() const { return process_ != nullptr; }
+
+  // The calls before the last one, in its process, that most likely left it something: the latest, and those
+  // of the most similar shape. Oldest first.
+  std::vector<Case> suspects() const;
 
  private:
   struct Attempt {
@@ -51,7 +55,7 @@ class Worker {
   std::unique_ptr<Process> process_;
   Declaration declaration_;
   std::string device_name_;
-  std::vector<Case> history_;
+  std::deque<Case> history_;  // of the last process
 };
 
 }  // namespace attncheck
