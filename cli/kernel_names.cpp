@@ -62,13 +62,13 @@ std::vector<BuiltIn> built_ins(Shelf shelf) {
 }
 
 KernelAddress resolve_kernel(const std::string& name) {
-  if (name.ends_with(".py") || name.find(".py:") != std::string::npos) {
+  const bool is_path = name.find('/') != std::string::npos || name.find(".so") != std::string::npos;
+  if (name.ends_with(".py") || name.find(".py:") != std::string::npos ||
+      (!is_path && (name.starts_with("torch-") || name.starts_with("jax-")))) {
     throw Unavailable(
-        "the kernel did not load: this attncheck judges built-in kernels and shared libraries, not Python "
-        "files");
+        "the kernel did not load: this attncheck cannot judge Python kernels, only shared libraries");
   }
-  if (name.find('/') != std::string::npos || name.find(".so") != std::string::npos)
-    return library_address(name);
+  if (is_path) return library_address(name);
 
   const Shelf shelf = name.starts_with("fault:")     ? Shelf::kFaults
                       : name.starts_with("variant:") ? Shelf::kVariants

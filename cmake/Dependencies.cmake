@@ -20,6 +20,8 @@ macro(attncheck_dependency package version repository revision)
   endif()
 endmacro()
 
+# The pinned Eigen and RapidCheck ask for a CMake older than version 4 accepts.
+set(CMAKE_POLICY_VERSION_MINIMUM 3.5)
 set(BUILD_TESTING OFF)
 set(EIGEN_BUILD_DOC OFF CACHE BOOL "")
 attncheck_dependency(Eigen3 3.4 gitlab.com/libeigen/eigen 3.4.0)

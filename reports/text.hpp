@@ -1,6 +1,7 @@
 // Users' text stays text: kernel names, paths and error messages pass through here on their way out.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 

@@ -23,7 +23,8 @@ MISTAKES = [
     (["export", ".", "-o", "out"], 2, "it is a folder"),
     (["list", "fault"], 2, 'did you mean "faults"'),
     (["gate", "./missing\n.so"], 3, "there is no file"),
-    (["gate", "/etc/passwd"], 3, "did not load"),
+    (["gate", "./lib.so:name"], 3, "there is no file"),
+    (["gate", "mine.py:attend"], 3, "cannot judge Python kernels"),
 ]
 
 
@@ -62,7 +63,8 @@ def test_a_plug_in_that_cannot_be_used(attncheck, name, code, cause):
     assert_one_line(attncheck("gate", attncheck.misbehaving(name)), code, cause)
 
 
-def test_a_library_that_is_no_plug_in(attncheck):
+def test_a_file_that_is_no_plug_in(attncheck):
+    assert_one_line(attncheck("gate", attncheck.case()), 3, "did not load")
     assert_one_line(
         attncheck("gate", attncheck.path.parent / "librounding_probe.so"), 3, "attncheck_get_kernel"
     )
