@@ -69,7 +69,9 @@ def test_the_demo_finds_and_shrinks_the_upstream_faults(attncheck, why_no_gpu):
 
 
 def test_the_gates_generated_cases_alone_catch(attncheck, cpu_fault):
-    assert attncheck("fuzz", cpu_fault, "--seed", 0, "--cases", 3000, "--fail-fast", "--no-shrink").code == 1
+    command = ("fuzz", cpu_fault, "--seed", 0, "--cases", 3000, "--fail-fast", "--no-shrink")
+    # A stale cache needs two particular cases in one worker, which only a single job makes certain.
+    assert attncheck(*command).code == 1 or attncheck(*command, "--jobs", 1).code == 1
 
 
 def test_no_false_alarm_on(attncheck, cpu_variant):

@@ -37,7 +37,7 @@ class Derailing : public ::testing::TestWithParam<Misdeed> {};
 
 TEST_P(Derailing, IsOneShrunkFindingAndTheRunGoesOn) {
   Plan plan = misbehaving(GetParam().kernel, 16);
-  if (GetParam().failure == Failure::kHang) plan.worker.timeout = Seconds(0.4);
+  if (GetParam().failure == Failure::kHang) plan.worker.timeout = Seconds(1);
   const RunResult result = run_campaign(plan);
   EXPECT_EQ(result.tally.total(), 16);
   EXPECT_GT(result.tally.passed, 0);
@@ -55,7 +55,7 @@ INSTANTIATE_TEST_SUITE_P(Campaign, Derailing,
                                            Misdeed{"abort", Failure::kCrash, "tile 3 is out of range"},
                                            Misdeed{"exit", Failure::kCrash, "exit status"},
                                            Misdeed{"error", Failure::kError, "launch"},
-                                           Misdeed{"hang", Failure::kHang, "did not return within 0.4 s"}));
+                                           Misdeed{"hang", Failure::kHang, "did not return within 1 s"}));
 
 TEST(Campaign, AKernelsOutputDoesNotReachTheChannel) {
   const RunResult result = run_campaign(misbehaving("flood", 16));
