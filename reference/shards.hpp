@@ -13,8 +13,6 @@ class ShardPlan {
   // Throws BadInput unless the length, mesh and block are all at least 1.
   ShardPlan(Index length, Index mesh, Index block = 1, ShardOrder order = ShardOrder::kContiguous);
 
-  Index mesh() const { return mesh_; }
-  Index block() const { return block_; }
   Index padded_length() const { return round_up(length_, order_ == ShardOrder::kZigzag ? 2 * mesh_ : mesh_); }
   Index local_length() const { return padded_length() / mesh_; }
   Index block_padded_length() const { return round_up(local_length(), block_); }

@@ -55,11 +55,8 @@ class Neighbours {
     return field.matters(c_) && field.name != "op" && !is_shape_field(field);
   }
 
-  void add(Case changed) {
-    // Equal lengths hide the alignment, which must be the kernel's once they differ.
-    if (c_.q_len == c_.kv_len)
-      changed.causal_align = static_cast<CausalAlign>(std::countr_zero(declared_.causal_aligns));
-    const Case c = canonical(changed);
+  void add(const Case& changed) {
+    const Case c = with_declared_alignment(changed, c_, declared_);
     if (c != c_ && scope_.admits(c) && std::ranges::find(found_, c) == found_.end()) found_.push_back(c);
   }
 
@@ -190,6 +187,13 @@ std::optional<Case> reseeded_neighbour(const Case& c, const Scope& scope,
 }
 
 }  // namespace
+
+Case with_declared_alignment(Case resized, const Case& before, const OpDeclaration& declared) {
+  if (before.q_len == before.kv_len) {
+    resized.causal_align = static_cast<CausalAlign>(std::countr_zero(declared.causal_aligns));
+  }
+  return canonical(resized);
+}
 
 bool is_shape_field(const Field& field) {
   constexpr std::array<std::string_view, 7> kNames{"batch",  "heads",    "kv_heads",  "q_len",

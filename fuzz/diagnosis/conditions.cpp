@@ -163,9 +163,7 @@ class Conditions {
   Case resized(const Field& field, Index size, bool both_lengths) const {
     Case c = with_field(c_, field, size);
     if (field.name == "q_len" && !both_lengths) c.kv_len = c_.kv_len;
-    if (c_.q_len == c_.kv_len)
-      c.causal_align = static_cast<CausalAlign>(std::countr_zero(declaration_.attention.causal_aligns));
-    return canonical(c);
+    return with_declared_alignment(c, c_, declaration_.attention);
   }
 
   Scan scan(const Field& field, bool both_lengths) {
