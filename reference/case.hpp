@@ -14,6 +14,8 @@ enum class CausalAlign : uint8_t { kTopLeft, kBottomRight };
 enum class Layout : uint8_t { kBhsd, kBshd };
 enum class Rounding : uint8_t { kOrdered, kSingle, kAny };
 enum class Pairing : uint8_t { kSplit, kInterleaved };
+enum class Exchange : uint8_t { kAllGather, kRing, kUlysses };
+enum class ShardOrder : uint8_t { kContiguous, kZigzag, kStriped };
 
 // How side tensors and values are drawn.
 enum class Segments : uint8_t { kNone, kEven, kPacked, kShuffled, kScattered, kCross };
@@ -42,7 +44,8 @@ enum class Values : uint8_t {
   kDominant,
   kOutliers,
   kTiny,
-  kHuge
+  kHuge,
+  kShardLevels
 };
 
 // Where a tensor's elements lie in memory.
@@ -85,6 +88,8 @@ struct Case {
   Alibi alibi = Alibi::kNone;
 
   Index mesh = 1, block_q = 128, block_kv = 128;
+  Exchange exchange = Exchange::kAllGather;
+  ShardOrder shard_order = ShardOrder::kContiguous;
   bool backward = false, return_lse = false;
 
   DType table_dtype = DType::kBf16;

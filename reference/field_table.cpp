@@ -20,6 +20,8 @@ Names names_of(CausalAlign) { return {"top-left", "bottom-right"}; }
 Names names_of(Layout) { return {"bhsd", "bshd"}; }
 Names names_of(Rounding) { return {"bf16-ordered", "single", "any"}; }
 Names names_of(Pairing) { return {"split", "interleaved"}; }
+Names names_of(Exchange) { return {"all-gather", "ring", "ulysses"}; }
+Names names_of(ShardOrder) { return {"contiguous", "zigzag", "striped"}; }
 Names names_of(Segments) { return {"none", "even", "packed", "shuffled", "scattered", "cross"}; }
 Names names_of(KvLens) { return {"none", "full", "short", "random", "zero"}; }
 Names names_of(Mask) { return {"none", "all", "random", "top-k", "blocks", "left-pad", "rows"}; }
@@ -30,8 +32,9 @@ Names names_of(MaskedKeys) { return {"plain", "large", "nan"}; }
 Names names_of(Tables) { return {"random", "ltx2"}; }
 Names names_of(DoValues) { return {"normal", "one-hot", "constant", "tiny"}; }
 Names names_of(Values) {
-  return {"normal",  "offset", "peaked", "negative", "deep",     "high",     "ties", "readback", "sparse",
-          "aligned", "edge",   "rising", "falling",  "dominant", "outliers", "tiny", "huge"};
+  return {"normal",  "offset",   "peaked",   "negative", "deep", "high",
+          "ties",    "readback", "sparse",   "aligned",  "edge", "rising",
+          "falling", "dominant", "outliers", "tiny",     "huge", "shard-levels"};
 }
 Names names_of(View) {
   return {"dense", "fenced",          "offset",          "transposed",     "padded", "packed",
@@ -164,6 +167,8 @@ std::vector<Field> make_fields() {
       Entry("bias_axes", &Case::bias_axes).attention(has_bias),
       Entry("bias_dtype", &Case::bias_dtype).attention(has_bias).follows(&Case::dtype),
       Entry("mesh", &Case::mesh).from(1, 1024).attention(),
+      Entry("exchange", &Case::exchange).attention(has_mesh),
+      Entry("shard_order", &Case::shard_order).attention(has_mesh),
       Entry("block_q", &Case::block_q).from(1, 4096).attention(has_mesh),
       Entry("block_kv", &Case::block_kv).from(1, 4096).attention(has_mesh),
       Entry("backward", &Case::backward).attention(),
@@ -174,7 +179,7 @@ std::vector<Field> make_fields() {
       Entry("pairing", &Case::pairing).rope(),
       Entry("values", &Case::values).always_written(),
       Entry("depth", &Case::depth).from(1).attention([](const Case& c) {
-        return c.values == Values::kDeep || c.values == Values::kHigh;
+        return c.values == Values::kDeep || c.values == Values::kHigh || c.values == Values::kShardLevels;
       }),
       Entry("do_values", &Case::do_values).attention(has_backward).defaults_to([](const Case& c) {
         return std::string(c.values == Values::kSparse || c.values == Values::kAligned ? "one-hot"

@@ -31,8 +31,10 @@ struct AttentionProblem {
 
   // Only in a shard: each token's place in the whole sequence, or -1 for padding.
   std::vector<int32_t> q_positions, kv_positions;
-  // How many ranks the kernel spreads the work over. It changes the bounds, never the result.
+  // How the kernel spreads the work over ranks. It may change the bounds, never the result.
   Index mesh = 1;
+  Exchange exchange = Exchange::kAllGather;
+  ShardOrder shard_order = ShardOrder::kContiguous;
   // The query rows to judge, ascending; empty means all. d_out must be zero on the other rows.
   std::vector<Index> sampled_rows;
 

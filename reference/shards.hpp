@@ -5,8 +5,6 @@
 
 namespace attncheck {
 
-enum class ShardOrder : uint8_t { kContiguous, kZigzag, kStriped };
-
 // How one sequence is dealt out over a mesh.
 class ShardPlan {
  public:

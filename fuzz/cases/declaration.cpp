@@ -13,6 +13,10 @@ static_assert(bit_of(CausalAlign::kBottomRight) == ATTNCHECK_ALIGN_BOTTOM_RIGHT)
 static_assert(bit_of(Rounding::kSingle) == ATTNCHECK_ROUNDING_SINGLE &&
               bit_of(Rounding::kAny) == ATTNCHECK_ROUNDING_ANY);
 static_assert(bit_of(Pairing::kInterleaved) == ATTNCHECK_PAIRING_INTERLEAVED);
+static_assert(bit_of(Exchange::kRing) == ATTNCHECK_EXCHANGE_RING &&
+              bit_of(Exchange::kUlysses) == ATTNCHECK_EXCHANGE_ULYSSES);
+static_assert(bit_of(ShardOrder::kZigzag) == ATTNCHECK_ORDER_ZIGZAG &&
+              bit_of(ShardOrder::kStriped) == ATTNCHECK_ORDER_STRIPED);
 static_assert(static_cast<int>(EmptyRows::kNever) == ATTNCHECK_EMPTY_ROWS_NEVER);
 
 template <class Enum>
@@ -67,6 +71,8 @@ const char* undeclared_in_attention(const OpDeclaration& d, const Case& c) {
   if (!d.q_lengths.contains(c.q_len)) return "q_len";
   if (!d.kv_lengths.contains(c.kv_len)) return "kv_len";
   if (!d.meshes.contains(c.mesh)) return "mesh";
+  if (c.mesh > 1 && !in_set(d.exchanges, c.exchange)) return "exchange";
+  if (c.mesh > 1 && !in_set(d.shard_orders, c.shard_order)) return "shard_order";
   if (!in_set(d.layouts, c.layout)) return "layout";
   if (c.uses_positions() && c.q_len != c.kv_len && !in_set(d.causal_aligns, c.causal_align))
     return "causal_align";
@@ -131,6 +137,10 @@ Case in_conventions_of(const Declaration& declaration, Case c) {
   const OpDeclaration& d = declaration.of(c.op);
   if (!in_set(d.layouts, c.layout)) c.layout = static_cast<Layout>(std::countr_zero(d.layouts));
   if (!in_set(d.roundings, c.rounding)) c.rounding = static_cast<Rounding>(std::countr_zero(d.roundings));
+  if (c.mesh == 1) return c;
+  if (c.exchange == Exchange::kAllGather) c.exchange = static_cast<Exchange>(std::countr_zero(d.exchanges));
+  if (c.shard_order == ShardOrder::kContiguous)
+    c.shard_order = static_cast<ShardOrder>(std::countr_zero(d.shard_orders));
   return c;
 }
 

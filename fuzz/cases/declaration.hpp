@@ -34,7 +34,7 @@ struct OpDeclaration {
   uint32_t side_dtypes = 0;        // of the bias or the tables; 0 means the main type
   SizeSet head_dims, v_head_dims;  // no v_head_dims means Dv = D
   SizeSet q_lengths = SizeSet::any(), kv_lengths = SizeSet::any(), meshes{{{1, 1, 1}}};
-  uint32_t layouts = 1, causal_aligns = 1, roundings = 1, pairings = 1;
+  uint32_t layouts = 1, causal_aligns = 1, roundings = 1, pairings = 1, exchanges = 1, shard_orders = 1;
   std::array<uint32_t, kViewMembers.size()> strided{};
   Index align = 1;
   uint32_t empty_rows = 0, empty_lse = 0, lse_base = 0, precision = 0, sharding = 0;
@@ -58,7 +58,8 @@ uint32_t strided_level(View view);
 // The case field that the kernel did not declare, or nullptr if it declared them all.
 const char* undeclared_field(const Declaration& declaration, const Case& c);
 
-// The case in the kernel's own layout and RoPE rounding. Neither changes an input value.
+// The case in the kernel's own layout and RoPE rounding, and, where it has the default ones, in the kernel's
+// exchange and shard order. No input value changes, except that `shard-levels` follows the shards.
 Case in_conventions_of(const Declaration& declaration, Case c);
 
 }  // namespace attncheck

@@ -78,6 +78,7 @@ void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
                                     {3, Values::kOutliers},
                                     {3, Values::kTiny},
                                     {3, Values::kHuge}});
+  if (c.mesh > 1 && dice.percent(10)) c.values = Values::kShardLevels;
   // Among many keys most faults are diluted, and only some families still show them.
   if (c.kv_len > 1024 && dice.percent(50)) {
     c.values = dice.weighted<Values>({{c.backward ? 8 : 0, Values::kAligned},

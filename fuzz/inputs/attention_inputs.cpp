@@ -19,6 +19,8 @@ void set_options(const Case& c, AttentionProblem& p) {
   p.window_right = c.window_right;
   p.q_offset = c.q_offset();
   p.mesh = c.mesh;
+  p.exchange = c.exchange;
+  p.shard_order = c.shard_order;
 }
 
 void finish(Tensor<float>& tensor, DType type, View view) {

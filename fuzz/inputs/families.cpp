@@ -3,6 +3,7 @@
 
 #include "fuzz/inputs/draws.hpp"
 #include "fuzz/inputs/parts.hpp"
+#include "reference/shards.hpp"
 
 namespace attncheck {
 namespace {
@@ -59,6 +60,7 @@ class Family {
       case Values::kOutliers: return outliers();
       case Values::kTiny: return multiply(p_.v, tiny_factor(c_.dtype));
       case Values::kHuge: return huge();
+      case Values::kShardLevels: return shard_levels(depth);
     }
   }
 
@@ -80,6 +82,20 @@ class Family {
     each_row(p_.q, [](std::span<float> row, Index, Index, Index) {
       std::ranges::fill(row.subspan(kChannels), 0.0F);
     });
+  }
+
+  // Each rank's keys have their own level, from -depth to depth. A third of the ranks share the highest, so
+  // that a merge meets both equal partial results and ones whose ratio float32 cannot hold.
+  void shard_levels(float depth) {
+    shift_far(depth, 1);
+    const ShardPlan plan(c_.kv_len, c_.mesh, 1, c_.shard_order);
+    for (Index rank = 0; rank < c_.mesh; ++rank) {
+      const std::vector<int32_t> keys = plan.positions(rank);
+      for_each_row({c_.batch, c_.kv_heads, std::ssize(keys), 1}, [&](Index b, Index h, Index slot) {
+        const auto share = static_cast<float>(std::min(1.0, 3 * draw_[b][h][rank].uniform() - 1));
+        if (keys[slot] >= 0) p_.k(b, h, keys[slot], 0) *= share;
+      });
+    }
   }
 
   // A few keys at score 0 and the rest at one lower level for each row, so that their roundings line up.

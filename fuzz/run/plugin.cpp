@@ -82,6 +82,15 @@ OpDeclaration read_attention(const attncheck_attention_declaration& d) {
   op.q_lengths = read_sizes(d.q_lengths, "q_lengths", INT32_MAX, SizeSet::any());
   op.kv_lengths = read_sizes(d.kv_lengths, "kv_lengths", INT32_MAX, SizeSet::any());
   op.meshes = read_sizes(d.meshes, "meshes", 1024, {{{1, sharded ? 16 : 1, 1}}});
+  require(!sharded || (d.exchanges == 0 && d.shard_orders == 0),
+          "with sharding, leave exchanges and shard_orders at 0");
+  op.exchanges = read_set(
+      d.exchanges, ATTNCHECK_EXCHANGE_ALL_GATHER | ATTNCHECK_EXCHANGE_RING | ATTNCHECK_EXCHANGE_ULYSSES,
+      "exchanges");
+  op.shard_orders =
+      read_set(d.shard_orders, ATTNCHECK_ORDER_CONTIGUOUS | ATTNCHECK_ORDER_ZIGZAG | ATTNCHECK_ORDER_STRIPED,
+               "shard_orders");
+  if (sharded) op.shard_orders = 1U << (d.sharding - ATTNCHECK_SHARDING_CONTIGUOUS);
   op.layouts = read_set(d.layouts, ATTNCHECK_LAYOUT_BHSD | ATTNCHECK_LAYOUT_BSHD, "layouts");
   op.causal_aligns =
       read_set(d.causal_aligns, ATTNCHECK_ALIGN_TOP_LEFT | ATTNCHECK_ALIGN_BOTTOM_RIGHT, "causal_aligns");

@@ -20,6 +20,8 @@ attncheck_attention options_of(const Case& placement, const AttentionProblem& p,
   call.window_right = p.window_right.value_or(-1);
   call.q_offset = p.q_offset;
   call.mesh = static_cast<int32_t>(p.mesh);
+  call.exchange = bit_of(p.exchange);
+  call.shard_order = bit_of(p.shard_order);
   call.block_q = static_cast<int32_t>(placement.block_q);
   call.block_kv = static_cast<int32_t>(placement.block_kv);
   call.rank = static_cast<int32_t>(rank);

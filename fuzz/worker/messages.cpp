@@ -18,9 +18,9 @@ auto members(T& value) {
   } else if constexpr (std::is_same_v<Plain, OpDeclaration>) {
     return std::tie(value.offered, value.backward, value.features, value.dtypes, value.side_dtypes,
                     value.head_dims, value.v_head_dims, value.q_lengths, value.kv_lengths, value.meshes,
-                    value.layouts, value.causal_aligns, value.roundings, value.pairings, value.strided,
-                    value.align, value.empty_rows, value.empty_lse, value.lse_base, value.precision,
-                    value.sharding, value.configs);
+                    value.layouts, value.causal_aligns, value.roundings, value.pairings, value.exchanges,
+                    value.shard_orders, value.strided, value.align, value.empty_rows, value.empty_lse,
+                    value.lse_base, value.precision, value.sharding, value.configs);
   } else if constexpr (std::is_same_v<Plain, Declaration>) {
     return std::tie(value.name, value.description, value.on_gpu, value.deterministic, value.zeroed_outputs,
                     value.attention, value.rope);

@@ -54,6 +54,8 @@ typedef struct attncheck_context {
 /* ---- Attention: the call ---- */
 
 enum { ATTNCHECK_BLOCK_EMPTY = 0, ATTNCHECK_BLOCK_PARTIAL = 1, ATTNCHECK_BLOCK_FULL = 2 };
+enum { ATTNCHECK_EXCHANGE_ALL_GATHER = 1, ATTNCHECK_EXCHANGE_RING = 2, ATTNCHECK_EXCHANGE_ULYSSES = 4 };
+enum { ATTNCHECK_ORDER_CONTIGUOUS = 1, ATTNCHECK_ORDER_ZIGZAG = 2, ATTNCHECK_ORDER_STRIPED = 4 };
 
 /* Axes are always in the order given here; the memory order is in the strides.
  *
@@ -98,6 +100,9 @@ typedef struct attncheck_attention {
   /* Optional: uint8 [B or 1, H or 1, ceil(Sq / block_q), ceil(Sk / block_kv)], the class of each block of
    * `mask`. The other conditions still apply inside a full block. */
   attncheck_tensor block_map;
+
+  /* On a mesh: one of the declared `exchanges`, and one of the declared `shard_orders`. */
+  uint32_t exchange, shard_order;
 } attncheck_attention;
 
 /* ---- RoPE: the call ---- */
@@ -202,6 +207,10 @@ typedef struct attncheck_attention_declaration {
 
   const char* const* compiles_on; /* optional, NULL-terminated: the case fields that cause a compile */
   const char* const* configs;     /* optional, NULL-terminated: names of launch configurations */
+
+  /* For a kernel that shards whole tensors itself; with `sharding`, leave both at 0. */
+  uint32_t exchanges;    /* a set of ATTNCHECK_EXCHANGE_; default: all-gather */
+  uint32_t shard_orders; /* a set of ATTNCHECK_ORDER_; default: contiguous */
 } attncheck_attention_declaration;
 
 typedef struct attncheck_rope_declaration {
