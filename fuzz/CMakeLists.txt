@@ -2,7 +2,7 @@
 attncheck_library(attncheck_judge
   cases/case_file.cpp cases/declaration.cpp cases/features.cpp cases/json_text.cpp cases/where.cpp
   diagnosis/explain.cpp diagnosis/gradient_hypotheses.cpp diagnosis/growths.cpp
-  diagnosis/locate.cpp diagnosis/mask_hypotheses.cpp
+  diagnosis/locate.cpp diagnosis/mask_hypotheses.cpp diagnosis/pictures.cpp
   diagnosis/readback.cpp diagnosis/result_hypotheses.cpp diagnosis/rope_hypotheses.cpp
   diagnosis/score_hypotheses.cpp diagnosis/wording.cpp
   inputs/attention_inputs.cpp inputs/families.cpp inputs/rope_inputs.cpp inputs/row_sample.cpp

@@ -4,6 +4,7 @@
 
 #include "fuzz/cases/neighbours.hpp"
 #include "fuzz/diagnosis/conditions.hpp"
+#include "fuzz/diagnosis/pictures.hpp"
 
 namespace attncheck {
 namespace {
@@ -148,9 +149,10 @@ void Investigator::explain(Finding& finding) {
   std::vector<std::string> lines = finding.verdict.explanation;
   if (finding.verdict.has_wrong_results()) {
     worker_.stop();
-    const Verdict probed =
-        check_file(worker_, file, {.explain = true, .threads = threads_, .unshrunk = finding.original});
+    const Verdict probed = check_file(
+        worker_, file, {.explain = true, .draw = true, .threads = threads_, .unshrunk = finding.original});
     if (same_kind(probed, finding.verdict)) lines = probed.explanation;
+    finding.pictures = probed.pictures;
   }
   for (const Case& earlier : file.after)
     lines.push_back("It fails only after an earlier call in the same process: " + describe(earlier));
@@ -168,6 +170,10 @@ void Investigator::explain(Finding& finding) {
   lines.insert(lines.end(), finding.diagnosis.begin(), finding.diagnosis.end());
   lines.push_back(finding.verdict.detail);
   finding.diagnosis = lines;
+  // Tiles and shards show better in the larger case.
+  if (!finding.pictures.empty() && finding.original != file.subject && worth_drawing(finding.original))
+    finding.original_pictures =
+        worker_.check({finding.original, {.draw = true, .threads = threads_}}).pictures;
 }
 
 }  // namespace attncheck

@@ -9,19 +9,30 @@ namespace {
 constexpr size_t kMostReasons = 32;
 
 // FNV-1a.
-void absorb(uint64_t& digest, std::string_view text) {
-  for (const char letter : text) digest = (digest ^ static_cast<uint8_t>(letter)) * 0x100000001b3ULL;
+uint64_t hash_of(std::string_view text) {
+  uint64_t hash = 0xcbf29ce484222325ULL;
+  for (const char letter : text) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3ULL;
+  return hash ^ (hash >> 32);
+}
+
+void count_reason(std::map<std::string, Index>& reasons, const std::string& reason, Index count) {
+  reasons[reasons.contains(reason) || reasons.size() < kMostReasons ? reason : "other reasons"] += count;
+}
+
+// RoPE with a fixed rounding is judged bit for bit.
+bool has_bound(const Case& c, size_t output) {
+  if (c.op == Op::kRope) return output == 0 && c.rounding == Rounding::kAny;
+  return output == 0 || (output == 1 ? c.return_lse : c.backward);
 }
 
 }  // namespace
 
 void Tally::add(const Case& c, const Verdict& verdict) {
-  absorb(digest, describe(c) + std::to_string(static_cast<int>(verdict.outcome)));
+  digest += hash_of(describe(c) + std::to_string(static_cast<int>(verdict.outcome)));
 
   if (!verdict.judged()) {
     ++(verdict.outcome == Outcome::kInconclusive ? inconclusive : unsupported);
-    ++not_judged[not_judged.contains(verdict.detail) || not_judged.size() < kMostReasons ? verdict.detail
-                                                                                         : "other reasons"];
+    count_reason(not_judged, verdict.detail, 1);
     return;
   }
 
@@ -33,6 +44,10 @@ void Tally::add(const Case& c, const Verdict& verdict) {
   }
   for (size_t output = 0; output < kOutputNames.size() && !verdict.failed(); ++output) {
     error_over_bound[output] = std::max(error_over_bound[output], verdict.error_over_bound[output]);
+    if (!has_bound(c, output)) continue;
+    ErrorHistogram& histogram = error_histograms[output];
+    const auto bins = static_cast<double>(histogram.size());
+    ++histogram[static_cast<size_t>(std::min(bins - 1, verdict.error_over_bound[output] * bins))];
   }
   if (!verdict.forward_path.empty()) {
     auto& counts = paths[verdict.forward_path];
@@ -42,10 +57,29 @@ void Tally::add(const Case& c, const Verdict& verdict) {
   if (!verdict.backward_path.empty()) ++paths[verdict.backward_path]["backward"];
 }
 
+void Tally::add(const Tally& other) {
+  for (Index Tally::*count : {&Tally::passed, &Tally::failed, &Tally::inconclusive, &Tally::unsupported,
+                              &Tally::skipped, &Tally::sampled}) {
+    this->*count += other.*count;
+  }
+  sampled_shares += other.sampled_shares;
+  digest += other.digest;
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    error_over_bound[output] = std::max(error_over_bound[output], other.error_over_bound[output]);
+    for (size_t bin = 0; bin < error_histograms[output].size(); ++bin)
+      error_histograms[output][bin] += other.error_histograms[output][bin];
+  }
+  for (const auto& [path, counts] : other.paths) {
+    for (const auto& [kind, count] : counts) paths[path][kind] += count;
+  }
+  for (const auto& [reason, count] : other.not_judged) count_reason(not_judged, reason, count);
+}
+
 ExitCode exit_code(const RunResult& result) {
   if (!result.findings.empty()) return kExitFinding;
   if (result.interrupted) return kExitAborted;
-  if (result.tally.passed == 0 || (result.mode == Mode::kGate && !result.coverage.features.unjudged.empty()))
+  if (result.tally.passed == 0 || !result.missing.empty() ||
+      (result.mode == Mode::kGate && !result.coverage.features.unjudged.empty()))
     return kExitTooLittle;
   return kExitPassed;
 }

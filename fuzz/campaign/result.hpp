@@ -2,10 +2,10 @@
 #pragma once
 
 #include <map>
+#include <utility>
 
 #include "fuzz/campaign/coverage.hpp"
 #include "fuzz/campaign/known.hpp"
-
 #include "fuzz/judge/verdict.hpp"
 
 namespace attncheck {
@@ -20,32 +20,61 @@ struct Finding {
   std::string source;  // where the original came from: a file, or "case 17"
   Index failures = 1;  // how many of the run's cases it accounts for
 
+  std::string script{};         // that shows it without attncheck; a path within the report folder
+  std::string unusual_input{};  // a sentence, if it takes input that a model would hardly give
+  std::vector<Picture> pictures{}, original_pictures{};
+
   KnownEntry known_entry() const { return entry_for(file.subject, original, verdict); }
 };
 
+// Passing cases by their largest error over bound, in equal steps from 0 to 1.
+using ErrorHistogram = std::array<Index, 20>;
+
 struct Tally {
   Index passed = 0, failed = 0, inconclusive = 0, unsupported = 0;
+  Index skipped = 0;          // by steering: never run, and so not in total()
   Index sampled = 0;          // judged cases of which only some rows were judged
   double sampled_shares = 0;  // the sum of those cases' shares
   std::array<double, kOutputNames.size()> error_over_bound{};  // the largest of a passing case
+  std::array<ErrorHistogram, kOutputNames.size()> error_histograms{};
 
   std::map<std::string, std::map<std::string, Index>>
       paths;                                // judged cases by the kernel's path, then by kind
   std::map<std::string, Index> not_judged;  // by reason
 
-  uint64_t digest = 0;  // of every case and its outcome, in order
+  uint64_t digest = 0;  // of every case and its outcome; a sum, so that shards add up to the whole
 
   Index judged() const { return passed + failed; }
   Index total() const { return judged() + inconclusive + unsupported; }
   double sampled_share() const { return sampled == 0 ? 1 : sampled_shares / static_cast<double>(sampled); }
   void add(const Case& c, const Verdict& verdict);
+  void add(const Tally& other);
+};
+
+// Which of a seed's cases a run was to judge.
+struct Selection {
+  Index shard = 0, shards = 1;  // from 0; no shards if an older report does not say
+  std::optional<Index> cases;
+  std::vector<std::string> where;  // as written
+};
+
+// One of the runs that a merged result is made of.
+struct MergedRun {
+  std::string folder, device;
+  uint64_t seed = 0, digest = 0;
+  Selection selection;
+  Index judged = 0;
+  double seconds = 0;
+  std::string stopped_early;
 };
 
 struct RunResult {
   Mode mode = Mode::kGate;
   std::string kernel;  // as the user named it
   std::string device;
+  std::vector<std::pair<std::string, std::string>> versions;  // from the kernel's process: "PyTorch", "2.11"
   uint64_t seed = 0;
+  Selection selection;
   double seconds = 0;
   Tally tally;
   std::vector<Finding> findings;
@@ -54,6 +83,9 @@ struct RunResult {
   Coverage coverage;
   std::string stopped_early;  // why, if the run did not reach its end
   bool interrupted = false;   // by a signal, by too many hangs, or by a failure of the harness
+
+  std::vector<MergedRun> merged;
+  std::vector<std::string> missing;  // the shards that a merged result lacks, in words
 };
 
 enum ExitCode : int {

@@ -149,6 +149,14 @@ std::string phantom_sentence(const AttentionEvidence& evidence, Index count) {
 
 }  // namespace
 
+std::optional<ObservedMask> observe_mask(Runner& runner, const AttentionEvidence& evidence) {
+  std::optional<Tensor<float>> weights = probe_weights(runner, evidence);
+  if (!weights) return std::nullopt;
+  const Observed observed = interpret(*weights, evidence.problem.dtype);
+  return ObservedMask{std::move(*weights), observed.phantoms,
+                      forward_fits(evidence, as_observed(evidence.problem, observed)) != Outcome::kFail};
+}
+
 std::vector<std::string> read_mask_back(Runner& runner, std::span<const AttentionEvidence> evidence) {
   std::vector<Pair> extra, missing;
   std::vector<std::string> lines;

@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "fuzz/judge/picture.hpp"
+
 namespace attncheck {
 
 // Only kPass and kFail count as judged.
@@ -26,6 +28,7 @@ struct Verdict {
   std::string pass;    // "forward" or "backward", for a failure
   std::string detail;  // one line: the worst element, the error, or why the case was not judged
   std::vector<std::string> explanation;  // only when it was asked for
+  std::vector<Picture> pictures;         // likewise
 
   std::array<double, kOutputNames.size()> error_over_bound{};  // the largest, for each output
   double judged_share = 1;                                     // of the query rows

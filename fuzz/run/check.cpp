@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "fuzz/diagnosis/explain.hpp"
+#include "fuzz/diagnosis/pictures.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/run/errors.hpp"
 #include "fuzz/score/peer_rules.hpp"
@@ -81,9 +82,13 @@ Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& optio
       });
   if (options.peer_rules)
     checked.verdict.peer_rejections = peer_rejections(problem, expected, checked.results);
-  if (options.explain && checked.verdict.has_wrong_results()) {
-    checked.verdict.explanation = explain_attention(
-        runner, {c, problem, conventions, std::move(expected), checked.results}, options.unshrunk);
+  if (!checked.verdict.has_wrong_results() || !(options.explain || options.draw)) return checked.verdict;
+
+  const AttentionEvidence evidence{c, problem, conventions, std::move(expected), std::move(checked.results)};
+  if (options.explain) checked.verdict.explanation = explain_attention(runner, evidence, options.unshrunk);
+  if (options.draw) {
+    checked.verdict.pictures = draw_errors(evidence);
+    std::ranges::move(draw_masks(runner, evidence), std::back_inserter(checked.verdict.pictures));
   }
   return checked.verdict;
 }
@@ -97,6 +102,8 @@ Verdict check_rope(Runner& runner, const Case& c, const CheckOptions& options) {
   if (options.explain && checked.verdict.has_wrong_results()) {
     checked.verdict.explanation = explain_rope(runner, {c, problem, checked.results.out});
   }
+  if (options.draw && checked.verdict.has_wrong_results())
+    checked.verdict.pictures = draw_errors(RopeEvidence{c, problem, checked.results.out});
   return checked.verdict;
 }
 

@@ -13,6 +13,7 @@ enum class Task : uint8_t {
 struct CheckOptions {
   Task task = Task::kJudge;
   bool explain = false;     // probe a failure, and fill in the verdict's explanation
+  bool draw = false;        // fill in a failure's pictures
   bool peer_rules = false;  // also apply the pass rules of other suites
 
   int threads = 1;

@@ -25,9 +25,13 @@ auto members(T& value) {
     return std::tie(value.name, value.description, value.on_gpu, value.deterministic, value.zeroed_outputs,
                     value.attention, value.rope);
   } else if constexpr (std::is_same_v<Plain, CheckOptions>) {
-    return std::tie(value.task, value.explain, value.peer_rules, value.threads);
+    return std::tie(value.task, value.explain, value.draw, value.peer_rules, value.threads);
+  } else if constexpr (std::is_same_v<Plain, Picture>) {
+    return std::tie(value.kind, value.output, value.batch, value.head, value.rows, value.columns,
+                    value.row_step, value.column_step, value.row_shard, value.column_shard, value.cells,
+                    value.fits);
   } else if constexpr (std::is_same_v<Plain, Verdict>) {
-    return std::tie(value.outcome, value.failure, value.pass, value.detail, value.explanation,
+    return std::tie(value.outcome, value.failure, value.pass, value.detail, value.explanation, value.pictures,
                     value.error_over_bound, value.judged_share, value.forward_path, value.backward_path,
                     value.seconds, value.peer_rejections);
   }
@@ -40,6 +44,10 @@ template <class T>
 Json pack(const T& value) {
   if constexpr (kHasMembers<T>) {
     return std::apply([](const auto&... member) { return Json::array({pack(member)...}); }, members(value));
+  } else if constexpr (std::is_same_v<T, std::vector<Picture>>) {
+    Json items = Json::array();
+    for (const Picture& item : value) items.push_back(pack(item));
+    return items;
   } else {
     return value;
   }
@@ -50,6 +58,8 @@ void unpack(const Json& json, T& value) {
   if constexpr (kHasMembers<T>) {
     size_t n = 0;
     std::apply([&](auto&... member) { (unpack(json.at(n++), member), ...); }, members(value));
+  } else if constexpr (std::is_same_v<T, std::vector<Picture>>) {
+    for (const Json& item : json) unpack(item, value.emplace_back());
   } else {
     json.get_to(value);
   }
