@@ -1,6 +1,6 @@
 attncheck_library(attncheck_reference
   attention.cpp bounds_backward.cpp bounds_forward.cpp case.cpp equations.cpp field_table.cpp fields.cpp
-  formats.cpp masks.cpp problem.cpp products.cpp rope.cpp shards.cpp spelling.cpp)
+  formats.cpp masks.cpp problem.cpp products.cpp rope.cpp shards.cpp spelling.cpp tensor.cpp)
 target_link_libraries(attncheck_reference PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
 # Heads are the unit of parallel work; threads inside a product would make results depend on their number.
 target_compile_definitions(attncheck_reference PRIVATE EIGEN_DONT_PARALLELIZE)
