@@ -1,6 +1,7 @@
 # What a worker needs. It stays free of RapidCheck, whose library is not position-independent everywhere.
 attncheck_library(attncheck_judge
   cases/case_file.cpp cases/declaration.cpp cases/features.cpp cases/json_text.cpp cases/where.cpp
+  cases/priming.cpp
   diagnosis/explain.cpp diagnosis/gradient_hypotheses.cpp diagnosis/growths.cpp
   diagnosis/locate.cpp diagnosis/mask_hypotheses.cpp diagnosis/pictures.cpp
   diagnosis/readback.cpp diagnosis/result_hypotheses.cpp diagnosis/rope_hypotheses.cpp

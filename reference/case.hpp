@@ -61,7 +61,30 @@ enum class View : uint8_t {
   kBroadcastHeads,
   kBroadcastRows,
   kSpaced,
-  kChannelMajor
+  kChannelMajor,
+  kFlush
+};
+
+// What a priming call differs in, beside its values.
+enum class Priming : uint8_t {
+  kValues,
+  kScale,
+  kSoftcap,
+  kCausal,
+  kWindow,
+  kPrefix,
+  kOptions,
+  kSideInputs,
+  kOutputs,
+  kType,
+  kStrides,
+  kBatch,
+  kHeads,
+  kQLen,
+  kKvLen,
+  kHeadDim,
+  kMesh,
+  kConfig
 };
 
 struct Case {
@@ -112,6 +135,7 @@ struct Case {
   std::optional<Index> judged_rows;
   Index config = 0, calls = 1;
   bool primed = false;
+  Priming primed_by = Priming::kValues;
   Index seed = 0;
 
   bool operator==(const Case&) const = default;
@@ -128,6 +152,8 @@ inline constexpr std::array kViewMembers{&Case::q_view,    &Case::k_view,    &Ca
 constexpr bool is_broadcast(View view) {
   return view == View::kBroadcastBatch || view == View::kBroadcastHeads || view == View::kBroadcastRows;
 }
+
+constexpr bool ends_at_fence(View view) { return view == View::kFenced || view == View::kFlush; }
 
 constexpr Index kMaxHeadDim = 1024;
 constexpr Index kMaxTensorElements = Index{1} << 31;

@@ -38,7 +38,12 @@ Names names_of(Values) {
 }
 Names names_of(View) {
   return {"dense", "fenced",          "offset",          "transposed",     "padded", "packed",
-          "far",   "broadcast-batch", "broadcast-heads", "broadcast-rows", "spaced", "channel-major"};
+          "far",   "broadcast-batch", "broadcast-heads", "broadcast-rows", "spaced", "channel-major",
+          "flush"};
+}
+Names names_of(Priming) {
+  return {"values", "scale",   "softcap", "causal", "window", "prefix", "options",  "side-inputs", "outputs",
+          "dtype",  "strides", "batch",   "heads",  "q-len",  "kv-len", "head-dim", "mesh",        "config"};
 }
 
 class Entry {
@@ -127,7 +132,8 @@ bool can_hide_keys(const Case& c) {
 }
 bool has_displaced_view(const Case& c) {
   return std::ranges::any_of(kViewMembers, [&](View Case::*member) {
-    return c.*member == View::kOffset || c.*member == View::kPadded || c.*member == View::kPacked;
+    return c.*member == View::kOffset || c.*member == View::kPadded || c.*member == View::kPacked ||
+           c.*member == View::kFlush;
   });
 }
 
@@ -202,6 +208,7 @@ std::vector<Field> make_fields() {
       Entry("config", &Case::config).from(0),
       Entry("calls", &Case::calls).from(1, 100000),
       Entry("primed", &Case::primed),
+      Entry("primed_by", &Case::primed_by).when([](const Case& c) { return c.primed; }),
       Entry("seed", &Case::seed).from(0, kMaxSeed).always_written(),
   };
 }

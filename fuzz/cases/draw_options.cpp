@@ -1,4 +1,5 @@
 #include "fuzz/cases/draw_fields.hpp"
+#include "fuzz/cases/priming.hpp"
 
 namespace attncheck {
 namespace {
@@ -80,7 +81,7 @@ void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
                                     {3, Values::kHuge}});
   if (c.mesh > 1 && dice.percent(10)) c.values = Values::kShardLevels;
   // Among many keys most faults are diluted, and only some families still show them.
-  if (c.kv_len > 1024 && dice.percent(50)) {
+  if (c.kv_len > 1024 && dice.percent(c.kv_len > 16384 ? 90 : 50)) {
     c.values = dice.weighted<Values>({{c.backward ? 8 : 0, Values::kAligned},
                                       {3, Values::kEdge},
                                       {2, Values::kTies},
@@ -107,7 +108,8 @@ void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
 
 View draw_view(Dice& dice, uint32_t level, bool writable) {
   for (;;) {
-    const View view = dice.percent(10) ? View::kFar : dice.enum_between(View::kFenced, View::kChannelMajor);
+    const View view = dice.weighted<View>(
+        {{1, View::kFar}, {1, View::kFlush}, {8, dice.enum_between(View::kFenced, View::kChannelMajor)}});
     if (strided_level(view) <= level && !(writable && is_broadcast(view))) return view;
   }
 }
@@ -126,6 +128,26 @@ void draw_views(Dice& dice, const OpDeclaration& d, Case& c) {
   if (dice.percent(30) && strided_level(c.k_view) <= d.strided[2]) c.v_view = c.k_view;
 }
 
+// A sharded kernel takes short cuts in blocks that the mask fills or empties, and a mask seldom does either
+// by chance. The other conditions must hold in those blocks too.
+void draw_mask_of_whole_blocks(Dice& dice, const OpDeclaration& d, Case& c) {
+  c.block_q = c.block_kv = dice.one_of<Index>({1, 2, 4, 4, 8, 16});
+  draw_score_options(dice, d, 10, c);
+  draw_mask_options(dice, d, 25, c);
+  c.mask = dice.weighted<Mask>({{4, Mask::kBlocks}, {1, Mask::kLeftPad}, {1, Mask::kAll}});
+  c.mask_axes = dice.percent(50) ? Axes::kBoth : dice.enum_between(Axes::kNone, Axes::kBoth);
+  c.mask_block = c.block_kv * dice.one_of<Index>({1, 2, 4});
+}
+
+// A cache shows only if the earlier call has its key, and differs in something that the key lacks.
+void draw_priming(Dice& dice, const Declaration& declaration, Case& c) {
+  c.primed = dice.percent(c.op == Op::kRope ? 25 : 14);
+  if (!c.primed || dice.percent(30)) return;
+  const std::vector<Priming> primings = primings_of(c, declaration);
+  const bool all_options = dice.percent(20) && std::ranges::count(primings, Priming::kOptions) > 0;
+  c.primed_by = all_options ? Priming::kOptions : primings[dice.between(0, std::ssize(primings) - 1)];
+}
+
 DType draw_side_type(Dice& dice, const OpDeclaration& d, DType main) {
   const uint32_t usual = d.side_dtypes & (bit_of(main) | ATTNCHECK_FP32);
   if (d.side_dtypes == 0) return main;
@@ -140,7 +162,6 @@ void draw_options(Dice& dice, const Declaration& declaration, Case& c) {
   draw_views(dice, d, c);
   c.config = dice.between(0, std::max<Index>(1, std::ssize(d.configs)) - 1);
   c.calls = dice.percent(15) ? 2 : 1;
-  c.primed = dice.percent(8);
   c.seed = dice.between(1, 999'999);
 
   if (c.op == Op::kRope) {
@@ -149,6 +170,7 @@ void draw_options(Dice& dice, const Declaration& declaration, Case& c) {
     c.pairing = dice.member_of<Pairing>(d.pairings);
     c.values = dice.one_of(
         {Values::kNormal, Values::kNormal, Values::kOffset, Values::kOutliers, Values::kTiny, Values::kHuge});
+    draw_priming(dice, declaration, c);
     return;
   }
 
@@ -169,6 +191,8 @@ void draw_options(Dice& dice, const Declaration& declaration, Case& c) {
   };
   c.block_q = block(c.q_len);
   c.block_kv = block(c.kv_len);
+  if (c.mesh > 1 && d.has(ATTNCHECK_MASK) && dice.percent(20)) draw_mask_of_whole_blocks(dice, d, c);
+  draw_priming(dice, declaration, c);
 }
 
 }  // namespace attncheck

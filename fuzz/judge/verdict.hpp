@@ -28,7 +28,8 @@ struct Verdict {
   std::string pass;    // "forward" or "backward", for a failure
   std::string detail;  // one line: the worst element, the error, or why the case was not judged
   std::vector<std::string> explanation;  // only when it was asked for
-  std::vector<Picture> pictures;         // likewise
+  std::string cause;  // with it: the same text for each case with this cause, or "" if that is unknown
+  std::vector<Picture> pictures;  // likewise
 
   std::array<double, kOutputNames.size()> error_over_bound{};  // the largest, for each output
   double judged_share = 1;                                     // of the query rows

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "fuzz/cases/priming.hpp"
 #include "fuzz/diagnosis/explain.hpp"
 #include "fuzz/diagnosis/pictures.hpp"
 #include "fuzz/inputs/inputs.hpp"
@@ -66,6 +67,15 @@ void call_unjudged(Runner& runner, const Case& c) {
   }
 }
 
+// A priming call that the kernel refuses leaves the case itself to be judged.
+void prime(Runner& runner, const Case& c) {
+  try {
+    call_unjudged(runner, priming_case(c, runner.declaration()));
+  } catch (const CutShort& ended) {
+    if (ended.verdict.failed()) throw;
+  }
+}
+
 Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& options) {
   const AttentionProblem problem = build_attention(c);
   const Conventions conventions = runner.conventions();
@@ -120,12 +130,7 @@ Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options) {
       if (options.task == Task::kTimeLastCall) unjudged.seconds = runner.time_last_call();
       return unjudged;
     }
-    if (c.primed) {
-      // The same shapes and addresses with other values: whatever the kernel keeps from this call is stale.
-      Case other = c;
-      ++other.seed;
-      call_unjudged(runner, other);
-    }
+    if (c.primed) prime(runner, c);
     return c.op == Op::kAttention ? check_attention(runner, c, options) : check_rope(runner, c, options);
   } catch (const CutShort& ended) {
     return ended.verdict;

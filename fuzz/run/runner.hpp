@@ -34,6 +34,9 @@ class Runner {
   KernelRun attention(const Case& placement, const AttentionProblem& problem, bool late = false);
   KernelRun rope(const Case& placement, const RopeProblem& problem, bool late = false);
 
+  // See StageMemory. "" ends it.
+  void clear_only(std::string name) { memory_->clear_only(std::move(name)); }
+
   // Repeats the last call on the tensors that it left behind, and returns the seconds of each pass.
   std::vector<double> time_last_call();
 

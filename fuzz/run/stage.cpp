@@ -53,14 +53,14 @@ void Stage::add(attncheck_tensor& tensor, TensorSpec spec, const void* values) {
 }
 
 bool Stage::shares_pool(const Slot& slot) const {
-  return !memory_.exact_ && slot.geometry.slabs == 1 && slot.spec.view != View::kFenced;
+  return !memory_.exact_ && slot.geometry.slabs == 1 && !ends_at_fence(slot.spec.view);
 }
 
 void Stage::plan_pieces(Slot& slot) {
   const bool unguarded = memory_.exact_ && slot.geometry.slabs == 1;
   const size_t front = (unguarded ? 0 : kGuardBytes) + static_cast<size_t>(slot.geometry.lead_bytes);
   const size_t used = front + static_cast<size_t>(slot.geometry.slab_bytes);
-  const size_t bytes = unguarded ? used : aligned(used) + (slot.spec.view == View::kFenced ? 0 : kGuardBytes);
+  const size_t bytes = unguarded ? used : aligned(used) + (ends_at_fence(slot.spec.view) ? 0 : kGuardBytes);
   for (Index slab = 0; slab < slot.geometry.slabs; ++slab) {
     slot.pieces.push_back({nullptr, image_bytes_, bytes, front});
     image_bytes_ += aligned(bytes);
@@ -118,7 +118,9 @@ void Stage::lay_out(bool zero_outputs) {
   after_ = grown(memory_.after_, image_bytes_, true);
   std::fill_n(reinterpret_cast<uint16_t*>(before_), image_bytes_ / 2, kGuardPattern);
   for (const Slot& slot : slots_) {
-    write_image(slot, zero_outputs);
+    const bool cleared = memory_.cleared_ == slot.spec.name;
+    for (const Piece& piece : slot.pieces) std::memset(before_ + piece.image, 0, cleared ? piece.bytes : 0);
+    write_image(slot, zero_outputs || cleared);
     attncheck_tensor& tensor = *slot.tensor;
     tensor = {slot.pieces[0].address + slot.pieces[0].first_element, slot.spec.dtype, 0, {}, {}};
     for (const int axis : slot.spec.axes) {
@@ -178,7 +180,8 @@ void Stage::upload() {
 }
 
 void Stage::dirty_workspace() {
-  if (workspace_.bytes > 0) memory_.device().fill(workspace_.address, kGuardPattern, workspace_.bytes);
+  const uint16_t pattern = memory_.cleared_ == "workspace" ? 0 : kGuardPattern;
+  if (workspace_.bytes > 0) memory_.device().fill(workspace_.address, pattern, workspace_.bytes);
 }
 
 void Stage::download() {

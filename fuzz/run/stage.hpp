@@ -23,6 +23,10 @@ class StageMemory {
 
   Device& device() const { return *device_; }
 
+  // For a diagnosis: until the next call of this, zeros take the place of NaN in "workspace", or in the gaps,
+  // guard bands and unwritten elements of the tensor of that name.
+  void clear_only(std::string name) { cleared_ = std::move(name); }
+
  private:
   friend class Stage;
 
@@ -33,6 +37,7 @@ class StageMemory {
 
   std::unique_ptr<Device> device_;
   bool exact_;
+  std::string cleared_;
   Pool tensors_, workspace_, before_, after_;
 };
 

@@ -51,6 +51,11 @@ Geometry geometry_of(const Shape& shape, Index element_bytes, View view, Layout 
   geometry.slab_bytes = (last + 1) * element_bytes;
   if (view == View::kOffset || view == View::kPadded || view == View::kPacked)
     geometry.lead_bytes = gap * element_bytes;
+  if (view == View::kFlush) {
+    constexpr Index kFenceAlignment = 256;
+    const Index slack = round_up(geometry.slab_bytes, kFenceAlignment) - geometry.slab_bytes;
+    geometry.lead_bytes = slack - slack % (gap * element_bytes);
+  }
 
   if (view == View::kFar && detached >= 0) {
     // The last slab lies past 2^32 elements, and with three or more, one lies between 2^31 and 2^32.

@@ -25,8 +25,8 @@ TEST(Generator, ReachesEveryChoiceOfEveryField) {
     std::set<std::string> seen;
     for (const Case& c : cases) seen.insert(to_text(field.get(c)));
     for (const std::string_view choice : field.choices) {
-      const bool undeclared =
-          choice == "nan" || choice == "any" || (field.name == "out_view" && choice.starts_with("broadcast"));
+      const bool undeclared = choice == "nan" || choice == "any" || choice == "config" ||
+                              (field.name == "out_view" && choice.starts_with("broadcast"));
       EXPECT_NE(seen.contains(std::string(choice)), undeclared) << field.name << "=" << choice;
     }
     EXPECT_EQ(seen.size() > 1, field.name != "config") << field.name;

@@ -31,9 +31,9 @@ auto members(T& value) {
                     value.row_step, value.column_step, value.row_shard, value.column_shard, value.cells,
                     value.fits);
   } else if constexpr (std::is_same_v<Plain, Verdict>) {
-    return std::tie(value.outcome, value.failure, value.pass, value.detail, value.explanation, value.pictures,
-                    value.error_over_bound, value.judged_share, value.forward_path, value.backward_path,
-                    value.seconds, value.peer_rejections);
+    return std::tie(value.outcome, value.failure, value.pass, value.detail, value.explanation, value.cause,
+                    value.pictures, value.error_over_bound, value.judged_share, value.forward_path,
+                    value.backward_path, value.seconds, value.peer_rejections);
   }
 }
 
