@@ -75,6 +75,7 @@ struct RunResult {
   std::vector<std::pair<std::string, std::string>> versions;  // from the kernel's process: "PyTorch", "2.11"
   uint64_t seed = 0;
   Selection selection;
+  std::vector<std::string> replay_options;  // those of the run that a replay needs too: "--timeout", "2s"
   double seconds = 0;
   Tally tally;
   std::vector<Finding> findings;
