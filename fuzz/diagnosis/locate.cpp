@@ -7,7 +7,9 @@
 #include "fuzz/diagnosis/wording.hpp"
 #include "fuzz/judge/compare.hpp"
 #include "fuzz/run/stage.hpp"
+#include "reference/fields.hpp"
 #include "reference/masks.hpp"
+#include "reference/shards.hpp"
 
 namespace attncheck {
 namespace {
@@ -75,14 +77,30 @@ std::string sentence(const char* name, const char* row_noun, const Shape& judged
                      parts.empty() ? "" : ", in ", listed(parts));
 }
 
-std::string rank_note(const Case& c, const WrongElements& wrong, Index length) {
+// Ulysses holds the tokens by rank, as the other exchanges do, but computes by head.
+std::string computing_ranks_note(const Case& c, const WrongElements& wrong, bool query_rows) {
+  const Index share = ceil_div(c.heads, c.mesh);
+  const Index group = query_rows ? 1 : c.heads / c.kv_heads;
   std::set<Index> ranks;
-  const Index local = ceil_div(length, c.mesh);
-  for (const Index row : wrong.indices[2]) ranks.insert(row / local);
-  if (std::ssize(ranks) == ceil_div(length, local)) return {};
+  for (const Index head : wrong.indices[1]) {
+    for (Index h = head * group; h < (head + 1) * group; ++h) ranks.insert(h / share);
+  }
+  return fmt::format(" With {} head{} a rank, Ulysses computes them on {}.", share, share == 1 ? "" : "s",
+                     named_ranges("rank", ranks));
+}
+
+std::string rank_note(const Case& c, const WrongElements& wrong, bool query_rows) {
+  if (c.mesh == 1) return {};
+  const ShardPlan plan(query_rows ? c.q_len : c.kv_len, c.mesh, 1, c.shard_order);
+  std::set<Index> ranks;
+  for (const Index row : wrong.indices[2]) ranks.insert(plan.locate(row).rank);
   const Index first = *wrong.indices[2].begin();
-  return fmt::format(" With contiguous shards, that is on {}; global position {} is local position {}.",
-                     named_ranges("rank", ranks), first, first % local);
+  const sharding::Place place = plan.locate(first);
+  return fmt::format(
+      " With {} shards, the wrong {} are on {}; global position {} is local position {} of rank {}.{}",
+      to_text(field_named("shard_order").get(c)), query_rows ? "rows" : "keys", named_ranges("rank", ranks),
+      first, place.slot, place.rank,
+      c.exchange == Exchange::kUlysses ? computing_ranks_note(c, wrong, query_rows) : "");
 }
 
 std::string emptiness_note(const AttentionProblem& problem, const WrongElements& wrong, bool query_rows) {
@@ -113,7 +131,7 @@ Location locate(const AttentionEvidence& evidence, bool zeroed) {
     }
     location = {
         sentence(kOutputNames[output], queries ? "row" : "key", expected.exact.shape(), wrong, zeroed) +
-            emptiness_note(evidence.problem, wrong, queries) + rank_note(evidence.subject, wrong, got.rows()),
+            emptiness_note(evidence.problem, wrong, queries) + rank_note(evidence.subject, wrong, queries),
         wrong.unwritten(zeroed)};
   }
   if (!also_wrong.empty()) location.text += fmt::format(" Also wrong: {}.", listed(also_wrong));
