@@ -17,6 +17,10 @@ add_library(attncheck_cuda_hopper OBJECT
   hopper/attention.cpp hopper/layouts.cpp)
 set_target_properties(attncheck_cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_link_libraries(attncheck_cuda_hopper PUBLIC attncheck_kernel_common CUDA::cudart_static)
+option(ATTNCHECK_ALL_CONFIGS "Build every launch configuration of cuda-hopper, for attncheck tune" OFF)
+if(ATTNCHECK_ALL_CONFIGS)
+  target_compile_definitions(attncheck_cuda_hopper PUBLIC ATTNCHECK_ALL_CONFIGS)
+endif()
 
 # A program may link this and call the kernels without the harness.
 attncheck_library(attncheck_cuda common/mover.cu portable/backward.cu portable/forward.cu portable/rope.cu)

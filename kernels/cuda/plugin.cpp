@@ -3,7 +3,7 @@
 #include "kernels/cuda/common/mover.hpp"
 #include "kernels/cuda/common/runtime.hpp"
 #include "kernels/cuda/fastest.hpp"
-#include "kernels/cuda/hopper/tiling.hpp"
+#include "kernels/cuda/hopper/configs.hpp"
 #include "kernels/sharded/all_gather.hpp"
 
 namespace attncheck::kernels::cuda {
@@ -23,6 +23,11 @@ Listing listing(const char* name, const char* description) {
 Listing hopper_listing() {
   static constexpr attncheck_range kHeadDims{1, hopper::kMaxHeadDim, 1};
   static constexpr attncheck_range kRopeHeadDims{16, 1024, 16};
+  static constexpr auto kConfigNames = [] {
+    std::array<const char*, hopper::kConfigCount + 1> names{};
+    for (int n = 0; n < hopper::kConfigCount; ++n) names[n] = hopper::kLaunchConfigs[n].name;
+    return names;
+  }();
   Listing listed =
       listing<hopper::Attention, hopper::Rope>(hopper::kName, "wgmma and TMA, for BF16 and FP16 on sm_90");
   listed.require_machine = [] {
@@ -33,6 +38,7 @@ Listing hopper_listing() {
   attncheck_rope_declaration& rope = listed.rope_declaration;
   attention.dtypes = rope.dtypes = ATTNCHECK_BF16 | ATTNCHECK_FP16;
   attention.head_dims = attention.v_head_dims = {&kHeadDims, 1};
+  attention.configs = kConfigNames.data();
   rope.head_dims = {&kRopeHeadDims, 1};
   rope.strided_x = rope.strided_tables = ATTNCHECK_STRIDED_BROADCAST;
   rope.strided_out = ATTNCHECK_STRIDED_OUTER;

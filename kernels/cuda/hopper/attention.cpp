@@ -126,14 +126,13 @@ class Plan {
 
   // Where all items are alike, head follows head. Causal items differ in length, and are sorted within
   // sections that fit in L2, yet have enough short items to even out the blocks' finishing times.
-  Schedule schedule_of(const Launch& launch) const {
+  Schedule schedule_of(const Launch& launch, int block_slots) const {
     const int64_t heads = call_.q.shape[0] * launch.rows.heads;
     int64_t section = 1;
     if (call_.causal != 0) {
       const int64_t head_bytes =
           int64_t{launch.columns.length} * head_dim_ * 2 * element_bytes(call_.q.dtype);
-      section =
-          std::max(kSectionBytes / head_bytes, ceil_div(int64_t{2} * multiprocessors_, launch.rows.tiles));
+      section = std::max(kSectionBytes / head_bytes, ceil_div(int64_t{2} * block_slots, launch.rows.tiles));
       section = std::min(section, heads);
     }
     return {static_cast<unsigned>(heads * launch.rows.tiles),
@@ -147,7 +146,8 @@ class Plan {
   }
 
   void add_pass(Pass pass, Arena& arena) {
-    const Tiling tiling = tiling_of(pass, head_dim_, form_of(pass));
+    const Tiling tiling = tiling_of(pass, head_dim_, form_of(pass), call_.config);
+    const int block_slots = multiprocessors_ * tiling.blocks_per_multiprocessor();
     Launch launch{};
     launch.call = with_broadcast_strides(call_);
     launch.rows = axis_of(rows_are_queries(pass) ? call_.q : call_.k, tiling.rows(), arena);
@@ -157,13 +157,13 @@ class Plan {
     launch.scales_first = scales_first(call_);
     launch.alibi_unit = launch.scales_first ? 1.0F : 1.0F / call_.scale;
     launch.inverse_softcap = call_.softcap == 0.0F ? 0.0F : 1.0F / call_.softcap;
-    launch.schedule = schedule_of(launch);
-    const unsigned blocks = std::min<unsigned>(launch.schedule.items, multiprocessors_);
+    launch.schedule = schedule_of(launch, block_slots);
+    const unsigned blocks = std::min<unsigned>(launch.schedule.items, block_slots);
     if (launch.schedule.items > blocks) {
       launch.schedule.claimed = static_cast<unsigned*>(counters_.data) + passes_.size();
       uses_counters_ = true;
     }
-    passes_.push_back({launch, {pass, head_dim_, form_of(pass), blocks, nullptr}});
+    passes_.push_back({launch, {pass, head_dim_, form_of(pass), call_.config, blocks, nullptr}});
   }
 
   void add_statistics(Arena& arena) {
@@ -229,6 +229,8 @@ std::string Attention::refusal(const attncheck_attention& call) const {
   if (std::string reason = machine_refusal(); !reason.empty()) return reason;
   if (call.q.dtype == ATTNCHECK_FP32) return "the inputs must be bf16 or fp16";
   if (std::max(call.q.shape[3], call.v.shape[3]) > kMaxHeadDim) return "head dims must be at most 256";
+  if (call.config < 0 || call.config >= kConfigCount)
+    return "this build has configurations 0 to " + std::to_string(kConfigCount - 1);
   if (element_count(call.q) == 0 || element_count(call.v) == 0) return "the tensors must not be empty";
   const int64_t longest = std::max({call.q.shape[2], call.k.shape[2], std::abs(call.q_offset)});
   if (longest >= kSizeLimit) return "lengths must be under 2^30";

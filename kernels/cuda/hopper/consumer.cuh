@@ -106,7 +106,7 @@ class Consumer {
 
  private:
   // The passes over keys measured as fast or faster without.
-  static constexpr bool kTakesTurns = C::kRowsAreQueries;
+  static constexpr bool kTakesTurns = C::kRowsAreQueries && C::kWarpgroups > 1;
 
   Shared<C>& shared_;
   const int warpgroup_;

@@ -5,7 +5,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include "kernels/cuda/hopper/tiling.hpp"
+#include "kernels/cuda/hopper/configs.hpp"
 
 namespace attncheck::kernels::cuda::hopper {
 
@@ -67,6 +67,7 @@ struct Target {
   Pass pass;
   int head_dim;
   Form form;
+  int config;
   unsigned blocks;
   cudaStream_t stream;
 };

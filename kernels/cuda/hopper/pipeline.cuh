@@ -7,19 +7,21 @@
 
 namespace attncheck::kernels::cuda::hopper {
 
-template <class ElementType, Pass kPassValue, int kHeadDimValue, Form kForm>
+template <class ElementType, Pass kPassValue, int kHeadDimValue, bool kGeneralValue, int kWarpgroupsValue,
+          int kColumnsValue, int kStagesValue>
 struct Config {
   using Element = ElementType;
   static constexpr Pass kPass = kPassValue;
   static constexpr int kHeadDim = kHeadDimValue;
-  static constexpr bool kGeneral = kForm == Form::kGeneral;
+  static constexpr bool kGeneral = kGeneralValue;
 
-  static constexpr Tiling kTiling = tiling_of(kPass, kHeadDim, kForm);
+  static constexpr Tiling kTiling{kWarpgroupsValue, kColumnsValue, kStagesValue};
   static constexpr int kWarpgroups = kTiling.warpgroups;
   static constexpr int kRows = kTiling.rows();
   static constexpr int kColumns = kTiling.columns;
   static constexpr int kStages = kTiling.stages;
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
+  static constexpr int kBlocks = kTiling.blocks_per_multiprocessor();
 
   static constexpr bool kRowsAreQueries = rows_are_queries(kPass);
   static constexpr bool kComputesDs = kPass != Pass::kForward && kPass != Pass::kDv;
@@ -27,9 +29,10 @@ struct Config {
   static constexpr int kResidents = kComputesDs ? 2 : 1;
 
   // The block's registers, dealt out again once the roles part.
-  static constexpr int kProducerRegisters = kWarpgroups == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kWarpgroups == 2 ? 232 : 160;
-  static_assert(kWarpgroups == 2 || kWarpgroups == 3);
+  static constexpr int kProducerRegisters = kWarpgroups == 3 ? 32 : 40;
+  static constexpr int kConsumerRegisters = kWarpgroups == 1 ? 216 : (kWarpgroups == 2 ? 232 : 160);
+  static_assert(kBlocks * kWarpgroupThreads * (kProducerRegisters + kWarpgroups * kConsumerRegisters) <=
+                65536);
 };
 
 // kTokens tokens, as the copy engine leaves them: in each 128-byte row of a panel, 16-byte chunk c is stored

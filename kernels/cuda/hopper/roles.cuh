@@ -7,7 +7,8 @@
 namespace attncheck::kernels::cuda::hopper {
 
 template <class C, template <class> class Computation>
-__global__ void __launch_bounds__(C::kThreads, 1) pass_kernel(const __grid_constant__ Launch launch) {
+__global__ void __launch_bounds__(C::kThreads, C::kBlocks)
+    pass_kernel(const __grid_constant__ Launch launch) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared<C>& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (threadIdx.x == 0) shared.init_barriers();
@@ -31,8 +32,9 @@ __global__ void __launch_bounds__(C::kThreads, 1) pass_kernel(const __grid_const
 
 template <class C, template <class> class Computation>
 void launch_pass(const Launch& launch, const Target& target) {
-  constexpr size_t kSharedLimit = size_t{227} * 1024;
-  static_assert(sizeof(Shared<C>) <= kSharedLimit);
+  constexpr size_t kSharedLimit = size_t{228} * 1024;
+  constexpr size_t kReservedForEachBlock = 1024;
+  static_assert(C::kBlocks * (sizeof(Shared<C>) + kReservedForEachBlock) <= kSharedLimit);
   const auto kernel = pass_kernel<C, Computation>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<C>)),
         "reserving shared memory");
@@ -41,16 +43,30 @@ void launch_pass(const Launch& launch, const Target& target) {
               launch);
 }
 
-// Launches the kernel for the call's type and features.
+// Configurations that give a pass the same tiling share its compiled kernel.
+template <template <class> class Computation, class Element, Pass kPass, int kHeadDim, Form kForm,
+          int kConfig = 0>
+void launch_config(const Launch& launch, const Target& target) {
+  if (target.config == kConfig) {
+    constexpr Tiling kTiling = tiling_of(kPass, kHeadDim, kForm, kConfig);
+    launch_pass<Config<Element, kPass, kHeadDim, kForm == Form::kGeneral, kTiling.warpgroups, kTiling.columns,
+                       kTiling.stages>,
+                Computation>(launch, target);
+  } else if constexpr (kConfig + 1 < kConfigCount) {
+    launch_config<Computation, Element, kPass, kHeadDim, kForm, kConfig + 1>(launch, target);
+  }
+}
+
+// Launches the kernel for the call's type, features and configuration.
 template <template <class> class Computation, Pass kPass, int kHeadDim>
 void launch_variant(const Launch& launch, const Target& target) {
   const auto launch_as = [&]<class Element>() {
     if (target.form == Form::kGeneral) {
-      launch_pass<Config<Element, kPass, kHeadDim, Form::kGeneral>, Computation>(launch, target);
+      launch_config<Computation, Element, kPass, kHeadDim, Form::kGeneral>(launch, target);
     } else if (target.form == Form::kPlain) {
-      launch_pass<Config<Element, kPass, kHeadDim, Form::kPlain>, Computation>(launch, target);
+      launch_config<Computation, Element, kPass, kHeadDim, Form::kPlain>(launch, target);
     } else if constexpr (has_tall_form(kPass, kHeadDim)) {
-      launch_pass<Config<Element, kPass, kHeadDim, Form::kTall>, Computation>(launch, target);
+      launch_config<Computation, Element, kPass, kHeadDim, Form::kTall>(launch, target);
     }
   };
   if (launch.call.q.dtype == ATTNCHECK_FP16) return launch_as.template operator()<__half>();

@@ -37,11 +37,13 @@ struct Tiling {
   int stages;
 
   constexpr int rows() const { return warpgroups * kWarpgroupRows; }
+  // A lone warpgroup has none to take turns with, so a second block fills its pauses.
+  constexpr int blocks_per_multiprocessor() const { return warpgroups == 1 ? 2 : 1; }
 };
 
 // As many columns as registers and shared memory allow: a narrow product is bound by shared memory's
 // bandwidth.
-constexpr Tiling tiling_of(Pass pass, int head_dim, Form form) {
+constexpr Tiling usual_tiling(Pass pass, int head_dim, Form form) {
   const bool general = form == Form::kGeneral;
   if (form == Form::kTall) return {3, pass == Pass::kForward ? 128 : 96, 4};
   if (head_dim == 64) return {2, general && pass == Pass::kDkDv ? 64 : 128, 4};
