@@ -39,6 +39,13 @@ bool alike(const Case& a, const Case& b) {
 
 }  // namespace
 
+bool same_cause(const Finding& a, const Finding& b) {
+  const Case& one = a.file.subject;
+  const Case& other = b.file.subject;
+  return one.op == other.op && same_kind(a.verdict, b.verdict) &&
+         (contains(one, other) || contains(other, one) || alike(one, other));
+}
+
 template <class Test>
 const Triage::Witness* Triage::witness_for(const Case& c, const Verdict& verdict, const Test& test) const {
   const auto found = std::ranges::find_if(witnesses_, [&](const Witness& witness) {

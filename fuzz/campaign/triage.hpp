@@ -5,6 +5,9 @@
 
 namespace attncheck {
 
+// Whether a run would count the two as one finding. It goes by what a report holds of them.
+bool same_cause(const Finding& a, const Finding& b);
+
 class Triage {
  public:
   // Without an investigator, failures stay as they were seen. Without `grouped`, each is its own finding.
