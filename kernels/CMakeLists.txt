@@ -9,6 +9,10 @@ attncheck_library(attncheck_cpu_kernel
   cpu/rope.cpp)
 target_link_libraries(attncheck_cpu_kernel PUBLIC attncheck_kernel_common)
 target_compile_options(attncheck_cpu_kernel PRIVATE -fopenmp-simd)
+# Seen together, the small virtual steps are inlined wherever no fault has replaced them.
+set_target_properties(attncheck_cpu_kernel PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(cpu/flash_backward.cpp cpu/flash_forward.cpp cpu/flash_memory.cpp cpu/flash_scores.cpp
+  PROPERTIES UNITY_GROUP flash)
 
 attncheck_plugin(cpu cpu/plugin.cpp)
 target_link_libraries(plugin_cpu PRIVATE attncheck_cpu_kernel)

@@ -1,164 +1,230 @@
 // Walks a problem in blocks of query rows, so that memory is linear in the sequence length.
 #include "reference/attention.hpp"
 
-#include <exception>
+#include <deque>
 #include <numeric>
 
 #include "reference/bad_input.hpp"
 #include "reference/bounds.hpp"
-#include "reference/float_mode.hpp"
+#include "reference/exact.hpp"
+#include "reference/parallel.hpp"
 
 namespace attncheck {
 namespace {
 
-constexpr size_t kBlockRows = 64;
+constexpr Index kBlockRows = 64;
 
-struct GridPair {
-  Grid exact, error;
-};
+void store(Tensor<double>& to, const Block& block, Index first_row, const Grid& from) {
+  for (Index r = 0; r < from.rows(); ++r)
+    std::copy_n(from[r], from.columns(), to.row(block.b, block.h, first_row + r));
+}
 
-Expected allocate(const Shape& shape) { return {Tensor<double>(shape), Tensor<double>(shape)}; }
-
-void store(Expected& to, Index b, Index h, Index first_row, const Grid& exact, const Grid& bound) {
-  std::copy_n(exact.data(), exact.size(), to.exact.row(b, h, first_row));
-  std::copy_n(bound.data(), bound.size(), to.bound.row(b, h, first_row));
+void store(Tensor<double>& to, const Block& block, Index first_row, const Column& from) {
+  std::copy_n(from.data(), from.size(), to.row(block.b, block.h, first_row));
 }
 
 // dK or dV of one KV head, added up over the blocks of each query head and then over the heads.
 class KeyGradient {
  public:
-  KeyGradient(const Roundings& roundings, const Grid& like, double floor)
-      : type_(roundings.type),
-        floor_(floor),
-        total_{Grid::Zero(like.rows(), like.cols()), Grid::Zero(like.rows(), like.cols())},
-        head_(total_) {}
+  KeyGradient(Expected& whole, DType type, bool grouped) : whole_(whole), type_(type), grouped_(grouped) {}
 
-  void add_block(const KeyRange& keys, const Grid& exact, const Grid& error) {
-    // A row with no bound may hold NaN, which a zero weight carries to every key.
-    if (!error.allFinite()) head_.error.setConstant(kInfinity);
-    head_.exact.middleRows(keys.first, keys.size()) += exact;
-    head_.error.middleRows(keys.first, keys.size()) += error;
+  void start_head(Index b, Index kv_head) {
+    const auto count = static_cast<size_t>(whole_.exact.rows() * whole_.exact.columns());
+    total_exact_ = exact = whole_.exact.row(b, kv_head, 0);
+    total_error_ = error = whole_.bound.empty() ? nullptr : whole_.bound.row(b, kv_head, 0);
+    if (!grouped_ || error == nullptr) return;
+    own_.assign(2 * count, 0.0);
+    exact = own_.data();
+    error = exact + count;
   }
 
-  // Kernels that repeat K and V for each query head round each head's gradient.
-  void end_head(bool grouped) {
-    head_.error += floor_;
-    total_.exact += head_.exact;
-    total_.error += grouped ? with_final_rounding(type_, head_.exact, head_.error) : head_.error;
-    head_.exact.setZero();
-    head_.error.setZero();
+  // Kernels that repeat K and V for each query head round each head's gradient, and then their sum.
+  void end_head(const Column& key_floors, double floor, bool last) const {
+    const DType type = type_;
+    const Index columns = whole_.exact.columns();
+    const Index count = key_floors.size() * columns;
+    for (Index n = 0; n < key_floors.size(); ++n) {
+      const double added = key_floors[n] + floor;
+#pragma omp simd
+      for (Index at = n * columns; at < (n + 1) * columns; ++at)
+        error[at] = with_final_rounding(type, exact[at], error[at] + added);
+    }
+    if (!grouped_) return;
+    Column::Map(total_exact_, count) += Column::Map(exact, count);
+    Column::Map(total_error_, count) += Column::Map(error, count);
+    if (!last) return;
+#pragma omp simd
+    for (Index at = 0; at < count; ++at)
+      total_error_[at] = with_final_rounding(type, total_exact_[at], total_error_[at]);
   }
 
-  void finish(Expected& to, Index b, Index kv_head) const {
-    store(to, b, kv_head, 0, total_.exact, with_final_rounding(type_, total_.exact, total_.error));
-  }
+  double *exact = nullptr, *error = nullptr;  // of the current query head
 
  private:
+  Expected& whole_;
   DType type_;
-  double floor_;
-  GridPair total_, head_;
+  bool grouped_;
+  double *total_exact_ = nullptr, *total_error_ = nullptr;
+  std::vector<double> own_;
 };
 
+// What all threads share.
+struct Job {
+  Job(const AttentionProblem& whole, const Model& kernel, bool with_bounds)
+      : problem(whole),
+        model(kernel),
+        roundings(whole, kernel.precision),
+        bounded(with_bounds),
+        rows(whole.sampled_rows) {
+    if (rows.empty()) {
+      rows.resize(static_cast<size_t>(problem.q.rows()));
+      std::iota(rows.begin(), rows.end(), Index{0});
+    }
+    const auto allocate = [&](const Shape& shape) {
+      return Expected{Tensor<double>(shape), bounded ? Tensor<double>(shape) : Tensor<double>()};
+    };
+    const auto per_query = [&](Index columns) {
+      return allocate({problem.q.batch(), problem.q.heads(), std::ssize(rows), columns});
+    };
+    expected.out = per_query(problem.v.columns());
+    expected.lse = per_query(1);
+    if (!problem.has_gradients()) return;
+    expected.dq = per_query(problem.q.columns());
+    expected.dk = allocate(problem.k.shape());
+    expected.dv = allocate(problem.v.shape());
+  }
+
+  const AttentionProblem& problem;
+  const Model& model;
+  const Roundings roundings;
+  const bool bounded;
+  std::vector<Index> rows;
+  PerOutput<Expected> expected;
+};
+
+// One thread's walk, with the memory that it reuses.
 class Walk {
  public:
-  Walk(const AttentionProblem& problem, const Model& model)
-      : problem_(problem), model_(model), roundings_(problem, model.precision), rows_(problem.sampled_rows) {
-    if (rows_.empty()) {
-      rows_.resize(static_cast<size_t>(problem.q.rows()));
-      std::iota(rows_.begin(), rows_.end(), Index{0});
-    }
-    const auto per_query = [&](Index columns) {
-      return allocate({problem.q.batch(), problem.q.heads(), std::ssize(rows_), columns});
-    };
-    expected_.out = per_query(problem.v.columns());
-    expected_.lse = per_query(1);
-    if (!problem.has_gradients()) return;
-    expected_.dq = per_query(problem.q.columns());
-    expected_.dk = allocate(problem.k.shape());
-    expected_.dv = allocate(problem.v.shape());
-  }
+  explicit Walk(Job& job)
+      : job_(job),
+        problem_(job.problem),
+        expected_(job.expected),
+        queries_(static_cast<double>(problem_.group() * std::ssize(job.rows))),
+        block_(problem_, job.model, head_),
+        dk_(expected_.dk, problem_.dtype, problem_.group() > 1),
+        dv_(expected_.dv, problem_.dtype, problem_.group() > 1) {}
 
-  void visit_kv_head(Index b, Index kv_head) {
-    const KvHead head(problem_, b, kv_head);
-    const KvMagnitudes magnitudes(head);
-    const Index group = problem_.group();
-    const auto queries = static_cast<double>(group * std::ssize(rows_));
-    std::optional<KeyGradient> dk, dv;
-    if (problem_.has_gradients()) {
-      const double floor =
-          roundings_.product_floor(queries, roundings_.prescaled + roundings_.by_rank * roundings_.mesh);
-      dk.emplace(roundings_, head.k, floor * std::max(1.0, roundings_.scale));
-      dv.emplace(roundings_, head.v, floor);
-    }
-
-    for (Index h = kv_head * group; h < (kv_head + 1) * group; ++h) {
-      for (size_t first = 0; first < rows_.size(); first += kBlockRows) {
-        const RowBlock block{b, h,
-                             std::span(rows_).subspan(first, std::min(kBlockRows, rows_.size() - first))};
-        const auto at = static_cast<Index>(first);
-        const Forward forward = attend(problem_, model_.empty_rows, head, block);
-        ForwardBounds bounds = bound_forward(problem_, roundings_, magnitudes, block, forward);
-        store(expected_.out, b, h, at, forward.out, bounds.out);
-        store(expected_.lse, b, h, at, forward.lse, bounds.lse);
-        if (!dk || !dv) continue;
-
-        narrow_to_returned_lse(block, forward, bounds);
-        const Backward backward = differentiate(problem_, head, block, forward);
-        const BackwardBounds errors =
-            bound_backward(roundings_, head, magnitudes, forward, backward, bounds, queries);
-        store(expected_.dq, b, h, at, backward.dq, errors.dq);
-        dk->add_block(forward.keys, backward.dk, errors.dk);
-        dv->add_block(forward.keys, backward.dv, errors.dv);
+  // Of each query head in the group, block `part` and every `parts`-th after it.
+  void visit_kv_head(Index b, Index kv_head, Index part, Index parts) {
+    head_.load(problem_, b, kv_head, job_.model.precision.k_scaled);
+    const Index end = (kv_head + 1) * problem_.group();
+    const Index rows = std::ssize(job_.rows);
+    for (Index h = kv_head * problem_.group(); h < end; ++h) {
+      if (problem_.has_gradients()) start_key_gradients(b, kv_head);
+      for (Index first = part * kBlockRows; first < rows; first += parts * kBlockRows) {
+        block_.select(b, h, std::span(job_.rows).subspan(first, std::min(kBlockRows, rows - first)));
+        forward_pass(first);
+        if (problem_.has_gradients()) backward_pass(first);
       }
-      if (!dk || !dv) continue;
-      dk->end_head(group > 1);
-      dv->end_head(group > 1);
+      if (problem_.has_gradients() && job_.bounded) end_key_gradients(h == end - 1);
     }
-    if (!dk || !dv) return;
-    dk->finish(expected_.dk, b, kv_head);
-    dv->finish(expected_.dv, b, kv_head);
   }
-
-  PerOutput<Expected> take() { return std::move(expected_); }
 
  private:
-  void narrow_to_returned_lse(const RowBlock& block, const Forward& forward, ForwardBounds& bounds) const {
-    for (Index r = 0; r < forward.lse.size() && !model_.returned_lse.empty(); ++r) {
-      const double seen = std::abs(model_.returned_lse(block.b, block.h, block.rows[r], 0) - forward.lse[r]);
-      if (seen < bounds.lse_rounding[r]) bounds.lse(r, 0) -= bounds.lse_rounding[r] - seen;
+  void forward_pass(Index first) {
+    attend(block_, job_.model.empty_rows, forward_);
+    store(expected_.out.exact, block_, first, forward_.out);
+    store(expected_.lse.exact, block_, first, forward_.lse);
+    if (!job_.bounded) return;
+    bound_forward(block_, job_.roundings, forward_, forward_bounds_);
+    store(expected_.out.bound, block_, first, forward_bounds_.out);
+    store(expected_.lse.bound, block_, first, forward_bounds_.lse);
+  }
+
+  void backward_pass(Index first) {
+    differentiate(block_, forward_, backward_, {dk_.exact, dv_.exact});
+    store(expected_.dq.exact, block_, first, backward_.dq);
+    if (!job_.bounded) return;
+    narrow_to_returned_lse();
+    bound_backward(block_, job_.roundings, queries_, forward_, backward_, forward_bounds_, backward_bounds_,
+                   key_errors_);
+    store(expected_.dq.bound, block_, first, backward_bounds_.dq);
+  }
+
+  void narrow_to_returned_lse() {
+    const Tensor<double>& returned = job_.model.returned_lse;
+    for (Index r = 0; r < block_.row_count() && !returned.empty(); ++r) {
+      const double seen = std::abs(returned(block_.b, block_.h, block_.rows[r], 0) - forward_.lse[r]);
+      const double allowed = forward_bounds_.lse_rounding[r];
+      if (seen < allowed) forward_bounds_.lse[r] -= allowed - seen;
     }
   }
 
+  void start_key_gradients(Index b, Index kv_head) {
+    dk_.start_head(b, kv_head);
+    dv_.start_head(b, kv_head);
+    key_errors_.sums = {dk_.error, dv_.error};
+    key_errors_.dk_floor.setZero(problem_.k.rows());
+    key_errors_.dv_floor.setZero(problem_.k.rows());
+    key_errors_.unbounded = false;
+  }
+
+  void end_key_gradients(bool last) const {
+    const Roundings& r = job_.roundings;
+    // A row with no bound may hold NaN, which a zero weight carries to every key.
+    const double floor =
+        key_errors_.unbounded ? kInfinity : r.product_floor(queries_, r.prescaled + r.by_rank * r.mesh);
+    dk_.end_head(key_errors_.dk_floor, floor * std::max(1.0, r.scale), last);
+    dv_.end_head(key_errors_.dv_floor, floor, last);
+  }
+
+  const Job& job_;
   const AttentionProblem& problem_;
-  const Model& model_;
-  const Roundings roundings_;
-  std::vector<Index> rows_;
-  PerOutput<Expected> expected_;
+  PerOutput<Expected>& expected_;
+  const double queries_;
+  KvHead head_;
+  Block block_;
+  Forward forward_;
+  Backward backward_;
+  ForwardBounds forward_bounds_;
+  BackwardBounds backward_bounds_;
+  KeyGradient dk_, dv_;
+  KeyErrors key_errors_{};
 };
 
-}  // namespace
-
-PerOutput<Expected> expect_attention(const AttentionProblem& problem, const Model& model,
-                                     [[maybe_unused]] int threads) {
+PerOutput<Expected> walk(const AttentionProblem& problem, const Model& model, bool with_bounds, int threads) {
+  const ThreadAllowance allowance(threads);
   validate(problem);
   if (!model.returned_lse.empty() && model.returned_lse.shape() != problem.lse_shape())
     throw BadInput("lse must be [B, H, Sq]");
-  Walk walk(problem, model);
+  Job job(problem, model, with_bounds);
+  std::deque<Walk> walks;
+  for (int thread = 0; thread < std::max(1, threads); ++thread) walks.emplace_back(job);
+
+  // One thread adds up a KV head's gradients, so that their order is fixed. Without them it can be shared.
   const Index kv_heads = problem.k.heads();
-  const Index tasks = problem.k.batch() * kv_heads;
-  std::exception_ptr failure;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1)
-  for (Index task = 0; task < tasks; ++task) {
-    try {
-      const DefaultFloatMode mode;
-      walk.visit_kv_head(task / kv_heads, task % kv_heads);
-    } catch (...) {  // an exception must not leave an OpenMP loop
-#pragma omp critical
-      failure = std::current_exception();
-    }
-  }
-  if (failure) std::rethrow_exception(failure);
-  return walk.take();
+  const Index heads = problem.k.batch() * kv_heads;
+  const Index parts =
+      problem.has_gradients() || threads <= 1
+          ? 1
+          : std::min(ceil_div(4 * Index{threads}, heads), ceil_div(std::ssize(job.rows), kBlockRows));
+  run_tasks(heads * parts, threads, [&](Index task, int thread) {
+    walks[thread].visit_kv_head(task / parts / kv_heads, task / parts % kv_heads, task % parts, parts);
+  });
+  return std::move(job.expected);
+}
+
+}  // namespace
+
+PerOutput<Expected> expect_attention(const AttentionProblem& problem, const Model& model, int threads) {
+  return walk(problem, model, true, threads);
+}
+
+PerOutput<Tensor<double>> exact_attention(const AttentionProblem& problem, EmptyRows empty_rows,
+                                          int threads) {
+  PerOutput<Expected> all = walk(problem, {.precision = {}, .empty_rows = empty_rows}, false, threads);
+  return {std::move(all.out.exact), std::move(all.lse.exact), std::move(all.dq.exact),
+          std::move(all.dk.exact), std::move(all.dv.exact)};
 }
 
 }  // namespace attncheck

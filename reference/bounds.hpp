@@ -6,50 +6,59 @@
 
 namespace attncheck {
 
-// What the bounds need of one KV head.
-struct KvMagnitudes {
-  explicit KvMagnitudes(const KvHead& head)
-      : k(head.k.abs()),
-        v(head.v.abs()),
-        v_squared(head.v.square()),
-        k_sum(k.rowwise().sum()),
-        v_sum(v.rowwise().sum()) {}
-
-  Grid k, v, v_squared;
-  Column k_sum, v_sum;
-};
-
+// Like Forward and Backward, these hold their intermediate grids too, so that the next block reuses them.
 struct ForwardBounds {
-  Grid out, lse;
+  Grid out;
+  Column lse;
 
-  // What the backward bounds build on. All are zero in a row that has no bound.
-  std::vector<bool> unbounded;
+  // What the backward bounds build on. In a row whose `out` is infinite they mean nothing.
   Grid tanh_error;
   Grid weight_error;     // of P before it is normalised and rounded
-  Column sum_error;      // the row sums of that
-  Column lse_rounding;   // the part of `lse` that comes from summing rounded weights
   Grid weight_rounding;  // of the normalised P
+  Column sum_error;      // the row sums of weight_error
+  Column rounded_sum;    // the row sums of weight_rounding
+  Column lse_rounding;   // the part of `lse` that comes from summing rounded weights
   Grid channel_error;    // the part of `out` that does not come from the weights
+
+  // Root mean squares, under P, of the relative errors of the weights and of their rounding.
+  Column weight_spread, rounding_spread;
+  Grid q_magnitude, rounded_values, mean_square;
+  Grid squared_error;  // one row: weight_error^2 / P
 };
 
-// dk and dv are this block's share, before the sums over blocks are rounded.
 struct BackwardBounds {
-  Grid dq, dk, dv;
+  Grid dq;
+
+  Grid d_out_magnitude, dq_weights, mean_key;
+  Grid size;    // one row: of dS
+  Grid floors;  // two rows: the sizes of dS and of P, added up over the block
+  Column delta_error, dq_floor;
 };
 
-ForwardBounds bound_forward(const AttentionProblem& problem, const Roundings& roundings,
-                            const KvMagnitudes& head, const RowBlock& block, const Forward& forward);
+// The errors of one head's dK and dV, before their final rounding.
+struct KeyErrors {
+  KeySums sums;
+  Column dk_floor, dv_floor;  // for each key: what all its channels have besides
+  bool unbounded;
+};
 
-// `queries` is the number of rows, over the whole group of heads, that add to one key's gradient.
-BackwardBounds bound_backward(const Roundings& roundings, const KvHead& head, const KvMagnitudes& magnitudes,
-                              const Forward& forward, const Backward& backward, const ForwardBounds& bounds,
-                              double queries);
+void bound_forward(const Block& block, const Roundings& roundings, const Forward& forward,
+                   ForwardBounds& bounds);
+
+// `queries` is the number of rows, over the whole group of heads, that add to one key's gradient. The grids
+// of `forward_bounds` are used up.
+void bound_backward(const Block& block, const Roundings& roundings, double queries, const Forward& forward,
+                    const Backward& backward, ForwardBounds& forward_bounds, BackwardBounds& bounds,
+                    KeyErrors& key_errors);
 
 // `error` plus what rounding the computed value to `type` adds.
-inline Grid with_final_rounding(DType type, const Grid& exact, const Grid& error) {
-  return error + (exact.abs() + error).unaryExpr([type](double magnitude) {
-    return rounding_error(type, magnitude);
-  });
+inline double with_final_rounding(DType type, double exact, double error) {
+  return error + rounding_error(type, std::abs(exact) + error);
+}
+
+// The most that rounding changes a number up to `size`.
+inline double rounding_of(double size, double relative, double underflow) {
+  return std::max(relative * size, std::min(size, underflow));
 }
 
 }  // namespace attncheck

@@ -3,152 +3,227 @@
 namespace attncheck {
 namespace {
 
-using Row = Eigen::Array<double, 1, Eigen::Dynamic>;
-
+// The result for each pair is the error that it passes on to a gradient, for each unit of |dO|, |K| or |Q|.
+// On long rows memory is slower than arithmetic, so each of those three grids takes the place of another:
+//   weight_error     becomes the error of the recomputed P, then dv_weights
+//   weight_rounding  becomes dk_weights
+//   |dO| |V|'        becomes the error of dP, then that of dS, then dq_weights
 class BackwardAnalysis {
  public:
-  BackwardAnalysis(const Roundings& roundings, const KvHead& head, const KvMagnitudes& magnitudes,
-                   const Forward& forward, const Backward& backward, const ForwardBounds& bounds,
-                   double queries)
-      : r_(roundings),
-        head_(head),
-        magnitudes_(magnitudes),
+  BackwardAnalysis(const Block& block, const Roundings& roundings, double queries, const Forward& forward,
+                   const Backward& backward, ForwardBounds& forward_bounds, BackwardBounds& bounds)
+      : block_(block),
+        r_(roundings),
         f_(forward),
         g_(backward),
-        fb_(bounds),
-        queries_(queries) {}
+        fb_(forward_bounds),
+        b_(bounds),
+        keys_(block.key_count()),
+        capped_(block.problem.softcap.has_value()),
+        dk_sum_(r_.product(queries, r_.prescaled + r_.by_rank)),
+        dv_sum_(r_.product(queries, r_.by_rank)) {}
 
-  BackwardBounds run() {
-    const Index rows = f_.p.rows();
-    const Index keys = f_.keys.size();
-    const Grid d_out = g_.d_out.abs();
-    dp_magnitude_ = times_transposed(d_out, key_rows(magnitudes_.v, f_.keys));
-    dv_weights_ = dq_weights_ = dk_weights_ = Grid::Zero(rows, keys);
-    delta_error_ = dq_floor_ = Column::Zero(rows);
-    dk_floor_ = dv_floor_ = Row::Zero(keys);
-    std::vector<bool> unbounded = fb_.unbounded;
-    for (Index r = 0; r < rows; ++r) unbounded[r] = unbounded[r] || !bound_row(r);
-
-    // Step 12. Delta's error is one number for the whole row, so in dQ the keys' signs may cancel it.
-    const Grid mean_key = times(f_.p * g_.gain, key_rows(head_.k, f_.keys));
-    const Grid dq = (times(dq_weights_, key_rows(magnitudes_.k, f_.keys)) +
-                     mean_key.abs().colwise() * (r_.scale * delta_error_))
-                        .colwise() +
-                    dq_floor_;
-    BackwardBounds bounds{with_final_rounding(r_.type, g_.dq, dq),
-                          transposed_times(dk_weights_, f_.q.abs()).colwise() + dk_floor_.transpose(),
-                          transposed_times(dv_weights_, d_out).colwise() + dv_floor_.transpose()};
+  void run(KeyErrors& key_errors) {
+    const Index rows = block_.row_count();
+    b_.size.reshape(1, keys_);
+    b_.floors.reshape(2, keys_);
+    b_.floors.row(0) = b_.floors.row(1).setZero();
+    b_.delta_error.setZero(rows);
+    b_.dq_floor.setZero(rows);
+    load(b_.d_out_magnitude, block_.d_out().abs());
+    multiply_transposed(b_.dq_weights, b_.d_out_magnitude, block_.v().abs());
     for (Index r = 0; r < rows; ++r) {
-      if (!unbounded[r]) continue;
-      bounds.dq.row(r).setConstant(kInfinity);
-      bounds.dk.setConstant(kInfinity);
-      bounds.dv.setConstant(kInfinity);
+      if (bound_row(r)) continue;
+      b_.dq_floor[r] = kInfinity;
+      b_.dq_weights.row(r).setZero();
+      key_errors.unbounded = true;
     }
-    return bounds;
+    bound_dq();
+    if (key_errors.unbounded) return;
+
+    // Step 12 for the keys.
+    add_transposed_product(key_errors.sums.dk, block_.keys, dk_weights(), block_.q().abs());
+    add_transposed_product(key_errors.sums.dv, block_.keys, dv_weights(), block_.d_out().abs());
+    for (Index n = 0; n < keys_; ++n) {
+      key_errors.dk_floor[block_.keys[n]] += operand_floor() * b_.floors[0][n];
+      key_errors.dv_floor[block_.keys[n]] += kFlushLimit * b_.floors[1][n];
+    }
   }
 
  private:
+  Grid& dk_weights() { return fb_.weight_rounding; }
+  Grid& dv_weights() { return fb_.weight_error; }
+  double either_scale() const { return std::max(1.0, r_.scale); }
+  // The other operand of dS, Q or K, may be flushed, or underflow when it is scaled.
+  double operand_floor() const { return kFlushLimit * either_scale() + r_.prescaled * r_.underflow; }
+
+  // Steps 8 to 11 for one row. Returns false if an overflow leaves the row with no bound.
+  bool bound_row(Index r) {
+    const bool empty = block_.visible[r] == 0;
+    const double largest = largest_finite(r_.type);
+    if (!(fb_.out.row(r).maxCoeff() < kInfinity)) return false;
+    if (!empty && r_.precision.dp && b_.dq_weights.row(r).maxCoeff() > largest) return false;
+    dp_error(r);
+    const double delta = delta_error(r, recompute_weights(r));
+    if (empty) {
+      b_.dq_weights.row(r) = dk_weights().row(r).setZero();
+    } else {
+      ds_error(r, delta);
+      if (either_scale() * b_.size.row(0).maxCoeff() > largest) return false;
+      round_ds(r, delta);
+    }
+    auto p_error = dv_weights().row(r);
+    b_.floors.row(1) += f_.p.row(r) + p_error;
+    p_error += dv_sum_ * (f_.p.row(r) + p_error);
+    return true;
+  }
+
   // Step 9: the error of dP = dO V'.
-  Row dp_error(Index r) const {
-    const auto terms = static_cast<double>((g_.d_out.row(r) != 0).count());
-    Row error = std::expm1((terms + 1) * kStep + 2 * r_.input) * dp_magnitude_.row(r) +
-                kFlushLimit * (magnitudes_.v_sum.segment(f_.keys.first, f_.keys.size()).transpose() +
-                               (g_.d_out.row(r).abs().sum() + terms));
+  void dp_error(Index r) {
+    const auto d_out = b_.d_out_magnitude.row(r);
+    const auto terms = static_cast<double>((d_out != 0).count());
+    auto error = b_.dq_weights.row(r);
+    error = std::expm1((terms + 1) * kStep + 2 * r_.input) * error +
+            kFlushLimit * (block_.v_sums + (d_out.sum() + terms));
     if (r_.precision.dp) error += r_.unit * (g_.dp.row(r).abs() + error) + r_.underflow;
-    return error;
+  }
+
+  // Sums over a row's keys, for step 10.
+  struct Sums {
+    double weights_centred, rounding_plain, rounding_centred, dp_errors;
+  };
+
+  // Step 8: P is computed again, from the kernel's own LSE, and rounded.
+  Sums recompute_weights(Index r) {
+    const double lse_error =
+        block_.visible[r] == 0
+            ? kStep
+            : std::expm1(fb_.lse[r] + kStep * (std::abs(f_.lse[r]) + 3 * (f_.lse[r] - f_.max[r])));
+    const double operand = r_.operand, underflow = r_.underflow, delta = g_.delta[r];
+    const double *const p = f_.p[r], *const dp = g_.dp[r], *const dp_error = b_.dq_weights[r];
+    const double* const rounding = fb_.weight_rounding[r];
+    double* const error = fb_.weight_error[r];
+    double weights_centred = 0, rounding_plain = 0, rounding_centred = 0, dp_errors = 0;
+#pragma omp simd reduction(+ : weights_centred, rounding_plain, rounding_centred, dp_errors)
+    for (Index n = 0; n < keys_; ++n) {
+      const double recomputed = (p[n] + error[n]) * (1 + lse_error);
+      const double highest = recomputed + rounding_of(recomputed, operand, underflow);
+      const double centred = std::abs(dp[n] - delta);
+      weights_centred += error[n] * centred;
+      rounding_plain += rounding[n] * std::abs(dp[n]);
+      rounding_centred += rounding[n] * centred;
+      dp_errors += highest * dp_error[n];
+      error[n] = highest - p[n];
+    }
+    return {weights_centred, rounding_plain, rounding_centred, dp_errors};
   }
 
   // Step 10: the error of Delta, whether it is rowsum(dO * O) or rowsum(P * dP). A weight errs alike in all
   // channels of O, so its error meets dP = dO.v rather than |dO|.|v|.
-  double delta_error(Index r, const Row& centred, const Row& highest, const Row& dp_error) const {
-    const auto rounding = fb_.weight_rounding.row(r);
-    const auto d_out = g_.d_out.row(r).abs();
-    const double rounded_sum = rounding.sum();
-    const double from_weights = (fb_.weight_error.row(r) * centred).sum() / (1 - fb_.sum_error[r]);
-    const double from_rounding =
-        std::max((rounding * g_.dp.row(r).abs()).sum(),
-                 ((rounding * centred).sum() + rounded_sum * from_weights) / (1 - rounded_sum));
+  double delta_error(Index r, const Sums& sums) const {
+    const auto d_out = b_.d_out_magnitude.row(r);
+    const auto channels = static_cast<double>(d_out.size());
+    const double rounded_sum = fb_.rounded_sum[r];
+    const double from_weights = sums.weights_centred / (1 - fb_.sum_error[r]);
+    const double from_rounding = std::max(
+        sums.rounding_plain, (sums.rounding_centred + rounded_sum * from_weights) / (1 - rounded_sum));
     const double from_channels = (d_out * fb_.channel_error.row(r)).sum();
-    const double from_sum = compound(static_cast<double>(d_out.size()) + 1, kStep) *
-                            (d_out * (f_.out.row(r).abs() + fb_.out.row(r))).sum();
-    return from_weights + from_rounding + from_channels + from_sum + (highest * dp_error).sum() +
-           kFlushLimit * (static_cast<double>(d_out.size()) + f_.out.row(r).abs().sum());
+    const double from_sum =
+        compound(channels + 1, kStep) * (d_out * (f_.out.row(r).abs() + fb_.out.row(r))).sum();
+    return from_weights + from_rounding + from_channels + from_sum + sums.dp_errors +
+           kFlushLimit * (channels + f_.out.row(r).abs().sum());
   }
 
-  // Steps 8 to 11 for one row. Returns false if an overflow leaves the row with no bound.
-  bool bound_row(Index r) {
-    if (!fb_.out.row(r).allFinite()) return false;
-    const auto p = f_.p.row(r);
-    const auto gain = g_.gain.row(r);
-    const bool empty = f_.visible[r] == 0;
-
-    // Step 8: P is computed again, from the kernel's own LSE, and rounded.
-    const double lse_error =
-        empty ? kStep
-              : std::expm1(fb_.lse(r, 0) + kStep * (std::abs(f_.lse[r]) + 3 * (f_.lse[r] - f_.max[r])));
-    const Row recomputed = (p + fb_.weight_error.row(r)) * (1 + lse_error);
-    const Row highest = recomputed + (r_.operand * recomputed).max(recomputed.min(r_.underflow));
-    const Row p_error = highest - p;
-    dv_weights_.row(r) = p_error + r_.product(queries_, r_.by_rank) * highest;
-    dv_floor_ += kFlushLimit * highest;
-    if (empty) return true;
-
-    // Step 11: dS = P (dP - Delta), leaving out P times Delta's error, which is shared by the row.
-    const Row centred = (g_.dp.row(r) - g_.delta[r]).abs();
-    const Row dp = dp_error(r);
-    const double delta = delta_error(r, centred, highest, dp);
-    Row error = p_error * (centred + dp + delta) + p * dp;
-    Row size = p * (centred + delta) + error;
-    if (fb_.tanh_error.size() > 0) {
-      const auto tanh_error = fb_.tanh_error.row(r);
-      const Row gain_error = (tanh_error * (2 * f_.tanh.row(r).abs() + tanh_error) + kStep).min(1.0);
-      error = error * gain + size * gain_error;
-      size *= gain + gain_error;
+  // Step 11: the error and the size of dS = P (dP - Delta), leaving out P times Delta's error, which is
+  // shared by the row.
+  void ds_error(Index r, double delta_error) {
+    const double delta = g_.delta[r];
+    const double *const p = f_.p[r], *const p_error = fb_.weight_error[r], *const dp = g_.dp[r];
+    double *const error = b_.dq_weights[r], *const size = b_.size[0];
+#pragma omp simd
+    for (Index n = 0; n < keys_; ++n) {
+      const double reach = std::abs(dp[n] - delta) + delta_error;
+      const double dp_error = error[n];
+      error[n] = p_error[n] * (reach + dp_error) + p[n] * dp_error;
+      size[n] = p[n] * reach + error[n];
     }
+    if (!capped_) return;
 
-    // dS is scaled and rounded, in either order. Rounded scores have rounded gradients at each step too.
-    const double steps = r_.precision.scores ? (fb_.tanh_error.size() > 0 ? 5 : 2) : 0;
-    const double either_scale = std::max(1.0, r_.scale);
-    const double largest = largest_finite(r_.type);
-    if (either_scale * size.maxCoeff() > largest) return false;
-    if (r_.precision.dp && dp_magnitude_.row(r).maxCoeff() > largest) return false;
-    const Row rounding = std::expm1(r_.operand + steps * r_.unit + 4 * kStep) * r_.scale * size +
-                         (r_.scale * size).min(r_.underflow * either_scale * (1 + steps));
-    const Row ds_error = r_.scale * error + rounding;
-    const Row ds_size = r_.scale * size + rounding;
-
-    delta_error_[r] = delta;
-    dq_weights_.row(r) = ds_error + r_.product(f_.visible[r], r_.prescaled) * ds_size;
-    dk_weights_.row(r) =
-        ds_error + r_.product(queries_, r_.prescaled + r_.by_rank) * ds_size + r_.scale * delta * p * gain;
-    // The other operand, Q or K, may be flushed, or underflow when it is scaled.
-    const double operand_floor = kFlushLimit * either_scale + r_.prescaled * r_.underflow;
-    dq_floor_[r] = operand_floor * size.sum() + either_scale * r_.product_floor(f_.visible[r], r_.prescaled);
-    dk_floor_ += operand_floor * size;
-    return true;
+    const double* const tanh = f_.tanh[r];
+    double* const tanh_error = fb_.tanh_error[r];
+#pragma omp simd
+    for (Index n = 0; n < keys_; ++n) {
+      const double gain = 1 - tanh[n] * tanh[n];
+      const double gain_error =
+          std::min(tanh_error[n] * (2 * std::abs(tanh[n]) + tanh_error[n]) + kStep, 1.0);
+      error[n] = error[n] * gain + size[n] * gain_error;
+      size[n] *= gain + gain_error;
+      tanh_error[n] = p[n] * gain;
+    }
   }
 
+  // P times the softcap's slope, which has taken the place of tanh_error.
+  const Grid& sloped_p() const { return capped_ ? fb_.tanh_error : f_.p; }
+
+  // dS is scaled and rounded, in either order. Rounded scores have rounded gradients at each step too.
+  void round_ds(Index r, double delta_error) {
+    const double steps = r_.precision.scores ? (capped_ ? 5 : 2) : 0;
+    const double relative = std::expm1(r_.operand + steps * r_.unit + 4 * kStep);
+    const double underflow = r_.underflow * either_scale() * (1 + steps);
+    const double scale = r_.scale, dq_sum = r_.product(block_.visible[r], r_.prescaled), dk_sum = dk_sum_;
+    const double *const size = b_.size[0], *const p = sloped_p()[r];
+    double *const dq = b_.dq_weights[r], *const dk = dk_weights()[r], *const key_sizes = b_.floors[0];
+    double row_size = 0;
+#pragma omp simd reduction(+ : row_size)
+    for (Index n = 0; n < keys_; ++n) {
+      const double scaled = scale * size[n];
+      const double rounding = relative * scaled + std::min(scaled, underflow);
+      const double error = scale * dq[n] + rounding;
+      dq[n] = error + dq_sum * (scaled + rounding);
+      dk[n] = error + dk_sum * (scaled + rounding) + scale * delta_error * p[n];
+      row_size += size[n];
+      key_sizes[n] += size[n];
+    }
+    b_.delta_error[r] = delta_error;
+    b_.dq_floor[r] =
+        operand_floor() * row_size + either_scale() * r_.product_floor(block_.visible[r], r_.prescaled);
+  }
+
+  // Step 12 for the queries. Delta's error is one number for the whole row, so the keys' signs may cancel it.
+  void bound_dq() {
+    multiply(b_.mean_key, sloped_p(), block_.k());
+    multiply(b_.dq, b_.dq_weights, block_.k().abs());
+    const DType type = r_.type;
+    const Index channels = b_.dq.columns();
+    for (Index r = 0; r < b_.dq.rows(); ++r) {
+      const double shared = r_.scale * b_.delta_error[r], floor = b_.dq_floor[r];
+      const double *const exact = g_.dq[r], *const mean_key = b_.mean_key[r];
+      double* const bound = b_.dq[r];
+#pragma omp simd
+      for (Index c = 0; c < channels; ++c) {
+        const double from_delta = shared > 0 ? shared * std::abs(mean_key[c]) : 0.0;
+        bound[c] = with_final_rounding(type, exact[c], bound[c] + from_delta + floor);
+      }
+    }
+  }
+
+  const Block& block_;
   const Roundings& r_;
-  const KvHead& head_;
-  const KvMagnitudes& magnitudes_;
   const Forward& f_;
   const Backward& g_;
-  const ForwardBounds& fb_;
-  const double queries_;
-
-  Grid dp_magnitude_;  // |dO| |V|'
-  // The error that each pair passes on to a gradient, for each unit of |dO|, |K| or |Q|.
-  Grid dv_weights_, dq_weights_, dk_weights_;
-  Column delta_error_, dq_floor_;
-  Row dk_floor_, dv_floor_;
+  ForwardBounds& fb_;
+  BackwardBounds& b_;
+  const Index keys_;
+  const bool capped_;
+  const double dk_sum_, dv_sum_;  // the relative errors of the sums over queries
 };
 
 }  // namespace
 
-BackwardBounds bound_backward(const Roundings& roundings, const KvHead& head, const KvMagnitudes& magnitudes,
-                              const Forward& forward, const Backward& backward, const ForwardBounds& bounds,
-                              double queries) {
-  return BackwardAnalysis(roundings, head, magnitudes, forward, backward, bounds, queries).run();
+void bound_backward(const Block& block, const Roundings& roundings, double queries, const Forward& forward,
+                    const Backward& backward, ForwardBounds& forward_bounds, BackwardBounds& bounds,
+                    KeyErrors& key_errors) {
+  BackwardAnalysis(block, roundings, queries, forward, backward, forward_bounds, bounds).run(key_errors);
 }
 
 }  // namespace attncheck

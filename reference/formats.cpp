@@ -2,43 +2,99 @@
 
 #include <Eigen/Core>
 
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
 namespace attncheck {
 namespace {
 
-template <class Use>
-auto with_element_type(DType type, const Use& use) {
-  switch (type) {
-    case DType::kBf16: return use(Eigen::bfloat16{});
-    case DType::kFp16: return use(Eigen::half{});
-    case DType::kFp32: break;
+// Without branches, so that loops vectorise.
+uint16_t to_bf16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const uint32_t quiet_nan = (bits & 0x80000000) | 0x7fc00000;
+  return static_cast<uint16_t>((value != value ? quiet_nan : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+void encode_halves(DType type, const float* values, uint16_t* bits, int64_t count) {
+  int64_t n = 0;
+  if (type == DType::kBf16) {
+    for (; n < count; ++n) bits[n] = to_bf16(values[n]);
   }
-  return use(float{});
+#ifdef __F16C__
+  for (; n + 8 <= count; n += 8) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(bits + n),
+                     _mm256_cvtps_ph(_mm256_loadu_ps(values + n), _MM_FROUND_TO_NEAREST_INT));
+  }
+#endif
+  for (; n < count; ++n) bits[n] = Eigen::numext::bit_cast<uint16_t>(Eigen::half(values[n]));
+}
+
+void decode_halves(DType type, const uint16_t* bits, float* values, int64_t count) {
+  int64_t n = 0;
+  if (type == DType::kBf16) {
+    for (; n < count; ++n) values[n] = from_bf16(bits[n]);
+  }
+#ifdef __F16C__
+  for (; n + 8 <= count; n += 8)
+    _mm256_storeu_ps(values + n,
+                     _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bits + n))));
+#endif
+  for (; n < count; ++n) values[n] = static_cast<float>(Eigen::numext::bit_cast<Eigen::half>(bits[n]));
+}
+
+// Calls use(first, count, room) on stretches of `size` values, with room for a stretch in 16 bits.
+template <class Use>
+void through_buffer(size_t size, const Use& use) {
+  constexpr int64_t kStretch = 512;
+  uint16_t room[kStretch];
+  for (int64_t first = 0, end = static_cast<int64_t>(size); first < end; first += kStretch)
+    use(first, std::min(kStretch, end - first), room);
 }
 
 }  // namespace
 
 float round_to(DType type, float value) {
-  return with_element_type(type, [&]<class T>(T) { return static_cast<float>(T(value)); });
+  if (type == DType::kFp32) return value;
+  return type == DType::kBf16 ? from_bf16(to_bf16(value)) : static_cast<float>(Eigen::half(value));
 }
 
 void round_in_place(DType type, std::span<float> values) {
-  with_element_type(type, [&]<class T>(T) {
-    for (float& value : values) value = static_cast<float>(T(value));
+  if (type == DType::kFp32) return;
+  through_buffer(values.size(), [&](int64_t first, int64_t count, uint16_t* bits) {
+    encode_halves(type, &values[first], bits, count);
+    decode_halves(type, bits, &values[first], count);
   });
 }
 
 void encode(DType type, std::span<const float> values, void* bytes, int64_t stride) {
-  with_element_type(type, [&]<class T>(T) {
-    T* elements = static_cast<T*>(bytes);
-    for (int64_t n = 0; n < std::ssize(values); ++n) elements[n * stride] = T(values[n]);
-  });
+  auto* const halves = static_cast<uint16_t*>(bytes);
+  if (type == DType::kFp32) {
+    for (int64_t n = 0; n < std::ssize(values); ++n) static_cast<float*>(bytes)[n * stride] = values[n];
+  } else if (stride == 1) {
+    encode_halves(type, values.data(), halves, std::ssize(values));
+  } else {
+    through_buffer(values.size(), [&](int64_t first, int64_t count, uint16_t* bits) {
+      encode_halves(type, &values[first], bits, count);
+      for (int64_t n = 0; n < count; ++n) halves[(first + n) * stride] = bits[n];
+    });
+  }
 }
 
 void decode(DType type, const void* bytes, std::span<float> values, int64_t stride) {
-  with_element_type(type, [&]<class T>(T) {
-    const T* elements = static_cast<const T*>(bytes);
-    for (int64_t n = 0; n < std::ssize(values); ++n) values[n] = static_cast<float>(elements[n * stride]);
-  });
+  const auto* const halves = static_cast<const uint16_t*>(bytes);
+  if (type == DType::kFp32) {
+    for (int64_t n = 0; n < std::ssize(values); ++n) values[n] = static_cast<const float*>(bytes)[n * stride];
+  } else if (stride == 1) {
+    decode_halves(type, halves, values.data(), std::ssize(values));
+  } else {
+    through_buffer(values.size(), [&](int64_t first, int64_t count, uint16_t* bits) {
+      for (int64_t n = 0; n < count; ++n) bits[n] = halves[(first + n) * stride];
+      decode_halves(type, bits, &values[first], count);
+    });
+  }
 }
 
 }  // namespace attncheck

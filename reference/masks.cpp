@@ -1,8 +1,20 @@
 #include "reference/masks.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 namespace attncheck {
+namespace {
+
+bool heads_differ(const AttentionProblem& p) { return p.mask.heads() > 1 || p.bias.heads() > 1; }
+
+void repeat_first_head(Tensor<uint8_t>& flags) {
+  for_each_row({flags.batch(), flags.heads() - 1, 1, 1}, [&](Index b, Index h, Index /*i*/) {
+    std::copy_n(flags.row(b, 0, 0), flags.rows() * flags.columns(), flags.row(b, h + 1, 0));
+  });
+}
+
+}  // namespace
 
 KeyRange positions_in_reach(const AttentionProblem& p, Index b, Index i) {
   if (!p.q_positions.empty() && p.q_positions[i] < 0) return {};
@@ -16,18 +28,25 @@ KeyRange positions_in_reach(const AttentionProblem& p, Index b, Index i) {
   return {lowest, highest + 1};
 }
 
-KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std::span<uint8_t> visible) {
+KeyRange keys_in_reach(const AttentionProblem& p, Index b, Index i) {
   const Index keys = p.k.rows();
-  uint8_t* const seen = visible.data();
+  if (!p.kv_positions.empty()) return {0, keys};
   const KeyRange reach = positions_in_reach(p, b, i);
-  KeyRange range{0, keys};
-  std::memset(seen, 0, visible.size());
+  const Index first = std::min(reach.first, keys);
+  return {first, std::clamp(reach.end, first, keys)};
+}
+
+KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std::span<uint8_t> visible,
+                      std::optional<KeyRange> among) {
+  uint8_t* const seen = visible.data();
+  const KeyRange cleared = among.value_or(KeyRange{0, std::ssize(visible)});
+  std::memset(seen + cleared.first, 0, static_cast<size_t>(cleared.size()));
+  KeyRange range = keys_in_reach(p, b, i);
   if (p.kv_positions.empty()) {
-    range.first = std::min(reach.first, keys);
-    range.end = std::clamp(reach.end, range.first, keys);
     std::memset(seen + range.first, 1, static_cast<size_t>(range.size()));
   } else {
-    for (Index n = 0; n < keys; ++n)
+    const KeyRange reach = positions_in_reach(p, b, i);
+    for (Index n = 0; n < range.end; ++n)
       seen[n] = reach.first <= p.kv_positions[n] && p.kv_positions[n] < reach.end;
   }
 
@@ -46,29 +65,34 @@ KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std:
     for (Index n = first; n < end; ++n) seen[n] &= static_cast<uint8_t>(bias[n] > -kInfinity);
   }
 
-  while (range.size() > 0 && seen[range.first] == 0) ++range.first;
-  while (range.size() > 0 && seen[range.end - 1] == 0) --range.end;
-  return range;
+  const auto* const first_seen = static_cast<uint8_t*>(std::memchr(seen + first, 1, range.size()));
+  if (first_seen == nullptr) return {};
+  const auto* const last_seen = static_cast<uint8_t*>(memrchr(seen + first, 1, range.size()));
+  return {first_seen - seen, last_seen + 1 - seen};
 }
 
 Tensor<uint8_t> keys_in_use(const AttentionProblem& p) {
   Tensor<uint8_t> used({p.k.batch(), p.k.heads(), 1, p.k.rows()});
   std::vector<uint8_t> visible(static_cast<size_t>(p.k.rows()));
-  for_each_row(p.q.shape(), [&](Index b, Index h, Index i) {
-    const auto [first, end] = visible_keys(p, b, h, i, visible);
+  const Index heads = heads_differ(p) ? p.q.heads() : 1;
+  for_each_row({p.q.batch(), heads, p.q.rows(), 1}, [&](Index b, Index h, Index i) {
+    const auto [first, end] = visible_keys(p, b, h, i, visible, keys_in_reach(p, b, i));
     uint8_t* const row = used.row(b, h / p.group(), 0);
     const uint8_t* const seen = visible.data();
     for (Index n = first; n < end; ++n) row[n] |= seen[n];
   });
+  if (heads == 1) repeat_first_head(used);
   return used;
 }
 
 Tensor<uint8_t> empty_rows(const AttentionProblem& p) {
   Tensor<uint8_t> empty(p.lse_shape());
   std::vector<uint8_t> visible(static_cast<size_t>(p.k.rows()));
-  for_each_row(p.q.shape(), [&](Index b, Index h, Index i) {
-    empty(b, h, i, 0) = visible_keys(p, b, h, i, visible).size() == 0;
+  const Index heads = heads_differ(p) ? p.q.heads() : 1;
+  for_each_row({p.q.batch(), heads, p.q.rows(), 1}, [&](Index b, Index h, Index i) {
+    empty(b, h, i, 0) = visible_keys(p, b, h, i, visible, keys_in_reach(p, b, i)).size() == 0;
   });
+  if (heads == 1) repeat_first_head(empty);
   return empty;
 }
 

@@ -21,8 +21,13 @@ struct KeyRange {
 // The key positions that the causal mask, the prefix, the window and kv_lens together leave to query i.
 KeyRange positions_in_reach(const AttentionProblem& p, Index b, Index i);
 
-// Sets visible[n] to whether query i sees key n, for all Sk keys. Returns the range that holds the 1s.
-KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std::span<uint8_t> visible);
+// A range of keys that holds all of those positions.
+KeyRange keys_in_reach(const AttentionProblem& p, Index b, Index i);
+
+// Sets visible[n] to whether query i sees key n, for all Sk keys, or only `among` some that include those in
+// reach. Returns the range that holds the 1s.
+KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std::span<uint8_t> visible,
+                      std::optional<KeyRange> among = {});
 
 // [B, Hkv, 1, Sk]: 1 where some query sees the key.
 Tensor<uint8_t> keys_in_use(const AttentionProblem& p);

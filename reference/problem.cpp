@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "reference/bad_input.hpp"
+#include "reference/parallel.hpp"
 
 namespace attncheck {
 namespace {
@@ -33,8 +34,14 @@ void require_pair_shape(const char* name, const Tensor<T>& pairs, const Attentio
       {pairs.batch() == 1 ? 1 : p.q.batch(), pairs.heads() == 1 ? 1 : p.q.heads(), p.q.rows(), p.k.rows()});
 }
 
-bool all_finite(std::span<const float> values) {
-  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+// It looks at every value, since a loop that may stop early is not vectorised.
+template <class Test>
+void require_each(std::span<const float> values, const Test& holds, const char* message) {
+  parallel_parts(values, [&](std::span<const float> part) {
+    int failures = 0;
+    for (const float value : part) failures |= static_cast<int>(!holds(value));
+    require(failures == 0, message);
+  });
 }
 
 void validate_sample(const AttentionProblem& p) {
@@ -43,10 +50,10 @@ void validate_sample(const AttentionProblem& p) {
   require(rows.front() >= 0 && rows.back() < p.q.rows() &&
               std::ranges::adjacent_find(rows, std::greater_equal{}) == rows.end(),
           "the sampled rows must be query rows, in ascending order");
-  for_each_row(p.d_out.shape(), [&](Index b, Index h, Index i) {
-    const std::span row(p.d_out.row(b, h, i), static_cast<size_t>(p.d_out.columns()));
-    require(std::ranges::binary_search(rows, i) ||
-                std::ranges::all_of(row, [](float value) { return value == 0; }),
+  parallel_rows(p.d_out.shape(), [&](Index b, Index h, Index i) {
+    if (std::ranges::binary_search(rows, i)) return;
+    const float* const row = p.d_out.row(b, h, i);
+    require(std::count(row, row + p.d_out.columns(), 0.0F) == p.d_out.columns(),
             "d_out must be zero outside the sampled rows");
   });
 }
@@ -72,10 +79,12 @@ void validate(const AttentionProblem& p) {
   require_length("kv_positions", p.kv_positions.size(), p.k.rows());
   require(std::isfinite(p.scale), "scale must be finite");
   require(!p.softcap || (*p.softcap > 0 && std::isfinite(*p.softcap)), "softcap must be finite and above 0");
-  require(all_finite(p.q.values()) && all_finite(p.d_out.values()) && all_finite(p.alibi_slopes),
-          "q, d_out and alibi_slopes must be finite");
-  require(std::ranges::all_of(p.bias.values(), [](float value) { return value < kInfinity; }),
-          "bias must hold neither NaN nor +inf");
+  for (const std::span<const float> values : {p.q.values(), p.d_out.values(), std::span(p.alibi_slopes)}) {
+    require_each(
+        values, [](float value) { return std::isfinite(value); }, "q, d_out and alibi_slopes must be finite");
+  }
+  require_each(
+      p.bias.values(), [](float value) { return value < INFINITY; }, "bias must hold neither NaN nor +inf");
   validate_sample(p);
 }
 

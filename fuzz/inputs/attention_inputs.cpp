@@ -24,7 +24,7 @@ void set_options(const Case& c, AttentionProblem& p) {
 }
 
 void finish(Tensor<float>& tensor, DType type, View view) {
-  round_in_place(type, tensor.values());
+  parallel_parts(tensor.values(), [&](std::span<float> part) { round_in_place(type, part); });
   repeat_for_view(tensor, view);
 }
 
@@ -34,7 +34,7 @@ void fill_masked_keys(const Case& c, AttentionProblem& p) {
   const float large = round_to(c.dtype, kLargeMaskedValue);
   for (const auto& [tensor, view] : {std::pair{&p.k, c.k_view}, std::pair{&p.v, c.v_view}}) {
     if (is_broadcast(view)) continue;  // its rows are shared with keys in use
-    for_each_row(tensor->shape(), [&, keys = tensor](Index b, Index h, Index n) {
+    parallel_rows(tensor->shape(), [&, keys = tensor](Index b, Index h, Index n) {
       if (in_use(b, h, 0, n) != 0) return;
       for (float& value : std::span(keys->row(b, h, n), static_cast<size_t>(keys->columns()))) {
         value = c.masked_keys == MaskedKeys::kNan ? std::numeric_limits<float>::quiet_NaN()
@@ -60,7 +60,7 @@ AttentionProblem build_attention(const Case& c) {
   p.sampled_rows = sample_rows(c);
   if (!p.sampled_rows.empty()) {
     // dK and dV then depend on the sampled rows alone.
-    for_each_row(p.d_out.shape(), [&](Index b, Index h, Index i) {
+    parallel_rows(p.d_out.shape(), [&](Index b, Index h, Index i) {
       if (!std::ranges::binary_search(p.sampled_rows, i))
         std::fill_n(p.d_out.row(b, h, i), c.v_head_dim, 0.0F);
     });

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "reference/tensor.hpp"
+#include "reference/parallel.hpp"
 
 namespace attncheck {
 
@@ -75,33 +75,32 @@ struct CosSin {
   double cos, sin;
 };
 
-// Of the angle quarter_turns * pi / 2.
+// Of the angle quarter_turns * pi / 2. It has no branch, so that loops vectorise.
 inline CosSin portable_cos_sin(double quarter_turns) {
   const double quadrant = std::floor(quarter_turns + 0.5);
   const double x = (quarter_turns - quadrant) * 1.5707963267948966;
   double cos = 1;
   double sin = 1;
+#pragma GCC unroll 7
   for (int n = 14; n > 0; n -= 2) {
     cos = 1 - cos * x * x / (n * (n - 1));
     sin = 1 - sin * x * x / (n * (n + 1));
   }
   sin *= x;
-  switch (static_cast<int64_t>(quadrant) & 3) {
-    case 0: return {cos, sin};
-    case 1: return {-sin, cos};
-    case 2: return {-cos, -sin};
-    default: return {sin, -cos};
-  }
+  const double turned = quadrant - 4 * std::floor(quadrant / 4);
+  const bool odd = std::abs(turned - 2) == 1;
+  const double sign = turned < 2 ? 1 : -1;
+  return {sign * (odd ? -sin : cos), sign * (odd ? cos : sin)};
 }
 
 // A tensor whose element is value(draw[b][h][i][c]).
 template <class T, class Value>
 Tensor<T> draw_tensor(const Shape& shape, const Draw& draw, const Value& value) {
   Tensor<T> tensor(shape);
-  for_each_row(shape, [&](Index b, Index h, Index i) {
+  parallel_rows(shape, [&](Index b, Index h, Index i) {
     const Draw row = draw[b][h][i];
     T* const elements = tensor.row(b, h, i);
-    for (Index c = 0; c < shape[3]; ++c) elements[c] = value(row[c]);
+    for (Index c = 0, end = shape[3]; c < end; ++c) elements[c] = value(row[c]);
   });
   return tensor;
 }

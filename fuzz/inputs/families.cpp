@@ -8,16 +8,18 @@
 namespace attncheck {
 namespace {
 
-// Calls change(row, b, h, i) on each row.
+// Calls change(row, b, h, i) on each row, in any order.
 template <class Change>
 void each_row(Tensor<float>& tensor, const Change& change) {
-  for_each_row(tensor.shape(), [&](Index b, Index h, Index i) {
+  parallel_rows(tensor.shape(), [&](Index b, Index h, Index i) {
     change(std::span(tensor.row(b, h, i), static_cast<size_t>(tensor.columns())), b, h, i);
   });
 }
 
 void multiply(Tensor<float>& tensor, float factor) {
-  for (float& value : tensor.values()) value *= factor;
+  parallel_parts(tensor.values(), [=](std::span<float> part) {
+    for (float& value : part) value *= factor;
+  });
 }
 
 // Factors that put normal values near the ends of a type's range, with room for sums and products.

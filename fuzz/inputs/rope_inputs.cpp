@@ -61,13 +61,16 @@ RopeProblem build_rope(const Case& c) {
                            [&](const Draw& draw) { return draw_x(c, draw); });
 
   const Ltx2Angles ltx2(c);
-  for_each_row(table, [&](Index b, Index h, Index t) {
+  parallel_rows(table, [&](Index b, Index h, Index t) {
     const Draw row = Draw(c.seed, Stream::kAngle)[b][h][t];
+    std::array<double, kMaxHeadDim / 2> angles;
+    for (Index n = 0; n < half; ++n)
+      angles[n] = c.tables == Tables::kLtx2 ? ltx2.at(t, h * half + n) : 4 * row[n].uniform();
+    float *const cos = p.cos.row(b, h, t), *const sin = p.sin.row(b, h, t);
     for (Index n = 0; n < half; ++n) {
-      const CosSin turn =
-          portable_cos_sin(c.tables == Tables::kLtx2 ? ltx2.at(t, h * half + n) : 4 * row[n].uniform());
-      p.cos(b, h, t, n) = static_cast<float>(turn.cos);
-      p.sin(b, h, t, n) = static_cast<float>(turn.sin);
+      const CosSin turn = portable_cos_sin(angles[n]);
+      cos[n] = static_cast<float>(turn.cos);
+      sin[n] = static_cast<float>(turn.sin);
     }
   });
 

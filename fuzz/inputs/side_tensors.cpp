@@ -48,20 +48,26 @@ void keep_top_k(std::span<uint8_t> row, const Draw& scores, Index k) {
   for (Index n = 0; n < kept; ++n) row[ranked[n].second] = 1;
 }
 
+void keep_blocks(std::span<uint8_t> row, const Draw& blocks, Index length) {
+  for (Index block = 0, first = 0; first < std::ssize(row); ++block, first += length) {
+    if (blocks[block].one_in(2)) std::fill_n(&row[first], std::min(length, std::ssize(row) - first), 1);
+  }
+}
+
 Tensor<uint8_t> draw_mask(const Case& c) {
   Tensor<uint8_t> mask(pair_shape(c, c.mask_axes));
-  for_each_row(mask.shape(), [&](Index b, Index h, Index i) {
+  parallel_rows(mask.shape(), [&](Index b, Index h, Index i) {
     const Draw head = Draw(c.seed, Stream::kMask)[b][h];
     const Draw row = head[c.mask == Mask::kBlocks ? i / c.mask_block : i];
     const std::span entries(mask.row(b, h, i), static_cast<size_t>(c.kv_len));
     const auto fill = [&](const auto& visible) {
-      for (Index n = 0; n < c.kv_len; ++n) entries[n] = visible(n) ? 1 : 0;
+      for (Index n = 0; n < std::ssize(entries); ++n) entries[n] = visible(n) ? 1 : 0;
     };
     const auto padding = static_cast<Index>(head.uniform() * static_cast<double>(c.kv_len));
     switch (c.mask) {
       case Mask::kRandom: return fill([&](Index n) { return !row[n].one_in(3); });
       case Mask::kTopK: return keep_top_k(entries, row, c.top_k);
-      case Mask::kBlocks: return fill([&](Index n) { return row[n / c.mask_block].one_in(2); });
+      case Mask::kBlocks: return keep_blocks(entries, row, c.mask_block);
       case Mask::kLeftPad: return fill([&](Index n) { return n >= padding; });
       case Mask::kRows: return fill([&](Index) { return !row.one_in(3); });
       default: return fill([](Index) { return true; });

@@ -1,10 +1,18 @@
+#include <Eigen/Core>
+
 #include "fuzz/score/peer_rules.hpp"
-#include "reference/equations.hpp"
+#include "reference/masks.hpp"
 
 namespace attncheck {
 namespace {
 
 using Floats = Eigen::Array<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+using Doubles = Eigen::Array<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+
+// Eigen's product is slow to build, so the other two are made of this one.
+Doubles times(const Doubles& a, const Doubles& b) { return a.matrix() * b.matrix(); }
+Doubles times_transposed(const Doubles& a, const Doubles& b) { return times(a, b.transpose()); }
+Doubles transposed_times(const Doubles& a, const Doubles& b) { return times(a.transpose(), b); }
 
 auto head_of(const Tensor<float>& tensor, Index b, Index h) {
   return Eigen::Map<const Floats>(tensor.row(b, h, 0), tensor.rows(), tensor.columns());
@@ -16,39 +24,39 @@ class EagerHead {
       : p_(problem), b_(b), h_(h), kv_head_(h / problem.group()) {}
 
   void add_to(Results& results) const {
-    const Grid q = head_of(p_.q, b_, h_).cast<double>();
-    const Grid k = head_of(p_.k, b_, kv_head_).cast<double>();
-    const Grid v = head_of(p_.v, b_, kv_head_).cast<double>();
-    Grid scores = rounded(rounded(times_transposed(q, k)) * p_.scale);
-    Grid gain = Grid::Constant(scores.rows(), scores.cols(), p_.scale);
+    const Doubles q = head_of(p_.q, b_, h_).cast<double>();
+    const Doubles k = head_of(p_.k, b_, kv_head_).cast<double>();
+    const Doubles v = head_of(p_.v, b_, kv_head_).cast<double>();
+    Doubles scores = rounded(rounded(times_transposed(q, k)) * p_.scale);
+    Doubles gain = Doubles::Constant(scores.rows(), scores.cols(), p_.scale);
     if (p_.softcap) {
-      const Grid capped = rounded((scores / *p_.softcap).tanh());
+      const Doubles capped = rounded((scores / *p_.softcap).tanh());
       gain *= 1 - capped.square();
       scores = rounded(capped * *p_.softcap);
     }
-    Grid lse(scores.rows(), 1);
-    const Grid weights = rounded(softmax(rounded(masked(scores)), lse));
+    Doubles lse(scores.rows(), 1);
+    const Doubles weights = rounded(softmax(rounded(masked(scores)), lse));
     add(results.out, h_, rounded(times(weights, v)));
     add(results.lse, h_, lse);
     if (!p_.has_gradients()) return;
 
-    const Grid d_out = head_of(p_.d_out, b_, h_).cast<double>();
-    const Grid dp = rounded(times_transposed(d_out, v));
-    const Column delta = (weights * dp).rowwise().sum();
-    const Grid ds = rounded(rounded(weights * (dp.colwise() - delta)) * gain);
+    const Doubles d_out = head_of(p_.d_out, b_, h_).cast<double>();
+    const Doubles dp = rounded(times_transposed(d_out, v));
+    const Eigen::ArrayXd delta = (weights * dp).rowwise().sum();
+    const Doubles ds = rounded(rounded(weights * (dp.colwise() - delta)) * gain);
     add(results.dq, h_, rounded(times(ds, k)));
     add(results.dk, kv_head_, rounded(transposed_times(ds, q)));
     add(results.dv, kv_head_, rounded(transposed_times(weights, d_out)));
   }
 
  private:
-  Grid rounded(const Grid& grid) const {
+  Doubles rounded(const Doubles& grid) const {
     Floats values = grid.cast<float>();
     round_in_place(p_.dtype, {values.data(), static_cast<size_t>(values.size())});
     return values.cast<double>();
   }
 
-  Grid masked(Grid scores) const {
+  Doubles masked(Doubles scores) const {
     std::vector<uint8_t> visible(static_cast<size_t>(scores.cols()));
     const double slope = p_.alibi_slopes.empty() ? 0 : p_.alibi_slopes[h_];
     for (Index i = 0; i < scores.rows(); ++i) {
@@ -62,7 +70,7 @@ class EagerHead {
     return scores;
   }
 
-  static Grid softmax(Grid scores, Grid& lse) {
+  static Doubles softmax(Doubles scores, Doubles& lse) {
     for (Index i = 0; i < scores.rows(); ++i) {
       const double max = lse(i, 0) = scores.row(i).maxCoeff();
       if (max == -kInfinity) {
@@ -76,7 +84,7 @@ class EagerHead {
     return scores;
   }
 
-  void add(Tensor<float>& tensor, Index h, const Grid& values) const {
+  void add(Tensor<float>& tensor, Index h, const Doubles& values) const {
     Eigen::Map<Floats>(tensor.row(b_, h, 0), tensor.rows(), tensor.columns()) += values.cast<float>();
   }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "kernels/cpu/flash.hpp"
+#include "kernels/cpu/quick_tanh.hpp"
 
 namespace attncheck::kernels {
 
@@ -22,7 +23,7 @@ float Flash::probability(const Query& query, const QueryGradient& gradient, int6
 float Flash::score_slope(const Query& query, float dot) const {
   const Call& call = query.call;
   if (call.softcap == 0) return scale(call);
-  const float capped = std::tanh(scale(call) * dot / call.softcap);
+  const float capped = quick_tanh(scale(call) * dot / call.softcap);
   return scale(call) * (1 - capped * capped);
 }
 

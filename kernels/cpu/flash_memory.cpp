@@ -4,6 +4,17 @@
 #include "kernels/cpu/flash.hpp"
 
 namespace attncheck::kernels {
+namespace {
+
+// Compiles `use` once for each type, so that its loop holds no choice and can be vectorised.
+template <class Use>
+[[gnu::flatten]] void with_fixed_type(const attncheck_tensor& tensor, const Use& use) {
+  const auto as = [&](uint32_t dtype) { use({tensor.data, dtype, 4, {}, {0, 0, 0, tensor.stride[3]}}); };
+  if (tensor.dtype == ATTNCHECK_BF16) return as(ATTNCHECK_BF16);
+  return tensor.dtype == ATTNCHECK_FP16 ? as(ATTNCHECK_FP16) : as(ATTNCHECK_FP32);
+}
+
+}  // namespace
 
 std::vector<KeyTile> Flash::key_tiles(const Call& call) const {
   std::vector<KeyTile> tiles;
@@ -24,15 +35,19 @@ int64_t Flash::row_offset(const attncheck_tensor& tensor, int64_t b, int64_t h, 
 void Flash::load_row(const attncheck_tensor& tensor, int64_t b, int64_t h, int64_t i,
                      std::span<float> row) const {
   const int64_t start = row_offset(tensor, b, h, i);
-  for (int64_t c = 0; c < std::ssize(row); ++c) row[c] = load_element(tensor, start + c * tensor.stride[3]);
+  with_fixed_type(tensor, [&](const attncheck_tensor& typed) {
+    for (int64_t c = 0; c < std::ssize(row); ++c) row[c] = load_element(typed, start + c * typed.stride[3]);
+  });
 }
 
 void Flash::store_row(const attncheck_tensor& tensor, int64_t b, int64_t h, int64_t i,
                       std::span<const float> row) const {
   const int64_t start = row_offset(tensor, b, h, i);
   const int64_t lanes = channel_lanes(std::ssize(row));
-  for (int64_t lane = 0; lane < lanes; ++lane)
-    store_element(tensor, start + lane * tensor.stride[3], row[lane]);
+  with_fixed_type(tensor, [&](const attncheck_tensor& typed) {
+    for (int64_t lane = 0; lane < lanes; ++lane)
+      store_element(typed, start + lane * typed.stride[3], row[lane]);
+  });
 }
 
 KvHead Flash::load_kv_head(const Call& call, int64_t b, int64_t kv_head) const {

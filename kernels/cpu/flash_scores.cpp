@@ -1,8 +1,8 @@
 // Which keys a query sees, and their scores.
 #include <algorithm>
-#include <array>
 
 #include "kernels/cpu/flash.hpp"
+#include "kernels/cpu/quick_tanh.hpp"
 
 namespace attncheck::kernels {
 
@@ -68,15 +68,19 @@ bool Flash::skips(const Query& query, KeyTile tile) const {
 
 float Flash::dot(std::span<const float> a, std::span<const float> b) const {
   // Separate sums, as a warp's lanes keep, let the compiler use vector instructions.
-  std::array<float, 8> lanes{};
+  using Lanes = float __attribute__((vector_size(32), aligned(4), may_alias));
+  const auto products = [&](size_t c) {
+    return *reinterpret_cast<const Lanes*>(&a[c]) * *reinterpret_cast<const Lanes*>(&b[c]);
+  };
+  Lanes lanes{};
   size_t c = 0;
-  for (; c + lanes.size() <= a.size(); c += lanes.size()) {
-#pragma omp simd
-    for (size_t lane = 0; lane < lanes.size(); ++lane)
-      lanes[lane] = std::fma(a[c + lane], b[c + lane], lanes[lane]);
-  }
-  float sum =
-      ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) + ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
+  for (; c + 32 <= a.size(); c += 32)
+    lanes += (products(c) + products(c + 8)) + (products(c + 16) + products(c + 24));
+  for (; c + 8 <= a.size(); c += 8) lanes += products(c);
+  using Half = float __attribute__((vector_size(16)));
+  const Half half =
+      Half{lanes[0], lanes[1], lanes[2], lanes[3]} + Half{lanes[4], lanes[5], lanes[6], lanes[7]};
+  float sum = (half[0] + half[2]) + (half[1] + half[3]);
   for (; c < a.size(); ++c) sum = std::fma(a[c], b[c], sum);
   return sum;
 }
@@ -94,7 +98,7 @@ float Flash::alibi(const Query& query, int64_t n) const {
 float Flash::score(const Query& query, int64_t n, float dot) const {
   const Call& call = query.call;
   float value = scale(call) * dot;
-  if (call.softcap > 0) value = call.softcap * std::tanh(value / call.softcap);
+  if (call.softcap > 0) value = call.softcap * quick_tanh(value / call.softcap);
   if (present(call.bias)) value += bias(query, n);
   if (present(call.alibi_slopes)) value -= alibi(query, n);
   return value;

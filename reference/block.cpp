@@ -1,0 +1,129 @@
+#include "reference/block.hpp"
+
+#include <cmath>
+#include <numeric>
+
+#include "reference/bad_input.hpp"
+
+namespace attncheck {
+namespace {
+
+void sum_magnitudes(Column& sums, const float* head, Index rows, Index columns) {
+  sums.resize(rows);
+  for (Index n = 0; n < rows; ++n) {
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (Index c = 0; c < columns; ++c) sum += std::abs(head[n * columns + c]);
+    sums[n] = sum;
+  }
+}
+
+const float* without_rows(const float* head, Index rows, Index columns, const std::vector<Index>& dropped,
+                          std::vector<float>& copy) {
+  copy.assign(head, head + rows * columns);
+  for (const Index n : dropped) std::fill_n(copy.begin() + n * columns, columns, 0.0F);
+  return copy.data();
+}
+
+KeyRange joined(KeyRange a, KeyRange b) {
+  if (a.size() <= 0 || b.size() <= 0) return a.size() > 0 ? a : b;
+  return {std::min(a.first, b.first), std::max(a.end, b.end)};
+}
+
+}  // namespace
+
+void KvHead::load(const AttentionProblem& problem, Index b, Index kv_head, bool find_largest_k) {
+  const Index keys = problem.k.rows();
+  k = problem.k.row(b, kv_head, 0);
+  v = problem.v.row(b, kv_head, 0);
+  sum_magnitudes(k_sum, k, keys, problem.k.columns());
+  sum_magnitudes(v_sum, v, keys, problem.v.columns());
+  non_finite_keys.clear();
+  for (Index n = 0; n < keys; ++n) {
+    if (std::isfinite(k_sum[n] + v_sum[n])) continue;
+    non_finite_keys.push_back(n);
+    k_sum[n] = v_sum[n] = 0;
+  }
+  if (!non_finite_keys.empty()) {
+    k = without_rows(k, keys, problem.k.columns(), non_finite_keys, finite_k_);
+    v = without_rows(v, keys, problem.v.columns(), non_finite_keys, finite_v_);
+  }
+  if (find_largest_k) largest_k = Eigen::ArrayXf::Map(k, keys * problem.k.columns()).abs().maxCoeff();
+}
+
+void Block::select(Index batch, Index query_head, std::span<const Index> query_rows) {
+  b = batch;
+  h = query_head;
+  rows = query_rows;
+  const bool takes_mean = model_.empty_rows == EmptyRows::kMean;
+  const KeyRange all{0, problem.k.rows()};
+  KeyRange reach;
+  for (const Index i : rows) reach = joined(reach, keys_in_reach(problem, b, i));
+  // One hidden key stands in for none, so that no grid is empty.
+  if (reach.size() == 0) reach = {0, 1};
+  const KeyRange span = find_seen(takes_mean ? all : reach);
+
+  // A kernel that holds scores or dP in the input type may overflow at the hidden keys among the others too.
+  const bool hidden_keys_count = model_.precision.scores || model_.precision.dp;
+  runs_.clear();
+  if (takes_mean && (hidden_keys_count || visible.minCoeff() == 0)) {
+    runs_.push_back(all);
+  } else if (span.size() == 0) {
+    runs_.push_back({reach.first, reach.first + 1});
+  } else if (hidden_keys_count) {
+    runs_.push_back(span);
+  } else {
+    list_keys(span);
+  }
+  keys.resize(std::accumulate(runs_.begin(), runs_.end(), size_t{0},
+                              [](size_t count, KeyRange run) { return count + run.size(); }));
+  for_each_key([list = keys.data()](Index column, Index key) { list[column] = key; });
+  k_sums.resize(key_count());
+  v_sums.resize(key_count());
+  for_each_key([this](Index column, Index key) {
+    k_sums[column] = head.k_sum[key];
+    v_sums[column] = head.v_sum[key];
+  });
+  if (problem.alibi_slopes.empty()) return;
+  key_positions.resize(key_count());
+  for (Index n = 0; n < key_count(); ++n)
+    key_positions[n] = static_cast<double>(key_position(problem, keys[n]));
+}
+
+// Returns the range that holds all keys that a row sees.
+KeyRange Block::find_seen(KeyRange among) {
+  const auto length = static_cast<size_t>(problem.k.rows());
+  seen_.resize(std::max(seen_.size(), rows.size() * length));
+  seen_by_any_.resize(length);
+  visible.resize(row_count());
+  uint8_t* const by_any = seen_by_any_.data();
+  std::fill(by_any + among.first, by_any + among.end, 0);
+  KeyRange span;
+  for (Index r = 0; r < row_count(); ++r) {
+    uint8_t* const flags = seen_.data() + r * length;
+    const KeyRange own = visible_keys(problem, b, h, rows[r], {flags, length}, among);
+    uint32_t count = 0;
+    for (Index n = own.first; n < own.end; ++n) {
+      by_any[n] |= flags[n];
+      count += flags[n];
+    }
+    visible[r] = count;
+    span = joined(span, own);
+  }
+  for (const Index key : head.non_finite_keys) {
+    if (key >= span.first && key < span.end && by_any[key] != 0)
+      throw BadInput("k and v must be finite at every key that a query sees");
+  }
+  return span;
+}
+
+void Block::list_keys(KeyRange among) {
+  const auto flags = seen_by_any_.begin();
+  for (auto first = flags + among.first; first != flags + among.end;) {
+    const auto end = std::find(first, flags + among.end, 0);
+    runs_.push_back({first - flags, end - flags});
+    first = std::find(end, flags + among.end, 1);
+  }
+}
+
+}  // namespace attncheck

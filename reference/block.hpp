@@ -1,0 +1,72 @@
+// The unit of the reference's work: some query rows of one head, and the keys that they see.
+#pragma once
+
+#include "reference/attention.hpp"
+#include "reference/masks.hpp"
+#include "reference/products.hpp"
+
+namespace attncheck {
+
+// The keys and values of one KV head.
+class KvHead {
+ public:
+  void load(const AttentionProblem& problem, Index b, Index kv_head, bool find_largest_k);
+
+  const float *k = nullptr, *v = nullptr;
+  Column k_sum, v_sum;                 // of each row's magnitudes
+  double largest_k = 0;                // of all magnitudes
+  std::vector<Index> non_finite_keys;  // zeroed in k and v; no query may see them
+
+ private:
+  std::vector<float> finite_k_, finite_v_;
+};
+
+// Grids over a block's pairs have a column for each of its `keys`, so a key that no row sees costs nothing.
+class Block {
+ public:
+  Block(const AttentionProblem& whole, const Model& model, const KvHead& kv_head)
+      : problem(whole), head(kv_head), model_(model) {}
+
+  void select(Index batch, Index query_head, std::span<const Index> query_rows);
+
+  Index row_count() const { return std::ssize(rows); }
+  Index key_count() const { return std::ssize(keys); }
+
+  Operand q() const { return {problem.q.row(b, h, 0), problem.q.columns(), rows}; }
+  Operand d_out() const { return {problem.d_out.row(b, h, 0), problem.d_out.columns(), rows}; }
+  Operand k() const { return {head.k, problem.k.columns(), keys}; }
+  Operand v() const { return {head.v, problem.v.columns(), keys}; }
+
+  // A flag for each key of the problem, of which those in `keys` are set to whether row r sees it.
+  const uint8_t* seen(Index r) const { return seen_.data() + r * problem.k.rows(); }
+
+  // Calls visit(column, key) for each of `keys`. The calls must not depend on each other.
+  template <class Visit>
+  void for_each_key(const Visit& visit) const {
+    Index column = 0;
+    for (const KeyRange run : runs_) {
+#pragma omp simd
+      for (Index n = 0; n < run.size(); ++n) visit(column + n, run.first + n);
+      column += run.size();
+    }
+  }
+
+  const AttentionProblem& problem;
+  const KvHead& head;
+  Index b = 0, h = 0;
+  std::span<const Index> rows;
+  std::vector<Index> keys;  // ascending
+  // For each of `keys`: the head's k_sum and v_sum and, under ALiBi, its position.
+  Grid::Row k_sums, v_sums, key_positions;
+  Column visible;  // how many keys each row sees
+
+ private:
+  KeyRange find_seen(KeyRange among);
+  void list_keys(KeyRange among);
+
+  const Model& model_;
+  std::vector<uint8_t> seen_, seen_by_any_;
+  std::vector<KeyRange> runs_;  // `keys` as ranges
+};
+
+}  // namespace attncheck

@@ -1,0 +1,34 @@
+// Float64 matrix products whose right side is some rows of an input tensor, read where they lie.
+#pragma once
+
+#include "reference/grid.hpp"
+
+namespace attncheck {
+
+// Chosen rows of one head: the keys that a block of queries sees, or those queries.
+struct Operand {
+  enum class Form : uint8_t { kPlain, kMagnitude, kSquare };
+
+  const float* head;
+  Index columns;
+  std::span<const Index> rows;
+  Form form = Form::kPlain;
+
+  Operand abs() const { return {head, columns, rows, Form::kMagnitude}; }
+  Operand square() const { return {head, columns, rows, Form::kSquare}; }
+  const float* row(Index n) const { return head + rows[n] * columns; }
+};
+
+void load(Grid& to, const Operand& from);
+
+// product = a b
+void multiply(Grid& product, const Grid& a, const Operand& b);
+// product = a b'
+void multiply_transposed(Grid& product, const Grid& a, const Operand& b);
+// Adds row n of a' b to row `rows[n]` of the dense matrix at `sums`.
+void add_transposed_product(double* sums, std::span<const Index> rows, const Grid& a, const Operand& b);
+
+// AVX-512 is used where the CPU has it, unless ATTNCHECK_AVX512 is 0. Both ways give the same bits.
+bool products_use_avx512();
+
+}  // namespace attncheck
