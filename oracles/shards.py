@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from oracles.arrays import Integers, Reals
-from oracles.attention import PADDING, Problem, attend, softmax
+from oracles.arrays import Flags, Integers, Reals
+from oracles.attention import PADDING, Problem, attend, gather, softmax
 
 Order = Literal["contiguous", "zigzag", "striped"]
 
@@ -34,6 +34,16 @@ def deal(length: int, ranks: int, order: Order, block: int) -> list[Integers]:
     else:
         shards = [tokens[rank::ranks] for rank in range(ranks)]
     return [_padded(shard, block) for shard in shards]
+
+
+def block_maps(mask: Flags, mesh: Mesh) -> Integers:
+    """[rank, query block, gathered key block]: 0 for an empty block, 1 for a partial and 2 for a full one."""
+    rows = np.concatenate(deal(mask.shape[0], mesh.ranks, mesh.order, mesh.block_q))
+    columns = np.concatenate(deal(mask.shape[1], mesh.ranks, mesh.order, mesh.block_kv))
+    blocks = gather(gather(mask, 0, rows), 1, columns).reshape(
+        mesh.ranks, -1, mesh.block_q, len(columns) // mesh.block_kv, mesh.block_kv
+    )
+    return np.asarray(blocks.any(axis=(2, 4)).astype(np.int64) + blocks.all(axis=(2, 4)))
 
 
 def _shards(problem: Problem, mesh: Mesh) -> tuple[list[Integers], list[Integers]]:
