@@ -1,7 +1,9 @@
 add_library(attncheck_plugin_header INTERFACE)
 target_include_directories(attncheck_plugin_header INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}/include)
 
-attncheck_library(attncheck_kernel_common common/publish.cpp sharded/all_gather.cpp)
+attncheck_library(attncheck_kernel_common
+  common/publish.cpp sharded/all_gather.cpp sharded/exchange.cpp sharded/mesh.cpp sharded/ring.cpp
+  sharded/split.cpp sharded/ulysses.cpp)
 target_link_libraries(attncheck_kernel_common PUBLIC attncheck_plugin_header)
 
 attncheck_library(attncheck_cpu_kernel

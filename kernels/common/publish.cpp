@@ -8,7 +8,7 @@ namespace {
 
 constexpr uint32_t kFloatTypes = ATTNCHECK_BF16 | ATTNCHECK_FP16 | ATTNCHECK_FP32;
 constexpr attncheck_range kHeadDims{1, 1024, 1};
-constexpr attncheck_range kMeshes{1, 16, 1};
+constexpr attncheck_range kMeshes{1, 64, 1};
 
 const Listing& listing_of(const attncheck_context* context) {
   return *static_cast<const Listing*>(context->user);
@@ -78,6 +78,8 @@ attncheck_attention_declaration full_attention_declaration() {
   all.dtypes = all.bias_dtypes = kFloatTypes;
   all.head_dims = all.v_head_dims = {&kHeadDims, 1};
   all.meshes = {&kMeshes, 1};
+  all.exchanges = ATTNCHECK_EXCHANGE_ALL_GATHER | ATTNCHECK_EXCHANGE_RING | ATTNCHECK_EXCHANGE_ULYSSES;
+  all.shard_orders = ATTNCHECK_ORDER_CONTIGUOUS | ATTNCHECK_ORDER_ZIGZAG | ATTNCHECK_ORDER_STRIPED;
   all.layouts = ATTNCHECK_LAYOUT_BHSD | ATTNCHECK_LAYOUT_BSHD;
   all.causal_aligns = ATTNCHECK_ALIGN_TOP_LEFT | ATTNCHECK_ALIGN_BOTTOM_RIGHT;
   all.strided_q = all.strided_k = all.strided_v = all.strided_d_out = ATTNCHECK_STRIDED_ANY;

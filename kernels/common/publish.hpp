@@ -8,7 +8,8 @@
 
 namespace attncheck::kernels {
 
-// Every feature, type, head dim, layout and stride, with meshes of 1 to 16. Narrow a copy to declare less.
+// Every feature, type, head dim, layout and stride, and every exchange and order on meshes of 1 to 64.
+// Narrow a copy to declare less.
 attncheck_attention_declaration full_attention_declaration();
 attncheck_rope_declaration full_rope_declaration();
 

@@ -1,7 +1,9 @@
 #include "kernels/cpu/host_mover.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "kernels/common/views.hpp"
 #include "kernels/cpu/elements.hpp"
@@ -9,46 +11,123 @@
 namespace attncheck::kernels {
 namespace {
 
-// Calls move(offset in `to`, offset in `from`) for each element, or once for each row when `by_rows`.
-template <class Move>
-void for_each_offset(const attncheck_tensor& to, const attncheck_tensor& from, bool by_rows,
-                     const Move& move) {
-  const attncheck_tensor target = with_four_axes(to);
-  const attncheck_tensor source = with_four_axes(from);
-  for (int64_t b = 0; b < target.shape[0]; ++b) {
-    for (int64_t h = 0; h < target.shape[1]; ++h) {
-      for (int64_t i = 0; i < target.shape[2]; ++i) {
-        const int64_t to_row = row_start(target, b, h, i);
-        const int64_t from_row = row_start(source, b, h, i);
-        for (int64_t c = 0; c < (by_rows ? 1 : target.shape[3]); ++c)
-          move(to_row + c * target.stride[3], from_row + c * source.stride[3]);
-      }
+// One row of a tensor.
+struct Row {
+  const attncheck_tensor& tensor;
+  int64_t start;
+
+  int64_t at(int64_t c) const { return start + c * tensor.stride[3]; }
+  template <class Bits>
+  Bits& bits(int64_t c) const {
+    return static_cast<Bits*>(tensor.data)[at(c)];
+  }
+};
+
+// Calls visit(b, h, i) for each row of a tensor with four axes.
+template <class Visit>
+void for_each_row(const attncheck_tensor& tensor, const Visit& visit) {
+  for (int64_t b = 0; b < tensor.shape[0]; ++b) {
+    for (int64_t h = 0; h < tensor.shape[1]; ++h) {
+      for (int64_t i = 0; i < tensor.shape[2]; ++i) visit(b, h, i);
     }
   }
+}
+
+template <class Move>
+void for_matching_rows(const attncheck_tensor& to, const attncheck_tensor& from, const Move& move) {
+  const attncheck_tensor target = with_four_axes(to);
+  const attncheck_tensor source = with_four_axes(from);
+  for_each_row(target, [&](int64_t b, int64_t h, int64_t i) {
+    move(Row{target, row_start(target, b, h, i)}, Row{source, row_start(source, b, h, i)});
+  });
+}
+
+// to[c] = from[column(c)], unless that column is negative.
+template <class Column>
+void pick_columns(Row to, Row from, const Column& column) {
+  const auto for_columns = [&](const auto& move) {
+    for (int64_t c = 0; c < to.tensor.shape[3]; ++c) {
+      if (column(c) >= 0) move(c, column(c));
+    }
+  };
+  const auto move_bits = [&]<class Bits>(Bits) {
+    for_columns([&](int64_t c, int64_t n) { to.bits<Bits>(c) = from.bits<Bits>(n); });
+  };
+  if (to.tensor.dtype != from.tensor.dtype) {
+    return for_columns([&](int64_t c, int64_t n) {
+      store_element(to.tensor, to.at(c), load_element(from.tensor, from.at(n)));
+    });
+  }
+  const int64_t size = element_bytes(to.tensor.dtype);
+  if (size == 1) return move_bits(uint8_t{});
+  if (size == 2) return move_bits(uint16_t{});
+  return to.tensor.dtype == ATTNCHECK_FP32 ? move_bits(float{}) : move_bits(int32_t{});
+}
+
+void copy_row(Row to, Row from) {
+  if (to.tensor.dtype != from.tensor.dtype || to.tensor.stride[3] != 1 || from.tensor.stride[3] != 1)
+    return pick_columns(to, from, [](int64_t c) { return c; });
+  const int64_t size = element_bytes(to.tensor.dtype);
+  std::memcpy(static_cast<char*>(to.tensor.data) + to.start * size,
+              static_cast<const char*>(from.tensor.data) + from.start * size,
+              static_cast<size_t>(size * to.tensor.shape[3]));
 }
 
 }  // namespace
 
 void HostMover::copy(const attncheck_tensor& to, const attncheck_tensor& from, void* /*stream*/) const {
-  if (to.dtype != from.dtype) {
-    return for_each_offset(to, from, false, [&](int64_t target, int64_t source) {
-      store_element(to, target, load_element(from, source));
-    });
-  }
-  const int last = to.rank - 1;
-  const bool by_rows = to.stride[last] == 1 && from.stride[last] == 1;
-  const int64_t size = element_bytes(to.dtype);
-  const auto bytes = static_cast<size_t>(by_rows ? size * to.shape[last] : size);
-  for_each_offset(to, from, by_rows, [&](int64_t target, int64_t source) {
-    std::memcpy(static_cast<char*>(to.data) + target * size,
-                static_cast<const char*>(from.data) + source * size, bytes);
-  });
+  for_matching_rows(to, from, copy_row);
 }
 
 void HostMover::add(const attncheck_tensor& to, const attncheck_tensor& from, void* /*stream*/) const {
-  for_each_offset(to, from, false, [&](int64_t target, int64_t source) {
-    static_cast<float*>(to.data)[target] += load_element(from, source);
+  for_matching_rows(to, from, [](Row sums, Row terms) {
+    for (int64_t c = 0; c < sums.tensor.shape[3]; ++c)
+      sums.bits<float>(c) += load_element(terms.tensor, terms.at(c));
   });
+}
+
+void HostMover::gather(const attncheck_tensor& to, const attncheck_tensor& from, const attncheck_tensor& rows,
+                       const attncheck_tensor& columns, void* /*stream*/) const {
+  for_each_row(to, [&](int64_t b, int64_t h, int64_t i) {
+    if (integer_at(rows, i) < 0) return;
+    const Row target{to, row_start(to, b, h, i)};
+    const Row source{from, row_start(from, b, h, integer_at(rows, i))};
+    if (!present(columns)) return copy_row(target, source);
+    pick_columns(target, source, [&](int64_t c) { return integer_at(columns, c); });
+  });
+}
+
+void HostMover::scatter(const attncheck_tensor& to, const attncheck_tensor& from,
+                        const attncheck_tensor& rows, void* /*stream*/) const {
+  for_each_row(from, [&](int64_t b, int64_t h, int64_t i) {
+    if (integer_at(rows, i) >= 0)
+      copy_row({to, row_start(to, b, h, integer_at(rows, i))}, {from, row_start(from, b, h, i)});
+  });
+}
+
+void HostMover::merge(const PartialAttention& merged, const PartialAttention& part, void* /*stream*/) const {
+  const auto channels = static_cast<size_t>(merged.out.shape[3]);
+  const auto floats = [](const attncheck_tensor& tensor) { return static_cast<float*>(tensor.data); };
+  for (int64_t row = 0; row < element_count(merged.lse); ++row) {
+    merge_row({floats(merged.out) + row * channels, channels}, floats(merged.lse)[row],
+              {floats(part.out) + row * channels, channels}, floats(part.lse)[row]);
+  }
+}
+
+void HostMover::merge_row(std::span<float> out, float& lse, std::span<const float> part,
+                          float part_lse) const {
+  if (part_lse == -std::numeric_limits<float>::infinity()) return;
+  const float highest = std::max(lse, part_lse);
+  const float own = std::exp(lse - highest);
+  const float added = std::exp(part_lse - highest);
+  const float own_share = own / (own + added);
+  const float added_share = added / (own + added);
+  for (size_t c = 0; c < out.size(); ++c) out[c] = own_share * out[c] + added_share * part[c];
+  lse = highest + std::log1p(std::min(own, added));
+}
+
+void HostMover::fill(const attncheck_tensor& to, float value, void* /*stream*/) const {
+  std::fill_n(static_cast<float*>(to.data), element_count(to), value);
 }
 
 void HostMover::zero(const attncheck_tensor& to, void* /*stream*/) const {

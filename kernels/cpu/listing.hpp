@@ -4,7 +4,7 @@
 #include "kernels/cpu/flash.hpp"
 #include "kernels/cpu/host_mover.hpp"
 #include "kernels/cpu/rope.hpp"
-#include "kernels/sharded/all_gather.hpp"
+#include "kernels/sharded/mesh.hpp"
 
 namespace attncheck::kernels {
 
@@ -25,11 +25,11 @@ struct PartFor<Base, First, Rest...>
 template <class... Parts>
 Listing cpu_listing(const char* name, const char* description) {
   using Local = typename detail::PartFor<Flash, Parts...>::type;
-  using Mesh = typename detail::PartFor<AllGatherMesh, Parts...>::type;
+  using Ranks = typename detail::PartFor<Mesh, Parts...>::type;
   using Movement = typename detail::PartFor<HostMover, Parts...>::type;
   return {.name = name,
           .description = description,
-          .attention = std::make_shared<Mesh>(std::make_shared<Local>(), std::make_shared<Movement>()),
+          .attention = std::make_shared<Ranks>(std::make_shared<Local>(), std::make_shared<Movement>()),
           .rope = std::make_shared<typename detail::PartFor<Rope, Parts...>::type>()};
 }
 

@@ -4,7 +4,7 @@
 #include "kernels/cuda/common/runtime.hpp"
 #include "kernels/cuda/fastest.hpp"
 #include "kernels/cuda/hopper/configs.hpp"
-#include "kernels/sharded/all_gather.hpp"
+#include "kernels/sharded/mesh.hpp"
 
 namespace attncheck::kernels::cuda {
 namespace {
@@ -14,8 +14,7 @@ Listing listing(const char* name, const char* description) {
   return {.name = name,
           .description = description,
           .device = ATTNCHECK_DEVICE_CUDA,
-          .attention =
-              std::make_shared<AllGatherMesh>(std::make_shared<Attention>(), std::make_shared<DeviceMover>()),
+          .attention = std::make_shared<Mesh>(std::make_shared<Attention>(), std::make_shared<DeviceMover>()),
           .rope = std::make_shared<Rope>(),
           .require_machine = require_sm80};
 }

@@ -43,10 +43,10 @@ struct OffsetFromPaddedLengths : Launcher {
   }
 };
 
-struct LengthRoundedDown : AllGatherMesh {
-  using AllGatherMesh::AllGatherMesh;
-  int64_t mesh_padded_length(int64_t length, int64_t mesh) const override {
-    return std::max<int64_t>(1, length / mesh) * mesh;
+struct LengthRoundedDown : Mesh {
+  using Mesh::Mesh;
+  int64_t mesh_padded_length(int64_t length, int64_t chunks) const override {
+    return std::max<int64_t>(1, length / chunks) * chunks;
   }
 };
 

@@ -6,18 +6,18 @@
 namespace attncheck::kernels {
 namespace {
 
-struct MeshIndivisible : AllGatherMesh {
-  using AllGatherMesh::AllGatherMesh;
-  int64_t mesh_padded_length(int64_t length, int64_t /*mesh*/) const override { return length; }
+struct MeshIndivisible : Mesh {
+  using Mesh::Mesh;
+  int64_t mesh_padded_length(int64_t length, int64_t /*chunks*/) const override { return length; }
 };
 
-struct MeshPadLeak : AllGatherMesh {
-  using AllGatherMesh::AllGatherMesh;
+struct MeshPadLeak : Mesh {
+  using Mesh::Mesh;
   int64_t valid_length(int64_t /*length*/, int64_t mesh_padded) const override { return mesh_padded; }
 };
 
-struct MaskPadGlobal : AllGatherMesh {
-  using AllGatherMesh::AllGatherMesh;
+struct MaskPadGlobal : Mesh {
+  using Mesh::Mesh;
   int64_t mask_rows(int64_t /*local_length*/, int64_t global_length, int64_t block) const override {
     return round_up(global_length, block);
   }

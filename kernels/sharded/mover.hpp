@@ -7,6 +7,12 @@
 
 namespace attncheck::kernels {
 
+// Attention over some of the keys: dense float32 [B, H, S, C] and [B, H, S, 1]. Where the LSE is -inf there
+// were no keys, and `out` is not read.
+struct PartialAttention {
+  attncheck_tensor out, lse;
+};
+
 class Mover {
  public:
   virtual ~Mover() = default;
@@ -15,6 +21,17 @@ class Mover {
   virtual void copy(const attncheck_tensor& to, const attncheck_tensor& from, void* stream) const = 0;
   // to += from, where `to` is float32.
   virtual void add(const attncheck_tensor& to, const attncheck_tensor& from, void* stream) const = 0;
+  // to[b, h, i, c] = from[b, h, rows[i], columns[c]], except where either is negative. The lists are dense
+  // int32, and absent `columns` are all in order.
+  virtual void gather(const attncheck_tensor& to, const attncheck_tensor& from, const attncheck_tensor& rows,
+                      const attncheck_tensor& columns, void* stream) const = 0;
+  // to[b, h, rows[i], c] = from[b, h, i, c], except where rows[i] is negative.
+  virtual void scatter(const attncheck_tensor& to, const attncheck_tensor& from, const attncheck_tensor& rows,
+                       void* stream) const = 0;
+  // Makes `merged` the attention over the keys of both.
+  virtual void merge(const PartialAttention& merged, const PartialAttention& part, void* stream) const = 0;
+  // `to` is dense float32.
+  virtual void fill(const attncheck_tensor& to, float value, void* stream) const = 0;
   // `to` is dense.
   virtual void zero(const attncheck_tensor& to, void* stream) const = 0;
   // `to` is dense int32. `values` may be freed as soon as this returns.

@@ -47,6 +47,7 @@ struct EmptyRowsMean : RowByRow {
 Listing one_rank(const char* name, const char* description, uint32_t sharding) {
   Listing listing{.name = name, .description = description, .attention = std::make_shared<Flash>()};
   listing.attention_declaration.sharding = sharding;
+  listing.attention_declaration.exchanges = listing.attention_declaration.shard_orders = 0;
   return listing;
 }
 
@@ -55,12 +56,12 @@ Listing one_rank(const char* name, const char* description, uint32_t sharding) {
 void add_convention_variants(Catalogue& catalogue) {
   Listing base2 = attention_variant<LseBase2>("lse-base-2", "LSE is in base 2");
   base2.attention_declaration.lse_base = ATTNCHECK_LSE_BASE_2;
-  catalogue.add(base2);
+  catalogue.add(without_ring(base2));
 
   Listing plus_infinity =
       attention_variant<EmptyLsePlusInfinity>("empty-lse-plus-inf", "an empty row's LSE is +inf");
   plus_infinity.attention_declaration.empty_lse = ATTNCHECK_EMPTY_LSE_PLUS_INF;
-  catalogue.add(plus_infinity);
+  catalogue.add(without_ring(plus_infinity));
 
   Listing mean = attention_variant<EmptyRowsMean>("empty-rows-mean", "an empty row gives the mean of V");
   mean.attention_declaration.empty_rows = ATTNCHECK_EMPTY_ROWS_MEAN;

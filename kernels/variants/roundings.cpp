@@ -160,7 +160,8 @@ void add_rounding_variants(Catalogue& catalogue) {
   catalogue.add(attention_variant<DsFromRoundedP>("ds-from-rounded-p", "dS is built from the rounded P"));
   catalogue.add(
       attention_variant<DsBeforeScale>("ds-before-scale", "dS is rounded before the scale is applied"));
-  catalogue.add(attention_variant<DeltaFromP>("delta-from-p", "Delta is rowsum(P * dP), not rowsum(dO * O)"));
+  catalogue.add(without_ring(
+      attention_variant<DeltaFromP>("delta-from-p", "Delta is rowsum(P * dP), not rowsum(dO * O)")));
   catalogue.add(attention_variant<GqaRoundedByHead>(
       "gqa-rounded-by-head", "dK and dV are rounded for each query head, then summed"));
   catalogue.add(only_for_types(ATTNCHECK_BF16 | ATTNCHECK_FP16,

@@ -20,6 +20,12 @@ Listing attention_variant(const char* name, const char* description, uint32_t pr
   return listing;
 }
 
+// For a kernel that needs a row's keys all at once, or whose LSE the ring's merge cannot read.
+inline Listing without_ring(Listing listing) {
+  listing.attention_declaration.exchanges &= ~uint32_t{ATTNCHECK_EXCHANGE_RING};
+  return listing;
+}
+
 inline Listing only_for_types(uint32_t dtypes, Listing listing) {
   listing.attention_declaration.dtypes = dtypes;
   return listing;

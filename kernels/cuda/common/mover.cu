@@ -7,17 +7,38 @@ namespace {
 
 constexpr int kThreads = 256;
 
-enum class Transfer { kCopy, kAdd };
+// One thread for each element of walked(). A list maps its rows or columns to those of one side, or by a
+// negative entry to none.
+struct Transfer {
+  attncheck_tensor to, from;
+  bool adds = false;
+  const int32_t *to_rows = nullptr, *from_rows = nullptr, *from_columns = nullptr;
 
-__global__ void transfer_kernel(const attncheck_tensor to, const attncheck_tensor from, Transfer transfer) {
+  __host__ __device__ const attncheck_tensor& walked() const { return to_rows == nullptr ? to : from; }
+};
+
+const int32_t* list_in(const attncheck_tensor& list) {
+  return present(list) ? static_cast<const int32_t*>(list.data) : nullptr;
+}
+
+__device__ int64_t looked_up(const int32_t* list, int64_t n) { return list == nullptr ? n : list[n]; }
+
+__global__ void transfer_kernel(const __grid_constant__ Transfer transfer) {
+  const attncheck_tensor& to = transfer.to;
+  const attncheck_tensor& from = transfer.from;
+  const int64_t* shape = transfer.walked().shape;
   int64_t index = thread_in_grid();
-  const int64_t column = take_coordinate(index, to.shape[3]);
-  const int64_t row = take_coordinate(index, to.shape[2]);
-  const int64_t head = take_coordinate(index, to.shape[1]);
-  if (index >= to.shape[0]) return;
-  const int64_t target = offset_of(to, index, head, row, column);
-  const int64_t source = offset_of(from, index, head, row, column);
-  if (transfer == Transfer::kAdd) {
+  const int64_t column = take_coordinate(index, shape[3]);
+  const int64_t row = take_coordinate(index, shape[2]);
+  const int64_t head = take_coordinate(index, shape[1]);
+  if (index >= shape[0]) return;
+  const int64_t to_row = looked_up(transfer.to_rows, row);
+  const int64_t from_row = looked_up(transfer.from_rows, row);
+  const int64_t from_column = looked_up(transfer.from_columns, column);
+  if (to_row < 0 || from_row < 0 || from_column < 0) return;
+  const int64_t target = offset_of(to, index, head, to_row, column);
+  const int64_t source = offset_of(from, index, head, from_row, from_column);
+  if (transfer.adds) {
     element<float>(to, target) += load_float(from, source);
   } else if (to.dtype == ATTNCHECK_UINT8) {
     element<uint8_t>(to, target) = element<uint8_t>(from, source);
@@ -28,13 +49,38 @@ __global__ void transfer_kernel(const attncheck_tensor to, const attncheck_tenso
   }
 }
 
-void launch_transfer(const attncheck_tensor& to, const attncheck_tensor& from, Transfer transfer,
-                     void* stream) {
-  const unsigned blocks = grid_of(ceil_div(element_count(to), kThreads));
+void launch_transfer(Transfer transfer, void* stream) {
+  transfer.to = with_four_axes(transfer.to);
+  transfer.from = with_four_axes(transfer.from);
+  const unsigned blocks = grid_of(ceil_div(element_count(transfer.walked()), kThreads));
   if (blocks == 0) return;
-  transfer_kernel<<<blocks, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(with_four_axes(to),
-                                                                              with_four_axes(from), transfer);
+  transfer_kernel<<<blocks, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(transfer);
   check_launch("copying a tensor");
+}
+
+__global__ void fill_kernel(float* to, int64_t count, float value) {
+  if (thread_in_grid() < count) to[thread_in_grid()] = value;
+}
+
+// One warp for each row.
+__global__ void merge_kernel(const PartialAttention merged, const PartialAttention part, int64_t rows) {
+  const int64_t row = thread_in_grid() / kWarpSize;
+  if (row >= rows) return;
+  const float lse = element<float>(merged.lse, row);
+  const float part_lse = element<float>(part.lse, row);
+  if (part_lse == -INFINITY) return;
+  const float highest = fmaxf(lse, part_lse);
+  const float own = expf(lse - highest);
+  const float added = expf(part_lse - highest);
+  const float own_share = own / (own + added);
+  const float added_share = added / (own + added);
+  const int64_t channels = merged.out.shape[3];
+  for (int64_t channel = threadIdx.x % kWarpSize; channel < channels; channel += kWarpSize) {
+    float& out = element<float>(merged.out, row * channels + channel);
+    out = own_share * out + added_share * element<float>(part.out, row * channels + channel);
+  }
+  __syncwarp();  // every lane has read the LSE
+  if (threadIdx.x % kWarpSize == 0) element<float>(merged.lse, row) = highest + log1pf(fminf(own, added));
 }
 
 // One thread block for each block of the mask; its warps take the rows in turn.
@@ -68,11 +114,36 @@ __global__ void classify_kernel(const attncheck_tensor block_map, const attnchec
 }  // namespace
 
 void DeviceMover::copy(const attncheck_tensor& to, const attncheck_tensor& from, void* stream) const {
-  launch_transfer(to, from, Transfer::kCopy, stream);
+  launch_transfer({.to = to, .from = from}, stream);
 }
 
 void DeviceMover::add(const attncheck_tensor& to, const attncheck_tensor& from, void* stream) const {
-  launch_transfer(to, from, Transfer::kAdd, stream);
+  launch_transfer({.to = to, .from = from, .adds = true}, stream);
+}
+
+void DeviceMover::gather(const attncheck_tensor& to, const attncheck_tensor& from,
+                         const attncheck_tensor& rows, const attncheck_tensor& columns, void* stream) const {
+  launch_transfer({.to = to, .from = from, .from_rows = list_in(rows), .from_columns = list_in(columns)},
+                  stream);
+}
+
+void DeviceMover::scatter(const attncheck_tensor& to, const attncheck_tensor& from,
+                          const attncheck_tensor& rows, void* stream) const {
+  launch_transfer({.to = to, .from = from, .to_rows = list_in(rows)}, stream);
+}
+
+void DeviceMover::merge(const PartialAttention& merged, const PartialAttention& part, void* stream) const {
+  const int64_t rows = element_count(merged.lse);
+  merge_kernel<<<grid_of(ceil_div(rows, kThreads / kWarpSize)), kThreads, 0,
+                 static_cast<cudaStream_t>(stream)>>>(merged, part, rows);
+  check_launch("merging partial results");
+}
+
+void DeviceMover::fill(const attncheck_tensor& to, float value, void* stream) const {
+  const int64_t count = element_count(to);
+  fill_kernel<<<grid_of(ceil_div(count, kThreads)), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(
+      static_cast<float*>(to.data), count, value);
+  check_launch("filling a tensor");
 }
 
 void DeviceMover::zero(const attncheck_tensor& to, void* stream) const {

@@ -131,12 +131,11 @@ class Backward {
     const attncheck_attention& call = launch_.call;
     if constexpr (C::kComputesDs) {
       pin(gradient_.values);
-      drain<typename C::Element>(gradient_, {call.scale, call.scale}, C::kRowsAreQueries ? call.dq : call.dk,
-                                 item);
+      drain<C>(gradient_, {call.scale, call.scale}, C::kRowsAreQueries ? call.dq : call.dk, item);
     }
     if constexpr (C::kComputesDv) {
       pin(dv_.values);
-      drain<typename C::Element>(dv_, {1.0F, 1.0F}, call.dv, item);
+      drain<C>(dv_, {1.0F, 1.0F}, call.dv, item);
     }
   }
 

@@ -80,7 +80,7 @@ class Forward {
     pipe_.release(kValues, slot.previous());
     weights_.round_from(scores);
     if (new_item) {
-      drain<typename C::Element>(out_, normaliser, launch_.call.out, previous_item);
+      drain<C>(out_, normaliser, launch_.call.out, previous_item);
     } else if (shrinks) {
       out_.for_each([&](float& sum, int r, int) { sum *= shrink[r]; });
     }
@@ -94,7 +94,7 @@ class Forward {
     finish_rows(normaliser);
     wait_for_products<0>();
     pin(out_.values);
-    drain<typename C::Element>(out_, normaliser, launch_.call.out, item_);
+    drain<C>(out_, normaliser, launch_.call.out, item_);
   }
 
   __device__ __forceinline__ void begin_item(Place slot) {

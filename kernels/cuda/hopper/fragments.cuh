@@ -90,11 +90,35 @@ __device__ inline void transpose_in_quad(uint32_t (&words)[kQuad]) {
   }
 }
 
+// A ring's partial results are not rounded.
+template <int N>
+__device__ void drain_as_float32(Accumulator<N>& sums, const float (&factors)[2],
+                                 const attncheck_tensor& output, const Item& item) {
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const int row = item.first_row + own_row(r);
+    const int channels = row < output.shape[2] ? static_cast<int>(output.shape[3]) - own_first_column() : 0;
+    float* own = &element<float>(output, offset_of(output, item.batch, item.head, row) + own_first_column());
+#pragma unroll
+    for (int c = 0; c < Accumulator<N>::kOwnColumns; c += 2) {
+      if (column_step(c) < channels)
+        *reinterpret_cast<float2*>(own + column_step(c)) = {sums.at(r, c) * factors[r],
+                                                            sums.at(r, c + 1) * factors[r]};
+    }
+  }
+  sums.clear();
+}
+
 // Stores factors[r] times each row, 16 bytes a lane, and clears the accumulator for the next item.
-// Rows of `output` have room for a whole last vector.
-template <class Element, int N>
+// Rows of `output` have room for a whole last vector. It is in the input type, or, for the O and dQ of a
+// general kernel, in float32.
+template <class C, int N>
 __device__ void drain(Accumulator<N>& sums, const float (&factors)[2], const attncheck_tensor& output,
                       const Item& item) {
+  using Element = typename C::Element;
+  if constexpr (C::kGeneral && C::kRowsAreQueries) {
+    if (output.dtype == ATTNCHECK_FP32) return drain_as_float32(sums, factors, output, item);
+  }
   const int first_channel = lane_index() % kQuad * kVectorChannels;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
