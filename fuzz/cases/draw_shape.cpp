@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "fuzz/cases/draw_fields.hpp"
 
 namespace attncheck {
@@ -102,6 +104,13 @@ void draw_shape(Dice& dice, const OpDeclaration& d, Case& c) {
   c.mesh = dice.nearby(d.meshes, !giant && dice.percent(30) ? ranks : 1);
   c.exchange = dice.member_of<Exchange>(d.exchanges);
   c.shard_order = dice.member_of<ShardOrder>(d.shard_orders);
+  // Many Ulysses kernels take only heads that divide, and all need several heads to use several ranks.
+  if (c.mesh > 1 && c.mesh <= 16 && c.exchange == Exchange::kUlysses && dice.percent(40)) {
+    const Index group = c.heads / c.kv_heads;
+    c.kv_heads =
+        round_up(c.kv_heads, group > 1 && dice.percent(50) ? c.mesh / std::gcd(c.mesh, group) : c.mesh);
+    c.heads = c.kv_heads * group;
+  }
 }
 
 }  // namespace attncheck

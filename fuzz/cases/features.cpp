@@ -15,7 +15,22 @@ bool declares(Declared d) {
 template <DType kType>
 Feature type_feature(std::string_view name, Op op) {
   return {name, op, [](const Case& c) { return c.dtype == kType; },
-          [](Declared d) { return (d.dtypes & bit_of(kType)) != 0; }, true};
+          [](Declared d) { return (d.dtypes & bit_of(kType)) != 0; }, "dtype"};
+}
+
+bool declares_mesh(Declared d) { return d.meshes.at_least(2).has_value(); }
+
+template <Exchange kExchange>
+Feature exchange_feature(std::string_view name) {
+  return {name, Op::kAttention, [](const Case& c) { return c.mesh > 1 && c.exchange == kExchange; },
+          [](Declared d) { return declares_mesh(d) && (d.exchanges & bit_of(kExchange)) != 0; }, "exchange"};
+}
+
+template <ShardOrder kOrder>
+Feature order_feature(std::string_view name) {
+  return {name, Op::kAttention, [](const Case& c) { return c.mesh > 1 && c.shard_order == kOrder; },
+          [](Declared d) { return declares_mesh(d) && (d.shard_orders & bit_of(kOrder)) != 0; },
+          "shard_order"};
 }
 
 bool uses_strides(const Case& c) {
@@ -71,8 +86,11 @@ std::vector<Feature> make_features() {
       {"bias_dtype", kAttention, [](const Case& c) { return c.bias_dtype != c.dtype; },
        [](Declared d) { return d.has(ATTNCHECK_BIAS) && declares_mixed_types(d); }},
       {"alibi", kAttention, [](const Case& c) { return c.alibi != Alibi::kNone; }, declares<ATTNCHECK_ALIBI>},
-      {"mesh", kAttention, [](const Case& c) { return c.mesh > 1; },
-       [](Declared d) { return d.meshes.at_least(2).has_value(); }},
+      {"mesh", kAttention, [](const Case& c) { return c.mesh > 1; }, declares_mesh},
+      exchange_feature<Exchange::kRing>("ring"),
+      exchange_feature<Exchange::kUlysses>("ulysses"),
+      order_feature<ShardOrder::kZigzag>("zigzag"),
+      order_feature<ShardOrder::kStriped>("striped"),
       {"strided", kAttention, uses_strides, declares_strides},
       type_feature<DType::kBf16>("rope-bf16", kRope),
       type_feature<DType::kFp16>("rope-fp16", kRope),
@@ -117,7 +135,7 @@ FeatureSet feature_named(std::string_view name) {
 }
 
 bool can_meet(const Feature& a, const Feature& b) {
-  return a.op == b.op && !(a.is_type && b.is_type && a.name != b.name);
+  return a.op == b.op && (a.choice_of.empty() || a.choice_of != b.choice_of || a.name == b.name);
 }
 
 }  // namespace attncheck

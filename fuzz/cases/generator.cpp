@@ -4,6 +4,7 @@
 
 #include "fuzz/cases/draw_fields.hpp"
 #include "fuzz/cases/neighbours.hpp"
+#include "reference/shards.hpp"
 
 namespace attncheck {
 namespace {
@@ -26,14 +27,27 @@ double row_work(const Case& c) {
          (c.backward ? 3 : 1);
 }
 
+// The tokens of all ranks, with their padding. Ulysses pads to blocks only once it has joined the shards.
+double slots(const Case& c, Index length, Index block) {
+  if (c.mesh == 1) return real(length);
+  const ShardPlan plan(length, c.mesh, block, c.shard_order);
+  return real(c.exchange == Exchange::kUlysses ? round_up(plan.padded_length(), block)
+                                               : c.mesh * plan.block_padded_length());
+}
+
 double elements(const Case& c) {
   if (c.op == Op::kRope) return 3 * real(c.batch * c.heads) * real(c.q_len * c.head_dim);
-  // Each rank reads all the padded keys.
-  const Index keys = c.mesh == 1 ? c.kv_len : c.mesh * round_up(ceil_div(c.kv_len, c.mesh), c.block_kv);
-  const double rows = real(c.batch) * (real(c.heads) * real(c.q_len) +
-                                       real(c.kv_heads) * real(keys) * (1 + real(c.mesh - 1) / 8));
+  // What only the kernel touches costs about an eighth as much. Each rank reads all the padded keys, except
+  // under Ulysses, and each step of a ring has results for all the padded queries.
+  const double queries = slots(c, c.q_len, c.block_q);
+  const double keys = slots(c, c.kv_len, c.block_kv);
+  const double other_ranks = c.exchange == Exchange::kUlysses ? 0 : real(c.mesh - 1);
+  const double steps = c.exchange == Exchange::kRing ? real(c.mesh) : 0;
+  const double rows = real(c.batch) * (real(c.heads) * (real(c.q_len) + queries * steps / 8) +
+                                       real(c.kv_heads) * keys * (1 + other_ranks / 8));
   const auto pairs = [&](Axes axes) {
-    return real(element_count(pair_shape(c, axes))) * real(keys) / real(c.kv_len);
+    const Shape shape = pair_shape(c, axes);
+    return real(shape[0] * shape[1]) * keys * std::max(real(c.q_len), queries / 8);
   };
   return rows * real(c.head_dim + c.v_head_dim) * (c.backward ? 2 : 1) +
          (c.mask == Mask::kNone ? 0 : pairs(c.mask_axes) / 2) +
@@ -82,14 +96,14 @@ class Budget {
         generosity_(dice.weighted<double>({{90, 1}, {9, 4}, {1, 16}})),
         kernel_(scope.declaration.on_gpu ? kGpuKernelBudget : kHostKernelBudget) {}
 
-  // Gives up batch and heads first, then queries, then head dims, and the keys last: length is what reaches
-  // the most code. What the reference cannot afford is then met by sampling rows.
+  // Gives up spare padding first, then batch and heads, then queries, then head dims, and the keys last:
+  // length is what reaches the most code. What the reference cannot afford is then met by sampling rows.
   Case fit(Case c) const {
     const bool giant = std::max({c.batch, c.heads, c.q_len, c.kv_len}) >= 1 << 15;
-    while (!giant && exceeds(c, 1) && halve_batch_or_heads(c)) {
+    while (!giant && exceeds(c, 1) && (halve_padding(c) || halve_batch_or_heads(c))) {
     }
     // --where may have fixed the sizes that a giant keeps small.
-    while (exceeds(c, giant ? 24 : 8) && (halve_a_size(c) || halve_batch_or_heads(c))) {
+    while (exceeds(c, giant ? 24 : 8) && (halve_padding(c) || halve_a_size(c) || halve_batch_or_heads(c))) {
     }
     const auto rows =
         std::max(kFewestJudgedRows, static_cast<Index>(generosity_ * kReferenceBudget / row_work(c)));
@@ -111,6 +125,14 @@ class Budget {
     if (candidate == c || !scope_.admits(candidate)) return false;
     c = candidate;
     return true;
+  }
+
+  // A block that is far longer than a shard adds nothing else.
+  bool halve_padding(Case& c) const {
+    Case tighter = c;
+    if (c.block_q > 4 * ceil_div(c.q_len, c.mesh)) tighter.block_q /= 2;
+    if (c.block_kv > 4 * ceil_div(c.kv_len, c.mesh)) tighter.block_kv /= 2;
+    return c.mesh > 1 && take(c, tighter);
   }
 
   bool halve_batch_or_heads(Case& c) const {

@@ -41,8 +41,8 @@ TEST(Generator, ReachesEveryFeaturePairSizeClassAndFamily) {
     return std::array{coverage.features.unjudged.size(), coverage.pairs.unjudged.size(),
                       coverage.sizes.unjudged.size(), coverage.families.unjudged.size()};
   };
-  // 22 features of attention and 7 of RoPE, less the pairs of two types.
-  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{29, 231 + 21 - 6, 7 + 7 + 6 + 5, 17}));
+  // 26 features of attention and 7 of RoPE, less the pairs of two types, two exchanges or two orders.
+  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{33, 325 + 21 - 8, 7 + 7 + 6 + 6, 18}));
   for (const Case& c : sample(scope, 3000)) counter.add(c, true);
   EXPECT_EQ(unjudged(), (std::array<size_t, 4>{}));
 }
@@ -103,7 +103,7 @@ TEST(Generator, MeetsWhereOrSaysThatItCannot) {
     ASSERT_TRUE(c.causal && c.prefix > 0 && c.mask == Mask::kTopK && c.top_k == 4 && c.kv_heads == 5)
         << describe(c);
   }
-  EXPECT_FALSE(generate_case(cpu_scope({"mesh=17"}), 0, 0));
+  EXPECT_FALSE(generate_case(cpu_scope({"mesh=65"}), 0, 0));
 }
 
 TEST(Generator, KeepsCasesAffordableWhenWhereMakesThemLong) {
