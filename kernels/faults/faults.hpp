@@ -9,6 +9,7 @@ void add_upstream_faults(Catalogue& catalogue);
 void add_option_faults(Catalogue& catalogue);
 void add_integer_faults(Catalogue& catalogue);
 void add_shard_faults(Catalogue& catalogue);
+void add_exchange_faults(Catalogue& catalogue);
 void add_stride_faults(Catalogue& catalogue);
 void add_tail_faults(Catalogue& catalogue);
 void add_value_faults(Catalogue& catalogue);

@@ -8,6 +8,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_option_faults(faults);
     add_integer_faults(faults);
     add_shard_faults(faults);
+    add_exchange_faults(faults);
     add_stride_faults(faults);
     add_tail_faults(faults);
     add_value_faults(faults);

@@ -1,0 +1,177 @@
+// Mistakes of one exchange or one token order: rings, Ulysses, and zigzag and striped shards.
+#include <algorithm>
+
+#include "kernels/faults/faults.hpp"
+
+namespace attncheck::kernels {
+namespace {
+
+template <Cargo kCargo>
+struct StaysBehind : Mesh {
+  using Mesh::Mesh;
+  bool travels(Cargo cargo, bool last_step) const override {
+    return cargo != kCargo && Mesh::travels(cargo, last_step);
+  }
+};
+
+struct NoLastShift : Mesh {
+  using Mesh::Mesh;
+  bool travels(Cargo /*cargo*/, bool last_step) const override { return !last_step; }
+};
+
+struct VisitorFromTheOtherSide : Mesh {
+  using Mesh::Mesh;
+  int64_t visitor(int64_t rank, int64_t step, int64_t ranks) const override { return (rank + step) % ranks; }
+};
+
+struct LaterRanksSkipped : Mesh {
+  using Mesh::Mesh;
+  bool meets(const Call& call, const ShardExtent& queries, const ShardExtent& keys) const override {
+    const bool plainly_causal = call.causal != 0 && call.prefix == 0 && call.q.shape[2] == call.k.shape[2];
+    return !(plainly_causal && keys.rank > queries.rank) && Mesh::meets(call, queries, keys);
+  }
+};
+
+// out = own * out + added * part
+void blend(std::span<float> out, float own, std::span<const float> part, float added) {
+  for (size_t c = 0; c < out.size(); ++c) out[c] = own * out[c] + added * part[c];
+}
+
+float log_add_exp(float a, float b) {
+  const float highest = std::max(a, b);
+  return highest == kMinusInfinity ? highest : highest + std::log1p(std::exp(std::min(a, b) - highest));
+}
+
+struct MergeWithoutRescale : HostMover {
+  void merge_row(std::span<float> out, float& lse, std::span<const float> part,
+                 float part_lse) const override {
+    if (part_lse == kMinusInfinity) return;
+    lse = log_add_exp(lse, part_lse);
+    blend(out, 1, part, std::exp(part_lse - lse));
+  }
+};
+
+struct MergeOfEmptyShards : HostMover {
+  void merge_row(std::span<float> out, float& lse, std::span<const float> part,
+                 float part_lse) const override {
+    if (part_lse != kMinusInfinity) return HostMover::merge_row(out, lse, part, part_lse);
+    const float own = std::exp(lse - log_add_exp(lse, part_lse));
+    for (float& value : out) value *= own;
+  }
+};
+
+struct MergeWithoutMax : HostMover {
+  void merge_row(std::span<float> out, float& lse, std::span<const float> part,
+                 float part_lse) const override {
+    if (part_lse == kMinusInfinity) return;
+    const float merged = lse == kMinusInfinity ? part_lse : lse + std::log1p(std::exp(part_lse - lse));
+    blend(out, std::exp(lse - merged), part, std::exp(part_lse - merged));
+    lse = merged;
+  }
+};
+
+struct ZigzagAsOneRun : Mesh {
+  using Mesh::Mesh;
+  int64_t position_of(const Slot& slot) const override {
+    if (slot.order != ATTNCHECK_ORDER_ZIGZAG) return token_in(slot);
+    return slot.rank * slot.local_length / 2 + slot.index;
+  }
+};
+
+struct ZigzagUndoneUnmirrored : Mesh {
+  using Mesh::Mesh;
+  int64_t destination_of(const Slot& slot) const override {
+    if (slot.order != ATTNCHECK_ORDER_ZIGZAG || 2 * slot.index < slot.local_length) return token_in(slot);
+    return token_in({slot.order, slot.ranks, slot.local_length, slot.ranks - 1 - slot.rank, slot.index});
+  }
+};
+
+struct StripesTakenAsContiguous : Mesh {
+  using Mesh::Mesh;
+  int64_t position_of(const Slot& slot) const override {
+    if (slot.order != ATTNCHECK_ORDER_STRIPED) return token_in(slot);
+    return slot.rank * slot.local_length + slot.index;
+  }
+};
+
+// A striped step is causal by local index, but the diagonal belongs to the future if the keys' rank is later.
+struct StripedDiagonalKept : Flash {
+  Interval reach(const Query& query) const override {
+    const Call& call = query.call;
+    Interval keys = Flash::reach(query);
+    const bool striped_step =
+        call.exchange == ATTNCHECK_EXCHANGE_RING && call.shard_order == ATTNCHECK_ORDER_STRIPED;
+    if (striped_step && call.causal != 0 && keys.highest == query.position)
+      keys.highest += call.ranks - 1 - call.rank;
+    return keys;
+  }
+};
+
+// Slopes have one axis, and masks and biases four.
+template <int kAxes>
+struct ByLocalHead : Mesh {
+  using Mesh::Mesh;
+  attncheck_tensor heads_of(const attncheck_tensor& tensor, int axis, int64_t first,
+                            int64_t count) const override {
+    return Mesh::heads_of(tensor, axis, tensor.rank == kAxes ? 0 : first, count);
+  }
+};
+
+struct HeadsRoundedDown : Mesh {
+  using Mesh::Mesh;
+  int64_t heads_per_rank(int64_t heads, int64_t ranks) const override {
+    return std::max<int64_t>(1, heads / ranks);
+  }
+};
+
+struct KvHeadsTiled : Mesh {
+  using Mesh::Mesh;
+  int64_t kv_head_of(const Call& call, int64_t head) const override {
+    const int64_t kv_heads = call.k.shape[1];
+    if (kv_heads >= call.mesh) return Mesh::kv_head_of(call, head);
+    return head / heads_per_rank(call.q.shape[1], call.mesh) % kv_heads;
+  }
+};
+
+}  // namespace
+
+void add_exchange_faults(Catalogue& catalogue) {
+  catalogue.add(cpu_listing<StaysBehind<Cargo::kSegments>>(
+      "ring-ids-stay", "K and V go round the ring, but their segment ids stay on their rank"));
+  catalogue.add(cpu_listing<StaysBehind<Cargo::kPositions>>(
+      "ring-positions-stay", "visiting keys are masked by the positions of the rank's own keys"));
+  catalogue.add(cpu_listing<NoLastShift>(
+      "ring-gradients-not-home", "the last shift is left out, so dK and dV end one rank short of their own"));
+  catalogue.add(cpu_listing<VisitorFromTheOtherSide>(
+      "ring-wrong-direction",
+      "a step takes its keys to be from rank + step, though they are from rank - step"));
+  catalogue.add(cpu_listing<LaterRanksSkipped>(
+      "ring-skips-later-ranks",
+      "a causal ring skips the keys of later ranks, which only contiguous shards allow"));
+  catalogue.add(cpu_listing<MergeWithoutRescale>(
+      "ring-merge-unscaled", "a merge does not rescale the result so far to the new LSE"));
+  catalogue.add(cpu_listing<MergeOfEmptyShards>(
+      "ring-merge-empty-shard", "merging a masked shard before any visible key takes exp(-inf + inf)"));
+  catalogue.add(cpu_listing<MergeWithoutMax>(
+      "ring-merge-overflows",
+      "a merge adds log(1 + exp(new - old)), which overflows when a shard's level is far higher"));
+  catalogue.add(cpu_listing<ZigzagAsOneRun>(
+      "zigzag-one-run", "the positions of a zigzag shard's second chunk run on from its first"));
+  catalogue.add(cpu_listing<ZigzagUndoneUnmirrored>(
+      "zigzag-undone-unmirrored", "the results of rank r's second chunk go to chunk n + r, not 2n - 1 - r"));
+  catalogue.add(cpu_listing<StripesTakenAsContiguous>(
+      "striped-as-contiguous", "striped shards are masked by the positions of contiguous ones"));
+  catalogue.add(cpu_listing<StripedDiagonalKept>(
+      "striped-diagonal-kept", "a causal ring step keeps the local diagonal even for a later rank's stripe"));
+  catalogue.add(
+      cpu_listing<ByLocalHead<1>>("ulysses-local-slopes", "ALiBi's slopes are indexed by the local head"));
+  catalogue.add(cpu_listing<ByLocalHead<4>>("ulysses-local-mask-heads",
+                                            "the mask and the bias are indexed by the local head"));
+  catalogue.add(cpu_listing<HeadsRoundedDown>(
+      "ulysses-heads-dropped", "the heads are rounded down to the mesh, so the last belong to no rank"));
+  catalogue.add(cpu_listing<KvHeadsTiled>(
+      "ulysses-kv-heads-tiled",
+      "with fewer KV heads than ranks, they are tiled over the ranks instead of repeated"));
+}
+
+}  // namespace attncheck::kernels
