@@ -81,6 +81,7 @@ struct FoldedExp2 : Flash {
 }  // namespace
 
 void add_schedule_variants(Catalogue& catalogue) {
+  catalogue.add(attention_variant<Flash>("stepwise", "one key at a time: the kernel that the faults change"));
   catalogue.add(attention_variant<Tiles<7, 5>>("small-tiles", "tiles of 7 queries and 5 keys"));
   catalogue.add(attention_variant<Tiles<128, 176>>("large-tiles", "tiles of 128 queries and 176 keys"));
   catalogue.add(
