@@ -12,7 +12,8 @@
 namespace attncheck {
 namespace {
 
-constexpr Index kBlockRows = 64;
+// Tall blocks read long keys less often; low ones follow a mask's edge more closely.
+Index block_rows(const AttentionProblem& problem) { return problem.k.rows() > 512 ? 96 : 48; }
 
 void store(Tensor<double>& to, const Block& block, Index first_row, const Grid& from) {
   for (Index r = 0; r < from.rows(); ++r)
@@ -121,8 +122,9 @@ class Walk {
     const Index rows = std::ssize(job_.rows);
     for (Index h = kv_head * problem_.group(); h < end; ++h) {
       if (problem_.has_gradients()) start_key_gradients(b, kv_head);
-      for (Index first = part * kBlockRows; first < rows; first += parts * kBlockRows) {
-        block_.select(b, h, std::span(job_.rows).subspan(first, std::min(kBlockRows, rows - first)));
+      for (Index first = part * block_rows(problem_); first < rows; first += parts * block_rows(problem_)) {
+        block_.select(b, h,
+                      std::span(job_.rows).subspan(first, std::min(block_rows(problem_), rows - first)));
         forward_pass(first);
         if (problem_.has_gradients()) backward_pass(first);
       }
@@ -204,10 +206,10 @@ PerOutput<Expected> walk(const AttentionProblem& problem, const Model& model, bo
   // One thread adds up a KV head's gradients, so that their order is fixed. Without them it can be shared.
   const Index kv_heads = problem.k.heads();
   const Index heads = problem.k.batch() * kv_heads;
-  const Index parts =
-      problem.has_gradients() || threads <= 1
-          ? 1
-          : std::min(ceil_div(4 * Index{threads}, heads), ceil_div(std::ssize(job.rows), kBlockRows));
+  const Index parts = problem.has_gradients() || threads <= 1
+                          ? 1
+                          : std::min(ceil_div(4 * Index{threads}, heads),
+                                     ceil_div(std::ssize(job.rows), block_rows(problem)));
   run_tasks(heads * parts, threads, [&](Index task, int thread) {
     walks[thread].visit_kv_head(task / parts / kv_heads, task / parts % kv_heads, task % parts, parts);
   });

@@ -2,8 +2,13 @@
 // gathered and in each form. Here those steps happen while a panel of the operand is put into the cache.
 #include "reference/products.hpp"
 
-#include <cstring>
+#include <bit>
+#include <cstdlib>
 #include <string_view>
+
+#ifdef __AVX__
+#include <immintrin.h>
+#endif
 
 namespace attncheck {
 namespace {
@@ -84,44 +89,95 @@ Tiling tiling_for(Index columns) {
   return columns > 4 ? Tiling{8, narrow_tile<8>} : Tiling{4, narrow_tile<4>};
 }
 
+using Form = Operand::Form;
 using Floats = float __attribute__((vector_size(16), aligned(4), may_alias));
 using Doubles = double __attribute__((vector_size(32), aligned(8), may_alias));
+using Bits = int64_t __attribute__((vector_size(32)));
 
-void put(double* to, const Floats& values, Operand::Form form) {
-  Doubles wide{values[0], values[1], values[2], values[3]};
-  if (form == Operand::Form::kMagnitude) wide = wide > -wide ? wide : -wide;
-  if (form == Operand::Form::kSquare) wide *= wide;
+template <Form kForm>
+void put(double* to, const Floats& values) {
+#ifdef __AVX__
+  Doubles wide = _mm256_cvtps_pd(values);  // GCC's own conversion goes by halves
+#else
+  Doubles wide = __builtin_convertvector(values, Doubles);
+#endif
+  if (kForm == Form::kMagnitude) wide = std::bit_cast<Doubles>(std::bit_cast<Bits>(wide) & INT64_MAX);
+  if (kForm == Form::kSquare) wide *= wide;
   *reinterpret_cast<Doubles*>(to) = wide;
 }
 
-// Up to four of the values from `first` to `end`, then zeros.
-Floats four_of(const float* row, Index first, Index end) {
-  if (first + 4 <= end) return *reinterpret_cast<const Floats*>(row + first);
-  const auto at = [&](Index n) { return n < end ? row[n] : 0.0F; };
-  return Floats{at(first), at(first + 1), at(first + 2), 0};
+// Fills `width` places, a multiple of four, with `count` values and then zeros.
+template <Form kForm>
+void put_row(double* to, Index width, const float* from, Index count) {
+  Index j = 0;
+  for (; j + 4 <= count; j += 4) put<kForm>(to + j, *reinterpret_cast<const Floats*>(from + j));
+  const auto at = [&](Index n) { return n < count ? from[n] : 0.0F; };
+  for (; j < width; j += 4) put<kForm>(to + j, Floats{at(j), at(j + 1), at(j + 2), 0});
 }
+
+constexpr Index kLineFloats = 16;
+void fetch(const float* line) { __builtin_prefetch(line, 0, 2); }
 
 // Where a panel lies in the right side.
 struct Place {
   Index k, depth, j, width;
 };
 
-void fill_panel(double* panel, Operand b, Place at) {
-  for (Index k = 0; k < at.depth; ++k) {
-    const float* const row = b.row(at.k + k);
-    for (Index j = 0; j < at.width; j += 4)
-      put(panel + k * at.width + j, four_of(row, at.j + j, b.columns), b.form);
+// Both ways of filling a panel also fetch what a later one will read.
+template <Form kForm>
+struct Upright {
+  static void fill(double* panel, Operand b, Place at) {
+    const Index count = std::min(at.width, b.columns - at.j);
+    const Index later = std::min(at.depth, std::ssize(b.rows) - at.k - at.depth);
+    for (Index k = 0; k < later; ++k) {
+      for (Index j = 0; j < count; j += kLineFloats) fetch(b.row(at.k + at.depth + k) + at.j + j);
+    }
+    for (Index j = 0; j + 8 <= count; j += 8) {
+      for (Index k = 0; k < at.depth; ++k)
+        put_row<kForm>(panel + k * at.width + j, 8, b.row(at.k + k) + at.j + j, 8);
+    }
+    const Index done = count / 8 * 8;
+    for (Index k = 0; k < at.depth && done < at.width; ++k)
+      put_row<kForm>(panel + k * at.width + done, at.width - done, b.row(at.k + k) + at.j + done,
+                     count - done);
   }
-}
+};
 
-void fill_transposed_panel(double* panel, Operand b, Place at) {
-  for (Index j = 0; j < at.width; j += 4) {
+template <Form kForm>
+struct Transposed {
+  static void fill(double* panel, Operand b, Place at) {
     // Columns past the end repeat the last one, and their results are dropped.
-    const auto row = [&](Index n) { return b.row(std::min(at.j + j + n, std::ssize(b.rows) - 1)) + at.k; };
-    const std::array rows{row(0), row(1), row(2), row(3)};
-    for (Index k = 0; k < at.depth; ++k)
-      put(panel + k * at.width + j, Floats{rows[0][k], rows[1][k], rows[2][k], rows[3][k]}, b.form);
+    const auto row = [&](Index n) { return b.row(std::min(at.j + n, std::ssize(b.rows) - 1)) + at.k; };
+    for (Index j = 0; j < at.width; j += 4) {
+      const std::array rows{row(j), row(j + 1), row(j + 2), row(j + 3)};
+      double* const to = panel + j;
+      Index k = 0;
+      for (; k + 4 <= at.depth; k += 4) {
+        const auto four = [&](Index n) -> Floats { return *reinterpret_cast<const Floats*>(rows[n] + k); };
+        const auto low = [](Floats x, Floats y) { return Floats{x[0], y[0], x[1], y[1]}; };
+        const auto high = [](Floats x, Floats y) { return Floats{x[2], y[2], x[3], y[3]}; };
+        const Floats even_low = low(four(0), four(2)), odd_low = low(four(1), four(3));
+        const Floats even_high = high(four(0), four(2)), odd_high = high(four(1), four(3));
+        put<kForm>(to + k * at.width, low(even_low, odd_low));
+        put<kForm>(to + (k + 1) * at.width, high(even_low, odd_low));
+        put<kForm>(to + (k + 2) * at.width, low(even_high, odd_high));
+        put<kForm>(to + (k + 3) * at.width, high(even_high, odd_high));
+      }
+      for (; k < at.depth; ++k)
+        put<kForm>(to + k * at.width, Floats{rows[0][k], rows[1][k], rows[2][k], rows[3][k]});
+    }
+    for (Index j = at.width; j < 2 * at.width && at.j + j < std::ssize(b.rows); ++j) {
+      for (Index k = 0; k < at.depth; k += kLineFloats) fetch(row(j) + k);
+    }
   }
+};
+
+using FillPanel = void (*)(double*, Operand, Place);
+
+template <template <Form> class Way>
+FillPanel filler(Form form) {
+  if (form == Form::kPlain) return Way<Form::kPlain>::fill;
+  return form == Form::kMagnitude ? Way<Form::kMagnitude>::fill : Way<Form::kSquare>::fill;
 }
 
 struct Product {
@@ -142,8 +198,8 @@ void multiply_cut_tile(const Tiling& tiling, const Tile& tile, Index columns) {
   }
 }
 
-template <auto kFillPanel, class ResultRow>
-void run(const Product& p, const Operand& b, const ResultRow& result_row) {
+template <class ResultRow>
+void run(const Product& p, const Operand& b, FillPanel fill_panel, const ResultRow& result_row) {
   alignas(64) double panel[kPanelDepth * kWidestPanel];
   for (Index band = 0; band < p.rows; band += kBandRows) {
     const Index band_end = std::min(p.rows, band + kBandRows);
@@ -151,7 +207,7 @@ void run(const Product& p, const Operand& b, const ResultRow& result_row) {
       Tile tile{p.left, panel, 0, std::min(kPanelDepth, p.depth - k), {}, p.adds || k > 0};
       for (Index j = 0; j < p.columns;) {
         const Tiling tiling = tiling_for(p.columns - j);
-        kFillPanel(panel, b, {k, tile.depth, j, tiling.width});
+        fill_panel(panel, b, {k, tile.depth, j, tiling.width});
         for (Index i = band; i < band_end; i += kTileRows) {
           tile.left.data = p.left.data + i * p.left.row_step + k * p.left.depth_step;
           tile.rows = std::min(kTileRows, band_end - i);
@@ -184,29 +240,26 @@ bool products_use_avx512() {
 
 void load(Grid& to, const Operand& from) {
   to.reshape(std::ssize(from.rows), from.columns);
-  for (Index r = 0; r < to.rows(); ++r) {
-    for (Index c = 0; c < from.columns; c += 4)
-      put(to[r] + c, four_of(from.row(r), c, from.columns), from.form);
-  }
+  const Place all{0, to.rows(), 0, to.pitch()};
+  filler<Upright>(from.form)(to[0], from, all);
 }
 
 // A Grid's rows have room for whole vectors, so its tiles are seldom cut.
 void multiply(Grid& product, const Grid& a, const Operand& b) {
   product.reshape(a.rows(), b.columns);
-  run<fill_panel>({{a[0], a.pitch(), 1}, a.rows(), a.columns(), round_up(b.columns, 4), false}, b,
-                  [&](Index i) { return product[i]; });
+  run({{a[0], a.pitch(), 1}, a.rows(), a.columns(), round_up(b.columns, 4), false}, b,
+      filler<Upright>(b.form), [&](Index i) { return product[i]; });
 }
 
 void multiply_transposed(Grid& product, const Grid& a, const Operand& b) {
   product.reshape(a.rows(), std::ssize(b.rows));
-  run<fill_transposed_panel>(
-      {{a[0], a.pitch(), 1}, a.rows(), a.columns(), round_up(product.columns(), 4), false}, b,
-      [&](Index i) { return product[i]; });
+  run({{a[0], a.pitch(), 1}, a.rows(), a.columns(), round_up(product.columns(), 4), false}, b,
+      filler<Transposed>(b.form), [&](Index i) { return product[i]; });
 }
 
 void add_transposed_product(double* sums, std::span<const Index> rows, const Grid& a, const Operand& b) {
-  run<fill_panel>({{a[0], 1, a.pitch()}, a.columns(), a.rows(), b.columns, true}, b,
-                  [&](Index i) { return sums + rows[i] * b.columns; });
+  run({{a[0], 1, a.pitch()}, a.columns(), a.rows(), b.columns, true}, b, filler<Upright>(b.form),
+      [&](Index i) { return sums + rows[i] * b.columns; });
 }
 
 }  // namespace attncheck

@@ -2,8 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
+
+#include "reference/parallel.hpp"
 
 namespace attncheck {
 namespace {
@@ -14,6 +18,8 @@ constexpr int kPoisonByte = 0xff;
 
 constexpr size_t kGuardBytes = 4096;
 constexpr size_t kAlignment = 256;
+// Pinning more takes longer than the faster copies save.
+constexpr size_t kMostPinnedBytes = size_t{256} << 20;
 
 size_t aligned(size_t bytes, size_t alignment = kAlignment) {
   return (bytes + alignment - 1) / alignment * alignment;
@@ -36,8 +42,26 @@ void copy_row(std::byte* to, Index to_stride, const std::byte* from, Index from_
     std::memcpy(to, from, static_cast<size_t>(count * size));
     return;
   }
-  for (Index c = 0; c < count; ++c)
-    std::memcpy(to + c * to_stride * size, from + c * from_stride * size, static_cast<size_t>(size));
+  // With a constant size, memcpy is one instruction.
+  const auto copy = [&](auto element) {
+    constexpr Index kSize = sizeof element;
+    for (Index c = 0; c < count; ++c)
+      std::memcpy(to + c * to_stride * kSize, from + c * from_stride * kSize, kSize);
+  };
+  size == 1 ? copy(uint8_t{}) : size == 2 ? copy(uint16_t{}) : copy(uint32_t{});
+}
+
+void fill_with_guards(std::byte* image, size_t bytes) {
+  parallel_parts(std::span(reinterpret_cast<uint16_t*>(image), bytes / 2),
+                 [](std::span<uint16_t> part) { std::ranges::fill(part, kGuardPattern); });
+}
+
+bool same_bytes(const std::byte* a, const std::byte* b, size_t bytes) {
+  std::atomic<bool> same = true;
+  in_stretches(static_cast<Index>(bytes), 1, [&](Index first, Index end) {
+    if (std::memcmp(a + first, b + first, static_cast<size_t>(end - first)) != 0) same = false;
+  });
+  return same;
 }
 
 }  // namespace
@@ -93,7 +117,13 @@ std::byte* Stage::grown(StageMemory::Pool& pool, size_t bytes, bool staging) {
   if (bytes > pool.bytes || pool.bytes > 16 * std::max(bytes, kUsual)) {
     pool = {};
     const size_t size = bytes > 16 * kUsual ? bytes : std::bit_ceil(std::max(bytes, kUsual));
-    pool = {staging ? memory_.device().allocate_staging(size) : memory_.device().allocate(size), size};
+    if (staging && size > kMostPinnedBytes) {
+      pool = {Block(static_cast<std::byte*>(allocate_zeroed(size, 1)), std::free), size};
+      // Else a copy from the device would take every page fault in one thread.
+      fill_with_guards(pool.block.get(), size);
+    } else {
+      pool = {staging ? memory_.device().allocate_staging(size) : memory_.device().allocate(size), size};
+    }
   }
   return pool.block.get();
 }
@@ -116,7 +146,7 @@ void Stage::lay_out(bool zero_outputs) {
 
   before_ = grown(memory_.before_, image_bytes_, true);
   after_ = grown(memory_.after_, image_bytes_, true);
-  std::fill_n(reinterpret_cast<uint16_t*>(before_), image_bytes_ / 2, kGuardPattern);
+  fill_with_guards(before_, image_bytes_);
   for (const Slot& slot : slots_) {
     const bool cleared = memory_.cleared_ == slot.spec.name;
     for (const Piece& piece : slot.pieces) std::memset(before_ + piece.image, 0, cleared ? piece.bytes : 0);
@@ -146,8 +176,12 @@ void Stage::write_image(const Slot& slot, bool zero_outputs) {
   const std::optional<DType> type = float_type(slot.spec.dtype);
   const std::vector blank(slot.writable ? static_cast<size_t>(columns * size) : 0,
                           std::byte(zero_outputs ? 0 : kPoisonByte));
-  Index first = 0;
-  for_each_row(slot.spec.shape, [&](Index b, Index h, Index i) {
+  // The rows of a broadcast axis are one and the same.
+  const Shape& shape = slot.spec.shape;
+  Shape distinct = shape;
+  for (int axis = 0; axis < 3; ++axis) distinct[axis] = slot.geometry.stride[axis] == 0 ? 1 : shape[axis];
+  parallel_rows(distinct, [&](Index b, Index h, Index i) {
+    const Index first = ((b * shape[1] + h) * shape[2] + i) * columns;
     std::byte* const row = before_ + row_in_image(slot, b, h, i);
     if (slot.writable) {
       copy_row(row, stride, blank.data(), 1, columns, size);
@@ -157,7 +191,6 @@ void Stage::write_image(const Slot& slot, bool zero_outputs) {
     } else {
       copy_row(row, stride, static_cast<const std::byte*>(slot.values) + first * size, 1, columns, size);
     }
-    first += columns;
   });
 }
 
@@ -194,7 +227,7 @@ Tensor<float> Stage::read(const attncheck_tensor& output) const {
   if (slot == slots_.end()) return {};
   const DType type = float_type(slot->spec.dtype).value_or(DType::kFp32);
   Tensor<float> values(slot->spec.shape);
-  for_each_row(values.shape(), [&](Index b, Index h, Index i) {
+  parallel_rows(values.shape(), [&](Index b, Index h, Index i) {
     decode(type, after_ + row_in_image(*slot, b, h, i),
            {values.row(b, h, i), static_cast<size_t>(values.columns())}, slot->geometry.stride[3]);
   });
@@ -206,7 +239,7 @@ std::string Stage::damage(std::initializer_list<const attncheck_tensor*> still_w
   for (Slot& slot : slots_) {
     if (!slot.writable) continue;
     const Index stride = slot.geometry.stride[3];
-    for_each_row(slot.spec.shape, [&](Index b, Index h, Index i) {
+    parallel_rows(slot.spec.shape, [&](Index b, Index h, Index i) {
       const size_t row = row_in_image(slot, b, h, i);
       copy_row(before_ + row, stride, after_ + row, stride, slot.spec.shape[3], bytes_of(slot.spec.dtype));
     });
@@ -214,7 +247,7 @@ std::string Stage::damage(std::initializer_list<const attncheck_tensor*> still_w
   }
   for (const Piece& piece : transfers_) {
     const std::byte* const before = before_ + piece.image;
-    if (std::memcmp(before, after_ + piece.image, piece.bytes) == 0) continue;
+    if (same_bytes(before, after_ + piece.image, piece.bytes)) continue;
     return describe_change(static_cast<size_t>(
         std::mismatch(before, before + piece.bytes, after_ + piece.image).first - before_));
   }
