@@ -8,11 +8,15 @@ set_source_files_properties(products.cpp PROPERTIES COMPILE_OPTIONS -ffp-contrac
 if(ATTNCHECK_TESTS)
   add_library(rounding_probe MODULE tests/rounding_probe.cpp)
   target_link_libraries(rounding_probe PRIVATE attncheck_reference)
+  add_library(reference_timer MODULE ${PROJECT_SOURCE_DIR}/benchmarks/reference_timer.cpp)
+  target_link_libraries(reference_timer PRIVATE attncheck_reference)
   # It sees the public header and nothing else of the project.
   add_library(shard_probe MODULE tests/shard_probe.cpp)
   target_include_directories(shard_probe PRIVATE include)
-  set_target_properties(rounding_probe shard_probe PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  set_target_properties(rounding_probe reference_timer shard_probe PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endif()
 attncheck_test(reference_test
-  SOURCES tests/attention_test.cpp tests/laws_test.cpp tests/rope_test.cpp tests/shards_test.cpp
-  LIBRARIES attncheck_reference rapidcheck)
+  SOURCES tests/attention_test.cpp tests/laws_test.cpp tests/numerics_test.cpp tests/rope_test.cpp
+          tests/shards_test.cpp
+  LIBRARIES attncheck_reference rapidcheck Eigen3::Eigen OpenMP::OpenMP_CXX)

@@ -1,0 +1,126 @@
+// The parts that make the reference fast, each against the plain way to do its job.
+#include "reference/block.hpp"
+#include "reference/elementary.hpp"
+#include "reference/exact.hpp"
+#include "reference/parallel.hpp"
+#include "reference/tests/problems.hpp"
+
+namespace attncheck::testing {
+namespace {
+
+// Small multiples of 1/64, so that every order of summation is exact.
+Grid grid_of(Index rows, Index columns, Index seed) {
+  const Tensor<float> values = filled({1, 1, rows, columns}, seed);
+  Grid grid;
+  grid.reshape(rows, columns);
+  for (Index r = 0; r < rows; ++r) std::copy_n(values.row(0, 0, r), columns, grid[r]);
+  return grid;
+}
+
+double element(const Operand& b, Index n, Index c) {
+  const double value = b.row(n)[c];
+  if (b.form == Operand::Form::kPlain) return value;
+  return b.form == Operand::Form::kSquare ? value * value : std::abs(value);
+}
+
+void check_products(Index rows, Index keys, Index channels, Operand::Form form) {
+  SCOPED_TRACE(::testing::PrintToString(std::array{rows, keys, channels}));
+  const Tensor<float> head = filled({1, 1, 2 * keys, channels}, 1);
+  std::vector<Index> odd_keys, even_rows;
+  for (Index n = 0; n < keys; ++n) odd_keys.push_back(2 * n + 1);
+  for (Index r = 0; r < rows; ++r) even_rows.push_back(2 * r);
+  const Operand b{head.values().data(), channels, odd_keys, form};
+  const Grid by_key = grid_of(rows, keys, 2), by_channel = grid_of(rows, channels, 3);
+  const Grid transposed = grid_of(keys, rows, 4);
+
+  Grid plain, crossed;
+  Tensor<double> sums({1, 1, 2 * rows, channels}, 1);
+  multiply(plain, by_key, b);
+  multiply_transposed(crossed, by_channel, b);
+  add_transposed_product(sums.values().data(), even_rows, transposed, b);
+
+  Tensor<double> expected_sums(sums.shape(), 1);
+  for (Index r = 0; r < rows; ++r) {
+    std::vector<double> expected_plain(channels), expected_crossed(keys);
+    const double *const weights = by_key[r], *const factors = by_channel[r];
+    double* const sum = expected_sums.row(0, 0, 2 * r);
+    for (Index n = 0; n < keys; ++n) {
+      const double share = transposed[n][r];
+      for (Index c = 0; c < channels; ++c) {
+        const double value = element(b, n, c);
+        expected_plain[c] += weights[n] * value;
+        expected_crossed[n] += factors[c] * value;
+        sum[c] += share * value;
+      }
+    }
+    ASSERT_EQ(std::vector(plain[r], plain[r] + channels), expected_plain);
+    ASSERT_EQ(std::vector(crossed[r], crossed[r] + keys), expected_crossed);
+  }
+  EXPECT_TRUE(sums == expected_sums);
+}
+
+TEST(Products, MatchThreeLoopsAtEveryEdgeOfATileAPanelAndABand) {
+  for (Index size = 1; size <= 41; ++size)
+    check_products(1 + size % 13, 42 - size, size, static_cast<Operand::Form>(size % 3));
+  check_products(200, 5, 35, Operand::Form::kMagnitude);
+  check_products(7, 261, 33, Operand::Form::kSquare);
+  check_products(7, 33, 261, Operand::Form::kPlain);
+}
+
+TEST(Elementary, MatchesTheCLibraryToAFewUnitsInTheLastPlace) {
+  constexpr double kUnits = 4 * 0x1p-53;
+  for (int step = -30000; step <= 30000; ++step) {
+    const double x = step / 99.7;
+    ASSERT_NEAR(inline_exp(x), std::exp(x), kUnits * std::exp(x)) << x;
+    for (const double y : {x / 10, x * 1e-3, x * 1e-30, x * 1e30})
+      ASSERT_NEAR(inline_tanh(y), std::tanh(y), 2 * kUnits * std::abs(std::tanh(y))) << y;
+  }
+  EXPECT_EQ(inline_exp(0), 1);
+}
+
+TEST(Blocks, LeaveOutEveryKeyThatNoRowSees) {
+  AttentionProblem p = plain_problem(1, 1, 1, 1000, 1000, 1, 1, 0);
+  p.causal = true;
+  p.window_left = 2;
+  p.mask = Tensor<uint8_t>({1, 1, 1000, 1000}, 1);
+  p.mask(0, 0, 900, 899) = 0;
+  KvHead head;
+  head.load(p, 0, 0, false);
+  const Model model;
+  Block block(p, model, head);
+  const std::vector<Index> rows{5, 6, 900};
+  block.select(0, 0, rows);
+  EXPECT_EQ(block.keys, (std::vector<Index>{3, 4, 5, 6, 898, 900}));
+}
+
+TEST(Exact, GivesTheSameValuesWithoutBounds) {
+  for_all([] {
+    const AttentionProblem p = any_problem();
+    const auto bounded = expect_attention(p);
+    const auto alone = exact_attention(p);
+    RC_ASSERT(alone.out == bounded.out.exact && alone.lse == bounded.lse.exact &&
+              alone.dq == bounded.dq.exact && close(alone.dk, bounded.dk.exact) &&
+              close(alone.dv, bounded.dv.exact));
+  });
+}
+
+TEST(Parallel, ThreadsThatShareOneHeadChangeNoBit) {
+  AttentionProblem p = plain_problem(1, 1, 2, 700, 600, 8, 8, 0);
+  p.d_out = {};
+  p.causal = true;
+  const auto one = expect_attention(p, {}, 1);
+  const auto three = expect_attention(p, {}, 3);
+  EXPECT_TRUE(one.out.exact == three.out.exact && one.out.bound == three.out.bound);
+}
+
+TEST(Parallel, VisitsEachRowOnceAndPassesAnExceptionOn) {
+  const ThreadAllowance allowance(3);
+  Tensor<int> visits({3, 5, 7, 1});
+  const Shape wide{3, 5, 7, 300000};
+  parallel_rows(wide, [&](Index b, Index h, Index i) { ++visits(b, h, i, 0); });
+  EXPECT_TRUE(visits == Tensor<int>(visits.shape(), 1));
+  EXPECT_THROW(parallel_rows(wide, [](Index, Index, Index) { throw std::bad_alloc(); }), std::bad_alloc);
+}
+
+}  // namespace
+}  // namespace attncheck::testing
