@@ -26,6 +26,21 @@ constexpr std::array<Library, 6> kLibraries{{{Shelf::kKernels, "cpu.so", ""},
                                              {Shelf::kFaults, "faults.so", "fault:"},
                                              {Shelf::kFaults, "cuda_faults.so", "fault:"}}};
 
+struct Adapter {
+  const char *name, *module, *function, *description;
+  bool needs_gpu;
+};
+
+constexpr std::array<Adapter, 8> kAdapters{
+    {{"torch-cudnn", "sdpa", "cudnn", "PyTorch's scaled_dot_product_attention on cuDNN", true},
+     {"torch-flash", "sdpa", "flash", "the same on FlashAttention-2, or on PyTorch's CPU kernel", false},
+     {"torch-efficient", "sdpa", "efficient", "the same on the memory-efficient kernel", true},
+     {"torch-math", "sdpa", "math", "the same, unfused", false},
+     {"torch-flex", "flex", "flex", "compiled FlexAttention", false},
+     {"jax-xla", "jax_nn", "xla", "jax.nn.dot_product_attention on XLA", false},
+     {"jax-cudnn", "jax_nn", "cudnn", "the same on cuDNN", true},
+     {"jax-pallas", "pallas", "pallas", "JAX's Pallas attention for GPUs", true}}};
+
 fs::path plugin_path(const char* file) { return fs::path(own_executable()).parent_path() / "plugins" / file; }
 
 bool names_cuda_built_in(const std::string& name) {
@@ -33,15 +48,15 @@ bool names_cuda_built_in(const std::string& name) {
          name.starts_with("fault:cuda-") || name.starts_with("variant:cuda-");
 }
 
-// "path/lib.so" or "path/lib.so:NAME". A colon may also be part of the path.
-KernelAddress library_address(const std::string& name) {
-  const size_t colon = name.rfind(':');
+// "path/lib.so", "path/lib.so:NAME" or "path/file.py:NAME". A colon may also be part of the path.
+KernelAddress file_address(const std::string& name) {
   std::error_code ignored;
-  if (fs::is_regular_file(name, ignored)) return {fs::absolute(name), ""};
-  if (colon != std::string::npos && fs::is_regular_file(name.substr(0, colon), ignored)) {
-    return {fs::absolute(name.substr(0, colon)), name.substr(colon + 1)};
-  }
-  throw Unavailable(fmt::format("the kernel did not load: there is no file {}", in_quotes(name)));
+  const size_t colon =
+      fs::is_regular_file(name, ignored) ? name.size() : std::min(name.rfind(':'), name.size());
+  const std::string path = name.substr(0, colon);
+  if (!fs::is_regular_file(path, ignored))
+    throw Unavailable(fmt::format("the kernel did not load: there is no file {}", in_quotes(path)));
+  return {fs::absolute(path), name.substr(std::min(colon + 1, name.size())), path.ends_with(".py")};
 }
 
 }  // namespace
@@ -58,17 +73,20 @@ std::vector<BuiltIn> built_ins(Shelf shelf) {
           {library.prefix + kernel.name, {path, kernel.name}, kernel.description, kernel.on_gpu});
     }
   }
+  for (const Adapter& adapter : std::span(kAdapters).first(shelf == Shelf::kKernels ? kAdapters.size() : 0)) {
+    kernels.push_back({adapter.name,
+                       {std::string("attncheck.adapters.") + adapter.module, adapter.function, true},
+                       adapter.description,
+                       adapter.needs_gpu});
+  }
   return kernels;
 }
 
 KernelAddress resolve_kernel(const std::string& name) {
-  const bool is_path = name.find('/') != std::string::npos || name.find(".so") != std::string::npos;
-  if (name.ends_with(".py") || name.find(".py:") != std::string::npos ||
-      (!is_path && (name.starts_with("torch-") || name.starts_with("jax-")))) {
-    throw Unavailable(
-        "the kernel did not load: this attncheck cannot judge Python kernels, only shared libraries");
+  if (name.find('/') != std::string::npos || name.find(".so") != std::string::npos ||
+      name.find(".py") != std::string::npos) {
+    return file_address(name);
   }
-  if (is_path) return library_address(name);
 
   const Shelf shelf = name.starts_with("fault:")     ? Shelf::kFaults
                       : name.starts_with("variant:") ? Shelf::kVariants
@@ -83,7 +101,7 @@ KernelAddress resolve_kernel(const std::string& name) {
     throw Unavailable(
         "no GPU kernels: this attncheck was built without CUDA, which needs nvcc 12.3 or later");
   }
-  if (kernels.empty())
+  if (!fs::exists(plugin_path("cpu.so")))
     throw Unavailable(fmt::format("the built-in kernels are missing from {}", plugin_path("").string()));
   throw BadInput(unknown_name("kernel", name, names));
 }

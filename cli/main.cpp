@@ -84,7 +84,10 @@ class CommandLine {
   }
 
   void add_selection(CLI::App& command) {
-    command.add_option("KERNEL", run_.kernel, "A built-in kernel, fault:NAME, or path/lib.so")->required();
+    command
+        .add_option("KERNEL", run_.kernel,
+                    "A built-in kernel, fault:NAME, path/lib.so or path/file.py:function")
+        ->required();
     add_text(command, "--seed", "N", run_.seed, "The seed of the generated cases");
     add_text(command, "--cases", "N", run_.cases, "How many cases to generate");
     add_list(command, "--where", "FIELD=VALUES", run_.where,
@@ -155,8 +158,9 @@ class CommandLine {
   std::string list_, case_, output_;
 };
 
-int fail(const char* message, ExitCode code) {
+int fail(const char* message, ExitCode code, const std::vector<std::string>& notes = {}) {
   std::fprintf(stderr, "attncheck: %s\n", printable(message).c_str());
+  for (const std::string& note : notes) std::fprintf(stderr, "  %s\n", printable(note).c_str());
   return code;
 }
 
@@ -173,7 +177,7 @@ int main(int count, char** arguments) {
   } catch (const BadInput& error) {
     return fail(error.what(), kExitUsage);
   } catch (const Unavailable& error) {
-    return fail(error.what(), kExitTooLittle);
+    return fail(error.what(), kExitTooLittle, error.notes);
   } catch (const std::bad_alloc&) {
     return fail("out of memory", kExitAborted);
   } catch (const std::exception& error) {

@@ -13,6 +13,7 @@ function(attncheck_plugin name)
   add_library(plugin_${name} MODULE ${ARGN})
   target_link_libraries(plugin_${name} PRIVATE attncheck_kernel_common)
   add_dependencies(product plugin_${name})
+  set_property(GLOBAL APPEND PROPERTY ATTNCHECK_PLUGINS plugin_${name})
   set_target_properties(plugin_${name} PROPERTIES
     PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/plugins)
 endfunction()

@@ -18,6 +18,8 @@ target_link_libraries(attncheck_judge PUBLIC
   attncheck_reference attncheck_plugin_header nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS}
   PRIVATE Eigen3::Eigen)
 
+target_compile_definitions(attncheck_judge PUBLIC ATTNCHECK_VERSION="${PROJECT_VERSION}")
+
 file(GLOB regressions CONFIGURE_DEPENDS regressions/*.json)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${regressions})
 set(corpus_entries "")
@@ -33,7 +35,7 @@ attncheck_library(attncheck_campaign
   campaign/campaign.cpp campaign/investigator.cpp campaign/known.cpp campaign/pool.cpp campaign/result.cpp
   campaign/triage.cpp
   cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
-  diagnosis/conditions.cpp score/peer_grid.cpp score/score.cpp worker/process.cpp worker/worker.cpp
+  diagnosis/conditions.cpp score/peer_grid.cpp score/score.cpp worker/command.cpp worker/process.cpp worker/worker.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/corpus.cpp)
 target_link_libraries(attncheck_campaign PUBLIC attncheck_judge rapidcheck)
 

@@ -24,7 +24,7 @@ MISTAKES = [
     (["list", "fault"], 2, 'did you mean "faults"'),
     (["gate", "./missing\n.so"], 3, "there is no file"),
     (["gate", "./lib.so:name"], 3, "there is no file"),
-    (["gate", "mine.py:attend"], 3, "cannot judge Python kernels"),
+    (["gate", "mine.py:attend"], 3, "there is no file"),
 ]
 
 
@@ -76,13 +76,13 @@ def test_without_a_gpu_the_cuda_gate_says_so(attncheck, why_no_gpu):
     assert_one_line(attncheck("gate", "cuda"), 3, "GPU")
 
 
-@pytest.mark.parametrize("options", [("--cases", 0), ("--where", "mesh=17")])
+@pytest.mark.parametrize("options", [("--cases", 0), ("--where", "mesh=65")])
 def test_a_run_that_judges_nothing_does_not_pass(attncheck, options):
     assert attncheck("fuzz", "cpu", *options).code == 3
 
 
 def test_an_undeclared_case_is_not_judged(attncheck):
-    run = attncheck("replay", "cpu", attncheck.case(mesh=64))
+    run = attncheck("replay", "cpu", attncheck.case(mesh=65))
     assert run.code == 3
     assert "does not declare this mesh" in run.out
 

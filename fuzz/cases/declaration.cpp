@@ -68,8 +68,8 @@ const char* undeclared_in_attention(const OpDeclaration& d, const Case& c) {
   if (c.backward && !d.backward) return "backward";
   if (d.v_head_dims.ranges.empty() ? c.v_head_dim != c.head_dim : !d.v_head_dims.contains(c.v_head_dim))
     return "v_head_dim";
-  if (!d.q_lengths.contains(c.q_len)) return "q_len";
-  if (!d.kv_lengths.contains(c.kv_len)) return "kv_len";
+  if (!d.q_lengths.contains(c.q_len) || c.q_len % length_step(d, c) != 0) return "q_len";
+  if (!d.kv_lengths.contains(c.kv_len) || c.kv_len % length_step(d, c) != 0) return "kv_len";
   if (!d.meshes.contains(c.mesh)) return "mesh";
   if (c.mesh > 1 && !in_set(d.exchanges, c.exchange)) return "exchange";
   if (c.mesh > 1 && !in_set(d.shard_orders, c.shard_order)) return "shard_order";
@@ -83,7 +83,15 @@ const char* undeclared_in_attention(const OpDeclaration& d, const Case& c) {
   return c.masked_keys == MaskedKeys::kLarge && narrow ? "masked_keys" : nullptr;
 }
 
+bool parts_heads(const Case& c, View view) {
+  return c.heads > 1 &&
+         (view == View::kTransposed || view == View::kPadded || view == View::kBroadcastHeads ||
+          view == View::kChannelMajor || (view == View::kFar && c.batch == 1));
+}
+
 const char* undeclared_in_rope(const OpDeclaration& d, const Case& c) {
+  if (d.merged_heads && parts_heads(c, c.x_view)) return "x_view";
+  if (d.merged_heads && parts_heads(c, c.out_view)) return "out_view";
   if (!takes_side_type(d, c, c.table_dtype)) return "table_dtype";
   if (!in_set(d.roundings, c.rounding)) return "rounding";
   return in_set(d.pairings, c.pairing) ? nullptr : "pairing";
@@ -115,6 +123,19 @@ Model OpDeclaration::model() const {
            declared(ATTNCHECK_PRECISION_SCORES), declared(ATTNCHECK_PRECISION_DP),
            declared(ATTNCHECK_PRECISION_PARTIALS), declared(ATTNCHECK_PRECISION_TF32)},
           static_cast<EmptyRows>(empty_rows)};
+}
+
+Index length_step(const OpDeclaration& declared, const Case& c) {
+  if (!declared.lengths_divide) return 1;
+  return (declared.shard_orders & ATTNCHECK_ORDER_ZIGZAG) != 0 ? 2 * c.mesh : c.mesh;
+}
+
+std::string compile_key(const Declaration& declaration, const Case& c) {
+  std::string key;
+  for (const std::string& name : declaration.of(c.op).compiles_on)
+    key += to_text(field_named(name).get(c)) + " ";
+  // Gradients and the other operation are other programs, whatever is declared.
+  return key.empty() ? key : key + (c.op == Op::kRope ? "rope" : c.backward ? "gradients" : "");
 }
 
 uint32_t strided_level(View view) {

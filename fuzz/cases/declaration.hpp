@@ -4,6 +4,7 @@
 #include <attncheck/plugin.h>
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "reference/attention.hpp"
@@ -38,7 +39,9 @@ struct OpDeclaration {
   std::array<uint32_t, kViewMembers.size()> strided{};
   Index align = 1;
   uint32_t empty_rows = 0, empty_lse = 0, lse_base = 0, precision = 0, sharding = 0;
-  std::vector<std::string> configs;
+  std::vector<std::string> configs, compiles_on;
+  bool lengths_divide = false;  // no shard may need padding
+  bool merged_heads = false;    // RoPE's x and out must be able to take the shape [B, T, H * D]
 
   bool has(uint64_t feature) const { return (features & feature) != 0; }
   Model model() const;
@@ -48,9 +51,21 @@ struct Declaration {
   std::string name, description;
   bool on_gpu = false, deterministic = false, zeroed_outputs = false;
   OpDeclaration attention, rope;
+  bool in_python = false;
+  Index processes = 1;                                        // that each worker keeps busy
+  std::vector<std::pair<std::string, std::string>> versions;  // of the libraries behind the kernel
+
+  bool starts_slowly() const { return on_gpu || in_python; }
+  bool compiles() const { return !attention.compiles_on.empty() || !rope.compiles_on.empty(); }
 
   const OpDeclaration& of(Op op) const { return op == Op::kAttention ? attention : rope; }
 };
+
+// What the lengths of a case must be multiples of.
+Index length_step(const OpDeclaration& declared, const Case& c);
+
+// Equal for two cases if the kernel runs them without compiling in between. "" if it never compiles.
+std::string compile_key(const Declaration& declaration, const Case& c);
 
 // The least ATTNCHECK_STRIDED_ level that includes the view.
 uint32_t strided_level(View view);

@@ -124,6 +124,7 @@ Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options) {
     return unsupported(fmt::format("the kernel does not declare this {}", field));
   }
   try {
+    runner.require_support(c);
     if (options.task != Task::kJudge) {
       Verdict unjudged;
       if (options.task == Task::kCall) call_unjudged(runner, c);

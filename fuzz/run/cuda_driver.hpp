@@ -58,6 +58,7 @@ class Api {
   ATTNCHECK_DRIVER_CALL(init, "cuInit", unsigned);
   ATTNCHECK_DRIVER_CALL(error_text, "cuGetErrorString", Result, const char**);
   ATTNCHECK_DRIVER_CALL(device_get, "cuDeviceGet", int*, int);
+  ATTNCHECK_DRIVER_CALL(memory_info, "cuMemGetInfo_v2", size_t*, size_t*);
   ATTNCHECK_DRIVER_CALL(device_name, "cuDeviceGetName", char*, int, int);
   ATTNCHECK_DRIVER_CALL(retain_primary_context, "cuDevicePrimaryCtxRetain", Handle*, int);
   ATTNCHECK_DRIVER_CALL(set_context, "cuCtxSetCurrent", Handle);

@@ -35,6 +35,8 @@ class Device {
 
   virtual std::string name() const = 0;
   virtual void* stream() const = 0;
+  // Of a GPU's own memory.
+  virtual std::optional<size_t> free_bytes() const { return std::nullopt; }
 
   // 256-byte aligned.
   virtual Block allocate(size_t bytes) = 0;

@@ -34,6 +34,13 @@ class Gpu : public Device {
 
   void* stream() const override { return stream_; }
 
+  std::optional<size_t> free_bytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    check(api_.memory_info(&free, &total));
+    return free;
+  }
+
   Block allocate(size_t bytes) override {
     void* memory = nullptr;
     check(api_.allocate(&memory, bytes));

@@ -8,6 +8,7 @@
 
 #include "fuzz/run/errors.hpp"
 #include "reference/bad_input.hpp"
+#include "reference/fields.hpp"
 #include "reference/spelling.hpp"
 
 namespace attncheck {
@@ -65,6 +66,13 @@ OpDeclaration read_common(const Struct& d, uint32_t side_dtypes) {
   op.align = std::max<Index>(1, d.align);
   for (const char* const* name = d.configs; name != nullptr && *name != nullptr; ++name)
     op.configs.emplace_back(*name);
+  for (const char* const* name = d.compiles_on; name != nullptr && *name != nullptr; ++name) {
+    try {
+      op.compiles_on.emplace_back(field_named(*name).name);
+    } catch (const BadInput& error) {
+      require(false, fmt::format("compiles_on: {}", error.what()));
+    }
+  }
   return op;
 }
 
@@ -120,6 +128,20 @@ OpDeclaration read_rope(const attncheck_rope_declaration& d) {
   return op;
 }
 
+// The library stays loaded until the process ends.
+GetKernel open_library(const std::string& library) {
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) throw Unavailable(fmt::format("the kernel did not load: {}", dlerror()));
+  const auto get = reinterpret_cast<GetKernel>(dlsym(handle, "attncheck_get_kernel"));
+  if (get == nullptr)
+    throw Unavailable(fmt::format("{} is not a plug-in: it does not export attncheck_get_kernel", library));
+  if (get(0) == nullptr)
+    throw Unavailable(fmt::format("{} has no kernel: attncheck_get_kernel(0) is NULL", library));
+  return get;
+}
+
+}  // namespace
+
 Plugin read_plugin(const attncheck_kernel* theirs) {
   Plugin plugin;
   const attncheck_kernel& kernel = plugin.kernel = at_own_size(theirs, "attncheck_kernel");
@@ -142,20 +164,6 @@ Plugin read_plugin(const attncheck_kernel* theirs) {
   if (kernel.rope != nullptr) declaration.rope = read_rope(plugin.rope);
   return plugin;
 }
-
-// The library stays loaded until the process ends.
-GetKernel open_library(const std::string& library) {
-  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) throw Unavailable(fmt::format("the kernel did not load: {}", dlerror()));
-  const auto get = reinterpret_cast<GetKernel>(dlsym(handle, "attncheck_get_kernel"));
-  if (get == nullptr)
-    throw Unavailable(fmt::format("{} is not a plug-in: it does not export attncheck_get_kernel", library));
-  if (get(0) == nullptr)
-    throw Unavailable(fmt::format("{} has no kernel: attncheck_get_kernel(0) is NULL", library));
-  return get;
-}
-
-}  // namespace
 
 Plugin load_plugin(const KernelAddress& address) {
   const GetKernel get = open_library(address.library);

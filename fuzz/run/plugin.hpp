@@ -1,6 +1,7 @@
 // Loads a kernel from a shared library.
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "fuzz/cases/declaration.hpp"
@@ -9,7 +10,15 @@ namespace attncheck {
 
 struct KernelAddress {
   std::string library;
-  std::string name;  // empty for the library's first kernel
+  std::string name;        // empty for the library's first kernel
+  bool in_python = false;  // `library` is then a file or a module
+};
+
+// What a kernel in Python is told beyond the header's call. Each may be empty.
+struct Hooks {
+  std::function<void(const Case&)> require_support;  // throws CutShort
+  std::function<void(const Case&)> before_call;
+  std::function<void()> before_timing;  // of the last call
 };
 
 // The library's structs at this build's sizes. Fields that the library does not know are zero.
@@ -18,7 +27,13 @@ struct Plugin {
   attncheck_attention_declaration attention{};
   attncheck_rope_declaration rope{};
   Declaration declaration;
+  Hooks hooks;
 };
+
+using Loader = std::function<Plugin(const KernelAddress&)>;
+
+// Throws Unavailable if it declares nonsense.
+Plugin read_plugin(const attncheck_kernel* theirs);
 
 // Throws Unavailable if the library does not load or declares nonsense, and BadInput for an unknown name.
 Plugin load_plugin(const KernelAddress& address);

@@ -7,11 +7,11 @@
 
 namespace attncheck {
 
-Runner::Runner(const KernelAddress& address, bool exact_allocations, Observer observer)
+Runner::Runner(const KernelAddress& address, bool exact_allocations, Observer observer, const Loader& load)
     : observer_(std::move(observer)) {
   // Loading a library built with -ffast-math turns flush-to-zero on. That mode is the kernel's, not ours.
   const DefaultFloatMode restored;
-  plugin_ = load_plugin(address);
+  plugin_ = load(address);
   memory_ = std::make_unique<StageMemory>(declaration().on_gpu ? open_gpu() : open_host(), exact_allocations);
   attncheck_context context = new_context();
   if (plugin_.kernel.open != nullptr && plugin_.kernel.open(&context) != ATTNCHECK_OK) {
@@ -38,9 +38,16 @@ void Runner::start(Stage& stage, bool late) {
   stage.upload();
 }
 
-Runner::StagedCall& Runner::new_call(Index align) {
+void Runner::require_support(const Case& c) const {
+  if (plugin_.hooks.require_support) plugin_.hooks.require_support(c);
+}
+
+Runner::StagedCall& Runner::new_call(const Case& placement) {
+  require_support(placement);
+  if (plugin_.hooks.before_call) plugin_.hooks.before_call(placement);
+  compile_key_ = compile_key(declaration(), placement);
   call_.reset();
-  call_ = std::make_unique<StagedCall>(*memory_, align);
+  call_ = std::make_unique<StagedCall>(*memory_, placement.align);
   call_->context = new_context();
   return *call_;
 }
@@ -48,11 +55,13 @@ Runner::StagedCall& Runner::new_call(Index align) {
 void Runner::run_pass(const char* pass, const std::function<attncheck_status()>& code) {
   call_->stage.dirty_workspace();
   enter(pass, code, [&] { call_->stage.download(); });
+  if (!compile_key_.empty()) compiled_.insert(compile_key_ + pass);
 }
 
 std::vector<double> Runner::time_last_call() {
   if (!call_ || call_->attention.ranks > 1)
     throw CutShort(unsupported("only a whole call that was just judged can be timed"));
+  if (plugin_.hooks.before_timing) plugin_.hooks.before_timing();
   Device& device = memory_->device();
   std::vector<double> seconds;
   const auto time = [&](const char* pass, auto function, const auto& call) {
@@ -75,13 +84,17 @@ void Runner::enter(const char* pass, const std::function<attncheck_status()>& co
                    const std::function<void()>& afterwards) {
   attncheck_context& context = call_->context;
   context.message[0] = context.path[0] = '\0';
-  if (observer_) observer_(pass);
+  if (observer_)
+    observer_(pass, afterwards && !compile_key_.empty() && !compiled_.contains(compile_key_ + pass));
+  std::optional<CutShort> raised;
   attncheck_status status = ATTNCHECK_ERROR;
   {
     const DefaultFloatMode restored;
     std::fesetenv(&kernel_float_mode_);
     try {
       status = code();
+    } catch (const CutShort& ended) {
+      raised = ended;
     } catch (const std::exception& error) {
       std::snprintf(context.message, sizeof context.message, "uncaught exception: %s", error.what());
     }
@@ -92,11 +105,15 @@ void Runner::enter(const char* pass, const std::function<attncheck_status()>& co
     afterwards();
     fault = memory_->device().finish();
   }
-  if (observer_) observer_("");
+  if (observer_) observer_("", false);
 
   if (fault) {
     spoiled_ = true;
     throw CutShort(failed(fault->in_memory ? Failure::kMemory : Failure::kCrash, pass, fault->text));
+  }
+  if (raised) {
+    spoiled_ = spoiled_ || raised->spoils_process;
+    throw CutShort(raised->verdict);
   }
   const std::string message = text_in(context.message);
   if (status == ATTNCHECK_UNSUPPORTED)
@@ -116,7 +133,7 @@ void Runner::require_intact(const char* pass, const std::string& damage) {
 }
 
 KernelRun Runner::rope(const Case& placement, const RopeProblem& problem, bool late) {
-  StagedCall& staged = new_call(placement.align);
+  StagedCall& staged = new_call(placement);
   attncheck_rope& call = staged.rope;
   call.size = sizeof call;
   call.rounding = bit_of(problem.rounding);

@@ -3,6 +3,7 @@
 
 #include <cfenv>
 #include <functional>
+#include <set>
 
 #include "fuzz/judge/judge.hpp"
 #include "fuzz/run/plugin.hpp"
@@ -18,14 +19,18 @@ struct KernelRun {
 class Runner {
  public:
   // Told "forward" or "backward" as the kernel's code starts to run, and "" when it has ended.
-  using Observer = std::function<void(std::string_view pass)>;
+  using Observer = std::function<void(std::string_view pass, bool may_compile)>;
 
   // Throws Unavailable or BadInput.
-  Runner(const KernelAddress& address, bool exact_allocations, Observer observer = {});
+  Runner(const KernelAddress& address, bool exact_allocations, Observer observer = {},
+         const Loader& load = load_plugin);
 
   const Declaration& declaration() const { return plugin_.declaration; }
   Conventions conventions() const;
   std::string device_name() const { return memory_->device().name(); }
+  std::optional<size_t> free_device_bytes() const { return memory_->device().free_bytes(); }
+  // Throws CutShort if the kernel refuses the case without seeing its tensors.
+  void require_support(const Case& c) const;
   // Whether a fault has made this process unfit for another case.
   bool spoiled() const { return spoiled_; }
 
@@ -51,7 +56,7 @@ class Runner {
     attncheck_context context{};
   };
 
-  StagedCall& new_call(Index align);
+  StagedCall& new_call(const Case& placement);
   KernelRun attention_call(const Case& placement, const AttentionProblem& problem, Index rank, bool late);
   KernelRun attention_by_rank(const Case& placement, const AttentionProblem& problem, bool late);
 
@@ -70,6 +75,8 @@ class Runner {
   Observer observer_;
   std::fenv_t kernel_float_mode_{};
   bool spoiled_ = false;
+  std::string compile_key_;  // of the call
+  std::set<std::string> compiled_;
 };
 
 // The text in a buffer that a kernel may have left without an end.

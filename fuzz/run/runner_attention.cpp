@@ -86,7 +86,7 @@ KernelRun Runner::attention(const Case& placement, const AttentionProblem& probl
 
 KernelRun Runner::attention_call(const Case& placement, const AttentionProblem& problem, Index rank,
                                  bool late) {
-  StagedCall& staged = new_call(placement.align);
+  StagedCall& staged = new_call(placement);
   attncheck_attention& call = staged.attention = options_of(placement, problem, rank);
   Stage& stage = staged.stage;
   add_tensors(stage, call, placement, problem);

@@ -5,6 +5,7 @@
 
 #include "fuzz/cases/case_file.hpp"
 #include "fuzz/cases/json_text.hpp"
+#include "fuzz/run/errors.hpp"
 
 namespace attncheck {
 namespace {
@@ -20,10 +21,11 @@ auto members(T& value) {
                     value.head_dims, value.v_head_dims, value.q_lengths, value.kv_lengths, value.meshes,
                     value.layouts, value.causal_aligns, value.roundings, value.pairings, value.exchanges,
                     value.shard_orders, value.strided, value.align, value.empty_rows, value.empty_lse,
-                    value.lse_base, value.precision, value.sharding, value.configs);
+                    value.lse_base, value.precision, value.sharding, value.configs, value.compiles_on,
+                    value.lengths_divide, value.merged_heads);
   } else if constexpr (std::is_same_v<Plain, Declaration>) {
     return std::tie(value.name, value.description, value.on_gpu, value.deterministic, value.zeroed_outputs,
-                    value.attention, value.rope);
+                    value.attention, value.rope, value.in_python, value.processes, value.versions);
   } else if constexpr (std::is_same_v<Plain, CheckOptions>) {
     return std::tie(value.task, value.explain, value.draw, value.peer_rules, value.threads);
   } else if constexpr (std::is_same_v<Plain, Picture>) {
@@ -80,12 +82,19 @@ std::string line_of(const Json& json) { return json_text(json) + "\n"; }
 std::string encode_line(const Setup& setup) {
   return line_of({{"library", as_bytes(setup.kernel.library)},
                   {"name", as_bytes(setup.kernel.name)},
-                  {"exact", setup.exact_allocations}});
+                  {"in_python", setup.kernel.in_python},
+                  {"exact", setup.exact_allocations},
+                  {"version", ATTNCHECK_VERSION}});
 }
 
 Setup decode_setup(std::string_view line) {
   const Json json = Json::parse(line);
-  return {{as_text(json.at("library")), as_text(json.at("name"))}, json.at("exact").get<bool>()};
+  if (json.at("version") != ATTNCHECK_VERSION) {
+    throw Unavailable("this Python has attncheck " ATTNCHECK_VERSION ", but the command is version " +
+                      json["version"].get<std::string>() + ": run the command that came with the package");
+  }
+  return {{as_text(json.at("library")), as_text(json.at("name")), json.at("in_python").get<bool>()},
+          json.at("exact").get<bool>()};
 }
 
 std::string encode_line(const Request& request) {
@@ -103,9 +112,13 @@ Request decode_request(std::string_view line) {
 }
 
 std::string encode_line(const Reply& reply) {
-  Json json{{"kind", reply.kind}, {"text", reply.text}, {"spoiled", reply.spoiled}};
+  Json json{{"kind", reply.kind},
+            {"text", reply.text},
+            {"spoiled", reply.spoiled},
+            {"may_compile", reply.may_compile}};
+  if (reply.free_device_bytes) json["free"] = *reply.free_device_bytes;
   if (reply.kind == Reply::Kind::kReady) json["declaration"] = pack(reply.declaration);
-  if (reply.kind == Reply::Kind::kVerdict) json["verdict"] = pack(reply.verdict);
+  if (reply.kind != Reply::Kind::kInKernel) json["verdict"] = pack(reply.verdict);
   return line_of(json);
 }
 
@@ -113,7 +126,9 @@ Reply decode_reply(std::string_view line) {
   const Json json = Json::parse(line);
   Reply reply{.kind = json.at("kind").get<Reply::Kind>(),
               .text = json.at("text").get<std::string>(),
-              .spoiled = json.at("spoiled").get<bool>()};
+              .spoiled = json.at("spoiled").get<bool>(),
+              .may_compile = json.at("may_compile").get<bool>()};
+  if (json.contains("free")) reply.free_device_bytes = json["free"].get<size_t>();
   if (json.contains("declaration")) unpack(json["declaration"], reply.declaration);
   if (json.contains("verdict")) unpack(json["verdict"], reply.verdict);
   return reply;

@@ -24,8 +24,10 @@ struct Reply {
   Kind kind = Kind::kHarnessError;
   std::string text{};  // the device's name, the pass that starts ("" as it ends), or the error
   Declaration declaration{};
-  Verdict verdict{};
-  bool spoiled = false;  // the worker must not get another case
+  Verdict verdict{};         // with an error, its explanation holds the notes
+  bool spoiled = false;      // the worker must not get another case
+  bool may_compile = false;  // in the pass that starts
+  std::optional<size_t> free_device_bytes{};
 };
 
 std::string encode_line(const Setup& setup);

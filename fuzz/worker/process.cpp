@@ -21,7 +21,7 @@ constexpr size_t kKeptOutput = 600;
   throw std::system_error(code, std::generic_category(), "cannot start a worker");
 }
 
-int spawn(pid_t& id, const std::string& executable, const std::string& argument, int channel, int output) {
+int spawn(pid_t& id, const std::vector<std::string>& command, int channel, int output) {
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO);
@@ -32,9 +32,10 @@ int spawn(pid_t& id, const std::string& executable, const std::string& argument,
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-  const std::array<char*, 3> arguments{const_cast<char*>(executable.c_str()),
-                                       const_cast<char*>(argument.c_str()), nullptr};
-  const int error = posix_spawn(&id, executable.c_str(), &files, &attributes, arguments.data(), environ);
+  std::vector<char*> arguments(command.size() + 1);
+  std::ranges::transform(command, arguments.begin(),
+                         [](const std::string& word) { return const_cast<char*>(word.c_str()); });
+  const int error = posix_spawnp(&id, arguments[0], &files, &attributes, arguments.data(), environ);
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&files);
   return error;
@@ -42,12 +43,12 @@ int spawn(pid_t& id, const std::string& executable, const std::string& argument,
 
 }  // namespace
 
-Process::Process(const std::string& executable, const std::string& argument) {
+Process::Process(const std::vector<std::string>& command) {
   std::array<int, 2> channel{-1, -1};
   std::array<int, 2> output{-1, -1};
   const bool opened = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, channel.data()) == 0 &&
                       pipe2(output.data(), O_CLOEXEC) == 0;
-  const int error = opened ? spawn(id_, executable, argument, channel[1], output[1]) : errno;
+  const int error = opened ? spawn(id_, command, channel[1], output[1]) : errno;
   close(channel[1]);
   close(output[1]);
   channel_ = channel[0];

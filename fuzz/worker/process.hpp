@@ -14,7 +14,8 @@ using Seconds = std::chrono::duration<double>;
 
 class Process {
  public:
-  Process(const std::string& executable, const std::string& argument);
+  // A program without a slash is looked up on PATH.
+  explicit Process(const std::vector<std::string>& command);
   ~Process() { end(); }
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;

@@ -54,15 +54,19 @@ void prepare_process() {
 
 }  // namespace
 
-void serve() {
+void serve(const Loader& load) {
   prepare_process();
   try {
     LineReader reader;
     const Setup setup = decode_setup(next_line(reader));
-    Runner runner(setup.kernel, setup.exact_allocations, [](std::string_view pass) {
-      reply({Reply::Kind::kInKernel, std::string(pass)});
-    });
-    reply({Reply::Kind::kReady, runner.device_name(), runner.declaration()});
+    const auto observer = [](std::string_view pass, bool may_compile) {
+      reply({.kind = Reply::Kind::kInKernel, .text = std::string(pass), .may_compile = may_compile});
+    };
+    Runner runner(setup.kernel, setup.exact_allocations, observer, load);
+    reply({.kind = Reply::Kind::kReady,
+           .text = runner.device_name(),
+           .declaration = runner.declaration(),
+           .free_device_bytes = runner.free_device_bytes()});
     for (;;) {
       const Request request = decode_request(next_line(reader));
       const Verdict verdict = check_case(runner, request.subject, request.options);
@@ -71,7 +75,9 @@ void serve() {
   } catch (const BadInput& error) {
     reply({Reply::Kind::kBadInput, error.what()});
   } catch (const Unavailable& error) {
-    reply({Reply::Kind::kUnavailable, error.what()});
+    Reply refusal{Reply::Kind::kUnavailable, error.what()};
+    refusal.verdict.explanation = error.notes;
+    reply(refusal);
   } catch (const std::exception& error) {
     reply({Reply::Kind::kHarnessError, error.what()});
   }

@@ -1,11 +1,13 @@
 #pragma once
 
+#include "fuzz/run/plugin.hpp"
+
 namespace attncheck {
 
 // The argument that makes the executable a worker.
 constexpr const char* kWorkerArgument = "--internal-worker";
 
 // A worker's whole life: loads one kernel, and judges the cases that arrive on its channel.
-[[noreturn]] void serve();
+[[noreturn]] void serve(const Loader& load = load_plugin);
 
 }  // namespace attncheck

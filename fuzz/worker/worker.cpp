@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "fuzz/run/errors.hpp"
-#include "fuzz/worker/serve.hpp"
+#include "fuzz/worker/command.hpp"
 #include "reference/bad_input.hpp"
 
 namespace attncheck {
@@ -16,6 +16,9 @@ namespace {
 
 // Many processes starting on one GPU at once can take this long.
 constexpr Seconds kLeastLoadTime{120};
+// A call that may compile gets this much more time, or this many time-outs more, whichever is longer.
+constexpr Seconds kLeastCompileTime{60};
+constexpr double kCompileTimeouts = 10;
 constexpr size_t kKeptHistory = 4096;
 constexpr size_t kSuspectsOfEachKind = 24;
 
@@ -49,12 +52,25 @@ std::optional<Reply> Worker::poll_reply() {
   return line ? std::optional(decode_reply(*line)) : std::nullopt;
 }
 
+std::unique_ptr<Process> Worker::launch() const {
+  auto process = std::make_unique<Process>(worker_command(options_.executable, options_.setup.kernel));
+  process->send(encode_line(options_.setup));
+  return process;
+}
+
+void Worker::keep_spares(size_t count) {
+  while (spares_.size() < count) spares_.push_back(launch());
+  spares_.resize(count);
+}
+
 void Worker::start() {
   // A worker that something else killed while it loaded is no fault of the kernel's, so try again.
   for (int tries_left = 2; !process_; --tries_left) {
-    process_ = std::make_unique<Process>(options_.executable, kWorkerArgument);
+    spares_.push_back(launch());
+    process_ = std::move(spares_.front());
+    spares_.pop_front();
+    ++starts_;
     history_.clear();
-    process_->send(encode_line(options_.setup));
     const Seconds limit = std::max(kLeastLoadTime, options_.timeout);
     const Clock::time_point started = Clock::now();
     std::optional<Reply> reply;
@@ -62,6 +78,7 @@ void Worker::start() {
     if (reply && reply->kind == Reply::Kind::kReady) {
       declaration_ = reply->declaration;
       device_name_ = reply->text;
+      free_device_bytes_ = reply->free_device_bytes;
       return;
     }
 
@@ -70,7 +87,7 @@ void Worker::start() {
     const std::string output = on_one_line(process_->take_output());
     stop();
     if (reply && reply->kind == Reply::Kind::kBadInput) throw BadInput(reply->text);
-    if (reply) throw Unavailable(reply->text);
+    if (reply) throw Unavailable(reply->text, reply->verdict.explanation);
     if (!died) throw Unavailable(fmt::format("the kernel did not load within {:g} s", limit.count()));
     if (tries_left > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) continue;
     throw Unavailable(fmt::format("the kernel did not load: its process ended with {}. {}",
@@ -126,12 +143,13 @@ Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
   std::string pass;
   bool after_kernel = false;
   Clock::time_point entered;
+  Seconds limit = timeout;
   for (;;) {
     const std::optional<Reply> reply = poll_reply();
     if (!reply && process_->has_ended()) return ended(pass, after_kernel);
-    if (!reply && !pass.empty() && Clock::now() - entered > timeout) {
+    if (!reply && !pass.empty() && Clock::now() - entered > limit) {
       process_->end();
-      const std::string detail = fmt::format("the kernel did not return within {:g} s", timeout.count());
+      const std::string detail = fmt::format("the kernel did not return within {:g} s", limit.count());
       Attempt hang{with_output(failed(Failure::kHang, pass, detail), *process_)};
       stop();
       return hang;
@@ -142,6 +160,9 @@ Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
       pass = reply->text;
       after_kernel = true;
       entered = Clock::now();
+      limit = timeout +
+              (reply->may_compile ? std::max(kLeastCompileTime, kCompileTimeouts * timeout) : Seconds());
+      compiles_ += reply->may_compile ? 1 : 0;
       continue;
     }
     if (reply->kind != Reply::Kind::kVerdict) {

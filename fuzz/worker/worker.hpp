@@ -27,9 +27,16 @@ class Worker {
   // The next case gets a fresh process.
   void stop();
 
+  // Keeps that many processes loading in the background, so that a fresh one is at hand sooner.
+  void keep_spares(size_t count);
+
   // Once started.
   const Declaration& declaration() const { return declaration_; }
   const std::string& device_name() const { return device_name_; }
+  std::optional<size_t> free_device_bytes() const { return free_device_bytes_; }
+  // So far: the calls that may have compiled, and the processes started.
+  Index compiles() const { return compiles_; }
+  Index starts() const { return starts_; }
 
   Verdict check(const Request& request, std::optional<Seconds> timeout = {});
 
@@ -46,6 +53,7 @@ class Worker {
     bool after_kernel = false;
   };
 
+  std::unique_ptr<Process> launch() const;
   Attempt attempt(const Request& request, Seconds timeout);
   Attempt ended(const std::string& pass, bool after_kernel);
   std::optional<Reply> poll_reply();
@@ -53,6 +61,9 @@ class Worker {
   WorkerOptions options_;
   std::function<bool()> cancelled_;
   std::unique_ptr<Process> process_;
+  std::deque<std::unique_ptr<Process>> spares_;
+  Index compiles_ = 0, starts_ = 0;
+  std::optional<size_t> free_device_bytes_;
   Declaration declaration_;
   std::string device_name_;
   std::deque<Case> history_;  // of the last process

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "fuzz/run/plugin.hpp"
+
+namespace attncheck {
+
+// What starts a worker for the kernel: the executable itself, or Python. Throws Unavailable.
+std::vector<std::string> worker_command(const std::string& executable, const KernelAddress& kernel);
+
+}  // namespace attncheck

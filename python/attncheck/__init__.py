@@ -1,0 +1,23 @@
+"""Tells whether an attention or RoPE kernel is right, and if not, what it did wrong."""
+
+from attncheck._asserts import InconclusiveWarning, assert_attention, assert_rope
+from attncheck._core import ShardPlan, __version__
+from attncheck._decorators import attention, rope
+from attncheck._kernel import Case, Kernel, Unsupported
+from attncheck._runs import fuzz, gate, replay
+
+__all__ = [
+    "Case",
+    "InconclusiveWarning",
+    "Kernel",
+    "ShardPlan",
+    "Unsupported",
+    "__version__",
+    "assert_attention",
+    "assert_rope",
+    "attention",
+    "fuzz",
+    "gate",
+    "replay",
+    "rope",
+]

@@ -1,0 +1,195 @@
+"""Replacements for `assert_close` on tensors that you already have."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from attncheck import _arguments as read
+from attncheck import _core
+from attncheck._spelling import DTYPES, choice, dtype_name
+
+Tensor = Any
+
+_ALIGNMENTS = ("top-left", "bottom-right")
+
+
+class InconclusiveWarning(UserWarning):
+    """The bound on these inputs is so wide that zeros would have passed too."""
+
+
+def _on_host(tensor: Tensor, dtype: str) -> Any:
+    import numpy as np
+
+    if hasattr(tensor, "detach"):
+        tensor = tensor.detach().cpu()
+        tensor = tensor.float() if tensor.is_floating_point() else tensor
+    return np.require(np.asarray(tensor).astype(dtype, copy=False), requirements="C")
+
+
+def _with_axes(name: str, tensor: Tensor, count: int, dtype: str = "float32") -> Any:
+    values = _on_host(tensor, dtype)
+    if values.ndim != count:
+        raise ValueError(f"{name} has the shape {list(values.shape)}, but must have {count} axes")
+    return values
+
+
+def _type_of(tensors: Mapping[str, Tensor]) -> str:
+    """The one type that they all have."""
+    types = {name: dtype_name(getattr(tensor, "dtype", type(tensor))) for name, tensor in tensors.items()}
+    first, dtype = next(iter(types.items()))
+    if dtype not in DTYPES:
+        raise TypeError(f"{first} must be a tensor of bfloat16, float16 or float32, not {dtype}")
+    for name, other in types.items():
+        if other != dtype:
+            raise TypeError(f"{name} is {other}, but {first} is {dtype}: pass both as the kernel had them")
+    return dtype
+
+
+def _for_each_pair(name: str, tensor: Tensor, q: Any, k: Any, dtype: str) -> Any:
+    import numpy as np
+
+    values = _on_host(tensor, dtype)
+    values = values.reshape((1,) * (4 - values.ndim) + values.shape)
+    try:
+        return np.ascontiguousarray(np.broadcast_to(values, (*values.shape[:2], q.shape[2], k.shape[2])))
+    except ValueError:
+        raise ValueError(
+            f"{name}'s shape {list(tensor.shape)} does not broadcast to [B, H, Sq, Sk]"
+        ) from None
+
+
+def _conclude(verdict: _core.Verdict, alternatives: Iterable[tuple[str, _core.Verdict]]) -> None:
+    __tracebackhide__ = True
+    if verdict.outcome == "inconclusive":
+        warnings.warn(f"attncheck cannot judge this: {verdict.detail}", InconclusiveWarning, stacklevel=3)
+    if verdict.outcome != "fail":
+        return
+    passing = [text for text, other in alternatives if other.outcome == "pass"]
+    advice = [f"It passes with {' or '.join(passing)}; declare that if it is meant."] if passing else []
+    raise AssertionError("\n".join([verdict.detail, *verdict.explanation, *advice]))
+
+
+def _other_conventions(options: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    if options["q"].shape[2] != options["k"].shape[2]:
+        other = 1 - options["causal_align"]
+        yield f'causal_align="{_ALIGNMENTS[other]}"', {"causal_align": other}
+    if options["empty_rows"] == 0:
+        yield 'empty_rows="mean"', {"empty_rows": 1}
+    if "lse" in options and not options["lse_base_2"]:
+        yield "lse_base=2", {"lse_base_2": True}
+    for bit, name in enumerate(read.PRECISIONS):
+        if not options["precision"] >> bit & 1:
+            yield f'precision={{"{name}"}}', {"precision": options["precision"] | 1 << bit}
+
+
+def assert_attention(
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    prefix: int | None = None,
+    segments: Tensor = None,
+    q_segments: Tensor = None,
+    kv_segments: Tensor = None,
+    kv_lens: Tensor = None,
+    mask: Tensor = None,
+    bias: Tensor = None,
+    alibi_slopes: Tensor = None,
+    softcap: float | None = None,
+    lse: Tensor = None,
+    do: Tensor = None,
+    dq: Tensor = None,
+    dk: Tensor = None,
+    dv: Tensor = None,
+    layout: str = "bhsd",
+    causal_align: str = "top-left",
+    empty_rows: str = "zero",
+    lse_base: str | float = "e",
+    precision: str | Iterable[str] = (),
+    mesh: int = 1,
+) -> None:
+    """Raises AssertionError unless each element of `out`, and of `lse`, `dq`, `dk` and `dv` if they are
+    given, lies within its computed bound. The tensors may be PyTorch's, JAX's or NumPy's, on any device."""
+    __tracebackhide__ = True
+    main = {"q": q, "k": k, "v": v, "out": out, "do": do, "dq": dq, "dk": dk, "dv": dv}
+    main = {
+        name: tensor for name, tensor in main.items() if tensor is not None or name in ("q", "k", "v", "out")
+    }
+    if ("do" in main) != bool(main.keys() & {"dq", "dk", "dv"}):
+        raise TypeError("to judge gradients, give `do` and at least one of `dq`, `dk` and `dv`")
+    if mask is not None and dtype_name(mask.dtype) != "bool":
+        raise TypeError("mask must be boolean, with True for visible; pass an additive mask as `bias`")
+    if prefix and not causal:
+        raise ValueError("prefix needs causal=True")
+    left, right = window or (None, None)
+    if min(left or 0, right or 0) < 0:
+        raise ValueError("a window's sides start at 0; None is an open side")
+
+    axes = (0, 2, 1, 3) if choice("layout", layout, ("bhsd", "bshd")) == "bshd" else (0, 1, 2, 3)
+    options: dict[str, Any] = {"dtype": DTYPES.index(_type_of(main))}
+    options |= {name: _with_axes(name, tensor, 4).transpose(axes).copy() for name, tensor in main.items()}
+    for name, ids in (("q_segments", q_segments), ("kv_segments", kv_segments)):
+        if ids is not None or segments is not None:
+            options[name] = _with_axes(name, segments if ids is None else ids, 2, "int32")[:, None, None]
+    for name, pairs, dtype in (("mask", mask, "uint8"), ("bias", bias, "float32")):
+        if pairs is not None:
+            options[name] = _for_each_pair(name, pairs, options["q"], options["k"], dtype)
+    if lse is not None:
+        options["lse"] = _with_axes("lse", lse, 3)[..., None]
+    options |= {
+        "kv_lens": [] if kv_lens is None else _with_axes("kv_lens", kv_lens, 1, "int32").tolist(),
+        "alibi_slopes": [] if alibi_slopes is None else _with_axes("alibi_slopes", alibi_slopes, 1).tolist(),
+        "scale": 1 / math.sqrt(max(1, q.shape[-1])) if scale is None else float(scale),
+        "softcap": None if softcap is None else float(softcap),
+        "causal": bool(causal),
+        "prefix": prefix or 0,
+        "window_left": left,
+        "window_right": right,
+        "mesh": mesh,
+        "causal_align": read.index_of("causal_align", causal_align, _ALIGNMENTS),
+        "empty_rows": read.index_of("empty_rows", empty_rows, ("zero", "mean")),
+        "lse_base_2": read.is_base_2(lse_base),
+        "precision": read.bit_set("precision", precision, read.PRECISIONS),
+    }
+    others = ((text, _core.judge_attention(options | change)) for text, change in _other_conventions(options))
+    _conclude(_core.judge_attention(options), others)
+
+
+def assert_rope(
+    out: Tensor,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    rounding: str = "bf16-ordered",
+    pairing: str = "split",
+) -> None:
+    """Raises AssertionError unless `out` is x [B, T, H * D] rotated by the tables [B, H, T, D / 2]: bit for
+    bit, or with `rounding="any"` within a bound."""
+    __tracebackhide__ = True
+    options: dict[str, Any] = {
+        "dtype": DTYPES.index(_type_of({"x": x, "out": out})),
+        "table_dtype": DTYPES.index(_type_of({"cos": cos, "sin": sin})),
+        "rounding": read.index_of("rounding", rounding, read.ROUNDINGS),
+        "pairing": read.index_of("pairing", pairing, read.PAIRINGS),
+        "cos": _with_axes("cos", cos, 4),
+        "sin": _with_axes("sin", sin, 4),
+    }
+    batch, heads, tokens, half = options["cos"].shape
+    for name, tensor in (("x", x), ("out", out)):
+        if tuple(tensor.shape) != (wanted := (batch, tokens, heads * 2 * half)):
+            raise ValueError(
+                f"{name} has the shape {list(tensor.shape)}, but these tables need {list(wanted)}"
+            )
+        options[name] = _on_host(tensor, "float32").reshape(batch, tokens, heads, -1).swapaxes(1, 2).copy()
+    others = (
+        (f'{what}="{name}"', _core.judge_rope(options | {what: index}))
+        for what, names in (("rounding", read.ROUNDINGS), ("pairing", read.PAIRINGS))
+        for index, name in enumerate(names)
+    )
+    _conclude(_core.judge_rope(options), others)

@@ -1,0 +1,49 @@
+"""Memory that the harness has laid out among its guard bands."""
+
+import ctypes
+import math
+from typing import NamedTuple
+
+ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "int32": 4, "bool": 1}
+# ctypes makes a type for each size, so there is one size.
+_ADDRESS_SPACE = ctypes.c_char * (1 << 46)
+
+
+class Buffer(NamedTuple):
+    address: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def dense_bytes(self) -> int:
+        return math.prod(self.shape) * self.item_bytes
+
+    @property
+    def span_bytes(self) -> int:
+        """From the first element to the end of the last."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.item_bytes
+
+    def tokens_first(self) -> "Buffer":
+        """[B, H, S, D] as [B, S, H, D]."""
+        order = (0, 2, 1, 3)
+        return self._replace(
+            shape=tuple(self.shape[axis] for axis in order),
+            strides=tuple(self.strides[axis] for axis in order),
+        )
+
+    def with_heads_merged(self) -> "Buffer | None":
+        """[B, H, T, D] as [B, T, H * D], if its strides allow that."""
+        (batch, heads, tokens, channels), strides = self.shape, self.strides
+        if heads > 1 and strides[1] != channels * strides[3]:
+            return None
+        return self._replace(shape=(batch, tokens, heads * channels), strides=(strides[0], *strides[2:]))
+
+
+def host_bytes(address: int, count: int) -> memoryview:
+    return memoryview(_ADDRESS_SPACE.from_address(address))[:count]

@@ -1,0 +1,236 @@
+"""`@attention` and `@rope`. docs/python.md describes each argument."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, ParamSpec
+
+from attncheck import _arguments as read
+from attncheck import _parameters
+from attncheck._arguments import Sizes, Strided
+from attncheck._kernel import Case, Declaration, Function, Kernel
+from attncheck._spelling import choice, unknown
+
+Decorator = Callable[[Function], Kernel]
+Arguments = ParamSpec("Arguments")
+
+_FRAMEWORKS = ("torch", "jax", "numpy")
+_DEVICES = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
+_SHARDINGS = ("contiguous", "zigzag", "striped")
+_BACKWARD_TENSORS = ("do", "q", "k", "v", "out", "lse")
+# Each rank of a sharded kernel is a process.
+_USUAL_MESHES, _USUAL_RANKS = range(1, 9), range(1, 5)
+_MOST_RANKS = 1024
+
+
+def _forgiving(decorator: Callable[Arguments, Decorator]) -> Callable[Arguments, Decorator]:
+    """Lets it be used without parentheses, and names the argument that was meant."""
+    known = inspect.signature(decorator).parameters
+
+    @functools.wraps(decorator)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        for name in keywords.keys() - known.keys():
+            if name in ("atol", "rtol", "tol", "tolerance"):
+                raise TypeError(f"there is no {name}: each element's bound is computed. See `precision`")
+            raise TypeError(f"attncheck.{decorator.__name__}: {unknown('argument', name, known)}")
+        if len(arguments) == 1 and callable(arguments[0]):
+            bare: Callable[..., Decorator] = decorator
+            return bare(**keywords)(arguments[0])
+        return decorator(*arguments, **keywords)
+
+    return checked
+
+
+def _device(framework: str, device: object) -> str | None:
+    if device is None:
+        return None
+    kind = _DEVICES[choice("device", str(device).removesuffix(":0"), _DEVICES)]
+    if framework == "numpy" and kind != "cpu":
+        raise ValueError("NumPy runs on the CPU only")
+    return kind
+
+
+def _shared(
+    framework: str,
+    named: Collection[str],
+    tensors: Sequence[str],
+    strided: Strided,
+    compiles_on: Iterable[str] | None,
+    configs: Collection[str],
+) -> dict[str, Any]:
+    if ("config" in named) != bool(configs):
+        raise TypeError("`configs` and the parameter 'config' go together: give both, or neither")
+    if framework == "jax" and (strided or "out" in named):
+        raise ValueError("JAX's arrays have no strides and cannot be written to: leave out strided and out")
+    levels = read.stride_levels(strided, [*tensors, *(["out"] if "out" in named else [])])
+    if compiles_on is None and framework == "jax":
+        static = ("scale", "softcap", "causal", "prefix", "window", "mask", "bias", "mesh", "return_lse")
+        compiles_on = ["dtype", "table_dtype", "shape", "config", *(name for name in static if name in named)]
+    return {
+        "strided": levels,
+        "compiles_on": read.compile_fields(compiles_on or ()),
+        "configs": list(configs),
+    }
+
+
+def _backward_parameters(backward: Function, forward: Collection[str]) -> tuple[str, ...]:
+    offered = [name for name in forward if name not in ("out", "return_lse")]
+    named = _parameters.named_by(backward, _BACKWARD_TENSORS, [*_parameters.ATTENTION, "features"])
+    for name in named:
+        if name not in offered and name != "features":
+            raise TypeError(f"the backward function takes {name!r}, which the forward function does not")
+    return tuple({*named, *offered}) if _parameters.takes_any_keyword(backward) else named
+
+
+def _mesh_ranges(named: Collection[str], meshes: Sizes | None, sharding: str | None) -> list[read.Range]:
+    if sharding is not None:
+        if "group" not in named or "out" in named:
+            raise TypeError(
+                "with `sharding`, take the parameter 'group' to reach the other ranks, and no 'out'"
+            )
+        return read.ranges("meshes", _USUAL_RANKS if meshes is None else meshes)
+    for name in _parameters.OF_ONE_RANK:
+        if name in named:
+            raise TypeError(f"the parameter {name!r} is one rank's: declare `sharding` too")
+    if "mesh" not in named and meshes is not None:
+        raise TypeError("`meshes` needs the parameter 'mesh', or `sharding`")
+    return read.ranges("meshes", _USUAL_MESHES if meshes is None and "mesh" in named else meshes)
+
+
+@_forgiving
+def attention(
+    framework: str = "torch",
+    *,
+    device: object = None,
+    dtypes: object = ("bf16",),
+    bias_dtypes: object = None,
+    head_dims: Sizes | None = None,
+    v_head_dims: Sizes | None = None,
+    q_lengths: Sizes | None = None,
+    kv_lengths: Sizes | None = None,
+    meshes: Sizes | None = None,
+    gqa: bool = False,
+    cross: bool = False,
+    deterministic: bool = False,
+    supports: Callable[[Case], object] | None = None,
+    backward: bool | Function = False,
+    layout: str = "bhsd",
+    strided: Strided = False,
+    align: int | None = None,
+    causal_align: str = "top-left",
+    empty_rows: str = "zero",
+    lse_base: str | float = "e",
+    empty_lse: str | float = "any",
+    precision: str | Iterable[str] = (),
+    compiles_on: Iterable[str] | None = None,
+    configs: Iterable[Any] | None = None,
+    sharding: str | None = None,
+) -> Decorator:
+    """Declares `f(q, k, v, *, ...)` to be attention. Its keyword parameters name the features to test."""
+    framework = choice("framework", framework, _FRAMEWORKS)
+    layout = choice("layout", layout, ("bhsd", "bshd"))
+    sharding = None if sharding is None else choice("sharding", sharding, _SHARDINGS)
+    launches = read.named_configs(configs)
+    if backward is True and framework == "numpy":
+        raise ValueError("NumPy has no autograd: give `backward` a function (do, q, k, v, out, lse)")
+    if sharding is not None and (framework != "torch" or strided):
+        raise ValueError("`sharding` deals dense tensors to torch.distributed ranks; otherwise take 'mesh'")
+
+    def declare(function: Function) -> Kernel:
+        named = _parameters.named_by(function, ("q", "k", "v"), _parameters.ATTENTION)
+        _parameters.require_companions(named)
+        features = {feature for name in named for feature in _parameters.ATTENTION[name]}
+        mesh_ranges = _mesh_ranges(named, meshes, sharding)
+        generated = {
+            **_shared(
+                framework, named, ("q", "k", "v", "do", "mask", "bias"), strided, compiles_on, launches
+            ),
+            "features": [*features, *(["gqa"] if gqa else []), *(["cross"] if cross else [])],
+            "dtypes": read.dtype_set("dtypes", dtypes),
+            "side_dtypes": read.dtype_set("bias_dtypes", bias_dtypes),
+            "head_dims": read.ranges("head_dims", head_dims),
+            "v_head_dims": read.ranges("v_head_dims", v_head_dims),
+            "q_lengths": read.ranges("q_lengths", q_lengths),
+            "kv_lengths": read.ranges("kv_lengths", kv_lengths),
+            "meshes": mesh_ranges,
+            "deterministic": bool(deterministic),
+            "backward": bool(backward),
+            "layouts": read.bit_set("layout", layout, ("bhsd", "bshd")),
+            "align": read.alignment(align),
+            "causal_aligns": 1 << read.index_of("causal_align", causal_align, ("top-left", "bottom-right")),
+            "empty_rows": read.index_of("empty_rows", empty_rows, ("zero", "mean", "never")),
+            "lse_base": int(read.is_base_2(lse_base)),
+            "empty_lse": read.index_of(
+                "empty_lse", "+inf" if str(empty_lse) == "inf" else empty_lse, ("any", "-inf", "+inf")
+            ),
+            "precision": read.bit_set("precision", precision, read.PRECISIONS),
+            "shard_orders": read.bit_set("sharding", sharding or (), _SHARDINGS),
+            "lengths_divide": sharding is not None and "q_positions" not in named,
+        }
+        sizes = {
+            n for first, last, step in mesh_ranges for n in range(first, min(last, _MOST_RANKS) + 1, step)
+        }
+        declaration = Declaration(
+            "attention",
+            framework,
+            _device(framework, device),
+            named,
+            generated,
+            supports,
+            tuple(launches.values()),
+            layout,
+            backward,
+            _backward_parameters(backward, named) if callable(backward) else (),
+            tuple(sorted(sizes or {1})),
+            sharding,
+        )
+        return Kernel(function, declaration)
+
+    return declare
+
+
+@_forgiving
+def rope(
+    framework: str = "torch",
+    dtypes: object = ("bf16",),
+    head_dims: Sizes | None = None,
+    table_dtypes: object = None,
+    strided: Strided = False,
+    rounding: str = "bf16-ordered",
+    pairing: str = "split",
+    *,
+    device: object = None,
+    align: int | None = None,
+    deterministic: bool = False,
+    supports: Callable[[Case], object] | None = None,
+    compiles_on: Iterable[str] | None = None,
+    configs: Iterable[Any] | None = None,
+) -> Decorator:
+    """Declares `f(x, cos, sin)` to be RoPE, with x as [B, T, H * D] and the tables as [B, H, T, D / 2]."""
+    framework = choice("framework", framework, _FRAMEWORKS)
+    launches = read.named_configs(configs)
+
+    def declare(function: Function) -> Kernel:
+        named = _parameters.named_by(function, ("x", "cos", "sin"), _parameters.ROPE)
+        generated = {
+            **_shared(framework, named, ("x", "cos", "sin"), strided, compiles_on, launches),
+            "dtypes": read.dtype_set("dtypes", dtypes),
+            "side_dtypes": read.dtype_set("table_dtypes", table_dtypes),
+            "head_dims": read.ranges("head_dims", head_dims),
+            "deterministic": bool(deterministic),
+            "align": read.alignment(align),
+            "roundings": 1 << read.index_of("rounding", rounding, read.ROUNDINGS),
+            "pairings": 1 << read.index_of("pairing", pairing, read.PAIRINGS),
+        }
+        declaration = Declaration(
+            "rope",
+            framework,
+            _device(framework, device),
+            named,
+            generated,
+            supports,
+            tuple(launches.values()),
+        )
+        return Kernel(function, declaration)
+
+    return declare

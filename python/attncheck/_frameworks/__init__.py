@@ -1,0 +1,61 @@
+"""What differs between NumPy, PyTorch and JAX."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from attncheck._buffer import Buffer
+from attncheck._kernel import Declaration
+
+Tensor = Any
+Pullback = Callable[[Tensor], Sequence[Tensor]]
+
+# How many blocks of each output's size are left dirty for the kernel to be given.
+DIRTY_COPIES = 3
+
+
+class NoDevice(Exception):
+    """The kernel cannot run on this machine."""
+
+
+class Framework(ABC):
+    on_gpu = False
+    tensor_type: type
+
+    @abstractmethod
+    def versions(self) -> dict[str, str]: ...
+
+    def enter(self, stream: int) -> None:  # noqa: B027
+        """Comes before each pass, with the stream on which its inputs arrive."""
+
+    @abstractmethod
+    def wrap(self, buffer: Buffer) -> Tensor: ...
+
+    @abstractmethod
+    def store(self, result: Tensor, buffer: Buffer) -> None: ...
+
+    @abstractmethod
+    def dirty_free_memory(self, byte_counts: Sequence[int]) -> None:
+        """Fills with NaN what the next allocations of these sizes get, so that an unwritten element shows."""
+
+    def misplaced(self, result: Tensor) -> str | None:
+        """The result's device, if that is not the inputs'."""
+        return None
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        """Calls it with no gradients to follow."""
+        return function()
+
+    def differentiate(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Pullback]:
+        """The function returns (out, anything), and the pullback takes the gradient of out."""
+        raise NotImplementedError
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError)
+
+
+def open_framework(declaration: Declaration) -> Framework:
+    module = importlib.import_module(f"{__name__}.in_{declaration.framework}")
+    framework: Framework = module.open_for(declaration)
+    return framework

@@ -1,0 +1,89 @@
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from attncheck._buffer import Buffer
+from attncheck._frameworks import DIRTY_COPIES, Framework, NoDevice, Pullback, Tensor
+from attncheck._frameworks.cuda_driver import Stream, gpu_count
+from attncheck._frameworks.in_numpy import DTYPES, view_of
+from attncheck._kernel import Declaration
+
+
+class Jax(Framework):
+    """Its arrays are always dense and its own, so they are copies, made through the host."""
+
+    tensor_type = jax.Array
+
+    def __init__(self, device: Any, on_mesh: bool) -> None:
+        self.on_gpu = device.platform == "gpu"
+        self._platform = device.platform
+        # An array that is committed to one device cannot enter a mesh.
+        self._device = None if on_mesh and device == jax.devices()[0] else device
+        self._stream: Stream | None = None
+
+    def versions(self) -> dict[str, str]:
+        return {"JAX": jax.__version__}
+
+    def enter(self, stream: int) -> None:
+        if self.on_gpu:
+            self._stream = Stream(stream)
+            self._stream.wait()
+
+    def wrap(self, buffer: Buffer) -> Tensor:
+        if self._stream is None:
+            values = view_of(buffer).copy()
+        else:
+            values = np.empty(buffer.shape, DTYPES[buffer.dtype])
+            self._stream.download(values.ctypes.data, buffer.address, values.nbytes)
+        return jax.device_put(values, self._device)
+
+    def store(self, result: Tensor, buffer: Buffer) -> None:
+        values = np.ascontiguousarray(result)
+        if self._stream is None:
+            np.copyto(view_of(buffer), values)
+        else:
+            self._stream.upload(buffer.address, values.ctypes.data, values.nbytes)
+
+    def dirty_free_memory(self, byte_counts: Sequence[int]) -> None:
+        blocks = [np.full(count, 0xFF, np.uint8) for count in byte_counts for _ in range(DIRTY_COPIES)]
+        jax.block_until_ready(jax.device_put(blocks, self._device))
+
+    def misplaced(self, result: Tensor) -> str | None:
+        return next((str(device) for device in result.devices() if device.platform != self._platform), None)
+
+    # Waiting keeps the work, and its errors, within the pass.
+    def call(self, function: Callable[[], Any]) -> Any:
+        return jax.block_until_ready(function())
+
+    def differentiate(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Pullback]:
+        out, pullback, rest = jax.vjp(function, *inputs, has_aux=True)
+
+        def gradients(d_out: Tensor) -> Any:
+            # A gradient must be sharded as its result is.
+            return jax.block_until_ready(pullback(jax.device_put(d_out, out.sharding)))
+
+        return jax.block_until_ready((out, rest)), gradients
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        text = str(error)
+        return isinstance(error, MemoryError) or ("RESOURCE_EXHAUSTED" in text and "Out of memory" in text)
+
+
+def open_for(declaration: Declaration) -> Framework:
+    ranks = max(declaration.meshes)
+    on_host = declaration.device == "cpu" or (declaration.device is None and gpu_count() < ranks)
+    # Neither can change once the kernel's module has used a device.
+    with contextlib.suppress(RuntimeError):
+        if on_host and ranks > jax.config.jax_num_cpu_devices and "JAX_NUM_CPU_DEVICES" in os.environ:
+            jax.config.update("jax_num_cpu_devices", ranks)
+    if on_host:
+        jax.config.update("jax_platforms", "cpu")
+
+    devices = jax.devices("cpu" if on_host else None)
+    if declaration.device == "cuda" and devices[0].platform != "gpu":
+        raise NoDevice(f"no GPU: the kernel needs one, and JAX {jax.__version__} finds none")
+    return Jax(devices[0], on_mesh=ranks > 1)

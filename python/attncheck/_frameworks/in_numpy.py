@@ -1,0 +1,44 @@
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from attncheck._buffer import Buffer, host_bytes
+from attncheck._frameworks import DIRTY_COPIES, Framework, Tensor
+from attncheck._kernel import Declaration
+
+DTYPES: dict[str, Any] = {
+    "bf16": ml_dtypes.bfloat16,
+    "fp16": np.float16,
+    "fp32": np.float32,
+    "int32": np.int32,
+    "bool": np.bool_,
+}
+
+
+def view_of(buffer: Buffer) -> Tensor:
+    strides = [stride * buffer.item_bytes for stride in buffer.strides]
+    memory = host_bytes(buffer.address, buffer.span_bytes)
+    return np.ndarray(buffer.shape, DTYPES[buffer.dtype], memory, strides=strides)
+
+
+class NumPy(Framework):
+    tensor_type = np.ndarray
+
+    def versions(self) -> dict[str, str]:
+        return {"NumPy": np.__version__}
+
+    def wrap(self, buffer: Buffer) -> Tensor:
+        return view_of(buffer)
+
+    def store(self, result: Tensor, buffer: Buffer) -> None:
+        np.copyto(view_of(buffer), result)
+
+    def dirty_free_memory(self, byte_counts: Sequence[int]) -> None:
+        blocks = [np.full(count, 0xFF, np.uint8) for count in byte_counts for _ in range(DIRTY_COPIES)]
+        blocks.clear()
+
+
+def open_for(_: Declaration) -> Framework:
+    return NumPy()

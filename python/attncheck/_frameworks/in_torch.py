@@ -1,0 +1,128 @@
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from attncheck._buffer import Buffer, host_bytes
+from attncheck._frameworks import DIRTY_COPIES, Framework, NoDevice, Pullback, Tensor
+from attncheck._kernel import Declaration
+
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "int32": torch.int32,
+    "bool": torch.bool,
+}
+# PyTorch's allocators start each storage at a multiple of this.
+_STORAGE_ALIGNMENT = 256
+# Workers share the GPU, so none keeps a large case's memory.
+_MOST_CACHED_BYTES = 1 << 30
+_RECOMPILE_LIMIT = 64
+
+
+class _DeviceBytes:
+    def __init__(self, address: int, count: int) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (count,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
+def _always_compiled(function: Callable[[], Any]) -> Any:
+    """Past its recompile limit, torch.compile silently runs other code, which must not pass."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is None:
+        return function()
+    dynamo.config.suppress_errors = False
+    dynamo.config.fail_on_recompile_limit_hit = True
+    dynamo.config.recompile_limit = max(dynamo.config.recompile_limit, _RECOMPILE_LIMIT)
+    try:
+        return function()
+    except dynamo.exc.FailOnRecompileLimitHit:
+        dynamo.reset()
+    return function()
+
+
+class Torch(Framework):
+    tensor_type = torch.Tensor
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.on_gpu = device.type == "cuda"
+        self._stream = 0
+        # What starts on first use must not count towards a kernel's time-out.
+        weights = torch.ones(2, 2, device=device, requires_grad=True)
+        torch.autograd.grad((weights @ weights).sum(), weights)
+
+    def versions(self) -> dict[str, str]:
+        found = {"PyTorch": str(torch.__version__)}
+        if self.on_gpu:
+            found |= {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version())}
+        if "triton" in sys.modules:
+            found["Triton"] = sys.modules["triton"].__version__
+        return found
+
+    def enter(self, stream: int) -> None:
+        if self.on_gpu and stream != self._stream:
+            torch.cuda.synchronize()
+            torch.cuda.set_stream(torch.cuda.ExternalStream(stream))
+            self._stream = stream
+
+    def wrap(self, buffer: Buffer) -> Tensor:
+        # Like a user's own view, it lies at an offset in an aligned storage.
+        lead = buffer.address % _STORAGE_ALIGNMENT
+        start, count = buffer.address - lead, lead + buffer.span_bytes
+        if self.on_gpu:
+            memory = torch.as_tensor(_DeviceBytes(start, count), device=self.device)
+        else:
+            memory = torch.frombuffer(host_bytes(start, count), dtype=torch.uint8)
+        tensor = torch.empty(0, dtype=DTYPES[buffer.dtype], device=self.device)
+        return tensor.set_(memory.untyped_storage(), lead // buffer.item_bytes, buffer.shape, buffer.strides)
+
+    def store(self, result: Tensor, buffer: Buffer) -> None:
+        self.wrap(buffer).copy_(result.detach())
+
+    def dirty_free_memory(self, byte_counts: Sequence[int]) -> None:
+        if self.on_gpu and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+            torch.cuda.empty_cache()
+        counts = [count for count in byte_counts for _ in range(DIRTY_COPIES)]
+        blocks = [torch.full((count,), 0xFF, dtype=torch.uint8, device=self.device) for count in counts]
+        blocks.clear()
+
+    def misplaced(self, result: Tensor) -> str | None:
+        return None if result.device == self.device else str(result.device)
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        with torch.no_grad():
+            return _always_compiled(function)
+
+    def differentiate(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Pullback]:
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        with torch.enable_grad():
+            result = _always_compiled(lambda: function(*leaves))
+
+        def pullback(d_out: Tensor) -> Sequence[Tensor]:
+            if not result[0].requires_grad:
+                return [None] * len(leaves)
+            gradients: Sequence[Tensor] = torch.autograd.grad(
+                result[0], leaves, d_out, materialize_grads=True
+            )
+            return gradients
+
+        return result, pullback
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(
+            error
+        )
+
+
+def open_for(declaration: Declaration) -> Framework:
+    wants_gpu = declaration.device == "cuda" or (declaration.device is None and torch.cuda.is_available())
+    if wants_gpu and not torch.cuda.is_available():
+        raise NoDevice(f"no GPU: the kernel needs one, and PyTorch {torch.__version__} finds none")
+    return Torch(torch.device("cuda", 0) if wants_gpu else torch.device("cpu"))

@@ -1,0 +1,66 @@
+"""Finds the kernel that `path/file.py:function` names."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from attncheck._kernel import Kernel
+from attncheck._problems import Problem, Reported, headline, their_traceback
+from attncheck._spelling import unknown
+
+# While this is true, a script's own calls of `gate` must not start more workers.
+importing = False
+
+
+def _import_file(path: Path) -> ModuleType:
+    """As Python would run it: beside its neighbours, or within its package."""
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root, parts = root.parent, [root.name, *parts]
+    sys.path.insert(0, str(root))
+    if len(parts) > 1 and all(part.isidentifier() for part in parts):
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+
+    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "attncheck_kernel"
+    specification = importlib.util.spec_from_file_location(name, path)
+    assert specification is not None
+    assert specification.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
+
+
+def failure_to_load(error: BaseException) -> Reported:
+    notes = their_traceback(error)
+    if isinstance(error, ModuleNotFoundError):
+        notes += (f"Install it for {sys.executable}, or name another Python in ATTNCHECK_PYTHON.",)
+    return Reported(Problem("unavailable", f"the kernel did not load: {headline(error)}", notes))
+
+
+def load_kernel(source: str, name: str) -> Kernel:
+    """`source` is a file, or one of our own modules. Without a name, it must hold exactly one kernel."""
+    global importing
+    importing = True
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except BaseException as error:
+        raise failure_to_load(error) from None
+    finally:
+        importing = False
+
+    kernels = {key: value for key, value in vars(module).items() if isinstance(value, Kernel)}
+    if name in kernels:
+        return kernels[name]
+    if not name and len(kernels) == 1:
+        return next(iter(kernels.values()))
+    advice = "put @attncheck.attention(...) or @attncheck.rope(...) above it, as the outermost decorator"
+    if name in vars(module):
+        raise Reported(Problem("unavailable", f"the kernel did not load: {name} has no decorator; {advice}"))
+    if not kernels:
+        missing = f"function {name!r}" if name else "decorated function"
+        raise Reported(Problem("bad-input", f"{source} has no {missing}; write one, and {advice}"))
+    if not name:
+        raise Reported(Problem("bad-input", f"add :FUNCTION to {source}, which has {', '.join(kernels)}"))
+    raise Reported(Problem("bad-input", f"{source}: {unknown('kernel', name, kernels)}"))

@@ -1,0 +1,119 @@
+"""Calls a kernel's forward and backward functions, and checks the form of what they return."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from attncheck._frameworks import Framework, Pullback, Tensor
+from attncheck._kernel import Function, Kernel
+from attncheck._spelling import dtype_name
+
+
+class BadResult(Exception):
+    """The kernel returned something that cannot be judged. The text says how to mend it."""
+
+
+def _kind_of(value: object) -> str:
+    kind = type(value)
+    return "None" if value is None else f"a {kind.__module__}.{kind.__name__}".replace("builtins.", "")
+
+
+class Passes:
+    def __init__(self, kernel: Kernel, framework: Framework) -> None:
+        self._kernel = kernel
+        self._declared = kernel.declaration
+        self._framework = framework
+        self._inputs: Sequence[Tensor] = ()
+        self._pullback: Pullback | None = None
+
+    def forward(
+        self, inputs: Sequence[Tensor], features: Mapping[str, Any], gradients: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """`features` holds a value for each of the function's parameters. Returns out and LSE."""
+        backward = self._declared.backward if gradients else False
+        if callable(backward) and "return_lse" in features:
+            features = {**features, "return_lse": True}
+
+        def run(*tensors: Tensor) -> tuple[Tensor, Tensor | None]:
+            return self._split(self._kernel.function(*tensors, **features), tensors, features)
+
+        self._inputs, self._pullback = inputs, None
+        if backward is True:
+            (out, lse), self._pullback = self._framework.differentiate(run, inputs)
+        else:
+            out, lse = self._framework.call(lambda: run(*inputs))
+        self._require_device("out", out)
+        self._require_device("lse", lse)
+        if callable(backward):
+            self._pullback = self._own_pullback(backward, features, out, lse)
+        return out, lse
+
+    def backward(self, d_out: Tensor) -> Sequence[Tensor]:
+        assert self._pullback is not None
+        pullback, self._pullback = self._pullback, None
+        gradients = pullback(d_out)
+        if not isinstance(gradients, tuple | list) or len(gradients) != len(self._inputs):
+            raise BadResult(f"the backward function returned {_kind_of(gradients)}: return (dq, dk, dv)")
+        if self._declared.backward is True and all(gradient is None for gradient in gradients):
+            raise BadResult(
+                "autograd cannot get from the result to q, k and v: give `backward` a function, or omit it"
+            )
+        for name, gradient, like in zip(("dq", "dk", "dv"), gradients, self._inputs, strict=True):
+            self._require(name, gradient, like.shape, like.dtype)
+            self._require_device(name, gradient)
+        return gradients
+
+    def _own_pullback(
+        self, backward: Function, features: Mapping[str, Any], out: Tensor, lse: Tensor | None
+    ) -> Pullback:
+        offered = {**features, "features": features}
+        keywords = {name: offered[name] for name in self._declared.backward_parameters}
+        return lambda d_out: self._framework.call(
+            lambda: backward(d_out, *self._inputs, out, lse, **keywords)
+        )
+
+    def _split(
+        self, result: Any, inputs: Sequence[Tensor], features: Mapping[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        out, lse = result, None
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if features.get("return_lse"):
+            if not is_pair:
+                raise BadResult(
+                    f"return_lse is true, but the kernel returned {_kind_of(result)}: return (out, lse)"
+                )
+            out, lse = result
+            sizes = inputs[0].shape
+            heads, rows = (sizes[2], sizes[1]) if self._declared.layout == "bshd" else sizes[1:3]
+            self._require("lse", lse, (sizes[0], heads, rows), "fp32")
+        elif isinstance(result, tuple | list):
+            raise BadResult(
+                f"the kernel returned {_kind_of(result)}: return out alone, and (out, lse) only when the"
+                " parameter return_lse is true"
+            )
+        if out is None:
+            out = features.get("out")
+        channels = inputs[0 if self._declared.op == "rope" else 2].shape[-1]
+        self._require("out", out, (*inputs[0].shape[:-1], channels), inputs[0].dtype)
+        return out, lse
+
+    def _require(self, name: str, result: Any, shape: Sequence[int], dtype: object) -> None:
+        if not isinstance(result, self._framework.tensor_type):
+            raise BadResult(
+                f"the kernel returned {_kind_of(result)} for {name}: return a tensor of the declared"
+                f" framework, {self._declared.framework!r}"
+            )
+        tensor: Tensor = result
+        if tuple(tensor.shape) != tuple(shape):
+            order = "[B, T, H * D]" if self._declared.op == "rope" else f"layout={self._declared.layout!r}"
+            raise BadResult(
+                f"{name} has the shape {list(tensor.shape)}: return {list(shape)}"
+                f" ({'[B, H, Sq]' if name == 'lse' else order})"
+            )
+        if dtype_name(tensor.dtype) != dtype_name(dtype):
+            raise BadResult(
+                f"{name} has the dtype {tensor.dtype}: convert it to {dtype_name(dtype)} ({dtype})"
+            )
+
+    def _require_device(self, name: str, result: Tensor | None) -> None:
+        if result is not None and (device := self._framework.misplaced(result)):
+            raise BadResult(f"{name} is on the device {device}: leave it on the device of the inputs")

@@ -1,0 +1,85 @@
+"""Turns an exception into what a finding shows: the user's traceback, and none of ours."""
+
+import re
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+from attncheck._frameworks import Framework
+from attncheck._kernel import Unsupported
+from attncheck._passes import BadResult
+
+_PACKAGE = Path(__file__).parent
+_MOST_FRAMES, _MOST_MESSAGE_LINES, _LONGEST_LINE = 8, 8, 400
+
+
+class Problem(NamedTuple):
+    kind: str  # "unsupported", "error" or "crash"; in loading, "unavailable" or "bad-input"
+    text: str
+    notes: tuple[str, ...] = ()
+    cause: str = ""  # the same for failures that are one finding
+    spoils_process: bool = False
+
+
+class Reported(Exception):
+    """Carries a problem that is already in words."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.text)
+        self.problem = problem
+
+
+def _is_ours(frame: traceback.FrameSummary) -> bool:
+    path = Path(frame.filename)
+    return frame.filename.startswith("<frozen") or (
+        _PACKAGE in path.parents and path.parent.name != "adapters"
+    )
+
+
+def _message_lines(error: BaseException) -> list[str]:
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    return [line[:_LONGEST_LINE] for line in lines if line.strip()][:_MOST_MESSAGE_LINES]
+
+
+def _their_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_ours(frame)]
+    half = _MOST_FRAMES // 2
+    return frames if len(frames) <= _MOST_FRAMES else frames[:half] + frames[-half:]
+
+
+def headline(error: BaseException) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")[:_LONGEST_LINE]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def their_traceback(error: BaseException) -> tuple[str, ...]:
+    lines = ["Traceback (most recent call last):"]
+    for frame in _their_frames(error):
+        lines.append(f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}')
+        lines += [f"    {frame.line}"] if frame.line else []
+    lines += _message_lines(error)
+    if error.__cause__ is not None:
+        lines.append(f"It came from {headline(error.__cause__)}")
+    return tuple(lines)
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"[-+.\d]+", "", text)[:40]
+
+
+def problem_of(error: BaseException, framework: Framework) -> Problem:
+    if isinstance(error, Reported):
+        return error.problem
+    if isinstance(error, Unsupported):
+        return Problem("unsupported", str(error) or "the kernel refused it")
+    if framework.is_out_of_memory(error):
+        return Problem("unsupported", "there is not enough memory for this case")
+    if isinstance(error, BadResult):
+        return Problem("error", str(error), cause=_without_numbers(str(error))[:16])
+    place = "".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in _their_frames(error)[-1:])
+    if isinstance(error, SystemExit):
+        return Problem("crash", f"the kernel called exit({error.code!r})", their_traceback(error), place)
+    text = headline(error)
+    return Problem(
+        "error", f"the kernel raised {text}", their_traceback(error), place + _without_numbers(text)
+    )

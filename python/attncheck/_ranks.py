@@ -1,0 +1,150 @@
+"""Runs a kernel that is one rank's: starts the ranks, deals out the shards, and gathers their results."""
+
+import dataclasses
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from attncheck._core import ShardPlan
+from attncheck._frameworks import NoDevice, Tensor, open_framework
+from attncheck._kernel import Kernel
+from attncheck._problems import Problem, Reported
+
+STORE_HOST = "127.0.0.1"
+# After one rank has failed, the others may be waiting for it in a collective.
+_GRACE_SECONDS = 1.0
+
+
+def _take(tensor: Tensor, axis: int, positions: Tensor) -> Tensor:
+    """The tokens at those positions, with zeros for padding."""
+    padding = torch.zeros_like(tensor.narrow(axis, 0, 1))
+    return torch.cat([padding, tensor], axis).index_select(axis, positions + 1)
+
+
+def _gather(shards: Sequence[Tensor], axis: int, positions: Sequence[Tensor]) -> Tensor:
+    order = torch.cat(list(positions))
+    return torch.cat(list(shards), axis).index_select(axis, order.argsort()[int((order < 0).sum()) :])
+
+
+class Ranks:
+    """Offers what `Passes` does, on whole tensors. The ranks end with the worker's process group."""
+
+    def __init__(self, kernel: Kernel, address: tuple[str, str]) -> None:
+        self._declared = declared = kernel.declaration
+        self._token_axis = 1 if declared.layout == "bshd" else 2
+        self._queries: list[Tensor] = []
+        self._keys: list[Tensor] = []
+        count, gpus = max(declared.meshes), torch.cuda.device_count()
+        if declared.device == "cuda" and gpus < count:
+            raise NoDevice(
+                f"no GPU for each rank: the largest mesh has {count} ranks, and there are {gpus} GPUs"
+            )
+        self.backend = "nccl" if declared.device != "cpu" and gpus >= count else "gloo"
+        self.framework = open_framework(dataclasses.replace(declared, device="cpu"))
+
+        self._store = dist.TCPStore(STORE_HOST, 0, is_master=True, wait_for_workers=False)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._channels: list[Connection] = []
+        for _ in range(count):
+            ours, theirs = socket.socketpair()
+            command = [
+                sys.executable,
+                "-u",
+                Path(__file__).with_name("_launch.py"),
+                "_rank",
+                str(theirs.fileno()),
+            ]
+            self._processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
+            self._channels.append(Connection(ours.detach()))
+            theirs.close()
+        self._exchange([(address, rank, self.backend, self._store.port) for rank in range(count)])
+
+    def forward(
+        self, inputs: Sequence[Tensor], features: Mapping[str, Any], gradients: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        q, k, v = inputs
+        axis, mesh = self._token_axis, features["mesh"]
+        self._queries, self._keys = self._deal(q.shape[axis], mesh), self._deal(k.shape[axis], mesh)
+        requests = []
+        for queries, keys in zip(self._queries, self._keys, strict=True):
+            local = [_take(q, axis, queries), _take(k, axis, keys), _take(v, axis, keys)]
+            requests.append(
+                ("forward", mesh, local, self._local_features(features, queries, keys), gradients)
+            )
+        outs, lses = zip(*self._exchange(requests), strict=True)
+        return _gather(outs, axis, self._queries), None if lses[0] is None else _gather(
+            lses, 2, self._queries
+        )
+
+    def backward(self, d_out: Tensor) -> Sequence[Tensor]:
+        axis = self._token_axis
+        results = self._exchange([("backward", _take(d_out, axis, queries)) for queries in self._queries])
+        positions = (self._queries, self._keys, self._keys)
+        return [_gather([result[n] for result in results], axis, positions[n]) for n in range(3)]
+
+    def _deal(self, length: int, mesh: int) -> list[Tensor]:
+        plan = ShardPlan(length, mesh, order=self._declared.sharding or "")
+        return [torch.tensor(plan.positions(rank), dtype=torch.int32) for rank in range(mesh)]
+
+    def _local_features(self, features: Mapping[str, Any], queries: Tensor, keys: Tensor) -> dict[str, Any]:
+        local = {**features, "q_positions": queries, "kv_positions": keys}
+        for name, positions in (("segments", queries), ("q_segments", queries), ("kv_segments", keys)):
+            if local.get(name) is not None:
+                local[name] = _take(local[name], 1, positions)
+        for name in ("mask", "bias"):
+            if local.get(name) is not None:
+                local[name] = _take(_take(local[name], 2, queries), 3, torch.cat(self._keys))
+        return {name: local[name] for name in self._declared.parameters}
+
+    def _exchange(self, requests: Sequence[object]) -> list[Any]:
+        """Sends each of the first ranks its request, and returns their answers."""
+        channels = self._channels[: len(requests)]
+        for channel, request in zip(channels, requests, strict=True):
+            try:
+                channel.send_bytes(pickle.dumps(request))
+            except OSError:
+                break  # the rank has ended, which reading will show
+        answers: dict[int, Any] = {}
+        deadline = None
+        while len(answers) < len(channels):
+            waiting = [channel for rank, channel in enumerate(channels) if rank not in answers]
+            ready = wait(waiting, None if deadline is None else max(0, deadline - time.monotonic()))
+            if not ready:
+                break
+            for rank in (rank for rank, channel in enumerate(channels) if channel in ready):
+                answers[rank] = self._receive(rank)
+                if isinstance(answers[rank], Problem) and deadline is None:
+                    deadline = time.monotonic() + _GRACE_SECONDS
+        self._raise_first_problem(answers, len(channels))
+        return [answers[rank] for rank in range(len(channels))]
+
+    def _receive(self, rank: int) -> Any:
+        try:
+            return pickle.loads(self._channels[rank].recv_bytes())
+        except (EOFError, OSError):
+            status = self._processes[rank].wait()
+            ending = (
+                f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
+            )
+            return Problem("crash", f"its process ended with {ending}", cause=ending, spoils_process=True)
+
+    @staticmethod
+    def _raise_first_problem(answers: Mapping[int, Any], ranks: int) -> None:
+        problems = [(rank, answer) for rank, answer in answers.items() if isinstance(answer, Problem)]
+        if not problems:
+            return
+        # The others' errors are most likely their complaints about a rank that died.
+        rank, problem = min(problems, key=lambda item: item[1].kind != "crash")
+        in_step = len(problems) == ranks and all(other.cause == problem.cause for _, other in problems)
+        text = problem.text if problem.kind == "unsupported" else f"on rank {rank} of {ranks}, {problem.text}"
+        raise Reported(problem._replace(text=text, spoils_process=problem.spoils_process or not in_step))

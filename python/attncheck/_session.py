@@ -1,0 +1,124 @@
+"""One kernel in one worker. The harness calls these methods, and judges what they leave in its buffers."""
+
+import platform
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from attncheck._buffer import Buffer
+from attncheck._frameworks import Framework, Tensor, open_framework
+from attncheck._kernel import Case, Kernel, Unsupported
+from attncheck._passes import Passes
+from attncheck._problems import Problem, headline, problem_of, their_traceback
+
+Call = Mapping[str, Any]  # options by the parameters' names, and tensors as the members of a Buffer
+
+_SIDE_TENSORS = {"segments": "q_segments"} | {
+    name: name for name in ("q_segments", "kv_segments", "kv_lens", "mask", "bias", "alibi_slopes")
+}
+_IN_THE_KERNELS_LAYOUT = ("q", "k", "v", "out", "do", "dq", "dk", "dv", "x")
+_GRADIENTS = ("dq", "dk", "dv")
+
+
+class Session:
+    def __init__(self, kernel: Kernel, address: tuple[str, str]) -> None:
+        self.kernel = kernel
+        self.declared = kernel.declaration
+        self.processes = 1
+        self._passes: Any
+        if self.declared.sharding is None:
+            self.framework: Framework = open_framework(self.declared)
+            self._passes = Passes(kernel, self.framework)
+        else:
+            from attncheck._ranks import Ranks
+
+            self._passes = Ranks(kernel, address)
+            self.framework, self.processes = self._passes.framework, max(self.declared.meshes)
+        self.versions = {"Python": platform.python_version(), **self.framework.versions()}
+        self._returns_lse = self._timed = False
+        self._wrapped: dict[Buffer, Tensor] = {}
+
+    def refusal(self, fields: Mapping[str, Any]) -> Problem | None:
+        assert self.declared.supports is not None
+        try:
+            if self.declared.supports(Case(**fields)):
+                return None
+            return Problem("unsupported", "the kernel's `supports` refuses it")
+        except Unsupported as reason:
+            return problem_of(reason, self.framework)
+        except Exception as error:
+            return Problem(
+                "error", f"the kernel's `supports` raised {headline(error)}", their_traceback(error)
+            )
+
+    def announce(self, returns_lse: bool) -> None:
+        self._returns_lse, self._timed = returns_lse, False
+        self._wrapped.clear()
+
+    def announce_timing(self) -> None:
+        """The last call will be repeated: with the kernel's work, and none of ours."""
+        self._timed = True
+
+    def forward(self, call: Call) -> Problem | None:
+        return self._attempt(self._forward, call)
+
+    def backward(self, call: Call) -> Problem | None:
+        return self._attempt(self._backward, call)
+
+    def _attempt(self, one_pass: Callable[[Call], None], call: Call) -> Problem | None:
+        try:
+            self.framework.enter(call["stream"])
+            one_pass(call)
+        except BaseException as error:
+            return problem_of(error, self.framework)
+        return None
+
+    def _forward(self, call: Call) -> None:
+        names = ("x", "cos", "sin") if self.declared.op == "rope" else ("q", "k", "v")
+        inputs = [self._tensor(call, name) for name in names]
+        features = {name: self._feature(call, name) for name in self.declared.parameters}
+        if self.declared.sharding is not None:
+            features["mesh"] = call["mesh"]
+        self._dirty(call, ["out", "lse"])
+        out, lse = self._passes.forward(inputs, features, gradients="do" in call)
+        if "out" not in features:
+            self._store(out, call, "out")
+        if self._returns_lse:
+            self._store(lse, call, "lse")
+
+    def _backward(self, call: Call) -> None:
+        d_out = self._tensor(call, "do")
+        self._dirty(call, list(_GRADIENTS))
+        for name, gradient in zip(_GRADIENTS, self._passes.backward(d_out), strict=True):
+            self._store(gradient, call, name)
+
+    def _feature(self, call: Call, name: str) -> Any:
+        if name in _SIDE_TENSORS or name == "out":
+            held = _SIDE_TENSORS.get(name, name)
+            return self._tensor(call, held) if held in call else None
+        if name == "config":
+            return self.declared.configs[call["config"]]
+        return self._returns_lse if name == "return_lse" else call.get(name)
+
+    def _buffer(self, call: Call, name: str) -> Buffer:
+        buffer = Buffer(*call[name])
+        if name not in _IN_THE_KERNELS_LAYOUT:
+            return buffer
+        if self.declared.op == "attention":
+            return buffer.tokens_first() if self.declared.layout == "bshd" else buffer
+        if merged := buffer.with_heads_merged():
+            return merged
+        raise Unsupported(f"this view of {name} cannot have the shape [B, T, H * D]")
+
+    def _tensor(self, call: Call, name: str) -> Tensor:
+        buffer = self._buffer(call, name)
+        if buffer not in self._wrapped:
+            self._wrapped[buffer] = self.framework.wrap(buffer)
+        return self._wrapped[buffer]
+
+    def _dirty(self, call: Call, outputs: list[str]) -> None:
+        if not self._timed:
+            self.framework.dirty_free_memory([Buffer(*call[n]).dense_bytes for n in outputs if n in call])
+
+    def _store(self, result: Tensor, call: Call, name: str) -> None:
+        if not self._timed:
+            self.framework.store(result, self._buffer(call, name))

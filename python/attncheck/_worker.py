@@ -1,0 +1,48 @@
+"""A worker process for a Python kernel. The harness's own loop runs in it."""
+
+import os
+import sys
+import warnings
+
+from attncheck import _core
+from attncheck._frameworks import NoDevice
+from attncheck._loading import failure_to_load, load_kernel
+from attncheck._problems import Problem, Reported
+from attncheck._session import Session
+
+# There is a worker for each core, and they share one GPU.
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
+_HOST_DEVICES = 8
+
+
+def _open_session(source: str, name: str) -> Session | Problem:
+    try:
+        return Session(load_kernel(source, name), (source, name))
+    except Reported as reported:
+        return reported.problem
+    except NoDevice as reason:
+        return Problem("unavailable", str(reason))
+    except Exception as error:
+        return failure_to_load(error).problem
+
+
+def prepare_environment() -> None:
+    """Comes before NumPy, PyTorch or JAX is imported."""
+    for variable, value in _ENVIRONMENT.items():
+        os.environ.setdefault(variable, value)
+    if "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(_HOST_DEVICES))
+    # A crash shows the kernel's last output, which warnings would crowd out.
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+
+
+def main() -> None:
+    prepare_environment()
+    _core.serve(_open_session)

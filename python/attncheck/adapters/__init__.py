@@ -1,0 +1,1 @@
+"""The built-in PyTorch and JAX kernels. Each declares all that its library documents."""

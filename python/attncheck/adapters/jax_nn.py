@@ -1,0 +1,94 @@
+"""The two implementations of jax.nn.dot_product_attention.
+
+Its LSE has the type of the inputs, which is too coarse to judge, so it is not asked for.
+"""
+
+import functools
+
+import jax
+from jax import Array
+
+import attncheck
+
+Window = tuple[int | None, int | None] | None
+
+attention = jax.jit(
+    jax.nn.dot_product_attention,
+    static_argnames=("scale", "is_causal", "local_window_size", "implementation"),
+)
+
+
+def attend(
+    implementation: str,
+    q: Array,
+    k: Array,
+    v: Array,
+    scale: float,
+    causal: bool,
+    window: Window,
+    kv_lens: Array | None,
+    mask: Array | None,
+    bias: Array | None,
+) -> Array:
+    # It has no open side, but a side as long as the sequence is one.
+    longest = max(q.shape[1], k.shape[1])
+    sides = window and tuple(longest if side is None else min(side, longest) for side in window)
+    try:
+        result: Array = attention(
+            *(q, k, v, bias, mask),
+            scale=scale,
+            is_causal=causal,
+            key_value_seq_lengths=kv_lens,
+            local_window_size=sides,
+            implementation=implementation,
+        )
+    except (NotImplementedError, ValueError) as error:
+        if isinstance(error, ValueError) and "support" not in str(error):
+            raise
+        raise attncheck.Unsupported(f"JAX refuses it: {error}") from None
+    return result
+
+
+declare = functools.partial(
+    attncheck.attention,
+    framework="jax",
+    layout="bshd",
+    bias_dtypes=("bf16", "fp16", "fp32"),
+    gqa=True,
+    cross=True,
+    backward=True,
+)
+
+
+# Autodiff holds dP in the input type, and XLA multiplies float32 in TF32 on a GPU.
+@declare(dtypes=("bf16", "fp16", "fp32"), empty_rows="mean", precision=("dp", "tf32"))
+def xla(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window,
+    kv_lens: Array | None,
+    mask: Array | None,
+    bias: Array | None,
+) -> Array:
+    return attend("xla", q, k, v, scale, causal, window, kv_lens, mask, bias)
+
+
+# JAX does not say what a query that sees no key gets here.
+@declare(device="cuda", dtypes=("bf16", "fp16"), head_dims=range(8, 257, 8), empty_rows="never")
+def cudnn(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window,
+    kv_lens: Array | None,
+    mask: Array | None,
+    bias: Array | None,
+) -> Array:
+    return attend("cudnn", q, k, v, scale, causal, window, kv_lens, mask, bias)

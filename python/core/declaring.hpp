@@ -1,0 +1,16 @@
+#pragma once
+
+#include "fuzz/run/plugin.hpp"
+#include "python/core/module.hpp"
+
+namespace attncheck {
+
+struct Entries {
+  attncheck_attention_fn forward, backward;
+  attncheck_rope_fn rope;
+};
+
+// The plug-in that a Session's decorator declares, with these functions. Throws Unavailable.
+Plugin plugin_of(nb::handle session, const Entries& entries);
+
+}  // namespace attncheck

@@ -1,0 +1,22 @@
+#include "python/core/module.hpp"
+
+#include "reference/bad_input.hpp"
+#include "reference/fields.hpp"
+
+NB_MODULE(_core, module) {
+  using namespace attncheck;
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const BadInput& error) {
+      PyErr_SetString(PyExc_ValueError, error.what());
+    }
+  });
+  nb::list names;
+  for (const Field& field : case_fields()) names.append(field.name);
+  module.attr("case_fields") = nb::tuple(names);
+  module.attr("__version__") = ATTNCHECK_VERSION;
+  bind_serving(module);
+  bind_judging(module);
+  bind_shard_plan(module);
+}

@@ -1,0 +1,137 @@
+// Runs the worker's loop with a Python Session for its kernel.
+#include <nanobind/stl/variant.h>
+
+#include "fuzz/run/errors.hpp"
+#include "fuzz/worker/serve.hpp"
+#include "python/core/declaring.hpp"
+#include "reference/bad_input.hpp"
+#include "reference/fields.hpp"
+
+namespace attncheck {
+namespace {
+
+// A Python string may hold what UTF-8 cannot.
+std::string text_of(nb::handle text) {
+  const nb::bytes encoded(text.attr("encode")("utf-8", "backslashreplace"));
+  return {encoded.c_str(), encoded.size()};
+}
+
+// Throws what a Problem stands for, and returns if there is none.
+void raise(nb::handle problem, const char* pass) {
+  if (problem.is_none()) return;
+  const std::string kind = text_of(problem.attr("kind"));
+  const std::string text = text_of(problem.attr("text"));
+  std::vector<std::string> notes;
+  for (const nb::handle note : nb::tuple(problem.attr("notes"))) notes.push_back(text_of(note));
+  if (kind == "bad-input") throw BadInput(text);
+  if (kind == "unavailable") throw Unavailable(text, notes);
+  Verdict verdict = kind == "unsupported"
+                        ? unsupported(text)
+                        : failed(kind == "crash" ? Failure::kCrash : Failure::kError, pass, text);
+  verdict.explanation = notes;
+  verdict.cause = text_of(problem.attr("cause"));
+  throw CutShort(verdict, nb::cast<bool>(problem.attr("spoils_process")));
+}
+
+void add_tensors(nb::dict& call,
+                 std::initializer_list<std::pair<const char*, const attncheck_tensor*>> tensors) {
+  constexpr std::array kTypeNames{"bf16", "fp16", "fp32", "int32", "bool"};
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor->rank == 0) continue;
+    const auto axes = [rank = tensor->rank](const int64_t* sizes) {
+      return nb::tuple(nb::cast(std::vector(sizes, sizes + rank)));
+    };
+    call[name] =
+        nb::make_tuple(reinterpret_cast<uintptr_t>(tensor->data), kTypeNames[std::countr_zero(tensor->dtype)],
+                       axes(tensor->shape), axes(tensor->stride));
+  }
+}
+
+nb::dict described(const attncheck_attention& c) {
+  nb::dict call;
+  add_tensors(call, {{"q", &c.q},
+                     {"k", &c.k},
+                     {"v", &c.v},
+                     {"out", &c.out},
+                     {"lse", &c.lse},
+                     {"do", &c.d_out},
+                     {"dq", &c.dq},
+                     {"dk", &c.dk},
+                     {"dv", &c.dv},
+                     {"q_segments", &c.q_segments},
+                     {"kv_segments", &c.kv_segments},
+                     {"kv_lens", &c.kv_lens},
+                     {"alibi_slopes", &c.alibi_slopes},
+                     {"mask", &c.mask},
+                     {"bias", &c.bias}});
+  const auto side = [](int64_t reach) { return reach < 0 ? std::nullopt : std::optional(reach); };
+  if (c.window_left >= 0 || c.window_right >= 0)
+    call["window"] = nb::make_tuple(side(c.window_left), side(c.window_right));
+  if (c.softcap > 0) call["softcap"] = c.softcap;
+  if (c.prefix > 0) call["prefix"] = c.prefix;
+  call["scale"] = c.scale;
+  call["causal"] = c.causal != 0;
+  call["mesh"] = c.mesh;
+  return call;
+}
+
+nb::dict described(const attncheck_rope& c) {
+  nb::dict call;
+  add_tensors(call, {{"x", &c.x}, {"out", &c.out}, {"cos", &c.cos}, {"sin", &c.sin}});
+  return call;
+}
+
+template <class Call, bool kBackward>
+attncheck_status run_pass(const Call* call, attncheck_context* context) {
+  const nb::gil_scoped_acquire locked;
+  const char* pass = kBackward ? "backward" : "forward";
+  nb::dict arguments = described(*call);
+  arguments["config"] = call->config;
+  arguments["stream"] = reinterpret_cast<uintptr_t>(context->stream);
+  raise(nb::handle(static_cast<PyObject*>(context->user)).attr(pass)(arguments), pass);
+  return ATTNCHECK_OK;
+}
+
+Hooks hooks_of(nb::handle session) {
+  Hooks hooks;
+  hooks.before_call = [session](const Case& c) {
+    const nb::gil_scoped_acquire locked;
+    session.attr("announce")(c.return_lse);
+  };
+  hooks.before_timing = [session] {
+    const nb::gil_scoped_acquire locked;
+    session.attr("announce_timing")();
+  };
+  if (session.attr("declared").attr("supports").is_none()) return hooks;
+  hooks.require_support = [session](const Case& c) {
+    const nb::gil_scoped_acquire locked;
+    nb::dict fields;
+    for (const Field& field : case_fields()) fields[nb::cast(field.name)] = field.get(c);
+    raise(session.attr("refusal")(fields), "forward");
+  };
+  return hooks;
+}
+
+Plugin load_session(nb::handle open, const KernelAddress& address) {
+  const nb::gil_scoped_acquire locked;
+  const nb::object source = nb::steal(PyUnicode_DecodeFSDefault(address.library.c_str()));
+  // The session lasts as long as the process.
+  const nb::handle session =
+      open(source, nb::steal(PyUnicode_DecodeFSDefault(address.name.c_str()))).release();
+  if (nb::isinstance<nb::tuple>(session)) raise(session, "");
+  Plugin plugin = plugin_of(session, {run_pass<attncheck_attention, false>,
+                                      run_pass<attncheck_attention, true>, run_pass<attncheck_rope, false>});
+  plugin.hooks = hooks_of(session);
+  return plugin;
+}
+
+}  // namespace
+
+void bind_serving(nb::module_& module) {
+  module.def("serve", [](nb::handle open) {
+    const nb::gil_scoped_release unlocked;
+    serve([open](const KernelAddress& address) { return load_session(open, address); });
+  });
+}
+
+}  // namespace attncheck
