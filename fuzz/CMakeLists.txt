@@ -2,10 +2,12 @@
 attncheck_library(attncheck_judge
   cases/case_file.cpp cases/declaration.cpp cases/features.cpp cases/json_text.cpp cases/where.cpp
   cases/priming.cpp
-  diagnosis/explain.cpp diagnosis/gradient_hypotheses.cpp diagnosis/growths.cpp
-  diagnosis/locate.cpp diagnosis/mask_hypotheses.cpp diagnosis/pictures.cpp
+  diagnosis/evidence.cpp diagnosis/explain.cpp diagnosis/fitted_hypotheses.cpp diagnosis/gradient_hypotheses.cpp
+  diagnosis/gradient_readback.cpp diagnosis/growths.cpp diagnosis/hazards.cpp diagnosis/locate.cpp
+  diagnosis/mask_differences.cpp diagnosis/mask_hypotheses.cpp diagnosis/pictures.cpp diagnosis/precision.cpp
   diagnosis/readback.cpp diagnosis/result_hypotheses.cpp diagnosis/rope_hypotheses.cpp
-  diagnosis/score_hypotheses.cpp diagnosis/wording.cpp
+  diagnosis/score_hypotheses.cpp diagnosis/stale_hypotheses.cpp diagnosis/stray_reads.cpp
+  diagnosis/table_readback.cpp diagnosis/weight_readback.cpp diagnosis/wording.cpp
   inputs/attention_inputs.cpp inputs/families.cpp inputs/rope_inputs.cpp inputs/row_sample.cpp
   inputs/side_tensors.cpp
   judge/compare.cpp judge/judge.cpp
@@ -35,7 +37,8 @@ attncheck_library(attncheck_campaign
   campaign/campaign.cpp campaign/investigator.cpp campaign/known.cpp campaign/pool.cpp campaign/result.cpp
   campaign/triage.cpp
   cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
-  diagnosis/conditions.cpp score/peer_grid.cpp score/score.cpp worker/command.cpp worker/process.cpp worker/worker.cpp
+  diagnosis/conditions.cpp diagnosis/history.cpp diagnosis/size_rules.cpp diagnosis/strides.cpp
+  score/peer_grid.cpp score/score.cpp worker/command.cpp worker/process.cpp worker/worker.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/corpus.cpp)
 target_link_libraries(attncheck_campaign PUBLIC attncheck_judge rapidcheck)
 

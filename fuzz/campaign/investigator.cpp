@@ -3,8 +3,12 @@
 #include <fmt/format.h>
 
 #include "fuzz/cases/neighbours.hpp"
+#include "fuzz/cases/priming.hpp"
 #include "fuzz/diagnosis/conditions.hpp"
+#include "fuzz/diagnosis/history.hpp"
 #include "fuzz/diagnosis/pictures.hpp"
+#include "fuzz/diagnosis/strides.hpp"
+#include "fuzz/diagnosis/wording.hpp"
 
 namespace attncheck {
 namespace {
@@ -19,6 +23,23 @@ constexpr Seconds kShrinkingTimeout{0.5};
 
 // How many calls a failure gets in which to come again.
 constexpr Index kRepeatedCalls = 32;
+// Enough for an 8-bit counter to wrap.
+constexpr Index kManyCalls = 300;
+
+// The case cut down until many calls of it are cheap.
+Case cut_down(const Case& c, const Scope& scope) {
+  constexpr Index kMostPairs = 1 << 14;
+  Case small = c;
+  while (small.batch * small.heads * small.q_len * small.kv_len > kMostPairs) {
+    const auto pairs = [](const Case& n) { return n.batch * n.heads * n.q_len * n.kv_len; };
+    const std::vector<Case> neighbours = smaller_neighbours(small, scope);
+    const auto next =
+        std::ranges::find_if(neighbours, [&](const Case& n) { return pairs(n) < pairs(small); });
+    if (next == neighbours.end()) break;
+    small = *next;
+  }
+  return small;
+}
 
 }  // namespace
 
@@ -43,6 +64,7 @@ Verdict Investigator::trial(const CaseFile& file, const Verdict& like) {
       scope_.declaration.on_gpu && (fresh_trials_ || !file.after.empty() || !worker_.is_running());
   const bool hung = verdict.failed() && verdict.failure == Failure::kHang;
   effort_ -= hung ? (hunting_a_hang ? kHangEffort : kEffort / 3) : restarts ? kGpuStartEffort : 1;
+  effort_ -= file.subject.calls / kRepeatedCalls;
   return verdict;
 }
 
@@ -72,7 +94,32 @@ std::optional<CaseFile> Investigator::reproduce(const Checked& failure, Verdict&
 
   file.after.insert(file.after.begin(), failure.earlier.begin(), failure.earlier.end());
   if (!failure.earlier.empty() && fails_when_fresh(file, like)) return file;
+
+  repeated.subject = cut_down(repeated.subject, scope_);
+  repeated.subject.calls = kManyCalls;
+  if (fails_when_fresh(repeated, like)) return repeated;
   return std::nullopt;
+}
+
+// A cache is keyed by what two calls share, so those fields can shrink only in both at once.
+void Investigator::shrink_with_earlier_call(CaseFile& file, const Verdict& like) {
+  const auto take = [&](const Case& earlier, const Case& subject) {
+    const bool kept = scope_.admits(earlier) && fails({subject, {earlier}}, like);
+    if (kept) file = {subject, {earlier}};
+    return kept;
+  };
+  Case twin = file.subject;
+  twin.seed = file.after[0].seed;
+  if (!take(twin, file.subject)) {
+    for (const Field* field : differences(file.after[0], file.subject)) {
+      Case closer = file.after[0];
+      field->assign(closer, field->get(file.subject));
+      take(canonical(closer), file.subject);
+    }
+  }
+  shrink(Case(file.subject), scope_, [&](const Case& candidate) {
+    return take(changed_alike(file.after[0], file.subject, candidate), candidate);
+  });
 }
 
 CaseFile Investigator::smallest(CaseFile file, const Verdict& like) {
@@ -101,17 +148,33 @@ CaseFile Investigator::smallest(CaseFile file, const Verdict& like) {
       return known->second;
     });
   };
+  if (file.after.size() == 1) shrink_with_earlier_call(file, like);
   shrink_part(file.subject);
   for (Case& earlier : file.after) shrink_part(earlier);
   if (!file.after.empty()) shrink_part(file.subject);
+  // What then still differs is what the kernel keeps.
+  if (file.after.size() == 1) shrink_with_earlier_call(file, like);
   return file;
+}
+
+// The case may fail without the priming call, or that call may be the one that crashes.
+void Investigator::drop_needless_priming(CaseFile& file, Verdict& like) {
+  CaseFile alone = file;
+  alone.subject = with_field(file.subject, field_named("primed"), false);
+  if (fails_when_fresh(alone, like)) {
+    file = alone;
+    return;
+  }
+  alone.subject = priming_case(file.subject, scope_.declaration);
+  if (!like.has_wrong_results() && scope_.admits(alone.subject) && fails_when_fresh(alone, like))
+    file = alone;
 }
 
 Finding Investigator::reduce(const Checked& failure) {
   Finding finding = unexamined(failure);
   finding.diagnosis.clear();
   fresh_trials_ = false;
-  const std::optional<CaseFile> reproduced = reproduce(failure, finding.verdict);
+  std::optional<CaseFile> reproduced = reproduce(failure, finding.verdict);
   if (!reproduced) {
     finding.file.subject.calls = std::max(finding.original.calls, kRepeatedCalls);
     finding.diagnosis.push_back(fmt::format("It failed once, and not again in {} more calls.",
@@ -119,9 +182,11 @@ Finding Investigator::reduce(const Checked& failure) {
     return finding;
   }
 
+  if (reproduced->subject.primed) drop_needless_priming(*reproduced, finding.verdict);
   const Verdict confirmed = finding.verdict;
   // If a shrunk case passes in a fresh worker, earlier trials had left something behind.
   for (const bool fresh : {false, true}) {
+    if (!fresh && reproduced->subject.primed) continue;
     fresh_trials_ = fresh;
     effort_ = kEffort;
     finding.file = smallest(*reproduced, confirmed);
@@ -136,36 +201,96 @@ std::string Investigator::observed_rate(const CaseFile& file, const Verdict& lik
   once.subject.calls = 1;
   fresh_trials_ = false;
   worker_.stop();
-  Index failures = 0;
+  const Index planned = file.subject.calls > kRepeatedCalls ? 2 * kManyCalls : kRepeatedCalls;
+  std::vector<Index> failed_calls;
   Index calls = 0;
-  for (; calls < kRepeatedCalls && effort_ > 0; ++calls) failures += fails(once, like) ? 1 : 0;
-  return fmt::format("It does not fail on every call: {} of {} single calls failed.", failures, calls);
+  while (calls < planned && effort_ > 0) {
+    ++calls;
+    if (fails(once, like)) failed_calls.push_back(calls);
+  }
+  return rate_sentence(failed_calls, calls);
+}
+
+Probe Investigator::probe_for(const Finding& finding) {
+  return [this, &finding](const Case& c) -> std::optional<Trial> {
+    if (effort_ <= 0 || contradiction(c) != nullptr || undeclared_field(scope_.declaration, c) != nullptr)
+      return std::nullopt;
+    const Verdict verdict = trial({c, finding.file.after}, finding.verdict);
+    if (!verdict.judged()) return std::nullopt;
+    const double ratio = std::ranges::max(verdict.error_over_bound);
+    const bool by_degree = !verdict.failed() || (verdict.failure == Failure::kWrongValues && ratio > 1);
+    return Trial{verdict.failed(), same_kind(verdict, finding.verdict), by_degree ? ratio : kInfinity};
+  };
+}
+
+// The lines on the calls that the failure needs before it.
+std::vector<std::string> Investigator::history_of(const Finding& finding) {
+  const auto& [subject, after] = std::tie(finding.file.subject, finding.file.after);
+  if (subject.calls >= kRepeatedCalls)
+    return finding.diagnosis.empty() ? std::vector{observed_rate(finding.file, finding.verdict)}
+                                     : std::vector<std::string>();
+  std::vector<std::string> lines;
+  if (after.size() == 1) lines.push_back(kept_state_sentence(after[0], subject));
+  for (size_t n = 0; n < after.size() && after.size() > 1; ++n)
+    lines.push_back("It fails only after an earlier call in the same process: " + describe(after[n]));
+  // Shrinking may have run out of effort before it tried to do without.
+  const auto passes_without = [&](const char* field, const FieldValue& none) {
+    worker_.stop();
+    return check_file(worker_, {with_field(subject, field_named(field), none), after}, {.threads = threads_})
+               .outcome == Outcome::kPass;
+  };
+  if (subject.primed && passes_without("primed", false))
+    lines.push_back(kept_state_sentence(priming_case(subject, scope_.declaration), subject));
+  if (subject.calls > 1 && finding.verdict.failure == Failure::kNondeterministic) {
+    lines.emplace_back(
+        "Each call is within bounds, so only the roundings differ, as when atomics add in another order. If "
+        "that is meant, declare deterministic=False.");
+  } else if (subject.calls > 1 && passes_without("calls", Index{1})) {
+    lines.emplace_back("The first call passes, and a later one on the same inputs fails.");
+  }
+  return lines;
 }
 
 void Investigator::explain(Finding& finding) {
   effort_ = kEffort / 3;
   const CaseFile& file = finding.file;
-  fresh_trials_ = fresh_trials_ || file.subject.primed;
+  const bool has_history = file.subject.primed || file.subject.calls > 1 || !file.after.empty();
   std::vector<std::string> lines = finding.verdict.explanation;
   if (finding.verdict.has_wrong_results()) {
     worker_.stop();
     const Verdict probed = check_file(
         worker_, file, {.explain = true, .draw = true, .threads = threads_, .unshrunk = finding.original});
-    if (same_kind(probed, finding.verdict)) lines = probed.explanation;
+    if (same_kind(probed, finding.verdict)) {
+      lines = probed.explanation;
+      finding.verdict.cause = probed.cause;
+    }
     finding.pictures = probed.pictures;
   }
-  for (const Case& earlier : file.after)
-    lines.push_back("It fails only after an earlier call in the same process: " + describe(earlier));
-  if (file.subject.calls >= kRepeatedCalls && finding.diagnosis.empty())
-    lines.push_back(observed_rate(file, finding.verdict));
-  if (file.subject.calls < kRepeatedCalls) {
-    const auto probe = [&](const Case& c) -> std::optional<bool> {
-      if (effort_ <= 0) return std::nullopt;
-      const Verdict verdict = trial({c, file.after}, finding.verdict);
-      if (verdict.outcome != Outcome::kPass && !same_kind(verdict, finding.verdict)) return std::nullopt;
-      return verdict.failed();
-    };
-    std::ranges::move(find_conditions(file.subject, scope_.declaration, probe), std::back_inserter(lines));
+  // What the worker made of the values is chance, once they are known to come from the wrong place or call.
+  const auto keep_only_the_location = [&] {
+    if (finding.verdict.has_wrong_results() && !lines.empty()) lines.resize(1);
+    finding.verdict.cause.clear();
+  };
+  const auto name_cause = [&](const std::string& cause) {
+    std::erase(lines, kUnknownCause);
+    lines.push_back(cause);
+    if (finding.verdict.cause.empty()) finding.verdict.cause = cause;
+  };
+  if (!file.after.empty()) keep_only_the_location();
+  std::ranges::move(history_of(finding), std::back_inserter(lines));
+
+  // With an earlier call of a fixed shape, every other shape would pass.
+  if (file.subject.calls < kRepeatedCalls && file.after.empty()) {
+    fresh_trials_ = fresh_trials_ || has_history;
+    const Probe probe = probe_for(finding);
+    if (const std::string cause = has_history ? "" : stride_cause(file.subject, scope_.declaration, probe);
+        !cause.empty()) {
+      keep_only_the_location();
+      name_cause(cause);
+    }
+    const Conditions conditions = find_conditions(file.subject, scope_.declaration, probe);
+    lines.insert(lines.end(), conditions.lines.begin(), conditions.lines.end());
+    if (!conditions.cause.empty()) name_cause(conditions.cause);
   }
   lines.insert(lines.end(), finding.diagnosis.begin(), finding.diagnosis.end());
   lines.push_back(finding.verdict.detail);

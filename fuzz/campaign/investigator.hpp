@@ -4,6 +4,7 @@
 #include "fuzz/campaign/pool.hpp"
 #include "fuzz/campaign/result.hpp"
 #include "fuzz/cases/scope.hpp"
+#include "fuzz/diagnosis/trials.hpp"
 
 namespace attncheck {
 
@@ -31,8 +32,12 @@ class Investigator {
   bool fails(const CaseFile& file, const Verdict& like);
   bool fails_when_fresh(const CaseFile& file, Verdict& like);
   std::optional<CaseFile> reproduce(const Checked& failure, Verdict& like);
+  void drop_needless_priming(CaseFile& file, Verdict& like);
+  void shrink_with_earlier_call(CaseFile& file, const Verdict& like);
   CaseFile smallest(CaseFile file, const Verdict& like);
   std::string observed_rate(const CaseFile& file, const Verdict& like);
+  std::vector<std::string> history_of(const Finding& finding);
+  Probe probe_for(const Finding& finding);
 
   Worker& worker_;
   const Scope& scope_;

@@ -171,6 +171,15 @@ class Neighbours {
   std::vector<Case> found_;
 };
 
+std::string step_between(const Case& c, const Case& neighbour) {
+  std::string step;
+  for (const Field& field : case_fields()) {
+    const FieldValue value = field.get(neighbour);
+    if (value != field.get(c)) step.append(field.name).append(to_text(value));
+  }
+  return step;
+}
+
 // With few results, a neighbour may pass by the luck of its values alone.
 std::optional<Case> reseeded_neighbour(const Case& c, const Scope& scope,
                                        const std::function<bool(const Case&)>& fails) {
@@ -206,10 +215,26 @@ std::vector<Case> smaller_neighbours(const Case& c, const Scope& scope) {
 }
 
 Case shrink(const Case& failing, const Scope& scope, const std::function<bool(const Case&)>& fails) {
-  const auto neighbours = [&](const Case& c) { return rc::seq::fromContainer(smaller_neighbours(c, scope)); };
+  // A step that passed once will mostly pass again, so it waits until no other step is left.
+  std::set<std::string> passed_steps;
   Case smallest = failing;
+  const auto neighbours = [&](const Case& c) {
+    std::vector<Case> list = smaller_neighbours(c, scope);
+    std::ranges::stable_partition(
+        list, [&](const Case& next) { return !passed_steps.contains(step_between(c, next)); });
+    return rc::seq::fromContainer(std::move(list));
+  };
+  const auto take = [&](const Case& next) {
+    if (fails(next)) {
+      smallest = next;
+      return true;
+    }
+    passed_steps.insert(step_between(smallest, next));
+    return false;
+  };
   for (std::optional<Case> start = failing; start; start = reseeded_neighbour(smallest, scope, fails)) {
-    smallest = rc::shrinkable::findLocalMin(rc::shrinkable::shrinkRecur(*start, neighbours), fails).first;
+    smallest = *start;
+    rc::shrinkable::findLocalMin(rc::shrinkable::shrinkRecur(*start, neighbours), take);
   }
   for (const Field& field : case_fields()) {
     if (is_shape_field(field) || !has_arbitrary_default(field, smallest) || field.is_default(smallest))

@@ -2,9 +2,8 @@
 
 #include <fmt/format.h>
 
-#include <map>
-
 #include "fuzz/cases/neighbours.hpp"
+#include "fuzz/diagnosis/size_rules.hpp"
 #include "fuzz/diagnosis/wording.hpp"
 #include "reference/fields.hpp"
 
@@ -12,16 +11,15 @@ namespace attncheck {
 namespace {
 
 constexpr Index kCostlySize = 16384;
-
 constexpr Index kAmplifiedWork = 1 << 18;
-
-using Scan = std::map<Index, bool>;  // whether each size fails
+// An error this many times its bound does not hang on the luck of the values.
+constexpr double kGrossError = 4;
 
 // A giant is only probed next to its own sizes.
 bool is_costly(const Case& c) { return std::max({c.batch * c.heads, c.q_len, c.kv_len}) > kCostlySize; }
 
 std::set<Index> sizes_to_try(Index size, bool is_length, bool costly) {
-  if (costly) return size == 1 ? std::set<Index>() : std::set<Index>{1, size - 1, size + 1};
+  if (costly) return size <= kCostlySize ? std::set<Index>() : std::set<Index>{1, size - 1, size + 1};
   std::set<Index> sizes{1,        2,           3, 4, size - 1, size + 1, size + 2, size + 3, 2 * size - 1,
                         2 * size, 2 * size + 1};
   if (is_length)
@@ -31,117 +29,99 @@ std::set<Index> sizes_to_try(Index size, bool is_length, bool costly) {
   return sizes;
 }
 
-struct Rule {
-  std::string text;
-  std::function<bool(Index)> holds;
-};
-
-std::vector<Rule> periodic_rules(std::string_view name, Index failing, Index mesh) {
-  std::vector<Rule> rules;
-  if (mesh > 1)
-    rules.push_back(
-        {fmt::format("{} is not a multiple of mesh", name), [=](Index size) { return size % mesh != 0; }});
-  for (Index tile = 2; tile <= 256; tile *= 2) {
-    rules.push_back({fmt::format("{} is not a multiple of {}", name, tile),
-                     [=](Index size) { return size % tile != 0; }});
-    rules.push_back({fmt::format("{} % {} = {}", name, tile, failing % tile),
-                     [=](Index size) { return size % tile == failing % tile; }});
-  }
-  rules.push_back(
-      {fmt::format("{} is not a power of two", name), [](Index size) { return (size & (size - 1)) != 0; }});
-  return rules;
+// The size between the two with the most factors of 2: limits are round numbers.
+Index roundest_between(Index low, Index high) {
+  Index step = Index{1} << 31;
+  while ((high - 1) / step * step <= low) step /= 2;
+  return (high - 1) / step * step;
 }
 
-// The plainest rule that agrees with every size tried; "" if all of them fail, or no rule does.
-std::string rule_for(std::string_view name, const Scan& scan, Index mesh) {
-  std::set<Index> failing, passing;
-  for (const auto& [size, fails] : scan) (fails ? failing : passing).insert(size);
-  if (passing.empty()) return {};
-  const Index least = *failing.begin();
-  const auto agrees = [&](const auto& rule) {
-    return std::ranges::all_of(
-        scan, [&](const auto& tried) { return tried.second == (tried.first >= least && rule(tried.first)); });
-  };
-  const auto below = passing.lower_bound(least);
-  std::string threshold = below == passing.begin()         ? ""
-                          : *std::prev(below) == least - 1 ? fmt::format("{} > {}", name, least - 1)
-                                                           : fmt::format("{} >= {}", name, least);
-  if (agrees([](Index) { return true; })) return threshold;
-
-  // A rule that needs no threshold is the plainer one. It must rest on several sizes of each kind.
-  const bool enough = failing.size() >= 3 && std::distance(below, passing.end()) >= 3;
-  std::string with_threshold;
-  for (const Rule& rule : periodic_rules(name, least, mesh)) {
-    if (!enough || !agrees(rule.holds)) continue;
-    if (std::none_of(passing.begin(), below, rule.holds)) return rule.text;
-    if (with_threshold.empty()) with_threshold = fmt::format("{} and {}", threshold, rule.text);
-  }
-  if (!with_threshold.empty()) return with_threshold;
-
-  // A faint failure comes and goes with the luck of the values, and a list of such sizes would only mislead.
-  const Index most = *failing.rbegin();
-  if (passing.lower_bound(most) != below || std::distance(below, passing.end()) < 3) return {};
-  return fmt::format("{} is {}", name,
-                     least == most ? std::to_string(least) : fmt::format("from {} to about {}", least, most));
-}
-
-class Conditions {
+class Finder {
  public:
-  Conditions(const Case& failing, const Declaration& declaration, const Probe& probe)
+  Finder(const Case& failing, const Declaration& declaration, const Probe& probe)
       : c_(failing), declaration_(declaration), probe_(probe) {}
 
-  std::vector<std::string> find() {
+  Conditions find() {
     std::vector<std::string> needs;
     for (const Field& field : case_fields()) {
-      if (field.name == "op" || field.name == "seed" || is_shape_field(field) || !field.matters(c_) ||
+      // The finding speaks of earlier calls in its own words.
+      if (field.name == "op" || field.name == "seed" || field.name == "calls" ||
+          field.name.starts_with("primed") || is_shape_field(field) || !field.matters(c_) ||
           field.is_default(c_))
         continue;
       if (fails(with_field(c_, field, field.fallback(c_))) == false)
         needs.push_back(fmt::format("{}={}", field.name, to_text(field.get(c_))));
     }
     add_shape_needs(needs);
-    std::vector<std::string> lines;
-    if (std::erase(needs, "primed=true") > 0)
-      lines.emplace_back(
-          "It fails only after a call on the same shapes with other values: something is kept from that "
-          "call.");
+    std::vector<std::string>& lines = found_.lines;
     if (!needs.empty()) lines.push_back(fmt::format("Passes without {}.", listed(needs, "or")));
-    const std::vector<std::string> rules = size_rules();
+    std::vector<std::string> rules = size_rules();
+    add_window_rule("window_left", &Case::window_left, rules);
+    add_window_rule("window_right", &Case::window_right, rules);
     if (!rules.empty()) lines.push_back(fmt::format("Fails when {}.", listed(rules)));
     if (lines.empty() && failures_ > 0 && passes_ == 0)
       lines.emplace_back("Fails at every size that was tried.");
     if (const char* oddity = unusual_input())
       lines.push_back(fmt::format("That is unusual input: {}.", oddity));
-    return lines;
+    return found_;
   }
 
  private:
   // A tiny case may pass by the luck of its values, and a long one because they dilute the error. So a pass
   // must also hold with more batches, and with revealing values unless the values are what is being changed.
-  std::optional<bool> fails(const Case& c) {
-    if (contradiction(c) != nullptr || undeclared_field(declaration_, c) != nullptr) return std::nullopt;
-    std::vector<Case> tries{c, c};
-    tries[1].seed = c.seed % 1000 + 1;
+  std::vector<Case> amplified(const Case& c) const {
+    Case more = c;
+    more.seed = c.seed % 1000 + 1;
     const Index work = c.batch * c.heads * c.q_len * c.head_dim;
     if (c.batch == c_.batch && c.heads == c_.heads && !is_costly(c))
-      tries[1].batch *= std::clamp<Index>(kAmplifiedWork / work / c.kv_len, 1, 32);
-    for (const Values revealing : {Values::kNegative, Values::kEdge}) {
-      if (c.op == Op::kRope || is_costly(c) || c.values != c_.values) break;
-      tries.push_back(tries[1]);
-      tries.back().values = revealing;
+      more.batch *= std::clamp<Index>(kAmplifiedWork / work / c.kv_len, 1, 32);
+    std::vector<Case> tries{c};
+    if (!is_costly(c)) tries.push_back(more);
+    if (c.op == Op::kRope || c.values != c_.values) return tries;
+
+    more.values = Values::kNegative;
+    if (!is_costly(c)) tries.push_back(canonical(more));
+    more.values = Values::kEdge;
+    // To point at one key among many takes channels, and to point at the right one takes several queries.
+    if (c.kv_len > 512 && c.head_dim == c_.head_dim && c.q_len == c_.q_len) {
+      const OpDeclaration& d = declaration_.attention;
+      more = with_field(more, field_named("head_dim"),
+                        d.head_dims.at_least(std::max<Index>(c.head_dim, 16)).value_or(c.head_dim));
+      if (c.q_len < c.kv_len)
+        more.q_len = d.q_lengths.at_least(std::max<Index>(c.q_len, 32 / more.batch)).value_or(c.q_len);
     }
-    std::optional<bool> failed = probe_(c);
-    for (size_t n = 1; n < tries.size() && failed == false; ++n) failed = probe_(tries[n]).value_or(false);
-    if (failed) ++(*failed ? failures_ : passes_);
+    if (!is_costly(c) || c.kv_len > kCostlySize) tries.push_back(canonical(more));
+    return tries;
+  }
+
+  std::optional<bool> fails(const Case& c) {
+    const std::vector<Case> tries = amplified(c);
+    const std::optional<Trial> first = probe_(c);
+    if (!first || (first->failed && !first->same_kind)) return std::nullopt;
+    const bool failed = first->failed || std::any_of(tries.begin() + 1, tries.end(), [&](const Case& other) {
+                          return probe_(other).value_or(Trial{}).same_kind;
+                        });
+    ++(failed ? failures_ : passes_);
     return failed;
+  }
+
+  bool is_faint(const Case& c) const {
+    return std::ranges::none_of(amplified(c), [&](const Case& other) {
+      return probe_(other).value_or(Trial{}).error_over_bound >= kGrossError;
+    });
   }
 
   std::vector<std::string> size_rules() {
     std::vector<std::string> rules;
     const auto add = [&](const char* name, const Field& field, bool both_lengths) {
-      const std::string rule =
-          rule_for(name, scan(field, both_lengths), field.name.ends_with("_len") ? c_.mesh : 1);
-      if (!rule.empty()) rules.push_back(rule);
+      const Scan tried = scan(field, both_lengths);
+      if (std::ranges::all_of(tried, &Scan::value_type::second)) return;
+      const Index least = std::ranges::find_if(tried, &Scan::value_type::second)->first;
+      const std::string rule = rule_for(name, tried, field.name.ends_with("_len") ? c_.mesh : 1,
+                                        is_faint(resized(field, least, both_lengths)));
+      if (rule.empty()) return;
+      rules.push_back(rule);
+      if (tried.contains(least - 1)) note_limit(name, least - 1);
     };
     const bool attention = c_.op == Op::kAttention;
     if (attention && declaration_.attention.has(ATTNCHECK_CROSS)) add("kv_len", field_named("kv_len"), false);
@@ -149,6 +129,36 @@ class Conditions {
     if (attention && rules.empty() && c_.q_len == c_.kv_len) add("the length", field_named("q_len"), true);
     for (const char* name : {"head_dim", "heads", "batch"}) add(name, field_named(name), false);
     return rules;
+  }
+
+  void note_limit(const char* name, Index largest_passing) {
+    if (largest_passing == INT16_MAX || largest_passing == INT16_MAX + 1)
+      found_.cause = fmt::format("The limit on {} is that of a signed 16-bit integer.", name);
+    if (largest_passing == UINT16_MAX || largest_passing == UINT16_MAX + 1)
+      found_.cause =
+          fmt::format("The limit on {} is that of a grid's y or z axis, or of a 16-bit integer.", name);
+  }
+
+  // The ends of a window's range: 0 is often taken for "none", and "none" is often passed as INT32_MAX.
+  void add_window_rule(const char* name, std::optional<Index> Case::*side, std::vector<std::string>& rules) {
+    constexpr Index kAmple = 1 << 24;
+    if (!(c_.*side) || is_costly(c_)) return;
+    Case other = c_;
+    if (*(c_.*side) > INT32_MAX - kAmple) {
+      other.*side = kAmple;
+      if (fails(other) == false)
+        found_.cause = fmt::format(
+            "A sum with {} overflows 32 bits: a window of 2^24 covers the same keys, and passes.", name);
+    } else if (*(c_.*side) == 0) {
+      other.q_len += 8;
+      other.kv_len += 8;
+      const auto passes_at = [&](Index width) {
+        other.*side = width;
+        return fails(other) == false;
+      };
+      if (fails(other) == true && passes_at(1) && passes_at(2) && passes_at(3))
+        rules.push_back(fmt::format("{} is 0", name));
+    }
   }
 
   void add_shape_needs(std::vector<std::string>& needs) {
@@ -170,14 +180,22 @@ class Conditions {
     const Index size = std::get<Index>(field.get(c_));
     const bool is_length = field.name != "heads" && field.name != "batch";
     Scan tried{{size, true}};
-
+    const auto attempt = [&](Index other) {
+      const std::optional<bool> failed = fails(resized(field, other, both_lengths));
+      if (failed) tried[other] = *failed;
+      return failed.has_value();
+    };
     for (Index other : sizes_to_try(size, is_length, is_costly(c_))) {
       if (field.name == "head_dim") other = declaration_.of(c_.op).head_dims.at_most(other).value_or(size);
-      if (tried.contains(other)) continue;
-      if (const std::optional<bool> failed = fails(resized(field, other, both_lengths)))
-        tried[other] = *failed;
+      if (!tried.contains(other)) attempt(other);
     }
-    return tried;
+    // Shrinking stops where the plain values no longer show the fault, which may be above its limit.
+    for (;;) {
+      const auto least = std::ranges::find_if(tried, &Scan::value_type::second);
+      if (least == tried.begin() || std::prev(least)->first == least->first - 1) return tried;
+      const Index passing = std::prev(least)->first;
+      if (!attempt(roundest_between(passing, least->first))) return tried;
+    }
   }
 
   const char* unusual_input() const {
@@ -195,14 +213,14 @@ class Conditions {
   const Case& c_;
   const Declaration& declaration_;
   const Probe& probe_;
+  Conditions found_;
   Index failures_ = 0, passes_ = 0;
 };
 
 }  // namespace
 
-std::vector<std::string> find_conditions(const Case& failing, const Declaration& declaration,
-                                         const Probe& probe) {
-  return Conditions(failing, declaration, probe).find();
+Conditions find_conditions(const Case& failing, const Declaration& declaration, const Probe& probe) {
+  return Finder(failing, declaration, probe).find();
 }
 
 }  // namespace attncheck

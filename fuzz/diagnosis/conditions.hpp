@@ -1,16 +1,15 @@
 // When a case fails: found by changing one field at a time.
 #pragma once
 
-#include <functional>
-
-#include "fuzz/cases/declaration.hpp"
+#include "fuzz/diagnosis/trials.hpp"
 
 namespace attncheck {
 
-// Whether the case fails in the same way; nothing if it cannot be told.
-using Probe = std::function<std::optional<bool>(const Case&)>;
+struct Conditions {
+  std::vector<std::string> lines;
+  std::string cause;  // if a condition gives the cause away; it is not among the lines
+};
 
-std::vector<std::string> find_conditions(const Case& failing, const Declaration& declaration,
-                                         const Probe& probe);
+Conditions find_conditions(const Case& failing, const Declaration& declaration, const Probe& probe);
 
 }  // namespace attncheck

@@ -1,6 +1,7 @@
 // What a diagnosis works from: problems, and what the kernel made of them.
 #pragma once
 
+#include <cmath>
 #include <functional>
 
 #include "fuzz/judge/judge.hpp"
@@ -21,32 +22,28 @@ struct RopeEvidence {
   Tensor<float> out;
 };
 
-// Another computation that the kernel might be doing.
+// A shrunk case and the larger ones around it.
 template <class Evidence>
-struct Hypothesis {
-  std::string text;
-  // kPass if the results fit it within the bound, kFail if they refute it.
-  std::function<Outcome(const Evidence&)> test;
+struct Relatives {
+  std::vector<Evidence> failing;  // in the same way; the first is the shrunk case
+  std::vector<Evidence> passing;
 };
 
-using AttentionHypotheses = std::vector<Hypothesis<AttentionEvidence>>;
+// Indices into kOutputNames.
+constexpr size_t kOutIndex = 0, kLseIndex = 1, kDqIndex = 2, kDkIndex = 3, kDvIndex = 4;
 
 // Which outputs hold a wrong element, in the order of kOutputNames.
 std::array<bool, kOutputNames.size()> wrong_outputs(const AttentionEvidence& evidence);
+// kOutputNames.size() if none does.
+size_t first_wrong_output(const AttentionEvidence& evidence);
+
+// The verdict on `results` under a hypothesis. Where that has no bound, NaN would pass without being
+// explained.
+Outcome judge_fit(const AttentionProblem& problem, const PerOutput<Expected>& expected,
+                  const Results& results);
 
 // Whether the kernel's out and LSE are those of `other`.
 Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other);
-
-// The hypothesis that the kernel solves the problem as `change` leaves it.
-Hypothesis<AttentionEvidence> solves_instead(std::string text, std::function<void(AttentionProblem&)> change);
-
-// Each list is in order of preference, and holds only what could matter for the case.
-AttentionHypotheses mask_hypotheses(const Case& c);
-AttentionHypotheses score_hypotheses(const Case& c);
-AttentionHypotheses gradient_hypotheses(const Case& c);
-AttentionHypotheses result_hypotheses(const Case& c, size_t first_wrong_output);
-AttentionHypotheses precision_hypotheses(const Case& c);
-std::vector<Hypothesis<RopeEvidence>> rope_hypotheses(const Case& c);
 
 // A copy of a tensor in which row (b, h, i) is the row that source(b, h, i) names.
 template <class T, class Source>
@@ -72,5 +69,22 @@ void remove_masks(AttentionProblem& problem);
 
 // [B, H, Sq, Sk]: whether the query sees the key.
 Tensor<uint8_t> visibility(const AttentionProblem& problem);
+
+// The parts of one score.
+struct Terms {
+  double dot, scale, cap, bias, slope, distance;
+
+  double capped(double score) const { return cap > 0 ? cap * std::tanh(score / cap) : score; }
+  double alibi() const { return slope * std::abs(distance); }
+  double score() const { return capped(scale * dot) + bias - alibi(); }
+};
+
+Terms terms_of(const AttentionProblem& problem, Index b, Index h, Index i, Index n);
+
+// [B, H, Sq, Sk], with -inf for a hidden key.
+Tensor<double> visible_scores(const AttentionProblem& problem);
+
+// Makes the scores of the visible keys what `score` says, through the bias.
+void set_scores(AttentionProblem& problem, const std::function<double(const Terms&)>& score);
 
 }  // namespace attncheck

@@ -2,25 +2,24 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
-
+#include "fuzz/cases/priming.hpp"
 #include "fuzz/diagnosis/growths.hpp"
+#include "fuzz/diagnosis/hazards.hpp"
+#include "fuzz/diagnosis/hypotheses.hpp"
 #include "fuzz/diagnosis/locate.hpp"
+#include "fuzz/diagnosis/precision.hpp"
 #include "fuzz/diagnosis/readback.hpp"
+#include "fuzz/diagnosis/stray_reads.hpp"
 #include "fuzz/diagnosis/wording.hpp"
 #include "fuzz/inputs/inputs.hpp"
-#include "fuzz/judge/compare.hpp"
 #include "fuzz/run/errors.hpp"
-#include "reference/bad_input.hpp"
 #include "reference/fields.hpp"
+#include "reference/masks.hpp"
 
 namespace attncheck {
 namespace {
 
-constexpr const char* kUnknownCause =
-    "No other computation that attncheck knows fits these results, so the cause is unknown.";
-
-constexpr const char* kDeclarationAdvice = " If that is meant";
+using Lines = std::vector<std::string>;
 
 // Each hypothesis costs one run of the reference.
 bool small_enough(const Case& c) {
@@ -31,205 +30,239 @@ bool small_enough(const Case& c) {
          kMostWork;
 }
 
-template <class Evidence>
-struct Relatives {
-  std::vector<Evidence> failing;  // in the same way; the first is the shrunk case
-  std::vector<Evidence> passing;
-};
+// Larger cases would meet other stale state than this one did.
+bool has_history(const Case& c) { return c.primed || c.calls > 1; }
+
+Case earlier_call(const Case& c, const Runner& runner) {
+  return c.primed ? priming_case(c, runner.declaration()) : c;
+}
+
+// What `probe` returns, or nothing if the kernel does not come through it.
+template <class Probe>
+auto unless_cut_short(const Runner& runner, const Probe& probe) -> decltype(probe()) {
+  try {
+    if (!runner.spoiled()) return probe();
+  } catch (const CutShort&) {  // NOLINT(bugprone-empty-catch): a probe that ends otherwise is no evidence
+  }
+  return {};
+}
+
+bool is_declared(const Runner& runner, const Case& c) {
+  return c.head_dim <= kMaxHeadDim && contradiction(c) == nullptr &&
+         undeclared_field(runner.declaration(), c) == nullptr;
+}
+
+std::optional<AttentionEvidence> observe_attention(Runner& runner, const Case& wanted) {
+  const Case c = canonical(wanted);
+  return unless_cut_short(runner, [&]() -> std::optional<AttentionEvidence> {
+    if (!is_declared(runner, c)) return std::nullopt;
+    AttentionEvidence piece{c, build_attention(c), runner.conventions(), {}, {}};
+    if (piece.conventions.model.empty_rows == EmptyRows::kNever &&
+        std::ranges::max(empty_rows(piece.problem).values()) != 0)
+      return std::nullopt;
+    piece.results = runner.attention(c, piece.problem).results;
+    piece.expected = expect(piece.problem, piece.conventions, piece.results.lse);
+    return piece;
+  });
+}
+
+std::optional<RopeEvidence> observe_rope(Runner& runner, const Case& c) {
+  return unless_cut_short(runner, [&]() -> std::optional<RopeEvidence> {
+    if (!is_declared(runner, c)) return std::nullopt;
+    RopeEvidence piece{c, build_rope(c), {}};
+    piece.out = runner.rope(c, piece.problem).results.out;
+    return piece;
+  });
+}
 
 // observe(case) runs the kernel, and likeness(evidence) says kFail for the same failure and kPass for none.
 template <class Evidence, class Observe, class Likeness>
-Relatives<Evidence> gather(const Runner& runner, Evidence failure, const Observe& observe,
-                           const Likeness& likeness) {
+Relatives<Evidence> gather(Evidence failure, const Observe& observe, const Likeness& likeness) {
   Relatives<Evidence> relatives;
   relatives.failing.push_back(std::move(failure));
+  const auto add = [&](const Case& from, const Growth& grow, bool keep_failure) {
+    Case c = from;
+    grow(c);
+    c = canonical(c);
+    std::optional<Evidence> piece = c != from && small_enough(c) ? observe(c) : std::nullopt;
+    const Outcome outcome = piece ? likeness(*piece) : Outcome::kInconclusive;
+    if (outcome == Outcome::kPass) relatives.passing.push_back(std::move(*piece));
+    if (outcome == Outcome::kFail && keep_failure) relatives.failing.push_back(std::move(*piece));
+    return outcome == Outcome::kFail;
+  };
   for (const std::vector<Growth>& ways : growths()) {
-    for (const Growth& grow : ways) {
-      Case c = relatives.failing.back().subject;
-      grow(c);
-      c = canonical(c);
-      if (c == relatives.failing.back().subject || c.head_dim > kMaxHeadDim || contradiction(c) != nullptr ||
-          undeclared_field(runner.declaration(), c) != nullptr || !small_enough(c) || runner.spoiled()) {
-        continue;
-      }
-      try {
-        Evidence piece = observe(c);
-        const Outcome outcome = likeness(piece);
-        if (outcome == Outcome::kInconclusive) continue;
-        (outcome == Outcome::kFail ? relatives.failing : relatives.passing).push_back(std::move(piece));
-        if (outcome == Outcome::kFail) break;
-      } catch (const CutShort&) {  // NOLINT(bugprone-empty-catch): a probe that ends otherwise is no evidence
-      }
-    }
+    const Case from = relatives.failing.back().subject;
+    std::ranges::any_of(ways, [&](const Growth& grow) { return add(from, grow, true); });
   }
+  const Case largest = relatives.failing.back().subject;
+  for (const Growth& grow : other_values()) add(largest, grow, true);
+  for (const Growth& grow : contrasts()) add(largest, grow, false);
   return relatives;
 }
 
-// kFail if any evidence refutes the hypothesis, or else kPass if any supports it.
-template <class Evidence>
-Outcome weigh(const Hypothesis<Evidence>& hypothesis, const std::vector<Evidence>& evidence) {
-  Outcome overall = Outcome::kInconclusive;
-  for (const Evidence& piece : evidence) {
-    const Outcome outcome = hypothesis.test(piece);
-    if (outcome == Outcome::kFail) return outcome;
-    if (outcome == Outcome::kPass) overall = outcome;
-  }
-  return overall;
+std::string with_remedy(const std::string& text, const std::string& remedy) {
+  return remedy.empty() ? text : fmt::format("{} If that is meant, {}.", text, remedy);
 }
 
 // Those that fit every relative are the better explanation. The others hold only where the kernel fails, and
 // no declaration would cover them.
 template <class Evidence>
-void add_causes(const std::vector<Hypothesis<Evidence>>& hypotheses, const Relatives<Evidence>& relatives,
-                std::vector<std::string>& lines) {
-  std::vector<std::string> always, sometimes;
+Lines causes_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
+                   const Relatives<Evidence>& relatives) {
+  Lines always, sometimes;
   for (const Hypothesis<Evidence>& hypothesis : hypotheses) {
     if (weigh(hypothesis, relatives.failing) != Outcome::kPass) continue;
     if (weigh(hypothesis, relatives.passing) != Outcome::kFail) {
-      always.push_back(hypothesis.text);
+      always.push_back(with_remedy(hypothesis.text, hypothesis.remedy));
     } else {
-      sometimes.push_back("Where it fails, this fits: " +
-                          hypothesis.text.substr(0, hypothesis.text.find(kDeclarationAdvice)));
+      sometimes.push_back("Where it fails, this fits: " + hypothesis.text);
     }
   }
   // Many fits mean that the results cannot tell them apart, as when they are all zero.
   constexpr size_t kMostRivals = 3;
-  const std::vector<std::string>& causes = always.empty() ? sometimes : always;
-  for (size_t n = 0; n < causes.size() && causes.size() <= kMostRivals; ++n) {
-    lines.push_back(n == 0 || always.empty() ? causes[n] : "This fits as well: " + causes[n]);
-  }
+  Lines& causes = always.empty() ? sometimes : always;
+  if (causes.size() > kMostRivals) return {};
+  for (size_t n = 1; n < always.size(); ++n) always[n].insert(0, "This fits as well: ");
+  return causes;
 }
 
-AttentionEvidence observe_attention(Runner& runner, const Case& c) {
-  AttentionEvidence piece{c, build_attention(c), runner.conventions(), {}, {}};
-  piece.results = runner.attention(c, piece.problem).results;
-  piece.expected = expect(piece.problem, piece.conventions, piece.results.lse);
-  return piece;
-}
-
-// The declarations under which every piece of evidence would pass.
-std::string looser_precision(const std::vector<AttentionEvidence>& evidence) {
-  std::vector<std::string> names;
-  for (const auto& hypothesis : precision_hypotheses(evidence.front().subject)) {
-    if (weigh(hypothesis, evidence) == Outcome::kPass) names.push_back(hypothesis.text);
-  }
-  if (names.empty()) return kUnknownCause;
-  return fmt::format(
-      "The cause is unknown, but the errors are small enough for a looser model: these cases pass with "
-      "precision {} declared.",
-      listed(names, "or"));
-}
-
-size_t first_wrong_output(const AttentionEvidence& evidence) {
-  const auto wrong = wrong_outputs(evidence);
-  return static_cast<size_t>(std::ranges::find(wrong, true) - wrong.begin());
-}
-
-AttentionHypotheses hypotheses_for(const Case& c, size_t output) {
-  AttentionHypotheses all = result_hypotheses(c, output);
-  for (const auto& list :
-       output < 2 ? std::vector{mask_hypotheses, score_hypotheses} : std::vector{gradient_hypotheses}) {
-    std::ranges::move(list(c), std::back_inserter(all));
+AttentionHypotheses hypotheses_for(const AttentionEvidence& failure, size_t output) {
+  const Case& c = failure.subject;
+  AttentionHypotheses all = result_hypotheses(c, failure.conventions, output);
+  if (output >= kDqIndex) std::ranges::move(gradient_hypotheses(c), std::back_inserter(all));
+  for (const auto& list : {other_masks, other_scores}) {
+    for (const OtherProblem& other : list(c))
+      all.push_back(output < kDqIndex ? solves_instead(other) : differentiates_instead(other));
   }
   return all;
 }
 
-}  // namespace
-
-std::array<bool, kOutputNames.size()> wrong_outputs(const AttentionEvidence& evidence) {
-  std::array<bool, kOutputNames.size()> wrong{};
-  for (size_t output = 0; output < wrong.size(); ++output) {
-    const Tensor<float>& got = *each_output(evidence.results)[output];
-    const auto rows = has_query_rows(output) ? evidence.problem.sampled_rows : std::span<const Index>();
-    wrong[output] =
-        !got.empty() &&
-        compare(got, *each_output(evidence.expected)[output], evidence.problem.dtype, rows).wrong > 0;
+Lines stale_cause(const Runner& runner, const AttentionEvidence& failure, size_t output) {
+  const AttentionProblem earlier = build_attention(earlier_call(failure.subject, runner));
+  for (const Hypothesis<AttentionEvidence>& hypothesis : stale_hypotheses(earlier, output)) {
+    if (hypothesis.test(failure) == Outcome::kPass) return {hypothesis.text};
   }
-  return wrong;
+  return {};
 }
 
-Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other) {
-  // Where the other problem has no bound, NaN would pass without being explained.
-  if (std::ranges::any_of(evidence.results.out.values(), [](float value) { return std::isnan(value); }))
-    return Outcome::kFail;
-  other.d_out = {};
-  try {
-    return judge_attention(other, expect(other, evidence.conventions),
-                           {evidence.results.out, evidence.results.lse, {}, {}, {}})
-        .outcome;
-  } catch (const BadInput&) {
-    return Outcome::kFail;  // the other computation has no finite result
-  }
+// Each way is tried only if those before it have found nothing: they go from exact fits to mere signs.
+Lines attention_causes(Runner& runner, Relatives<AttentionEvidence>& relatives, size_t output,
+                       const std::optional<Case>& unshrunk) {
+  const std::vector<AttentionEvidence>& failing = relatives.failing;
+  const bool forward = output < kDqIndex;
+  Lines causes = causes_among(hypotheses_for(failing.front(), output), relatives);
+  if (forward && (causes.empty() || causes.front().starts_with("Where")))
+    std::ranges::move(unless_cut_short(runner, [&] { return read_mask_back(runner, failing); }),
+                      std::back_inserter(causes));
+  const auto otherwise = [&](bool applies, const std::function<std::string()>& way) {
+    if (!applies || !causes.empty()) return;
+    if (std::string cause = unless_cut_short(runner, way); !cause.empty()) causes.push_back(std::move(cause));
+  };
+  otherwise(!forward, [&] { return read_gradient_mask_back(runner, failing); });
+  otherwise(forward, [&] { return read_heads_back(runner, failing); });
+  otherwise(true, [&] { return hazard_behind(relatives, output); });
+  if (causes.empty()) causes = causes_among(fitted_hypotheses(failing, output), relatives);
+  otherwise(forward, [&] { return read_weights_back(runner, failing); });
+  otherwise(true, [&] {
+    const Observe observe = [&](const Case& c) { return observe_attention(runner, c); };
+    // A shrunk case is often the faintest failure, so a looser model must also cover the unshrunk one.
+    std::optional<AttentionEvidence> original = unshrunk ? observe(*unshrunk) : std::nullopt;
+    if (original) relatives.failing.insert(relatives.failing.begin() + 1, std::move(*original));
+    return looser_precision(failing, observe);
+  });
+  return causes;
 }
 
-Hypothesis<AttentionEvidence> solves_instead(std::string text,
-                                             std::function<void(AttentionProblem&)> change) {
-  return {std::move(text), [change = std::move(change)](const AttentionEvidence& evidence) {
-            AttentionProblem other = evidence.problem;
-            change(other);
-            return forward_fits(evidence, std::move(other));
-          }};
-}
-
-std::vector<std::string> explain_attention(Runner& runner, AttentionEvidence failure,
-                                           const std::optional<Case>& unshrunk) {
-  const size_t output = first_wrong_output(failure);
-  if (output == kOutputNames.size()) return {"A row outside the sample is not finite."};
-  const Location location = locate(failure, runner.declaration().zeroed_outputs);
-  std::vector<std::string> lines{location.text};
-  const Case c = failure.subject;
-  // Probes would meet other stale state than the case did.
-  if (location.unwritten || c.primed || !small_enough(c)) return lines;
-
-  Relatives<AttentionEvidence> relatives = gather(
-      runner, std::move(failure), [&](const Case& larger) { return observe_attention(runner, larger); },
-      [&](const AttentionEvidence& piece) {
-        const size_t wrong = first_wrong_output(piece);
-        return wrong == output                ? Outcome::kFail
-               : wrong == kOutputNames.size() ? Outcome::kPass
-                                              : Outcome::kInconclusive;
-      });
-  add_causes(hypotheses_for(c, output), relatives, lines);
-  try {
-    if (output == 0 && !runner.spoiled())
-      std::ranges::move(read_mask_back(runner, relatives.failing), std::back_inserter(lines));
-    if (lines.size() == 1 && !runner.spoiled()) {
-      if (unshrunk) relatives.failing.push_back(observe_attention(runner, *unshrunk));
-      lines.push_back(looser_precision(relatives.failing));
-    }
-  } catch (const CutShort&) {  // NOLINT(bugprone-empty-catch): the kernel took no probe, so there is nothing
-                               // to add
+// The location, then what was found.
+Lines explanation_of(Location location, const StrayRead& stray, const std::function<Lines()>& causes) {
+  if (stray.of_output && location.unwritten) {
+    constexpr std::string_view kUnwritten = "never written";
+    location.text.replace(location.text.find(kUnwritten), kUnwritten.size(), "NaN");
   }
+  Lines lines{location.text};
+  if (!stray.text.empty()) lines.push_back(stray.text);
+  if (!stray.text.empty() || location.unwritten) return lines;
+  std::ranges::move(causes(), std::back_inserter(lines));
   if (lines.size() == 1) lines.emplace_back(kUnknownCause);
   return lines;
 }
 
-std::vector<std::string> explain_rope(Runner& runner, RopeEvidence failure) {
+}  // namespace
+
+Hypothesis<AttentionEvidence> solves_instead(const OtherProblem& other) {
+  return {other.text,
+          [change = other.change](const AttentionEvidence& evidence) {
+            AttentionProblem changed = evidence.problem;
+            change(changed);
+            return forward_fits(evidence, std::move(changed));
+          },
+          other.remedy};
+}
+
+Lines explain_attention(Runner& runner, AttentionEvidence failure, const std::optional<Case>& unshrunk) {
+  const size_t output = first_wrong_output(failure);
+  if (output == kOutputNames.size()) return {"A row outside the sample is not finite."};
   const Location location = locate(failure, runner.declaration().zeroed_outputs);
-  std::vector<std::string> lines{location.text};
-  const Case c = failure.subject;
-  if (location.unwritten || c.primed || !small_enough(c)) return lines;
+  if (!small_enough(failure.subject)) return {location.text};
+  if (has_history(failure.subject)) {
+    Lines lines = stale_cause(runner, failure, output);
+    lines.insert(lines.begin(), location.text);
+    return lines;
+  }
 
-  const auto observe = [&](const Case& larger) {
-    RopeEvidence piece{larger, build_rope(larger), {}};
-    piece.out = runner.rope(larger, piece.problem).results.out;
-    return piece;
-  };
-  const Relatives<RopeEvidence> relatives =
-      gather(runner, std::move(failure), observe,
-             [](const RopeEvidence& piece) { return judge_rope(piece.problem, piece.out).outcome; });
-  add_causes(rope_hypotheses(c), relatives, lines);
-  if (lines.size() > 1) return lines;
-
-  const bool only_rounding = std::ranges::none_of(relatives.failing, [](RopeEvidence piece) {
-    piece.problem.rounding = Rounding::kAny;
-    return judge_rope(piece.problem, piece.out).failed();
+  Relatives<AttentionEvidence> relatives = gather(
+      std::move(failure), [&](const Case& larger) { return observe_attention(runner, larger); },
+      [&](const AttentionEvidence& piece) {
+        const size_t wrong = first_wrong_output(piece);
+        if (wrong == kOutputNames.size()) return Outcome::kPass;
+        return (wrong < kDqIndex) == (output < kDqIndex) ? Outcome::kFail : Outcome::kInconclusive;
+      });
+  const bool only_empty_rows = std::ranges::all_of(relatives.failing, [&](const AttentionEvidence& piece) {
+    return locate(piece, false).only_empty_rows;
   });
-  lines.emplace_back(
-      only_rounding
-          ? "The rotation is right, but it is rounded in another way. If that is meant, declare rounding any."
-          : kUnknownCause);
+  const StrayRead stray =
+      unless_cut_short(runner, [&] { return find_stray_read(runner, relatives.failing); });
+  Lines lines =
+      explanation_of(location, stray, [&] { return attention_causes(runner, relatives, output, unshrunk); });
+  if (only_empty_rows && std::ranges::none_of(lines, [](const std::string& line) {
+        return line.find("declare") != std::string::npos;
+      }))
+    lines.emplace_back("If every query always sees a key, declare empty_rows=\"never\".");
   return lines;
+}
+
+Lines explain_rope(Runner& runner, RopeEvidence failure) {
+  const Location location = locate(failure, runner.declaration().zeroed_outputs);
+  const Case c = failure.subject;
+  if (!small_enough(c)) return {location.text};
+  if (has_history(c)) {
+    RopeProblem stale = build_rope(earlier_call(c, runner));
+    const bool same_shape = stale.x.shape() == failure.problem.x.shape();
+    stale.x = failure.problem.x;
+    if (same_shape && judge_rope(stale, failure.out).outcome == Outcome::kPass)
+      return {location.text, "The results are those of the earlier call's tables."};
+    return {location.text};
+  }
+
+  const Relatives<RopeEvidence> relatives = gather(
+      std::move(failure), [&](const Case& larger) { return observe_rope(runner, larger); },
+      [](const RopeEvidence& piece) { return judge_rope(piece.problem, piece.out).outcome; });
+  const StrayRead stray =
+      unless_cut_short(runner, [&] { return find_stray_read(runner, relatives.failing); });
+  return explanation_of(location, stray, [&] {
+    Lines causes = causes_among(rope_hypotheses(c), relatives);
+    const bool only_rounding = std::ranges::none_of(relatives.failing, [](RopeEvidence piece) {
+      piece.problem.rounding = Rounding::kAny;
+      return judge_rope(piece.problem, piece.out).failed();
+    });
+    if (only_rounding && (causes.empty() || causes.front().find("declare") == std::string::npos))
+      causes.push_back(with_remedy("The rotation is right, but it is rounded in another way.",
+                                   "declare rounding=\"any\""));
+    if (!causes.empty()) return causes;
+    const std::string tables =
+        unless_cut_short(runner, [&] { return read_tables_back(runner, relatives.failing); });
+    return tables.empty() ? Lines() : Lines{tables};
+  });
 }
 
 }  // namespace attncheck

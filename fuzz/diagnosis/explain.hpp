@@ -6,7 +6,7 @@
 
 namespace attncheck {
 
-// A shrunk case is often the faintest failure, so a looser precision must also cover the unshrunk one.
+// The first line says where the results are wrong, and the second why, or that this is unknown.
 std::vector<std::string> explain_attention(Runner& runner, AttentionEvidence failure,
                                            const std::optional<Case>& unshrunk);
 std::vector<std::string> explain_rope(Runner& runner, RopeEvidence failure);

@@ -4,36 +4,47 @@
 #include <cmath>
 #include <numeric>
 
-#include "fuzz/diagnosis/evidence.hpp"
+#include "fuzz/diagnosis/hypotheses.hpp"
 #include "reference/masks.hpp"
 #include "reference/roundings.hpp"
+#include "reference/shards.hpp"
 
 namespace attncheck {
 namespace {
 
 using Evidence = AttentionEvidence;
 
+double inner(const float* a, const auto* b, Index count) { return std::inner_product(a, a + count, b, 0.0); }
+
 // All that one query and one key add to the gradients. A hypothesis changes it.
 struct Share {
   const AttentionProblem& problem;
-  Index h, i, n;
-  double dp, delta;
-  double dot, bias, alibi, lse;
-  double cap;         // for the score
+  Index b, h, i, n;
+  double dp, delta, lse;
+  Terms terms;
   bool capped_slope;  // whether dS has the softcap's derivative
-  bool counts;
+  double times;       // how often it is counted
+  std::span<const float> d_out;
+  const double* out;
+  const Tensor<double>& lses;
 
-  double tanh() const { return std::tanh(dot / cap); }
-  double p() const {
-    return counts && lse > -kInfinity ? std::exp((cap > 0 ? cap * tanh() : dot) + bias - alibi - lse) : 0;
+  double p() const { return times > 0 && lse > -kInfinity ? times * std::exp(terms.score() - lse) : 0; }
+  double gain() const {
+    const double tanh = terms.cap > 0 && capped_slope ? terms.capped(terms.scale * terms.dot) / terms.cap : 0;
+    return p() * terms.scale * (1 - tanh * tanh);
   }
-  double gain() const { return p() * problem.scale * (cap > 0 && capped_slope ? 1 - tanh() * tanh() : 1); }
   double ds() const { return gain() * (dp - delta); }
+  double delta_over(Index channels) const {
+    return inner(d_out.data(), out, std::min(channels, std::ssize(d_out)));
+  }
+  ShardPlan queries() const { return {problem.q.rows(), problem.mesh, 1, problem.shard_order}; }
+  Index query_rank() const { return queries().locate(i).rank; }
+  Index key_rank() const {
+    return ShardPlan(problem.k.rows(), problem.mesh, 1, problem.shard_order).locate(n).rank;
+  }
 };
 
 using Change = std::function<void(Share&)>;
-
-double inner(const float* a, const auto* b, Index count) { return std::inner_product(a, a + count, b, 0.0); }
 
 // Moves the expected gradients by what the change makes of each share. The bound grows by the roundings of
 // the difference: those of P, Delta, dS and the result.
@@ -48,7 +59,9 @@ void apply_change(const Evidence& evidence, const Change& change, PerOutput<Expe
       gradient.bound(b, h, row, c) += rounding * std::abs(size * operand[c]);
     }
   };
-  const double log_base = evidence.conventions.lse_in_base_2 ? std::log(2.0) : 1;
+  Tensor<double> lses = expected.lse.exact;
+  for (double& lse : lses.values())
+    lse = std::isinf(lse) ? -kInfinity : evidence.conventions.lse_in_base_2 ? lse * std::log(2.0) : lse;
   for_each_row(p.q.shape(), [&](Index b, Index h, Index i) {
     const Index kv_head = h / p.group();
     const float* d_out = p.d_out.row(b, h, i);
@@ -57,20 +70,20 @@ void apply_change(const Evidence& evidence, const Change& change, PerOutput<Expe
         std::inner_product(d_out, d_out + p.v.columns(), expected.out.bound.row(b, h, i), 0.0, std::plus{},
                            [&](double x, double bound) { return std::abs(x) * bound / rounding; });
     for (Index n = 0; n < p.k.rows(); ++n) {
-      const double distance = std::abs(static_cast<double>(query_position(p, i) - n));
       const Share right{p,
+                        b,
                         h,
                         i,
                         n,
                         inner(d_out, p.v.row(b, kv_head, n), p.v.columns()),
                         delta,
-                        p.scale * inner(p.q.row(b, h, i), p.k.row(b, kv_head, n), p.q.columns()),
-                        p.bias.empty() ? 0 : p.bias(b, h, i, n),
-                        p.alibi_slopes.empty() ? 0 : p.alibi_slopes[h] * distance,
-                        log_base * expected.lse.exact(b, h, i, 0),
-                        p.softcap.value_or(0),
+                        lses(b, h, i, 0),
+                        terms_of(p, b, h, i, n),
                         true,
-                        visible(b, h, i, n) != 0};
+                        visible(b, h, i, n) != 0 ? 1.0 : 0.0,
+                        {d_out, static_cast<size_t>(p.v.columns())},
+                        expected.out.exact.row(b, h, i),
+                        lses};
       Share other = right;
       change(other);
       const double ds = other.ds() - right.ds();
@@ -82,50 +95,101 @@ void apply_change(const Evidence& evidence, const Change& change, PerOutput<Expe
   });
 }
 
-// The change may have reached only some of the gradients, so only the wrong ones are held against it.
-Hypothesis<Evidence> differentiates_instead(std::string text, Change change) {
-  return {std::move(text), [change = std::move(change)](const Evidence& evidence) {
-            if (!evidence.problem.sampled_rows.empty()) return Outcome::kInconclusive;
-            PerOutput<Expected> other = evidence.expected;
-            apply_change(evidence, change, other);
-            Results judged = evidence.results;
-            const auto wrong = wrong_outputs(evidence);
-            for (size_t output = 1; output < wrong.size(); ++output) {
-              if (!wrong[output]) *each_output(judged)[output] = {};
-            }
-            return judge_attention(evidence.problem, other, judged).outcome;
-          }};
+// The change may have reached only some of the gradients, so only the `judged` ones are held against it.
+Outcome gradients_fit(const Evidence& evidence, const Change& change,
+                      const std::array<bool, kOutputNames.size()>& judged) {
+  if (!evidence.problem.sampled_rows.empty()) return Outcome::kInconclusive;
+  PerOutput<Expected> other = evidence.expected;
+  apply_change(evidence, change, other);
+  Results results = evidence.results;
+  for (size_t output = kLseIndex; output < judged.size(); ++output) {
+    if (!judged[output]) *each_output(results)[output] = {};
+  }
+  return judge_fit(evidence.problem, other, results);
+}
+
+void add_mesh_changes(const std::function<void(std::string, Change)>& add) {
+  for (const bool last : {true, false}) {
+    add(fmt::format("The backward pass uses the LSE of the {} rank on every rank.", last ? "last" : "first"),
+        [=](Share& s) {
+          const int32_t token =
+              s.queries().positions(last ? s.problem.mesh - 1 : 0)[s.queries().locate(s.i).slot];
+          s.lse = token < 0 ? -kInfinity : s.lses(s.b, s.h, token, 0);
+        });
+  }
+  add("A rank without queries adds the dK and dV of the rank before it again.", [](Share& s) {
+    const double once = s.times;
+    for (Index rank = s.query_rank() + 1; rank < s.problem.mesh && s.queries().valid_length(rank) == 0;
+         ++rank)
+      s.times += once;
+  });
 }
 
 }  // namespace
 
+Outcome gradient_fits_mask(const Evidence& evidence, size_t output, const Tensor<uint8_t>& visible) {
+  std::array<bool, kOutputNames.size()> judged{};
+  judged[output] = true;
+  return gradients_fit(
+      evidence,
+      [&](Share& s) {
+        s.times = visible(s.b, s.h, s.i, s.n);
+        if (std::isinf(s.terms.bias)) s.terms.bias = 0;
+      },
+      judged);
+}
+
+Hypothesis<Evidence> differentiates_instead(const OtherProblem& other) {
+  return {"In the backward pass: " + other.text, [change = other.change](const Evidence& evidence) {
+            const AttentionProblem& own = evidence.problem;
+            AttentionProblem changed = own;
+            change(changed);
+            // The shares still go to the rows of this problem.
+            if (changed.k.shape() != own.k.shape()) return Outcome::kFail;
+            const Tensor<uint8_t> visible = visibility(changed);
+            const auto take_scores = [&](Share& s) {
+              s.terms = terms_of(changed, s.b, s.h, s.i, s.n);
+              s.times = visible(s.b, s.h, s.i, s.n);
+            };
+            return gradients_fit(evidence, take_scores, wrong_outputs(evidence));
+          }};
+}
+
 AttentionHypotheses gradient_hypotheses(const Case& c) {
   AttentionHypotheses list;
   const auto add = [&](bool applies, std::string text, Change change) {
-    if (applies) list.push_back(differentiates_instead(std::move(text), std::move(change)));
+    if (!applies) return;
+    list.push_back({std::move(text), [change = std::move(change)](const Evidence& evidence) {
+                      return gradients_fit(evidence, change, wrong_outputs(evidence));
+                    }});
   };
   const auto leaves_out = [&](bool applies, const std::string& what,
                               const std::function<bool(const Share&)>& left_out) {
     add(applies, fmt::format("The wrong gradients leave out {}.", what),
-        [=](Share& s) { s.counts = s.counts && !left_out(s); });
+        [=](Share& s) { s.times = left_out(s) ? 0 : s.times; });
   };
   add(true, "Delta = rowsum(dO * O) is left out of dS.", [](Share& s) { s.delta = 0; });
   add(c.softcap.has_value(), "The softcap's derivative is left out of dS.",
       [](Share& s) { s.capped_slope = false; });
-  add(c.softcap.has_value(), "The backward pass computes its scores without the softcap.",
-      [](Share& s) { s.cap = 0; });
-  add(c.bias != Bias::kNone, "The backward pass computes its scores without the bias.",
-      [](Share& s) { s.bias = 0; });
-  add(c.alibi != Alibi::kNone, "The backward pass computes its scores without ALiBi.",
-      [](Share& s) { s.alibi = 0; });
-  add(true, "The backward pass does not mask: hidden keys take part.", [](Share& s) { s.counts = true; });
+  for (const Index channels : {16, 32, 64, 128, 256, 512}) {
+    add(c.v_head_dim > channels,
+        fmt::format("Delta = rowsum(dO * O) covers only the first {} channels.", channels),
+        [=](Share& s) { s.delta = s.delta_over(channels); });
+  }
+  add(c.v_head_dim > c.head_dim, "Delta = rowsum(dO * O) covers head_dim channels, not v_head_dim.",
+      [](Share& s) { s.delta = s.delta_over(s.problem.q.columns()); });
+  add(c.dtype != DType::kFp32, "The backward pass rounds LSE to the input type.",
+      [](Share& s) { s.lse = round_to(s.problem.dtype, static_cast<float>(s.lse)); });
+  add(true, "The backward pass takes LSE for one in base 2.", [](Share& s) { s.lse *= std::log(2.0); });
+  add(true, "The backward pass takes an LSE in base 2 for one in base e.",
+      [](Share& s) { s.lse /= std::log(2.0); });
+  if (c.mesh > 1)
+    add_mesh_changes([&](std::string text, Change change) { add(true, std::move(text), std::move(change)); });
 
   leaves_out(true, "the last query", [](const Share& s) { return s.i == s.problem.q.rows() - 1; });
   leaves_out(true, "the last key", [](const Share& s) { return s.n == s.problem.k.rows() - 1; });
   leaves_out(c.causal, "the causal diagonal",
              [](const Share& s) { return s.n == query_position(s.problem, s.i); });
-  leaves_out(c.prefix > 0, "the keys that only the prefix makes visible",
-             [](const Share& s) { return s.n > query_position(s.problem, s.i); });
   leaves_out(c.window_left.has_value(), "the window's leftmost key", [](const Share& s) {
     return s.n == query_position(s.problem, s.i) - s.problem.window_left.value_or(0);
   });
@@ -137,15 +201,11 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
              [](const Share& s) { return (s.h + 1) % s.problem.group() != 0; });
   leaves_out(grouped, "every query head of a group but the first",
              [](const Share& s) { return s.h % s.problem.group() != 0; });
-  const auto rank_of = [](Index token, Index length, const Share& s) {
-    return token / ceil_div(length, s.problem.mesh);
-  };
-  const auto query_rank = [=](const Share& s) { return rank_of(s.i, s.problem.q.rows(), s); };
   leaves_out(c.mesh > 1, "every rank but the last",
-             [=](const Share& s) { return query_rank(s) != s.problem.mesh - 1; });
-  leaves_out(c.mesh > 1, "every rank but the first", [=](const Share& s) { return query_rank(s) != 0; });
+             [](const Share& s) { return s.query_rank() != s.problem.mesh - 1; });
+  leaves_out(c.mesh > 1, "every rank but the first", [](const Share& s) { return s.query_rank() != 0; });
   leaves_out(c.mesh > 1, "what other ranks add to a rank's keys",
-             [=](const Share& s) { return query_rank(s) != rank_of(s.n, s.problem.k.rows(), s); });
+             [](const Share& s) { return s.query_rank() != s.key_rank(); });
   for (const Index tile : {16, 32, 64, 128}) {
     leaves_out(true, fmt::format("the queries after the last multiple of {}", tile),
                [=](const Share& s) { return s.i >= s.problem.q.rows() / tile * tile; });

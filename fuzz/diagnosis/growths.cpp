@@ -1,5 +1,7 @@
 #include "fuzz/diagnosis/growths.hpp"
 
+#include "reference/fields.hpp"
+
 namespace attncheck {
 namespace {
 
@@ -24,9 +26,6 @@ std::vector<std::vector<Growth>> growths() {
     return [=](Case& c) { c.*side = (c.*side) && *(c.*side) < c.kv_len ? *(c.*side) + 2 : c.*side; };
   };
   const Growth next_seed = [](Case& c) { c.seed = c.seed % 1000 + 1; };
-  const auto family = [](Values values) -> Growth {
-    return [=](Case& c) { c.values = c.op == Op::kAttention ? values : c.values; };
-  };
   return {steps({6, 8, 16, 64}, {&Case::head_dim, &Case::v_head_dim}, false),
           steps({6, 8, 16, 64}, {&Case::q_len, &Case::kv_len}, true),
           steps({3, 16, 64}, {&Case::kv_len}, true),
@@ -37,7 +36,10 @@ std::vector<std::vector<Growth>> growths() {
           }},
           {adding(2, {&Case::batch})},
           steps({34, 32}, {&Case::head_dim, &Case::v_head_dim}, false),
-          {[](Case& c) { c.mesh += c.mesh > 1 ? 1 : 0; }},
+          {[](Case& c) { c.mesh += c.mesh > 1 ? 2 : 0; }, [](Case& c) { c.mesh += c.mesh > 1 ? 1 : 0; }},
+          steps({1, 2}, {&Case::q_len}, false),
+          steps({1, 2}, {&Case::kv_len}, false),
+          {[](Case& c) { c.heads += c.heads > c.kv_heads ? 2 * c.kv_heads : 0; }},
           {widen(&Case::window_left)},
           {widen(&Case::window_right)},
           {[](Case& c) { c.prefix += c.prefix > 0 && c.prefix < c.kv_len ? 2 : 0; }},
@@ -45,9 +47,29 @@ std::vector<std::vector<Growth>> growths() {
           {[](Case& c) { c.kv_lens = c.kv_lens == KvLens::kShort ? KvLens::kRandom : c.kv_lens; }},
           {next_seed},
           {next_seed},
-          {family(Values::kPeaked)},
-          {family(Values::kEdge)},
-          {family(Values::kTies)}};
+          steps({70, 64}, {&Case::q_len, &Case::kv_len}, false)};
+}
+
+std::vector<Growth> other_values() {
+  std::vector<Growth> list;
+  for (const char* values : {"normal", "peaked", "edge", "ties", "offset", "rising"})
+    list.emplace_back([=](Case& c) { c = with_field(c, field_named("values"), std::string(values)); });
+  return list;
+}
+
+std::vector<Growth> contrasts() {
+  const auto far_scores = [](Values values) -> Growth {
+    return [=](Case& c) {
+      c.values = values;
+      c.depth = 200;
+    };
+  };
+  return {[](Case& c) { c.causal = !c.causal; },
+          [](Case& c) { c.scale = c.scale ? std::optional(std::abs(*c.scale)) : c.scale; },
+          [](Case& c) { c.mesh = 1; },
+          [](Case& c) { c.masked_keys = MaskedKeys::kPlain; },
+          far_scores(Values::kDeep),
+          far_scores(Values::kHigh)};
 }
 
 }  // namespace attncheck

@@ -129,10 +129,11 @@ Location locate(const AttentionEvidence& evidence, bool zeroed) {
       (wrong.count == 0 ? right : also_wrong).emplace_back(kOutputNames[output]);
       continue;
     }
+    const std::string emptiness = emptiness_note(evidence.problem, wrong, queries);
     location = {
         sentence(kOutputNames[output], queries ? "row" : "key", expected.exact.shape(), wrong, zeroed) +
-            emptiness_note(evidence.problem, wrong, queries) + rank_note(evidence.subject, wrong, queries),
-        wrong.unwritten(zeroed)};
+            emptiness + rank_note(evidence.subject, wrong, queries),
+        wrong.unwritten(zeroed), queries && !emptiness.empty()};
   }
   if (!also_wrong.empty()) location.text += fmt::format(" Also wrong: {}.", listed(also_wrong));
   if (!right.empty() && !location.text.empty())

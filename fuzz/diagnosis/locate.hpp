@@ -8,6 +8,7 @@ namespace attncheck {
 struct Location {
   std::string text;        // empty if no judged element is wrong
   bool unwritten = false;  // all that is wrong was never written, which needs no further explanation
+  bool only_empty_rows = false;
 };
 
 // `zeroed` says that the outputs started at zero, and not poisoned.

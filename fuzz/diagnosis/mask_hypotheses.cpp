@@ -3,23 +3,32 @@
 
 #include <utility>
 
-#include "fuzz/diagnosis/evidence.hpp"
+#include "fuzz/diagnosis/hypotheses.hpp"
 #include "reference/masks.hpp"
+#include "reference/shards.hpp"
 
 namespace attncheck {
 namespace {
 
 using Problem = AttentionProblem;
 
+constexpr int32_t kIdOfNoQuery = -2;
+
 void change_ids(Problem& p, int32_t (*change)(int32_t)) {
   for (Tensor<int32_t>* ids : {&p.q_segments, &p.kv_segments})
     std::ranges::transform(ids->values(), ids->values().begin(), change);
 }
 
-std::vector<int32_t> local_positions(Index length, Index mesh) {
-  std::vector<int32_t> positions(static_cast<size_t>(length));
-  for (Index n = 0; n < length; ++n) positions[n] = static_cast<int32_t>(n % ceil_div(length, mesh));
-  return positions;
+// Each token's slot in its own shard or, with a block size, among all the gathered and padded shards.
+std::vector<int32_t> slots_of(const Problem& p, Index length, std::optional<Index> gathered_block = {}) {
+  const ShardPlan plan(length, p.mesh, gathered_block.value_or(1), p.shard_order);
+  std::vector<int32_t> slots(static_cast<size_t>(length));
+  for (Index n = 0; n < length; ++n) {
+    const sharding::Place place = plan.locate(n);
+    slots[n] =
+        static_cast<int32_t>(place.slot + (gathered_block ? place.rank * plan.block_padded_length() : 0));
+  }
+  return slots;
 }
 
 // Applies `change` to the window alone, by turning the changed window into a dense mask.
@@ -34,28 +43,44 @@ void change_window_alone(Problem& p, const std::function<void(Problem&)>& change
   p.mask = both;
 }
 
-void add_position_hypotheses(const Case& c, AttentionHypotheses& list) {
+void add_position_hypotheses(const Case& c, std::vector<OtherProblem>& list) {
   const auto add = [&](bool applies, std::string text, std::function<void(Problem&)> change) {
-    if (applies) list.push_back(solves_instead(std::move(text), std::move(change)));
+    if (applies) list.push_back({std::move(text), std::move(change)});
   };
   const bool bottom_right = c.causal_align == CausalAlign::kBottomRight;
   const auto other_alignment = [bottom_right](Problem& p) {
     p.q_offset = bottom_right ? 0 : p.k.rows() - p.q.rows();
   };
   const char* other = bottom_right ? "top-left" : "bottom-right";
-  add(c.uses_positions() && c.mesh == 1,
-      fmt::format("Queries are aligned {0}. If that is meant, declare causal_align {0}.", other),
-      other_alignment);
+  if (c.uses_positions()) {
+    list.push_back({fmt::format("Queries are aligned {}.", other), other_alignment,
+                    fmt::format("declare causal_align=\"{}\"", other)});
+  }
   add(c.causal && c.has_window(), fmt::format("The window is aligned {}, unlike the causal mask.", other),
       [=](Problem& p) { change_window_alone(p, other_alignment); });
   add(c.uses_positions() && c.mesh > 1,
       "Queries are placed at their local position in the shard, not their global one.",
-      [](Problem& p) { p.q_positions = local_positions(p.q.rows(), p.mesh); });
+      [](Problem& p) { p.q_positions = slots_of(p, p.q.rows()); });
   add(c.uses_positions() && c.mesh > 1,
       "Keys are placed at their local position in the shard, not their global one.",
-      [](Problem& p) { p.kv_positions = local_positions(p.k.rows(), p.mesh); });
+      [](Problem& p) { p.kv_positions = slots_of(p, p.k.rows()); });
   add(bottom_right && c.mesh > 1, "The bottom-right offset comes from lengths that are padded to the mesh.",
       [](Problem& p) { p.q_offset = round_up(p.k.rows(), p.mesh) - round_up(p.q.rows(), p.mesh); });
+  add(bottom_right && c.mesh > 1,
+      "The bottom-right offset comes from lengths that are padded to the mesh and to blocks.",
+      [=](Problem& p) {
+        p.q_offset =
+            p.mesh * (ShardPlan(p.k.rows(), p.mesh, c.block_kv, p.shard_order).block_padded_length() -
+                      ShardPlan(p.q.rows(), p.mesh, c.block_q, p.shard_order).block_padded_length());
+      });
+  add(c.uses_positions() && c.mesh > 1,
+      "Keys are placed at their slot among the gathered, padded shards, not at their position.",
+      [=](Problem& p) { p.kv_positions = slots_of(p, p.k.rows(), c.block_kv); });
+  add(c.uses_positions() && c.shard_order != ShardOrder::kContiguous,
+      "Tokens are placed as if the shards were contiguous.", [](Problem& p) {
+        p.q_positions = slots_of(p, p.q.rows(), 1);
+        p.kv_positions = slots_of(p, p.k.rows(), 1);
+      });
   add(c.causal, "The causal mask is not applied.", [](Problem& p) { p.causal = false; });
   add(!c.causal, "A causal mask is applied, although none was asked for.",
       [](Problem& p) { p.causal = true; });
@@ -70,26 +95,10 @@ void add_position_hypotheses(const Case& c, AttentionHypotheses& list) {
 
 }  // namespace
 
-void remove_masks(AttentionProblem& p) {
-  p.causal = false;
-  p.window_left = p.window_right = std::nullopt;
-  p.q_segments = p.kv_segments = {};
-  p.kv_lens.clear();
-  p.mask = {};
-}
-
-Tensor<uint8_t> visibility(const AttentionProblem& p) {
-  Tensor<uint8_t> visible({p.q.batch(), p.q.heads(), p.q.rows(), p.k.rows()});
-  for_each_row(visible.shape(), [&](Index b, Index h, Index i) {
-    visible_keys(p, b, h, i, {visible.row(b, h, i), static_cast<size_t>(visible.columns())});
-  });
-  return visible;
-}
-
-AttentionHypotheses mask_hypotheses(const Case& c) {
-  AttentionHypotheses list;
+std::vector<OtherProblem> other_masks(const Case& c) {
+  std::vector<OtherProblem> list;
   const auto add = [&](bool applies, const char* text, std::function<void(Problem&)> change) {
-    if (applies) list.push_back(solves_instead(text, std::move(change)));
+    if (applies) list.push_back({text, std::move(change)});
   };
   add_position_hypotheses(c, list);
 
@@ -106,6 +115,16 @@ AttentionHypotheses mask_hypotheses(const Case& c) {
     p.q_segments = with_first_repeated(p.q_segments, 0);
     p.kv_segments = with_first_repeated(p.kv_segments, 0);
   });
+  add(segments && c.q_len != c.kv_len,
+      "The keys' segment ids are read with the batch stride of the queries' ids.", [](Problem& p) {
+        const Tensor<int32_t> ids = p.kv_segments;
+        for_each_row(ids.shape(), [&](Index b, Index, Index) {
+          for (Index n = 0; n < ids.columns(); ++n) {
+            const auto at = static_cast<size_t>(b * p.q.rows() + n);
+            p.kv_segments(b, 0, 0, n) = at < ids.values().size() ? ids.values()[at] : kIdOfNoQuery;
+          }
+        });
+      });
 
   const bool lengths = c.kv_lens != KvLens::kNone;
   add(lengths, "kv_lens is ignored.", [](Problem& p) { p.kv_lens.clear(); });
@@ -124,9 +143,10 @@ AttentionHypotheses mask_hypotheses(const Case& c) {
   add(mask, "Every head uses the mask of head 0.",
       [](Problem& p) { p.mask = with_first_repeated(p.mask, 1); });
   add(mask && c.mesh > 1, "Every rank uses the mask rows of rank 0.", [](Problem& p) {
-    const Index local = ceil_div(p.q.rows(), p.mesh);
+    const ShardPlan plan(p.q.rows(), p.mesh, 1, p.shard_order);
+    const std::vector<int32_t> first_rank = plan.positions(0);
     p.mask = with_rows_from(p.mask, p.mask.shape(), [&](Index b, Index h, Index i) {
-      return std::array{b, h, i % local};
+      return std::array{b, h, std::max<Index>(0, first_rank[plan.locate(i).slot])};
     });
   });
   return list;

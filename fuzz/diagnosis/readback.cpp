@@ -1,47 +1,19 @@
 #include "fuzz/diagnosis/readback.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
-#include <cmath>
+#include <set>
 
-#include "fuzz/diagnosis/wording.hpp"
-#include "reference/masks.hpp"
+#include "fuzz/diagnosis/mask_differences.hpp"
+#include "reference/shards.hpp"
 
 namespace attncheck {
 namespace {
-
-constexpr Index kMostProbeCalls = 300;
 
 struct Observed {
   Tensor<uint8_t> visible;
   Tensor<Index> phantoms;  // for each query, the keys with value 0 that share its weight
 };
-
-// The weight that each query gives each key when all scores are equal.
-std::optional<Tensor<float>> probe_weights(Runner& runner, const AttentionEvidence& evidence) {
-  AttentionProblem probe = evidence.problem;
-  const Index keys = probe.k.rows();
-  const Index channels = probe.v.columns();
-  if (ceil_div(keys, channels) > kMostProbeCalls) return std::nullopt;
-  probe.d_out = {};
-  std::ranges::fill(probe.q.values(), 0.0F);
-  std::ranges::fill(probe.alibi_slopes, 0.0F);
-  for (float& bias : probe.bias.values()) bias = std::isinf(bias) ? bias : 0.0F;
-
-  Tensor<float> weights({probe.q.batch(), probe.q.heads(), probe.q.rows(), keys});
-  for (Index first = 0; first < keys; first += channels) {
-    const Index count = std::min(channels, keys - first);
-    std::ranges::fill(probe.v.values(), 0.0F);
-    for_each_row({probe.v.batch(), probe.v.heads(), count, 1},
-                 [&](Index b, Index h, Index c) { probe.v(b, h, first + c, c) = 1; });
-    const Tensor<float> out = runner.attention(evidence.subject, probe).results.out;
-    for_each_row(out.shape(), [&](Index b, Index h, Index i) {
-      std::copy_n(out.row(b, h, i), count, weights.row(b, h, i) + first);
-    });
-  }
-  return weights;
-}
 
 Observed interpret(const Tensor<float>& weights, DType type) {
   Observed observed{Tensor<uint8_t>(weights.shape()),
@@ -86,101 +58,88 @@ AttentionProblem as_observed(AttentionProblem p, const Observed& observed) {
   return p;
 }
 
-struct Pair {
-  const AttentionProblem* problem;
-  Index b, h, i, n;
-
-  Index offset() const { return n - query_position(*problem, i); }
-};
-
-std::string relative_key(Index offset) { return offset == 0 ? "i" : fmt::format("i{:+}", offset); }
-
-// What all the pairs have in common, such as "key i+1".
-std::string keys_of(const std::vector<Pair>& pairs, bool extra) {
-  const Pair& first = pairs.front();
-  const AttentionProblem& p = *first.problem;
-  const auto all = [&](auto&& test) {
-    return std::ranges::all_of(pairs, [&](const Pair& pair) { return test(pair, *pair.problem); });
-  };
-  const Index step = extra ? 1 : 0;
-  const char* width = extra ? "wide" : "narrow";
-  const char* verb = extra ? "also sees" : "does not see";
-  using Problem = const AttentionProblem&;
-  if (p.window_left &&
-      all([&](const Pair& pair, Problem q) { return pair.offset() == -q.window_left.value_or(0) - step; })) {
-    return fmt::format("query i {} key {}, so the window is one too {} on the left", verb,
-                       relative_key(first.offset()), width);
+bool is_padding(const Case& c, Index count) {
+  for (Index tile = 2; tile <= 512; tile *= 2) {
+    if (count == round_up(c.kv_len, tile) - c.kv_len) return true;
   }
-  if (p.window_right &&
-      all([&](const Pair& pair, Problem q) { return pair.offset() == q.window_right.value_or(0) + step; })) {
-    return fmt::format("query i {} key {}, so the window is one too {} on the right", verb,
-                       relative_key(first.offset()), width);
-  }
-  if (p.prefix > 0 && all([&](const Pair& pair, Problem q) { return pair.n == q.prefix - 1 + step; })) {
-    return fmt::format("a query {} key {}, so the prefix is off by one", verb, first.n);
-  }
-  if (!p.kv_lens.empty() &&
-      all([&](const Pair& pair, Problem q) { return pair.n == q.kv_lens[pair.b] - 1 + step; })) {
-    return fmt::format("a query {} key kv_lens[b]{}, so kv_lens is off by one", verb, extra ? "" : "-1");
-  }
-  if (all([](const Pair& pair, Problem q) { return pair.n == q.k.rows() - 1; }))
-    return fmt::format("a query {} the last key", verb);
-  if (all([&](const Pair& pair, Problem) { return pair.offset() == first.offset(); })) {
-    return fmt::format("query i {} key {}", verb, relative_key(first.offset()));
-  }
-
-  // No rule: name the pairs of the first problem that has any.
-  std::set<Index> queries, keys;
-  for (const Pair& pair : pairs) {
-    if (pair.problem != &p) break;
-    queries.insert(pair.i);
-    keys.insert(pair.n);
-  }
-  return fmt::format("at q_len={} kv_len={}, in {}, a query {} {}", p.q.rows(), p.k.rows(),
-                     named_ranges("row", queries), verb, named_ranges("key", keys));
+  return false;
 }
 
-std::string phantom_sentence(const AttentionEvidence& evidence, Index count) {
-  const Case& c = evidence.subject;
-  const bool from_mesh = c.mesh > 1 && count == round_up(c.kv_len, c.mesh) - c.kv_len;
-  return fmt::format("A query also attends to {} key{} with score 0 and value 0, as if {} were not masked.",
-                     count, count == 1 ? "" : "s", from_mesh ? "the padding to the mesh" : "padding");
+// What the keys with value 0 might be, going by their number and by the rows that have them.
+const char* phantom_origin(const MaskReading& reading, const Tensor<Index>& phantoms) {
+  const Case& c = reading.evidence->subject;
+  const Index count = std::ranges::max(phantoms.values());
+  bool in_a_full_row = false;
+  for_each_row(phantoms.shape(), [&](Index b, Index h, Index i) {
+    const uint8_t* row = reading.asked.row(b, h, i);
+    in_a_full_row = in_a_full_row || (phantoms(b, h, i, 0) > 0 && std::count(row, row + c.kv_len, 0) == 0);
+  });
+  if (c.mesh > 1 && count == ShardPlan(c.kv_len, c.mesh, 1, c.shard_order).padded_length() - c.kv_len)
+    return ", as if the padding to the mesh were not masked";
+  if (!in_a_full_row) return ", as if a part of the keys with none visible had an LSE of 0, not -inf";
+  return is_padding(c, count) ? ", as if padding were not masked" : "";
 }
 
 }  // namespace
 
+AttentionProblem with_equal_scores(AttentionProblem problem) {
+  std::ranges::fill(problem.q.values(), 0.0F);
+  std::ranges::fill(problem.alibi_slopes, 0.0F);
+  for (float& bias : problem.bias.values()) bias = std::isinf(bias) ? bias : 0.0F;
+  return problem;
+}
+
+std::optional<Tensor<float>> read_weights(Runner& runner, const Case& placement, AttentionProblem probe,
+                                          float height) {
+  const Index keys = probe.k.rows();
+  const Index channels = probe.v.columns();
+  if (ceil_div(keys, channels) > kMostProbeCalls) return std::nullopt;
+  probe.d_out = {};
+  Tensor<float> weights({probe.q.batch(), probe.q.heads(), probe.q.rows(), keys});
+  for (Index first = 0; first < keys; first += channels) {
+    const Index count = std::min(channels, keys - first);
+    std::ranges::fill(probe.v.values(), 0.0F);
+    for_each_row({probe.v.batch(), probe.v.heads(), count, 1},
+                 [&](Index b, Index h, Index c) { probe.v(b, h, first + c, c) = height; });
+    const Tensor<float> out = runner.attention(placement, probe).results.out;
+    for_each_row(out.shape(), [&](Index b, Index h, Index i) {
+      std::copy_n(out.row(b, h, i), count, weights.row(b, h, i) + first);
+    });
+  }
+  return weights;
+}
+
 std::optional<ObservedMask> observe_mask(Runner& runner, const AttentionEvidence& evidence) {
-  std::optional<Tensor<float>> weights = probe_weights(runner, evidence);
+  std::optional<Tensor<float>> weights =
+      read_weights(runner, evidence.subject, with_equal_scores(evidence.problem), 1);
   if (!weights) return std::nullopt;
   const Observed observed = interpret(*weights, evidence.problem.dtype);
   return ObservedMask{std::move(*weights), observed.phantoms,
                       forward_fits(evidence, as_observed(evidence.problem, observed)) != Outcome::kFail};
 }
 
-std::vector<std::string> read_mask_back(Runner& runner, std::span<const AttentionEvidence> evidence) {
-  std::vector<Pair> extra, missing;
-  std::vector<std::string> lines;
-  for (const AttentionEvidence& piece : evidence) {
-    const std::optional<Tensor<float>> weights = probe_weights(runner, piece);
-    if (!weights) continue;
-    const Observed observed = interpret(*weights, piece.problem.dtype);
-    if (forward_fits(piece, as_observed(piece.problem, observed)) == Outcome::kFail) return {};
-
-    const Index phantoms = std::ranges::max(observed.phantoms.values());
-    if (phantoms > 0 && lines.empty()) lines.push_back(phantom_sentence(piece, phantoms));
-    const Tensor<uint8_t> asked = visibility(piece.problem);
-    for_each_row(asked.shape(), [&](Index b, Index h, Index i) {
-      for (Index n = 0; n < asked.columns(); ++n) {
-        if (asked(b, h, i, n) != observed.visible(b, h, i, n))
-          (asked(b, h, i, n) != 0 ? missing : extra).push_back({&piece.problem, b, h, i, n});
-      }
-    });
+std::vector<std::string> read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+  std::vector<MaskReading> readings;
+  Index first_phantoms = 0;
+  std::set<std::string> origins;
+  for (const AttentionEvidence& piece : failing) {
+    const std::optional<ObservedMask> observed = observe_mask(runner, piece);
+    if (!observed) continue;
+    if (!observed->fits) return {};
+    readings.push_back(
+        {&piece, visibility(piece.problem), interpret(observed->weights, piece.problem.dtype).visible});
+    const Index phantoms = std::ranges::max(observed->phantoms.values());
+    if (first_phantoms == 0) first_phantoms = phantoms;
+    if (phantoms > 0) origins.insert(phantom_origin(readings.back(), observed->phantoms));
   }
-  std::vector<std::string> differences;
-  if (!extra.empty()) differences.push_back(keys_of(extra, true));
-  if (!missing.empty()) differences.push_back(keys_of(missing, false));
-  if (!differences.empty())
-    lines.push_back(fmt::format("The mask, read back with probes: {}.", fmt::join(differences, "; ")));
+  std::vector<std::string> lines;
+  if (first_phantoms > 0) {
+    lines.push_back(fmt::format("A query also attends to {} key{} with score 0 and value 0{}.",
+                                first_phantoms, first_phantoms == 1 ? "" : "s",
+                                origins.size() == 1 ? *origins.begin() : ""));
+  }
+  if (const std::string difference = mask_difference(readings); !difference.empty())
+    lines.push_back(fmt::format("The mask, read back with probes: {}.", difference));
   return lines;
 }
 

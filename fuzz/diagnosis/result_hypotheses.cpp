@@ -3,21 +3,23 @@
 
 #include <cmath>
 
-#include "fuzz/diagnosis/evidence.hpp"
+#include "fuzz/diagnosis/hypotheses.hpp"
 
 namespace attncheck {
 namespace {
 
 using Evidence = AttentionEvidence;
 
-Hypothesis<Evidence> follows_instead(std::string text, std::function<void(Conventions&)> change) {
-  return {std::move(text), [change = std::move(change)](const Evidence& evidence) {
+Hypothesis<Evidence> follows_instead(std::string text, const char* declaration,
+                                     std::function<void(Conventions&)> change) {
+  return {std::move(text),
+          [change = std::move(change)](const Evidence& evidence) {
             Conventions other = evidence.conventions;
             change(other);
-            return judge_attention(evidence.problem, expect(evidence.problem, other, evidence.results.lse),
-                                   evidence.results)
-                .outcome;
-          }};
+            return judge_fit(evidence.problem, expect(evidence.problem, other, evidence.results.lse),
+                             evidence.results);
+          },
+          fmt::format("declare {}", declaration)};
 }
 
 // The hypothesis that each element of one output, and its bound, is what `change` makes of them.
@@ -32,7 +34,7 @@ Hypothesis<Evidence> returns_instead(
             Results judged = evidence.results;
             for (size_t later = output + 1; later < kOutputNames.size(); ++later)
               *each_output(judged)[later] = {};
-            return judge_attention(evidence.problem, other, judged).outcome;
+            return judge_fit(evidence.problem, other, judged);
           }};
 }
 
@@ -59,14 +61,77 @@ Hypothesis<Evidence> truncates(size_t output) {
           }};
 }
 
-void add_lse_hypotheses(AttentionHypotheses& list) {
-  constexpr size_t kLse = 1;
-  list.push_back(
-      follows_instead("LSE is in the other base, 2 for e or e for 2. If that is meant, declare lse_base.",
-                      [](Conventions& other) { other.lse_in_base_2 = !other.lse_in_base_2; }));
-  list.push_back(follows_instead(
-      "The LSE of an empty row is not the declared infinity. If that is meant, declare empty_lse any.",
-      [](Conventions& other) { other.empty_lse = EmptyLse::kAny; }));
+// Calls visit(b, h, r, i, top, sum) for each judged row r, of query i, that sees a key. The sum is of
+// exp(score - top).
+template <class Visit>
+void for_each_row_sum(const Evidence& evidence, const Visit& visit) {
+  const AttentionProblem& p = evidence.problem;
+  const Tensor<double> scores = visible_scores(p);
+  for_each_row(evidence.expected.out.exact.shape(), [&](Index b, Index h, Index r) {
+    const Index i = p.sampled_rows.empty() ? r : p.sampled_rows[r];
+    const std::span row(scores.row(b, h, i), static_cast<size_t>(scores.columns()));
+    const double top = std::ranges::max(row);
+    double sum = 0;
+    for (const double score : row) sum += std::exp(score - top);
+    if (top > -kInfinity) visit(b, h, r, i, top, sum);
+  });
+}
+
+Outcome adds_to_row_sum(const Evidence& evidence, double epsilon) {
+  PerOutput<Expected> other{evidence.expected.out, {}, {}, {}, {}};
+  for_each_row_sum(evidence, [&](Index b, Index h, Index r, Index, double, double sum) {
+    for (Index c = 0; c < other.out.exact.columns(); ++c)
+      other.out.exact(b, h, r, c) *= sum / (sum + epsilon);
+  });
+  // A fit tells nothing where out was right anyway.
+  const Outcome fit = judge_fit(evidence.problem, other, {evidence.results.out, {}, {}, {}, {}});
+  return fit == Outcome::kPass && !wrong_outputs(evidence)[kOutIndex] ? Outcome::kInconclusive : fit;
+}
+
+// LSE gives the kernel's row sum away, and that is then a number of the input type.
+Outcome rounds_row_sum(const Evidence& evidence) {
+  const DType type = evidence.problem.dtype;
+  if (evidence.results.lse.empty() || type == DType::kFp32) return Outcome::kFail;
+  const double log_base = evidence.conventions.lse_in_base_2 ? std::log(2.0) : 1;
+  Index telling = 0;
+  bool fits = true;
+  for_each_row_sum(evidence, [&](Index b, Index h, Index, Index i, double top, double sum) {
+    const double noise = 0x1p-19 * (std::abs(top) + 8);
+    const auto is_narrow = [&](double value) {
+      return std::abs(round_to(type, static_cast<float>(value)) / value - 1) < noise;
+    };
+    const double own = std::exp(log_base * evidence.results.lse(b, h, i, 0) - top);
+    fits = fits && is_narrow(own) && std::abs(own / sum - 1) < 0.25;
+    telling += is_narrow(sum) ? 0 : 1;
+  });
+  return !fits ? Outcome::kFail : telling >= 16 ? Outcome::kPass : Outcome::kInconclusive;
+}
+
+void add_empty_lse_hypotheses(AttentionHypotheses& list) {
+  for (const auto& [convention, name] :
+       {std::pair{EmptyLse::kPlusInf, "+inf"}, std::pair{EmptyLse::kMinusInf, "-inf"}}) {
+    list.push_back(follows_instead(fmt::format("The LSE of an empty row is {}.", name),
+                                   fmt::format("empty_lse=\"{}\"", name).c_str(),
+                                   [value = convention](Conventions& other) { other.empty_lse = value; }));
+  }
+  const Hypothesis<Evidence> any =
+      follows_instead("The LSE of an empty row is not infinite.", "empty_lse=\"any\"",
+                      [](Conventions& other) { other.empty_lse = EmptyLse::kAny; });
+  list.push_back({any.text,
+                  [any](const Evidence& evidence) {
+                    const bool infinite = std::ranges::any_of(evidence.results.lse.values(),
+                                                              [](float lse) { return std::isinf(lse); });
+                    return infinite ? Outcome::kFail : any.test(evidence);
+                  },
+                  any.remedy});
+}
+
+void add_lse_hypotheses(const Conventions& declared, AttentionHypotheses& list) {
+  const bool base_2 = !declared.lse_in_base_2;
+  list.push_back(follows_instead(base_2 ? "LSE is in base 2." : "LSE is in base e.",
+                                 base_2 ? "lse_base=2" : "lse_base=math.e",
+                                 [=](Conventions& other) { other.lse_in_base_2 = base_2; }));
+  add_empty_lse_hypotheses(list);
   list.push_back({"LSE is rounded to the input type.", [](const Evidence& evidence) {
                     const DType type = evidence.problem.dtype;
                     const bool narrow = std::ranges::all_of(
@@ -74,22 +139,31 @@ void add_lse_hypotheses(AttentionHypotheses& list) {
                     const auto rounded = [type](const Evidence&, double& exact, double& bound) {
                       if (std::isfinite(exact)) bound += rounding_error(type, std::abs(exact) + bound);
                     };
-                    return narrow ? returns_instead("", kLse, rounded).test(evidence) : Outcome::kFail;
+                    return narrow ? returns_instead("", kLseIndex, rounded).test(evidence) : Outcome::kFail;
                   }});
 }
 
 }  // namespace
 
-AttentionHypotheses result_hypotheses(const Case& c, size_t first_wrong_output) {
+AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared, size_t first_wrong_output) {
   const size_t output = first_wrong_output;
   AttentionHypotheses list;
-  if (output == 1) {
-    add_lse_hypotheses(list);
+  if (output < kDqIndex) {
+    list.push_back({"The row sum is rounded to the input type.", rounds_row_sum});
+    for (const char* epsilon : {"1e-3", "1e-4", "1e-5", "1e-6"}) {
+      list.push_back({fmt::format("{} is added to the row sum before the division.", epsilon),
+                      [size = std::stod(epsilon)](const Evidence& evidence) {
+                        return adds_to_row_sum(evidence, size);
+                      }});
+    }
+  }
+  if (output == kLseIndex) {
+    add_lse_hypotheses(declared, list);
     return list;
   }
-  list.push_back(follows_instead("An empty row is the mean of V. If that is meant, declare empty_rows mean.",
+  list.push_back(follows_instead("An empty row is the mean of V.", "empty_rows=\"mean\"",
                                  [](Conventions& other) { other.model.empty_rows = EmptyRows::kMean; }));
-  list.push_back(follows_instead("An empty row is zero. If that is meant, declare empty_rows zero.",
+  list.push_back(follows_instead("An empty row is zero.", "empty_rows=\"zero\"",
                                  [](Conventions& other) { other.model.empty_rows = EmptyRows::kZero; }));
   list.push_back(truncates(output));
 
@@ -116,21 +190,6 @@ AttentionHypotheses result_hypotheses(const Case& c, size_t first_wrong_output) 
     add_factor("is averaged over the query heads of a group, not summed",
                [](const AttentionProblem& p) { return 1 / static_cast<double>(p.group()); });
   }
-  return list;
-}
-
-AttentionHypotheses precision_hypotheses(const Case& c) {
-  AttentionHypotheses list;
-  const auto add = [&](const char* name, bool Precision::*rounding) {
-    list.push_back(
-        follows_instead(name, [=](Conventions& other) { other.model.precision.*rounding = true; }));
-  };
-  add("q-scaled", &Precision::q_scaled);
-  add("k-scaled", &Precision::k_scaled);
-  add("scores", &Precision::scores);
-  add("dp", &Precision::dp);
-  add("partials", &Precision::partials);
-  if (c.dtype == DType::kFp32) add("tf32", &Precision::tf32);
   return list;
 }
 

@@ -1,7 +1,7 @@
 // Other rotations that a RoPE kernel might compute.
 #include <fmt/format.h>
 
-#include "fuzz/diagnosis/evidence.hpp"
+#include "fuzz/diagnosis/hypotheses.hpp"
 
 namespace attncheck {
 namespace {
@@ -12,30 +12,125 @@ void take_table_rows(RopeProblem& p, const Source& source) {
   p.sin = with_rows_from(p.sin, p.sin.shape(), source);
 }
 
+// One element of the result, before its last rounding: own * cos + partner * sin.
+struct Element {
+  DType type;
+  bool ordered;
+  float own, partner, cos, sin;
+
+  float cosine_product() const { return ordered ? round_to(type, own * cos) : own * cos; }
+  float plus_sine_product(float first, bool fused) const {
+    return fused ? std::fma(partner, sin, first) : first + partner * sin;
+  }
+};
+
+using Arithmetic = std::function<float(const Element&, bool fused)>;
+
+Outcome computes(const RopeEvidence& evidence, const Arithmetic& arithmetic) {
+  const RopeProblem& p = evidence.problem;
+  const Index half = p.cos.columns();
+  const bool split = p.pairing == Pairing::kSplit;
+  bool fits = true;
+  for_each_row(p.x.shape(), [&](Index b, Index h, Index t) {
+    for (Index c = 0; c < 2 * half && fits; ++c) {
+      const bool second = split ? c >= half : c % 2 == 1;
+      const Index pair = split ? c % half : c / 2;
+      const float partner = p.x(b, h, t, split ? (c + half) % (2 * half) : c ^ 1);
+      const Element element{p.dtype,
+                            p.rounding == Rounding::kOrdered,
+                            p.x(b, h, t, c),
+                            second ? partner : -partner,
+                            p.cos(b, h, t, pair),
+                            p.sin(b, h, t, pair)};
+      const float got = evidence.out(b, h, t, c);
+      fits = got == round_to(p.dtype, arithmetic(element, true)) ||
+             got == round_to(p.dtype, arithmetic(element, false));
+    }
+  });
+  return fits ? Outcome::kPass : Outcome::kFail;
+}
+
+// The two numbers of the type around a value: the one nearer to zero, and the other.
+std::pair<float, float> neighbours(DType type, float value) {
+  const float nearest = round_to(type, value);
+  if (nearest == value || !std::isfinite(nearest)) return {nearest, nearest};
+  const float step = std::copysign(2 * static_cast<float>(rounding_error(type, std::abs(value))), value);
+  return std::abs(nearest) < std::abs(value) ? std::pair(nearest, nearest + step)
+                                             : std::pair(nearest - step, nearest);
+}
+
+float truncated(DType type, float value) { return neighbours(type, value).first; }
+
+float with_ties_away(DType type, float value) {
+  const auto [inner, outer] = neighbours(type, value);
+  return std::abs(value - inner) < std::abs(outer - value) ? inner : outer;
+}
+
+void add_arithmetics(std::vector<Hypothesis<RopeEvidence>>& list) {
+  const auto add = [&](std::string text, Arithmetic arithmetic) {
+    list.push_back({std::move(text), [arithmetic = std::move(arithmetic)](const RopeEvidence& evidence) {
+                      return computes(evidence, arithmetic);
+                    }});
+  };
+  add("It rounds both products to x's type before it adds them.", [](const Element& e, bool) {
+    return round_to(e.type, e.own * e.cos) + round_to(e.type, e.partner * e.sin);
+  });
+  add("It rounds the sine product, not the cosine product.", [](const Element& e, bool fused) {
+    const float sine = round_to(e.type, e.partner * e.sin);
+    return fused ? std::fma(e.own, e.cos, sine) : e.own * e.cos + sine;
+  });
+  for (const auto& [mode, round] :
+       {std::pair{"toward zero", &truncated}, std::pair{"with ties away from zero", &with_ties_away}}) {
+    add(fmt::format("The cosine product is rounded {}.", mode),
+        [narrow = round](const Element& e, bool fused) {
+          return e.plus_sine_product(narrow(e.type, e.own * e.cos), fused);
+        });
+    add(fmt::format("The result is rounded {}.", mode), [narrow = round](const Element& e, bool fused) {
+      return narrow(e.type, e.plus_sine_product(e.cosine_product(), fused));
+    });
+    add(fmt::format("The cosine product and the result are rounded {}.", mode),
+        [narrow = round](const Element& e, bool fused) {
+          return narrow(e.type, e.plus_sine_product(narrow(e.type, e.own * e.cos), fused));
+        });
+  }
+  add("Subnormal results are flushed to zero.", [](const Element& e, bool fused) {
+    const float sum = e.plus_sine_product(e.cosine_product(), fused);
+    return std::abs(sum) < (e.type == DType::kFp16 ? 0x1p-14F : 0x1p-126F) ? 0 : sum;
+  });
+  add("A pair whose cos is 1 is copied, although its sin is not 0.", [](const Element& e, bool fused) {
+    return e.cos == 1 ? e.own : e.plus_sine_product(e.cosine_product(), fused);
+  });
+}
+
 }  // namespace
 
 std::vector<Hypothesis<RopeEvidence>> rope_hypotheses(const Case& c) {
   std::vector<Hypothesis<RopeEvidence>> list;
-  const auto add = [&](std::string text, const std::function<void(RopeProblem&)>& change) {
-    list.push_back({std::move(text), [change](const RopeEvidence& evidence) {
+  const auto add = [&](std::string text, const std::function<void(RopeProblem&)>& change,
+                       std::string remedy = {}) {
+    list.push_back({std::move(text),
+                    [change](const RopeEvidence& evidence) {
                       RopeProblem other = evidence.problem;
                       change(other);
                       return judge_rope(other, evidence.out).outcome;
-                    }});
+                    },
+                    std::move(remedy)});
   };
   if (c.rounding == Rounding::kOrdered) {
-    add("It rounds once, at the end, and not after the cosine product. If that is meant, declare rounding "
-        "single.",
-        [](RopeProblem& p) { p.rounding = Rounding::kSingle; });
+    add(
+        "It rounds once, at the end, and not after the cosine product.",
+        [](RopeProblem& p) { p.rounding = Rounding::kSingle; }, "declare rounding=\"single\"");
   } else {
-    add("It rounds the cosine product before it adds the sine product. If that is meant, declare rounding "
-        "bf16-ordered.",
-        [](RopeProblem& p) { p.rounding = Rounding::kOrdered; });
+    add(
+        "It rounds the cosine product before it adds the sine product.",
+        [](RopeProblem& p) { p.rounding = Rounding::kOrdered; }, "declare rounding=\"bf16-ordered\"");
   }
   const bool split = c.pairing == Pairing::kSplit;
-  add(split ? "It pairs channel 2c with 2c + 1. If that is meant, declare pairing interleaved."
-            : "It pairs channel c with c + D/2. If that is meant, declare pairing split.",
-      [=](RopeProblem& p) { p.pairing = split ? Pairing::kInterleaved : Pairing::kSplit; });
+  add(
+      split ? "It pairs channel 2c with 2c + 1." : "It pairs channel c with c + D/2.",
+      [=](RopeProblem& p) { p.pairing = split ? Pairing::kInterleaved : Pairing::kSplit; },
+      split ? "declare pairing=\"interleaved\"" : "declare pairing=\"split\"");
+  add_arithmetics(list);
   add("It rotates the other way: sin has the wrong sign.", [](RopeProblem& p) {
     for (float& sin : p.sin.values()) sin = -sin;
   });

@@ -3,9 +3,8 @@
 
 #include <cmath>
 #include <numbers>
-#include <numeric>
 
-#include "fuzz/diagnosis/evidence.hpp"
+#include "fuzz/diagnosis/hypotheses.hpp"
 #include "reference/masks.hpp"
 
 namespace attncheck {
@@ -13,36 +12,28 @@ namespace {
 
 using Problem = AttentionProblem;
 
-// The parts of one score.
-struct Terms {
-  double dot, scale, cap, bias, slope, distance;
-  bool visible;
-
-  double capped(double score) const { return cap > 0 ? cap * std::tanh(score / cap) : score; }
-  double alibi() const { return slope * std::abs(distance); }
-  double score() const { return capped(scale * dot) + bias - alibi(); }
-};
-
-// Makes the problem's scores what `score` says, through its bias. With `unmasked`, every key takes part.
-void set_scores(Problem& p, const std::function<double(const Terms&)>& score, bool unmasked = false) {
+// Lets every hidden key take part, with the score that `hidden` makes of its own.
+void unhide(Problem& p, const std::function<double(double)>& hidden) {
   const Tensor<uint8_t> visible = visibility(p);
   Tensor<float> bias(visible.shape());
   for_each_row(bias.shape(), [&](Index b, Index h, Index i) {
-    const float* q = p.q.row(b, h, i);
     for (Index n = 0; n < bias.columns(); ++n) {
-      const Terms terms{std::inner_product(q, q + p.q.columns(), p.k.row(b, h / p.group(), n), 0.0),
-                        p.scale,
-                        p.softcap.value_or(0),
-                        p.bias.empty() ? 0 : p.bias(b, h, i, n),
-                        p.alibi_slopes.empty() ? 0 : p.alibi_slopes[h],
-                        static_cast<double>(query_position(p, i) - n),
-                        visible(b, h, i, n) != 0};
-      const double rest = terms.capped(terms.scale * terms.dot) - terms.alibi();
-      bias(b, h, i, n) = static_cast<float>(terms.visible || unmasked ? score(terms) - rest : -kInfinity);
+      const Terms t = terms_of(p, b, h, i, n);
+      const double rest = t.capped(t.scale * t.dot) - t.alibi();
+      bias(b, h, i, n) = static_cast<float>(visible(b, h, i, n) != 0 ? t.bias : hidden(t.score()) - rest);
     }
   });
   p.bias = bias;
-  if (unmasked) remove_masks(p);
+  remove_masks(p);
+}
+
+// The bytes of the bias, read as another type. What lies past them is unknown, and left as it should be.
+void misread_bias(Problem& p) {
+  const std::span values = p.bias.values();
+  std::vector<std::byte> bytes(values.size() * static_cast<size_t>(element_bytes(p.bias_dtype)));
+  encode(p.bias_dtype, values, bytes.data());
+  decode(p.dtype, bytes.data(),
+         values.first(std::min(values.size(), bytes.size() / static_cast<size_t>(element_bytes(p.dtype)))));
 }
 
 void take_kv_heads(Problem& p, const std::function<Index(Index)>& k_head,
@@ -57,6 +48,17 @@ void take_kv_heads(Problem& p, const std::function<Index(Index)>& k_head,
   p.v = expanded(p.v, v_head);
 }
 
+void measure_alibi_from(Problem& p, Index key) {
+  Tensor<float> bias({p.q.batch(), p.q.heads(), p.q.rows(), p.k.rows()});
+  for_each_row(bias.shape(), [&](Index b, Index h, Index i) {
+    for (Index n = 0; n < bias.columns(); ++n)
+      bias(b, h, i, n) =
+          (p.bias.empty() ? 0 : p.bias(b, h, i, n)) + p.alibi_slopes[h] * static_cast<float>(n - key);
+  });
+  p.bias = bias;
+  p.alibi_slopes.clear();
+}
+
 void keep_channels(Problem& p, Index count) {
   for_each_row(p.q.shape(), [&](Index b, Index h, Index i) {
     std::fill(p.q.row(b, h, i) + std::min(count, p.q.columns()), p.q.row(b, h, i) + p.q.columns(), 0.0F);
@@ -65,32 +67,27 @@ void keep_channels(Problem& p, Index count) {
 
 float inverse_root(Index size) { return static_cast<float>(1 / std::sqrt(static_cast<double>(size))); }
 
-class ScoreHypotheses {
+class OtherScores {
  public:
-  explicit ScoreHypotheses(const Case& c) : c_(c) {}
+  explicit OtherScores(const Case& c) : c_(c) {}
 
-  AttentionHypotheses list() {
+  std::vector<OtherProblem> list() {
     add_scales();
     add_softcap_and_bias();
     add_alibi();
     add_heads_and_channels();
     for (const double value : {-1e3, -1e4, -3e4, -5e4, -65504.0, -1e5, -1e6, -1e9}) {
-      add(true, fmt::format("Hidden keys get the finite score {:g}, not -inf.", value), [=](Problem& p) {
-        set_scores(
-            p, [=](const Terms& t) { return t.visible ? t.score() : value; }, true);
-      });
+      add(true, fmt::format("Hidden keys get the finite score {:g}, not -inf.", value),
+          [=](Problem& p) { unhide(p, [=](double) { return value; }); });
       add(true, fmt::format("Keys are hidden by adding the finite value {:g} to their score.", value),
-          [=](Problem& p) {
-            set_scores(
-                p, [=](const Terms& t) { return t.score() + (t.visible ? 0 : value); }, true);
-          });
+          [=](Problem& p) { unhide(p, [=](double score) { return score + value; }); });
     }
     return std::move(list_);
   }
 
  private:
   void add(bool applies, std::string text, std::function<void(Problem&)> change) {
-    if (applies) list_.push_back(solves_instead(std::move(text), std::move(change)));
+    if (applies) list_.push_back({std::move(text), std::move(change)});
   }
 
   void add_score(bool applies, const char* text, double (*score)(const Terms&)) {
@@ -138,6 +135,8 @@ class ScoreHypotheses {
               [](const Terms& t) { return t.score() + (std::numbers::ln2 - 1) * t.bias; });
     add(bias, "The bias is rounded to Q's type.",
         [](Problem& p) { round_in_place(p.dtype, p.bias.values()); });
+    add(bias && c_.bias_dtype != c_.dtype, "The bytes of the bias are read as if they had Q's type.",
+        misread_bias);
     add(bias, "Every batch uses the bias of batch 0.",
         [](Problem& p) { p.bias = with_first_repeated(p.bias, 0); });
     add(bias, "Every head uses the bias of head 0.",
@@ -159,6 +158,20 @@ class ScoreHypotheses {
               [](const Terms& t) { return t.score() + (1 - t.scale) * t.alibi(); });
     add_score(c_.softcap.has_value(), "ALiBi is applied before the softcap.",
               [](const Terms& t) { return t.capped(t.scale * t.dot - t.alibi()) + t.bias; });
+    add(true, "The ALiBi slopes are rounded to the input type.",
+        [](Problem& p) { round_in_place(p.dtype, p.alibi_slopes); });
+    add(true, "ALiBi's distance is rounded to the input type.", [](Problem& p) {
+      set_scores(p, [type = p.dtype](Terms t) {
+        t.distance = round_to(type, static_cast<float>(t.distance));
+        return t.score();
+      });
+    });
+    for (const bool from_last : {false, true}) {
+      add(c_.causal,
+          fmt::format("ALiBi adds slope * {}, without the query's position. That shifts LSE alone.",
+                      from_last ? "(j - last key)" : "j"),
+          [=](Problem& p) { measure_alibi_from(p, from_last ? p.k.rows() - 1 : 0); });
+    }
     add(true, "Every head uses the ALiBi slope of head 0.", [=](Problem& p) { slopes_from(p, p.q.heads()); });
     add(c_.kv_heads != c_.heads, "ALiBi slopes are indexed by the KV head.",
         [=](Problem& p) { slopes_from(p, p.group()); });
@@ -188,11 +201,11 @@ class ScoreHypotheses {
   }
 
   const Case& c_;
-  AttentionHypotheses list_;
+  std::vector<OtherProblem> list_;
 };
 
 }  // namespace
 
-AttentionHypotheses score_hypotheses(const Case& c) { return ScoreHypotheses(c).list(); }
+std::vector<OtherProblem> other_scores(const Case& c) { return OtherScores(c).list(); }
 
 }  // namespace attncheck

@@ -4,6 +4,15 @@
 
 namespace attncheck {
 
+std::string cause_in(const std::vector<std::string>& explanation) {
+  if (explanation.size() < 2 || explanation[1] == kUnknownCause) return {};
+  std::string cause = explanation[1];
+  // These bare examples tell no rule.
+  if (cause.find("at q_len=") != std::string::npos) return {};
+  std::erase_if(cause, [](char letter) { return letter >= '0' && letter <= '9'; });
+  return cause;
+}
+
 std::string listed(const std::vector<std::string>& items, const char* conjunction) {
   std::string text;
   for (size_t n = 0; n < items.size(); ++n) {

@@ -9,6 +9,12 @@
 
 namespace attncheck {
 
+inline constexpr const char* kUnknownCause =
+    "No other computation that attncheck knows fits these results, so the cause is unknown.";
+
+// The line of an explanation that names the cause, without the numbers of one case; "" if none does.
+std::string cause_in(const std::vector<std::string>& explanation);
+
 // "a", "a and b", "a, b and c".
 std::string listed(const std::vector<std::string>& items, const char* conjunction = "and");
 

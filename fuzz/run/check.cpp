@@ -7,6 +7,7 @@
 #include "fuzz/cases/priming.hpp"
 #include "fuzz/diagnosis/explain.hpp"
 #include "fuzz/diagnosis/pictures.hpp"
+#include "fuzz/diagnosis/wording.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/run/errors.hpp"
 #include "fuzz/score/peer_rules.hpp"
@@ -96,6 +97,7 @@ Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& optio
 
   const AttentionEvidence evidence{c, problem, conventions, std::move(expected), std::move(checked.results)};
   if (options.explain) checked.verdict.explanation = explain_attention(runner, evidence, options.unshrunk);
+  checked.verdict.cause = cause_in(checked.verdict.explanation);
   if (options.draw) {
     checked.verdict.pictures = draw_errors(evidence);
     std::ranges::move(draw_masks(runner, evidence), std::back_inserter(checked.verdict.pictures));
@@ -111,6 +113,7 @@ Verdict check_rope(Runner& runner, const Case& c, const CheckOptions& options) {
   if (options.peer_rules) checked.verdict.peer_rejections = peer_rejections(problem, checked.results.out);
   if (options.explain && checked.verdict.has_wrong_results()) {
     checked.verdict.explanation = explain_rope(runner, {c, problem, checked.results.out});
+    checked.verdict.cause = cause_in(checked.verdict.explanation);
   }
   if (options.draw && checked.verdict.has_wrong_results())
     checked.verdict.pictures = draw_errors(RopeEvidence{c, problem, checked.results.out});

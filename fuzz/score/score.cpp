@@ -109,8 +109,9 @@ FaultScore Scorer::score_fault(const std::string& name, const KernelAddress& ker
   if (first_catch) {
     Investigator investigator(worker, scope, plan_.worker.timeout, 1);
     score.finding = investigator.reduce(*first_catch);
-    investigator.explain(*score.finding);
+    if (plan_.explain) investigator.explain(*score.finding);
   }
+  if (plan_.peer_cases == 0) return score;
   score.peers_on_our_shapes = peers_that_catch(kernel, 0);
   score.peers_on_grid = peers_that_catch(kernel, 1);
   return score;

@@ -14,6 +14,7 @@ struct ScorePlan {
   Index cases = 2000;        // for each fault and seed
   Index peer_cases = 200;    // of our shapes, for each fault
   Index variant_cases = 50;  // for each correct variant
+  bool explain = true;
   std::function<bool()> interrupted = [] { return false; };
 };
 

@@ -1,0 +1,56 @@
+// Other computations that a kernel might be doing.
+#pragma once
+
+#include "fuzz/diagnosis/evidence.hpp"
+
+namespace attncheck {
+
+template <class Evidence>
+struct Hypothesis {
+  std::string text;
+  // kPass if the results fit it within the bound, kFail if they refute it.
+  std::function<Outcome(const Evidence&)> test;
+  // What to do if it is meant, such as "declare lse_base=2".
+  std::string remedy{};
+};
+
+using AttentionHypotheses = std::vector<Hypothesis<AttentionEvidence>>;
+
+// kFail if any evidence refutes the hypothesis, or else kPass if any supports it.
+template <class Evidence>
+Outcome weigh(const Hypothesis<Evidence>& hypothesis, const std::vector<Evidence>& evidence) {
+  Outcome overall = Outcome::kInconclusive;
+  for (const Evidence& piece : evidence) {
+    const Outcome outcome = hypothesis.test(piece);
+    if (outcome == Outcome::kFail) return outcome;
+    if (outcome == Outcome::kPass) overall = outcome;
+  }
+  return overall;
+}
+
+// Another problem that the kernel might solve, in both passes or in the backward one alone.
+struct OtherProblem {
+  std::string text;
+  std::function<void(AttentionProblem&)> change;
+  std::string remedy{};
+};
+
+Hypothesis<AttentionEvidence> solves_instead(const OtherProblem& other);
+Hypothesis<AttentionEvidence> differentiates_instead(const OtherProblem& other);
+
+// Whether one gradient is that of a backward pass with this mask, [B, H, Sq, Sk].
+Outcome gradient_fits_mask(const AttentionEvidence& evidence, size_t output, const Tensor<uint8_t>& visible);
+
+// Each list is in order of preference, and holds only what could matter for the case.
+std::vector<OtherProblem> other_masks(const Case& c);
+std::vector<OtherProblem> other_scores(const Case& c);
+AttentionHypotheses gradient_hypotheses(const Case& c);
+AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared, size_t first_wrong_output);
+AttentionHypotheses stale_hypotheses(const AttentionProblem& earlier, size_t first_wrong_output);
+std::vector<Hypothesis<RopeEvidence>> rope_hypotheses(const Case& c);
+
+// Hypotheses with a factor that is estimated from the evidence.
+AttentionHypotheses fitted_hypotheses(const std::vector<AttentionEvidence>& failing,
+                                      size_t first_wrong_output);
+
+}  // namespace attncheck

@@ -1,0 +1,177 @@
+#include "fuzz/diagnosis/precision.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <numbers>
+
+#include "fuzz/diagnosis/hypotheses.hpp"
+#include "fuzz/diagnosis/wording.hpp"
+#include "reference/fields.hpp"
+
+namespace attncheck {
+namespace {
+
+using Evidence = AttentionEvidence;
+
+struct Allowance {
+  const char* name;
+  bool Precision::*flag;
+  const char* meaning;
+};
+
+constexpr std::array<Allowance, 6> kRoundings{
+    {{"q-scaled", &Precision::q_scaled, "Q is scaled in its own type"},
+     {"k-scaled", &Precision::k_scaled, "K is scaled in its own type"},
+     {"scores", &Precision::scores, "scores are rounded to the input type"},
+     {"dp", &Precision::dp, "dP is rounded to the input type"},
+     {"partials", &Precision::partials, "partial sums are rounded to the input type"},
+     {"tf32", &Precision::tf32, "float32 is multiplied in TF32"}}};
+constexpr size_t kQScaled = 0, kKScaled = 1, kScores = 2, kDp = 3, kPartials = 4, kTf32 = 5;
+
+using Choice = std::vector<size_t>;  // indices into kRoundings
+
+// The largest share of its bound that an error takes under the looser model; infinite if that fails.
+double share_of_bound(const std::vector<Evidence>& failing, const Choice& choice) {
+  double share = 0;
+  for (const Evidence& piece : failing) {
+    Conventions looser = piece.conventions;
+    for (const size_t n : choice) looser.model.precision.*kRoundings[n].flag = true;
+    const PerOutput<Expected> expected = expect(piece.problem, looser, piece.results.lse);
+    if (judge_fit(piece.problem, expected, piece.results) == Outcome::kFail) return kInfinity;
+    share = std::max(
+        share, std::ranges::max(judge_attention(piece.problem, expected, piece.results).error_over_bound));
+  }
+  return share;
+}
+
+// Scaling an operand in its own type gives another problem, which must then fit without any allowance.
+bool fits_scaled(const std::vector<Evidence>& failing, const Choice& choice) {
+  const auto fits_with = [&](float folded_in) {
+    const OtherProblem scaled{"", [&](AttentionProblem& p) {
+                                const float whole = p.scale * folded_in;
+                                const float factor = choice.size() == 2 ? std::sqrt(std::abs(whole)) : whole;
+                                for (const size_t n : choice) {
+                                  for (float& value : (n == kQScaled ? p.q : p.k).values())
+                                    value = round_to(p.dtype, value * factor);
+                                }
+                                p.scale = (choice.size() == 2 && whole < 0 ? -1.0F : 1.0F) / folded_in;
+                              }};
+    return weigh(solves_instead(scaled), failing) == Outcome::kPass;
+  };
+  return fits_with(1) || fits_with(std::numbers::log2e_v<float>);
+}
+
+// Errors of any cause fit a model that is loose enough. So a case that is made to show that rounding must
+// show it.
+class Controls {
+ public:
+  Controls(const std::vector<Evidence>& failing, const Observe& observe)
+      : failing_(failing), observe_(observe) {}
+
+  bool show(size_t rounding) {
+    const bool backward = first_wrong_output(failing_.front()) >= kDqIndex;
+    if (rounding == kTf32) return failing_.front().problem.dtype == DType::kFp32;
+    if (rounding == kPartials) return backward || sums_are_rounded();
+    if (rounding == kDp && !backward) return false;
+    if (!few_keys_fail_) few_keys_fail_ = few_keys_fail();
+    return *few_keys_fail_;
+  }
+
+ private:
+  // What is rounded for each key needs no long sum to show.
+  bool few_keys_fail() const {
+    const Case& first = failing_.front().subject;
+    if (first.kv_len <= 8) return true;
+    bool observed = false;
+    for (const char* values : {"peaked", "negative", "offset"}) {
+      Case c = with_field(first, field_named("values"), std::string(values));
+      c.q_len = c.kv_len = 8;
+      c.batch = std::max<Index>(c.batch, 32 / c.heads);
+      const std::optional<Evidence> piece = observe_(c);
+      observed = observed || piece;
+      if (piece && first_wrong_output(*piece) < kOutputNames.size()) return true;
+    }
+    return !observed;
+  }
+
+  // With equal scores every weight is exact, and out is the mean of V, rounded once.
+  bool sums_are_rounded() const {
+    Case c = with_field(failing_.back().subject, field_named("values"), std::string("offset"));
+    c.causal = false;
+    c.window_left = c.window_right = std::nullopt;
+    c.segments = Segments::kNone;
+    c.kv_lens = KvLens::kNone;
+    c.mask = Mask::kNone;
+    c.bias = Bias::kNone;
+    c.alibi = Alibi::kNone;
+    c.scale = 0;
+    c.kv_len = static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(std::max<Index>(c.kv_len, 256))));
+    c.q_len = std::min(c.q_len, c.kv_len);
+    const std::optional<Evidence> piece = observe_(c);
+    if (!piece || !piece->problem.sampled_rows.empty()) return true;
+    return !std::ranges::equal(
+        piece->results.out.values(), piece->expected.out.exact.values(), [&](double got, double exact) {
+          return std::abs(got - exact) <= 1.05 * rounding_error(c.dtype, std::abs(exact)) + 0x1p-18;
+        });
+  }
+
+  const std::vector<Evidence>& failing_;
+  const Observe& observe_;
+  std::optional<bool> few_keys_fail_;
+};
+
+std::string declaration_of(const Choice& choice, const Precision& declared) {
+  std::vector<std::string> names;
+  for (size_t n = 0; n < kRoundings.size(); ++n) {
+    if (declared.*kRoundings[n].flag || std::ranges::count(choice, n) > 0)
+      names.push_back(fmt::format("\"{}\"", kRoundings[n].name));
+  }
+  return fmt::format("precision={{{}}}", fmt::join(names, ", "));
+}
+
+std::string sentence_for(const Choice& choice, const Precision& declared) {
+  std::vector<std::string> meanings;
+  for (const size_t n : choice) meanings.emplace_back(kRoundings[n].meaning);
+  return fmt::format("The errors fit a looser model, in which {}. If that is meant, declare {}.",
+                     listed(meanings), declaration_of(choice, declared));
+}
+
+}  // namespace
+
+std::string looser_precision(const std::vector<Evidence>& failing, const Observe& observe) {
+  // A rounding that is really there takes more of its allowance than this.
+  constexpr double kLeastShare = 1.0 / 16;
+  const Precision& declared = failing.front().conventions.model.precision;
+  const auto covers = [&](const Choice& choice) {
+    const double share = share_of_bound(failing, choice);
+    return share >= kLeastShare && share < kInfinity;
+  };
+  for (const Choice& choice : {Choice{kQScaled}, Choice{kKScaled}, Choice{kQScaled, kKScaled}}) {
+    if (first_wrong_output(failing.front()) < kDqIndex && fits_scaled(failing, choice) && covers(choice))
+      return sentence_for(choice, declared);
+  }
+
+  Controls controls(failing, observe);
+  const std::vector<Choice> choices{{kTf32},
+                                    {kDp},
+                                    {kScores},
+                                    {kPartials},
+                                    {kQScaled},
+                                    {kKScaled},
+                                    {kScores, kDp},
+                                    {kQScaled, kKScaled},
+                                    {kQScaled, kScores},
+                                    {kScores, kPartials},
+                                    {kDp, kPartials},
+                                    {kQScaled, kPartials},
+                                    {kQScaled, kKScaled, kScores},
+                                    {kQScaled, kKScaled, kScores, kDp, kPartials}};
+  for (const Choice& choice : choices) {
+    if (covers(choice) && std::ranges::all_of(choice, [&](size_t n) { return controls.show(n); }))
+      return sentence_for(choice, declared);
+  }
+  return {};
+}
+
+}  // namespace attncheck
