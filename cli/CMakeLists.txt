@@ -1,4 +1,5 @@
-add_executable(attncheck bench.cpp demo.cpp inspect.cpp kernel_names.cpp main.cpp plan.cpp run.cpp score.cpp)
+add_executable(attncheck
+  bench.cpp demo.cpp inspect.cpp kernel_names.cpp main.cpp merge.cpp plan.cpp run.cpp score.cpp tune.cpp)
 target_link_libraries(attncheck PRIVATE attncheck_reports CLI11::CLI11)
 set_target_properties(attncheck PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 add_dependencies(product attncheck)

@@ -26,12 +26,14 @@ struct ScoreArguments {
 
 struct BenchArguments {
   RunArguments run;
-  std::vector<std::string> kernels, suites;
+  std::vector<std::string> kernels, suites, regressions;
   std::optional<std::string> rounds, baseline, save;
 };
 
 // Throws BadInput, naming the option.
 uint64_t whole_number(const char* option, const std::string& text, uint64_t least, uint64_t most);
+
+int rounds_of(const BenchArguments& arguments, int usual);
 
 // Throws BadInput or Unavailable.
 Plan plan_from(Mode mode, const RunArguments& arguments);
@@ -40,8 +42,10 @@ Plan plan_from(Mode mode, const RunArguments& arguments);
 bool interrupted();
 
 int run_command(Mode mode, const RunArguments& arguments);
+int merge_command(const std::vector<std::string>& folders, const std::string& output);
 int score_command(const ScoreArguments& arguments);
 int bench_command(const BenchArguments& arguments);
+int tune_command(const BenchArguments& arguments);
 int demo_command();
 int list_command(const std::string& what);
 int export_command(const std::string& case_path, const std::string& output);

@@ -35,6 +35,13 @@ class CommandLine {
 
     add_score();
     add_bench();
+    add_tune();
+
+    CLI::App& merger = add("merge", "Join the reports of several runs, and group their findings",
+                           "attncheck merge shard-1 shard-2 --report report",
+                           [this] { return merge_command(folders_, output_); });
+    merger.add_option("DIR", folders_, "Report folders")->required();
+    merger.add_option("--report", output_, "Write the joint report here")->type_name("DIR")->required();
 
     CLI::App& exporter = add("export", "Write a case's inputs, exact results and bounds",
                              "attncheck export case.json -o case.safetensors",
@@ -122,16 +129,36 @@ class CommandLine {
                             [this] { return bench_command(bench_); });
     command.add_option("KERNEL", bench_.kernels, "One or more kernels; speeds are compared with the first")
         ->required();
-    add_list(command, "--suite", "NAME", bench_.suites,
-             "dense (the default), ltx2, rope or sweep; may be repeated");
-    add_list(command, "--case", "PATH", bench_.run.files, "A file or folder of your own cases");
-    add_list(command, "--where", "FIELD=VALUES", bench_.run.where, "Only such cases");
-    add_text(command, "--rounds", "N", bench_.rounds, "Timed calls of each kernel on each case (15)");
+    add_timing(command, "dense (the default), ltx2, rope or sweep; may be repeated",
+               "Timed calls of each kernel on each case (15)");
     add_text(command, "--save", "FILE", bench_.save, "Write the times, for a later --baseline");
     add_text(command, "--baseline", "FILE", bench_.baseline,
              "Exit 1 if a time is slower than in this file, beyond the noise");
+  }
+
+  void add_tune() {
+    CLI::App& command =
+        add("tune", "Gate each launch configuration, then time those that pass",
+            "attncheck tune mine.py:attention --report report", [this] { return tune_command(bench_); });
+    command.add_option("KERNEL", bench_.run.kernel, "A kernel that declares two or more configs")->required();
+    add_timing(command, "sweep (the default), dense, ltx2 or rope; may be repeated",
+               "Timed calls of each configuration on each case (7)");
+    add_text(command, "--seed", "N", bench_.run.seed, "The seed of each gate");
+    add_text(command, "--cases", "N", bench_.run.cases, "How many cases each gate generates");
+    add_list(command, "--regressions", "PATH", bench_.regressions, "Your own cases, for each gate");
+    add_text(command, "--known", "FILE", bench_.run.known, "Failures that drop no configuration");
+    add_text(command, "--time", "TIME", bench_.run.time, "Start no timed case after this long");
+  }
+
+  void add_timing(CLI::App& command, const char* suites, const char* rounds) {
+    add_list(command, "--suite", "NAME", bench_.suites, suites);
+    add_list(command, "--case", "PATH", bench_.run.files, "A file or folder of your own cases");
+    add_list(command, "--where", "FIELD=VALUES", bench_.run.where, "Only such cases");
+    add_text(command, "--rounds", "N", bench_.rounds, rounds);
+    add_text(command, "--jobs", "N", bench_.run.jobs, "Cores to judge with (all)");
     add_text(command, "--timeout", "TIME", bench_.run.timeout,
              "A kernel call that takes longer is a hang (30s)");
+    add_text(command, "--report", "DIR", bench_.run.report, "Write the report, with charts, here");
   }
 
   void add_score() {
@@ -146,6 +173,7 @@ class CommandLine {
              "Our shapes that the other rules get; 0 leaves those rules out (200)");
     add_text(command, "--variant-cases", "N", score_.variant_cases, "Cases for each correct variant (50)");
     add_text(command, "--jobs", "N", score_.run.jobs, "Worker processes (one for each core)");
+    add_text(command, "--report", "DIR", score_.run.report, "Write the table, with charts, here");
     command.add_flag("--findings", score_.findings, "Also print each fault's finding");
   }
 
@@ -155,6 +183,7 @@ class CommandLine {
   RunArguments run_;
   ScoreArguments score_;
   BenchArguments bench_;
+  std::vector<std::string> folders_;
   std::string list_, case_, output_;
 };
 

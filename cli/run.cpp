@@ -1,10 +1,12 @@
 // gate, fuzz and replay.
+#include "cli/run.hpp"
+
 #include <fmt/format.h>
 
 #include <csignal>
 
 #include "cli/commands.hpp"
-#include "reports/folder.hpp"
+#include "fuzz/run/errors.hpp"
 #include "reports/terminal.hpp"
 #include "reports/text.hpp"
 
@@ -12,6 +14,68 @@ namespace attncheck {
 namespace {
 
 std::atomic<bool> signalled = false;
+
+// With what only the command line knows.
+RunResult with_options(RunResult result, const Plan& plan, const RunArguments& arguments) {
+  result.selection = {plan.shard, plan.shards, plan.cases, arguments.where};
+  if (arguments.timeout) result.replay_options = {"--timeout", *arguments.timeout};
+  if (arguments.exact_allocations) result.replay_options.emplace_back("--exact-allocations");
+  return result;
+}
+
+RunResult not_yet_run(const Plan& plan, const RunArguments& arguments) {
+  RunResult result;
+  result.mode = plan.mode;
+  result.kernel = arguments.kernel;
+  result.seed = plan.seed;
+  return with_options(std::move(result), plan, arguments);
+}
+
+// Returns whether the report is on disk. A full disk does not end a run, whose findings are still printed.
+bool save(RunResult& result, ReportFolder* folder, bool complete) {
+  try {
+    if (folder == nullptr) return false;
+    folder->copy_scripts_in(result);
+    folder->write(result, complete);
+    return true;
+  } catch (const std::system_error& error) {
+    fmt::print(stderr, "attncheck: {}\n", printable(error.what()));
+    return false;
+  }
+}
+
+TextStyle style_for(const ReportFolder* folder) {
+  return {takes_colour(stdout), folder != nullptr ? std::optional(folder->path()) : std::nullopt};
+}
+
+void print_findings(const RunResult& result, size_t first, size_t end, const TextStyle& style) {
+  for (size_t index = first; index < end; ++index) fmt::print("{}\n", finding_text(result, index, style));
+}
+
+int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
+  if (folder != nullptr) folder->announce(not_yet_run(plan, arguments));
+  if (plan.mode == Mode::kFuzz) fmt::print("Fuzzing {} with --seed {}\n", printable(plan.kernel), plan.seed);
+
+  ProgressLine progress(plan.time ? std::optional(plan.time->count()) : std::nullopt);
+  size_t printed = 0;
+  Observers observers;
+  observers.interrupted = interrupted;
+  observers.progress = [&](const RunResult& so_far, std::optional<Index> planned) {
+    progress.update(so_far, planned);
+  };
+  observers.found = [&](const RunResult& so_far) {
+    progress.clear();
+    RunResult result = with_options(so_far, plan, arguments);
+    // Those on unusual input come last, so they are printed at the end.
+    const size_t ordinary = put_ordinary_first(result.findings);
+    const TextStyle style = style_for(save(result, folder, false) ? folder : nullptr);
+    print_findings(result, printed, ordinary, style);
+    printed = ordinary;
+  };
+  RunResult result = with_options(run_campaign(plan, observers), plan, arguments);
+  progress.clear();
+  return conclude(std::move(result), folder, printed);
+}
 
 }  // namespace
 
@@ -23,38 +87,43 @@ bool interrupted() {
   return signalled;
 }
 
-int run_command(Mode mode, const RunArguments& arguments) {
-  const Plan plan = plan_from(mode, arguments);
-  std::optional<ReportFolder> folder;
-  if (arguments.report) folder.emplace(*arguments.report);
-  const TextStyle style{takes_colour(stdout), arguments.report};
-  if (mode == Mode::kFuzz) fmt::print("Fuzzing {} with --seed {}\n", printable(plan.kernel), plan.seed);
-
-  ProgressLine progress(plan.time ? std::optional(plan.time->count()) : std::nullopt);
-  size_t printed = 0;
-  const auto print_new_findings = [&](const RunResult& result) {
-    progress.clear();
-    for (; printed < result.findings.size(); ++printed)
-      fmt::print("{}\n", finding_text(result, printed, style));
-  };
-  const auto found = [&](const RunResult& so_far) {
-    if (folder) folder->write(so_far, false);
-    print_new_findings(so_far);
-  };
-  const RunResult result = run_campaign(
-      plan, {[&](const RunResult& so_far, std::optional<Index> planned) { progress.update(so_far, planned); },
-             found, interrupted});
+int conclude(RunResult result, ReportFolder* folder, size_t printed) {
   // The report comes first, in case nobody reads our output any more.
-  int code = exit_code(result);
-  try {
-    if (folder) folder->write(result, true);
-  } catch (const std::system_error& error) {
-    fmt::print(stderr, "attncheck: {}\n", printable(error.what()));
-    code = result.findings.empty() ? kExitAborted : kExitFinding;
+  const bool saved = save(result, folder, true);
+  if (folder != nullptr && !saved) {
+    result.interrupted = true;
+    result.stopped_early = "the report could not be written";
+    // Whatever part of it can still be written must not say that the run passed.
+    try {
+      folder->write(result, true);
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): it has been said
+    }
   }
-  print_new_findings(result);
+  const TextStyle style = style_for(saved ? folder : nullptr);
+  print_findings(result, printed, result.findings.size(), style);
   fmt::print("{}", summary_text(result, style));
-  return code;
+  return exit_code(result);
+}
+
+int run_command(Mode mode, const RunArguments& arguments) {
+  std::optional<ReportFolder> folder;
+  try {
+    Plan plan = plan_from(mode, arguments);
+    if (arguments.report) plan.scripts = folder.emplace(*arguments.report).drafts();
+    return run(plan, arguments, folder ? &*folder : nullptr);
+  } catch (const Unavailable& reason) {
+    if (!arguments.report) throw;
+    // A CI job must not publish an earlier run's report, and merge must learn what became of this shard.
+    if (!folder) folder.emplace(*arguments.report);
+    RunArguments without_kernel = arguments;
+    without_kernel.kernel = "cpu";
+    without_kernel.files.clear();
+    without_kernel.known.reset();
+    RunResult result = not_yet_run(plan_from(mode, without_kernel), arguments);
+    result.stopped_early = reason.what();
+    save(result, &*folder, true);
+    throw;
+  }
 }
 
 }  // namespace attncheck

@@ -2,8 +2,11 @@
 
 #include "cli/commands.hpp"
 #include "cli/kernel_names.hpp"
+#include "fuzz/cases/json_text.hpp"
 #include "fuzz/run/errors.hpp"
-#include "reports/score_table.hpp"
+#include "reports/folder.hpp"
+#include "reports/html/score_page.hpp"
+#include "reports/phrases.hpp"
 #include "reports/terminal.hpp"
 
 namespace attncheck {
@@ -44,42 +47,51 @@ void print_finding(const FaultScore& score) {
   if (score.finding) fmt::print("\n{}: {}", score.name, finding_text(result, 0, {}));
 }
 
-}  // namespace
-
-int score_command(const ScoreArguments& arguments) try {
-  const ScorePlan plan = score_plan_from(arguments);
-  const std::vector<BuiltIn> faults = chosen_faults(arguments.faults);
-  fmt::print("{}", score_heading(plan));
-  const Scorer scorer(plan);
-
-  std::vector<FaultScore> scores;
-  std::map<std::string, int> skipped;  // by reason
+void run_score(const std::vector<BuiltIn>& faults, ScoreResult& score) {
+  const Scorer scorer(score.plan);
   for (const BuiltIn& fault : faults) {
     try {
-      fmt::print("{}",
-                 score_row(plan, scores.emplace_back(scorer.score_fault(fault.address.name, fault.address))));
+      score.faults.push_back(scorer.score_fault(fault.address.name, fault.address));
+      fmt::print("{}", score_row(score.plan, score.faults.back()));
     } catch (const Unavailable& reason) {
-      ++skipped[reason.what()];
+      ++score.skipped[reason.what()];
     }
   }
-  VariantScore variants;
   for (const BuiltIn& variant : built_ins(Shelf::kVariants)) {
     try {
-      if (plan.variant_cases > 0) scorer.score_variant(variant.address, variants);
+      if (score.plan.variant_cases > 0) scorer.score_variant(variant.address, score.variants);
     } catch (const Unavailable& reason) {
-      ++skipped[reason.what()];
+      ++score.skipped[reason.what()];
     }
   }
-  fmt::print("{}", score_totals(plan, scores, variants));
-  for (const auto& [reason, count] : skipped) fmt::print("\n{} kernels were skipped: {}\n", count, reason);
-  if (arguments.findings) std::ranges::for_each(scores, print_finding);
+}
 
-  if (scores.empty()) return kExitTooLittle;
-  const bool all_caught =
-      std::ranges::all_of(scores, [](const FaultScore& score) { return score.finding.has_value(); });
-  return all_caught && variants.false_alarms == 0 ? kExitPassed : kExitFinding;
-} catch (const Cancelled&) {
-  return kExitAborted;
+void write_report(const ReportFolder& folder, const ScoreResult& score) {
+  std::string table = score_heading(score.plan);
+  for (const FaultScore& fault : score.faults) table += score_row(score.plan, fault);
+  write_json_file(folder.path() / "report.json", score_json(score));
+  folder.write_file("index.html", score_page(score));
+  folder.write_file("summary.md", fmt::format("## attncheck score: {}\n\n{}{}",
+                                              verdict_word(exit_code(score)), table, score_totals(score)));
+}
+
+}  // namespace
+
+int score_command(const ScoreArguments& arguments) {
+  ScoreResult score{score_plan_from(arguments)};
+  const std::vector<BuiltIn> faults = chosen_faults(arguments.faults);
+  std::optional<ReportFolder> folder;
+  if (arguments.run.report) folder.emplace(*arguments.run.report);
+  fmt::print("{}", score_heading(score.plan));
+  try {
+    run_score(faults, score);
+    fmt::print("{}", score_totals(score));
+    if (arguments.findings) std::ranges::for_each(score.faults, print_finding);
+  } catch (const Cancelled&) {
+    score.interrupted = true;
+  }
+  if (folder) write_report(*folder, score);
+  return exit_code(score);
 }
 
 }  // namespace attncheck

@@ -1,5 +1,6 @@
 # What a worker needs. It stays free of RapidCheck, whose library is not position-independent everywhere.
 attncheck_library(attncheck_judge
+  bench/resident_tensors.cpp bench/timer.cpp
   cases/case_file.cpp cases/declaration.cpp cases/features.cpp cases/json_text.cpp cases/where.cpp
   cases/priming.cpp
   diagnosis/evidence.cpp diagnosis/explain.cpp diagnosis/fitted_hypotheses.cpp diagnosis/gradient_hypotheses.cpp
@@ -11,8 +12,8 @@ attncheck_library(attncheck_judge
   inputs/attention_inputs.cpp inputs/families.cpp inputs/rope_inputs.cpp inputs/row_sample.cpp
   inputs/side_tensors.cpp
   judge/compare.cpp judge/judge.cpp
-  run/check.cpp run/gpu_device.cpp run/host_device.cpp run/plugin.cpp run/runner.cpp run/runner_attention.cpp
-  run/stage.cpp run/views.cpp
+  run/check.cpp run/gpu_device.cpp run/host_device.cpp run/memory.cpp run/plugin.cpp run/runner.cpp
+  run/runner_attention.cpp run/runner_timing.cpp run/stage.cpp run/views.cpp
   score/eager.cpp score/peer_rules.cpp
   worker/messages.cpp worker/serve.cpp
   export.cpp)
@@ -33,10 +34,10 @@ endforeach()
 configure_file(cases/corpus.cpp.in corpus.cpp @ONLY)
 
 attncheck_library(attncheck_campaign
-  bench/bench.cpp bench/suites.cpp campaign/coverage.cpp
-  campaign/campaign.cpp campaign/investigator.cpp campaign/known.cpp campaign/pool.cpp campaign/result.cpp
-  campaign/triage.cpp
-  cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
+  bench/bench.cpp bench/result.cpp bench/suites.cpp tune/selection.cpp tune/tune.cpp
+  campaign/campaign.cpp campaign/coverage.cpp campaign/crew.cpp campaign/investigator.cpp campaign/known.cpp
+  campaign/likeness.cpp campaign/pool.cpp campaign/result.cpp campaign/steering.cpp campaign/triage.cpp
+  cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp cases/unusual.cpp
   diagnosis/conditions.cpp diagnosis/history.cpp diagnosis/size_rules.cpp diagnosis/strides.cpp
   score/peer_grid.cpp score/score.cpp worker/command.cpp worker/process.cpp worker/worker.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/corpus.cpp)
@@ -44,11 +45,14 @@ target_link_libraries(attncheck_campaign PUBLIC attncheck_judge rapidcheck)
 
 attncheck_test(fuzz_test
   SOURCES tests/bounds_test.cpp tests/campaign_test.cpp tests/case_file_test.cpp tests/generator_test.cpp
-          tests/bench_test.cpp tests/inputs_test.cpp tests/judge_test.cpp tests/stage_test.cpp
+          tests/bench_test.cpp tests/crew_test.cpp tests/inputs_test.cpp tests/judge_test.cpp tests/stage_test.cpp
   LIBRARIES attncheck_campaign)
 if(ATTNCHECK_TESTS)
-  add_library(misbehaving MODULE tests/misbehaving.cpp)
-  target_link_libraries(misbehaving PRIVATE attncheck_cpu_kernel)
-  set_target_properties(misbehaving PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-  add_dependencies(fuzz_test product misbehaving)
+  foreach(name misbehaving tunable)
+    add_library(${name} MODULE tests/${name}.cpp)
+    target_link_libraries(${name} PRIVATE attncheck_cpu_kernel)
+    set_target_properties(${name} PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+    add_dependencies(fuzz_test ${name})
+  endforeach()
+  add_dependencies(fuzz_test product)
 endif()

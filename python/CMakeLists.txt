@@ -30,6 +30,8 @@ endif()
 nanobind_add_module(python_core NB_SUPPRESS_WARNINGS
   core/declaring.cpp core/judging.cpp core/module.cpp core/serving.cpp core/shard_plan.cpp)
 target_link_libraries(python_core PRIVATE attncheck_judge)
+# Our warning flags are for our code.
+target_compile_options(nanobind-static PRIVATE -w)
 set_target_properties(python_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 add_dependencies(product python_core)
 if(NOT SKBUILD)

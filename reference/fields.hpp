@@ -36,6 +36,10 @@ struct Field {
   bool applies_to(Op op) const { return !only_for || *only_for == op; }
   bool matters(const Case& c) const { return applies_to(c.op) && (!condition || condition(c)); }
   bool is_default(const Case& c) const { return get(c) == fallback(c); }
+  // Whether it says how a side tensor is drawn, or that there is none.
+  bool fills_a_tensor() const {
+    return kind == Kind::kChoice && choices[0] == "none" && !name.ends_with("_axes");
+  }
 
   // The value in this field's own form. Throws BadInput if the field cannot hold it.
   FieldValue checked(const FieldValue& value) const;

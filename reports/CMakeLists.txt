@@ -3,9 +3,11 @@ file(READ html/page.css style_sheet)
 file(CONFIGURE OUTPUT page.css.inc CONTENT "R\"css(@style_sheet@)css\"\n" @ONLY)
 
 attncheck_library(attncheck_reports
-  bench_table.cpp
-  folder.cpp json_report.cpp score_table.cpp terminal.cpp text.cpp
-  html/charts.cpp html/page.cpp)
+  bench_baseline.cpp bench_table.cpp timing_pages.cpp timing_report.cpp tune_table.cpp
+  folder.cpp json_reader.cpp json_report.cpp junit.cpp markdown.cpp merge.cpp phrases.cpp score_table.cpp
+  terminal.cpp text.cpp
+  html/charts.cpp html/coverage.cpp html/page.cpp html/pictures.cpp html/run_page.cpp html/score_page.cpp)
 target_include_directories(attncheck_reports PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(attncheck_reports PUBLIC attncheck_campaign)
-target_compile_definitions(attncheck_reports PUBLIC ATTNCHECK_VERSION="${PROJECT_VERSION}")
+
+attncheck_test(reports_test SOURCES tests/reports_test.cpp LIBRARIES attncheck_reports)

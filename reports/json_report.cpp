@@ -5,20 +5,74 @@
 
 #include "fuzz/cases/json_text.hpp"
 #include "reference/fields.hpp"
+#include "reports/phrases.hpp"
+#include "reports/text.hpp"
 
 namespace attncheck {
 namespace {
 
+Json pictures_json(const std::vector<Picture>& pictures) {
+  Json list = Json::array();
+  for (const Picture& picture : pictures) {
+    list.push_back({{"kind", kPictureKinds[static_cast<size_t>(picture.kind)]},
+                    {"output", picture.output},
+                    {"batch", picture.batch},
+                    {"head", picture.head},
+                    {"rows", picture.rows},
+                    {"columns", picture.columns},
+                    {"row_step", picture.row_step},
+                    {"column_step", picture.column_step},
+                    {"row_shard", picture.row_shard},
+                    {"column_shard", picture.column_shard},
+                    {"fits", picture.fits},
+                    {"cells", picture.cells}});
+  }
+  return list;
+}
+
 Json finding_json(const Finding& finding, size_t index) {
-  return {{"kind", name_of(finding.verdict.failure)},
-          {"pass", finding.verdict.pass},
-          {"case", to_json(finding.file)},
-          {"diagnosis", fmt::format("{}", fmt::join(finding.diagnosis, "\n"))},
-          {"file", finding_path(finding, index)},
-          {"failures", finding.failures},
-          {"source", finding.source},
-          {"original", to_json(CaseFile{finding.original})},
-          {"known_entry", to_json(finding.known_entry())}};
+  Json json{{"kind", name_of(finding.verdict.failure)},
+            {"pass", finding.verdict.pass},
+            {"case", to_json(finding.file)},
+            {"diagnosis", fmt::format("{}", fmt::join(finding.diagnosis, "\n"))},
+            {"file", finding_path(finding, index)},
+            {"failures", finding.failures},
+            {"cause", finding.verdict.cause},
+            {"faint", finding.faint},
+            {"source", finding.source},
+            {"original", to_json(CaseFile{finding.original})},
+            {"known_entry", to_json(finding.known_entry())}};
+  if (!finding.script.empty()) json["script"] = finding.script;
+  if (!finding.unusual_input.empty()) json["unusual_input"] = finding.unusual_input;
+  if (index < kMostPicturedFindings) {
+    json["pictures"] = pictures_json(finding.pictures);
+    json["original_pictures"] = pictures_json(finding.original_pictures);
+  }
+  return json;
+}
+
+Json selection_json(const Selection& selection) {
+  return {{"shard", selection.shard},
+          {"shards", selection.shards},
+          {"cases", selection.cases ? Json(*selection.cases) : Json()},
+          {"where", selection.where}};
+}
+
+std::string digest_text(uint64_t digest) { return fmt::format("{:016x}", digest); }
+
+Json merged_json(const std::vector<MergedRun>& runs) {
+  Json list = Json::array();
+  for (const MergedRun& run : runs) {
+    list.push_back({{"folder", run.folder},
+                    {"device", run.device},
+                    {"seed", run.seed},
+                    {"selection", selection_json(run.selection)},
+                    {"cases", run.judged},
+                    {"seconds", run.seconds},
+                    {"stopped_because", run.stopped_early},
+                    {"digest", digest_text(run.digest)}});
+  }
+  return list;
 }
 
 Json coverage_json(const Coverage& coverage) {
@@ -39,12 +93,19 @@ std::string finding_path(const Finding& finding, size_t index) {
                      to_text(field_named("op").get(finding.file.subject)), name_of(finding.verdict.failure));
 }
 
-Json report_json(const RunResult& result, bool complete) {
-  constexpr std::array kCommands{"gate", "fuzz", "replay"};
+Json report_json(const RunResult& result) {
   const Tally& tally = result.tally;
   Json ratios = Json::object();
-  for (size_t output = 0; output < kOutputNames.size(); ++output)
+  Json histograms = Json::object();
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
     ratios[kOutputNames[output]] = tally.error_over_bound[output];
+    histograms[kOutputNames[output]] = tally.error_histograms[output];
+  }
+  Json versions = Json::object();
+  for (const auto& [name, version] : result.versions) versions[printable(name)] = version;
+  // Two reasons that differ only in bytes that are not UTF-8 would be written as one key, twice.
+  std::map<std::string, Index> reasons;
+  for (const auto& [reason, count] : tally.not_judged) reasons[printable(reason)] += count;
   Json known = Json::array();
   for (const KnownEntry& entry : result.known) {
     known.push_back(to_json(entry));
@@ -55,12 +116,16 @@ Json report_json(const RunResult& result, bool complete) {
 
   return {{"version", kReportFormatVersion},
           {"attncheck", ATTNCHECK_VERSION},
-          {"command", kCommands[static_cast<size_t>(result.mode)]},
+          {"command", name_of(result.mode)},
           {"kernel", result.kernel},
           {"device", result.device},
+          {"versions", versions},
           {"seed", result.seed},
+          {"selection", selection_json(result.selection)},
+          {"replay_options", result.replay_options},
           {"exit_code", exit_code(result)},
-          {"partial", !complete || !result.stopped_early.empty()},
+          {"partial", !result.stopped_early.empty() || !result.missing.empty()},
+          {"interrupted", result.interrupted},
           {"stopped_because", result.stopped_early},
           {"cases", tally.judged()},
           {"seconds", result.seconds},
@@ -68,12 +133,16 @@ Json report_json(const RunResult& result, bool complete) {
           {"failed", tally.failed},
           {"inconclusive", tally.inconclusive},
           {"unsupported", tally.unsupported},
-          {"not_judged", tally.not_judged},
+          {"skipped", tally.skipped},
+          {"not_judged", reasons},
           {"sampled", {{"cases", tally.sampled}, {"share_of_rows", tally.sampled_share()}}},
           {"error_over_bound", ratios},
+          {"error_histograms", histograms},
           {"paths", tally.paths},
           {"coverage", coverage_json(result.coverage)},
-          {"digest", fmt::format("{:016x}", tally.digest)},
+          {"digest", digest_text(tally.digest)},
+          {"merged", merged_json(result.merged)},
+          {"missing", result.missing},
           {"known", known},
           {"findings", findings}};
 }

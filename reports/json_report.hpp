@@ -7,8 +7,12 @@ namespace attncheck {
 
 constexpr int kReportFormatVersion = 1;
 
-// `complete` is false for a report that is written while the run goes on.
-Json report_json(const RunResult& result, bool complete = true);
+constexpr std::array<const char*, 3> kPictureKinds{"error", "expected-mask", "observed-mask"};
+
+// Later findings go without pictures, which keeps a report small enough to read back.
+constexpr size_t kMostPicturedFindings = 50;
+
+Json report_json(const RunResult& result);
 
 // Where finding number `index` is saved, within a report folder.
 std::string finding_path(const Finding& finding, size_t index);

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "fuzz/cases/json_text.hpp"
+#include "reports/json_report.hpp"
 #include "reports/text.hpp"
 
 namespace attncheck {
@@ -17,12 +19,28 @@ std::string letters(const ScorePlan& plan, uint32_t rules) {
   return text;
 }
 
+}  // namespace
+
+Index ScoreResult::caught() const {
+  return std::ranges::count_if(faults, [](const FaultScore& fault) { return fault.finding.has_value(); });
+}
+
+Index ScoreResult::caught_by(size_t rule, uint32_t FaultScore::*suite) const {
+  return std::ranges::count_if(faults,
+                               [&](const FaultScore& fault) { return ((fault.*suite >> rule) & 1) != 0; });
+}
+
+ExitCode exit_code(const ScoreResult& score) {
+  if (score.interrupted) return kExitAborted;
+  if (score.faults.empty()) return kExitTooLittle;
+  return score.caught() == std::ssize(score.faults) && score.variants.false_alarms == 0 ? kExitPassed
+                                                                                        : kExitFinding;
+}
+
 Index median(std::vector<Index> values) {
   std::ranges::sort(values);
   return values.empty() ? 0 : values[values.size() / 2];
 }
-
-}  // namespace
 
 std::string score_heading(const ScorePlan& plan) {
   std::string text =
@@ -55,35 +73,61 @@ std::string score_row(const ScorePlan& plan, const FaultScore& score) {
                      fmt::format("{}, {}, {}", shrunk.q_len, shrunk.kv_len, shrunk.head_dim), shapes, grid);
 }
 
-std::string score_totals(const ScorePlan& plan, const std::vector<FaultScore>& faults,
-                         const VariantScore& variants) {
+std::string score_totals(const ScoreResult& score) {
+  const VariantScore& variants = score.variants;
   std::vector<Index> cases, lengths;
-  for (const FaultScore& fault : faults) {
+  for (const FaultScore& fault : score.faults) {
     if (!fault.finding) continue;
     cases.push_back(median(fault.cases_to_catch));
     lengths.push_back(std::max(fault.finding->file.subject.q_len, fault.finding->file.subject.kv_len));
   }
   std::string text = fmt::format(
       "\nattncheck caught {} of {} faults, the median one after {} cases; the median shrunk length is {}.\n",
-      cases.size(), faults.size(), median(cases), median(lengths));
+      cases.size(), score.faults.size(), median(cases), median(lengths));
   text += fmt::format("It raised {} false alarms in {} cases of the correct variants.\n",
                       variants.false_alarms, with_commas(variants.cases));
-  if (plan.peer_cases == 0) return text;
+  for (const auto& [reason, count] : score.skipped)
+    text += fmt::format("{} kernels were skipped: {}\n", count, printable(reason));
+  if (score.plan.peer_cases == 0) return text;
 
   text += fmt::format(
       "\n| Rule | Caught on our shapes | Caught on the grid | False alarms in {} cases "
       "|\n|---|--:|--:|--:|\n",
       with_commas(variants.peer_cases));
   for (size_t rule = 0; rule < kPeerRuleNames.size(); ++rule) {
-    const auto caught = [&](uint32_t FaultScore::*rules) {
-      return std::ranges::count_if(
-          faults, [&](const FaultScore& fault) { return ((fault.*rules >> rule) & 1) != 0; });
-    };
-    text +=
-        fmt::format("| {} | {} | {} | {} |\n", kPeerRuleNames[rule], caught(&FaultScore::peers_on_our_shapes),
-                    caught(&FaultScore::peers_on_grid), variants.peer_false_alarms[rule]);
+    text += fmt::format("| {} | {} | {} | {} |\n", kPeerRuleNames[rule],
+                        score.caught_by(rule, &FaultScore::peers_on_our_shapes),
+                        score.caught_by(rule, &FaultScore::peers_on_grid), variants.peer_false_alarms[rule]);
   }
   return text;
+}
+
+Json score_json(const ScoreResult& score) {
+  const auto rules_in = [](uint32_t rules) {
+    Json names = Json::array();
+    for (size_t rule = 0; rule < kPeerRuleNames.size(); ++rule) {
+      if (((rules >> rule) & 1) != 0) names.push_back(kPeerRuleNames[rule]);
+    }
+    return names;
+  };
+  Json faults = Json::array();
+  for (const FaultScore& fault : score.faults) {
+    faults.push_back({{"name", fault.name},
+                      {"cases_to_catch", fault.cases_to_catch},
+                      {"case", fault.finding ? to_json(fault.finding->file) : Json()},
+                      {"rules_on_our_shapes", rules_in(fault.peers_on_our_shapes)},
+                      {"rules_on_grid", rules_in(fault.peers_on_grid)}});
+  }
+  return {{"version", kReportFormatVersion},
+          {"attncheck", ATTNCHECK_VERSION},
+          {"command", "score"},
+          {"seed", score.plan.first_seed},
+          {"seeds", score.plan.seeds},
+          {"exit_code", exit_code(score)},
+          {"partial", score.interrupted},
+          {"faults", faults},
+          {"variant_cases", score.variants.cases},
+          {"false_alarms", score.variants.false_alarms}};
 }
 
 }  // namespace attncheck

@@ -5,9 +5,25 @@
 
 namespace attncheck {
 
+struct ScoreResult {
+  ScorePlan plan;
+  std::vector<FaultScore> faults{};
+  VariantScore variants{};
+  std::map<std::string, Index> skipped{};  // kernels, by reason
+  bool interrupted = false;
+
+  Index caught() const;
+  Index caught_by(size_t rule, uint32_t FaultScore::*suite) const;
+};
+
+ExitCode exit_code(const ScoreResult& score);
+
+Index median(std::vector<Index> values);
+
 std::string score_heading(const ScorePlan& plan);
 std::string score_row(const ScorePlan& plan, const FaultScore& score);
-std::string score_totals(const ScorePlan& plan, const std::vector<FaultScore>& faults,
-                         const VariantScore& variants);
+std::string score_totals(const ScoreResult& score);
+
+Json score_json(const ScoreResult& score);
 
 }  // namespace attncheck

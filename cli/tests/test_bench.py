@@ -55,3 +55,20 @@ def test_bad_input(attncheck, bench):
     assert bench("cpu", "--baseline", "case.json").code == 2
     assert 'did you mean "sweep"' in bench("cpu", "--suite", "swept").err
     assert bench("cpu", "--where", "q_len=17").code == 3
+    assert "cannot be written to" in bench("cpu", "--save", "missing/times.json").err
+
+
+def test_a_peer_is_timed_on_what_it_supports(attncheck, bench):
+    attncheck.case("causal.json", q_len=16, head_dim=40, causal=True)
+    peers = attncheck.misbehaving("refuses-causal"), f"{attncheck.path.parent}/tunable.so:refuses-gradients"
+    run = bench("cpu", *peers, "--case", "causal.json", "--report", "report")
+    assert run.code == 0
+    assert "has no time on 1 case: no causal mask after all" in run.out
+    assert [(mean["name"], mean["pass"], mean["cases"]) for mean in run.report["means"]] == [
+        ("cpu", "forward", 2),
+        (peers[0], "forward", 1),
+        (peers[1], "forward", 2),
+        ("cpu", "backward", 1),
+        (peers[0], "backward", 1),
+    ]
+    assert "TFLOP/s" in (run.folder / "index.html").read_text()

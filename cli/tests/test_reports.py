@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -72,6 +73,7 @@ def test_an_interrupted_run_leaves_a_partial_report_and_does_not_pass(attncheck,
         process.communicate()
     assert process.returncode == 4
     assert second.report["partial"]
+    assert "<error" in (second.folder / "junit.xml").read_text()
     assert (second.code, "another run" in second.err) == (2, True)
 
 
@@ -97,3 +99,45 @@ def test_a_worker_killed_from_outside_is_not_blamed_on_the_kernel(attncheck):
             os.kill(worker, signal.SIGKILL)
         out, _ = process.communicate()
     assert process.returncode == 0, out
+
+
+def test_a_run_killed_before_any_finding_leaves_nothing_green(attncheck):
+    earlier = attncheck.reported("replay", "cpu", attncheck.case())
+    with attncheck.start("fuzz", "cpu", "--jobs", 1, "--report", "report") as process:
+        wait_for(lambda: workers_of(process))
+        process.kill()
+    assert sorted(path.name for path in earlier.folder.iterdir()) == ["findings", "junit.xml", "summary.md"]
+    assert "<error" in (earlier.folder / "junit.xml").read_text()
+    assert attncheck.reported("replay", "cpu", "case.json").code == 0
+
+
+# A limit on the size of files stands in for a full disk.
+NO_ROOM = (100, 100)
+
+
+def test_a_full_disk_is_said_before_the_run_and_the_last_report_stays(attncheck):
+    earlier = attncheck.reported("replay", "fault:head-dim-cap", attncheck.case())
+    before = sorted(earlier.folder.rglob("*"))
+    done = subprocess.run(
+        [attncheck.path, "gate", "cpu", "--report", earlier.folder],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, NO_ROOM),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (done.returncode, "cannot be written to" in done.stderr, done.stdout) == (2, True, "")
+    assert sorted(earlier.folder.rglob("*")) == before
+
+
+@pytest.mark.parametrize(("kernel", "code"), [("cpu", 4), ("fault:head-dim-cap", 1)])
+def test_a_disk_that_fills_during_the_run(attncheck, kernel, code):
+    folder = attncheck.folder / "report"
+    hold = attncheck.case(q_len=300, kv_len=300, calls=20)
+    with attncheck.start("replay", kernel, hold, "--report", "report") as process:
+        wait_for((folder / "junit.xml").exists)
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, NO_ROOM)
+        out, _ = process.communicate()
+    assert (process.returncode, "the report could not be written" in out) == (code, True)
+    assert ("| attncheck replay" in out) == (code == 1)
+    assert "<error" in (folder / "junit.xml").read_text()
+    assert not list(folder.rglob("*.part"))

@@ -1,5 +1,6 @@
 #include "fuzz/bench/suites.hpp"
 
+#include "fuzz/cases/scope.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/fields.hpp"
 #include "reference/masks.hpp"
@@ -91,6 +92,36 @@ std::vector<BenchCase> bench_suite(std::string_view name) {
   const auto found = std::ranges::find(names, name);
   if (found == names.end()) throw BadInput(unknown_name("suite", name, names));
   return kSuites[static_cast<size_t>(found - names.begin())]();
+}
+
+std::vector<BenchCase> moved_to(const std::vector<BenchCase>& cases, const Field& field,
+                                const std::vector<FieldValue>& values) {
+  std::vector<BenchCase> moved;
+  for (const FieldValue& value : values) {
+    for (const auto& [pattern, subject] : cases) {
+      const Case c = canonical(with_field(subject, field, value));
+      if (contradiction(c) == nullptr) moved.push_back({pattern, c});
+    }
+  }
+  return moved;
+}
+
+std::vector<BenchCase> bench_suite(std::string_view name, const std::vector<Condition>& where) {
+  std::vector<BenchCase> cases = bench_suite(name);
+  for (const Condition& condition : where) {
+    const bool movable = condition.field->name == "dtype" || condition.field->name == "head_dim";
+    if (!movable ||
+        std::ranges::any_of(cases, [&](const BenchCase& c) { return condition.holds(c.subject); }))
+      continue;
+    std::vector<FieldValue> values;
+    for (const Condition::Span& span : condition.spans) {
+      if (span.first == span.last) values.push_back(span.first);
+    }
+    cases = moved_to(cases, *condition.field, values);
+  }
+  const Scope scope{{}, where};
+  std::erase_if(cases, [&](const BenchCase& c) { return !scope.selects(c.subject); });
+  return cases;
 }
 
 double work_of(const Case& c) {

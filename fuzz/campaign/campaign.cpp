@@ -3,14 +3,24 @@
 #include <fmt/format.h>
 #include <sched.h>
 
+#include "fuzz/campaign/crew.hpp"
+#include "fuzz/campaign/steering.hpp"
 #include "fuzz/campaign/triage.hpp"
 #include "fuzz/cases/generator.hpp"
+#include "fuzz/run/memory.hpp"
 
 namespace attncheck {
 namespace {
 
 // A GPU kernel has more paths, and comes with more cores.
-constexpr Index kGateCasesOnHost = 3000, kGateCasesOnGpu = 10000;
+constexpr Index kGateCasesOnHost = 3000, kGateCasesOnGpu = 10000, kGateCasesIfCompiled = 2048;
+
+// One case in this many still enters a region that steering avoids, in case another fault lies within it.
+constexpr uint64_t kUnsteeredEvery = 16;
+// While so many failures wait to be looked into, no further verdict is taken.
+constexpr size_t kMostWaitingFailures = 2048;
+// Failures are still looked into for this long after --time has run out.
+constexpr std::chrono::seconds kOvertime{45};
 
 // A kernel that hangs on every case would otherwise keep a gate waiting for a day.
 constexpr Seconds kPatienceWithHangs{300};
@@ -28,7 +38,7 @@ class Campaign {
   Campaign(const Plan& plan, const Observers& observers)
       : plan_(plan),
         observers_(observers),
-        worker_(plan.worker, [this] { return report_progress(); }),
+        worker_(plan.worker, [this] { return keep_up(Seconds(0)); }),
         scope_{{}, plan.where} {
     result_.mode = plan.mode;
     result_.kernel = plan.kernel;
@@ -44,6 +54,7 @@ class Campaign {
     }
     scope_.declaration = worker_.declaration();
     result_.device = worker_.device_name();
+    result_.versions = scope_.declaration.versions;
     select_work();
     try {
       judge_all();
@@ -56,15 +67,37 @@ class Campaign {
   }
 
  private:
-  // Returns whether the run is to stop.
-  bool report_progress() {
-    result_.seconds = Seconds(Clock::now() - started_).count();
-    observers_.progress(result_, planned_);
-    return observers_.interrupted();
+  // Takes the verdicts that have come, also while a failure is looked into. Returns whether the run is to
+  // stop.
+  bool keep_up(Seconds patience) {
+    for (;; patience = Seconds(0)) {
+      result_.seconds = Seconds(Clock::now() - started_).count();
+      observers_.progress(result_, planned_);
+      if (observers_.interrupted()) return true;
+      if (!pool_ || waiting_.size() >= kMostWaitingFailures) return false;
+      std::optional<Checked> checked = pool_->poll(patience);
+      if (!checked) return false;
+      take(std::move(*checked));
+      // A new failure must not wait for a steady stream of verdicts to end.
+      if (!waiting_.empty() && !investigating_) return false;
+    }
   }
 
-  // Shard I takes the items whose number leaves I when divided by N.
-  Index share_of(Index count) const { return (count + plan_.shards - 1 - plan_.shard) / plan_.shards; }
+  uint64_t run_length() const { return attncheck::run_length(scope_.declaration); }
+
+  // Shard I takes the runs whose number leaves I when divided by N.
+  uint64_t case_number(uint64_t index) const {
+    const uint64_t own = index - files_.size();
+    const uint64_t run =
+        own / run_length() * static_cast<uint64_t>(plan_.shards) + static_cast<uint64_t>(plan_.shard);
+    return run * run_length() + own % run_length();
+  }
+
+  Index share_of(Index count) const {
+    const auto length = static_cast<Index>(run_length());
+    const Index round = length * plan_.shards;
+    return count / round * length + std::clamp<Index>(count % round - plan_.shard * length, 0, length);
+  }
 
   void select_work() {
     const Declaration& declaration = scope_.declaration;
@@ -78,50 +111,95 @@ class Campaign {
     }
 
     std::optional<Index> cases = plan_.mode == Mode::kReplay ? 0 : plan_.cases;
-    if (!cases && plan_.mode == Mode::kGate) cases = declaration.on_gpu ? kGateCasesOnGpu : kGateCasesOnHost;
+    if (!cases && plan_.mode == Mode::kGate)
+      cases = declaration.compiles() ? kGateCasesIfCompiled
+              : declaration.on_gpu   ? kGateCasesOnGpu
+                                     : kGateCasesOnHost;
     if (cases) planned_ = std::ssize(files_) + share_of(*cases);
   }
 
   std::optional<NamedCase> job(uint64_t index) {
-    if (planned_ && index >= static_cast<uint64_t>(*planned_)) return std::nullopt;
     if (plan_.time && Clock::now() - started_ >= *plan_.time) return std::nullopt;
     if (index < files_.size()) return files_[index];
-    const uint64_t number =
-        (index - files_.size()) * static_cast<uint64_t>(plan_.shards) + static_cast<uint64_t>(plan_.shard);
+    const uint64_t number = case_number(index);
     const std::optional<Case> generated = generate_case(scope_, plan_.seed, number);
     if (!generated) out_of_cases_ = true;
     return generated ? std::optional(NamedCase{fmt::format("case {}", number), {*generated}}) : std::nullopt;
   }
 
-  void judge_all() {
-    const int workers = static_cast<int>(std::clamp<Index>(planned_.value_or(plan_.jobs), 1, plan_.jobs));
-    // A replay's few cases may be large, and of unequal size, so each may use every core.
-    const int threads = plan_.mode == Mode::kReplay ? plan_.jobs : 1;
-    Investigator investigator(worker_, scope_, plan_.worker.timeout, threads, plan_.known);
-    Triage triage(plan_.investigate ? &investigator : nullptr, plan_.mode != Mode::kReplay, result_.findings);
+  bool is_steered_away(uint64_t index, const Case& c) const {
+    return plan_.mode == Mode::kFuzz && index >= files_.size() &&
+           (index - files_.size()) / run_length() % kUnsteeredEvery != 0 && steering_.avoids(c);
+  }
+
+  void take(Checked checked) {
+    const Case& c = checked.job.file.subject;
+    // Asking again makes the run the same however far the workers were ahead.
+    if (checked.skipped || is_steered_away(checked.index, c)) {
+      ++result_.tally.skipped;
+      steering_.count_skipped();
+      pool_->extend();
+      return;
+    }
+    result_.tally.add(c, checked.verdict);
+    coverage_.add(c, checked.verdict.judged());
+    if (plan_.mode == Mode::kFuzz && checked.verdict.judged()) steering_.learn(c, checked.verdict.failed());
+    const bool is_new = !count_known(result_.known, c, checked.verdict);
+    if (!checked.verdict.failed()) return;
+
     const auto hangs_tolerated =
         std::max(kFewestHangsTolerated, static_cast<Index>(kPatienceWithHangs / plan_.worker.timeout));
-    Index hangs = 0;
+    if (plan_.fail_fast && is_new) {
+      result_.stopped_early = "of --fail-fast";
+    } else if (checked.verdict.failure == Failure::kHang && ++hangs_ == hangs_tolerated) {
+      result_.stopped_early = fmt::format("the kernel hung on {} cases", hangs_);
+      result_.interrupted = true;  // even known hangs must not make an unfinished run pass
+    }
+    if (!result_.stopped_early.empty()) pool_.reset();
+    if (is_new) waiting_.push_back(std::move(checked));
+  }
 
-    auto pool = std::make_unique<Pool>(plan_.worker, workers, CheckOptions{.threads = threads},
-                                       [this](uint64_t index) { return job(index); });
-    while (pool && !pool->finished()) {
-      if (report_progress()) throw Cancelled();
-      const std::optional<Checked> checked = pool->poll();
-      if (!checked) continue;
-      result_.tally.add(checked->job.file.subject, checked->verdict);
-      coverage_.add(checked->job.file.subject, checked->verdict.judged());
-      const bool is_new = !count_known(result_.known, checked->job.file.subject, checked->verdict);
-      if (!checked->verdict.failed()) continue;
+  void start_pool(int threads) {
+    const int wanted = static_cast<int>(std::clamp<Index>(planned_.value_or(plan_.jobs), 1, plan_.jobs));
+    workers_ = workers_that_fit(wanted, scope_.declaration, worker_.room(), memory_available());
+    Jobs jobs{[this](uint64_t index) { return job(index); },
+              planned_ ? static_cast<uint64_t>(*planned_) : UINT64_MAX, files_.size(), run_length(),
+              [this](uint64_t index, const Case& c) { return is_steered_away(index, c); }};
+    pool_ = std::make_unique<Pool>(spread_over_gpus(plan_.worker, workers_, worker_.room().gpus),
+                                   CheckOptions{.threads = threads}, std::move(jobs));
+  }
 
-      if (plan_.fail_fast && is_new) {
-        result_.stopped_early = "of --fail-fast";
-      } else if (checked->verdict.failure == Failure::kHang && ++hangs == hangs_tolerated) {
-        result_.stopped_early = fmt::format("the kernel hung on {} cases", hangs);
-        result_.interrupted = true;  // even known hangs must not make an unfinished run pass
+  void look_into_next(Triage& triage) {
+    // Each trial of a crash needs a fresh process.
+    constexpr int kMostSpares = 4;
+    if (plan_.investigate && scope_.declaration.starts_slowly())
+      worker_.keep_spares(static_cast<size_t>(std::min(kMostSpares, workers_ / 2)));
+    const Checked failure = std::move(waiting_.front());
+    waiting_.pop_front();
+    investigating_ = true;
+    const bool changed = triage.add(failure);
+    investigating_ = false;
+    if (changed) observers_.found(result_);
+  }
+
+  void judge_all() {
+    // A replay's few cases may be large, and of unequal size, so each may use every core.
+    const int threads = plan_.mode == Mode::kReplay ? plan_.jobs : 1;
+    InvestigatorOptions options{plan_.worker.timeout, threads, plan_.known, {}, plan_.scripts};
+    if (plan_.time)
+      options.deadline = started_ + std::chrono::duration_cast<Clock::duration>(*plan_.time) + kOvertime;
+    Investigator investigator(worker_, scope_, options);
+    Triage triage(plan_.investigate ? &investigator : nullptr, plan_.mode != Mode::kReplay, result_.findings);
+
+    start_pool(threads);
+    try {
+      while (!waiting_.empty() || (pool_ && !pool_->finished())) {
+        if (keep_up(Seconds(waiting_.empty() ? 0.05 : 0))) throw Cancelled();
+        if (!waiting_.empty()) look_into_next(triage);
       }
-      if (!result_.stopped_early.empty()) pool.reset();
-      if (is_new && triage.add(*checked)) observers_.found(result_);
+    } catch (...) {
+      for (const Checked& failure : waiting_) triage.add_unexamined(failure);
+      throw;
     }
     if (!result_.stopped_early.empty()) return;
     if (out_of_cases_) {
@@ -132,6 +210,8 @@ class Campaign {
   }
 
   RunResult ended(const std::string& interruption) {
+    pool_.reset();
+    put_ordinary_first(result_.findings);
     result_.seconds = Seconds(Clock::now() - started_).count();
     if (!interruption.empty()) {
       result_.interrupted = true;
@@ -152,6 +232,12 @@ class Campaign {
   std::vector<NamedCase> files_;
   std::optional<Index> planned_;
   std::atomic<bool> out_of_cases_ = false;
+  Steering steering_;
+  std::deque<Checked> waiting_;  // failures
+  bool investigating_ = false;
+  Index hangs_ = 0;
+  int workers_ = 1;
+  std::unique_ptr<Pool> pool_;  // last, since its threads use the rest
 };
 
 }  // namespace

@@ -21,7 +21,8 @@ struct Plan {
   std::vector<Condition> where;
   std::vector<KnownEntry> known;
   bool fail_fast = false;
-  bool investigate = true;  // confirm, shrink and explain each new failure
+  bool investigate = true;          // confirm, shrink and explain each new failure
+  std::filesystem::path scripts{};  // a folder for the scripts of a Python kernel's findings
 };
 
 struct Observers {

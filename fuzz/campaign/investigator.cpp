@@ -18,6 +18,9 @@ namespace {
 constexpr Index kEffort = 3000;
 constexpr Index kHangEffort = 75, kGpuStartEffort = 50;
 
+// A framework may take seconds to start or to compile, so there the clock sets a limit too.
+constexpr Seconds kPatienceWithPython{60};
+
 // Long enough for any small case. The last trial gets the full time-out.
 constexpr Seconds kShrinkingTimeout{0.5};
 
@@ -44,22 +47,38 @@ Case cut_down(const Case& c, const Scope& scope) {
 }  // namespace
 
 bool same_kind(const Verdict& a, const Verdict& b) {
-  return a.failed() && b.failed() &&
-         (a.failure == b.failure || (a.has_wrong_results() && b.has_wrong_results()));
+  if (a.has_wrong_results() && b.has_wrong_results()) return true;
+  return a.failed() && b.failed() && a.failure == b.failure &&
+         (a.failure != Failure::kError || a.cause == b.cause);
 }
 
 Finding unexamined(const Checked& failure) {
   Finding finding{failure.job.file, failure.verdict, failure.verdict.explanation, failure.job.file.subject,
                   failure.job.name};
   finding.diagnosis.push_back(failure.verdict.detail);
+  finding.faint = is_faint(failure.verdict);
   return finding;
+}
+
+void Investigator::allow(Index effort) {
+  effort_ = effort;
+  give_up_at_ = options_.deadline.value_or(Clock::time_point::max());
+  if (!scope_.declaration.in_python && !scope_.declaration.compiles()) return;
+  const auto patience = std::chrono::duration_cast<Clock::duration>(kPatienceWithPython * effort / kEffort);
+  give_up_at_ = std::min(give_up_at_, Clock::now() + patience);
+}
+
+bool Investigator::fails_alone(const Case& c) {
+  Verdict ignored;
+  return fails_when_fresh({with_field(c, field_named("primed"), false)}, ignored);
 }
 
 Verdict Investigator::trial(const CaseFile& file, const Verdict& like) {
   if (fresh_trials_) worker_.stop();
   const bool hunting_a_hang = like.failure == Failure::kHang;
-  Verdict verdict = check_file(worker_, file, {.threads = threads_},
-                               hunting_a_hang ? std::min(timeout_, kShrinkingTimeout) : timeout_);
+  Verdict verdict =
+      check_file(worker_, file, {.threads = options_.threads},
+                 hunting_a_hang ? std::min(options_.timeout, kShrinkingTimeout) : options_.timeout);
   const bool restarts =
       scope_.declaration.on_gpu && (fresh_trials_ || !file.after.empty() || !worker_.is_running());
   const bool hung = verdict.failed() && verdict.failure == Failure::kHang;
@@ -69,9 +88,9 @@ Verdict Investigator::trial(const CaseFile& file, const Verdict& like) {
 }
 
 bool Investigator::fails(const CaseFile& file, const Verdict& like) {
-  if (effort_ <= 0) return false;
+  if (is_spent() || (avoid_ && avoid_(file.subject))) return false;
   const Verdict verdict = trial(file, like);
-  return same_kind(verdict, like) && std::ranges::none_of(known_, [&](const KnownEntry& entry) {
+  return same_kind(verdict, like) && std::ranges::none_of(options_.known, [&](const KnownEntry& entry) {
            return entry.covers(file.subject, verdict);
          });
 }
@@ -79,7 +98,7 @@ bool Investigator::fails(const CaseFile& file, const Verdict& like) {
 // On a failure, `like` becomes the fresh verdict.
 bool Investigator::fails_when_fresh(const CaseFile& file, Verdict& like) {
   worker_.stop();
-  const Verdict verdict = check_file(worker_, file, {.threads = threads_});
+  const Verdict verdict = check_file(worker_, file, {.threads = options_.threads});
   if (verdict.failed()) like = verdict;
   return verdict.failed();
 }
@@ -170,7 +189,8 @@ void Investigator::drop_needless_priming(CaseFile& file, Verdict& like) {
     file = alone;
 }
 
-Finding Investigator::reduce(const Checked& failure) {
+Finding Investigator::reduce(const Checked& failure, CaseTest avoid) {
+  avoid_ = std::move(avoid);
   Finding finding = unexamined(failure);
   finding.diagnosis.clear();
   fresh_trials_ = false;
@@ -188,9 +208,12 @@ Finding Investigator::reduce(const Checked& failure) {
   for (const bool fresh : {false, true}) {
     if (!fresh && reproduced->subject.primed) continue;
     fresh_trials_ = fresh;
-    effort_ = kEffort;
+    allow(kEffort);
     finding.file = smallest(*reproduced, confirmed);
-    if (finding.file == *reproduced || fails_when_fresh(finding.file, finding.verdict)) return finding;
+    finding.fully_shrunk = Clock::now() <= give_up_at_;
+    if (finding.file != *reproduced && !fails_when_fresh(finding.file, finding.verdict)) continue;
+    finding.faint = finding.faint && is_faint(finding.verdict);
+    return finding;
   }
   finding.file = *reproduced;
   return finding;
@@ -204,7 +227,7 @@ std::string Investigator::observed_rate(const CaseFile& file, const Verdict& lik
   const Index planned = file.subject.calls > kRepeatedCalls ? 2 * kManyCalls : kRepeatedCalls;
   std::vector<Index> failed_calls;
   Index calls = 0;
-  while (calls < planned && effort_ > 0) {
+  while (calls < planned && !is_spent()) {
     ++calls;
     if (fails(once, like)) failed_calls.push_back(calls);
   }
@@ -213,7 +236,7 @@ std::string Investigator::observed_rate(const CaseFile& file, const Verdict& lik
 
 Probe Investigator::probe_for(const Finding& finding) {
   return [this, &finding](const Case& c) -> std::optional<Trial> {
-    if (effort_ <= 0 || contradiction(c) != nullptr || undeclared_field(scope_.declaration, c) != nullptr)
+    if (is_spent() || contradiction(c) != nullptr || undeclared_field(scope_.declaration, c) != nullptr)
       return std::nullopt;
     const Verdict verdict = trial({c, finding.file.after}, finding.verdict);
     if (!verdict.judged()) return std::nullopt;
@@ -236,7 +259,8 @@ std::vector<std::string> Investigator::history_of(const Finding& finding) {
   // Shrinking may have run out of effort before it tried to do without.
   const auto passes_without = [&](const char* field, const FieldValue& none) {
     worker_.stop();
-    return check_file(worker_, {with_field(subject, field_named(field), none), after}, {.threads = threads_})
+    return check_file(worker_, {with_field(subject, field_named(field), none), after},
+                      {.threads = options_.threads})
                .outcome == Outcome::kPass;
   };
   if (subject.primed && passes_without("primed", false))
@@ -251,15 +275,18 @@ std::vector<std::string> Investigator::history_of(const Finding& finding) {
   return lines;
 }
 
-void Investigator::explain(Finding& finding) {
-  effort_ = kEffort / 3;
+SizeTests Investigator::explain(Finding& finding) {
+  allow(kEffort / 3);
+  avoid_ = {};
+  SizeTests tests;
   const CaseFile& file = finding.file;
   const bool has_history = file.subject.primed || file.subject.calls > 1 || !file.after.empty();
   std::vector<std::string> lines = finding.verdict.explanation;
   if (finding.verdict.has_wrong_results()) {
     worker_.stop();
     const Verdict probed = check_file(
-        worker_, file, {.explain = true, .draw = true, .threads = threads_, .unshrunk = finding.original});
+        worker_, file,
+        {.explain = true, .draw = true, .threads = options_.threads, .unshrunk = finding.original});
     if (same_kind(probed, finding.verdict)) {
       lines = probed.explanation;
       finding.verdict.cause = probed.cause;
@@ -268,13 +295,15 @@ void Investigator::explain(Finding& finding) {
   }
   // What the worker made of the values is chance, once they are known to come from the wrong place or call.
   const auto keep_only_the_location = [&] {
-    if (finding.verdict.has_wrong_results() && !lines.empty()) lines.resize(1);
+    if (!finding.verdict.has_wrong_results()) return;
+    lines.resize(std::min<size_t>(1, lines.size()));
     finding.verdict.cause.clear();
   };
   const auto name_cause = [&](const std::string& cause) {
     std::erase(lines, kUnknownCause);
     lines.push_back(cause);
-    if (finding.verdict.cause.empty()) finding.verdict.cause = cause;
+    if (finding.verdict.cause.empty() && finding.verdict.failure != Failure::kError)
+      finding.verdict.cause = cause;
   };
   if (!file.after.empty()) keep_only_the_location();
   std::ranges::move(history_of(finding), std::back_inserter(lines));
@@ -291,14 +320,27 @@ void Investigator::explain(Finding& finding) {
     const Conditions conditions = find_conditions(file.subject, scope_.declaration, probe);
     lines.insert(lines.end(), conditions.lines.begin(), conditions.lines.end());
     if (!conditions.cause.empty()) name_cause(conditions.cause);
+    tests = conditions.tests;
   }
+  if (!finding.fully_shrunk) lines.emplace_back("Shrinking ran out of time, so a simpler case may fail too.");
   lines.insert(lines.end(), finding.diagnosis.begin(), finding.diagnosis.end());
   lines.push_back(finding.verdict.detail);
   finding.diagnosis = lines;
   // Tiles and shards show better in the larger case.
   if (!finding.pictures.empty() && finding.original != file.subject && worth_drawing(finding.original))
     finding.original_pictures =
-        worker_.check({finding.original, {.draw = true, .threads = threads_}}).pictures;
+        worker_.check({finding.original, {.draw = true, .threads = options_.threads}}).pictures;
+  return tests;
+}
+
+void Investigator::write_script(Finding& finding) {
+  if (options_.scripts.empty() || !scope_.declaration.in_python) return;
+  const std::filesystem::path path = options_.scripts / fmt::format("{}.py", ++scripts_);
+  // The script is written before each call, so a hang need not be waited for again.
+  const bool hangs = finding.verdict.failure == Failure::kHang;
+  check_file(worker_, finding.file, {.threads = options_.threads, .script = path},
+             hangs ? kShrinkingTimeout : options_.timeout);
+  if (std::filesystem::exists(path)) finding.script = path;
 }
 
 }  // namespace attncheck

@@ -4,7 +4,7 @@
 #include "fuzz/campaign/pool.hpp"
 #include "fuzz/campaign/result.hpp"
 #include "fuzz/cases/scope.hpp"
-#include "fuzz/diagnosis/trials.hpp"
+#include "fuzz/diagnosis/conditions.hpp"
 
 namespace attncheck {
 
@@ -14,20 +14,38 @@ bool same_kind(const Verdict& a, const Verdict& b);
 // The failure as it was seen, for when there is no time to look into it.
 Finding unexamined(const Checked& failure);
 
+struct InvestigatorOptions {
+  Seconds timeout{30};
+  int threads = 1;
+  std::span<const KnownEntry> known{};  // shrinking keeps out of the failures that these cover
+  std::optional<Clock::time_point> deadline{};
+  std::filesystem::path scripts{};  // a folder for the scripts of a Python kernel's findings
+};
+
 class Investigator {
  public:
-  // Shrinking keeps out of the failures that `known` covers.
-  Investigator(Worker& worker, const Scope& scope, Seconds timeout, int threads,
-               std::span<const KnownEntry> known = {})
-      : worker_(worker), scope_(scope), timeout_(timeout), threads_(threads), known_(known) {}
+  using CaseTest = std::function<bool(const Case&)>;
 
-  // The smallest case that fails in the same way, with the calls that it needs before it.
-  Finding reduce(const Checked& failure);
+  Investigator(Worker& worker, const Scope& scope, InvestigatorOptions options)
+      : worker_(worker), scope_(scope), options_(std::move(options)) {}
+
+  // The smallest case that fails in the same way, with the calls that it needs before it. Shrinking keeps
+  // out of the cases that `avoid` names.
+  Finding reduce(const Checked& failure, CaseTest avoid = {});
 
   // Fills in the diagnosis.
-  void explain(Finding& finding);
+  SizeTests explain(Finding& finding);
+
+  void write_script(Finding& finding);
+
+  // Whether the case fails in a fresh worker, with no call before it.
+  bool fails_alone(const Case& c);
+
+  bool is_out_of_time() const { return options_.deadline && Clock::now() > *options_.deadline; }
 
  private:
+  void allow(Index effort);
+  bool is_spent() const { return effort_ <= 0 || Clock::now() > give_up_at_; }
   Verdict trial(const CaseFile& file, const Verdict& like);
   bool fails(const CaseFile& file, const Verdict& like);
   bool fails_when_fresh(const CaseFile& file, Verdict& like);
@@ -41,11 +59,12 @@ class Investigator {
 
   Worker& worker_;
   const Scope& scope_;
-  Seconds timeout_;
-  int threads_;
-  std::span<const KnownEntry> known_;
+  InvestigatorOptions options_;
+  CaseTest avoid_;
   bool fresh_trials_ = false;
   Index effort_ = 0;  // what is left for this failure
+  Clock::time_point give_up_at_;
+  int scripts_ = 0;
 };
 
 }  // namespace attncheck

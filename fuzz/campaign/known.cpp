@@ -59,6 +59,8 @@ std::string condition_on(const Field& field, const Case& c) {
           ? value == FieldValue(Index{1}) || (field.name == "v_head_dim" && field.is_default(c))
           : field.is_default(c))
     return {};
+  if (field.name == "align") return c.align < 16 ? "align=.." + to_text(value) : "";
+  if (field.name == "scale" && c.scale <= 0.0) return c.scale == 0.0 ? "scale=0" : "scale=..0";
   if (field.kind == Field::Kind::kInteger) return fmt::format("{}={}..", field.name, to_text(value));
   if (field.kind == Field::Kind::kNumber) return fmt::format("{}=..", field.name);
   if (field.kind == Field::Kind::kChoice && field.choices.front() == "none") {

@@ -1,25 +1,28 @@
 #include "fuzz/campaign/pool.hpp"
 
+#include "fuzz/run/memory.hpp"
+
 namespace attncheck {
 namespace {
 
-// How far the workers may run ahead of a slow case or of shrinking. It keeps memory flat.
+// How far the workers may run ahead of a slow case. It keeps memory flat.
 constexpr uint64_t kLookahead = 4096;
-constexpr std::chrono::milliseconds kMoment{50};
 
 }  // namespace
 
 Verdict check_file(Worker& worker, const CaseFile& file, const CheckOptions& options,
                    std::optional<Seconds> timeout) {
   if (!file.after.empty()) worker.stop();
-  for (const Case& earlier : file.after) worker.check({earlier, {.threads = options.threads}}, timeout);
+  for (const Case& earlier : file.after)
+    worker.check({earlier, {.threads = options.threads, .script = options.script}}, timeout);
   return worker.check({file.subject, options}, timeout);
 }
 
-Pool::Pool(const WorkerOptions& options, int workers, const CheckOptions& checks, Source source)
-    : source_(std::move(source)) {
-  threads_.reserve(static_cast<size_t>(workers));
-  for (int n = 0; n < workers; ++n) threads_.emplace_back([this, options, checks] { work(options, checks); });
+Pool::Pool(const std::vector<WorkerOptions>& crew, const CheckOptions& checks, Jobs jobs)
+    : jobs_(std::move(jobs)) {
+  threads_.reserve(crew.size());
+  for (const WorkerOptions& options : crew)
+    threads_.emplace_back([this, options, checks] { work(options, checks); });
 }
 
 Pool::~Pool() {
@@ -31,31 +34,42 @@ Pool::~Pool() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-std::optional<uint64_t> Pool::claim() {
+std::pair<uint64_t, uint64_t> Pool::claim() {
   std::unique_lock lock(mutex_);
-  room_ready_.wait(lock, [&] { return closing_ || claimed_ < delivered_ + kLookahead; });
-  if (closing_ || claimed_ >= end_) return std::nullopt;
-  return claimed_++;
+  room_ready_.wait(lock,
+                   [&] { return closing_ || claimed_ < std::min(jobs_.count, delivered_ + kLookahead); });
+  if (closing_ || exhausted_) return {};
+  const uint64_t first = claimed_;
+  const uint64_t length = first < jobs_.singles ? 1 : jobs_.run - (first - jobs_.singles) % jobs_.run;
+  claimed_ = std::min(jobs_.count, first + length);
+  return {first, claimed_};
+}
+
+std::optional<Checked> Pool::check(Worker& worker, uint64_t index, const CheckOptions& checks) {
+  std::optional<NamedCase> job = jobs_.source(index);
+  if (!job) return std::nullopt;
+  Checked checked{std::move(*job), {}, {}, index};
+  const CaseFile& file = checked.job.file;
+  checked.skipped = jobs_.skips(index, file.subject);
+  if (checked.skipped) return checked;
+  std::unique_lock alone(large_case_, std::defer_lock);
+  if (is_large(file.subject)) alone.lock();
+  checked.verdict = check_file(worker, file, checks);
+  if (checked.verdict.failed()) checked.earlier = worker.suspects();
+  return checked;
 }
 
 void Pool::work(const WorkerOptions& options, const CheckOptions& checks) {
   try {
     Worker worker(options, [this] { return closing_.load(); });
-    while (const std::optional<uint64_t> index = claim()) {
-      std::optional<NamedCase> job = source_(*index);
-      Checked checked;
-      if (job) {
-        checked.verdict = check_file(worker, job->file, checks);
-        if (checked.verdict.failed()) checked.earlier = worker.suspects();
-        checked.job = std::move(*job);
+    for (auto run = claim(); run.first < run.second; run = claim()) {
+      for (uint64_t index = run.first; index < run.second; ++index) {
+        std::optional<Checked> checked = check(worker, index, checks);
+        const std::lock_guard lock(mutex_);
+        exhausted_ = exhausted_ || !checked;
+        done_.emplace(index, std::move(checked));
+        verdict_ready_.notify_one();
       }
-      const std::lock_guard lock(mutex_);
-      if (job) {
-        done_.emplace(*index, std::move(checked));
-      } else {
-        end_ = std::min(end_, *index);
-      }
-      verdict_ready_.notify_one();
     }
   } catch (const Cancelled&) {  // NOLINT(bugprone-empty-catch): the pool is closing, and wants no more
   } catch (...) {
@@ -65,24 +79,28 @@ void Pool::work(const WorkerOptions& options, const CheckOptions& checks) {
   }
 }
 
-std::optional<Checked> Pool::poll() {
+std::optional<Checked> Pool::poll(Seconds patience) {
   std::unique_lock lock(mutex_);
-  verdict_ready_.wait_for(lock, kMoment,
-                          [&] { return failure_ || delivered_ >= end_ || done_.contains(delivered_); });
-  if (delivered_ >= end_) return std::nullopt;
+  verdict_ready_.wait_for(lock, patience,
+                          [&] { return failure_ || all_delivered() || done_.contains(delivered_); });
   auto next = done_.extract(delivered_);
   if (next.empty()) {
     if (failure_) std::rethrow_exception(failure_);
     return std::nullopt;
   }
-  ++delivered_;
-  room_ready_.notify_all();
+  if (claimed_ >= delivered_++ + kLookahead) room_ready_.notify_all();
   return std::move(next.mapped());
 }
 
 bool Pool::finished() {
   const std::lock_guard lock(mutex_);
-  return delivered_ >= end_;
+  return all_delivered();
+}
+
+void Pool::extend() {
+  const std::lock_guard lock(mutex_);
+  if (jobs_.count < UINT64_MAX) ++jobs_.count;
+  room_ready_.notify_one();
 }
 
 }  // namespace attncheck

@@ -15,35 +15,50 @@ struct Checked {
   NamedCase job;
   Verdict verdict;
   std::vector<Case> earlier;  // for a failure: its worker's earlier calls that may be to blame
+  uint64_t index = 0;
+  bool skipped = false;
 };
 
 // Runs the file's earlier calls and then its case. Earlier calls get a fresh process.
 Verdict check_file(Worker& worker, const CaseFile& file, const CheckOptions& options,
                    std::optional<Seconds> timeout = {});
 
+// The work of a pool. Its functions are called from several threads.
+struct Jobs {
+  // Job `index`. Once it has returned nothing, no further job is started.
+  std::function<std::optional<NamedCase>(uint64_t index)> source;
+  uint64_t count = UINT64_MAX;
+  // After the first `singles`, the jobs go to a worker in runs of this length.
+  uint64_t singles = 0, run = 1;
+  std::function<bool(uint64_t index, const Case&)> skips = [](auto&&...) { return false; };
+};
+
 class Pool {
  public:
-  // Job `index`, or nothing once the list has ended. It is called from several threads.
-  using Source = std::function<std::optional<NamedCase>(uint64_t index)>;
-
-  Pool(const WorkerOptions& options, int workers, const CheckOptions& checks, Source source);
+  // One worker for each of `crew`.
+  Pool(const std::vector<WorkerOptions>& crew, const CheckOptions& checks, Jobs jobs);
   ~Pool();
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
-  // The next verdict in order, if it comes within a moment. Rethrows what a worker's thread threw.
-  std::optional<Checked> poll();
+  // The next verdict in order, if it comes within `patience`. Rethrows what a worker's thread threw.
+  std::optional<Checked> poll(Seconds patience = Seconds(0.05));
   bool finished();
+  // One job more.
+  void extend();
 
  private:
   void work(const WorkerOptions& options, const CheckOptions& checks);
-  std::optional<uint64_t> claim();
+  std::pair<uint64_t, uint64_t> claim();  // first and end; equal once there is no more work
+  std::optional<Checked> check(Worker& worker, uint64_t index, const CheckOptions& checks);
+  bool all_delivered() const { return delivered_ == claimed_ && (exhausted_ || claimed_ >= jobs_.count); }
 
-  Source source_;
-  std::mutex mutex_;
+  Jobs jobs_;
+  std::mutex mutex_, large_case_;
   std::condition_variable verdict_ready_, room_ready_;
-  std::map<uint64_t, Checked> done_;
-  uint64_t claimed_ = 0, delivered_ = 0, end_ = UINT64_MAX;
+  std::map<uint64_t, std::optional<Checked>> done_;  // empty where the source had nothing
+  uint64_t claimed_ = 0, delivered_ = 0;
+  bool exhausted_ = false;
   std::exception_ptr failure_;
   std::atomic<bool> closing_ = false;
   std::vector<std::thread> threads_;

@@ -27,6 +27,17 @@ bool has_bound(const Case& c, size_t output) {
 
 }  // namespace
 
+bool is_faint(const Verdict& failure) {
+  constexpr double kGrossError = 8;
+  const double ratio = std::ranges::max(failure.error_over_bound);
+  return failure.failure == Failure::kWrongValues && ratio > 1 && ratio < kGrossError;
+}
+
+size_t put_ordinary_first(std::vector<Finding>& findings) {
+  const auto is_ordinary = [](const Finding& finding) { return finding.unusual_input.empty(); };
+  return findings.size() - std::ranges::stable_partition(findings, is_ordinary).size();
+}
+
 void Tally::add(const Case& c, const Verdict& verdict) {
   digest += hash_of(describe(c) + std::to_string(static_cast<int>(verdict.outcome)));
 

@@ -20,12 +20,19 @@ struct Finding {
   std::string source;  // where the original came from: a file, or "case 17"
   Index failures = 1;  // how many of the run's cases it accounts for
 
-  std::string script{};         // that shows it without attncheck; a path within the report folder
+  bool faint = true;  // it was never seen far outside its bound, so what it needs is partly luck
+  bool fully_shrunk = true;
+  std::string script{};         // the path of one that shows it without attncheck
   std::string unusual_input{};  // a sentence, if it takes input that a model would hardly give
   std::vector<Picture> pictures{}, original_pictures{};
 
   KnownEntry known_entry() const { return entry_for(file.subject, original, verdict); }
 };
+
+bool is_faint(const Verdict& failure);
+
+// Keeps their order otherwise, and returns how many are on ordinary input.
+size_t put_ordinary_first(std::vector<Finding>& findings);
 
 // Passing cases by their largest error over bound, in equal steps from 0 to 1.
 using ErrorHistogram = std::array<Index, 20>;

@@ -5,9 +5,6 @@
 
 namespace attncheck {
 
-// Whether a run would count the two as one finding. It goes by what a report holds of them.
-bool same_cause(const Finding& a, const Finding& b);
-
 class Triage {
  public:
   // Without an investigator, failures stay as they were seen. Without `grouped`, each is its own finding.
@@ -18,21 +15,33 @@ class Triage {
   // exception, the failure stays among the findings as it was seen.
   bool add(const Checked& failure);
 
+  // Counts it under a finding of its kind, or else adds it as it was seen.
+  bool add_unexamined(const Checked& failure);
+
  private:
-  // A shrunk case that belongs to a finding.
+  // A shrunk failure that belongs to a finding.
   struct Witness {
-    Case subject;
-    Verdict verdict;
+    Finding shrunk;
+    SizeTests tests;
     size_t finding;
+
+    bool is_of_kind(const Case& c, const Verdict& verdict) const;
+    bool passes_tests(const Case& c) const;
+    bool needs_earlier_call() const { return shrunk.file.subject.primed || !shrunk.file.after.empty(); }
+    bool accounts_for(const Case& c, const Verdict& verdict) const;
+    bool has_cause_of(const Finding& other) const;
   };
 
-  template <class Test>
-  const Witness* witness_for(const Case& c, const Verdict& verdict, const Test& test) const;
+  bool count_under_witness(const Checked& failure);
+  bool investigate(const Checked& failure);
+  void complete(Finding& finding);
 
   Investigator* investigator_;
   bool grouped_;
   std::vector<Finding>& findings_;
   std::vector<Witness> witnesses_;
+  size_t investigations_ = 0;
+  Index fresh_checks_ = 0;
 };
 
 }  // namespace attncheck

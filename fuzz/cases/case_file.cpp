@@ -11,6 +11,7 @@ namespace attncheck {
 namespace {
 
 constexpr size_t kLargestCaseFile = 1 << 20;
+constexpr size_t kMostEarlierCalls = 4096;
 
 FieldValue field_value(const Field& field, const Json& json) {
   if (json.is_null()) return {};
@@ -95,6 +96,8 @@ CaseFile case_file_from(const Json& json) {
   CaseFile file{read_fields(json), {}, read_text(json, "origin"), read_text(json, "note")};
   if (!json.contains("after")) return file;
   if (!json["after"].is_array()) throw BadInput("after must be a list of cases");
+  if (json["after"].size() > kMostEarlierCalls)
+    throw BadInput(fmt::format("after may list at most {} cases", kMostEarlierCalls));
   for (const Json& earlier : json["after"]) {
     try {
       require_known_keys(earlier, {});

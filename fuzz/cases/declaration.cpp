@@ -132,8 +132,10 @@ Index length_step(const OpDeclaration& declared, const Case& c) {
 
 std::string compile_key(const Declaration& declaration, const Case& c) {
   std::string key;
-  for (const std::string& name : declaration.of(c.op).compiles_on)
-    key += to_text(field_named(name).get(c)) + " ";
+  for (const std::string& name : declaration.of(c.op).compiles_on) {
+    const Field& field = field_named(name);
+    key += to_text(field.fills_a_tensor() ? FieldValue(field.is_default(c)) : field.get(c)) + " ";
+  }
   // Gradients and the other operation are other programs, whatever is declared.
   return key.empty() ? key : key + (c.op == Op::kRope ? "rope" : c.backward ? "gradients" : "");
 }

@@ -41,7 +41,8 @@ void draw_mask_options(Dice& dice, const OpDeclaration& d, Index chance, Case& c
   if (wanted(ATTNCHECK_WINDOW)) {
     const Index sides = dice.between(0, 4);
     if (sides != 0) c.window_left = draw_reach(dice, c.kv_len);
-    if (sides < 3) c.window_right = draw_reach(dice, c.kv_len);
+    // A window that ends at the query is the usual one, with or without `causal`.
+    if (sides < 3) c.window_right = sides == 1 ? 0 : draw_reach(dice, c.kv_len);
   }
   if (wanted(ATTNCHECK_SEGMENTS | ATTNCHECK_CROSS_SEGMENTS)) {
     c.segments = dice.enum_between(Segments::kEven,
@@ -114,6 +115,21 @@ View draw_view(Dice& dice, uint32_t level, bool writable) {
   }
 }
 
+// Models give related tensors the same view: K and V from one cache or one expand, all three from one
+// projection.
+void draw_shared_view(Dice& dice, const OpDeclaration& d, Case& c) {
+  const View view = dice.weighted<View>({{4, View::kBroadcastHeads},
+                                         {1, View::kBroadcastBatch},
+                                         {2, View::kTransposed},
+                                         {1, View::kPacked},
+                                         {1, View::kPadded},
+                                         {1, View::kOffset}});
+  const bool with_q = !is_broadcast(view) && dice.percent(50);
+  for (size_t n = with_q ? 0 : 1; n < 3; ++n) {
+    if (strided_level(view) <= d.strided[n]) c.*kViewMembers[n] = view;
+  }
+}
+
 void draw_views(Dice& dice, const OpDeclaration& d, Case& c) {
   c.layout = dice.member_of<Layout>(d.layouts);
   c.align = std::max(d.align, dice.weighted<Index>({{2, 1}, {1, 4}, {1, 8}, {4, 16}, {1, 128}}));
@@ -124,8 +140,8 @@ void draw_views(Dice& dice, const OpDeclaration& d, Case& c) {
     if (dice.percent(is_side ? chance + 25 : chance))
       c.*kViewMembers[n] = draw_view(dice, d.strided[n], kViewMembers[n] == &Case::out_view);
   }
-  // K and V usually come from one place.
   if (dice.percent(30) && strided_level(c.k_view) <= d.strided[2]) c.v_view = c.k_view;
+  if (dice.percent(12)) draw_shared_view(dice, d, c);
 }
 
 // A sharded kernel takes short cuts in blocks that the mask fills or empties, and a mask seldom does either
@@ -177,8 +193,11 @@ void draw_options(Dice& dice, const Declaration& declaration, Case& c) {
   c.backward = d.backward && dice.percent(45);
   // A returned LSE narrows the bounds of the gradients.
   c.return_lse = d.has(ATTNCHECK_LSE) && dice.percent(c.backward ? 75 : 50);
-  // Some cases are plain, most have an option or two, and some cross many.
-  const Index chance = dice.weighted<Index>({{2, 0}, {5, 15}, {3, 35}});
+  // Some cases are plain, most have an option or two, and some cross many: however few the kernel has.
+  constexpr uint64_t kOptions = ATTNCHECK_SCALE | ATTNCHECK_SOFTCAP | ATTNCHECK_ALIBI | ATTNCHECK_BIAS |
+                                ATTNCHECK_WINDOW | ATTNCHECK_SEGMENTS | ATTNCHECK_KV_LENS | ATTNCHECK_MASK;
+  const Index chance = dice.weighted<Index>({{2, 0}, {5, 15}, {3, 35}}) * std::popcount(kOptions) /
+                       std::max(std::popcount(d.features & kOptions), std::popcount(kOptions) / 2);
   draw_score_options(dice, d, chance, c);
   draw_mask_options(dice, d, chance, c);
   draw_values(dice, d, c);

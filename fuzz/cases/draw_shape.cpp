@@ -102,6 +102,8 @@ void draw_shape(Dice& dice, const OpDeclaration& d, Case& c) {
   const Index ranks = dice.weighted<Index>(
       {{4, 2}, {2, 3}, {3, 4}, {2, 8}, {2, 16}, {4, dice.between(5, 16)}, {1, dice.between(17, 64)}});
   c.mesh = dice.nearby(d.meshes, !giant && dice.percent(30) ? ranks : 1);
+  c.q_len = round_up(c.q_len, length_step(d, c));
+  c.kv_len = round_up(c.kv_len, length_step(d, c));
   c.exchange = dice.member_of<Exchange>(d.exchanges);
   c.shard_order = dice.member_of<ShardOrder>(d.shard_orders);
   // Many Ulysses kernels take only heads that divide, and all need several heads to use several ranks.

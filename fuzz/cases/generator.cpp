@@ -4,6 +4,7 @@
 
 #include "fuzz/cases/draw_fields.hpp"
 #include "fuzz/cases/neighbours.hpp"
+#include "fuzz/cases/priming.hpp"
 #include "reference/shards.hpp"
 
 namespace attncheck {
@@ -150,14 +151,14 @@ class Budget {
 
   bool halve_a_size(Case& c) const {
     const OpDeclaration& d = scope_.declaration.of(c.op);
-    const auto half = [](const SizeSet& set, Index size) {
-      return set.at_most(ceil_div(size, 2)).value_or(size);
+    const auto half = [](const SizeSet& set, Index size, Index step = 1) {
+      return set.at_most(round_up(ceil_div(size, 2), step)).value_or(size);
     };
     Case fewer_queries = c;
     Case narrower = c;
     Case shorter = c;
-    fewer_queries.q_len = shorter.q_len = half(d.q_lengths, c.q_len);
-    shorter.kv_len = half(d.kv_lengths, c.kv_len);
+    fewer_queries.q_len = shorter.q_len = half(d.q_lengths, c.q_len, length_step(d, c));
+    shorter.kv_len = half(d.kv_lengths, c.kv_len, length_step(d, c));
     narrower.head_dim = half(d.head_dims, c.head_dim);
     narrower.v_head_dim = c.v_head_dim == c.head_dim ? narrower.head_dim : half(d.v_head_dims, c.v_head_dim);
     const bool wide = std::max(c.head_dim, c.v_head_dim) > 256;
@@ -186,6 +187,44 @@ std::optional<Case> draw_case(const Scope& scope, const rc::Random& random) {
   return std::nullopt;
 }
 
+// The scope of the cases that need no other compile than `first` does.
+Scope compiled_like(const Case& first, Scope scope) {
+  std::vector<std::string> names = scope.declaration.of(first.op).compiles_on;
+  names.insert(names.end(), {"op", "backward"});
+  for (const std::string& name : names) {
+    const Field& field = field_named(name);
+    if (!field.matters(first)) continue;
+    Condition same{&field, {{field.get(first), field.get(first)}}};
+    if (field.fills_a_tensor() && !field.is_default(first)) {
+      same.spans.clear();
+      for (const std::string_view choice : std::span(field.choices).subspan(1))
+        same.spans.push_back({std::string(choice), std::string(choice)});
+    }
+    scope.where.insert(scope.where.begin(), same);
+  }
+  return scope;
+}
+
+Case draw_sibling(const Case& first, const Scope& scope, uint64_t seed, uint64_t index) {
+  const Declaration& declaration = scope.declaration;
+  const auto needs_compile = [&](const Case& c) {
+    return compile_key(declaration, c) != compile_key(declaration, first);
+  };
+  const Scope narrowed = compiled_like(first, scope);
+  // With its sizes fixed, a case may be unable to afford a mask or a bias.
+  const double affordable = std::max(8 * kElementBudget, 2 * elements(first));
+  constexpr uint64_t kSiblingAttempts = 16;
+  for (uint64_t attempt = 1; attempt <= kSiblingAttempts; ++attempt) {
+    std::optional<Case> c = draw_case(narrowed, rc::Random(rc::Random::Key{seed, index, attempt, 0}));
+    if (!c) break;
+    if (c->primed && needs_compile(priming_case(*c, declaration))) c->primed_by = Priming::kValues;
+    if (!needs_compile(*c) && elements(*c) <= affordable && scope.admits(*c)) return *c;
+  }
+  Case reseeded = first;
+  reseeded.seed += static_cast<Index>(index % run_length(declaration));
+  return scope.admits(reseeded) ? reseeded : first;
+}
+
 }  // namespace
 
 rc::Gen<Case> cases_in(const Scope& scope) {
@@ -198,7 +237,9 @@ rc::Gen<Case> cases_in(const Scope& scope) {
 }
 
 std::optional<Case> generate_case(const Scope& scope, uint64_t seed, uint64_t index) {
-  return draw_case(scope, rc::Random(rc::Random::Key{seed, index, 0, 0}));
+  const uint64_t first_index = index - index % run_length(scope.declaration);
+  const std::optional<Case> first = draw_case(scope, rc::Random(rc::Random::Key{seed, first_index, 0, 0}));
+  return first && index != first_index ? draw_sibling(*first, scope, seed, index) : first;
 }
 
 }  // namespace attncheck

@@ -12,7 +12,9 @@
 namespace attncheck {
 namespace {
 
-constexpr int kDeepestNesting = 16;
+constexpr size_t kDeepestNesting = 16;
+// Each insertion scans the keys so far, to keep their order.
+constexpr size_t kMostKeys = 4096;
 
 // Where the string or comment that starts at `at` ends; `at` itself if none starts there.
 size_t skip_string_or_comment(std::string_view text, size_t at) {
@@ -48,6 +50,51 @@ std::string plain_cause(std::string cause) {
   return cause.substr(0, std::min<size_t>(cause.find("; last read"), 200));
 }
 
+// Goes through the text before anything is built. The library's parser callback could do the same, but it
+// takes quadratic time on a long list of objects.
+class Inspector final : public nlohmann::json_sax<Json> {
+ public:
+  bool start_object(size_t /*size*/) override { return enter(); }
+  bool start_array(size_t /*size*/) override { return enter(); }
+  bool end_object() override { return leave(); }
+  bool end_array() override { return leave(); }
+
+  bool key(std::string& name) override {
+    if (!keys_.back().insert(name).second)
+      throw BadInput(fmt::format("the key {} appears twice", in_quotes(name)));
+    if (keys_.back().size() > kMostKeys)
+      throw BadInput(fmt::format("an object has more than {} keys", kMostKeys));
+    return true;
+  }
+
+  bool parse_error(size_t /*at*/, const std::string& /*token*/, const Json::exception& error) override {
+    throw BadInput("not valid JSON: " + plain_cause(error.what()));
+  }
+
+  bool null() override { return true; }
+  bool boolean(bool /*value*/) override { return true; }
+  bool number_integer(number_integer_t /*value*/) override { return true; }
+  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
+  bool number_float(number_float_t /*value*/, const std::string& /*text*/) override { return true; }
+  bool string(std::string& /*value*/) override { return true; }
+  bool binary(binary_t& /*value*/) override { return true; }
+
+ private:
+  bool enter() {
+    if (keys_.size() == kDeepestNesting)
+      throw BadInput(fmt::format("it is nested deeper than {} levels", kDeepestNesting));
+    keys_.emplace_back();
+    return true;
+  }
+
+  bool leave() {
+    keys_.pop_back();
+    return true;
+  }
+
+  std::vector<std::set<std::string>> keys_;  // of each open object or list
+};
+
 }  // namespace
 
 Json parse_json(std::string_view text) {
@@ -55,26 +102,10 @@ Json parse_json(std::string_view text) {
       text.find('\0') != std::string_view::npos) {
     throw BadInput("this is UTF-16 or binary data; save it as UTF-8");
   }
-  std::vector<std::set<std::string>> keys;
-  const auto watch = [&](int depth, Json::parse_event_t event, Json& parsed) {
-    if (depth > kDeepestNesting)
-      throw BadInput(fmt::format("it is nested deeper than {} levels", kDeepestNesting));
-    if (event == Json::parse_event_t::object_start) keys.emplace_back();
-    if (event == Json::parse_event_t::object_end) keys.pop_back();
-    if (event == Json::parse_event_t::key) {
-      const auto& key = parsed.get_ref<const std::string&>();
-      if (!keys.back().insert(key).second)
-        throw BadInput(fmt::format("the key {} appears twice", in_quotes(key)));
-      // Each insertion scans the keys so far, to keep their order.
-      if (keys.back().size() > 4096) throw BadInput("an object has more than 4096 keys");
-    }
-    return true;
-  };
-  try {
-    return Json::parse(without_trailing_commas(text), watch, true, true);
-  } catch (const Json::exception& error) {
-    throw BadInput("not valid JSON: " + plain_cause(error.what()));
-  }
+  const std::string clean = without_trailing_commas(text);
+  Inspector inspector;
+  Json::sax_parse(clean, &inspector, Json::input_format_t::json, true, true);
+  return Json::parse(clean, nullptr, true, true);
 }
 
 std::string read_text_file(const std::filesystem::path& path, size_t limit) {

@@ -47,6 +47,9 @@ class Neighbours {
       reset(field);
       simplify(field);
     }
+    const std::string compiled = compile_key(scope_.declaration, c_);
+    std::ranges::stable_partition(
+        found_, [&](const Case& c) { return compile_key(scope_.declaration, c) == compiled; });
     return std::move(found_);
   }
 
@@ -74,7 +77,9 @@ class Neighbours {
       for (const Condition::Span& span : condition->spans) wanted.insert(std::get<Index>(span.first));
     }
     std::set<Index> allowed;
-    for (const Index candidate : wanted) allowed.insert(declared.at_least(candidate).value_or(size));
+    const Index step = field.ends_with("_len") ? length_step(declared_, c_) : 1;
+    for (const Index candidate : wanted)
+      allowed.insert(declared.at_least(round_up(candidate, step)).value_or(size));
     std::erase_if(allowed, [&](Index candidate) { return candidate >= size; });
     return allowed;
   }

@@ -6,7 +6,8 @@
 
 namespace attncheck {
 
-// The cases in the scope that are one step simpler, boldest first. Every chain of steps ends.
+// The cases in the scope that are one step simpler, boldest first, but those that need a compile last. Every
+// chain of steps ends.
 std::vector<Case> smaller_neighbours(const Case& c, const Scope& scope);
 
 // Follows neighbours that still fail until none does, then puts back each default that makes no difference.

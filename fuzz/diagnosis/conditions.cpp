@@ -61,8 +61,6 @@ class Finder {
     if (!rules.empty()) lines.push_back(fmt::format("Fails when {}.", listed(rules)));
     if (lines.empty() && failures_ > 0 && passes_ == 0)
       lines.emplace_back("Fails at every size that was tried.");
-    if (const char* oddity = unusual_input())
-      lines.push_back(fmt::format("That is unusual input: {}.", oddity));
     return found_;
   }
 
@@ -117,10 +115,15 @@ class Finder {
       const Scan tried = scan(field, both_lengths);
       if (std::ranges::all_of(tried, &Scan::value_type::second)) return;
       const Index least = std::ranges::find_if(tried, &Scan::value_type::second)->first;
-      const std::string rule = rule_for(name, tried, field.name.ends_with("_len") ? c_.mesh : 1,
-                                        is_faint(resized(field, least, both_lengths)));
-      if (rule.empty()) return;
-      rules.push_back(rule);
+      const SizeRule rule = rule_for(name, tried, field.name.ends_with("_len") ? c_.mesh : 1,
+                                     is_faint(resized(field, least, both_lengths)));
+      if (rule.text.empty()) return;
+      rules.push_back(rule.text);
+      if (rule.holds) {
+        found_.tests.emplace_back([&field, holds = rule.holds](const Case& c) {
+          return holds(std::get<Index>(field.get(c)), c.mesh);
+        });
+      }
       if (tried.contains(least - 1)) note_limit(name, least - 1);
     };
     const bool attention = c_.op == Op::kAttention;
@@ -196,18 +199,6 @@ class Finder {
       const Index passing = std::prev(least)->first;
       if (!attempt(roundest_between(passing, least->first))) return tried;
     }
-  }
-
-  const char* unusual_input() const {
-    if (c_.values == Values::kDeep || c_.values == Values::kHigh) return "scores far from zero";
-    if (c_.values == Values::kTiny || c_.values == Values::kHuge)
-      return "values near the ends of the type's range";
-    if (c_.scale && *c_.scale <= 0) return "a scale that is not positive";
-    if (c_.bias == Bias::kShifted || c_.bias == Bias::kLowest) return "a very large bias";
-    if (c_.masked_keys != MaskedKeys::kPlain) return "extreme values in keys that no query sees";
-    const bool far =
-        std::ranges::any_of(kViewMembers, [&](View Case::*view) { return c_.*view == View::kFar; });
-    return far ? "offsets past 2^31 elements" : nullptr;
   }
 
   const Case& c_;

@@ -5,9 +5,13 @@
 
 namespace attncheck {
 
+// What a case must meet to fail in the same way, beyond being as large as the shrunk one.
+using SizeTests = std::vector<std::function<bool(const Case&)>>;
+
 struct Conditions {
   std::vector<std::string> lines;
   std::string cause;  // if a condition gives the cause away; it is not among the lines
+  SizeTests tests;
 };
 
 Conditions find_conditions(const Case& failing, const Declaration& declaration, const Probe& probe);

@@ -3,33 +3,27 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <functional>
 #include <set>
 
 namespace attncheck {
 namespace {
 
-struct Rule {
-  std::string text;
-  std::function<bool(Index)> holds;
-};
-
-std::vector<Rule> periodic_rules(std::string_view name, Index failing, Index mesh) {
-  std::vector<Rule> rules;
-  if (mesh > 1) {
-    rules.push_back(
-        {fmt::format("{} is not a multiple of mesh", name), [=](Index size) { return size % mesh != 0; }});
+std::vector<SizeRule> periodic_rules(std::string_view name, Index failing, bool on_mesh) {
+  std::vector<SizeRule> rules;
+  if (on_mesh) {
+    rules.push_back({fmt::format("{} is not a multiple of mesh", name),
+                     [](Index size, Index mesh) { return size % mesh != 0; }});
     rules.push_back({fmt::format("{} is not a multiple of 2 * mesh", name),
-                     [=](Index size) { return size % (2 * mesh) != 0; }});
+                     [](Index size, Index mesh) { return size % (2 * mesh) != 0; }});
   }
   for (Index tile = 2; tile <= 256; tile *= 2) {
     rules.push_back({fmt::format("{} is not a multiple of {}", name, tile),
-                     [=](Index size) { return size % tile != 0; }});
+                     [=](Index size, Index) { return size % tile != 0; }});
     rules.push_back({fmt::format("{} % {} = {}", name, tile, failing % tile),
-                     [=](Index size) { return size % tile == failing % tile; }});
+                     [=](Index size, Index) { return size % tile == failing % tile; }});
   }
-  rules.push_back(
-      {fmt::format("{} is not a power of two", name), [](Index size) { return (size & (size - 1)) != 0; }});
+  rules.push_back({fmt::format("{} is not a power of two", name),
+                   [](Index size, Index) { return (size & (size - 1)) != 0; }});
   return rules;
 }
 
@@ -43,7 +37,7 @@ std::string threshold_for(std::string_view name, Index passing, Index failing, b
 
 }  // namespace
 
-std::string rule_for(std::string_view name, const Scan& scan, Index mesh, bool faint) {
+SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh, bool faint) {
   std::set<Index> failing, passing;
   for (const auto& [size, fails] : scan) (fails ? failing : passing).insert(size);
   if (passing.empty()) return {};
@@ -55,22 +49,26 @@ std::string rule_for(std::string_view name, const Scan& scan, Index mesh, bool f
   const auto below = passing.lower_bound(least);
   std::string threshold =
       below == passing.begin() ? "" : threshold_for(name, *std::prev(below), least, faint);
-  if (agrees([](Index) { return true; })) return threshold;
+  if (agrees([](Index) { return true; })) return {threshold};
 
   // A rule that needs no threshold is the plainer one. It must rest on several sizes of each kind.
   const bool enough = failing.size() >= 3 && std::distance(below, passing.end()) >= 3;
-  std::string with_threshold;
-  for (const Rule& rule : periodic_rules(name, least, mesh)) {
-    if (!enough || !agrees(rule.holds)) continue;
-    if (threshold.empty() || std::none_of(passing.begin(), below, rule.holds)) return rule.text;
-    if (with_threshold.empty()) with_threshold = fmt::format("{} and {}", threshold, rule.text);
+  SizeRule with_threshold;
+  for (const SizeRule& rule : periodic_rules(name, least, mesh > 1)) {
+    const auto holds = [&](Index size) { return rule.holds(size, mesh); };
+    if (!enough || !agrees(holds)) continue;
+    if (threshold.empty() || std::none_of(passing.begin(), below, holds)) return rule;
+    if (with_threshold.text.empty())
+      with_threshold = {fmt::format("{} and {}", threshold, rule.text), rule.holds};
   }
-  if (!with_threshold.empty()) return with_threshold;
+  if (!with_threshold.text.empty()) return with_threshold;
 
   const Index most = *failing.rbegin();
   if (faint || passing.lower_bound(most) != below || std::distance(below, passing.end()) < 3) return {};
-  return fmt::format("{} is {}", name,
-                     least == most ? std::to_string(least) : fmt::format("from {} to about {}", least, most));
+  return {
+      fmt::format("{} is {}", name,
+                  least == most ? std::to_string(least) : fmt::format("from {} to about {}", least, most)),
+      [next_passing = *below](Index size, Index) { return size < next_passing; }};
 }
 
 }  // namespace attncheck

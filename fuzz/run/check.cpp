@@ -10,8 +10,10 @@
 #include "fuzz/diagnosis/wording.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/run/errors.hpp"
+#include "fuzz/run/memory.hpp"
 #include "fuzz/score/peer_rules.hpp"
 #include "reference/masks.hpp"
+#include "reference/parallel.hpp"
 
 namespace attncheck {
 namespace {
@@ -77,6 +79,18 @@ void prime(Runner& runner, const Case& c) {
   }
 }
 
+bool records(const Runner& runner, const CheckOptions& options) {
+  return !options.script.empty() && runner.hooks().record_calls;
+}
+
+// Told before anything is allocated: the system would sooner kill a process than refuse it memory.
+void require_memory(const Runner& runner, const Case& c, int threads) {
+  if (!is_large(c)) return;
+  const double needed = memory_needed(c, runner.declaration().on_gpu, threads);
+  if (needed > memory_available())
+    throw CutShort(unsupported(fmt::format("{}: it needs about {:.1f} GB", kNoMemory, needed / 1e9)));
+}
+
 Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& options) {
   const AttentionProblem problem = build_attention(c);
   const Conventions conventions = runner.conventions();
@@ -91,6 +105,8 @@ Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& optio
         expected = expect(problem, conventions, results.lse, options.threads);
         return judge_attention(problem, expected, results);
       });
+  if (records(runner, options) && checked.verdict.has_wrong_results())
+    runner.hooks().record_expected(expected, problem.sampled_rows);
   if (options.peer_rules)
     checked.verdict.peer_rejections = peer_rejections(problem, expected, checked.results);
   if (!checked.verdict.has_wrong_results() || !(options.explain || options.draw)) return checked.verdict;
@@ -110,6 +126,11 @@ Verdict check_rope(Runner& runner, const Case& c, const CheckOptions& options) {
   Judged checked = call_and_judge(
       c, runner.declaration().deterministic, [&](bool late) { return runner.rope(c, problem, late); },
       [&](const Results& results) { return judge_rope(problem, results.out); });
+  if (records(runner, options) && checked.verdict.has_wrong_results()) {
+    PerOutput<Expected> expected;
+    expected.out = expect(problem, checked.results.out);
+    runner.hooks().record_expected(expected, {});
+  }
   if (options.peer_rules) checked.verdict.peer_rejections = peer_rejections(problem, checked.results.out);
   if (options.explain && checked.verdict.has_wrong_results()) {
     checked.verdict.explanation = explain_rope(runner, {c, problem, checked.results.out});
@@ -128,18 +149,20 @@ Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options) {
   }
   try {
     runner.require_support(c);
-    if (options.task != Task::kJudge) {
-      Verdict unjudged;
-      if (options.task == Task::kCall) call_unjudged(runner, c);
-      if (options.task == Task::kTimeLastCall) unjudged.seconds = runner.time_last_call();
-      return unjudged;
+    require_memory(runner, c, options.threads);
+    const ThreadAllowance allowance(options.threads);
+    if (runner.hooks().record_calls) runner.hooks().record_calls(options.script);
+    if (options.task == Task::kCall) {
+      call_unjudged(runner, c);
+      return {};
     }
     if (c.primed) prime(runner, c);
     return c.op == Op::kAttention ? check_attention(runner, c, options) : check_rope(runner, c, options);
   } catch (const CutShort& ended) {
     return ended.verdict;
   } catch (const std::bad_alloc&) {
-    return unsupported("there is not enough memory for this case");
+    runner.spoil();  // the kernel may have leaked it
+    return unsupported(kNoMemory);
   }
 }
 

@@ -6,8 +6,10 @@ namespace attncheck {
 
 enum class Task : uint8_t {
   kJudge,
-  kCall,         // call the kernel, and judge nothing
-  kTimeLastCall  // repeat the last call, and time it
+  kCall,  // call the kernel, and judge nothing
+  // These two are a Timer's.
+  kJudgeForTiming,
+  kTime
 };
 
 struct CheckOptions {
@@ -18,6 +20,7 @@ struct CheckOptions {
 
   int threads = 1;
   std::optional<Case> unshrunk{};  // for the explanation: the case in which the failure was first seen
+  std::string script{};            // where a Python kernel's worker is to write one that repeats the calls
 };
 
 // Builds the case's inputs, runs the kernel on them, and judges its results.

@@ -57,6 +57,7 @@ class Api {
 #define ATTNCHECK_DRIVER_CALL(member, symbol, ...) Function<__VA_ARGS__> member = find<__VA_ARGS__>(symbol)
   ATTNCHECK_DRIVER_CALL(init, "cuInit", unsigned);
   ATTNCHECK_DRIVER_CALL(error_text, "cuGetErrorString", Result, const char**);
+  ATTNCHECK_DRIVER_CALL(device_count, "cuDeviceGetCount", int*);
   ATTNCHECK_DRIVER_CALL(device_get, "cuDeviceGet", int*, int);
   ATTNCHECK_DRIVER_CALL(memory_info, "cuMemGetInfo_v2", size_t*, size_t*);
   ATTNCHECK_DRIVER_CALL(device_name, "cuDeviceGetName", char*, int, int);

@@ -28,6 +28,12 @@ struct DeviceFault {
   std::string text;
 };
 
+// What a campaign needs to know to share GPUs among its workers.
+struct GpuRoom {
+  int gpus = 0;
+  size_t free_bytes = 0;  // of this one
+};
+
 // Allocation failures throw std::bad_alloc. Copies and fills are queued on the stream.
 class Device {
  public:
@@ -35,8 +41,7 @@ class Device {
 
   virtual std::string name() const = 0;
   virtual void* stream() const = 0;
-  // Of a GPU's own memory.
-  virtual std::optional<size_t> free_bytes() const { return std::nullopt; }
+  virtual GpuRoom room() const { return {}; }
 
   // 256-byte aligned.
   virtual Block allocate(size_t bytes) = 0;

@@ -34,11 +34,12 @@ class Gpu : public Device {
 
   void* stream() const override { return stream_; }
 
-  std::optional<size_t> free_bytes() const override {
-    size_t free = 0;
+  GpuRoom room() const override {
+    GpuRoom room;
     size_t total = 0;
-    check(api_.memory_info(&free, &total));
-    return free;
+    check(api_.device_count(&room.gpus));
+    check(api_.memory_info(&room.free_bytes, &total));
+    return room;
   }
 
   Block allocate(size_t bytes) override {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "fuzz/cases/declaration.hpp"
+#include "fuzz/judge/judge.hpp"
 
 namespace attncheck {
 
@@ -19,6 +20,10 @@ struct Hooks {
   std::function<void(const Case&)> require_support;  // throws CutShort
   std::function<void(const Case&)> before_call;
   std::function<void()> before_timing;  // of the last call
+  // From now on each call joins the script at that path, before it is made. "" ends that.
+  std::function<void(const std::string& path)> record_calls;
+  // What the last call should have given, on those query rows if they are a sample.
+  std::function<void(const PerOutput<Expected>&, const std::vector<Index>& rows)> record_expected;
 };
 
 // The library's structs at this build's sizes. Fields that the library does not know are zero.

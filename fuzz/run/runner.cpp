@@ -58,28 +58,6 @@ void Runner::run_pass(const char* pass, const std::function<attncheck_status()>&
   if (!compile_key_.empty()) compiled_.insert(compile_key_ + pass);
 }
 
-std::vector<double> Runner::time_last_call() {
-  if (!call_ || call_->attention.ranks > 1)
-    throw CutShort(unsupported("only a whole call that was just judged can be timed"));
-  if (plugin_.hooks.before_timing) plugin_.hooks.before_timing();
-  Device& device = memory_->device();
-  std::vector<double> seconds;
-  const auto time = [&](const char* pass, auto function, const auto& call) {
-    const auto timed = [&] {
-      device.start_stopwatch();
-      const attncheck_status status = function(&call, &call_->context);
-      device.stop_stopwatch();
-      return status;
-    };
-    enter(pass, timed, [] {});
-    seconds.push_back(device.stopwatch_seconds());
-  };
-  if (call_->rope.size > 0) time("forward", plugin_.rope.rope, call_->rope);
-  if (call_->attention.size > 0) time("forward", plugin_.attention.forward, call_->attention);
-  if (call_->attention.d_out.rank > 0) time("backward", plugin_.attention.backward, call_->attention);
-  return seconds;
-}
-
 void Runner::enter(const char* pass, const std::function<attncheck_status()>& code,
                    const std::function<void()>& afterwards) {
   attncheck_context& context = call_->context;
@@ -118,11 +96,14 @@ void Runner::enter(const char* pass, const std::function<attncheck_status()>& co
   const std::string message = text_in(context.message);
   if (status == ATTNCHECK_UNSUPPORTED)
     throw CutShort(unsupported(message.empty() ? "the kernel refused it" : message));
-  if (status != ATTNCHECK_OK) {
-    throw CutShort(failed(
-        Failure::kError, pass,
-        "the kernel returned an error: " + (message.empty() ? fmt::format("status {}", status) : message)));
-  }
+  if (status == ATTNCHECK_OK) return;
+  Verdict error = failed(
+      Failure::kError, pass,
+      "the kernel returned an error: " + (message.empty() ? fmt::format("status {}", status) : message));
+  // A message says what went wrong first, and then for which sizes or types.
+  constexpr size_t kTellingLetters = 24;
+  error.cause = message.substr(0, std::min(message.find_first_of("0123456789"), kTellingLetters));
+  throw CutShort(error);
 }
 
 void Runner::require_intact(const char* pass, const std::string& damage) {

@@ -27,12 +27,13 @@ class Runner {
 
   const Declaration& declaration() const { return plugin_.declaration; }
   Conventions conventions() const;
-  std::string device_name() const { return memory_->device().name(); }
-  std::optional<size_t> free_device_bytes() const { return memory_->device().free_bytes(); }
+  Device& device() const { return memory_->device(); }
+  const Hooks& hooks() const { return plugin_.hooks; }
   // Throws CutShort if the kernel refuses the case without seeing its tensors.
   void require_support(const Case& c) const;
   // Whether a fault has made this process unfit for another case.
   bool spoiled() const { return spoiled_; }
+  void spoil() { spoiled_ = true; }
 
   // `placement` gives the views, the blocks, the launch configuration and whether LSE is returned. With
   // `late` the inputs arrive after a pause, which shows work on the wrong stream. Both throw CutShort.
@@ -42,8 +43,12 @@ class Runner {
   // See StageMemory. "" ends it.
   void clear_only(std::string name) { memory_->clear_only(std::move(name)); }
 
+  // A call with these options, on tensors that the caller keeps on the device and describes in the result.
+  attncheck_attention& begin_own_call(const Case& placement, const AttentionProblem& options);
+  void run_own_call();
+
   // Repeats the last call on the tensors that it left behind, and returns the seconds of each pass.
-  std::vector<double> time_last_call();
+  std::vector<double> time_last_call(Index config);
 
  private:
   // A call's tensors stay until the next one, so that it can be timed.
@@ -59,6 +64,11 @@ class Runner {
   StagedCall& new_call(const Case& placement);
   KernelRun attention_call(const Case& placement, const AttentionProblem& problem, Index rank, bool late);
   KernelRun attention_by_rank(const Case& placement, const AttentionProblem& problem, bool late);
+
+  // Asks whether the kernel takes the call, and gives it the workspace that it wants.
+  void prepare_attention();
+  double time_pass(const char* pass, std::vector<const attncheck_tensor*> outputs,
+                   const std::function<attncheck_status()>& code);
 
   attncheck_context new_context() const;
   void start(Stage& stage, bool late);
@@ -77,6 +87,7 @@ class Runner {
   bool spoiled_ = false;
   std::string compile_key_;  // of the call
   std::set<std::string> compiled_;
+  std::array<double, 2> host_seconds_{};  // that the last timed passes took to launch
 };
 
 // The text in a buffer that a kernel may have left without an end.

@@ -75,6 +75,27 @@ void add_tensors(Stage& stage, attncheck_attention& call, const Case& c, const A
 
 }  // namespace
 
+void Runner::prepare_attention() {
+  const attncheck_attention_declaration& kernel = plugin_.attention;
+  attncheck_context& context = call_->context;
+  size_t wanted = 0;
+  enter("forward", [&] {
+    const attncheck_status status =
+        kernel.supports != nullptr ? kernel.supports(&call_->attention, &context) : ATTNCHECK_OK;
+    if (status == ATTNCHECK_OK && kernel.workspace_bytes != nullptr)
+      wanted = kernel.workspace_bytes(&call_->attention, &context);
+    return status;
+  });
+  context.workspace_bytes = wanted;
+  context.workspace = call_->stage.allocate_workspace(wanted);
+}
+
+attncheck_attention& Runner::begin_own_call(const Case& placement, const AttentionProblem& options) {
+  StagedCall& staged = new_call(placement);
+  staged.stage.lay_out(false);
+  return staged.attention = options_of(placement, options, 0);
+}
+
 KernelRun Runner::attention(const Case& placement, const AttentionProblem& problem, bool late) {
   const bool by_rank = declaration().attention.sharding != ATTNCHECK_SHARDING_NONE;
   if (!by_rank) return attention_call(placement, problem, 0, late);
@@ -98,14 +119,7 @@ KernelRun Runner::attention_call(const Case& placement, const AttentionProblem& 
 
   const attncheck_attention_declaration& kernel = plugin_.attention;
   attncheck_context& context = staged.context;
-  enter("forward", [&] {
-    const attncheck_status status =
-        kernel.supports != nullptr ? kernel.supports(&call, &context) : ATTNCHECK_OK;
-    if (status == ATTNCHECK_OK && kernel.workspace_bytes != nullptr)
-      context.workspace_bytes = kernel.workspace_bytes(&call, &context);
-    return status;
-  });
-  context.workspace = stage.allocate_workspace(context.workspace_bytes);
+  prepare_attention();
 
   KernelRun run;
   start(stage, late);

@@ -195,6 +195,8 @@ void Stage::write_image(const Slot& slot, bool zero_outputs) {
 }
 
 void* Stage::allocate_workspace(size_t bytes) {
+  std::erase_if(transfers_, [&](const Piece& piece) { return piece.image == workspace_.image; });
+  workspace_.bytes = 0;
   if (bytes == 0) return nullptr;
   if (bytes > (size_t{1} << 48)) throw std::bad_alloc();
   workspace_.bytes = aligned(bytes, 2);

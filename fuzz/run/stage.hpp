@@ -63,6 +63,7 @@ class Stage {
 
   // Allocates, and fills in the descriptions.
   void lay_out(bool zero_outputs);
+  // It replaces an earlier one.
   void* allocate_workspace(size_t bytes);
 
   // These three only queue work on the device's stream.

@@ -53,10 +53,12 @@ WorkerOptions Scorer::options_for(const KernelAddress& kernel) const {
 }
 
 void Scorer::run(const KernelAddress& kernel, const Source& source, bool peer_rules, const Sink& sink) const {
-  Pool pool(options_for(kernel), plan_.jobs, {.peer_rules = peer_rules}, [&](uint64_t index) {
+  const auto job = [&](uint64_t index) {
     const std::optional<Case> c = source(index);
     return c ? std::optional(NamedCase{"case " + std::to_string(index), {*c}}) : std::nullopt;
-  });
+  };
+  Pool pool(std::vector(static_cast<size_t>(plan_.jobs), options_for(kernel)), {.peer_rules = peer_rules},
+            {job});
   while (!pool.finished()) {
     if (plan_.interrupted()) throw Cancelled();
     const std::optional<Checked> checked = pool.poll();
@@ -107,7 +109,7 @@ FaultScore Scorer::score_fault(const std::string& name, const KernelAddress& ker
     });
   }
   if (first_catch) {
-    Investigator investigator(worker, scope, plan_.worker.timeout, 1);
+    Investigator investigator(worker, scope, {.timeout = plan_.worker.timeout});
     score.finding = investigator.reduce(*first_catch);
     if (plan_.explain) investigator.explain(*score.finding);
   }

@@ -125,6 +125,30 @@ TEST(Campaign, ThreeUnrelatedFaultsGiveThreeFindings) {
     EXPECT_TRUE(mentions(all, cause));
 }
 
+TEST(Campaign, ACommonFaultHidesNoOtherOfItsKind) {
+  const RunResult result = run_campaign(misbehaving("three-wrong-results", 200));
+  std::string all;
+  for (const Finding& finding : result.findings)
+    all += describe(finding.file.subject) + "\n" + diagnosis_of(finding) + "\n";
+  EXPECT_EQ(result.findings.size(), 3) << all;
+  for (const char* cause : {"kv_len is not a multiple of 2", "without alibi", "without grouped heads"})
+    EXPECT_TRUE(mentions(all, cause));
+}
+
+TEST(Campaign, FuzzSteersAwayFromASureFailureAlikeForAnyJobs) {
+  Plan plan = misbehaving("error", 400);
+  plan.investigate = false;
+  const RunResult two = run_campaign(plan);
+  EXPECT_EQ(two.tally.total(), 400);
+  EXPECT_GT(two.tally.skipped, two.tally.failed);
+  plan.jobs = 5;
+  EXPECT_EQ(run_campaign(plan).tally.digest, two.tally.digest);
+  plan.mode = Mode::kGate;
+  const RunResult gate = run_campaign(plan);
+  EXPECT_EQ(gate.tally.skipped, 0);
+  EXPECT_GT(gate.tally.failed, 2 * two.tally.failed);
+}
+
 TEST(Campaign, JobsChangeNeitherCasesNorFindingsAndShardsShareThemOut) {
   Plan plan = plan_for(built_in("faults", "head-dim-cap"), 30, {"q_len=1..20", "kv_len=1..20"});
   plan.jobs = 1;

@@ -65,6 +65,8 @@ TEST(CaseFile, NamesTheCauseOfEachMistake) {
       {"", "not valid JSON"},
       {"[]", "must be a JSON object"},
       {"\xff\xfe{", "UTF-16"},
+      {std::string(17, '[') + std::string(17, ']'), "nested deeper than 16"},
+      {json_text({{"after", std::vector(100000, Json::object())}}), "at most 4096 cases"},
       {std::string(100000, '['), "nested deeper"}};
   for (const auto& mistake : mistakes)
     EXPECT_TRUE(mentions(complaint_of([&] { parse_case_file(mistake.first); }), mistake.second));

@@ -111,6 +111,24 @@ TEST(Generator, KeepsCasesAffordableWhenWhereMakesThemLong) {
     ASSERT_LE(c.batch * c.heads, 256) << describe(c);
 }
 
+TEST(Generator, GivesACompiledKernelManyDifferentCasesForEachCompile) {
+  Scope scope = cpu_scope({"op=attention"});
+  scope.declaration.attention.compiles_on = {"dtype", "head_dim", "q_len", "kv_len", "causal", "mask"};
+  std::set<std::string> compiles, different;
+  for (Case c : sample(scope, 320)) {
+    compiles.insert(compile_key(scope.declaration, c));
+    c.seed = 0;
+    different.insert(describe(c));
+  }
+  EXPECT_EQ(compiles.size(), 20);
+  EXPECT_GT(different.size(), 300);
+
+  const Case c = case_of(R"("batch": 3, "q_len": 9, "softcap": 5, "causal": true)");
+  EXPECT_TRUE(std::ranges::is_partitioned(smaller_neighbours(c, scope), [&](const Case& next) {
+    return compile_key(scope.declaration, next) == compile_key(scope.declaration, c);
+  }));
+}
+
 TEST(Generator, DependsOnTheSeedAndTheIndexAlone) {
   const Scope scope = cpu_scope();
   EXPECT_EQ(generate_case(scope, 5, 9), generate_case(scope, 5, 9));

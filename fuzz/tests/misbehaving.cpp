@@ -72,6 +72,15 @@ struct ThreeFaults : AtSeven<segfault> {
   int64_t kv_head_of(const Call& call, int64_t h) const override { return h % call.k.shape[1]; }
 };
 
+// The first fault needs no feature and no size, so every failure has all that it needs.
+struct ThreeWrongResults : Flash {
+  float scale(const Call& call) const override {
+    return call.k.shape[2] % 2 == 1 ? 3 * call.scale : call.scale;
+  }
+  float alibi(const Query& query, int64_t n) const override { return -Flash::alibi(query, n); }
+  int64_t kv_head_of(const Call& call, int64_t h) const override { return h % call.k.shape[1]; }
+};
+
 }  // namespace
 }  // namespace attncheck::kernels
 
@@ -91,6 +100,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     kernels.add(cpu_listing<LosesEveryFifthCall>("loses-calls", ""));
     kernels.add(cpu_listing<AlternatesTiles>("nondeterministic", ""));
     kernels.add(cpu_listing<ThreeFaults>("three-faults", ""));
+    kernels.add(cpu_listing<ThreeWrongResults>("three-wrong-results", ""));
     Listing unloadable = cpu_listing("crashes-on-open", "");
     unloadable.require_machine = fail_assertion;
     kernels.add(unloadable);

@@ -26,6 +26,8 @@ auto members(T& value) {
   } else if constexpr (std::is_same_v<Plain, Declaration>) {
     return std::tie(value.name, value.description, value.on_gpu, value.deterministic, value.zeroed_outputs,
                     value.attention, value.rope, value.in_python, value.processes, value.versions);
+  } else if constexpr (std::is_same_v<Plain, GpuRoom>) {
+    return std::tie(value.gpus, value.free_bytes);
   } else if constexpr (std::is_same_v<Plain, CheckOptions>) {
     return std::tie(value.task, value.explain, value.draw, value.peer_rules, value.threads);
   } else if constexpr (std::is_same_v<Plain, Picture>) {
@@ -84,6 +86,7 @@ std::string encode_line(const Setup& setup) {
                   {"name", as_bytes(setup.kernel.name)},
                   {"in_python", setup.kernel.in_python},
                   {"exact", setup.exact_allocations},
+                  {"gpus", setup.visible_gpus},
                   {"version", ATTNCHECK_VERSION}});
 }
 
@@ -94,12 +97,14 @@ Setup decode_setup(std::string_view line) {
                       json["version"].get<std::string>() + ": run the command that came with the package");
   }
   return {{as_text(json.at("library")), as_text(json.at("name")), json.at("in_python").get<bool>()},
-          json.at("exact").get<bool>()};
+          json.at("exact").get<bool>(),
+          json.at("gpus").get<std::string>()};
 }
 
 std::string encode_line(const Request& request) {
   Json json{{"case", to_json(CaseFile{request.subject})}, {"options", pack(request.options)}};
   if (request.options.unshrunk) json["unshrunk"] = to_json(CaseFile{*request.options.unshrunk});
+  if (!request.options.script.empty()) json["script"] = as_bytes(request.options.script);
   return line_of(json);
 }
 
@@ -108,6 +113,7 @@ Request decode_request(std::string_view line) {
   Request request{case_file_from(json.at("case")).subject};
   unpack(json.at("options"), request.options);
   if (json.contains("unshrunk")) request.options.unshrunk = case_file_from(json["unshrunk"]).subject;
+  if (json.contains("script")) request.options.script = as_text(json["script"]);
   return request;
 }
 
@@ -116,8 +122,8 @@ std::string encode_line(const Reply& reply) {
             {"text", reply.text},
             {"spoiled", reply.spoiled},
             {"may_compile", reply.may_compile}};
-  if (reply.free_device_bytes) json["free"] = *reply.free_device_bytes;
-  if (reply.kind == Reply::Kind::kReady) json["declaration"] = pack(reply.declaration);
+  if (reply.kind == Reply::Kind::kReady)
+    json.update({{"declaration", pack(reply.declaration)}, {"room", pack(reply.room)}});
   if (reply.kind != Reply::Kind::kInKernel) json["verdict"] = pack(reply.verdict);
   return line_of(json);
 }
@@ -128,7 +134,7 @@ Reply decode_reply(std::string_view line) {
               .text = json.at("text").get<std::string>(),
               .spoiled = json.at("spoiled").get<bool>(),
               .may_compile = json.at("may_compile").get<bool>()};
-  if (json.contains("free")) reply.free_device_bytes = json["free"].get<size_t>();
+  if (json.contains("room")) unpack(json["room"], reply.room);
   if (json.contains("declaration")) unpack(json["declaration"], reply.declaration);
   if (json.contains("verdict")) unpack(json["verdict"], reply.verdict);
   return reply;

@@ -11,6 +11,7 @@ constexpr int kChannelDescriptor = 203;
 struct Setup {
   KernelAddress kernel;
   bool exact_allocations = false;
+  std::string visible_gpus{};  // as CUDA_VISIBLE_DEVICES, unless it is to stay as it is
 };
 
 struct Request {
@@ -27,7 +28,7 @@ struct Reply {
   Verdict verdict{};         // with an error, its explanation holds the notes
   bool spoiled = false;      // the worker must not get another case
   bool may_compile = false;  // in the pass that starts
-  std::optional<size_t> free_device_bytes{};
+  GpuRoom room{};
 };
 
 std::string encode_line(const Setup& setup);

@@ -9,12 +9,17 @@
 #include <csignal>
 #include <thread>
 
+#include "fuzz/bench/timer.hpp"
 #include "fuzz/run/errors.hpp"
+#include "fuzz/run/memory.hpp"
 #include "fuzz/worker/messages.hpp"
 #include "reference/bad_input.hpp"
 
 namespace attncheck {
 namespace {
+
+// A worker that has grown by this much is replaced, so that a kernel's leak cannot exhaust the machine.
+constexpr double kMostGrowthBytes = 1.5e9;
 
 // Without destructors: the kernel's may crash or hang.
 [[noreturn]] void leave() { _exit(0); }
@@ -59,17 +64,22 @@ void serve(const Loader& load) {
   try {
     LineReader reader;
     const Setup setup = decode_setup(next_line(reader));
+    if (!setup.visible_gpus.empty()) setenv("CUDA_VISIBLE_DEVICES", setup.visible_gpus.c_str(), 1);
     const auto observer = [](std::string_view pass, bool may_compile) {
       reply({.kind = Reply::Kind::kInKernel, .text = std::string(pass), .may_compile = may_compile});
     };
     Runner runner(setup.kernel, setup.exact_allocations, observer, load);
     reply({.kind = Reply::Kind::kReady,
-           .text = runner.device_name(),
+           .text = runner.device().name(),
            .declaration = runner.declaration(),
-           .free_device_bytes = runner.free_device_bytes()});
+           .room = runner.device().room()});
+    Timer timer(runner);
+    const double memory_allowed = memory_resident() + kMostGrowthBytes;
     for (;;) {
       const Request request = decode_request(next_line(reader));
-      const Verdict verdict = check_case(runner, request.subject, request.options);
+      const Verdict verdict = timer.check(request.subject, request.options);
+      // What bench keeps is needed for the next request.
+      if (request.options.task == Task::kJudge && memory_resident() > memory_allowed) runner.spoil();
       reply({.kind = Reply::Kind::kVerdict, .verdict = verdict, .spoiled = runner.spoiled()});
     }
   } catch (const BadInput& error) {

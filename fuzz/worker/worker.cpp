@@ -8,8 +8,10 @@
 #include <numeric>
 
 #include "fuzz/run/errors.hpp"
+#include "fuzz/run/memory.hpp"
 #include "fuzz/worker/command.hpp"
 #include "reference/bad_input.hpp"
+#include "reference/fields.hpp"
 
 namespace attncheck {
 namespace {
@@ -69,7 +71,6 @@ void Worker::start() {
     spares_.push_back(launch());
     process_ = std::move(spares_.front());
     spares_.pop_front();
-    ++starts_;
     history_.clear();
     const Seconds limit = std::max(kLeastLoadTime, options_.timeout);
     const Clock::time_point started = Clock::now();
@@ -78,7 +79,7 @@ void Worker::start() {
     if (reply && reply->kind == Reply::Kind::kReady) {
       declaration_ = reply->declaration;
       device_name_ = reply->text;
-      free_device_bytes_ = reply->free_device_bytes;
+      room_ = reply->room;
       return;
     }
 
@@ -124,7 +125,8 @@ std::vector<Case> Worker::suspects() const {
 Worker::Attempt Worker::ended(const std::string& pass, bool after_kernel) {
   const int status = process_->end();
   const bool killed = WIFSIGNALED(status) && (WTERMSIG(status) == SIGKILL || WTERMSIG(status) == SIGTERM);
-  Attempt attempt{std::nullopt, describe_ending(status), !pass.empty() || (after_kernel && !killed)};
+  // SIGKILL is what the system sends when memory runs out, and that may be the harness's doing.
+  Attempt attempt{std::nullopt, describe_ending(status), after_kernel && !killed};
   if (!pass.empty() && !killed) {
     attempt.verdict = with_output(
         failed(Failure::kCrash, pass, "the kernel ended its process with " + attempt.ending), *process_);
@@ -162,7 +164,6 @@ Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
       entered = Clock::now();
       limit = timeout +
               (reply->may_compile ? std::max(kLeastCompileTime, kCompileTimeouts * timeout) : Seconds());
-      compiles_ += reply->may_compile ? 1 : 0;
       continue;
     }
     if (reply->kind != Reply::Kind::kVerdict) {
@@ -177,13 +178,17 @@ Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
 Verdict Worker::check(const Request& request, std::optional<Seconds> timeout) {
   // Something outside may have killed the process, or an earlier case damaged it. A fresh one settles that.
   Attempt last = attempt(request, timeout.value_or(options_.timeout));
-  if (!last.verdict) last = attempt(request, timeout.value_or(options_.timeout));
+  const bool memory_was_taken = last.verdict && last.verdict->detail == kNoMemory && history_.size() > 1;
+  if (memory_was_taken) stop();
+  if (!last.verdict || memory_was_taken) last = attempt(request, timeout.value_or(options_.timeout));
   if (last.verdict) return *last.verdict;
   if (last.after_kernel)
     return failed(Failure::kCrash, "forward",
                   "twice, during or after the kernel's call, its process ended with " + last.ending);
   throw std::runtime_error(
-      fmt::format("a worker failed twice outside the kernel ({}); it may be out of memory", last.ending));
+      fmt::format("a worker ended twice, with no sign that the kernel is to blame ({}); memory may have run "
+                  "out. The case: {}",
+                  last.ending, describe(request.subject)));
 }
 
 }  // namespace attncheck

@@ -33,10 +33,7 @@ class Worker {
   // Once started.
   const Declaration& declaration() const { return declaration_; }
   const std::string& device_name() const { return device_name_; }
-  std::optional<size_t> free_device_bytes() const { return free_device_bytes_; }
-  // So far: the calls that may have compiled, and the processes started.
-  Index compiles() const { return compiles_; }
-  Index starts() const { return starts_; }
+  const GpuRoom& room() const { return room_; }
 
   Verdict check(const Request& request, std::optional<Seconds> timeout = {});
 
@@ -62,8 +59,7 @@ class Worker {
   std::function<bool()> cancelled_;
   std::unique_ptr<Process> process_;
   std::deque<std::unique_ptr<Process>> spares_;
-  Index compiles_ = 0, starts_ = 0;
-  std::optional<size_t> free_device_bytes_;
+  GpuRoom room_;
   Declaration declaration_;
   std::string device_name_;
   std::deque<Case> history_;  // of the last process

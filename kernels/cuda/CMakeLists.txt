@@ -31,3 +31,10 @@ target_link_libraries(plugin_cuda PRIVATE attncheck_cuda)
 
 attncheck_plugin(cuda_faults ../faults/cuda/faults.cu)
 attncheck_plugin(cuda_variants ../faults/cuda/variants.cu)
+
+if(ATTNCHECK_TESTS)
+  add_executable(cuda_standalone tests/standalone.cpp)
+  target_link_libraries(cuda_standalone PRIVATE attncheck_cuda)
+  add_test(NAME Cuda.AProgramCallsTheKernelsWithoutTheHarness COMMAND cuda_standalone)
+  set_tests_properties(Cuda.AProgramCallsTheKernelsWithoutTheHarness PROPERTIES SKIP_RETURN_CODE 77)
+endif()

@@ -1,5 +1,6 @@
 """Tells whether an attention or RoPE kernel is right, and if not, what it did wrong."""
 
+from attncheck import _processor  # noqa: F401  (it must come before the extension)
 from attncheck._asserts import InconclusiveWarning, assert_attention, assert_rope
 from attncheck._core import ShardPlan, __version__
 from attncheck._decorators import attention, rope

@@ -25,10 +25,10 @@ STORE_HOST = "127.0.0.1"
 _GRACE_SECONDS = 1.0
 
 
-def _take(tensor: Tensor, axis: int, positions: Tensor) -> Tensor:
-    """The tokens at those positions, with zeros for padding."""
-    padding = torch.zeros_like(tensor.narrow(axis, 0, 1))
-    return torch.cat([padding, tensor], axis).index_select(axis, positions + 1)
+def _take(tensor: Tensor, axis: int, positions: Tensor, padding: float = 0) -> Tensor:
+    """The tokens at those positions."""
+    first = torch.full_like(tensor.narrow(axis, 0, 1), padding)
+    return torch.cat([first, tensor], axis).index_select(axis, positions + 1)
 
 
 def _gather(shards: Sequence[Tensor], axis: int, positions: Sequence[Tensor]) -> Tensor:
@@ -72,15 +72,12 @@ class Ranks:
     def forward(
         self, inputs: Sequence[Tensor], features: Mapping[str, Any], gradients: bool
     ) -> tuple[Tensor, Tensor | None]:
-        q, k, v = inputs
         axis, mesh = self._token_axis, features["mesh"]
-        self._queries, self._keys = self._deal(q.shape[axis], mesh), self._deal(k.shape[axis], mesh)
+        sides = {name: value for name, value in features.items() if isinstance(value, torch.Tensor)}
         requests = []
-        for queries, keys in zip(self._queries, self._keys, strict=True):
-            local = [_take(q, axis, queries), _take(k, axis, keys), _take(v, axis, keys)]
-            requests.append(
-                ("forward", mesh, local, self._local_features(features, queries, keys), gradients)
-            )
+        for shard in self.dealt({**dict(zip("qkv", inputs, strict=True)), **sides}, mesh):
+            own = {name: shard.get(name, features[name]) for name in self._declared.parameters}
+            requests.append(("forward", mesh, [shard[name] for name in "qkv"], own, gradients))
         outs, lses = zip(*self._exchange(requests), strict=True)
         return _gather(outs, axis, self._queries), None if lses[0] is None else _gather(
             lses, 2, self._queries
@@ -96,15 +93,33 @@ class Ranks:
         plan = ShardPlan(length, mesh, order=self._declared.sharding or "")
         return [torch.tensor(plan.positions(rank), dtype=torch.int32) for rank in range(mesh)]
 
-    def _local_features(self, features: Mapping[str, Any], queries: Tensor, keys: Tensor) -> dict[str, Any]:
-        local = {**features, "q_positions": queries, "kv_positions": keys}
-        for name, positions in (("segments", queries), ("q_segments", queries), ("kv_segments", keys)):
-            if local.get(name) is not None:
-                local[name] = _take(local[name], 1, positions)
-        for name in ("mask", "bias"):
-            if local.get(name) is not None:
-                local[name] = _take(_take(local[name], 2, queries), 3, torch.cat(self._keys))
-        return {name: local[name] for name in self._declared.parameters}
+    def dealt(self, tensors: Mapping[str, Tensor], mesh: int) -> list[dict[str, Tensor]]:
+        """Each rank's part of q, k, v, do and the side tensors, with its positions if it takes them."""
+        axis = self._token_axis
+        self._queries, self._keys = (self._deal(tensors[name].shape[axis], mesh) for name in "qk")
+        shards = []
+        for queries, keys in zip(self._queries, self._keys, strict=True):
+            cuts = {
+                **dict.fromkeys(("q", "do"), ((axis, queries),)),
+                **dict.fromkeys(("k", "v"), ((axis, keys),)),
+                **dict.fromkeys(("segments", "q_segments"), ((1, queries),)),
+                "kv_segments": ((1, keys),),
+                **dict.fromkeys(("mask", "bias"), ((2, queries), (3, torch.cat(self._keys)))),
+            }
+            shard = dict(tensors)
+            for name in shard:
+                for cut in cuts.get(name, ()):
+                    shard[name] = _take(shard[name], *cut)
+            if "q_positions" in self._declared.parameters:
+                shard |= {"q_positions": queries, "kv_positions": keys}
+            shards.append(shard)
+        return shards
+
+    def dealt_result(self, name: str, whole: Any, padding: float) -> list[Any]:
+        """Each rank's part of a NumPy array in the shape of that output of the last call."""
+        axis = 2 if name == "lse" else self._token_axis
+        positions = self._keys if name in ("dk", "dv") else self._queries
+        return [_take(torch.tensor(whole), axis, own, padding).numpy() for own in positions]
 
     def _exchange(self, requests: Sequence[object]) -> list[Any]:
         """Sends each of the first ranks its request, and returns their answers."""

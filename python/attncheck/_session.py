@@ -1,7 +1,9 @@
 """One kernel in one worker. The harness calls these methods, and judges what they leave in its buffers."""
 
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from attncheck._buffer import Buffer
@@ -9,6 +11,7 @@ from attncheck._frameworks import Framework, Tensor, open_framework
 from attncheck._kernel import Case, Kernel, Unsupported
 from attncheck._passes import Passes
 from attncheck._problems import Problem, headline, problem_of, their_traceback
+from attncheck._script.recording import Recording
 
 Call = Mapping[str, Any]  # options by the parameters' names, and tensors as the members of a Buffer
 
@@ -36,6 +39,7 @@ class Session:
         self.versions = {"Python": platform.python_version(), **self.framework.versions()}
         self._returns_lse = self._timed = False
         self._wrapped: dict[Buffer, Tensor] = {}
+        self._recording: Recording | None = None
 
     def refusal(self, fields: Mapping[str, Any]) -> Problem | None:
         assert self.declared.supports is not None
@@ -58,6 +62,41 @@ class Session:
         """The last call will be repeated: with the kernel's work, and none of ours."""
         self._timed = True
 
+    def record_calls(self, path: str) -> None:
+        if not path:
+            self._recording = None
+        elif self._recording is None or self._recording.path != path:
+            with self._without_script_on_error():
+                ranks = self._passes if self.declared.sharding else None
+                self._recording = Recording(path, self.kernel, self.framework, ranks)
+
+    def record_expected(self, outputs: Mapping[str, tuple[Any, Any]], rows: Sequence[int]) -> None:
+        if self._recording is not None:
+            with self._without_script_on_error():
+                self._recording.add_expected(outputs, rows)
+
+    @contextmanager
+    def _without_script_on_error(self) -> Iterator[None]:
+        """A finding stands without its script, as when the kernel can be neither copied nor pickled."""
+        try:
+            yield
+        except Exception:
+            if self._recording is not None:
+                Path(self._recording.path).unlink(missing_ok=True)
+            self._recording = None
+
+    def _record(self, call: Call, inputs: Sequence[str], features: Mapping[str, Any]) -> None:
+        assert self._recording is not None
+        sides = [name for name, value in features.items() if isinstance(value, self.framework.tensor_type)]
+        held = {name: _SIDE_TENSORS.get(name, name) for name in [*inputs, *sides, *call.keys() & {"do"}]}
+        with self._without_script_on_error():
+            self._recording.add_call(
+                {name: self._tensor(call, place) for name, place in held.items()},
+                {name: self._buffer(call, place) for name, place in held.items()},
+                {name: value for name, value in features.items() if name not in sides},
+                call,
+            )
+
     def forward(self, call: Call) -> Problem | None:
         return self._attempt(self._forward, call)
 
@@ -78,6 +117,8 @@ class Session:
         features = {name: self._feature(call, name) for name in self.declared.parameters}
         if self.declared.sharding is not None:
             features["mesh"] = call["mesh"]
+        if self._recording is not None:
+            self._record(call, names, features)
         self._dirty(call, ["out", "lse"])
         out, lse = self._passes.forward(inputs, features, gradients="do" in call)
         if "out" not in features:

@@ -9,6 +9,7 @@
 #include "fuzz/diagnosis/locate.hpp"
 #include "python/core/module.hpp"
 #include "reference/bad_input.hpp"
+#include "reference/parallel.hpp"
 
 namespace attncheck {
 namespace {
@@ -90,6 +91,7 @@ Verdict judge_given_attention(const nb::dict& options) {
 
   const nb::gil_scoped_release unlocked;
   const auto threads = static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
+  const ThreadAllowance allowance(threads);
   given.expected = expect(p, given.conventions, given.results.lse, threads);
   Verdict verdict = judge_attention(p, given.expected, given.results);
   if (verdict.failed()) verdict.explanation = {locate(given, false).text};

@@ -1,4 +1,5 @@
 // Runs the worker's loop with a Python Session for its kernel.
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/variant.h>
 
 #include "fuzz/run/errors.hpp"
@@ -92,8 +93,34 @@ attncheck_status run_pass(const Call* call, attncheck_context* context) {
   return ATTNCHECK_OK;
 }
 
+nb::object path_of(const std::string& path) { return nb::steal(PyUnicode_DecodeFSDefault(path.c_str())); }
+
+nb::object copy_of(const Tensor<double>& tensor) {
+  std::array<size_t, 4> shape{};
+  std::ranges::copy(tensor.shape(), shape.begin());
+  return nb::ndarray<nb::numpy, const double>(tensor.values().data(), shape.size(), shape.data())
+      .cast(nb::rv_policy::copy);
+}
+
+void add_recording(Hooks& hooks, nb::handle session) {
+  hooks.record_calls = [session](const std::string& path) {
+    const nb::gil_scoped_acquire locked;
+    session.attr("record_calls")(path_of(path));
+  };
+  hooks.record_expected = [session](const PerOutput<Expected>& expected, const std::vector<Index>& rows) {
+    const nb::gil_scoped_acquire locked;
+    nb::dict outputs;
+    for (size_t output = 0; output < kOutputNames.size(); ++output) {
+      const auto& [exact, bound] = *each_output(expected)[output];
+      if (!exact.empty()) outputs[kOutputNames[output]] = nb::make_tuple(copy_of(exact), copy_of(bound));
+    }
+    session.attr("record_expected")(outputs, rows);
+  };
+}
+
 Hooks hooks_of(nb::handle session) {
   Hooks hooks;
+  add_recording(hooks, session);
   hooks.before_call = [session](const Case& c) {
     const nb::gil_scoped_acquire locked;
     session.attr("announce")(c.return_lse);
@@ -114,10 +141,8 @@ Hooks hooks_of(nb::handle session) {
 
 Plugin load_session(nb::handle open, const KernelAddress& address) {
   const nb::gil_scoped_acquire locked;
-  const nb::object source = nb::steal(PyUnicode_DecodeFSDefault(address.library.c_str()));
   // The session lasts as long as the process.
-  const nb::handle session =
-      open(source, nb::steal(PyUnicode_DecodeFSDefault(address.name.c_str()))).release();
+  const nb::handle session = open(path_of(address.library), path_of(address.name)).release();
   if (nb::isinstance<nb::tuple>(session)) raise(session, "");
   Plugin plugin = plugin_of(session, {run_pass<attncheck_attention, false>,
                                       run_pass<attncheck_attention, true>, run_pass<attncheck_rope, false>});

@@ -39,6 +39,12 @@ class Framework(ABC):
     def dirty_free_memory(self, byte_counts: Sequence[int]) -> None:
         """Fills with NaN what the next allocations of these sizes get, so that an unwritten element shows."""
 
+    def to_numpy(self, tensor: Tensor) -> Any:
+        """A dense copy."""
+        import numpy as np
+
+        return np.array(tensor, order="C")
+
     def misplaced(self, result: Tensor) -> str | None:
         """The result's device, if that is not the inputs'."""
         return None

@@ -2,6 +2,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import torch
 
 from attncheck._buffer import Buffer, host_bytes
@@ -92,6 +93,12 @@ class Torch(Framework):
         counts = [count for count in byte_counts for _ in range(DIRTY_COPIES)]
         blocks = [torch.full((count,), 0xFF, dtype=torch.uint8, device=self.device) for count in counts]
         blocks.clear()
+
+    def to_numpy(self, tensor: Tensor) -> Any:
+        dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+        if tensor.dtype == torch.bfloat16:
+            return dense.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return dense.numpy()
 
     def misplaced(self, result: Tensor) -> str | None:
         return None if result.device == self.device else str(result.device)

@@ -1,0 +1,20 @@
+// What two failures have in common, going by their cases and diagnoses.
+#pragma once
+
+#include "fuzz/campaign/result.hpp"
+
+namespace attncheck {
+
+// Whether `c` has the features and sizes that the shrunk case needed in order to fail.
+bool contains(const Case& c, const Case& shrunk);
+
+// Whether it also has the kinds of mask, view and value that the shrunk case needed.
+bool has_options_of(const Case& c, const Case& shrunk);
+
+// Whether both diagnoses name a cause, and the same one.
+bool name_one_cause(const Finding& a, const Finding& b);
+
+// Whether the two count as one finding. It goes by what a report holds of them.
+bool same_cause(const Finding& a, const Finding& b);
+
+}  // namespace attncheck

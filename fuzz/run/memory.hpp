@@ -1,0 +1,24 @@
+// How much host memory a case takes, and how much there is.
+#pragma once
+
+#include <filesystem>
+
+#include "reference/case.hpp"
+
+namespace attncheck {
+
+inline constexpr const char* kNoMemory = "there is not enough memory for this case";
+
+// An estimate of the harness's peak, in bytes. The kernel's own memory and its workspace come on top.
+double memory_needed(const Case& c, bool on_gpu = false, int threads = 1);
+
+// Whether the case takes so much that it might not fit, alone or beside another such.
+bool is_large(const Case& c);
+
+// What this process can still take without swapping or being killed: the least of what the machine, its
+// control groups and its address-space limit leave. `root` stands for "/".
+double memory_available(const std::filesystem::path& root = "/");
+
+double memory_resident();
+
+}  // namespace attncheck

@@ -1,0 +1,1 @@
+"""For each finding, a script that shows it without attncheck."""

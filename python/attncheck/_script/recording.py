@@ -1,0 +1,60 @@
+"""Takes a session's tensors to the recorder, in the form in which the kernel has them."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from attncheck._buffer import Buffer
+from attncheck._frameworks import Framework, Tensor
+from attncheck._kernel import Kernel
+from attncheck._script.recorder import Array, Recorder, on_every_row
+
+if TYPE_CHECKING:
+    from attncheck._ranks import Ranks
+
+
+class Recording:
+    def __init__(self, path: str, kernel: Kernel, framework: Framework, ranks: "Ranks | None") -> None:
+        self.path = path
+        self._declared = kernel.declaration
+        self._framework, self._ranks = framework, ranks
+        self._recorder = Recorder(
+            path, kernel, framework.on_gpu if ranks is None else ranks.backend == "nccl"
+        )
+        self._queries = 0
+
+    def add_call(
+        self,
+        tensors: Mapping[str, Tensor],
+        buffers: Mapping[str, Buffer],
+        options: Mapping[str, Any],
+        call: Mapping[str, Any],
+    ) -> None:
+        mesh = call.get("mesh", 1)
+        self._queries = Buffer(*call["out"]).shape[2]
+        shards = [tensors] if self._ranks is None else self._ranks.dealt(tensors, mesh)
+        on_host = [
+            {name: self._framework.to_numpy(tensor) for name, tensor in shard.items()} for shard in shards
+        ]
+        self._recorder.add_call(on_host, buffers if self._ranks is None else {}, options, mesh)
+
+    def add_expected(self, outputs: Mapping[str, tuple[Array, Array]], rows: Sequence[int]) -> None:
+        """Each is [B, H, S, D]."""
+        shards: dict[int, dict[str, Array]] = {}
+        for name, pair in outputs.items():
+            if rows and name in ("out", "lse", "dq"):
+                pair = on_every_row(*pair, rows, self._queries)
+            for kind, array, padding in (("exact", pair[0], 0), ("bound", pair[1], np.inf)):
+                array = self._as_returned(name, array)
+                parts = [array] if self._ranks is None else self._ranks.dealt_result(name, array, padding)
+                for rank, part in enumerate(parts):
+                    shards.setdefault(rank, {})[f"{kind}_{name}"] = part
+        self._recorder.add_expected(list(shards.values()))
+
+    def _as_returned(self, name: str, array: Array) -> Array:
+        if name == "lse":
+            return array[..., 0]
+        if self._declared.op == "rope":
+            return array.swapaxes(1, 2).reshape(array.shape[0], array.shape[2], -1)
+        return array.swapaxes(1, 2) if self._declared.layout == "bshd" else array

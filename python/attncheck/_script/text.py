@@ -1,0 +1,124 @@
+"""Writes the recorded calls as Python."""
+
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from attncheck._kernel import Declaration
+from attncheck._script import pieces
+from attncheck._script.source import Source, expression
+
+
+@dataclass
+class Call:
+    tensors: Mapping[str, str]  # for each parameter, and `do`: the arguments of the script's `given`
+    options: Mapping[str, Any]
+    ranks: int = 1
+    repeats: int = 1
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent(text, "    ")
+
+
+def _feature(call: Call, name: str) -> str:
+    if name in call.tensors or name == "rank":
+        return name
+    return "torch.distributed.group.WORLD" if name == "group" else expression(call.options[name])
+
+
+def _passes(declared: Declaration, call: Call) -> Iterator[str]:
+    """The lines that leave the outputs in `results`."""
+    inputs = "x, cos, sin" if declared.op == "rope" else "q, k, v"
+    backward = declared.backward if "do" in call.tensors else False
+    features = {name: _feature(call, name) for name in declared.parameters}
+    if callable(backward) and "return_lse" in features:
+        features["return_lse"] = "True"
+    returned = "out, lse" if features.get("return_lse") == "True" else "out"
+    yield "features = dict({})".format(", ".join(f"{name}={value}" for name, value in features.items()))
+    if declared.framework != "jax":
+        yield f"dirty_free_memory({inputs}{', do' if backward else ''})"
+
+    forward = f"kernel({inputs}, **features)"
+    if backward is True and declared.framework == "jax":
+        has_lse = returned != "out"
+        yield (
+            f"out, pullback{', lse' if has_lse else ''} ="
+            f" jax.vjp(lambda {inputs}: {forward}, {inputs}, has_aux={has_lse})"
+        )
+        yield "dq, dk, dv = pullback(jax.device_put(do, out.sharding))"
+    else:
+        if declared.framework == "torch":
+            yield f"torch.set_grad_enabled({backward is True})"
+        if backward is True:
+            yield "q, k, v = (tensor.detach().requires_grad_() for tensor in (q, k, v))"
+        yield f"{returned} = {forward}"
+        if "out" in call.tensors:
+            yield 'out = features["out"]'
+        if backward is True:
+            yield "dq, dk, dv = torch.autograd.grad(out, (q, k, v), do, materialize_grads=True)"
+    if callable(backward):
+        keywords = "".join(
+            f", {name}=features" + ("" if name == "features" else f'["{name}"]')
+            for name in declared.backward_parameters
+        )
+        yield f"dq, dk, dv = backward(do, q, k, v, out, {'None' if returned == 'out' else 'lse'}{keywords})"
+    names = ["out", *["lse"] * bool(call.options.get("return_lse")), *["dq", "dk", "dv"] * bool(backward)]
+    yield "results = dict({})".format(", ".join(f"{name}={name}" for name in names))
+
+
+def _call_text(declared: Declaration, call: Call, checks: str) -> str:
+    text = "".join(f"{name} = given({arguments})\n" for name, arguments in call.tensors.items())
+    watches_memory = pieces.CHECKING_MEMORY in checks
+    text += pieces.REMEMBERING_MEMORY * watches_memory
+    text += "".join(line + "\n" for line in _passes(declared, call))
+    if watches_memory and "out" in call.tensors:
+        text += 'results["out"] = on_host(out)\nout[...] = saved["out"]\n'
+    text += checks
+    return text if call.repeats == 1 else f"for _ in range({call.repeats}):\n{_indented(text)}"
+
+
+def _checks(declared: Declaration, has_expected: bool) -> str:
+    if has_expected:
+        return pieces.COMPARING.format(signed_zeros=pieces.SIGNED_ZEROS * (declared.op == "rope"))
+    return pieces.CHECKING_MEMORY * (declared.framework != "jax") + (
+        pieces.CHECKING_BITS * declared.generated["deterministic"]
+    )
+
+
+def _machine(declared: Declaration, on_gpu: bool, ranks: int) -> str:
+    if declared.sharding is not None:
+        device, backend = ('f"cuda:{rank}"', "nccl") if on_gpu else ('"cpu"', "gloo")
+        return f'device, backend, ranks = {device}, "{backend}", {ranks}\n{pieces.JOINING_RANKS}'
+    if declared.framework == "torch":
+        return f'device = "{"cuda" if on_gpu else "cpu"}"\n'
+    if declared.framework == "jax" and not on_gpu:
+        return (
+            f'jax.config.update("jax_platforms", "cpu")\njax.config.update("jax_num_cpu_devices", {ranks})\n'
+        )
+    return ""
+
+
+def script_text(
+    declared: Declaration, source: Source, calls: Sequence[Call], on_gpu: bool, has_expected: bool
+) -> str:
+    """The last call is the one that fails."""
+    checks = _checks(declared, has_expected)
+    functions = ", ".join(map("{}={}".format, ("kernel", "backward"), source.functions))
+    by_rank = declared.sharding is not None
+    body = [
+        pieces.OPENING[declared.framework],
+        pieces.LOADING
+        + _machine(declared, on_gpu, max(call.ranks for call in calls))
+        + "first = {}\n" * (pieces.CHECKING_BITS in checks),
+        *(_call_text(declared, call, checks if call is calls[-1] else "") for call in calls),
+        'print("The kernel did not fail.")\n',
+    ]
+    start = pieces.STARTING_RANKS.format(ranks=calls[-1].ranks) if by_rank else "    _reproduce()\n"
+    return (
+        f"{pieces.HEADER}\n{source.text}\n\n\n"
+        f"def _reproduce({'rank, meeting_place, ' * by_rank}{functions}):\n"
+        + _indented("\n".join(body))
+        + f'\n\nif __name__ == "__main__":\n{start}'
+    )

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "fuzz/judge/picture.hpp"
+#include "reports/html/markup.hpp"
+
+namespace attncheck {
+
+// The heat maps of one case, and its expected mask beside the observed one, with their legends.
+Html pictures_html(const std::vector<Picture>& pictures);
+
+}  // namespace attncheck

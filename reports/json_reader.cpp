@@ -1,0 +1,324 @@
+#include "reports/json_reader.hpp"
+
+#include <fmt/format.h>
+
+#include <charconv>
+
+#include "fuzz/cases/json_text.hpp"
+#include "reference/bad_input.hpp"
+#include "reference/spelling.hpp"
+#include "reports/json_report.hpp"
+#include "reports/phrases.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr size_t kLargestReport = size_t{64} << 20;
+
+// Thousands of such counts still add up within 63 bits.
+constexpr Index kLargestCount = Index{1} << 48;
+
+// A value and its place in the file. An absent one reads as empty or zero, unless it was `required`.
+class Node {
+ public:
+  Node(const Json* json, std::string place) : json_(json), place_(std::move(place)) {}
+
+  explicit operator bool() const { return json_ != nullptr && !json_->is_null(); }
+
+  [[noreturn]] void refuse(std::string_view cause) const {
+    throw BadInput(fmt::format("{} {}", place_.empty() ? "the report" : place_, cause));
+  }
+
+  Node operator[](const std::string& key) const {
+    const bool present = holds(&Json::is_object, "an object") && json_->contains(key);
+    return {present ? &(*json_)[key] : nullptr, place_.empty() ? key : place_ + "." + key};
+  }
+
+  Node required(const std::string& key) const {
+    Node member = (*this)[key];
+    if (!member) member.refuse("is missing");
+    return member;
+  }
+
+  std::vector<Node> items() const {
+    std::vector<Node> nodes;
+    if (!holds(&Json::is_array, "a list")) return nodes;
+    for (const Json& item : *json_) {
+      nodes.emplace_back(&item, fmt::format("{}[{}]", place_, nodes.size()));
+      if (!nodes.back()) nodes.back().refuse("must not be null");
+    }
+    return nodes;
+  }
+
+  std::vector<std::pair<std::string, Node>> members() const {
+    std::vector<std::pair<std::string, Node>> nodes;
+    if (!holds(&Json::is_object, "an object")) return nodes;
+    for (const auto& item : json_->items())
+      nodes.emplace_back(item.key(),
+                         Node(&item.value(), fmt::format("{}[{}]", place_, in_quotes(item.key()))));
+    return nodes;
+  }
+
+  bool flag() const { return holds(&Json::is_boolean, "true or false") && json_->get<bool>(); }
+  std::string text() const { return holds(&Json::is_string, "text") ? json_->get<std::string>() : ""; }
+  uint64_t whole() const {
+    return holds(&Json::is_number_unsigned, "a whole number from 0 up") ? json_->get<uint64_t>() : 0;
+  }
+
+  Index count(Index least = 0, Index most = kLargestCount) const {
+    if (std::cmp_less(whole(), least) || std::cmp_greater(whole(), most))
+      refuse(fmt::format("must be from {} to {}", least, most));
+    return static_cast<Index>(whole());
+  }
+
+  double number(double most) const {
+    const double value = holds(&Json::is_number, "a number") ? json_->get<double>() : 0;
+    if (value < 0 || value > most) refuse(fmt::format("must be from 0 to {}", most));
+    return value;
+  }
+
+  std::vector<std::string> texts() const {
+    std::vector<std::string> list;
+    for (const Node& item : items()) list.push_back(item.text());
+    return list;
+  }
+
+  std::map<std::string, Index> counts() const {
+    std::map<std::string, Index> table;
+    for (const auto& [name, value] : members()) table[name] = value.count();
+    return table;
+  }
+
+  template <class Enum>
+  Enum choice(std::span<const char* const> names) const {
+    const auto found = std::ranges::find(names, text());
+    if (found == names.end()) refuse("is an " + unknown_name("name", text(), {names.begin(), names.end()}));
+    return static_cast<Enum>(found - names.begin());
+  }
+
+  // What another reader makes of the value, with this place in its complaint.
+  template <class Read>
+  auto through(const Read& read) const {
+    try {
+      return read(*json_);
+    } catch (const BadInput& error) {
+      refuse(fmt::format("is not valid: {}", error.what()));
+    }
+  }
+
+ private:
+  bool holds(bool (Json::*test)() const noexcept, const char* kind) const {
+    if (*this && !(json_->*test)()) refuse(fmt::format("must be {}", kind));
+    return static_cast<bool>(*this);
+  }
+
+  const Json* json_;
+  std::string place_;
+};
+
+constexpr double kMostSeconds = 1e13;
+
+uint64_t read_digest(const Node& node) {
+  const std::string text = node.text();
+  uint64_t digest = 0;
+  const char* const end = text.data() + text.size();
+  if (node && (text.size() != 16 || std::from_chars(text.data(), end, digest, 16).ptr != end))
+    node.refuse("must be 16 hexadecimal digits");
+  return digest;
+}
+
+Picture read_picture(const Node& node) {
+  Picture picture;
+  picture.kind = node.required("kind").choice<Picture::Kind>(kPictureKinds);
+  picture.output = node["output"].text();
+  picture.batch = node["batch"].count();
+  picture.head = node["head"].count();
+  picture.rows = node.required("rows").count(1);
+  picture.columns = node.required("columns").count(1);
+  picture.row_step = node.required("row_step").count(1);
+  picture.column_step = node.required("column_step").count(1);
+  picture.row_shard = node["row_shard"].count();
+  picture.column_shard = node["column_shard"].count();
+  picture.fits = node["fits"].flag();
+  picture.cells = node.required("cells").texts();
+  const Index down = ceil_div(picture.rows, picture.row_step);
+  const Index across = ceil_div(picture.columns, picture.column_step);
+  if (std::max(down, across) > Picture::kMostCells)
+    node.refuse(fmt::format("has more than {} cells along a side", Picture::kMostCells));
+  if (std::ssize(picture.cells) != down ||
+      std::ranges::any_of(picture.cells, [&](const std::string& row) { return std::ssize(row) != across; }))
+    node["cells"].refuse(fmt::format("must be {} rows of {} letters", down, across));
+  return picture;
+}
+
+// Merge copies this file, and a page links to it.
+std::string read_script(const Node& node) {
+  const std::filesystem::path path = node.text();
+  const auto plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '-' || letter == '_';
+  };
+  if (node && (path.parent_path() != "findings" || path.extension() != ".py" ||
+               !std::ranges::all_of(path.stem().string(), plain)))
+    node.refuse("must be like findings/NAME.py");
+  return path;
+}
+
+Finding read_finding(const Node& node) {
+  Finding finding;
+  finding.file = node.required("case").through(case_file_from);
+  finding.original =
+      node["original"] ? node["original"].through(case_file_from).subject : finding.file.subject;
+  const std::string diagnosis = node.required("diagnosis").text();
+  for (size_t start = 0, end = 0; start < diagnosis.size(); start = end + 1) {
+    end = std::min(diagnosis.find('\n', start), diagnosis.size());
+    finding.diagnosis.push_back(diagnosis.substr(start, end - start));
+  }
+  finding.verdict = failed(node.required("kind").choice<Failure>(kFailureNames), node["pass"].text(),
+                           finding.diagnosis.empty() ? "" : finding.diagnosis.back());
+  finding.verdict.cause = node["cause"].text();
+  finding.faint = !node["faint"] || node["faint"].flag();
+  finding.source = node["source"].text();
+  finding.failures = node.required("failures").count(1, kLargestCount);
+  finding.script = read_script(node["script"]);
+  finding.unusual_input = node["unusual_input"].text();
+  for (const Node& item : node["pictures"].items()) finding.pictures.push_back(read_picture(item));
+  for (const Node& item : node["original_pictures"].items())
+    finding.original_pictures.push_back(read_picture(item));
+  return finding;
+}
+
+std::vector<Finding> read_findings(const Node& node) {
+  std::vector<Finding> findings;
+  Index failures = 0;
+  for (const Node& item : node.items()) {
+    failures += findings.emplace_back(read_finding(item)).failures;
+    if (failures > kLargestCount) node.refuse(fmt::format("count more than {} failures", kLargestCount));
+  }
+  return findings;
+}
+
+// Its conditions stay as text: a report is never matched against cases again.
+KnownEntry read_known(const Node& node) {
+  KnownEntry entry;
+  entry.where = node["where"].texts();
+  entry.kind = node.required("kind").choice<Failure>(kFailureNames);
+  entry.reason = node["reason"].text();
+  entry.judged = node["judged"].count();
+  entry.failures = node["failures"].count(0, entry.judged);
+  return entry;
+}
+
+Tally read_tally(const Node& report) {
+  Tally tally;
+  tally.passed = report.required("passed").count();
+  tally.failed = report.required("failed").count();
+  if (report.required("cases").count() != tally.judged())
+    report["cases"].refuse("must be passed plus failed");
+  tally.inconclusive = report["inconclusive"].count();
+  tally.unsupported = report["unsupported"].count();
+  tally.skipped = report["skipped"].count();
+  tally.not_judged = report["not_judged"].counts();
+  tally.sampled = report["sampled"]["cases"].count(0, tally.judged());
+  tally.sampled_shares = report["sampled"]["share_of_rows"].number(1) * static_cast<double>(tally.sampled);
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    tally.error_over_bound[output] =
+        report["error_over_bound"][kOutputNames[output]].number(std::numeric_limits<double>::max());
+    const Node histogram = report["error_histograms"][kOutputNames[output]];
+    const std::vector<Node> bins = histogram.items();
+    if (histogram && bins.size() != tally.error_histograms[output].size())
+      histogram.refuse(fmt::format("must have {} counts", tally.error_histograms[output].size()));
+    for (size_t bin = 0; bin < bins.size(); ++bin)
+      tally.error_histograms[output][bin] = bins[bin].count(0, tally.passed);
+  }
+  for (const auto& [path, counts] : report["paths"].members()) tally.paths[path] = counts.counts();
+  tally.digest = read_digest(report["digest"]);
+  return tally;
+}
+
+Coverage read_coverage(const Node& node) {
+  const auto table = [&](const char* name) {
+    return CoverageTable{node[name]["judged"].counts(), node[name]["unjudged"].texts()};
+  };
+  Coverage coverage;
+  coverage.features = table("features");
+  coverage.pairs = table("pairs");
+  coverage.sizes = table("sizes");
+  coverage.families = table("families");
+  coverage.undeclared = node["undeclared"].texts();
+  return coverage;
+}
+
+Selection read_selection(const Node& node) {
+  Selection selection;
+  selection.shards = node["shards"].count(0, UINT32_MAX);
+  selection.shard = node["shard"].count(0, std::max<Index>(0, selection.shards - 1));
+  if (node["cases"]) selection.cases = node["cases"].count();
+  selection.where = node["where"].texts();
+  return selection;
+}
+
+MergedRun read_merged_run(const Node& node) {
+  return {node["folder"].text(),
+          node["device"].text(),
+          node.required("seed").whole(),
+          read_digest(node["digest"]),
+          read_selection(node["selection"]),
+          node["cases"].count(),
+          node["seconds"].number(kMostSeconds),
+          node["stopped_because"].text()};
+}
+
+void read_ending(const Node& report, RunResult& result) {
+  const Index code = report.required("exit_code").count(0, kExitAborted);
+  result.missing = report["missing"].texts();
+  result.stopped_early = report["stopped_because"].text();
+  result.interrupted = report["interrupted"] ? report["interrupted"].flag() : code == kExitAborted;
+  if (report.required("partial").flag() && result.stopped_early.empty() && result.missing.empty()) {
+    result.stopped_early = kStillRunning;
+    result.interrupted = true;
+  }
+  if (code != exit_code(result))
+    report["exit_code"].refuse(fmt::format("is {}, but the rest of the report calls for {}", code,
+                                           static_cast<int>(exit_code(result))));
+}
+
+}  // namespace
+
+RunResult parse_report(std::string_view text) {
+  const Json json = parse_json(text);
+  const Node report(&json, "");
+  if (const uint64_t version = report.required("version").whole(); version != kReportFormatVersion) {
+    report["version"].refuse(
+        fmt::format("is {}, but this attncheck reads reports of version {}", version, kReportFormatVersion));
+  }
+  RunResult result;
+  const Node command = report.required("command");
+  if (std::ranges::find(kCommandNames, command.text()) == kCommandNames.end())
+    command.refuse(fmt::format("is {}, not gate, fuzz or replay", in_quotes(command.text())));
+  result.mode = command.choice<Mode>(kCommandNames);
+  result.kernel = report.required("kernel").text();
+  result.device = report["device"].text();
+  for (const auto& [name, version] : report["versions"].members())
+    result.versions.emplace_back(name, version.text());
+  result.seed = report.required("seed").whole();
+  result.selection = read_selection(report["selection"]);
+  result.replay_options = report["replay_options"].texts();
+  result.seconds = report.required("seconds").number(kMostSeconds);
+  result.tally = read_tally(report);
+  result.findings = read_findings(report.required("findings"));
+  for (const Node& item : report["known"].items()) result.known.push_back(read_known(item));
+  result.coverage = read_coverage(report["coverage"]);
+  for (const Node& item : report["merged"].items()) result.merged.push_back(read_merged_run(item));
+  read_ending(report, result);
+  return result;
+}
+
+RunResult load_report(const std::filesystem::path& file) {
+  try {
+    return parse_report(read_text_file(file, kLargestReport));
+  } catch (const BadInput& error) {
+    throw BadInput(fmt::format("{}: {}", file.string(), error.what()));
+  }
+}
+
+}  // namespace attncheck

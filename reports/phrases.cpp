@@ -1,0 +1,202 @@
+#include "reports/phrases.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "fuzz/cases/json_text.hpp"
+#include "reference/fields.hpp"
+#include "reports/text.hpp"
+
+namespace attncheck {
+namespace {
+
+using Lines = std::vector<std::string>;
+
+// A summary is to fit one screen.
+constexpr size_t kMostOfAKind = 4;
+constexpr size_t kLongestReason = 160;
+
+void add_first_few(Lines few, const char* rest, Lines& lines) {
+  if (few.size() > kMostOfAKind) {
+    const size_t more = few.size() - (kMostOfAKind - 1);
+    few.resize(kMostOfAKind - 1);
+    few.push_back(fmt::format("and {} more {}", more, rest));
+  }
+  lines.insert(lines.end(), few.begin(), few.end());
+}
+
+// The sizes that shrinking made smaller, as they were.
+std::string sizes_before_shrinking(const Finding& finding) {
+  std::string text;
+  for (const char* name : {"batch", "heads", "q_len", "kv_len", "head_dim", "mesh"}) {
+    const Field& field = field_named(name);
+    const FieldValue before = field.get(finding.original);
+    if (field.matters(finding.original) && before != field.get(finding.file.subject))
+      text += fmt::format(" {}={}", name, to_text(before));
+  }
+  return text;
+}
+
+// Cases that this result lacks might still fail under the entry.
+bool is_surely_stale(const RunResult& result, const KnownEntry& entry) {
+  return entry.is_stale() && result.selection.shards <= 1 && result.missing.empty() &&
+         result.stopped_early.empty();
+}
+
+Lines known_lines(const RunResult& result, bool stale) {
+  Lines lines;
+  for (const KnownEntry& entry : result.known) {
+    if (is_surely_stale(result, entry) != stale) continue;
+    lines.push_back(fmt::format("known {} ({}): {}", name_of(entry.kind),
+                                shortened(entry.reason, kLongestReason), known_state(result, entry)));
+  }
+  return lines;
+}
+
+Lines path_lines(const Tally& tally) {
+  Lines lines;
+  for (const auto& [path, counts] : tally.paths) {
+    Lines parts;
+    for (const auto& [kind, count] : counts) parts.push_back(fmt::format("{} {}", kind, with_commas(count)));
+    lines.push_back(fmt::format("on {}: {}", path, fmt::join(parts, ", ")));
+  }
+  return lines;
+}
+
+void add_coverage(const Coverage& coverage, Lines& lines) {
+  const auto share = [](const CoverageTable& table) {
+    return fmt::format("{} of {}", table.judged.size(), table.judged.size() + table.unjudged.size());
+  };
+  if (!coverage.features.judged.empty()) {
+    lines.push_back(fmt::format("judged {} features, {} feature pairs, {} size classes and {} input families",
+                                share(coverage.features), share(coverage.pairs), share(coverage.sizes),
+                                share(coverage.families)));
+  }
+  if (!coverage.undeclared.empty())
+    lines.push_back(fmt::format("not declared, so not tested: {}", fmt::join(coverage.undeclared, ", ")));
+}
+
+}  // namespace
+
+const char* verdict_word(ExitCode code) {
+  switch (code) {
+    case kExitPassed: return "PASS";
+    case kExitFinding: return "FAIL";
+    case kExitTooLittle: return "TOO LITTLE WAS JUDGED";
+    default: return "NOT FINISHED";
+  }
+}
+
+std::string seeds_of(const RunResult& result) {
+  std::set<uint64_t> seeds{result.seed};
+  for (const MergedRun& run : result.merged) seeds.insert(run.seed);
+  if (seeds.size() > 2 * kMostOfAKind)
+    return fmt::format("{} and {} others", *seeds.begin(), seeds.size() - 1);
+  return fmt::format("{}", fmt::join(seeds, ", "));
+}
+
+std::string shard_name(const Selection& selection) {
+  if (selection.shards <= 1) return {};
+  return fmt::format("{}/{}", selection.shard == 0 ? selection.shards : selection.shard, selection.shards);
+}
+
+std::string run_sentence(const RunResult& result) {
+  std::string text =
+      fmt::format("{}{}{}: {} judged in {:.1f} s", result.kernel, result.device.empty() ? "" : " on ",
+                  result.device, counted(result.tally.judged(), "case"), result.seconds);
+  if (!result.merged.empty()) text += " over " + counted(std::ssize(result.merged), "run");
+  if (result.mode != Mode::kReplay) {
+    const std::string seeds = seeds_of(result);
+    text += fmt::format(", seed{} {}", seeds.find(' ') == std::string::npos ? "" : "s", seeds);
+  }
+  if (result.selection.shards > 1) text += ", shard " + shard_name(result.selection);
+  return text;
+}
+
+std::string counts_sentence(const Tally& tally) {
+  return fmt::format(
+      "{} passed, {} failed, {} inconclusive, {} unsupported{}", with_commas(tally.passed),
+      with_commas(tally.failed), with_commas(tally.inconclusive), with_commas(tally.unsupported),
+      tally.skipped > 0 ? fmt::format(", {} skipped by steering", with_commas(tally.skipped)) : "");
+}
+
+Lines warning_lines(const RunResult& result) {
+  Lines lines;
+  if (!result.stopped_early.empty()) lines.push_back("stopped early, because " + result.stopped_early);
+  add_first_few(result.missing, "gaps", lines);
+  if (exit_code(result) == kExitTooLittle && result.tally.passed == 0)
+    lines.emplace_back(result.tally.judged() == 0 ? "no case was judged" : "no case passed");
+  if (result.mode != Mode::kReplay && !result.coverage.features.unjudged.empty())
+    lines.push_back(
+        fmt::format("declared, but never judged: {}", fmt::join(result.coverage.features.unjudged, ", ")));
+  add_first_few(known_lines(result, true), "known entries that no longer fail", lines);
+  return lines;
+}
+
+Lines detail_lines(const RunResult& result) {
+  const Tally& tally = result.tally;
+  Lines lines;
+  if (!tally.not_judged.empty() && (tally.unsupported > 0 || tally.judged() == 0)) {
+    const auto commonest =
+        std::ranges::max_element(tally.not_judged, {}, [](const auto& reason) { return reason.second; });
+    lines.push_back(fmt::format("most often not judged ({}): {}", with_commas(commonest->second),
+                                shortened(commonest->first, kLongestReason)));
+  }
+
+  Lines ratios;
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    if (tally.error_over_bound[output] > 0)
+      ratios.push_back(fmt::format("{} {:.3f}", kOutputNames[output], tally.error_over_bound[output]));
+  }
+  if (!ratios.empty())
+    lines.push_back(fmt::format("largest error over bound that passed: {}", fmt::join(ratios, ", ")));
+  if (tally.sampled > 0) {
+    lines.push_back(fmt::format("in {}, a sample of {:.1f}% of the rows was judged",
+                                counted(tally.sampled, "large case"), 100 * tally.sampled_share()));
+  }
+  add_first_few(path_lines(tally), "paths", lines);
+  add_first_few(known_lines(result, false), "known entries", lines);
+  if (result.mode != Mode::kReplay) add_coverage(result.coverage, lines);
+  return lines;
+}
+
+std::string known_state(const RunResult& result, const KnownEntry& entry) {
+  if (is_surely_stale(result, entry)) return "no longer fails, so remove it";
+  if (entry.is_stale()) return "did not fail in this part of the run";
+  return entry.judged == 0 ? "not reached" : with_commas(entry.failures) + " failed";
+}
+
+std::string finding_title(const Finding& finding) {
+  return fmt::format("{} in {}: {}", name_of(finding.verdict.failure), finding.verdict.pass,
+                     describe(finding.file.subject));
+}
+
+Lines finding_lines(const Finding& finding) {
+  Lines lines = finding.diagnosis;
+  if (!finding.unusual_input.empty()) lines.push_back(finding.unusual_input);
+  const std::string before = sizes_before_shrinking(finding);
+  lines.push_back(
+      fmt::format("Found in {}{}{}.", finding.source, before.empty() ? "" : ", and shrunk from", before));
+  return lines;
+}
+
+std::string known_entry_text(const Finding& finding) { return json_text(to_json(finding.known_entry())); }
+
+std::string replay_command(const RunResult& result, const Finding& finding,
+                           const std::optional<std::filesystem::path>& file) {
+  // A path must not pass for an option.
+  const auto path_word = [](const std::string& path) {
+    return shell_word(path.starts_with('-') ? "./" + path : path);
+  };
+  std::string command =
+      fmt::format("attncheck replay {} {}", path_word(result.kernel), file ? path_word(*file) : "-");
+  for (const std::string& option : result.replay_options) command += " " + shell_word(option);
+  if (file) return command;
+  return fmt::format("echo {} | {}",
+                     shell_word(json_text(to_json(CaseFile{finding.file.subject, finding.file.after}))),
+                     command);
+}
+
+}  // namespace attncheck
