@@ -78,6 +78,7 @@ def math(
     v_head_dims=range(8, 257, 8),
     gqa=True,
     strided=FUSED_VIEWS,
+    compiles_on=("dtype", "shape", "strides", "causal", "mask", "bias"),  # cuDNN builds a plan for each
 )
 def cudnn(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None, bias: Tensor | None
@@ -88,6 +89,7 @@ def cudnn(
 @declare(
     device="cuda",
     dtypes=ALL_TYPES,
+    bias_dtypes=ALL_TYPES,
     head_dims=range(4, 1025, 4),
     v_head_dims=range(4, 1025, 4),
     strided=FUSED_VIEWS,
