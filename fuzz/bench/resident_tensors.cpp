@@ -128,6 +128,7 @@ void ResidentTensors::load(const Case& c, int threads) {
   if (drawn_ != tensor_fields_of(c)) {
     drawn_.reset();
     confined_.clear();
+    called_.clear();
     lay_out();
     for (const Name input : {kQ, kK, kV, kDo}) {
       if (slots_[input].bytes == 0) continue;

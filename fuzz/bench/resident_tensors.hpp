@@ -3,6 +3,8 @@
 
 #include <attncheck/plugin.h>
 
+#include <set>
+
 #include "fuzz/judge/judge.hpp"
 #include "fuzz/run/device.hpp"
 
@@ -32,6 +34,8 @@ class ResidentTensors {
   std::vector<Results> results_of(const std::vector<Index>& heads);
   // Uploads each input that the kernel has changed, and returns the name of one, or nullptr.
   const char* repair_inputs();
+  // Whether this is the configuration's first call on the tensors of this shape.
+  bool note_call(Index config) { return called_.insert(config).second; }
 
  private:
   enum Name : uint8_t { kQ, kK, kV, kDo, kOut, kLse, kDq, kDk, kDv, kCount };
@@ -58,11 +62,12 @@ class ResidentTensors {
   std::optional<Case> drawn_;  // with only the fields that decide the tensors
   AttentionProblem options_;
   std::vector<Index> confined_;
+  std::set<Index> called_;
 
   std::array<Slot, kCount> slots_;
   size_t slopes_offset_ = 0;
-  Block memory_, images_,
-      downloaded_;  // all tensors on the device; on the host, the inputs and any one tensor
+  Block memory_;               // all tensors, on the device
+  Block images_, downloaded_;  // on the host: the inputs, and any one tensor
   size_t memory_bytes_ = 0, images_bytes_ = 0, downloaded_bytes_ = 0;
 };
 

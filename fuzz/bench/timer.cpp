@@ -137,7 +137,9 @@ Verdict Timer::judge_resident(const Case& c, int threads) {
   resident_.load(c, threads);
   resident_.confine_gradients(judged_heads(c));
   Verdict verdict = call_and_judge_sample(c, threads);
-  if (!verdict.failed() || resident_.repair_inputs() == nullptr) return verdict;
+  // Reading the inputs back is slow, so a configuration that passes pays for it once on each shape.
+  const bool look_at_inputs = resident_.note_call(c.config) || verdict.failed();
+  if (!look_at_inputs || resident_.repair_inputs() == nullptr) return verdict;
 
   // The damage may be an earlier call's, under another configuration.
   verdict = call_and_judge_sample(c, threads);
