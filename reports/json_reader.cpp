@@ -176,7 +176,8 @@ Finding read_finding(const Node& node) {
   finding.verdict = failed(node.required("kind").choice<Failure>(kFailureNames), node["pass"].text(),
                            finding.diagnosis.empty() ? "" : finding.diagnosis.back());
   finding.verdict.cause = node["cause"].text();
-  finding.faint = !node["faint"] || node["faint"].flag();
+  finding.faint = node["faint"].flag();
+  finding.fully_shrunk = static_cast<bool>(node["faint"]);  // an older report says too little to go by
   finding.source = node["source"].text();
   finding.failures = node.required("failures").count(1, kLargestCount);
   finding.script = read_script(node["script"]);

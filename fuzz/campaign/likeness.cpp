@@ -28,12 +28,16 @@ bool has_unusual_inputs_of(const Case& c, const Case& shrunk) {
 bool alike(const Case& a, const Case& b, bool faint) {
   static const FeatureSet types =
       feature_named("fp16") | feature_named("fp32") | feature_named("rope-fp16") | feature_named("rope-fp32");
+  // Where one needs special values, the other may get the like of them from an option.
+  static const FeatureSet moving_scores =
+      feature_named("scale") | feature_named("bias") | feature_named("alibi");
+  const FeatureSet aside = a.values == b.values ? types : types | moving_scores;
   const auto needs_no_more = [faint](const Case& one, const Case& other) {
     return (faint || has_unusual_inputs_of(other, one)) &&
            std::ranges::equal(sizes_of(one), sizes_of(other),
                               [](Index own, Index theirs) { return own <= 8 || theirs > 8; });
   };
-  return ((telling_features(a) ^ telling_features(b)) & ~types).none() &&
+  return ((telling_features(a) ^ telling_features(b)) & ~aside).none() &&
          (needs_no_more(a, b) || needs_no_more(b, a));
 }
 
@@ -61,11 +65,13 @@ bool same_cause(const Finding& a, const Finding& b) {
   const Case& other = b.file.subject;
   if (one.op != other.op || !same_kind(a.verdict, b.verdict)) return false;
   if (name_one_cause(a, b)) return true;
+  const bool causes_differ =
+      a.verdict.has_wrong_results() && !a.verdict.cause.empty() && !b.verdict.cause.empty();
+  // Errors at the rounding level show wherever the values are unlucky.
+  if (a.faint && b.faint && !causes_differ) return true;
   // Then shrinking may have ended anywhere, and what the case still has says little.
   if (a.faint || b.faint || !a.fully_shrunk || !b.fully_shrunk)
     return contains(one, other) || contains(other, one) || alike(one, other, true);
-  const bool causes_differ =
-      a.verdict.has_wrong_results() && !a.verdict.cause.empty() && !b.verdict.cause.empty();
   return !causes_differ && a.verdict.pass == b.verdict.pass && alike(one, other, false);
 }
 

@@ -20,7 +20,7 @@ struct Finding {
   std::string source;  // where the original came from: a file, or "case 17"
   Index failures = 1;  // how many of the run's cases it accounts for
 
-  bool faint = true;  // it was never seen far outside its bound, so what it needs is partly luck
+  bool faint = false;  // it was never seen far outside its bound, so what it needs is partly luck
   bool fully_shrunk = true;
   std::string script{};         // the path of one that shows it without attncheck
   std::string unusual_input{};  // a sentence, if it takes input that a model would hardly give
