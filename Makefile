@@ -5,6 +5,8 @@ BUILD ?= build
 SANITIZE_BUILD ?= build-sanitize
 CMAKE_FLAGS ?=
 JOBS ?= $(shell nproc)
+# Most tests start a worker for each core.
+PYTEST_JOBS ?= 2
 SOAK_TIME ?= 20m
 
 VENV := .venv/bin
@@ -23,11 +25,12 @@ endif
 .PHONY: build configure packages demo test soak lint format sanitize clean
 
 packages:
-	@scripts/install-system.sh g++ cmake ninja-build libeigen3-dev librapidcheck-dev libcli11-dev \
+	@scripts/install-system.sh g++ cmake ninja-build ccache libeigen3-dev librapidcheck-dev libcli11-dev \
 	  nlohmann-json3-dev libfmt-dev libgtest-dev
 
 configure: packages
-	cmake --preset release -B $(BUILD) $(CMAKE_FLAGS)
+	@scripts/install-python.sh build
+	cmake --preset release -B $(BUILD) -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/python" $(CMAKE_FLAGS)
 
 build: configure
 	cmake --build $(BUILD) --parallel $(JOBS)
@@ -36,10 +39,13 @@ demo: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target product
 	$(BUILD)/attncheck demo
 
-test: build
-	@scripts/install-python.sh test
+# PyTorch is downloaded while the compiler works.
+test: configure
+	@scripts/install-system.sh git qemu-user
+	scripts/install-python.sh test & download=$$!; \
+	  cmake --build $(BUILD) --parallel $(JOBS); built=$$?; wait $$download && exit $$built
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(VENV)/pytest
+	$(VENV)/pytest --numprocesses $(PYTEST_JOBS) --dist loadfile --durations 10
 
 soak: build
 	@scripts/install-python.sh test
@@ -68,4 +74,4 @@ sanitize: packages
 	ctest --test-dir $(SANITIZE_BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 
 clean:
-	rm -rf $(BUILD) $(SANITIZE_BUILD)
+	rm -rf $(BUILD) $(SANITIZE_BUILD) build-wheel

@@ -31,10 +31,15 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${host_flags}>")
 
 find_program(CCACHE_PROGRAM ccache)
 if(CCACHE_PROGRAM)
+  # With relative paths, other checkouts and the wheel's build share the cache.
+  set(ccache_settings CCACHE_BASEDIR=${PROJECT_SOURCE_DIR})
+  if(ATTNCHECK_SANITIZE)
+    # Without this, nothing that uses a precompiled header is cached.
+    list(APPEND ccache_settings CCACHE_SLOPPINESS=pch_defines,time_macros)
+  endif()
   foreach(language C CXX CUDA)
     if(NOT CMAKE_${language}_COMPILER_LAUNCHER)
-      # With relative paths, other checkouts and the wheel's build share the cache.
-      set(CMAKE_${language}_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE_PROGRAM})
+      set(CMAKE_${language}_COMPILER_LAUNCHER env ${ccache_settings} ${CCACHE_PROGRAM})
     endif()
   endforeach()
 endif()

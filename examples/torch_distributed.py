@@ -1,4 +1,4 @@
-"""One rank of zigzag context parallelism. attncheck starts the ranks, deals the shards and gathers the result.
+"""One rank of zigzag context parallelism. attncheck starts the ranks, deals the shards, gathers the result.
 
 attncheck gate examples/torch_distributed.py:attention
 """

@@ -12,7 +12,11 @@ if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
   python3 -m venv --clear .venv
 fi
 
-install() { .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@"; }
+has_headers='import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))'
+.venv/bin/python -c "$has_headers" || scripts/install-system.sh python3-dev
+
+# Little of PyTorch and JAX is ever imported, so compiling all of their modules would be wasted.
+install() { .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile "$@"; }
 
 for group in "$@"; do
   list=scripts/requirements/$group.txt

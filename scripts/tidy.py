@@ -5,12 +5,14 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
+PRELUDE = ROOT / "cmake" / "prelude.hpp"
 # The compile commands are GCC's, and clang-tidy's wheel has no omp.h.
 EXTRA_FLAGS = ["-Wno-unknown-warning-option", "-Wno-error", "-fno-openmp"]
 
@@ -21,8 +23,21 @@ def own_sources(build: Path) -> list[Path]:
     return sorted(file for file in files if file.suffix == ".cpp" and not file.is_relative_to(build))
 
 
-def is_clean(build: Path, source: Path) -> bool:
-    flags = [f"--extra-arg={flag}" for flag in EXTRA_FLAGS]
+def parsing_the_prelude_once(folder: Path) -> list[str]:
+    """clang-tidy cannot write a precompiled header, but it builds and keeps a module by itself."""
+    (folder / "module.modulemap").write_text(f'module prelude [system] {{ header "{PRELUDE}" export * }}')
+    (folder / "import.hpp").write_text(f'#include "{PRELUDE}"')
+    return [
+        "-fmodules",
+        "-fno-implicit-module-maps",
+        f"-fmodule-map-file={folder / 'module.modulemap'}",
+        f"-fmodules-cache-path={folder}",
+        f"-include{folder / 'import.hpp'}",
+    ]
+
+
+def is_clean(build: Path, extra_flags: list[str], source: Path) -> bool:
+    flags = [f"--extra-arg={flag}" for flag in extra_flags]
     run = subprocess.run(
         [str(CLANG_TIDY), "--quiet", "-p", str(build), *flags, str(source)], capture_output=True, text=True
     )
@@ -40,8 +55,9 @@ def main() -> int:
 
     build = options.build.resolve()
     sources = options.files or own_sources(build)
-    with ThreadPoolExecutor(options.jobs) as pool:
-        clean = sum(pool.map(partial(is_clean, build), sources))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.jobs) as pool:
+        flags = EXTRA_FLAGS + parsing_the_prelude_once(Path(folder))
+        clean = sum(pool.map(partial(is_clean, build, flags), sources))
     print(f"clang-tidy: {clean} of {len(sources)} files are clean")
     return 0 if sources and clean == len(sources) else 1
 

@@ -60,7 +60,7 @@ class Ranks:
             command = [
                 sys.executable,
                 "-u",
-                Path(__file__).with_name("_launch.py"),
+                str(Path(__file__).with_name("_launch.py")),
                 "_rank",
                 str(theirs.fileno()),
             ]

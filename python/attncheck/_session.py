@@ -4,14 +4,16 @@ import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attncheck._buffer import Buffer
 from attncheck._frameworks import Framework, Tensor, open_framework
 from attncheck._kernel import Case, Kernel, Unsupported
 from attncheck._passes import Passes
 from attncheck._problems import Problem, headline, problem_of, their_traceback
-from attncheck._script.recording import Recording
+
+if TYPE_CHECKING:
+    from attncheck._script.recording import Recording
 
 Call = Mapping[str, Any]  # options by the parameters' names, and tensors as the members of a Buffer
 
@@ -67,6 +69,9 @@ class Session:
             self._recording = None
         elif self._recording is None or self._recording.path != path:
             with self._without_script_on_error():
+                # Not at the top: NumPy must not load before the worker has set its number of threads.
+                from attncheck._script.recording import Recording
+
                 ranks = self._passes if self.declared.sharding else None
                 self._recording = Recording(path, self.kernel, self.framework, ranks)
 

@@ -78,7 +78,7 @@ def open_for(declaration: Declaration) -> Framework:
     on_host = declaration.device == "cpu" or (declaration.device is None and gpu_count() < ranks)
     # Neither can change once the kernel's module has used a device.
     with contextlib.suppress(RuntimeError):
-        if on_host and ranks > jax.config.jax_num_cpu_devices and "JAX_NUM_CPU_DEVICES" in os.environ:
+        if on_host and ranks > int(os.environ.get("JAX_NUM_CPU_DEVICES", ranks)):
             jax.config.update("jax_num_cpu_devices", ranks)
     if on_host:
         jax.config.update("jax_platforms", "cpu")

@@ -3,7 +3,7 @@
 HEADER = '''\
 """Repeats a failing call of a kernel, on the tensors in the .safetensors file of the same name.
 
-That file also holds the float64 results, each with a bound on the rounding error that a correct kernel can have.
+That file also holds the float64 results, each with a bound on the rounding error of a correct kernel.
 The script ends with an error for as long as the kernel fails.
 """
 '''
@@ -46,7 +46,8 @@ def given(name, strides, offset):
     if span < 2**28:
         around[name] = memory.view(np.uint8)
         around[name][:] = 0xFF  # NaN
-    view = np.ndarray(values.shape, values.dtype, memory, offset * values.itemsize, np.multiply(strides, values.itemsize))
+    steps = np.multiply(strides, values.itemsize)
+    view = np.ndarray(values.shape, values.dtype, memory, offset * values.itemsize, steps)
     view[...] = values
     return view
 

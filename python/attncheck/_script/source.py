@@ -45,7 +45,7 @@ def _bound_by(node: ast.AST) -> Iterator[str]:
 
 
 class _Statement:
-    def __init__(self, node: ast.stmt, lines: list[str], kernels: Iterable[str]) -> None:
+    def __init__(self, node: ast.stmt, lines: list[str], kernels: set[str]) -> None:
         decorators = getattr(node, "decorator_list", [])
         if getattr(node, "name", None) in kernels:
             decorators = decorators[1:]

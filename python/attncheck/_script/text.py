@@ -83,7 +83,7 @@ def _checks(declared: Declaration, has_expected: bool) -> str:
     if has_expected:
         return pieces.COMPARING.format(signed_zeros=pieces.SIGNED_ZEROS * (declared.op == "rope"))
     return pieces.CHECKING_MEMORY * (declared.framework != "jax") + (
-        pieces.CHECKING_BITS * declared.generated["deterministic"]
+        pieces.CHECKING_BITS * bool(declared.generated["deterministic"])
     )
 
 
