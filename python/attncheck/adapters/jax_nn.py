@@ -9,6 +9,7 @@ import jax
 from jax import Array
 
 import attncheck
+from attncheck._frameworks.cuda_driver import gpu_count
 
 Window = tuple[int | None, int | None] | None
 
@@ -61,7 +62,8 @@ declare = functools.partial(
 
 
 # Autodiff holds dP in the input type, and XLA multiplies float32 in TF32 on a GPU.
-@declare(dtypes=("bf16", "fp16", "fp32"), empty_rows="mean", precision=("dp", "tf32"))
+# On a CPU it has no FP16 product.
+@declare(dtypes=("bf16", "fp32", *["fp16"] * (gpu_count() > 0)), empty_rows="mean", precision=("dp", "tf32"))
 def xla(
     q: Array,
     k: Array,
