@@ -7,9 +7,10 @@
 #include "fuzz/cases/json_text.hpp"
 #include "fuzz/export.hpp"
 #include "fuzz/run/errors.hpp"
+#include "fuzz/run/memory.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
-#include "reports/folder.hpp"
+#include "reports/whole_file.hpp"
 
 namespace attncheck {
 namespace {
@@ -44,6 +45,8 @@ int list_command(const std::string& what) {
 
 int export_command(const std::string& case_path, const std::string& output) {
   const Case c = load_case_file(case_path == "-" ? "/dev/stdin" : case_path).subject;
+  if (const std::string lack = memory_lacking(c, false, available_cores()); !lack.empty())
+    throw Unavailable(lack);
   try {
     write_whole_file(output, [&](std::ostream& file) { export_case(c, file, available_cores()); });
   } catch (const std::system_error& error) {

@@ -15,6 +15,9 @@ namespace {
 
 std::atomic<bool> signalled = false;
 
+// Unlike fmt::print, it does not throw: a log on a full disk must not end a run or change its exit code.
+void show(const std::string& text, std::FILE* stream = stdout) { std::fputs(text.c_str(), stream); }
+
 // With what only the command line knows.
 RunResult with_options(RunResult result, const Plan& plan, const RunArguments& arguments) {
   result.selection = {plan.shard, plan.shards, plan.cases, arguments.where};
@@ -39,7 +42,7 @@ bool save(RunResult& result, ReportFolder* folder, bool complete) {
     folder->write(result, complete);
     return true;
   } catch (const std::system_error& error) {
-    fmt::print(stderr, "attncheck: {}\n", printable(error.what()));
+    show(fmt::format("attncheck: {}\n", printable(error.what())), stderr);
     return false;
   }
 }
@@ -49,12 +52,13 @@ TextStyle style_for(const ReportFolder* folder) {
 }
 
 void print_findings(const RunResult& result, size_t first, size_t end, const TextStyle& style) {
-  for (size_t index = first; index < end; ++index) fmt::print("{}\n", finding_text(result, index, style));
+  for (size_t index = first; index < end; ++index) show(finding_text(result, index, style) + "\n");
 }
 
 int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
   if (folder != nullptr) folder->announce(not_yet_run(plan, arguments));
-  if (plan.mode == Mode::kFuzz) fmt::print("Fuzzing {} with --seed {}\n", printable(plan.kernel), plan.seed);
+  if (plan.mode == Mode::kFuzz)
+    show(fmt::format("Fuzzing {} with --seed {}\n", printable(plan.kernel), plan.seed));
 
   ProgressLine progress(plan.time ? std::optional(plan.time->count()) : std::nullopt);
   size_t printed = 0;
@@ -101,7 +105,7 @@ int conclude(RunResult result, ReportFolder* folder, size_t printed) {
   }
   const TextStyle style = style_for(saved ? folder : nullptr);
   print_findings(result, printed, result.findings.size(), style);
-  fmt::print("{}", summary_text(result, style));
+  show(summary_text(result, style));
   return exit_code(result);
 }
 

@@ -54,5 +54,8 @@ if(ATTNCHECK_TESTS)
     set_target_properties(${name} PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
     add_dependencies(fuzz_test ${name})
   endforeach()
+  add_library(mock_driver MODULE tests/mock_driver.c)
+  set_target_properties(mock_driver PROPERTIES
+    OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/mock_driver)
   add_dependencies(fuzz_test product)
 endif()

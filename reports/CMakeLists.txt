@@ -3,11 +3,18 @@ file(READ html/page.css style_sheet)
 file(CONFIGURE OUTPUT page.css.inc CONTENT "R\"css(@style_sheet@)css\"\n" @ONLY)
 
 attncheck_library(attncheck_reports
-  bench_baseline.cpp bench_table.cpp timing_pages.cpp timing_report.cpp tune_table.cpp
+  bench_baseline.cpp bench_table.cpp timing_report.cpp timing_summary.cpp tune_table.cpp
   folder.cpp json_reader.cpp json_report.cpp junit.cpp markdown.cpp merge.cpp phrases.cpp score_table.cpp
-  terminal.cpp text.cpp
-  html/charts.cpp html/coverage.cpp html/page.cpp html/pictures.cpp html/run_page.cpp html/score_page.cpp)
+  terminal.cpp text.cpp whole_file.cpp
+  html/charts.cpp html/coverage.cpp html/page.cpp html/pictures.cpp html/run_page.cpp html/score_page.cpp
+  html/timing_page.cpp)
 target_include_directories(attncheck_reports PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(attncheck_reports PUBLIC attncheck_campaign)
 
-attncheck_test(reports_test SOURCES tests/reports_test.cpp LIBRARIES attncheck_reports)
+attncheck_test(reports_test
+  SOURCES tests/readers.cpp tests/readers_test.cpp tests/reports_test.cpp LIBRARIES attncheck_reports)
+
+option(ATTNCHECK_LIBFUZZER "Build libFuzzer targets for the readers, with Clang" OFF)
+if(ATTNCHECK_LIBFUZZER)
+  include(tests/LibFuzzer.cmake)
+endif()

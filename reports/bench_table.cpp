@@ -32,7 +32,8 @@ std::vector<std::string> untimed_notes(const BenchResult& result) {
     std::map<std::string, Index> reasons;
     for (const BenchRow& row : result.rows) {
       const Verdict& verdict = row.entries[n].verdict;
-      if (verdict.outcome != Outcome::kPass) ++reasons[verdict.failed() ? "it fails them" : verdict.detail];
+      if (verdict.outcome != Outcome::kPass)
+        ++reasons[verdict.failed() ? "it failed the check" : verdict.detail];
     }
     for (const auto& [reason, count] : reasons)
       notes.push_back(

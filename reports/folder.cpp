@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <fstream>
 
 #include "fuzz/cases/json_text.hpp"
 #include "reference/bad_input.hpp"
@@ -41,28 +40,6 @@ RunResult unfinished(RunResult result) {
 }
 
 }  // namespace
-
-void write_whole_file(const fs::path& path, const std::function<void(std::ostream&)>& write) {
-  std::error_code ignored;
-  // A pipe or a device cannot be replaced, only written to.
-  const bool special = fs::is_other(fs::status(path, ignored));
-  const fs::path draft = special ? path : fs::path(fmt::format("{}.{}.part", path.string(), getpid()));
-  try {
-    std::ofstream file(draft, std::ios::binary);
-    if (file) write(file);
-    file.close();
-    if (!file || (!special && std::rename(draft.c_str(), path.c_str()) != 0)) {
-      throw std::system_error(errno, std::generic_category(), "cannot write " + path.string());
-    }
-  } catch (...) {
-    if (!special) fs::remove(draft, ignored);
-    throw;
-  }
-}
-
-void write_json_file(const fs::path& path, const Json& json) {
-  write_whole_file(path, [&](std::ostream& file) { file << json_text(json, 2) << '\n'; });
-}
 
 void locate_scripts(RunResult& result, const fs::path& folder) {
   for (size_t index = 0; index < result.findings.size(); ++index) {
@@ -159,8 +136,7 @@ void ReportFolder::copy_scripts_in(RunResult& result) const {
     const fs::path name = finding_path(finding, index);
     for (const char* extension : kScriptExtensions) {
       const fs::path source = with_extension(finding.script, extension);
-      if (is_plain_file(source))
-        fs::copy_file(source, path_ / with_extension(name, extension), fs::copy_options::overwrite_existing);
+      if (is_plain_file(source)) copy_whole_file(source, path_ / with_extension(name, extension));
     }
     finding.script = with_extension(name, ".py");
   }

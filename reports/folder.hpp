@@ -2,18 +2,12 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
-#include <ostream>
 #include <set>
 
 #include "fuzz/campaign/result.hpp"
+#include "reports/whole_file.hpp"
 
 namespace attncheck {
-
-// The file appears whole or not at all. Throws std::system_error.
-void write_whole_file(const std::filesystem::path& path, const std::function<void(std::ostream&)>& write);
-
-void write_json_file(const std::filesystem::path& path, const Json& json);
 
 // Makes each finding's `script` the full path of its script in `folder`, or empty if there is none.
 void locate_scripts(RunResult& result, const std::filesystem::path& folder);

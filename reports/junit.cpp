@@ -8,14 +8,6 @@
 namespace attncheck {
 namespace {
 
-struct TestCase {
-  std::string name;
-  std::string_view ending{};  // "failure", "error" or "skipped"; empty for a pass
-  std::string type{}, message{};
-  std::vector<std::string> lines{};
-  double seconds = 0;
-};
-
 std::string xml_lines(const std::vector<std::string>& lines) {
   std::string text;
   for (const std::string& line : lines) text += xml_text(line) + "\n";
@@ -48,6 +40,7 @@ std::vector<TestCase> test_cases(const RunResult& result) {
   for (const Finding& finding : result.findings) {
     std::vector<std::string> lines = finding_lines(finding);
     const std::string message = lines.front();
+    if (!finding.script.empty()) lines.push_back("Without attncheck: " + finding.script);
     lines.push_back("For --known: " + known_entry_text(finding));
     lines.push_back(replay_command(result, finding));
     tests.push_back({fmt::format("finding {}: {}", tests.size() + 1, finding_title(finding)), "failure",
@@ -65,32 +58,37 @@ std::vector<TestCase> test_cases(const RunResult& result) {
 
 }  // namespace
 
-std::string junit_text(const RunResult& result) {
-  std::string suite = fmt::format("attncheck {} {}", name_of(result.mode), result.kernel);
-  if (result.selection.shards > 1) suite += ", shard " + shard_name(result.selection);
-  const std::vector<TestCase> tests = test_cases(result);
+std::string junit_text(const TestSuite& suite) {
   const auto ending_in = [&](std::string_view ending) {
-    return std::ranges::count(tests, ending, &TestCase::ending);
+    return std::ranges::count(suite.tests, ending, &TestCase::ending);
   };
   const std::string totals =
-      fmt::format(R"(tests="{}" failures="{}" errors="{}" time="{:.3f}")", tests.size(), ending_in("failure"),
-                  ending_in("error"), result.seconds);
-
-  std::vector<std::pair<std::string, std::string>> properties{
-      {"attncheck", ATTNCHECK_VERSION}, {"device", result.device}, {"seed", seeds_of(result)}};
-  properties.insert(properties.end(), result.versions.begin(), result.versions.end());
-
+      fmt::format(R"(tests="{}" failures="{}" errors="{}" time="{:.3f}")", suite.tests.size(),
+                  ending_in("failure"), ending_in("error"), suite.seconds);
   std::string text = fmt::format(
       "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"attncheck\" {0}>\n"
-      "  <testsuite name=\"{1}\" {0} skipped=\"{2}\">\n    <properties>\n",
-      totals, xml_text(suite), ending_in("skipped"));
-  for (const auto& [name, value] : properties)
+      "  <testsuite name=\"{1}\" {0} skipped=\"{2}\">\n    <properties>\n"
+      "      <property name=\"attncheck\" value=\"" ATTNCHECK_VERSION "\"/>\n",
+      totals, xml_text(suite.name), ending_in("skipped"));
+  for (const auto& [name, value] : suite.properties)
     text += fmt::format("      <property name=\"{}\" value=\"{}\"/>\n", xml_text(name), xml_text(value));
   text += "    </properties>\n";
-  for (const TestCase& test : tests) text += element(suite, test);
-  return text + fmt::format("    <system-out>{}{}{}</system-out>\n  </testsuite>\n</testsuites>\n",
-                            xml_lines({run_sentence(result), counts_sentence(result.tally)}),
-                            xml_lines(warning_lines(result)), xml_lines(detail_lines(result)));
+  for (const TestCase& test : suite.tests) text += element(suite.name, test);
+  return text + fmt::format("    <system-out>{}</system-out>\n  </testsuite>\n</testsuites>\n",
+                            xml_lines(suite.output));
+}
+
+std::string junit_text(const RunResult& result) {
+  TestSuite suite{fmt::format("attncheck {} {}", name_of(result.mode), result.kernel),
+                  test_cases(result),
+                  result.seconds,
+                  {{"device", result.device}, {"seed", seeds_of(result)}},
+                  {run_sentence(result), counts_sentence(result.tally)}};
+  if (result.selection.shards > 1) suite.name += ", shard " + shard_name(result.selection);
+  std::ranges::copy(result.versions, std::back_inserter(suite.properties));
+  std::ranges::copy(warning_lines(result), std::back_inserter(suite.output));
+  std::ranges::copy(detail_lines(result), std::back_inserter(suite.output));
+  return junit_text(suite);
 }
 
 }  // namespace attncheck

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "fuzz/cases/json_text.hpp"
+#include "fuzz/run/memory.hpp"
 #include "reference/fields.hpp"
 #include "reports/text.hpp"
 
@@ -53,6 +54,12 @@ Lines known_lines(const RunResult& result, bool stale) {
                                 shortened(entry.reason, kLongestReason), known_state(result, entry)));
   }
   return lines;
+}
+
+Index skipped_for_memory(const Tally& tally) {
+  Index cases = 0;
+  for (const auto& [reason, count] : tally.not_judged) cases += reason.starts_with(kNoMemory) ? count : 0;
+  return cases;
 }
 
 Lines path_lines(const Tally& tally) {
@@ -128,6 +135,9 @@ Lines warning_lines(const RunResult& result) {
   add_first_few(result.missing, "gaps", lines);
   if (exit_code(result) == kExitTooLittle && result.tally.passed == 0)
     lines.emplace_back(result.tally.judged() == 0 ? "no case was judged" : "no case passed");
+  if (const Index cases = skipped_for_memory(result.tally); cases > 0)
+    lines.push_back(
+        fmt::format("skipped for lack of memory, and counted as unsupported: {}", counted(cases, "case")));
   if (result.mode != Mode::kReplay && !result.coverage.features.unjudged.empty())
     lines.push_back(
         fmt::format("declared, but never judged: {}", fmt::join(result.coverage.features.unjudged, ", ")));

@@ -103,11 +103,12 @@ void ProgressLine::update(const RunResult& result, std::optional<Index> planned)
     const size_t room = terminal_width() - 1;
     const std::string bar =
         fmt::format("[{:<{}}] ", std::string(static_cast<size_t>(share * kWidth), '='), kWidth);
-    fmt::print(stderr, "\r{}\x1b[K", bar.size() + line.size() <= room ? bar + line : line.substr(0, room));
+    line = fmt::format("\r{}\x1b[K", bar.size() + line.size() <= room ? bar + line : line.substr(0, room));
     drawn_ = true;
   } else {
-    fmt::print(stderr, "{:3.0f}%  {}\n", 100 * share, line);
+    line = fmt::format("{:3.0f}%  {}\n", 100 * share, line);
   }
+  std::fputs(line.c_str(), stderr);
 }
 
 void ProgressLine::clear() {

@@ -4,8 +4,10 @@
 #include <fmt/ranges.h>
 
 #include "reports/bench_table.hpp"
+#include "reports/html/timing_page.hpp"
 #include "reports/json_report.hpp"
-#include "reports/timing_pages.hpp"
+#include "reports/text.hpp"
+#include "reports/timing_summary.hpp"
 #include "reports/tune_table.hpp"
 
 namespace attncheck {
@@ -35,7 +37,7 @@ TimingReport::Check check_of(const BenchResult& result, size_t contestant, std::
   return {name,
           fmt::format("failed {}, first {}: {}", counted(finding.failures, "case"),
                       problem_text(finding.original), finding.verdict.detail),
-          kExitFinding};
+          kExitFinding, finding_path(finding, findings.size() - 1)};
 }
 
 TimingReport::Check check_of(const Baseline::Comparison& comparison) {
@@ -134,10 +136,10 @@ std::string gate_folder(const TunedConfig& config) { return fmt::format("gates/{
 
 void write_report(ReportFolder& folder, const TimingReport& report) {
   folder.write_findings(report.judged);
+  write_json_file(folder.path() / "report.json", report_json(report));
   folder.write_file("index.html", timing_page(report));
   folder.write_file("summary.md", timing_summary(report));
   folder.write_file("junit.xml", timing_junit(report));
-  write_json_file(folder.path() / "report.json", report_json(report));
 }
 
 }  // namespace attncheck

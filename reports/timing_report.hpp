@@ -14,7 +14,7 @@ struct TimingReport {
   struct Check {
     std::string name, text;
     ExitCode outcome = kExitPassed;  // or kExitFinding, or kExitTooLittle
-    std::string link{};              // to a fuller report, within the folder
+    std::string link{};              // to a fuller report or a case file, within the folder
   };
 
   std::string command, subject;

@@ -58,8 +58,7 @@ std::vector<std::string> tune_notes(const TuneResult& result) {
   if (!result.configs.empty() && !result.configs.front().dropped.empty()) {
     notes.push_back(
         fmt::format("There are no speedups, since the default configuration, {}, was dropped. Fix it, put "
-                    "another first in "
-                    "`configs`, or record its failure for --known.",
+                    "another first in `configs`, or record its failure for --known.",
                     result.configs.front().name));
   } else if (result.times.names.empty() && !result.interrupted) {
     notes.emplace_back("There are no speedups, since only the default configuration is left.");

@@ -62,7 +62,7 @@ def test_every_format_has_the_verdict(attncheck, arguments, code, failures, erro
 def test_the_heat_map_shows_the_wrong_channels(attncheck):
     error = pictures_of(attncheck, "fault:head-dim-cap", q_len=300, kv_len=5, head_dim=40)["error"]
     assert (error["rows"], error["row_step"], len(error["cells"])) == (300, 4, 75)
-    assert all(set(row[:32]) <= set("012") and row[32:] == "U" * 8 for row in error["cells"])
+    assert all(set(row[:32]) <= set("012") and set(row[32:]) <= set("3456") for row in error["cells"])
 
 
 def test_the_observed_mask_shows_the_padding_that_leaks(attncheck):
@@ -98,7 +98,7 @@ def test_text_stays_text(attncheck, awkward, name):
     page = Page(folder / "index.html")
     assert shown in page.text
     assert "img" not in [tag for tag, _ in page.tags]
-    assert all(attrs["href"].startswith("findings/") for _, attrs in page.tags if "href" in attrs)
+    assert all(attrs["href"].startswith(("findings/", "#")) for _, attrs in page.tags if "href" in attrs)
 
     (suite,) = ElementTree.parse(folder / "junit.xml").getroot()
     assert shown in suite.get("name")

@@ -50,6 +50,9 @@ def test_one_cause_gives_one_finding_with_its_script(attncheck):
     assert (run.code, finding["failures"]) == (1, run.report["failed"])
     script = run.folder / finding["script"]
     assert script.read_text() == script.with_suffix(".safetensors").read_text()
+    page = (run.folder / "index.html").read_text()
+    assert all(f'href="findings/{path.name}"' in page for path in script.parent.iterdir())
+    assert all(finding["script"] in (run.folder / name).read_text() for name in ("summary.md", "junit.xml"))
     assert attncheck("replay", FAULT, "report/findings").code == 1
 
     attncheck.reported("merge", *passing_shards(attncheck))
@@ -60,7 +63,9 @@ def test_one_cause_gives_one_finding_with_its_script(attncheck):
 def test_two_causes_stay_apart(attncheck):
     folders = shards(attncheck, "fuzz", FAULT, "--seed", 1, "--cases", 20)
     edit(attncheck, folders[0], lambda report: report["findings"][0].update(kind="crash"))
-    assert len(attncheck.reported("merge", *folders).report["findings"]) == 2
+    run = attncheck.reported("merge", *folders)
+    assert len(run.report["findings"]) == 2
+    assert 'href="#finding-2"' in (run.folder / "index.html").read_text()
 
 
 def test_a_missing_shard_does_not_pass_until_it_is_added(attncheck):
@@ -139,8 +144,15 @@ def test_coverage_and_known_entries_are_judged_over_the_whole(attncheck):
     assert (run.code, "no longer fails" in run.out, "never judged: mask" in run.out) == (3, True, True)
 
 
-def test_a_report_of_the_first_release_is_read(attncheck):
-    old = attncheck.root / "reports" / "tests" / "first-release"
+@pytest.fixture
+def old(attncheck):
+    folder = attncheck.folder / "old"
+    folder.mkdir()
+    shutil.copy(attncheck.root / "reports/tests/readers/report/first-release.json", folder / "report.json")
+    return folder
+
+
+def test_a_report_of_the_first_release_is_read(attncheck, old):
     run = attncheck.reported("merge", old)
     before = json.loads((old / "report.json").read_text())
     assert run.code == 1
@@ -162,8 +174,7 @@ def test_a_report_of_the_first_release_is_read(attncheck):
         (lambda report: report["findings"][0].update(script="../notes.py"), "script must be like"),
     ],
 )
-def test_nonsense_in_a_report_is_named(attncheck, change, cause):
-    shutil.copytree(attncheck.root / "reports" / "tests" / "first-release", attncheck.folder / "old")
-    edit(attncheck, "old", change)
+def test_nonsense_in_a_report_is_named(attncheck, old, change, cause):
+    edit(attncheck, old, change)
     run = attncheck.reported("merge", "old")
     assert (run.code, "old/report.json" in run.err, cause in run.err) == (2, True, True), run.err

@@ -41,6 +41,7 @@ def test_failing_configurations_are_dropped_by_name_and_the_rest_compared(attnch
 
     [finding] = run.report["findings"]
     assert finding["case"]["config"] == 1
+    assert "config=1" in finding["known_entry"]["where"]
     assert attncheck("replay", tunable(attncheck, "mixed"), run.folder / finding["file"]).code == 1
     assert json.loads((run.folder / "gates/1/report.json").read_text())["exit_code"] == 1
 

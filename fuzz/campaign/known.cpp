@@ -60,6 +60,7 @@ std::string condition_on(const Field& field, const Case& c) {
           : field.is_default(c))
     return {};
   if (field.name == "align") return c.align < 16 ? "align=.." + to_text(value) : "";
+  if (field.name == "config") return "config=" + to_text(value);  // its number is a name, not a size
   if (field.name == "scale" && c.scale <= 0.0) return c.scale == 0.0 ? "scale=0" : "scale=..0";
   if (field.kind == Field::Kind::kInteger) return fmt::format("{}={}..", field.name, to_text(value));
   if (field.kind == Field::Kind::kNumber) return fmt::format("{}=..", field.name);
@@ -87,7 +88,8 @@ std::vector<KnownEntry> load_known_file(const std::filesystem::path& path) {
   try {
     const Json json = parse_json(read_text_file(path, kLargestKnownFile));
     if (json.contains("version") && json["version"] != 1)
-      throw BadInput("this attncheck reads known findings of version 1");
+      throw BadInput(fmt::format("version is {}, but this attncheck reads known findings of version 1",
+                                 json_text(json["version"]).substr(0, 40)));
     require_keys(json, {"version", "known"}, R"({"version": 1, "known": [...]})");
     if (!json.contains("known") || !json["known"].is_array())
       throw BadInput("known must be a list of entries");

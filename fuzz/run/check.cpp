@@ -85,10 +85,8 @@ bool records(const Runner& runner, const CheckOptions& options) {
 
 // Told before anything is allocated: the system would sooner kill a process than refuse it memory.
 void require_memory(const Runner& runner, const Case& c, int threads) {
-  if (!is_large(c)) return;
-  const double needed = memory_needed(c, runner.declaration().on_gpu, threads);
-  if (needed > memory_available())
-    throw CutShort(unsupported(fmt::format("{}: it needs about {:.1f} GB", kNoMemory, needed / 1e9)));
+  const std::string lack = memory_lacking(c, runner.declaration().on_gpu, threads);
+  if (!lack.empty()) throw CutShort(unsupported(lack));
 }
 
 Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& options) {

@@ -1,5 +1,6 @@
 #include "fuzz/run/memory.hpp"
 
+#include <fmt/format.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -139,6 +140,19 @@ double memory_available(const fs::path& root) {
     if (taken < kInfinity) left = std::min(left, static_cast<double>(addresses.rlim_cur) - taken);
   }
   return std::max(left, 0.0);
+}
+
+std::string memory_lacking(const Case& c, bool on_gpu, int threads) {
+  if (!is_large(c)) return {};
+  const double needed = memory_needed(c, on_gpu, threads);
+  if (needed <= memory_available()) return {};
+  return fmt::format("{}: it needs about {:.1f} GB", kNoMemory, needed / 1e9);
+}
+
+bool tells_of_no_memory(std::string_view message) {
+  constexpr std::array kSigns{"bad_alloc", "ut of memory", "annot allocate memory", "MemoryError"};
+  return std::ranges::any_of(kSigns,
+                             [&](const char* sign) { return message.find(sign) != std::string_view::npos; });
 }
 
 double memory_resident() {

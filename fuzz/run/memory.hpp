@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 
 #include "reference/case.hpp"
 
@@ -19,6 +20,12 @@ bool is_large(const Case& c);
 // control groups and its address-space limit leave. `root` stands for "/".
 double memory_available(const std::filesystem::path& root = "/");
 
+// Why the case cannot be judged in what is available, or "" if it can.
+std::string memory_lacking(const Case& c, bool on_gpu, int threads);
+
 double memory_resident();
+
+// Whether an error message is one of those that a refused allocation gives.
+bool tells_of_no_memory(std::string_view message);
 
 }  // namespace attncheck

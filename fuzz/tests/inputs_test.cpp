@@ -8,6 +8,7 @@
 #include "fuzz/cases/json_text.hpp"
 #include "fuzz/inputs/draws.hpp"
 #include "fuzz/tests/support.hpp"
+#include "reference/parallel.hpp"
 
 namespace attncheck::testing {
 namespace {
@@ -43,7 +44,11 @@ TEST(Inputs, SavedCasesKeepTheirBits) {
   int count = 0;
   for (std::string line; std::getline(lines, line); ++count) {
     const CaseFile file = parse_case_file(line);
-    EXPECT_EQ(digest_of_inputs(file.subject), file.note) << "line " << count + 1;
+    // Some cases are large enough to be shared out.
+    for (const int threads : {1, 3}) {
+      const ThreadAllowance allowance(threads);
+      EXPECT_EQ(digest_of_inputs(file.subject), file.note) << "line " << count + 1 << ", threads " << threads;
+    }
   }
   EXPECT_GE(count, 40);
 }

@@ -1,4 +1,5 @@
 // Kernels that try to derail a run. Most do so only when kv_len is 7, and are right otherwise.
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -35,6 +36,25 @@ void flood() {
   const std::string noise = "{\"kind\": 2}\n" + std::string(4000, 'x');
   for (int n = 0; n < 2000; ++n) std::fputs(noise.c_str(), n % 2 == 0 ? stdout : stderr);
 }
+
+// Fails as a C program would, once the system has no more to give.
+void leak() {
+  constexpr size_t kBytes = size_t{64} << 20;
+  if (mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0) ==
+      MAP_FAILED)
+    std::abort();
+}
+
+void find_no_memory() { throw std::bad_alloc(); }
+
+// For the mock driver, whose memory is the host's. Its path names the GPU that it was given.
+struct NamesItsGpu : Flash {
+  void forward(const Call& call, attncheck_context& context) const override {
+    Flash::forward(call, context);
+    const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
+    report_path(context, visible != nullptr ? visible : "any");
+  }
+};
 
 struct RefusesCausal : Flash {
   std::string refusal(const Call& call) const override {
@@ -95,6 +115,11 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     kernels.add(cpu_listing<AtSeven<refuse>>("refuse", ""));
     kernels.add(cpu_listing<AtSeven<hang>>("hang", ""));
     kernels.add(cpu_listing<AtSeven<flood>>("flood", ""));
+    kernels.add(cpu_listing<AtSeven<leak>>("leak", ""));
+    kernels.add(cpu_listing<AtSeven<find_no_memory>>("no-memory", ""));
+    Listing on_gpu = cpu_listing<NamesItsGpu>("on-mock-gpu", "");
+    on_gpu.device = ATTNCHECK_DEVICE_CUDA;
+    kernels.add(on_gpu);
     kernels.add(cpu_listing<RefusesCausal>("refuses-causal", ""));
     kernels.add(cpu_listing<CachesScale>("caches-scale", ""));
     kernels.add(cpu_listing<LosesEveryFifthCall>("loses-calls", ""));

@@ -18,8 +18,21 @@
 namespace attncheck {
 namespace {
 
-// A worker that has grown by this much is replaced, so that a kernel's leak cannot exhaust the machine.
-constexpr double kMostGrowthBytes = 1.5e9;
+constexpr double kLittleBytes = 256e6, kMuchBytes = 1.5e9;
+
+// Such a worker is replaced, so that a kernel's leak cannot exhaust the machine.
+bool has_grown_too_much(double growth) {
+  return growth > kMuchBytes || (growth > kLittleBytes && growth > memory_available());
+}
+
+// A kernel that asks for too much is at fault, but not one that finds the memory taken by the harness.
+bool was_starved(const Verdict& verdict, const Device& device) {
+  if (!verdict.failed() || verdict.failure != Failure::kError || !tells_of_no_memory(verdict.detail))
+    return false;
+  const GpuRoom room = device.room();
+  return memory_available() < std::max(memory_resident(), kLittleBytes) ||
+         (room.gpus > 0 && static_cast<double>(room.free_bytes) < kMuchBytes);
+}
 
 // Without destructors: the kernel's may crash or hang.
 [[noreturn]] void leave() { _exit(0); }
@@ -74,12 +87,14 @@ void serve(const Loader& load) {
            .declaration = runner.declaration(),
            .room = runner.device().room()});
     Timer timer(runner);
-    const double memory_allowed = memory_resident() + kMostGrowthBytes;
+    const double memory_at_start = memory_resident();
     for (;;) {
       const Request request = decode_request(next_line(reader));
-      const Verdict verdict = timer.check(request.subject, request.options);
+      Verdict verdict = timer.check(request.subject, request.options);
+      if (was_starved(verdict, runner.device())) verdict = unsupported(kNoMemory);
       // What bench keeps is needed for the next request.
-      if (request.options.task == Task::kJudge && memory_resident() > memory_allowed) runner.spoil();
+      if (request.options.task == Task::kJudge && has_grown_too_much(memory_resident() - memory_at_start))
+        runner.spoil();
       reply({.kind = Reply::Kind::kVerdict, .verdict = verdict, .spoiled = runner.spoiled()});
     }
   } catch (const BadInput& error) {

@@ -126,10 +126,14 @@ Worker::Attempt Worker::ended(const std::string& pass, bool after_kernel) {
   const int status = process_->end();
   const bool killed = WIFSIGNALED(status) && (WTERMSIG(status) == SIGKILL || WTERMSIG(status) == SIGTERM);
   // SIGKILL is what the system sends when memory runs out, and that may be the harness's doing.
-  Attempt attempt{std::nullopt, describe_ending(status), after_kernel && !killed};
+  Attempt attempt{std::nullopt, describe_ending(status)};
   if (!pass.empty() && !killed) {
     attempt.verdict = with_output(
         failed(Failure::kCrash, pass, "the kernel ended its process with " + attempt.ending), *process_);
+  } else if (!killed) {
+    // What a kernel has damaged ends in a signal. OpenMP exits when it gets no memory for a thread.
+    attempt.after_kernel =
+        after_kernel && WIFSIGNALED(status) && !tells_of_no_memory(process_->take_output());
   }
   stop();
   return attempt;
@@ -178,7 +182,8 @@ Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
 Verdict Worker::check(const Request& request, std::optional<Seconds> timeout) {
   // Something outside may have killed the process, or an earlier case damaged it. A fresh one settles that.
   Attempt last = attempt(request, timeout.value_or(options_.timeout));
-  const bool memory_was_taken = last.verdict && last.verdict->detail == kNoMemory && history_.size() > 1;
+  const bool memory_was_taken =
+      last.verdict && last.verdict->detail.starts_with(kNoMemory) && history_.size() > 1;
   if (memory_was_taken) stop();
   if (!last.verdict || memory_was_taken) last = attempt(request, timeout.value_or(options_.timeout));
   if (last.verdict) return *last.verdict;

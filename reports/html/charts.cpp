@@ -83,10 +83,9 @@ Html histogram(std::span<const int64_t> counts) {
         html(R"(<span title="{:.2f} to {:.2f}: {}"><i class="series0" style="height:{:.1f}%"></i></span>)",
              from, from + step, counted(counts[bin], "case"), height);
   }
-  return html(
-      "<div class=\"histogram\">{}</div><div "
-      "class=\"ends\"><span>0</span><span>0.5</span><span>1</span></div>\n",
-      bins);
+  return html(R"(<div class="histogram">{}</div>)"
+              R"(<div class="ends"><span>0</span><span>0.5</span><span>1</span></div>)",
+              bins);
 }
 
 Html legend(const std::vector<std::pair<std::string, std::string>>& keys) {

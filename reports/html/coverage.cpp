@@ -72,7 +72,7 @@ Html coverage_html(const Coverage& coverage, bool gaps) {
   Html undeclared;
   if (!coverage.undeclared.empty())
     undeclared = notice(Tone::kPlain,
-                        fmt::format("not declared, so not tested: {}", fmt::join(coverage.undeclared, ", ")));
+                        fmt::format("Not declared, so not tested: {}", fmt::join(coverage.undeclared, ", ")));
   return undeclared +
          columns(panel("Features", counts_chart(coverage.features, gaps)) +
                  panel("Sizes", counts_chart(coverage.sizes, gaps)) +

@@ -121,45 +121,66 @@ Html axis_ends(const Axis& axis, const char* noun) {
   return html(R"(<div class="ends"><span>{} 0</span><span>{}</span></div>)", noun, axis.size - 1);
 }
 
+// The ends of a narrow picture would run into each other.
+Html column_ends(const Axis& axis, const char* noun) {
+  if (axis.size == 1 || axis.size > 4) return axis_ends(axis, noun);
+  return html(R"(<div class="ends"><span>{}s 0 to {}</span></div>)", noun, axis.size - 1);
+}
+
+const char* row_noun(const Picture& picture) {
+  return picture.output == "dk" || picture.output == "dv" ? "key" : "row";
+}
+
 Html figure(const Picture& picture, const Frame& frame, const Shades& shades) {
   const bool is_error = picture.kind == Picture::Kind::kError;
   const std::string name = is_error                                       ? picture.output
                            : picture.kind == Picture::Kind::kExpectedMask ? "Expected"
                                                                           : "Observed";
-  const bool key_rows = name == "dk" || name == "dv";
   return html(
       R"(<figure><figcaption><b>{0}</b>{1}</figcaption><div class="plot" style="--width:{2}px;--height:{3}px">{4})"
       R"(<svg role="img" aria-label="{0}" viewBox="0 0 {5} {6}" preserveAspectRatio="none">{7}</svg>{8}</div></figure>)"
       "\n",
       name, fmt::format(" batch {}, head {}", picture.batch, picture.head),
       frame.columns.pixels(is_error ? 264 : 220), frame.rows.pixels(220),
-      axis_ends(frame.rows, key_rows ? "key" : "row"), frame.columns.size, frame.rows.size,
+      axis_ends(frame.rows, row_noun(picture)), frame.columns.size, frame.rows.size,
       cells(picture, shades) + edges(frame, "cell-edges", &Axis::cell_edges) +
           edges(frame, "tile-edges", &Axis::tile_edges) + edges(frame, "shard-edges", &Axis::shard_edges),
-      axis_ends(frame.columns, is_error ? "channel" : "key"));
+      column_ends(frame.columns, is_error ? "channel" : "key"));
 }
 
-// How to read the lines of a frame.
-void add_notes(const Frame& frame, const char* columns, std::set<std::string>& notes) {
-  for (const auto& [axis, noun] : {std::pair(frame.rows, "row"), std::pair(frame.columns, columns)}) {
-    if (!axis.tile_edges().empty())
-      notes.insert(fmt::format("Dotted: every {}.", counted(axis.tile(), noun)));
-    if (axis.shows_shards()) notes.insert(fmt::format("Solid: shards of {}.", counted(axis.shard, noun)));
-    if (axis.step > 1) notes.insert("Where a cell covers several elements, it shows the worst.");
+// How to read the lines of a group's frames.
+class Notes {
+ public:
+  void add(const Axis& axis, const char* noun) {
+    if (!axis.tile_edges().empty()) tiles_.insert(counted(axis.tile(), noun));
+    if (axis.shows_shards()) shards_.insert(counted(axis.shard, noun));
+    pooled_ = pooled_ || axis.step > 1;
   }
-}
+
+  std::string text() const {
+    std::string text;
+    if (!tiles_.empty()) text += fmt::format(" Dotted lines mark tiles of {}.", fmt::join(tiles_, " and "));
+    if (!shards_.empty()) text += fmt::format(" Solid lines mark shards of {}.", fmt::join(shards_, " and "));
+    return pooled_ ? text + " A cell shows the worst of its elements." : text;
+  }
+
+ private:
+  std::set<std::string> tiles_, shards_;
+  bool pooled_ = false;
+};
 
 Html group(const char* title, const std::vector<Picture>& pictures, const Shades& shades,
            const std::string& remark) {
   if (pictures.empty()) return {};
   const bool masks = pictures.front().kind != Picture::Kind::kError;
   Html figures;
-  std::set<std::string> notes;
+  Notes notes;
   std::string letters;
   for (const Picture& picture : pictures) {
     const Frame frame = frame_of(masks ? pictures.back() : picture);
     figures += figure(picture, frame, shades);
-    add_notes(frame, masks ? "key" : "channel", notes);
+    notes.add(frame.rows, row_noun(picture));
+    notes.add(frame.columns, masks ? "key" : "channel");
     for (const std::string& row : picture.cells) letters += row;
   }
   std::vector<std::pair<std::string, std::string>> keys;
@@ -167,8 +188,8 @@ Html group(const char* title, const std::vector<Picture>& pictures, const Shades
     if (letters.find(shade.letter) != std::string::npos) keys.emplace_back(shade.style, shade.meaning);
   }
   return html(
-      R"(<div class="picture-group"><h4>{}</h4><div class="picture-row">{}</div>{}<p class="label">{} {}</p></div>)",
-      title, figures, legend(keys), remark, fmt::format("{}", fmt::join(notes, " ")));
+      R"(<div class="picture-group"><h4>{}</h4><div class="picture-row">{}</div>{}<p class="label">{}{}</p></div>)",
+      title, figures, legend(keys), remark, notes.text());
 }
 
 const char* mask_remark(const Picture& expected, const Picture& observed) {

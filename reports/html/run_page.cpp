@@ -27,13 +27,28 @@ Html counts(const Tally& tally) {
   return key_figures(figures);
 }
 
+Html link(const std::string& path) { return html(R"(<a href="{0}">{0}</a>)", path); }
+
+Html list_of(const std::vector<Finding>& findings) {
+  if (findings.size() < 2) return {};
+  Rows rows;
+  for (const Finding& finding : findings) {
+    rows.push_back({html(R"(<a href="#finding-{0}">{0}</a>)", rows.size() + 1),
+                    html("{} in {}", name_of(finding.verdict.failure), finding.verdict.pass),
+                    html("<code>{}</code>", describe(finding.file.subject)), with_commas(finding.failures)});
+  }
+  return panel("", table({">#", "Failure", "Smallest case", ">Cases"}, rows));
+}
+
 Html findings(const RunResult& result) {
-  Html panels;
+  Html panels = list_of(result.findings);
   for (size_t index = 0; index < result.findings.size(); ++index) {
     const Finding& finding = result.findings[index];
-    Html files = html(R"(<a href="{0}">{0}</a>)", finding_path(finding, index));
-    if (!finding.script.empty())
-      files += html(R"(. Without attncheck: <a href="{0}">{0}</a>)", finding.script);
+    Html files = link(finding_path(finding, index));
+    if (!finding.script.empty()) {
+      files += html("<br>To show it without attncheck: {} and its tensors, {}", link(finding.script),
+                    link(std::filesystem::path(finding.script).replace_extension(".safetensors")));
+    }
     panels += html(
         R"(<article class="panel finding" id="finding-{0}"><h3>{0}. {1} in {2} <span class="aside">{3}</span></h3>)"
         "\n{4}<p class=\"label\">Case file: {5}</p></article>\n",
@@ -123,7 +138,7 @@ Html finding_details(const RunResult& result, const Finding& finding, bool with_
     details += html("<details open><summary>Before shrinking</summary><p><code>{}</code></p>{}</details>\n",
                     describe(finding.original), pictures_html(finding.original_pictures));
   }
-  return details + copyable("Replay it", replay_command(result, finding)) +
+  return details + copyable("Replay it (one click selects the command)", replay_command(result, finding)) +
          copyable("Or accept it, with this entry in a --known file", known_entry_text(finding));
 }
 
@@ -135,7 +150,8 @@ Page page_for(ExitCode code, std::string title, std::string subtitle) {
 std::string run_page(const RunResult& result) {
   Page page = page_for(exit_code(result), fmt::format("{} {}", name_of(result.mode), result.kernel),
                        run_sentence(result));
-  for (const std::string& line : warning_lines(result)) page.body += notice(Tone::kWarning, line);
+  for (const std::string& line : warning_lines(result))
+    page.body += notice(Tone::kWarning, "Warning: " + line);
   page.body += counts(result.tally) + findings(result) + known_entries(result) + errors(result.tally) +
                section("Coverage", "Judged cases, by what they exercise.",
                        coverage_html(result.coverage, result.mode != Mode::kReplay) +

@@ -76,7 +76,7 @@ std::string score_page(const ScoreResult& score) {
                        fmt::format("Each planted fault is fuzzed for up to {} on {}, from seed {}.",
                                    counted(score.plan.cases, "case"), counted(score.plan.seeds, "seed"),
                                    score.plan.first_seed));
-  if (score.interrupted) page.body += notice(Tone::kWarning, "stopped early, because it was interrupted");
+  if (score.interrupted) page.body += notice(Tone::kWarning, "Stopped early, because it was interrupted.");
   for (const auto& [reason, count] : score.skipped)
     page.body += notice(Tone::kWarning, fmt::format("{} skipped: {}", counted(count, "kernel"), reason));
   page.body += key_figures({{with_commas(score.caught()), "faults caught", Tone::kGood},

@@ -92,7 +92,9 @@ def test_a_killed_run_keeps_its_findings_and_leaves_no_worker(attncheck):
 
 
 def test_a_worker_killed_from_outside_is_not_blamed_on_the_kernel(attncheck):
-    with attncheck.start("fuzz", "cpu", "--seed", 1, "--cases", 150, "--jobs", 1) as process:
+    with attncheck.start(
+        "fuzz", "cpu", "--seed", 1, "--time", "1s", "--jobs", 1, *attncheck.small
+    ) as process:
         workers = wait_for(lambda: len(found := workers_of(process)) == 2 and found)
         time.sleep(0.2)
         for worker in workers:
@@ -141,3 +143,11 @@ def test_a_disk_that_fills_during_the_run(attncheck, kernel, code):
     assert ("| attncheck replay" in out) == (code == 1)
     assert "<error" in (folder / "junit.xml").read_text()
     assert not list(folder.rglob("*.part"))
+
+
+def test_a_log_on_a_full_disk_leaves_the_report_and_the_exit_code(attncheck):
+    arguments = ("replay", "fault:head-dim-cap", attncheck.case(), "--no-shrink", "--report", "report")
+    with open("/dev/full", "w") as full:
+        code = subprocess.call([attncheck.path, *arguments], cwd=attncheck.folder, stdout=full, stderr=full)
+    report = json.loads((attncheck.folder / "report" / "report.json").read_text())
+    assert (code, report["partial"], len(report["findings"])) == (1, False, 1)

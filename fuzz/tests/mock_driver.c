@@ -1,0 +1,97 @@
+// A libcuda.so.1 with three GPUs whose memory is the host's, for tests of what surrounds a GPU kernel.
+// MOCK_GPU_BYTES is the memory that each has free.
+#define _GNU_SOURCE
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { kSuccess = 0, kOutOfMemory = 2, kGpus = 3 };
+
+#define CALL __attribute__((visibility("default"))) int
+// Every call is complete when it returns, so these have nothing to do.
+#define NO_OP(name) \
+  CALL name(void) { return kSuccess; }
+
+NO_OP(cuInit)
+NO_OP(cuDeviceGet)
+NO_OP(cuDevicePrimaryCtxRetain)
+NO_OP(cuCtxSetCurrent)
+NO_OP(cuCtxSynchronize)
+NO_OP(cuStreamCreate)
+NO_OP(cuStreamSynchronize)
+NO_OP(cuLaunchHostFunc)
+NO_OP(cuEventCreate)
+NO_OP(cuEventRecord)
+NO_OP(cuEventElapsedTime)
+NO_OP(cuGetErrorString)
+NO_OP(cuMemCreate)
+NO_OP(cuMemRelease)
+NO_OP(cuMemUnmap)
+NO_OP(cuMemSetAccess)
+
+static size_t free_bytes(void) {
+  const char* const setting = getenv("MOCK_GPU_BYTES");
+  return setting != NULL ? strtoull(setting, NULL, 10) : (size_t)80e9;
+}
+
+CALL cuDeviceGetCount(int* count) {
+  const char* const visible = getenv("CUDA_VISIBLE_DEVICES");
+  *count = visible != NULL ? 1 : kGpus;
+  for (const char* letter = visible; letter != NULL && *letter != '\0'; ++letter) *count += *letter == ',';
+  return kSuccess;
+}
+
+CALL cuDeviceGetName(char* name, int size) {
+  snprintf(name, (size_t)size, "Mock GPU");
+  return kSuccess;
+}
+
+CALL cuMemGetInfo_v2(size_t* available, size_t* total) {
+  *available = *total = free_bytes();
+  return kSuccess;
+}
+
+CALL cuMemHostAlloc(void** memory, size_t bytes) {
+  return posix_memalign(memory, 256, bytes) == 0 ? kSuccess : kOutOfMemory;
+}
+
+CALL cuMemAlloc_v2(void** memory, size_t bytes) {
+  return bytes <= free_bytes() ? cuMemHostAlloc(memory, bytes) : kOutOfMemory;
+}
+
+CALL cuMemFreeHost(void* memory) {
+  free(memory);
+  return kSuccess;
+}
+
+CALL cuMemFree_v2(void* memory) { return cuMemFreeHost(memory); }
+
+CALL cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes) {
+  memcpy(to, from, bytes);
+  return kSuccess;
+}
+
+CALL cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes) {
+  return cuMemcpyHtoDAsync_v2(to, from, bytes);
+}
+
+CALL cuMemsetD16Async(uint16_t* to, uint16_t pattern, size_t count) {
+  for (size_t n = 0; n < count; ++n) to[n] = pattern;
+  return kSuccess;
+}
+
+CALL cuMemAddressReserve(void** range, size_t bytes) {
+  *range = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return *range != MAP_FAILED ? kSuccess : kOutOfMemory;
+}
+
+CALL cuMemMap(void* pages, size_t bytes) {
+  return mprotect(pages, bytes, PROT_READ | PROT_WRITE) == 0 ? kSuccess : kOutOfMemory;
+}
+
+CALL cuMemAddressFree(void* range, size_t bytes) {
+  munmap(range, bytes);
+  return kSuccess;
+}
