@@ -2,13 +2,15 @@
 
     python benchmarks/reference_speed.py build/libreference_timer.so [--threads N] [--rounds N]
 
-Each row is the fastest of its rounds, which take turns. Ratios are the peer's time over ours.
+Each row is the fastest of its rounds, which take turns. Ratios are the peer's time over ours. CPU seconds,
+which other load disturbs less, are of all threads and include copying the inputs.
 """
 
 from __future__ import annotations
 
 import argparse
 import ctypes
+import math
 import os
 import time
 from collections.abc import Callable
@@ -74,20 +76,23 @@ def main() -> None:
     peers |= dict.fromkeys(masked, "values and bounds")
 
     best: dict[str, float] = {}
+    least_cpu: dict[str, float] = {}
     expected = unmasked["PyTorch, fused"]()[1]
     for _ in range(arguments.rounds):
         for name, timed in (unmasked | masked).items():
+            started = time.process_time()
             seconds, out = timed()
+            least_cpu[name] = min(time.process_time() - started, least_cpu.get(name, math.inf))
             if name in unmasked:
                 torch.testing.assert_close(out, expected, rtol=0, atol=1e-13)
-            best[name] = min(seconds, best.get(name, seconds))
+            best[name] = min(seconds, best.get(name, math.inf))
 
     capability = torch.backends.cpu.get_cpu_capability()
     print(f"{SHAPE}, {arguments.threads} threads, {capability}, PyTorch {torch.__version__}\n")
-    print("| Computation | Seconds | Peer | Ratio |\n|---|--:|---|--:|")
+    print("| Computation | Seconds | CPU seconds | Peer | Ratio |\n|---|--:|--:|---|--:|")
     for name, seconds in best.items():
         ratio = f"{best[peers[name]] / seconds:.2f}" if name in peers else ""
-        print(f"| {name} | {seconds:.3f} | {peers.get(name, '')} | {ratio} |")
+        print(f"| {name} | {seconds:.3f} | {least_cpu[name]:.3f} | {peers.get(name, '')} | {ratio} |")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ target_compile_options(fuzzed_readers PUBLIC
   -O1 -ffunction-sections -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 target_link_options(fuzzed_readers PUBLIC -fsanitize=fuzzer,address,undefined LINKER:--gc-sections)
 target_link_libraries(fuzzed_readers PRIVATE attncheck_plugin_header fmt::fmt nlohmann_json::nlohmann_json rapidcheck)
+set_source_files_properties(${PROJECT_SOURCE_DIR}/reference/formats.cpp PROPERTIES
+  INCLUDE_DIRECTORIES $<TARGET_PROPERTY:Eigen3::Eigen,INTERFACE_INCLUDE_DIRECTORIES>)
 
 add_custom_target(reader_fuzzers)
 foreach(reader case known where report)
