@@ -17,6 +17,7 @@ void add_state_faults(Catalogue& catalogue);
 void add_memory_faults(Catalogue& catalogue);
 void add_empty_row_faults(Catalogue& catalogue);
 void add_rope_faults(Catalogue& catalogue);
+void add_shortcut_faults(Catalogue& catalogue);
 
 // A fault in the launcher, which hands wrong arguments to a correct kernel.
 struct Launcher : Flash {
