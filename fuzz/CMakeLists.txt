@@ -37,7 +37,8 @@ attncheck_library(attncheck_campaign
   bench/bench.cpp bench/result.cpp bench/suites.cpp tune/selection.cpp tune/tune.cpp
   campaign/campaign.cpp campaign/coverage.cpp campaign/crew.cpp campaign/investigator.cpp campaign/known.cpp
   campaign/likeness.cpp campaign/pool.cpp campaign/result.cpp campaign/steering.cpp campaign/triage.cpp
-  cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp cases/unusual.cpp
+  cases/draw_long_sum.cpp cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
+  cases/unusual.cpp
   diagnosis/conditions.cpp diagnosis/history.cpp diagnosis/size_rules.cpp diagnosis/strides.cpp
   score/peer_grid.cpp score/score.cpp worker/command.cpp worker/process.cpp worker/worker.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/corpus.cpp)

@@ -14,4 +14,7 @@ void draw_shape(Dice& dice, const OpDeclaration& declared, Case& c);
 // Everything else, to suit the shape.
 void draw_options(Dice& dice, const Declaration& declaration, Case& c);
 
+// A whole attention case, in place of those two: plain, with one long sum.
+void draw_long_sum(Dice& dice, const OpDeclaration& declared, Case& c);
+
 }  // namespace attncheck

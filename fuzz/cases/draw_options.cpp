@@ -4,29 +4,38 @@
 namespace attncheck {
 namespace {
 
-// A distance in keys: none, small, at a tile's edge, at the sequence's end, or far past it.
-Index draw_reach(Dice& dice, Index length) {
+// A distance in keys: none, small, at a tile's edge, at or between the ends of the two sequences, or so far
+// that a narrower integer takes it for a small one.
+Index draw_reach(Dice& dice, const Case& c) {
+  const auto [shorter, longer] = std::minmax(c.q_len, c.kv_len);
+  const Index end = dice.weighted<Index>({{3, c.kv_len}, {1, c.q_len}, {1, longer - shorter}});
+  const Index wrap = Index{1} << dice.one_of<Index>({16, 16, 24, 30});
   return dice.weighted<Index>({{2, 0},
                                {4, dice.between(1, 8)},
-                               {6, dice.between(0, length)},
+                               {6, dice.between(0, c.kv_len)},
                                {4, dice.one_of<Index>({16, 32, 64, 128, 256}) + dice.between(-1, 1)},
-                               {2, std::max<Index>(0, length + dice.between(-2, 1))},
-                               {1, INT32_MAX}});
+                               {2, std::max<Index>(0, end + dice.between(-2, 1))},
+                               {c.q_len > c.kv_len ? 12 : 0, dice.between(shorter, (shorter + longer) / 2)},
+                               {1, wrap + dice.between(0, 3)},
+                               {2, INT32_MAX}});
 }
 
 double draw_scale(Dice& dice, const Case& c) {
   const double usual = 1 / std::sqrt(static_cast<double>(c.head_dim));
   const double near = usual * std::ldexp(1 + dice.uniform(), static_cast<int>(dice.between(-3, 1)));
   const double tiny = std::ldexp(1 + dice.uniform(), static_cast<int>(dice.between(-40, -8)));
-  return static_cast<float>(
-      dice.weighted<double>({{8, near}, {3, -near}, {3, 1}, {2, 0}, {1, tiny}, {1, 1 + 7 * dice.uniform()}}));
+  const double size =
+      dice.weighted<double>({{10, near}, {3, 1}, {2, 0}, {1, tiny}, {2, 1 + 7 * dice.uniform()}});
+  return static_cast<float>(size > 0 && dice.percent(25) ? -size : size);
 }
 
 void draw_score_options(Dice& dice, const OpDeclaration& d, Index chance, Case& c) {
   const auto wanted = [&](uint64_t feature) { return d.has(feature) && dice.percent(chance); };
   if (wanted(ATTNCHECK_SCALE)) c.scale = draw_scale(dice, c);
-  if (wanted(ATTNCHECK_SOFTCAP))
-    c.softcap = dice.weighted<double>({{1, 0.5}, {2, 2}, {3, 5}, {3, 30}, {2, 50}, {1, 1000}});
+  if (wanted(ATTNCHECK_SOFTCAP)) {
+    const double any = static_cast<double>(dice.log_between(4, 4095)) / 8;
+    c.softcap = dice.weighted<double>({{1, 0.5}, {2, 2}, {2, 5}, {2, 30}, {2, 50}, {1, 1000}, {3, any}});
+  }
   if (wanted(ATTNCHECK_ALIBI)) c.alibi = dice.enum_between(Alibi::kStandard, Alibi::kRandom);
   if (wanted(ATTNCHECK_BIAS))
     c.bias = dice.percent(30) ? Bias::kNormal : dice.enum_between(Bias::kNormal, Bias::kLowest);
@@ -37,12 +46,13 @@ void draw_mask_options(Dice& dice, const OpDeclaration& d, Index chance, Case& c
   const auto wanted = [&](uint64_t feature) { return d.has(feature) && dice.percent(chance); };
   c.causal = d.has(ATTNCHECK_CAUSAL) && dice.percent(40);
   c.causal_align = dice.member_of<CausalAlign>(d.causal_aligns);
-  if (d.has(ATTNCHECK_PREFIX) && c.causal && dice.percent(2 * chance)) c.prefix = draw_reach(dice, c.kv_len);
-  if (wanted(ATTNCHECK_WINDOW)) {
+  if (d.has(ATTNCHECK_PREFIX) && c.causal && dice.percent(2 * chance)) c.prefix = draw_reach(dice, c);
+  // A window has two sides and an alignment to go wrong in, so it comes more often.
+  if (d.has(ATTNCHECK_WINDOW) && dice.percent(std::min<Index>(chance * 3 / 2, 75))) {
     const Index sides = dice.between(0, 4);
-    if (sides != 0) c.window_left = draw_reach(dice, c.kv_len);
+    if (sides != 0) c.window_left = draw_reach(dice, c);
     // A window that ends at the query is the usual one, with or without `causal`.
-    if (sides < 3) c.window_right = sides == 1 ? 0 : draw_reach(dice, c.kv_len);
+    if (sides < 4) c.window_right = sides == 1 ? 0 : draw_reach(dice, c);
   }
   if (wanted(ATTNCHECK_SEGMENTS | ATTNCHECK_CROSS_SEGMENTS)) {
     c.segments = dice.enum_between(Segments::kEven,
@@ -123,7 +133,8 @@ void draw_shared_view(Dice& dice, const OpDeclaration& d, Case& c) {
                                          {2, View::kTransposed},
                                          {1, View::kPacked},
                                          {1, View::kPadded},
-                                         {1, View::kOffset}});
+                                         {1, View::kOffset},
+                                         {2, View::kFlush}});
   const bool with_q = !is_broadcast(view) && dice.percent(50);
   for (size_t n = with_q ? 0 : 1; n < 3; ++n) {
     if (strided_level(view) <= d.strided[n]) c.*kViewMembers[n] = view;
@@ -149,7 +160,7 @@ void draw_views(Dice& dice, const OpDeclaration& d, Case& c) {
 void draw_mask_of_whole_blocks(Dice& dice, const OpDeclaration& d, Case& c) {
   c.block_q = c.block_kv = dice.one_of<Index>({1, 2, 4, 4, 8, 16});
   draw_score_options(dice, d, 10, c);
-  draw_mask_options(dice, d, 25, c);
+  draw_mask_options(dice, d, 30, c);
   c.mask = dice.weighted<Mask>({{4, Mask::kBlocks}, {1, Mask::kLeftPad}, {1, Mask::kAll}});
   c.mask_axes = dice.percent(50) ? Axes::kBoth : dice.enum_between(Axes::kNone, Axes::kBoth);
   c.mask_block = c.block_kv * dice.one_of<Index>({1, 2, 4});
@@ -160,7 +171,7 @@ void draw_priming(Dice& dice, const Declaration& declaration, Case& c) {
   c.primed = dice.percent(c.op == Op::kRope ? 25 : 14);
   if (!c.primed || dice.percent(30)) return;
   const std::vector<Priming> primings = primings_of(c, declaration);
-  const bool all_options = dice.percent(20) && std::ranges::count(primings, Priming::kOptions) > 0;
+  const bool all_options = dice.percent(30) && std::ranges::count(primings, Priming::kOptions) > 0;
   c.primed_by = all_options ? Priming::kOptions : primings[dice.between(0, std::ssize(primings) - 1)];
 }
 
@@ -196,8 +207,10 @@ void draw_options(Dice& dice, const Declaration& declaration, Case& c) {
   // Some cases are plain, most have an option or two, and some cross many: however few the kernel has.
   constexpr uint64_t kOptions = ATTNCHECK_SCALE | ATTNCHECK_SOFTCAP | ATTNCHECK_ALIBI | ATTNCHECK_BIAS |
                                 ATTNCHECK_WINDOW | ATTNCHECK_SEGMENTS | ATTNCHECK_KV_LENS | ATTNCHECK_MASK;
-  const Index chance = dice.weighted<Index>({{2, 0}, {5, 15}, {3, 35}}) * std::popcount(kOptions) /
-                       std::max(std::popcount(d.features & kOptions), std::popcount(kOptions) / 2);
+  const Index crowding = dice.weighted<Index>({{2, 0}, {4, 15}, {3, 35}, {1, 55}});
+  const Index chance =
+      std::min<Index>(70, crowding * std::popcount(kOptions) /
+                              std::max(std::popcount(d.features & kOptions), std::popcount(kOptions) / 2));
   draw_score_options(dice, d, chance, c);
   draw_mask_options(dice, d, chance, c);
   draw_values(dice, d, c);
@@ -210,7 +223,7 @@ void draw_options(Dice& dice, const Declaration& declaration, Case& c) {
   };
   c.block_q = block(c.q_len);
   c.block_kv = block(c.kv_len);
-  if (c.mesh > 1 && d.has(ATTNCHECK_MASK) && dice.percent(20)) draw_mask_of_whole_blocks(dice, d, c);
+  if (c.mesh > 1 && d.has(ATTNCHECK_MASK) && dice.percent(25)) draw_mask_of_whole_blocks(dice, d, c);
   draw_priming(dice, declaration, c);
 }
 

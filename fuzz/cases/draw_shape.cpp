@@ -45,6 +45,27 @@ void draw_heads(Dice& dice, const OpDeclaration& d, Case& c) {
   }
 }
 
+// The sizes that models use, for which kernels have paths of their own.
+void make_usual(Dice& dice, const OpDeclaration& d, Case& c) {
+  const auto length = [&] { return dice.weighted<Index>({{3, 64}, {5, 128}, {1, 192}, {2, 256}, {1, 512}}); };
+  const bool square = c.q_len == c.kv_len;
+  c.kv_len = length();
+  c.q_len = square || !d.has(ATTNCHECK_CROSS) ? c.kv_len : dice.percent(30) ? 1 : length();
+  c.head_dim = c.v_head_dim = dice.weighted<Index>({{4, 64}, {5, 128}, {1, 256}});
+}
+
+// More heads than a GPU has processors, or than a tile has rows, on sequences short enough to afford them.
+void make_many_headed(Dice& dice, const OpDeclaration& d, Case& c) {
+  const Index group = d.has(ATTNCHECK_GQA) && dice.percent(60) ? dice.log_between(3, 130) : 1;
+  const Index kv_heads = ceil_div(dice.log_between(32, 1023), group);
+  c.batch = dice.log_between(1, kv_heads);
+  c.kv_heads = ceil_div(kv_heads, c.batch);
+  c.heads = c.kv_heads * group;
+  c.kv_len = dice.log_between(2, 31);
+  c.q_len = d.has(ATTNCHECK_CROSS) ? dice.log_between(1, 7) : c.kv_len;
+  c.head_dim = c.v_head_dim = 8;
+}
+
 // One axis past 2^15 or 2^16, where grids and 16-bit indices end. The others are small, to keep it cheap.
 void make_giant(Dice& dice, const OpDeclaration& d, Case& c) {
   const Index giant = dice.weighted<Index>({{1, 1 << 15}, {4, 1 << 16}}) + dice.between(0, 70);
@@ -78,11 +99,15 @@ void draw_shape(Dice& dice, const OpDeclaration& d, Case& c) {
   if (d.has(ATTNCHECK_CROSS) && dice.percent(45)) {
     const Index close = std::max<Index>(1, c.kv_len + dice.between(-3, 3));
     c.q_len = dice.weighted<Index>({{7, draw_length(dice)}, {1, 1}, {2, close}});
+    // Longer queries than keys put some of them before the first key, or after the last.
+    if (dice.percent(12)) c.kv_len = dice.log_between(1, std::min<Index>(c.q_len, 127));
   }
   c.head_dim = c.v_head_dim = draw_head_dim(dice);
   if (c.op == Op::kRope && dice.percent(25)) c.heads = dice.between(15, 50);
+  if (dice.percent(10)) make_usual(dice, d, c);
+  if (dice.percent(4)) make_many_headed(dice, d, c);
   // Few queries against a long cache, as in decoding: cheap, and long sums show their roundings.
-  if (d.has(ATTNCHECK_CROSS) && dice.percent(5)) {
+  if (d.has(ATTNCHECK_CROSS) && dice.percent(4)) {
     c.kv_len = around_tile_multiple(dice, 2049, 12000);
     c.q_len = dice.log_between(1, 16);
     c.head_dim = c.v_head_dim = dice.one_of<Index>({8, 16, 32, 64});

@@ -111,6 +111,10 @@ class Budget {
     // An unsampled row might be all `lowest`, which leaves the gradients without a bound.
     const bool may_sample = c.bias != Bias::kLowest && scope_.condition_on("judged_rows") == nullptr;
     if (c.op == Op::kAttention && rows < c.q_len && may_sample) c.judged_rows = rows;
+    // On a mesh, say, the priming call would pad each of many short sequences to a block.
+    if (c.primed && scope_.condition_on("primed_by") == nullptr &&
+        elements(priming_case(c, scope_.declaration)) > 4 * std::max(kElementBudget, elements(c)))
+      c.primed_by = Priming::kValues;
     return canonical(c);
   }
 
@@ -178,9 +182,15 @@ std::optional<Case> draw_case(const Scope& scope, const rc::Random& random) {
     Case c;
     c.op = declaration.rope.offered && (!declaration.attention.offered || dice.percent(12)) ? Op::kRope
                                                                                             : Op::kAttention;
-    draw_shape(dice, declaration.of(c.op), c);
-    c = steer(dice, scope, c);
-    draw_options(dice, declaration, c);
+    // Where the sizes are fixed, a long sum would be just a plain case.
+    if (c.op == Op::kAttention && dice.percent(5) && scope.condition_on("kv_len") == nullptr &&
+        scope.condition_on("q_len") == nullptr) {
+      draw_long_sum(dice, declaration.attention, c);
+    } else {
+      draw_shape(dice, declaration.of(c.op), c);
+      c = steer(dice, scope, c);
+      draw_options(dice, declaration, c);
+    }
     c = canonical(steer(dice, scope, c));
     if (scope.admits(c)) return Budget(dice, scope).fit(c);
   }
