@@ -45,7 +45,8 @@ enum class Values : uint8_t {
   kOutliers,
   kTiny,
   kHuge,
-  kShardLevels
+  kShardLevels,
+  kSpread
 };
 
 // Where a tensor's elements lie in memory.

@@ -32,9 +32,9 @@ Names names_of(MaskedKeys) { return {"plain", "large", "nan"}; }
 Names names_of(Tables) { return {"random", "ltx2"}; }
 Names names_of(DoValues) { return {"normal", "one-hot", "constant", "tiny"}; }
 Names names_of(Values) {
-  return {"normal",  "offset",   "peaked",   "negative", "deep", "high",
-          "ties",    "readback", "sparse",   "aligned",  "edge", "rising",
-          "falling", "dominant", "outliers", "tiny",     "huge", "shard-levels"};
+  return {"normal",   "offset", "peaked",  "negative",     "deep",   "high",    "ties",
+          "readback", "sparse", "aligned", "edge",         "rising", "falling", "dominant",
+          "outliers", "tiny",   "huge",    "shard-levels", "spread"};
 }
 Names names_of(View) {
   return {"dense", "fenced",          "offset",          "transposed",     "padded", "packed",
@@ -185,7 +185,8 @@ std::vector<Field> make_fields() {
       Entry("pairing", &Case::pairing).rope(),
       Entry("values", &Case::values).always_written(),
       Entry("depth", &Case::depth).from(1).attention([](const Case& c) {
-        return c.values == Values::kDeep || c.values == Values::kHigh || c.values == Values::kShardLevels;
+        return c.values == Values::kDeep || c.values == Values::kHigh || c.values == Values::kShardLevels ||
+               c.values == Values::kSpread;
       }),
       Entry("do_values", &Case::do_values).attention(has_backward).defaults_to([](const Case& c) {
         return std::string(c.values == Values::kSparse || c.values == Values::kAligned ? "one-hot"

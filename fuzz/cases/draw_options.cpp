@@ -79,6 +79,7 @@ void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
                                     {8, Values::kNegative},
                                     {8, Values::kDeep},
                                     {4, Values::kHigh},
+                                    {6, Values::kSpread},
                                     {10, Values::kTies},
                                     {6, Values::kReadback},
                                     {6, Values::kSparse},
@@ -97,7 +98,8 @@ void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
                                       {3, Values::kEdge},
                                       {2, Values::kTies},
                                       {1, Values::kReadback},
-                                      {1, Values::kNegative}});
+                                      {1, Values::kNegative},
+                                      {1, Values::kSpread}});
   }
   // Float32 scores of this size still leave gradients something to judge.
   const Index deepest = c.backward ? 20'000 : 200'000;

@@ -63,6 +63,7 @@ class Family {
       case Values::kTiny: return multiply(p_.v, tiny_factor(c_.dtype));
       case Values::kHuge: return huge();
       case Values::kShardLevels: return shard_levels(depth);
+      case Values::kSpread: return spread(depth);
     }
   }
 
@@ -98,6 +99,16 @@ class Family {
         if (keys[slot] >= 0) p_.k(b, h, keys[slot], 0) *= share;
       });
     }
+  }
+
+  // The same for each key, or each run of keys: one row then holds scores whose ratio float32 cannot.
+  void spread(float depth) {
+    shift_far(depth, 1);
+    each_row(p_.k, [&](std::span<float> row, Index b, Index h, Index n) {
+      const Draw head = draw_[b][h];
+      const Index run = std::array<Index, 4>{1, 16, 64, 256}[head[-1].below(4)];
+      row[0] *= static_cast<float>(std::min(1.0, 3 * head[n / run].uniform() - 1));
+    });
   }
 
   // A few keys at score 0 and the rest at one lower level for each row, so that their roundings line up.

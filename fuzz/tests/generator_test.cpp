@@ -42,7 +42,7 @@ TEST(Generator, ReachesEveryFeaturePairSizeClassAndFamily) {
                       coverage.sizes.unjudged.size(), coverage.families.unjudged.size()};
   };
   // 26 features of attention and 7 of RoPE, less the pairs of two types, two exchanges or two orders.
-  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{33, 325 + 21 - 8, 7 + 7 + 6 + 6, 18}));
+  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{33, 325 + 21 - 8, 7 + 7 + 6 + 6, 19}));
   for (const Case& c : sample(scope, 3000)) counter.add(c, true);
   EXPECT_EQ(unjudged(), (std::array<size_t, 4>{}));
 }
