@@ -1,9 +1,9 @@
 # fuzz_case, fuzz_known, fuzz_where and fuzz_report, in the build folder.
-# Only the readers and what shows their results are instrumented; the linker drops their other callers.
+# They are built from the readers and what shows their results alone.
 set(sources
   reference/case reference/field_table reference/fields reference/formats reference/spelling
-  fuzz/cases/case_file fuzz/cases/features fuzz/cases/json_text fuzz/cases/neighbours fuzz/cases/unusual
-  fuzz/cases/where fuzz/campaign/investigator fuzz/campaign/known fuzz/campaign/likeness fuzz/campaign/result
+  fuzz/cases/case_file fuzz/cases/declaration fuzz/cases/features fuzz/cases/json_text fuzz/cases/neighbours
+  fuzz/cases/unusual fuzz/cases/where fuzz/campaign/known fuzz/campaign/likeness fuzz/campaign/result
   reports/json_reader reports/json_report reports/junit reports/markdown reports/merge reports/phrases
   reports/terminal reports/text reports/html/charts reports/html/coverage reports/html/page
   reports/html/pictures reports/html/run_page reports/tests/readers)
