@@ -37,6 +37,7 @@ attncheck_library(attncheck_campaign
   bench/bench.cpp bench/result.cpp bench/suites.cpp tune/selection.cpp tune/tune.cpp
   campaign/campaign.cpp campaign/coverage.cpp campaign/crew.cpp campaign/investigator.cpp campaign/known.cpp
   campaign/likeness.cpp campaign/pool.cpp campaign/result.cpp campaign/steering.cpp campaign/triage.cpp
+  campaign/inquiry.cpp campaign/witness.cpp worker/nursery.cpp
   cases/draw_long_sum.cpp cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
   cases/unusual.cpp
   diagnosis/conditions.cpp diagnosis/history.cpp diagnosis/size_rules.cpp diagnosis/strides.cpp

@@ -57,6 +57,16 @@ Tensor<float> rotate(const RopeProblem& problem, Fusion fusion) {
   return result;
 }
 
+std::vector<Index> zeros_of_either_sign(const RopeProblem& problem) {
+  const Index half = problem.cos.columns();
+  std::vector<Index> offsets;
+  for_each_element(problem, [&](Index at, float /*own*/, float partner, float /*cos*/, float sin) {
+    const bool subtracts = problem.pairing == Pairing::kSplit ? at % (2 * half) < half : at % 2 == 0;
+    if (subtracts && partner * sin == 0) offsets.push_back(at);
+  });
+  return offsets;
+}
+
 Expected expect_rope(const RopeProblem& problem) {
   Expected expected{Tensor<double>(problem.x.shape()), Tensor<double>(problem.x.shape())};
   const DType type = problem.dtype;

@@ -16,6 +16,10 @@ std::vector<Fusion> allowed_fusions(const RopeProblem& problem);
 // x.
 Tensor<float> rotate(const RopeProblem& problem, Fusion fusion);
 
+// The offsets of the results from which a zero sine product is subtracted. Triton negates as 0 - x, which
+// never gives -0, so where such a result is zero it may have either sign.
+std::vector<Index> zeros_of_either_sign(const RopeProblem& problem);
+
 // The result in float64, with a bound that holds for any order of rounding.
 Expected expect_rope(const RopeProblem& problem);
 

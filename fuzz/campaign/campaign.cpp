@@ -19,6 +19,7 @@ constexpr Index kGateCasesOnHost = 3000, kGateCasesOnGpu = 10000, kGateCasesIfCo
 constexpr uint64_t kUnsteeredEvery = 16;
 // While so many failures wait to be looked into, no further verdict is taken.
 constexpr size_t kMostWaitingFailures = 2048;
+constexpr int kMostInquiries = 6;
 // Failures are still looked into for this long after --time has run out.
 constexpr std::chrono::seconds kOvertime{45};
 
@@ -38,7 +39,7 @@ class Campaign {
   Campaign(const Plan& plan, const Observers& observers)
       : plan_(plan),
         observers_(observers),
-        worker_(plan.worker, [this] { return keep_up(Seconds(0)); }),
+        worker_(plan.worker, [this] { return report_progress(); }),
         scope_{{}, plan.where} {
     result_.mode = plan.mode;
     result_.kernel = plan.kernel;
@@ -55,6 +56,7 @@ class Campaign {
     scope_.declaration = worker_.declaration();
     result_.device = worker_.device_name();
     result_.versions = scope_.declaration.versions;
+    worker_.stop();
     select_work();
     try {
       judge_all();
@@ -67,20 +69,11 @@ class Campaign {
   }
 
  private:
-  // Takes the verdicts that have come, also while a failure is looked into. Returns whether the run is to
-  // stop.
-  bool keep_up(Seconds patience) {
-    for (;; patience = Seconds(0)) {
-      result_.seconds = Seconds(Clock::now() - started_).count();
-      observers_.progress(result_, planned_);
-      if (observers_.interrupted()) return true;
-      if (!pool_ || waiting_.size() >= kMostWaitingFailures) return false;
-      std::optional<Checked> checked = pool_->poll(patience);
-      if (!checked) return false;
-      take(std::move(*checked));
-      // A new failure must not wait for a steady stream of verdicts to end.
-      if (!waiting_.empty() && !investigating_) return false;
-    }
+  // Returns whether the run is to stop.
+  bool report_progress() {
+    result_.seconds = Seconds(Clock::now() - started_).count();
+    observers_.progress(result_, planned_);
+    return observers_.interrupted();
   }
 
   uint64_t run_length() const { return attncheck::run_length(scope_.declaration); }
@@ -132,7 +125,7 @@ class Campaign {
            (index - files_.size()) / run_length() % kUnsteeredEvery != 0 && steering_.avoids(c);
   }
 
-  void take(Checked checked) {
+  void take(Checked checked, Triage& triage) {
     const Case& c = checked.job.file.subject;
     // Asking again makes the run the same however far the workers were ahead.
     if (checked.skipped || is_steered_away(checked.index, c)) {
@@ -156,49 +149,55 @@ class Campaign {
       result_.interrupted = true;  // even known hangs must not make an unfinished run pass
     }
     if (!result_.stopped_early.empty()) pool_.reset();
-    if (is_new) waiting_.push_back(std::move(checked));
+    if (is_new) triage.add(std::move(checked));
   }
 
-  void start_pool(int threads) {
-    const int wanted = static_cast<int>(std::clamp<Index>(planned_.value_or(plan_.jobs), 1, plan_.jobs));
-    workers_ = workers_that_fit(wanted, scope_.declaration, worker_.room(), memory_available());
+  int workers_for(Index wanted) const {
+    return workers_that_fit(static_cast<int>(std::clamp<Index>(wanted, 1, plan_.jobs)), scope_.declaration,
+                            worker_.room(), memory_available());
+  }
+
+  // A replay's few cases may be large, and of unequal size, so each may use every core.
+  int threads() const { return plan_.mode == Mode::kReplay ? plan_.jobs : 1; }
+
+  void start_pool() {
     Jobs jobs{[this](uint64_t index) { return job(index); },
               planned_ ? static_cast<uint64_t>(*planned_) : UINT64_MAX, files_.size(), run_length(),
               [this](uint64_t index, const Case& c) { return is_steered_away(index, c); }};
-    pool_ = std::make_unique<Pool>(spread_over_gpus(plan_.worker, workers_, worker_.room().gpus),
-                                   CheckOptions{.threads = threads}, std::move(jobs));
+    pool_ = std::make_unique<Pool>(
+        spread_over_gpus(plan_.worker, workers_for(planned_.value_or(plan_.jobs)), worker_.room().gpus),
+        CheckOptions{.threads = threads()}, std::move(jobs));
   }
 
-  void look_into_next(Triage& triage) {
-    // Each trial of a crash needs a fresh process.
-    constexpr int kMostSpares = 4;
-    if (plan_.investigate && scope_.declaration.starts_slowly())
-      worker_.keep_spares(static_cast<size_t>(std::min(kMostSpares, workers_ / 2)));
-    const Checked failure = std::move(waiting_.front());
-    waiting_.pop_front();
-    investigating_ = true;
-    const bool changed = triage.add(failure);
-    investigating_ = false;
-    if (changed) observers_.found(result_);
+  Triage new_triage() {
+    InvestigatorOptions options{plan_.worker.timeout, threads(), plan_.known, {}, plan_.scripts};
+    if (plan_.time)
+      options.deadline = started_ + std::chrono::duration_cast<Clock::duration>(*plan_.time) + kOvertime;
+    // Where a trial may take seconds, a few failures are looked into at once, with fresh workers at hand.
+    const Declaration& declaration = scope_.declaration;
+    const int workers = workers_for(plan_.jobs);
+    const bool slow = plan_.mode != Mode::kReplay && (declaration.in_python || declaration.compiles());
+    const int count = slow ? std::clamp(workers / 3, 1, kMostInquiries) : 1;
+    const size_t spares = declaration.on_gpu && workers > 2 ? 2 : 0;
+    std::vector<std::unique_ptr<Inquiry>> inquiries(plan_.investigate ? static_cast<size_t>(count) : 0);
+    for (auto& inquiry : inquiries)
+      inquiry = std::make_unique<Inquiry>(plan_.worker, scope_, options, spares);
+    return {std::move(inquiries), plan_.mode != Mode::kReplay, options.deadline, result_.findings};
   }
 
   void judge_all() {
-    // A replay's few cases may be large, and of unequal size, so each may use every core.
-    const int threads = plan_.mode == Mode::kReplay ? plan_.jobs : 1;
-    InvestigatorOptions options{plan_.worker.timeout, threads, plan_.known, {}, plan_.scripts};
-    if (plan_.time)
-      options.deadline = started_ + std::chrono::duration_cast<Clock::duration>(*plan_.time) + kOvertime;
-    Investigator investigator(worker_, scope_, options);
-    Triage triage(plan_.investigate ? &investigator : nullptr, plan_.mode != Mode::kReplay, result_.findings);
-
-    start_pool(threads);
+    Triage triage = new_triage();
+    start_pool();
     try {
-      while (!waiting_.empty() || (pool_ && !pool_->finished())) {
-        if (keep_up(Seconds(waiting_.empty() ? 0.05 : 0))) throw Cancelled();
-        if (!waiting_.empty()) look_into_next(triage);
+      while (triage.unsorted() > 0 || (pool_ && !pool_->finished())) {
+        if (report_progress()) throw Cancelled();
+        const bool takes_verdicts = pool_ && !pool_->finished() && triage.unsorted() < kMostWaitingFailures;
+        if (std::optional<Checked> checked = takes_verdicts ? pool_->poll() : std::nullopt)
+          take(std::move(*checked), triage);
+        if (triage.advance(Seconds(takes_verdicts ? 0 : 0.05))) observers_.found(result_);
       }
     } catch (...) {
-      for (const Checked& failure : waiting_) triage.add_unexamined(failure);
+      triage.abandon();
       throw;
     }
     if (!result_.stopped_early.empty()) return;
@@ -227,16 +226,13 @@ class Campaign {
   const Clock::time_point started_ = Clock::now();
   RunResult result_;
   CoverageCounter coverage_;
-  Worker worker_;  // for investigations
+  Worker worker_;  // which tells the declaration
   Scope scope_;
   std::vector<NamedCase> files_;
   std::optional<Index> planned_;
   std::atomic<bool> out_of_cases_ = false;
   Steering steering_;
-  std::deque<Checked> waiting_;  // failures
-  bool investigating_ = false;
   Index hangs_ = 0;
-  int workers_ = 1;
   std::unique_ptr<Pool> pool_;  // last, since its threads use the rest
 };
 

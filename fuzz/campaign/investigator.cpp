@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "fuzz/campaign/likeness.hpp"
 #include "fuzz/cases/neighbours.hpp"
 #include "fuzz/cases/priming.hpp"
 #include "fuzz/diagnosis/conditions.hpp"
@@ -19,7 +20,7 @@ constexpr Index kEffort = 3000;
 constexpr Index kHangEffort = 75, kGpuStartEffort = 50;
 
 // A framework may take seconds to start or to compile, so there the clock sets a limit too.
-constexpr Seconds kPatienceWithPython{60};
+constexpr Seconds kPatienceWithPython{45};
 
 // Long enough for any small case. The last trial gets the full time-out.
 constexpr Seconds kShrinkingTimeout{0.5};
@@ -45,12 +46,6 @@ Case cut_down(const Case& c, const Scope& scope) {
 }
 
 }  // namespace
-
-bool same_kind(const Verdict& a, const Verdict& b) {
-  if (a.has_wrong_results() && b.has_wrong_results()) return true;
-  return a.failed() && b.failed() && a.failure == b.failure &&
-         (a.failure != Failure::kError || a.cause == b.cause);
-}
 
 Finding unexamined(const Checked& failure) {
   Finding finding{failure.job.file, failure.verdict, failure.verdict.explanation, failure.job.file.subject,
@@ -335,7 +330,8 @@ SizeTests Investigator::explain(Finding& finding) {
 
 void Investigator::write_script(Finding& finding) {
   if (options_.scripts.empty() || !scope_.declaration.in_python) return;
-  const std::filesystem::path path = options_.scripts / fmt::format("{}.py", ++scripts_);
+  static std::atomic<int> written = 0;
+  const std::filesystem::path path = options_.scripts / fmt::format("{}.py", ++written);
   // The script is written before each call, so a hang need not be waited for again.
   const bool hangs = finding.verdict.failure == Failure::kHang;
   check_file(worker_, finding.file, {.threads = options_.threads, .script = path},

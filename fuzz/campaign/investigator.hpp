@@ -8,9 +8,6 @@
 
 namespace attncheck {
 
-// Whether two failures may have one cause, going by their kind alone.
-bool same_kind(const Verdict& a, const Verdict& b);
-
 // The failure as it was seen, for when there is no time to look into it.
 Finding unexamined(const Checked& failure);
 
@@ -41,8 +38,6 @@ class Investigator {
   // Whether the case fails in a fresh worker, with no call before it.
   bool fails_alone(const Case& c);
 
-  bool is_out_of_time() const { return options_.deadline && Clock::now() > *options_.deadline; }
-
  private:
   void allow(Index effort);
   bool is_spent() const { return effort_ <= 0 || Clock::now() > give_up_at_; }
@@ -64,7 +59,6 @@ class Investigator {
   bool fresh_trials_ = false;
   Index effort_ = 0;  // what is left for this failure
   Clock::time_point give_up_at_;
-  int scripts_ = 0;
 };
 
 }  // namespace attncheck

@@ -1,6 +1,6 @@
 #include "fuzz/campaign/likeness.hpp"
 
-#include "fuzz/campaign/investigator.hpp"
+#include "fuzz/cases/features.hpp"
 #include "fuzz/cases/unusual.hpp"
 
 namespace attncheck {
@@ -42,6 +42,12 @@ bool alike(const Case& a, const Case& b, bool faint) {
 }
 
 }  // namespace
+
+bool same_kind(const Verdict& a, const Verdict& b) {
+  if (a.has_wrong_results() && b.has_wrong_results()) return true;
+  return a.failed() && b.failed() && a.failure == b.failure &&
+         (a.failure != Failure::kError || a.cause == b.cause);
+}
 
 bool contains(const Case& c, const Case& shrunk) {
   return (telling_features(shrunk) & ~telling_features(c)).none() &&

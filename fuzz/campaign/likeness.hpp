@@ -5,6 +5,9 @@
 
 namespace attncheck {
 
+// Whether two failures may have one cause, going by their kind alone.
+bool same_kind(const Verdict& a, const Verdict& b);
+
 // Whether `c` has the features and sizes that the shrunk case needed in order to fail.
 bool contains(const Case& c, const Case& shrunk);
 

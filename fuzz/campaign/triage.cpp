@@ -1,132 +1,141 @@
 #include "fuzz/campaign/triage.hpp"
 
-#include <fmt/format.h>
-
 #include "fuzz/campaign/likeness.hpp"
 #include "fuzz/cases/unusual.hpp"
-#include "fuzz/diagnosis/wording.hpp"
 
 namespace attncheck {
 namespace {
 
 // After this many, only a failure of a new kind is looked into.
 constexpr size_t kMostInvestigations = 32;
-constexpr Index kMostFreshChecks = 64;
+constexpr size_t kMostFreshChecks = 64;
 
-std::string unusual_sentence(const Finding& finding) {
-  const std::vector<std::string_view> kinds = unusual_inputs(finding.file.subject);
-  if (kinds.empty()) return {};
-  return fmt::format("{} unusual input: {}.", finding.fully_shrunk ? "It takes" : "It has",
-                     listed({kinds.begin(), kinds.end()}));
+// If so, what is learnt of one will probably account for the other.
+bool look_alike(const Checked& a, const Checked& b) {
+  return same_kind(a.verdict, b.verdict) && a.verdict.failure == b.verdict.failure &&
+         (!a.verdict.has_wrong_results() ||
+          (a.verdict.pass == b.verdict.pass &&
+           unusual_inputs(a.job.file.subject) == unusual_inputs(b.job.file.subject)));
 }
 
 }  // namespace
 
-bool Triage::Witness::is_of_kind(const Case& c, const Verdict& verdict) const {
-  return shrunk.file.subject.op == c.op && same_kind(shrunk.verdict, verdict);
+size_t Triage::busy() const {
+  return static_cast<size_t>(
+      std::ranges::count_if(inquiries_, [](const auto& inquiry) { return inquiry->failure().has_value(); }));
 }
 
-bool Triage::Witness::passes_tests(const Case& c) const {
-  return std::ranges::all_of(tests, [&](const auto& test) { return test(c); });
-}
-
-bool Triage::Witness::accounts_for(const Case& c, const Verdict& verdict) const {
-  if (!is_of_kind(c, verdict)) return false;
-  // An error names its own place.
-  if (verdict.failure == Failure::kError && !verdict.cause.empty()) return true;
-  if (!contains(c, shrunk.file.subject)) return false;
-  if (shrunk.faint || is_faint(verdict)) return true;
-  // A crash says little of its cause, and each look at one costs a process.
-  return passes_tests(c) && (!verdict.has_wrong_results() ||
-                             (has_options_of(c, shrunk.file.subject) && verdict.pass == shrunk.verdict.pass));
-}
-
-bool Triage::Witness::has_cause_of(const Finding& other) const {
-  if (!same_cause(shrunk, other)) return false;
-  if (name_one_cause(shrunk, other) || shrunk.faint || other.faint) return true;
-  const bool other_stands_alone = !other.file.subject.primed && other.file.after.empty();
-  return passes_tests(other.file.subject) && needs_earlier_call() != other_stands_alone;
-}
-
-bool Triage::count_under_witness(const Checked& failure) {
-  const Case& seen = failure.job.file.subject;
-  std::optional<bool> fails_alone;
+// One that needs no earlier call is the surer.
+const Witness* Triage::witness_for(const Checked& failure) const {
+  const Witness* found = nullptr;
   for (const Witness& witness : witnesses_) {
-    if (!witness.accounts_for(seen, failure.verdict)) continue;
-    // Kept state can spoil any case, so it would otherwise account for every other fault.
-    if (witness.needs_earlier_call() && !fails_alone)
-      fails_alone = !investigator_->is_out_of_time() && ++fresh_checks_ <= kMostFreshChecks &&
-                    investigator_->fails_alone(seen);
-    if (witness.needs_earlier_call() && fails_alone == true) continue;
-    ++findings_[witness.finding].failures;
+    if ((found == nullptr || found->needs_earlier_call()) &&
+        witness.accounts_for(failure.job.file.subject, failure.verdict))
+      found = &witness;
+  }
+  return found;
+}
+
+bool Triage::may_investigate(const Checked& failure) const {
+  const bool of_a_new_kind = std::ranges::none_of(witnesses_, [&](const Witness& witness) {
+    return witness.is_of_kind(failure.job.file.subject, failure.verdict);
+  });
+  return !inquiries_.empty() && !is_out_of_time() &&
+         (!grouped_ || investigations_ < (of_a_new_kind ? 2 : 1) * kMostInvestigations);
+}
+
+Inquiry* Triage::inquiry_for(const Checked& failure) const {
+  Inquiry* idle = nullptr;
+  for (const auto& inquiry : inquiries_) {
+    if (!inquiry->failure() && idle == nullptr) idle = inquiry.get();
+    if (grouped_ && inquiry->failure() && look_alike(*inquiry->failure(), failure)) return nullptr;
+  }
+  return idle;
+}
+
+bool Triage::sort(Checked& failure) {
+  const Witness* const witness = witness_for(failure);
+  // Kept state can spoil any case, so it would otherwise account for every other fault.
+  const bool is_in_doubt = witness != nullptr && witness->needs_earlier_call() &&
+                           fresh_checks_ < kMostFreshChecks && may_investigate(failure);
+  if (witness != nullptr && !is_in_doubt) {
+    ++findings_[witness->finding].failures;
     return true;
   }
-  return false;
+  if (!may_investigate(failure)) {
+    if (busy() == 0) add_unexamined(failure);
+    return busy() == 0;
+  }
+  Inquiry* const inquiry = inquiry_for(failure);
+  if (inquiry == nullptr) return false;
+  ++(is_in_doubt ? fresh_checks_ : investigations_);
+  inquiry->start(std::move(failure), witnesses_,
+                 is_in_doubt ? std::optional(witness->finding) : std::nullopt);
+  return true;
 }
 
-bool Triage::add_unexamined(const Checked& failure) {
+void Triage::add_unexamined(const Checked& failure) {
   const auto of_its_kind = std::ranges::find_if(findings_, [&](const Finding& finding) {
     return finding.file.subject.op == failure.job.file.subject.op &&
            same_kind(finding.verdict, failure.verdict);
   });
   if (grouped_ && of_its_kind != findings_.end()) {
     ++of_its_kind->failures;
-    return false;
+  } else {
+    findings_.push_back(unexamined(failure));
+    changed_ = true;
   }
-  findings_.push_back(unexamined(failure));
-  return true;
 }
 
-void Triage::complete(Finding& finding) {
-  finding.unusual_input = unusual_sentence(finding);
-  investigator_->write_script(finding);
-}
-
-bool Triage::investigate(const Checked& failure) {
-  // Shrinking must not slip into a failure that is already known.
-  const auto is_known = [&](const Case& c) {
-    return std::ranges::any_of(witnesses_, [&](const Witness& witness) {
-      return !witness.tests.empty() && !witness.needs_earlier_call() &&
-             witness.accounts_for(c, failure.verdict);
+void Triage::conclude(Inquiry::Outcome outcome) {
+  const bool has_diagnosis = !outcome.finding;
+  if (has_diagnosis) {
+    const Finding& shrunk = outcome.witness->shrunk;
+    const auto owner = std::ranges::find_if(witnesses_, [&](const Witness& witness) {
+      return witness.has_cause_of(*outcome.witness) ||
+             (!witness.needs_earlier_call() && witness.accounts_for(shrunk.file.subject, shrunk.verdict));
     });
-  };
-  findings_.push_back(unexamined(failure));
-  Finding reduced = investigator_->reduce(failure, is_known);
-  findings_.back() = reduced;
-  findings_.back().diagnosis.push_back(reduced.verdict.detail);
-  auto owner = std::ranges::find_if(witnesses_, [&](const Witness& witness) {
-    return !witness.needs_earlier_call() && witness.accounts_for(reduced.file.subject, reduced.verdict);
-  });
-  SizeTests tests = owner != witnesses_.end() ? owner->tests : investigator_->explain(reduced);
-  const bool explained = owner == witnesses_.end();
-  if (explained)
-    owner = std::ranges::find_if(witnesses_,
-                                 [&](const Witness& witness) { return witness.has_cause_of(reduced); });
-
-  const bool is_new = owner == witnesses_.end();
-  const size_t index = is_new ? findings_.size() - 1 : owner->finding;
-  if (grouped_) witnesses_.push_back({reduced, std::move(tests), index});
-  if (!is_new) {
-    findings_.pop_back();
-    reduced.failures = ++findings_[index].failures;
+    if (owner != witnesses_.end()) outcome.finding = owner->finding;
   }
-  const bool is_plainer =
-      explained && !findings_[index].unusual_input.empty() && unusual_inputs(reduced.file.subject).empty();
-  if (is_new || is_plainer) complete(findings_[index] = std::move(reduced));
-  return is_new || is_plainer;
+  const size_t index = outcome.finding.value_or(findings_.size());
+  if (!outcome.finding) findings_.emplace_back().failures = 0;
+  Finding& finding = findings_[index];
+  const Index failures = finding.failures + 1;
+  if (!outcome.finding ||
+      (has_diagnosis && !finding.unusual_input.empty() && outcome.witness->shrunk.unusual_input.empty())) {
+    finding = outcome.witness->shrunk;
+    changed_ = true;
+  }
+  finding.failures = failures;
+  if (outcome.witness && grouped_) witnesses_.emplace_back(std::move(*outcome.witness)).finding = index;
 }
 
-bool Triage::add(const Checked& failure) {
-  if (investigator_ == nullptr) return add_unexamined(failure);
-  if (count_under_witness(failure)) return false;
-  const bool of_a_new_kind = std::ranges::none_of(witnesses_, [&](const Witness& witness) {
-    return witness.is_of_kind(failure.job.file.subject, failure.verdict);
-  });
-  const size_t allowed = of_a_new_kind ? 2 * kMostInvestigations : kMostInvestigations;
-  if (investigator_->is_out_of_time() || (grouped_ && investigations_ >= allowed))
-    return add_unexamined(failure);
-  ++investigations_;
-  return investigate(failure);
+bool Triage::advance(Seconds patience) {
+  for (const auto& inquiry : inquiries_) {
+    if (!inquiry->failure()) continue;
+    if (std::optional<Inquiry::Outcome> outcome =
+            inquiry->take_outcome(std::exchange(patience, Seconds(0)))) {
+      conclude(std::move(*outcome));
+      put_off_ = 0;
+    }
+  }
+  while (put_off_ < waiting_.size() && (inquiries_.size() > 1 || busy() == 0)) {
+    if (sort(waiting_[put_off_])) {
+      waiting_.erase(waiting_.begin() + static_cast<ptrdiff_t>(put_off_));
+    } else {
+      ++put_off_;
+    }
+  }
+  return std::exchange(changed_, false);
+}
+
+void Triage::abandon() {
+  for (const auto& inquiry : inquiries_) {
+    if (inquiry->failure()) waiting_.push_front(*inquiry->failure());
+  }
+  inquiries_.clear();
+  for (Checked& failure : waiting_) sort(failure);
+  waiting_.clear();
 }
 
 }  // namespace attncheck

@@ -1,47 +1,47 @@
 // Sorts a run's failures into one finding for each cause.
 #pragma once
 
-#include "fuzz/campaign/investigator.hpp"
+#include "fuzz/campaign/inquiry.hpp"
 
 namespace attncheck {
 
 class Triage {
  public:
-  // Without an investigator, failures stay as they were seen. Without `grouped`, each is its own finding.
-  Triage(Investigator* investigator, bool grouped, std::vector<Finding>& findings)
-      : investigator_(investigator), grouped_(grouped), findings_(findings) {}
+  // Without inquiries, failures stay as they were seen. With one, they are taken strictly in order, so the
+  // findings do not depend on timing. Without `grouped`, each is its own finding.
+  Triage(std::vector<std::unique_ptr<Inquiry>> inquiries, bool grouped,
+         std::optional<Clock::time_point> deadline, std::vector<Finding>& findings)
+      : inquiries_(std::move(inquiries)), grouped_(grouped), deadline_(deadline), findings_(findings) {}
 
-  // Returns whether the findings changed in more than a count. If the investigation is cut short by an
-  // exception, the failure stays among the findings as it was seen.
-  bool add(const Checked& failure);
+  void add(Checked failure) { waiting_.push_back(std::move(failure)); }
+  size_t unsorted() const { return waiting_.size() + busy(); }
 
-  // Counts it under a finding of its kind, or else adds it as it was seen.
-  bool add_unexamined(const Checked& failure);
+  // Does what can be done within `patience`. Returns whether the findings changed in more than a count.
+  bool advance(Seconds patience);
+
+  // Leaves the unsorted failures as they were seen.
+  void abandon();
 
  private:
-  // A shrunk failure that belongs to a finding.
-  struct Witness {
-    Finding shrunk;
-    SizeTests tests;
-    size_t finding;
+  size_t busy() const;
+  bool is_out_of_time() const { return deadline_ && Clock::now() > *deadline_; }
+  const Witness* witness_for(const Checked& failure) const;
+  bool may_investigate(const Checked& failure) const;
+  Inquiry* inquiry_for(const Checked& failure) const;
+  // Returns false if it has to wait.
+  bool sort(Checked& failure);
+  void add_unexamined(const Checked& failure);
+  void conclude(Inquiry::Outcome outcome);
 
-    bool is_of_kind(const Case& c, const Verdict& verdict) const;
-    bool passes_tests(const Case& c) const;
-    bool needs_earlier_call() const { return shrunk.file.subject.primed || !shrunk.file.after.empty(); }
-    bool accounts_for(const Case& c, const Verdict& verdict) const;
-    bool has_cause_of(const Finding& other) const;
-  };
-
-  bool count_under_witness(const Checked& failure);
-  bool investigate(const Checked& failure);
-  void complete(Finding& finding);
-
-  Investigator* investigator_;
+  std::vector<std::unique_ptr<Inquiry>> inquiries_;
   bool grouped_;
+  std::optional<Clock::time_point> deadline_;
   std::vector<Finding>& findings_;
   std::vector<Witness> witnesses_;
-  size_t investigations_ = 0;
-  Index fresh_checks_ = 0;
+  std::deque<Checked> waiting_;
+  size_t put_off_ = 0;  // of those, since an inquiry last ended
+  size_t investigations_ = 0, fresh_checks_ = 0;
+  bool changed_ = false;
 };
 
 }  // namespace attncheck

@@ -112,7 +112,10 @@ Expected expect(const RopeProblem& problem, const Tensor<float>& out) {
       if (fusion == fusions.front() || same_bits(allowed.values()[n], got[n])) exact[n] = allowed.values()[n];
       all_match = all_match && same_bits(static_cast<float>(exact[n]), got[n]);
     }
-    if (all_match) break;
+    if (all_match) return expected;
+  }
+  for (const Index n : zeros_of_either_sign(problem)) {
+    if (exact[n] == 0 && got[n] == 0) exact[n] = got[n];
   }
   return expected;
 }

@@ -95,9 +95,18 @@ TEST(Judge, RopeIsBitForBitWithEitherFusion) {
   Tensor<float> out = rotate(p, Fusion::kNone);
   ASSERT_FALSE(out == rotate(p, Fusion::kSine));
   EXPECT_EQ(judge_rope(p, out).outcome, Outcome::kPass);
-  float& zero = *std::ranges::find(out.values(), 0.0F);
-  zero = -zero;
+  out(0, 0, 5, 5) = std::nextafter(out(0, 0, 5, 5), 9.0F);
   EXPECT_TRUE(judge_rope(p, out).failed());
+}
+
+TEST(Judge, RopeAllowsEitherZeroOnlyWhereAZeroIsSubtracted) {
+  RopeProblem p = build_rope(case_of(R"("op": "rope", "head_dim": 2)"));
+  p.x(0, 0, 0, 0) = p.x(0, 0, 0, 1) = 0;
+  for (const Index channel : {0, 1}) {
+    Tensor<float> out = rotate(p, Fusion::kSine);
+    out(0, 0, 0, channel) = -out(0, 0, 0, channel);
+    EXPECT_EQ(judge_rope(p, out).failed(), channel == 1);
+  }
 }
 
 }  // namespace

@@ -54,4 +54,11 @@ std::vector<std::string> worker_command(const std::string& executable, const Ker
   return {python, "-u", launch_script(executable), "_worker"};
 }
 
+std::vector<std::string> nursery_command(const std::string& executable, const KernelAddress& kernel) {
+  std::vector<std::string> command = worker_command(executable, kernel);
+  command.back() = "_nursery";
+  command.push_back(kernel.library);
+  return command;
+}
+
 }  // namespace attncheck

@@ -10,4 +10,7 @@ namespace attncheck {
 // What starts a worker for the kernel: the executable itself, or Python. Throws Unavailable.
 std::vector<std::string> worker_command(const std::string& executable, const KernelAddress& kernel);
 
+// What starts the nursery of a kernel in Python.
+std::vector<std::string> nursery_command(const std::string& executable, const KernelAddress& kernel);
+
 }  // namespace attncheck

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstring>
 #include <system_error>
 #include <utility>
 
@@ -43,22 +44,41 @@ int spawn(pid_t& id, const std::vector<std::string>& command, int channel, int o
 
 }  // namespace
 
-Process::Process(const std::vector<std::string>& command) {
+Process::Process(const std::vector<std::string>& command, const Starter& starter) {
   std::array<int, 2> channel{-1, -1};
   std::array<int, 2> output{-1, -1};
-  const bool opened = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, channel.data()) == 0 &&
-                      pipe2(output.data(), O_CLOEXEC) == 0;
-  const int error = opened ? spawn(id_, command, channel[1], output[1]) : errno;
+  try {
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, channel.data()) != 0 ||
+        pipe2(output.data(), O_CLOEXEC) != 0)
+      throw_system_error(errno);
+    if (starter) id_ = starter(channel[1], output[1]).value_or(-1);
+    if (const int error = id_ < 0 ? spawn(id_, command, channel[1], output[1]) : 0) throw_system_error(error);
+  } catch (...) {
+    for (const int descriptor : {channel[0], channel[1], output[0], output[1]}) close(descriptor);
+    throw;
+  }
   close(channel[1]);
   close(output[1]);
   channel_ = channel[0];
   output_ = output[0];
-  if (error != 0) {
-    close(channel_);
-    close(output_);
-    throw_system_error(error);
-  }
   fcntl(output_, F_SETFL, O_NONBLOCK);
+}
+
+bool Process::send_descriptors(const std::array<int, 2>& descriptors) const {
+  char letter = 0;
+  iovec body{&letter, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof descriptors)> control{};
+  msghdr message{};
+  message.msg_iov = &body;
+  message.msg_iovlen = 1;
+  message.msg_control = control.data();
+  message.msg_controllen = control.size();
+  cmsghdr* const header = CMSG_FIRSTHDR(&message);
+  header->cmsg_level = SOL_SOCKET;
+  header->cmsg_type = SCM_RIGHTS;
+  header->cmsg_len = CMSG_LEN(sizeof descriptors);
+  std::memcpy(CMSG_DATA(header), descriptors.data(), sizeof descriptors);
+  return sendmsg(channel_, &message, MSG_NOSIGNAL) == 1;
 }
 
 bool Process::read_output() {
@@ -91,6 +111,9 @@ int Process::end() {
   kill(-id_, SIGKILL);
   kill(id_, SIGKILL);
   while (waitpid(id_, &status_, 0) < 0 && errno == EINTR) {
+  }
+  // What it had started may have become ours.
+  while (waitpid(-id_, nullptr, 0) > 0) {
   }
   id_ = -1;
   read_output();

@@ -14,13 +14,17 @@ using Seconds = std::chrono::duration<double>;
 
 class Process {
  public:
-  // A program without a slash is looked up on PATH.
-  explicit Process(const std::vector<std::string>& command);
+  // Gets the other ends of the channel and of the output, and may start the process in its own way.
+  using Starter = std::function<std::optional<pid_t>(int channel, int output)>;
+
+  // The command runs unless `starter` has started a process. A program without a slash is looked up on PATH.
+  explicit Process(const std::vector<std::string>& command, const Starter& starter = {});
   ~Process() { end(); }
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
 
   bool send(std::string_view line) const { return send_line(channel_, line); }
+  bool send_descriptors(const std::array<int, 2>& descriptors) const;
 
   // The next line, if one comes within a moment.
   std::optional<std::string> poll_line();

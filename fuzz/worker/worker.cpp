@@ -10,6 +10,7 @@
 #include "fuzz/run/errors.hpp"
 #include "fuzz/run/memory.hpp"
 #include "fuzz/worker/command.hpp"
+#include "fuzz/worker/nursery.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/fields.hpp"
 
@@ -54,8 +55,18 @@ std::optional<Reply> Worker::poll_reply() {
   return line ? std::optional(decode_reply(*line)) : std::nullopt;
 }
 
-std::unique_ptr<Process> Worker::launch() const {
-  auto process = std::make_unique<Process>(worker_command(options_.executable, options_.setup.kernel));
+std::unique_ptr<Process> Worker::launch() {
+  const KernelAddress& kernel = options_.setup.kernel;
+  if (kernel.in_python && !nursery_) nursery_ = Nursery::shared(nursery_command(options_.executable, kernel));
+  const Clock::time_point started = Clock::now();
+  const auto keep_waiting = [&] {
+    if (cancelled_()) throw Cancelled();
+    return Clock::now() - started < kLeastLoadTime;
+  };
+  auto process =
+      std::make_unique<Process>(worker_command(options_.executable, kernel), [&](int channel, int output) {
+        return nursery_ ? nursery_->fork_worker(channel, output, keep_waiting) : std::nullopt;
+      });
   process->send(encode_line(options_.setup));
   return process;
 }

@@ -14,6 +14,8 @@ struct WorkerOptions {
   Seconds timeout{30};  // for one call of the kernel
 };
 
+class Nursery;
+
 // Thrown out of a wait once the worker's `cancelled` says so.
 struct Cancelled : std::exception {};
 
@@ -50,13 +52,14 @@ class Worker {
     bool after_kernel = false;
   };
 
-  std::unique_ptr<Process> launch() const;
+  std::unique_ptr<Process> launch();
   Attempt attempt(const Request& request, Seconds timeout);
   Attempt ended(const std::string& pass, bool after_kernel);
   std::optional<Reply> poll_reply();
 
   WorkerOptions options_;
   std::function<bool()> cancelled_;
+  std::shared_ptr<Nursery> nursery_;
   std::unique_ptr<Process> process_;
   std::deque<std::unique_ptr<Process>> spares_;
   GpuRoom room_;

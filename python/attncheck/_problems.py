@@ -64,7 +64,8 @@ def their_traceback(error: BaseException) -> tuple[str, ...]:
 
 
 def _without_numbers(text: str) -> str:
-    return re.sub(r"[-+.\d]+", "", text)[:40]
+    """One check may complain of any size, and of any of the inputs."""
+    return re.sub(r"[-+.\d]+|(?<![a-z])(query|key|value|attn_bias|[qkv])(?![a-z])", "", text)[:40]
 
 
 def problem_of(error: BaseException, framework: Framework) -> Problem:

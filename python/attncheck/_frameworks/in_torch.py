@@ -57,7 +57,7 @@ class Torch(Framework):
         self._stream = 0
         # What starts on first use must not count towards a kernel's time-out.
         weights = torch.ones(2, 2, device=device, requires_grad=True)
-        torch.autograd.grad((weights @ weights).sum(), weights)
+        torch.autograd.grad((weights * weights).sum(), weights)
 
     def versions(self) -> dict[str, str]:
         found = {"PyTorch": str(torch.__version__)}

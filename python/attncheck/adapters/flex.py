@@ -78,5 +78,7 @@ def flex(
         sizes = (batch if by_batch else None, None if mask is None else heads, queries, keys)
         blocks = create_block_mask(visible, *sizes, device=q.device)
     wanted = AuxRequest(lse=True) if return_lse else None
-    result = compiled(q, k, v, modified, blocks, scale, enable_gqa=heads != k.shape[1], return_aux=wanted)
+    result: Any = compiled(
+        q, k, v, modified, blocks, scale, enable_gqa=heads != k.shape[1], return_aux=wanted
+    )
     return (result[0], result[1].lse) if return_lse else result

@@ -1,0 +1,64 @@
+#include "fuzz/campaign/inquiry.hpp"
+
+#include <fmt/format.h>
+
+#include "fuzz/cases/unusual.hpp"
+#include "fuzz/diagnosis/wording.hpp"
+
+namespace attncheck {
+namespace {
+
+std::string unusual_sentence(const Finding& finding) {
+  const std::vector<std::string_view> kinds = unusual_inputs(finding.file.subject);
+  if (kinds.empty()) return {};
+  return fmt::format("{} unusual input: {}.", finding.fully_shrunk ? "It takes" : "It has",
+                     listed({kinds.begin(), kinds.end()}));
+}
+
+}  // namespace
+
+Inquiry::Inquiry(const WorkerOptions& worker, const Scope& scope, InvestigatorOptions options, size_t spares)
+    : worker_(worker, [this] { return closing_.load(); }),
+      investigator_(worker_, scope, std::move(options)),
+      spares_(spares) {}
+
+Inquiry::~Inquiry() { closing_ = true; }
+
+void Inquiry::start(Checked failure, std::vector<Witness> known, std::optional<size_t> unless_alone) {
+  failure_ = std::move(failure);
+  outcome_ =
+      std::async(std::launch::async, [this, failure = *failure_, known = std::move(known), unless_alone] {
+        worker_.keep_spares(spares_);
+        if (unless_alone && !investigator_.fails_alone(failure.job.file.subject))
+          return Outcome{{}, unless_alone};
+        return look_into(failure, known);
+      });
+}
+
+Inquiry::Outcome Inquiry::look_into(const Checked& failure, const std::vector<Witness>& known) {
+  const auto owner_of = [&](const Case& c, const Verdict& verdict) {
+    return std::ranges::find_if(known, [&](const Witness& witness) {
+      return !witness.needs_earlier_call() && witness.accounts_for(c, verdict);
+    });
+  };
+  // Shrinking must not slip into the sizes at which another fault shows.
+  Finding reduced = investigator_.reduce(failure, [&](const Case& c) {
+    const auto owner = owner_of(c, failure.verdict);
+    return owner != known.end() && !owner->tests.empty();
+  });
+  if (const auto owner = owner_of(reduced.file.subject, reduced.verdict); owner != known.end())
+    return {Witness{std::move(reduced), owner->tests}, owner->finding};
+  SizeTests tests = investigator_.explain(reduced);
+  reduced.unusual_input = unusual_sentence(reduced);
+  investigator_.write_script(reduced);
+  return {Witness{std::move(reduced), std::move(tests)}, std::nullopt};
+}
+
+std::optional<Inquiry::Outcome> Inquiry::take_outcome(Seconds patience) {
+  if (!outcome_.valid() || outcome_.wait_for(patience) != std::future_status::ready) return std::nullopt;
+  Outcome outcome = outcome_.get();
+  failure_.reset();
+  return outcome;
+}
+
+}  // namespace attncheck

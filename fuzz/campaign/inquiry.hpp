@@ -1,0 +1,41 @@
+// Looks into one failure after another in the background, with a worker of its own.
+#pragma once
+
+#include <future>
+
+#include "fuzz/campaign/investigator.hpp"
+#include "fuzz/campaign/witness.hpp"
+
+namespace attncheck {
+
+class Inquiry {
+ public:
+  struct Outcome {
+    std::optional<Witness> witness;  // none if the failure does not come without earlier calls
+    std::optional<size_t> finding;   // if it was known before a diagnosis was made
+  };
+
+  Inquiry(const WorkerOptions& worker, const Scope& scope, InvestigatorOptions options, size_t spares);
+  ~Inquiry();
+  Inquiry(const Inquiry&) = delete;
+  Inquiry& operator=(const Inquiry&) = delete;
+
+  // The failure belongs to the finding `unless_alone`, if that is given, unless it needs no earlier call.
+  void start(Checked failure, std::vector<Witness> known, std::optional<size_t> unless_alone);
+  // Of the last start, until its outcome has been taken.
+  const std::optional<Checked>& failure() const { return failure_; }
+  // Rethrows what the investigation threw.
+  std::optional<Outcome> take_outcome(Seconds patience);
+
+ private:
+  Outcome look_into(const Checked& failure, const std::vector<Witness>& known);
+
+  std::atomic<bool> closing_ = false;
+  Worker worker_;
+  Investigator investigator_;
+  size_t spares_;
+  std::optional<Checked> failure_;
+  std::future<Outcome> outcome_;  // last, so that its thread ends first
+};
+
+}  // namespace attncheck

@@ -1,0 +1,32 @@
+#include "fuzz/campaign/witness.hpp"
+
+#include "fuzz/campaign/likeness.hpp"
+
+namespace attncheck {
+
+bool Witness::is_of_kind(const Case& c, const Verdict& verdict) const {
+  return shrunk.file.subject.op == c.op && same_kind(shrunk.verdict, verdict);
+}
+
+bool Witness::passes_tests(const Case& c) const {
+  return std::ranges::all_of(tests, [&](const auto& test) { return test(c); });
+}
+
+bool Witness::accounts_for(const Case& c, const Verdict& verdict) const {
+  if (!is_of_kind(c, verdict)) return false;
+  // An error names its own place.
+  if (verdict.failure == Failure::kError && !verdict.cause.empty()) return true;
+  if (!contains(c, shrunk.file.subject)) return false;
+  if (shrunk.faint || is_faint(verdict)) return true;
+  // A crash says little of its cause, and each look at one costs a process.
+  return passes_tests(c) && (!verdict.has_wrong_results() ||
+                             (has_options_of(c, shrunk.file.subject) && verdict.pass == shrunk.verdict.pass));
+}
+
+bool Witness::has_cause_of(const Witness& other) const {
+  if (!same_cause(shrunk, other.shrunk)) return false;
+  if (name_one_cause(shrunk, other.shrunk) || shrunk.faint || other.shrunk.faint) return true;
+  return passes_tests(other.shrunk.file.subject) && needs_earlier_call() == other.needs_earlier_call();
+}
+
+}  // namespace attncheck
