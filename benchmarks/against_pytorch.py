@@ -130,7 +130,7 @@ def sdpa(backend: SDPBackend, pattern: Pattern, _length: int) -> Callable[..., T
     return attend
 
 
-def flex(pattern: Pattern, length: int) -> Callable[..., Tensor]:
+def flex(pattern: Pattern, length: int) -> Callable[..., Any]:
     torch._functorch.config.donated_buffer = False  # or the backward pass could run only once
     blocks = flex_attention.create_block_mask(
         lambda _b, _h, i, j: pattern.visible(i, j), None, None, length, length
@@ -143,7 +143,7 @@ def flex(pattern: Pattern, length: int) -> Callable[..., Tensor]:
 
 
 def check_last_head(contenders: dict[str, Contender], inputs: Sequence[Tensor], pattern: Pattern) -> None:
-    def in_float32(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def in_float32(q: Tensor, k: Tensor, v: Tensor) -> Any:
         scores = q @ k.T * q.shape[1] ** -0.5
         if pattern.slopes is not None:
             index = torch.arange(len(q), device="cuda")
