@@ -4,7 +4,7 @@ HEADER = '''\
 """Repeats a failing call of a kernel, on the tensors in the .safetensors file of the same name.
 
 That file also holds the float64 results, each with a bound on the rounding error of a correct kernel.
-The script ends with an error for as long as the kernel fails.
+The script ends with an error for as long as its copy of the kernel fails.
 """
 '''
 

@@ -1,6 +1,7 @@
-"""Copies a kernel out of its module, with what it needs and nothing of attncheck."""
+"""Copies a kernel out of its module, with what it needs and without its declaration."""
 
 import ast
+import importlib.util
 import inspect
 import re
 import sys
@@ -44,6 +45,18 @@ def _bound_by(node: ast.AST) -> Iterator[str]:
             yield from _bound_by(child)
 
 
+def _imports_apart(node: ast.Import | ast.ImportFrom, package: str | None) -> Iterator[str]:
+    """One absolute import for each name, so that those of attncheck can be left out."""
+    for alias in node.names:
+        if isinstance(node, ast.Import):
+            yield f"import {ast.unparse(alias)}"
+        elif (node.module, alias.name) == ("attncheck", "Unsupported"):
+            yield f"{alias.asname or alias.name} = NotImplementedError"
+        else:
+            origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield f"from {origin} import {ast.unparse(alias)}"
+
+
 class _Statement:
     def __init__(self, node: ast.stmt, lines: list[str], kernels: set[str]) -> None:
         decorators = getattr(node, "decorator_list", [])
@@ -70,10 +83,19 @@ class _Statement:
         return has_effect and not is_text and not self.uses & ours
 
 
-def _needed_statements(module: ModuleType, roots: set[str]) -> list[_Statement]:
+def _statements(module: ModuleType, kernels: set[str]) -> Iterator[_Statement]:
     text = inspect.getsource(module)
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for line in _imports_apart(node, module.__package__):
+                yield _Statement(ast.parse(line).body[0], [line], kernels)
+        else:
+            yield _Statement(node, text.split("\n"), kernels)
+
+
+def _needed_statements(module: ModuleType, roots: set[str]) -> list[_Statement]:
     kernels = {name for name, value in vars(module).items() if isinstance(value, Kernel)}
-    statements = [_Statement(node, text.split("\n"), kernels) for node in ast.parse(text).body]
+    statements = list(_statements(module, kernels))
     ours = {"attncheck", "__name__", *kernels}
     kept = {statement for statement in statements if statement.is_setting(ours)}
     while True:
@@ -110,7 +132,7 @@ def _copied(module: ModuleType, names: list[str]) -> Source | None:
     except (OSError, TypeError, SyntaxError):
         return None
     imported = {name for statement in statements for name in statement.imported()}
-    if imported & {"attncheck", "."}:
+    if "." in imported:
         return None
     return Source(_joined(statements, _folders_of_neighbours(module, imported)), names)
 
@@ -121,7 +143,7 @@ def source_of(kernel: Kernel) -> Source:
     functions: list[Function] = [kernel, *([backward] if callable(backward) else [])]
     names = [getattr(function, "__name__", "") for function in functions]
     module = sys.modules.get(kernel.__module__)
-    in_module = all(getattr(module, name, None) is f for name, f in zip(names, functions, strict=True))
+    in_module = all(getattr(module, name, None) in (*functions, kernel.function) for name in names)
     if module is not None and in_module and (copied := _copied(module, names)):
         return copied
     if module is not None:

@@ -1,0 +1,152 @@
+"""Mistakes in a kernel's file get a message with the cause and the fix, and misbehaviour derails nothing."""
+
+import re
+
+import pytest
+
+import attncheck
+
+
+def assert_only_their_traceback(text):
+    files = re.findall(r'File "(.*?)"', text)
+    assert files, text
+    assert all(file.endswith("kernel.py") for file in files), text
+
+
+@pytest.mark.parametrize(
+    ("source", "phrases"),
+    [
+        ("import no_such_module", ["No module named 'no_such_module'", "ATTNCHECK_PYTHON"]),
+        ("def f(:", ["SyntaxError"]),
+        ("sys.exit(0)", ["SystemExit"]),
+        ("@declare()\ndef f(q, k, v, *, casual=False): ...", ["'casual'", "did you mean 'causal'?"]),
+        ("@declare(headdims=[8])\ndef f(q, k, v): ...", ["did you mean 'head_dims'?"]),
+    ],
+)
+def test_a_file_that_does_not_load(bench, source, phrases):
+    run = bench.judge(source)
+    assert run.code == 3
+    assert all(phrase in run.text for phrase in phrases), run.text
+    assert_only_their_traceback(run.text)
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "phrase"),
+    [
+        (":bare", 3, "bare has no decorator; put @attncheck.attention"),
+        (":frist", 2, "did you mean 'first'?"),
+        ("", 2, "which has first, second"),
+        (".missing.py:first", 3, "kernel.py.missing.py"),
+    ],
+)
+def test_a_name_that_is_no_kernel(bench, name, code, phrase):
+    path = bench.write("def bare(q, k, v): ...\nfirst = declare()(bare)\nsecond = declare()(bare)")
+    run = bench.fuzz(f"{path}{name}")
+    assert (run.code, phrase in run.text, "Traceback" in run.text) == (code, True, False), run.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "function", "message"),
+    [
+        ({"atol": 1e-2}, None, "there is no atol"),
+        ({"framework": "tensorflow"}, None, "torch, jax, numpy"),
+        ({"dtypes": ["fp64"]}, None, "unknown type in dtypes 'fp64'"),
+        ({"dtypes": []}, None, "dtypes is empty"),
+        ({"head_dims": range(64)}, None, "sizes start at 1"),
+        ({"head_dims": [64.0]}, None, "whole numbers"),
+        ({"layout": "bsdh"}, None, "unknown layout"),
+        ({"strided": {"w": True}}, None, "unknown tensor in strided"),
+        ({"align": 24}, None, "power of two"),
+        ({"lse_base": 10}, None, '"e" or 2'),
+        ({"precision": {"partial"}}, None, "did you mean 'partials'?"),
+        ({"compiles_on": ["headdim"]}, None, "did you mean 'head_dim'?"),
+        ({"configs": [1, 2]}, None, "go together"),
+        ({"meshes": [2]}, None, "needs the parameter 'mesh'"),
+        ({"sharding": "zigzag"}, None, "take the parameter 'group'"),
+        ({"framework": "numpy", "backward": True}, None, "no autograd"),
+        ({"framework": "numpy", "device": "cuda"}, None, "CPU only"),
+        ({"framework": "jax", "strided": True}, None, "no strides"),
+        ({"backward": lambda do, q, k, v, out, lse, scale: 0}, None, "which the forward function does not"),
+        ({}, lambda q, k: 0, "must start with the positional parameters q, k, v"),
+        ({}, lambda q, k, v, is_causal=False: 0, "did you mean 'causal'?"),
+        ({}, lambda q, k, v, dropout: 0, "or give it a default"),
+        ({}, lambda q, k, v, prefix: 0, "needs the parameter 'causal'"),
+        ({}, lambda q, k, v, rank: 0, "declare `sharding`"),
+    ],
+)
+def test_a_bad_declaration(arguments, function, message):
+    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+        attncheck.attention(**arguments)(function or (lambda q, k, v: 0))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "result", "message"),
+    [
+        ("", "attend(q, k, v)[0]", "has the shape [2, 5, 8]: return [1, 2, 5, 8]"),
+        ("", "attend(q, k, v).astype(float)", "has the dtype float64: convert it to bf16"),
+        ("", "None", "returned None for out"),
+        ("", "attend(q, k, v, return_lse=True)", "return out alone"),
+        ("return_lse", "attend(q, k, v)", "return (out, lse)"),
+        ("return_lse", "attend(q, k, v), q[..., 0]", "lse has the dtype bfloat16: convert it to fp32"),
+    ],
+)
+def test_a_result_of_the_wrong_form(bench, parameters, result, message):
+    path = bench.write(f"@declare()\ndef f(q, k, v, {parameters}): return {result}")
+    run = bench.replay(path, "--no-shrink", heads=2, q_len=5, head_dim=8, return_lse=bool(parameters))
+    assert run.finding["kind"] == "error"
+    assert message in run.text
+    assert "Traceback" not in run.text
+
+
+@pytest.mark.parametrize(
+    ("misdeed", "kind", "phrase"),
+    [
+        ("{}['tile']", "error", "KeyError: 'tile'"),
+        ("raise KeyboardInterrupt", "error", "KeyboardInterrupt"),
+        ("exit(0)", "crash", "called exit(0)"),
+        ("os._exit(0)", "crash", "exit status 0"),
+        ("k[...] = 7", "memory", "k"),
+    ],
+)
+def test_a_misdeed_is_one_finding_and_the_run_goes_on(bench, misdeed, kind, phrase):
+    run = bench.judge(
+        f"""
+        @declare()
+        def f(q, k, v):
+            result = attend(q, k, v)
+            if q.shape[3] == 2:
+                {misdeed}
+            return result
+        """,
+        *(["--no-shrink"] if kind in ("crash", "memory") else []),
+        cases=12,
+        head_dim="1..3",
+    )
+    assert (run.finding["kind"], run.finding["case"]["head_dim"]) == (kind, 2)
+    assert re.search(rf"\b{re.escape(phrase)}", run.finding["diagnosis"]), run.text
+    assert run.report["passed"] > 0
+    if kind == "error":
+        assert_only_their_traceback(run.text)
+
+
+def test_printing_and_reading_change_nothing(bench):
+    source = """
+        print('{"kind": "ready"}')
+        @declare()
+        def f(q, k, v):
+            os.write(1, b"\\xff\\n" * 50000)
+            print("chatter", sys.stdin.read(), file=sys.stderr)
+            return attend(q, k, v)
+    """
+    run = bench.judge(source, cases=10)
+    assert run.passed()["cases"] == 10
+    assert "chatter" not in run.text
+
+
+def test_a_kernel_in_a_package_imports_its_neighbours(bench):
+    bench.write("", "ours/__init__.py", "")
+    bench.write("from plain_numpy import attend as fast", "ours/ops.py", "")
+    path = bench.write(
+        "from .ops import fast\n@declare()\ndef f(q, k, v): return fast(q, k, v)", "ours/check.py"
+    )
+    assert bench.fuzz(path, cases=5).passed()["cases"] == 5

@@ -1,0 +1,125 @@
+"""The wheel and `cmake --install`, used from outside the checkout."""
+
+import re
+import shutil
+import sys
+import sysconfig
+import zipfile
+
+import pytest
+
+KERNEL = """
+    @declare()
+    def f(q, k, v, *, causal):
+        return attend(q, k, v, causal=causal)
+"""
+
+
+def succeed(bench, *command, **environment):
+    run = bench.execute(*command, **environment)
+    assert run.code == 0, run.text
+    return run.text
+
+
+def setting(bench, name):
+    found = re.search(rf"^{name}:\w+=(.*)", (bench.executable.parent / "CMakeCache.txt").read_text(), re.M)
+    return found[1] if found and not found[1].endswith("NOTFOUND") else ""
+
+
+@pytest.fixture
+def pip(bench):
+    """Of a new environment, which borrows this one's packages so that nothing is downloaded."""
+    if not setting(bench, "CCACHE_PROGRAM"):
+        pytest.skip("without ccache, all would be compiled again")
+    succeed(bench, sys.executable, "-m", "venv", "--without-pip", "env")
+    (packages,) = bench.folder.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    del bench.environment["ATTNCHECK_PYTHON"]
+    # The same flags as the build's, for the cache's sake.
+    defines = ";".join(f"{name}={setting(bench, name)}" for name in ("ATTNCHECK_WERROR", "ATTNCHECK_CUDA"))
+    offline = ("--no-index", "--no-deps", "--no-build-isolation")
+    return lambda *arguments: succeed(
+        bench, "env/bin/python", "-m", "pip", *arguments, *offline, SKBUILD_CMAKE_DEFINE=defines
+    )
+
+
+def use_the_installed_package(bench):
+    assert "\nFAIL" in succeed(bench, "env/bin/attncheck", "demo")
+    judged = succeed(bench, "env/bin/attncheck", "fuzz", bench.write(KERNEL), "--cases=5", "--where=q_len=3")
+    assert "5 cases judged" in judged
+    code = "import attncheck, kernel; print(attncheck.__file__); attncheck.fuzz(kernel.f, cases=5, where='q_len=3')"
+    assert succeed(bench, "env/bin/python", "-c", code).startswith(str(bench.folder / "env"))
+
+
+def test_a_wheel(bench, pip):
+    pip("wheel", bench.root)
+    (wheel,) = bench.folder.glob("attncheck-*.whl")
+    assert {"attncheck/py.typed", "attncheck/include/attncheck/plugin.h"} <= set(
+        zipfile.ZipFile(wheel).namelist()
+    )
+    pip("install", wheel)
+    use_the_installed_package(bench)
+    # Of the build machine's libraries, only the compiler's own are needed.
+    for binary in [
+        *bench.folder.glob("env/**/attncheck/_core*.so"),
+        *bench.folder.glob("env/**/attncheck/bin/attncheck"),
+    ]:
+        outside = re.findall(r"(lib[\w+]+)\S* => (?!\S*/env/)", succeed(bench, "ldd", binary))
+        assert set(outside) <= {"libc", "libm", "libstdc++", "libgcc_s", "libgomp", "libdl", "libpthread"}
+
+
+def test_a_git_url(bench, pip):
+    ignored = shutil.ignore_patterns("build", "build-*", ".venv", ".git", ".*_cache", "__pycache__")
+    shutil.copytree(bench.root, bench.folder / "clone", ignore=ignored)
+    git = ("git", "-C", "clone", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+        succeed(bench, *git, *command)
+    pip("install", f"git+{(bench.folder / 'clone').as_uri()}")
+    shutil.rmtree(bench.folder / "clone")
+    use_the_installed_package(bench)
+
+
+@pytest.fixture
+def prefix(bench):
+    succeed(bench, "cmake", "--install", bench.executable.parent, "--prefix", "first place")
+    return (bench.folder / "first place").rename(bench.folder / "moved here")
+
+
+def built_and_tested(bench, prefix, project):
+    succeed(bench, "cmake", "-S", project, "-B", "out", f"-DCMAKE_PREFIX_PATH={prefix}")
+    succeed(bench, "cmake", "--build", "out")
+    return bench.execute("ctest", "--test-dir", "out", "--output-on-failure")
+
+
+def test_another_project_gates_its_plug_ins(bench, prefix):
+    source = (bench.root / "examples" / "naive_attention.c").read_text()
+    bench.write(source, "project/right.c", "")
+    bench.write(source.replace("call->scale", "2 * call->scale"), "project/wrong.c", "")
+    lists = """
+        cmake_minimum_required(VERSION 3.22)
+        project(theirs LANGUAGES C)
+        enable_testing()
+        find_package(attncheck 0.1 REQUIRED)
+        foreach(name right wrong)
+          add_library(${name} MODULE ${name}.c)
+          target_link_libraries(${name} PRIVATE m)
+          attncheck_add_gate(${name} OPTIONS --cases 40 --where q_len=1..9 --where kv_len=1..9)
+        endforeach()
+    """
+    bench.write(lists, "project/CMakeLists.txt", "")
+    run = built_and_tested(bench, prefix, "project")
+    assert re.search(r"right_gate \.+ +Passed", run.text), run.text
+    assert re.search(r"wrong_gate \.+\**Failed", run.text), run.text
+    assert list(bench.folder.glob("out/wrong_gate/findings/*.json"))
+
+    command = (prefix / "bin" / "attncheck", "fuzz", bench.write(KERNEL), "--cases=5", "--where=q_len=3")
+    assert "5 cases judged" in succeed(bench, *command)
+
+
+def test_the_cuda_example_builds_and_its_gate_runs_where_there_is_a_gpu(bench, prefix, has_gpu):
+    if not (nvcc := setting(bench, "CMAKE_CUDA_COMPILER")):
+        pytest.skip("there is no nvcc")
+    bench.environment["CUDACXX"] = nvcc
+    run = built_and_tested(bench, prefix, bench.root / "examples" / "cuda_plugin")
+    assert run.code == 0, run.text
+    assert re.search(rf"my_attention_gate \.+[ *]+{'Passed' if has_gpu else 'Skipped'}", run.text), run.text

@@ -1,0 +1,54 @@
+"""JAX kernels, on the CPU and on its 8 host devices."""
+
+import importlib.util
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
+
+
+@pytest.fixture
+def shard_map(bench):
+    return lambda name: f"{bench.root / 'examples' / 'jax_shard_map.py'}:{name}"
+
+
+def test_the_example_passes_with_gradients_from_vjp(bench):
+    report = bench.fuzz(bench.root / "examples" / "jax_attention.py:attention", cases=64).passed()
+    assert report["error_over_bound"]["dq"] > 0
+
+
+def test_a_built_in_adapter_passes(bench):
+    assert bench.fuzz("jax-xla", cases=64, dtype="bf16,fp32", bias="none,normal").passed()["cases"] > 32
+
+
+def test_wrong_gradients_are_caught_and_their_script_shows_them(bench):
+    source = """
+        import attncheck, jax
+        @attncheck.attention("jax", device="cpu", dtypes="fp32", layout="bshd", backward=True)
+        @jax.jit
+        def f(q, k, v):
+            return jax.nn.dot_product_attention(q, k, jax.lax.stop_gradient(v))
+    """
+    finding = bench.replay(bench.write(source, prelude=""), dtype="fp32", head_dim=2, backward=True).finding
+    script = bench.run_script_of(finding)
+    assert (finding["pass"], script.code, script.text[:3]) == ("backward", 1, "dv["), script.text
+
+
+def test_without_padding_126_tokens_do_not_fit_8_devices(bench, shard_map):
+    run = bench.command("gate", shard_map("unpadded"), "--fail-fast", "--no-shrink", "--where=q_len=126")
+    assert run.finding["kind"] == "error"
+    assert "126" in run.finding["diagnosis"]
+
+
+def test_the_leak_is_found_and_explained(bench, shard_map):
+    finding = bench.fuzz(shard_map("leaky"), "--fail-fast", cases=200).finding
+    assert "with score 0 and value 0, as if the padding to the mesh were not masked" in finding["diagnosis"]
+    script = bench.run_script_of(finding)
+    assert (script.code, script.text[:4]) == (1, "out["), script.text
+
+
+def test_the_correct_version_passes(bench, shard_map):
+    run = bench.command(
+        "gate", shard_map("correct"), "--cases=128", "--where=q_len=1..126", "--where=mesh=2..8"
+    )
+    assert run.passed()["coverage"]["features"]["judged"]["mesh"] > 64
