@@ -14,6 +14,8 @@ export ATTNCHECK ?= $(abspath $(BUILD))/attncheck
 export CMAKE_GENERATOR ?= Ninja
 # The oracles' matrices are small, and more threads only spin.
 export OPENBLAS_NUM_THREADS ?= 1
+# Each test would otherwise compile PyTorch's modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 NVCC := $(or $(CUDACXX),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
 ifneq ($(NVCC),)

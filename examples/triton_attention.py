@@ -1,8 +1,6 @@
 """attncheck gate examples/triton_attention.py:attention
 attncheck tune examples/triton_attention.py:attention"""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -12,19 +10,19 @@ import attncheck
 
 
 @triton.jit(do_not_specialize=["queries", "keys"])
-def forward(
-    q_start: Any,
-    k_start: Any,
-    v_start: Any,
-    out_start: Any,
-    scale: Any,
-    queries: Any,
-    keys: Any,
+def forward(  # type: ignore[no-untyped-def]  # Triton evaluates annotations
+    q_start,
+    k_start,
+    v_start,
+    out_start,
+    scale,
+    queries,
+    keys,
     WIDTH: tl.constexpr,
     CAUSAL: tl.constexpr,
     TILE_Q: tl.constexpr,
     TILE_KV: tl.constexpr,
-) -> None:
+):
     tiles = tl.cdiv(queries, TILE_Q)
     head = (tl.program_id(0) // tiles).to(tl.int64)
     first = tl.program_id(0) % tiles * TILE_Q

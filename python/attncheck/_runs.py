@@ -23,7 +23,9 @@ PathLike = str | os.PathLike[str]
 _OPTIONS = ("seed", "cases", "time", "jobs", "shard", "timeout", "known", "report", "where", "regressions")
 _FLAGS = ("fail_fast", "no_shrink", "exact_allocations")
 _EXIT_USAGE, _EXIT_ABORTED = 2, 4
+# Workers share the leading import of the framework.
 _UNPICKLER = """\
+import {framework}
 import pathlib, pickle
 {name} = pickle.loads(pathlib.Path(__file__).with_suffix(".pickle").read_bytes())
 """
@@ -98,7 +100,7 @@ def _address(kernel: Kernel | str, folder: Path) -> str:
         ) from None
     name = re.sub(r"\W", "_", kernel.name)
     (folder / "kernel.pickle").write_bytes(pickled)
-    (folder / "kernel.py").write_text(_UNPICKLER.format(name=name))
+    (folder / "kernel.py").write_text(_UNPICKLER.format(name=name, framework=kernel.declaration.framework))
     return f"{folder / 'kernel.py'}:{name}"
 
 

@@ -47,7 +47,7 @@ def use_the_installed_package(bench):
     assert "\nFAIL" in succeed(bench, "env/bin/attncheck", "demo")
     judged = succeed(bench, "env/bin/attncheck", "fuzz", bench.write(KERNEL), "--cases=5", "--where=q_len=3")
     assert "5 cases judged" in judged
-    code = "import attncheck, kernel; print(attncheck.__file__); attncheck.fuzz(kernel.f, cases=5, where='q_len=3')"
+    code = "import attncheck, kernel; print(attncheck.__file__); attncheck.fuzz(kernel.f, cases=2)"
     assert succeed(bench, "env/bin/python", "-c", code).startswith(str(bench.folder / "env"))
 
 

@@ -21,6 +21,19 @@ def test_a_built_in_adapter_passes(bench):
     assert bench.fuzz("jax-xla", cases=64, dtype="bf16,fp32", bias="none,normal").passed()["cases"] > 32
 
 
+def test_a_setting_above_the_imports_is_in_place_when_jax_loads(bench):
+    source = """
+        import os
+        os.environ["JAX_ENABLE_X64"] = "1"
+        import attncheck, jax
+        @attncheck.attention("jax", device="cpu")
+        def f(q, k, v):
+            assert jax.config.jax_enable_x64
+            return v
+    """
+    assert bench.replay(bench.write(source, prelude=""), kv_len=1).passed()["cases"] == 1
+
+
 def test_wrong_gradients_are_caught_and_their_script_shows_them(bench):
     source = """
         import attncheck, jax

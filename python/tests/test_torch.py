@@ -8,8 +8,8 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="P
 
 PRELUDE = """\
 import attncheck, torch
-def attend(q, k, v, mask=None):
-    return torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), mask).to(q.dtype)
+def attend(q, k, v):
+    return torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double()).to(q.dtype)
 """
 
 
@@ -60,7 +60,9 @@ def test_past_its_recompile_limit_a_kernel_is_still_judged_as_compiled(bench):
     # Only the uncompiled code is right, so a silent fall-back would pass.
     source = """
         torch._dynamo.config.accumulated_recompile_limit = 2
-        compiled = torch.compile(lambda x: -x if torch.compiler.is_compiling() else x, backend="eager", dynamic=False)
+        @torch.compile(backend="eager", dynamic=False)
+        def compiled(x):
+            return -x if torch.compiler.is_compiling() else x
         @attncheck.attention(device="cpu")
         def f(q, k, v):
             return compiled(attend(q, k, v))
