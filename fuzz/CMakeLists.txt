@@ -8,7 +8,7 @@ attncheck_library(attncheck_judge
   diagnosis/mask_differences.cpp diagnosis/mask_hypotheses.cpp diagnosis/pictures.cpp diagnosis/precision.cpp
   diagnosis/readback.cpp diagnosis/result_hypotheses.cpp diagnosis/rope_hypotheses.cpp
   diagnosis/score_hypotheses.cpp diagnosis/stale_hypotheses.cpp diagnosis/stray_reads.cpp
-  diagnosis/table_readback.cpp diagnosis/weight_readback.cpp diagnosis/wording.cpp
+  diagnosis/misplaced.cpp diagnosis/table_readback.cpp diagnosis/weight_readback.cpp diagnosis/wording.cpp
   inputs/attention_inputs.cpp inputs/families.cpp inputs/rope_inputs.cpp inputs/row_sample.cpp
   inputs/side_tensors.cpp
   judge/compare.cpp judge/judge.cpp

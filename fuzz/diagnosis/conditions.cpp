@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "fuzz/cases/neighbours.hpp"
+#include "fuzz/diagnosis/evidence.hpp"
 #include "fuzz/diagnosis/size_rules.hpp"
 #include "fuzz/diagnosis/wording.hpp"
 #include "reference/fields.hpp"
@@ -12,16 +13,16 @@ namespace {
 
 constexpr Index kCostlySize = 16384;
 constexpr Index kAmplifiedWork = 1 << 18;
-// An error this many times its bound does not hang on the luck of the values.
-constexpr double kGrossError = 4;
 
 // A giant is only probed next to its own sizes.
 bool is_costly(const Case& c) { return std::max({c.batch * c.heads, c.q_len, c.kv_len}) > kCostlySize; }
 
-std::set<Index> sizes_to_try(Index size, bool is_length, bool costly) {
+std::set<Index> sizes_to_try(Index size, bool is_length, bool costly, bool compiles) {
   if (costly) return size <= kCostlySize ? std::set<Index>() : std::set<Index>{1, size - 1, size + 1};
-  std::set<Index> sizes{1,        2,           3, 4, size - 1, size + 1, size + 2, size + 3, 2 * size - 1,
-                        2 * size, 2 * size + 1};
+  if (compiles)
+    return {1, std::max<Index>(1, size - 1), size + 1, 2 * size, round_up(size, is_length ? 128 : 4)};
+  std::set<Index> sizes{size + 4, size + 5,     1,        2,           3, 4, size - 1, size + 1, size + 2,
+                        size + 3, 2 * size - 1, 2 * size, 2 * size + 1};
   if (is_length)
     sizes.insert({5,  7,  8,   9,   16,  17,  24,  32,        33,        63,        64,
                   65, 96, 127, 128, 129, 192, 256, size + 32, size + 64, size + 128});
@@ -65,6 +66,10 @@ class Finder {
   }
 
  private:
+  bool needs_compile(const Case& c, const Case& compiled) const {
+    return compile_key(declaration_, c) != compile_key(declaration_, compiled);
+  }
+
   // A tiny case may pass by the luck of its values, and a long one because they dilute the error. So a pass
   // must also hold with more batches, and with revealing values unless the values are what is being changed.
   std::vector<Case> amplified(const Case& c) const {
@@ -73,6 +78,7 @@ class Finder {
     const Index work = c.batch * c.heads * c.q_len * c.head_dim;
     if (c.batch == c_.batch && c.heads == c_.heads && !is_costly(c))
       more.batch *= std::clamp<Index>(kAmplifiedWork / work / c.kv_len, 1, 32);
+    if (needs_compile(more, c)) more.batch = c.batch;
     std::vector<Case> tries{c};
     if (!is_costly(c)) tries.push_back(more);
     if (c.op == Op::kRope || c.values != c_.values) return tries;
@@ -103,10 +109,49 @@ class Finder {
     return failed;
   }
 
+  // Whether the failure is slight, or needs a lucky draw.
   bool is_faint(const Case& c) const {
-    return std::ranges::none_of(amplified(c), [&](const Case& other) {
+    const bool slight = std::ranges::none_of(amplified(c), [&](const Case& other) {
       return probe_(other).value_or(Trial{}).error_over_bound >= kGrossError;
     });
+    if (slight || is_costly(c)) return slight;
+    Case other = c;
+    Index passes = 0;
+    for (other.seed = 1; other.seed <= 6 && passes < 2; ++other.seed)
+      passes += probe_(other).value_or(Trial{true}).failed ? 0 : 1;
+    return passes >= 2;
+  }
+
+  bool needs_equal_lengths() {
+    const auto fails_with = [&](Index more_queries, Index more_keys) {
+      Case c = c_;
+      c.q_len += more_queries;
+      c.kv_len += more_keys;
+      return fails(with_declared_alignment(c, c_, declaration_.attention));
+    };
+    return c_.q_len == c_.kv_len && !is_costly(c_) && fails_with(1, 0) == false &&
+           fails_with(0, 1) == false && fails_with(5, 5) == true && fails_with(8, 8) == true &&
+           fails_with(8, 16) == false;
+  }
+
+  // Each mesh is tried with the same lengths, and with shards of the same length.
+  void add_mesh_rule(std::vector<std::string>& rules) {
+    if (c_.mesh <= 2 || is_costly(c_) || declaration_.starts_slowly()) return;
+    Scan tried;
+    for (const Index mesh : {2, 3, 4, 5, 6, 7, 8, 16}) {
+      Case c = c_;
+      c.mesh = mesh;
+      std::optional<bool> failed = fails(c);
+      c.q_len = mesh * ceil_div(c_.q_len, c_.mesh);
+      c.kv_len = mesh * ceil_div(c_.kv_len, c_.mesh);
+      if (failed != true) failed = fails(with_declared_alignment(c, c_, declaration_.attention));
+      if (failed) tried[mesh] = *failed;
+    }
+    const auto fails_unless_power_of_two = [](const auto& result) {
+      return result.second != std::has_single_bit(static_cast<uint64_t>(result.first));
+    };
+    if (tried.size() > 4 && std::ranges::all_of(tried, fails_unless_power_of_two))
+      rules.emplace_back("mesh is not a power of two");
   }
 
   std::vector<std::string> size_rules() {
@@ -115,8 +160,10 @@ class Finder {
       const Scan tried = scan(field, both_lengths);
       if (std::ranges::all_of(tried, &Scan::value_type::second)) return;
       const Index least = std::ranges::find_if(tried, &Scan::value_type::second)->first;
-      const SizeRule rule = rule_for(name, tried, field.name.ends_with("_len") ? c_.mesh : 1,
-                                     is_faint(resized(field, least, both_lengths)));
+      const bool sharded = field.name.ends_with("_len") || (field.name == "heads" && is_ulysses(c_));
+      const SizeRule rule = rule_for(name, tried, sharded ? c_.mesh : 1, [&](Index size) {
+        return is_faint(resized(field, size, both_lengths));
+      });
       if (rule.text.empty()) return;
       rules.push_back(rule.text);
       if (rule.holds) {
@@ -127,14 +174,23 @@ class Finder {
       if (tried.contains(least - 1)) note_limit(name, least - 1);
     };
     const bool attention = c_.op == Op::kAttention;
-    if (attention && declaration_.attention.has(ATTNCHECK_CROSS)) add("kv_len", field_named("kv_len"), false);
-    if (!attention || declaration_.attention.has(ATTNCHECK_CROSS)) add("q_len", field_named("q_len"), false);
+    const bool cross = attention && declaration_.attention.has(ATTNCHECK_CROSS);
+    const bool square = cross && needs_equal_lengths();
+    if (cross && !square) add("kv_len", field_named("kv_len"), false);
+    if (!attention || (cross && !square)) add("q_len", field_named("q_len"), false);
     if (attention && rules.empty() && c_.q_len == c_.kv_len) add("the length", field_named("q_len"), true);
+    if (square) rules.emplace_back("q_len = kv_len");
     for (const char* name : {"head_dim", "heads", "batch"}) add(name, field_named(name), false);
+    add_mesh_rule(rules);
     return rules;
   }
 
   void note_limit(const char* name, Index largest_passing) {
+    for (Index tile = 16; tile <= 128; tile *= 2) {
+      if (largest_passing == UINT8_MAX * tile)
+        found_.cause =
+            fmt::format("The limit on {} is 255 tiles of {}, the most that 8 bits count.", name, tile);
+    }
     if (largest_passing == INT16_MAX || largest_passing == INT16_MAX + 1)
       found_.cause = fmt::format("The limit on {} is that of a signed 16-bit integer.", name);
     if (largest_passing == UINT16_MAX || largest_passing == UINT16_MAX + 1)
@@ -152,6 +208,11 @@ class Finder {
       if (fails(other) == false)
         found_.cause = fmt::format(
             "A sum with {} overflows 32 bits: a window of 2^24 covers the same keys, and passes.", name);
+    } else if (*(c_.*side) > std::max<Index>(INT8_MAX, c_.q_len + c_.kv_len)) {
+      other.*side = c_.q_len + c_.kv_len;
+      if (fails(other) == false)
+        found_.cause = fmt::format(
+            "{} is held in too few bits: a smaller window that covers the same keys passes.", name);
     } else if (*(c_.*side) == 0) {
       other.q_len += 8;
       other.kv_len += 8;
@@ -188,7 +249,8 @@ class Finder {
       if (failed) tried[other] = *failed;
       return failed.has_value();
     };
-    for (Index other : sizes_to_try(size, is_length, is_costly(c_))) {
+    const bool compiles = needs_compile(resized(field, size + 1, both_lengths), c_);
+    for (Index other : sizes_to_try(size, is_length, is_costly(c_), compiles)) {
       if (field.name == "head_dim") other = declaration_.of(c_.op).head_dims.at_most(other).value_or(size);
       if (!tried.contains(other)) attempt(other);
     }

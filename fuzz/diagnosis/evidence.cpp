@@ -25,6 +25,13 @@ size_t first_wrong_output(const AttentionEvidence& evidence) {
   return static_cast<size_t>(std::ranges::find(wrong, true) - wrong.begin());
 }
 
+double error_over_bound(const AttentionEvidence& evidence) {
+  const Verdict verdict = judge_attention(evidence.problem, evidence.expected, evidence.results);
+  const double ratio = std::ranges::max(verdict.error_over_bound);
+  // A bound of 0 leaves no ratio.
+  return verdict.failed() && (verdict.failure == Failure::kNonFinite || ratio <= 1) ? kInfinity : ratio;
+}
+
 Outcome judge_fit(const AttentionProblem& problem, const PerOutput<Expected>& expected,
                   const Results& results) {
   for (size_t output = 0; output < kOutputNames.size(); ++output) {
@@ -38,8 +45,15 @@ Outcome judge_fit(const AttentionProblem& problem, const PerOutput<Expected>& ex
 Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other) {
   other.d_out = {};
   try {
-    return judge_fit(other, expect(other, evidence.conventions),
-                     {evidence.results.out, evidence.results.lse, {}, {}, {}});
+    const PerOutput<Expected> expected = expect(other, evidence.conventions);
+    const Outcome fit = judge_fit(other, expected, {evidence.results.out, evidence.results.lse, {}, {}, {}});
+    // Anything fits where there is no bound.
+    const auto unbounded = [](const Expected& out) {
+      return std::ranges::count(out.bound.values(), kInfinity);
+    };
+    return fit == Outcome::kPass && unbounded(expected.out) > unbounded(evidence.expected.out)
+               ? Outcome::kInconclusive
+               : fit;
   } catch (const BadInput&) {
     return Outcome::kFail;  // the other computation has no finite result
   }

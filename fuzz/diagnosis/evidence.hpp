@@ -27,6 +27,7 @@ template <class Evidence>
 struct Relatives {
   std::vector<Evidence> failing;  // in the same way; the first is the shrunk case
   std::vector<Evidence> passing;
+  std::vector<Evidence> doubtful;  // failing, but perhaps by another fault
 };
 
 // Indices into kOutputNames.
@@ -36,6 +37,11 @@ constexpr size_t kOutIndex = 0, kLseIndex = 1, kDqIndex = 2, kDkIndex = 3, kDvIn
 std::array<bool, kOutputNames.size()> wrong_outputs(const AttentionEvidence& evidence);
 // kOutputNames.size() if none does.
 size_t first_wrong_output(const AttentionEvidence& evidence);
+
+// How many times its bound the largest error is; infinite for a result that is not finite.
+double error_over_bound(const AttentionEvidence& evidence);
+// An error this many times its bound does not hang on the luck of the values.
+constexpr double kGrossError = 4;
 
 // The verdict on `results` under a hypothesis. Where that has no bound, NaN would pass without being
 // explained.
@@ -61,6 +67,18 @@ template <class T>
 Tensor<T> with_first_repeated(const Tensor<T>& tensor, int axis) {
   return with_rows_from(tensor, tensor.shape(), [axis](Index b, Index h, Index i) {
     return std::array{axis == 0 ? 0 : b, axis == 1 ? 0 : h, axis == 2 ? 0 : i};
+  });
+}
+
+inline bool is_ulysses(const Case& c) { return c.mesh > 1 && c.exchange == Exchange::kUlysses; }
+
+// A head's index on the rank that Ulysses gives it to.
+inline Index local_head(const AttentionProblem& p, Index h) { return h % ceil_div(p.q.heads(), p.mesh); }
+
+template <class T>
+Tensor<T> by_local_head(const AttentionProblem& p, const Tensor<T>& tensor) {
+  return with_rows_from(tensor, tensor.shape(), [&](Index b, Index h, Index i) {
+    return std::array{b, local_head(p, h), i};
   });
 }
 

@@ -3,12 +3,13 @@
 #include <fmt/format.h>
 
 #include "fuzz/cases/priming.hpp"
-#include "fuzz/diagnosis/growths.hpp"
 #include "fuzz/diagnosis/hazards.hpp"
 #include "fuzz/diagnosis/hypotheses.hpp"
 #include "fuzz/diagnosis/locate.hpp"
+#include "fuzz/diagnosis/misplaced.hpp"
 #include "fuzz/diagnosis/precision.hpp"
 #include "fuzz/diagnosis/readback.hpp"
+#include "fuzz/diagnosis/relatives.hpp"
 #include "fuzz/diagnosis/stray_reads.hpp"
 #include "fuzz/diagnosis/wording.hpp"
 #include "fuzz/inputs/inputs.hpp"
@@ -20,15 +21,6 @@ namespace attncheck {
 namespace {
 
 using Lines = std::vector<std::string>;
-
-// Each hypothesis costs one run of the reference.
-bool small_enough(const Case& c) {
-  constexpr double kMostWork = 2e7;
-  const Index keys = c.op == Op::kRope ? 8 : c.kv_len;
-  return static_cast<double>(c.batch * c.heads) * static_cast<double>(c.q_len + 16) *
-             static_cast<double>((keys + 16) * (c.head_dim + 32)) <=
-         kMostWork;
-}
 
 // Larger cases would meet other stale state than this one did.
 bool has_history(const Case& c) { return c.primed || c.calls > 1; }
@@ -75,60 +67,78 @@ std::optional<RopeEvidence> observe_rope(Runner& runner, const Case& c) {
   });
 }
 
-// observe(case) runs the kernel, and likeness(evidence) says kFail for the same failure and kPass for none.
-template <class Evidence, class Observe, class Likeness>
-Relatives<Evidence> gather(Evidence failure, const Observe& observe, const Likeness& likeness) {
-  Relatives<Evidence> relatives;
-  relatives.failing.push_back(std::move(failure));
-  const auto add = [&](const Case& from, const Growth& grow, bool keep_failure) {
-    Case c = from;
-    grow(c);
-    c = canonical(c);
-    std::optional<Evidence> piece = c != from && small_enough(c) ? observe(c) : std::nullopt;
-    const Outcome outcome = piece ? likeness(*piece) : Outcome::kInconclusive;
-    if (outcome == Outcome::kPass) relatives.passing.push_back(std::move(*piece));
-    if (outcome == Outcome::kFail && keep_failure) relatives.failing.push_back(std::move(*piece));
-    return outcome == Outcome::kFail;
-  };
-  for (const std::vector<Growth>& ways : growths()) {
-    const Case from = relatives.failing.back().subject;
-    std::ranges::any_of(ways, [&](const Growth& grow) { return add(from, grow, true); });
+// A framework takes seconds over each compile, so the relatives of one failure get only a few.
+class Compiles {
+ public:
+  explicit Compiles(const Runner& runner) : runner_(runner) {}
+
+  bool allow(const Case& c) {
+    constexpr size_t kMost = 8;
+    const std::string key = compile_key(runner_.declaration(), c);
+    if (keys_.size() < kMost && is_declared(runner_, c)) keys_.insert(key);
+    return keys_.contains(key);
   }
-  const Case largest = relatives.failing.back().subject;
-  for (const Growth& grow : other_values()) add(largest, grow, true);
-  for (const Growth& grow : contrasts()) add(largest, grow, false);
-  return relatives;
-}
+
+ private:
+  const Runner& runner_;
+  std::set<std::string> keys_;
+};
 
 std::string with_remedy(const std::string& text, const std::string& remedy) {
   return remedy.empty() ? text : fmt::format("{} If that is meant, {}.", text, remedy);
 }
 
-// Those that fit every relative are the better explanation. The others hold only where the kernel fails, and
-// no declaration would cover them.
+// The members of a family are told as one.
+template <class Evidence>
+Lines sentences_for(const std::vector<const Hypothesis<Evidence>*>& fitting, bool with_remedies) {
+  Lines lines;
+  for (const Hypothesis<Evidence>* hypothesis : fitting) {
+    const bool has_kin = !hypothesis->family.empty() &&
+                         std::ranges::count(fitting, hypothesis->family, &Hypothesis<Evidence>::family) > 1;
+    const std::string line =
+        has_kin ? hypothesis->family : with_remedy(hypothesis->text, with_remedies ? hypothesis->remedy : "");
+    if (std::ranges::count(lines, line) == 0) lines.push_back(line);
+  }
+  return lines;
+}
+
+bool is_gross(const AttentionEvidence& piece) { return error_over_bound(piece) >= kGrossError; }
+bool is_gross(const RopeEvidence& /*piece*/) { return true; }  // it is judged bit for bit
+
+// Those that fit every relative are the better explanation. The others hold only where the kernel fails, so
+// no declaration would cover them, and a faint failure would fit them by chance.
 template <class Evidence>
 Lines causes_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
                    const Relatives<Evidence>& relatives) {
-  Lines always, sometimes;
+  std::vector<const Hypothesis<Evidence>*> always, sometimes;
   for (const Hypothesis<Evidence>& hypothesis : hypotheses) {
     if (weigh(hypothesis, relatives.failing) != Outcome::kPass) continue;
-    if (weigh(hypothesis, relatives.passing) != Outcome::kFail) {
-      always.push_back(with_remedy(hypothesis.text, hypothesis.remedy));
-    } else {
-      sometimes.push_back("Where it fails, this fits: " + hypothesis.text);
-    }
+    (weigh(hypothesis, relatives.passing) != Outcome::kFail ? always : sometimes).push_back(&hypothesis);
   }
+  if (std::ranges::none_of(relatives.failing, [](const Evidence& piece) { return is_gross(piece); }))
+    sometimes.clear();
+  Lines causes = sentences_for(always.empty() ? sometimes : always, !always.empty());
   // Many fits mean that the results cannot tell them apart, as when they are all zero.
   constexpr size_t kMostRivals = 3;
-  Lines& causes = always.empty() ? sometimes : always;
-  if (causes.size() > kMostRivals) return {};
-  for (size_t n = 1; n < always.size(); ++n) always[n].insert(0, "This fits as well: ");
+  if (causes.empty() || causes.size() > kMostRivals) return {};
+  if (always.empty()) causes[0].insert(0, kWhereItFails);
+  for (size_t n = 1; n < causes.size(); ++n) causes[n].insert(0, "Or, with the same results: ");
   return causes;
 }
 
-AttentionHypotheses hypotheses_for(const AttentionEvidence& failure, size_t output) {
-  const Case& c = failure.subject;
-  AttentionHypotheses all = result_hypotheses(c, failure.conventions, output);
+// The shrunk case, with the largest sizes that its relatives have.
+Case at_largest_sizes(const std::vector<AttentionEvidence>& failing) {
+  Case c = failing.front().subject;
+  for (const AttentionEvidence& piece : failing) {
+    for (Index Case::*size : {&Case::q_len, &Case::kv_len, &Case::head_dim, &Case::v_head_dim})
+      c.*size = std::max(c.*size, piece.subject.*size);
+  }
+  return c;
+}
+
+AttentionHypotheses hypotheses_for(const std::vector<AttentionEvidence>& failing, size_t output) {
+  const Case c = at_largest_sizes(failing);
+  AttentionHypotheses all = result_hypotheses(c, failing.front().conventions, output);
   if (output >= kDqIndex) std::ranges::move(gradient_hypotheses(c), std::back_inserter(all));
   for (const auto& list : {other_masks, other_scores}) {
     for (const OtherProblem& other : list(c))
@@ -145,13 +155,67 @@ Lines stale_cause(const Runner& runner, const AttentionEvidence& failure, size_t
   return {};
 }
 
+// No computation fits a large, plainly wrong result by chance.
+bool rules_out_chance(const std::vector<AttentionEvidence>& failing) {
+  constexpr size_t kFewestPieces = 8;
+  return failing.size() >= kFewestPieces && std::ranges::any_of(failing, [](const AttentionEvidence& piece) {
+           const Case& c = piece.subject;
+           return std::min({c.q_len, c.kv_len, c.head_dim}) >= 6 && is_gross(piece);
+         });
+}
+
+// In a kernel with several faults, a larger relative may run into another one, which would refute the true
+// cause. So the case is grown again, only in those ways that an explanation of the shrunk case survives.
+Lines cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
+                          const std::vector<AttentionEvidence>& failing, size_t output) {
+  const AttentionEvidence& shrunk = failing.front();
+  AttentionHypotheses left = hypotheses_for(failing, output);
+  std::erase_if(left, [&](const auto& hypothesis) { return hypothesis.test(shrunk) != Outcome::kPass; });
+  Lines causes;
+  if (!left.empty()) {
+    const Relatives relatives = gatherer.around(shrunk, [&](const AttentionEvidence& piece) {
+      AttentionHypotheses fitting = left;
+      std::erase_if(fitting,
+                    [&](const auto& hypothesis) { return hypothesis.test(piece) == Outcome::kFail; });
+      if (!fitting.empty()) left = fitting;
+      return !fitting.empty();
+    });
+    if (rules_out_chance(relatives.failing)) causes = causes_among(left, relatives);
+  }
+  const auto is_masked_wrongly = [&](const AttentionEvidence& piece) {
+    const std::optional<ObservedMask> mask = observe_mask(runner, piece);
+    return mask && mask->fits;
+  };
+  if (causes.empty() && output < kDqIndex && is_masked_wrongly(shrunk)) {
+    const Relatives relatives = gatherer.around(shrunk, is_masked_wrongly);
+    if (rules_out_chance(relatives.failing)) causes = read_mask_back(runner, relatives.failing);
+  }
+  if (!causes.empty())
+    causes.emplace_back("Some larger cases are wrong in another way too, so there may be a second fault.");
+  return causes;
+}
+
+// The kernel's row sum shows only in its LSE.
+std::string row_sum_cause(const Observe& observe, const std::vector<AttentionEvidence>& failing) {
+  std::vector<AttentionEvidence> with_lse;
+  for (const AttentionEvidence* piece : {&failing.front(), &failing.back()}) {
+    Case c = piece->subject;
+    c.return_lse = true;
+    c.batch = std::max<Index>(c.batch, 32 / (c.heads * c.q_len));
+    if (std::optional<AttentionEvidence> observed = observe(c)) with_lse.push_back(std::move(*observed));
+  }
+  return weigh(narrow_row_sum(), with_lse) == Outcome::kPass ? narrow_row_sum().text : "";
+}
+
 // Each way is tried only if those before it have found nothing: they go from exact fits to mere signs.
-Lines attention_causes(Runner& runner, Relatives<AttentionEvidence>& relatives, size_t output,
+Lines attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
+                       const Relatives<AttentionEvidence>& relatives, size_t output,
                        const std::optional<Case>& unshrunk) {
   const std::vector<AttentionEvidence>& failing = relatives.failing;
   const bool forward = output < kDqIndex;
-  Lines causes = causes_among(hypotheses_for(failing.front(), output), relatives);
-  if (forward && (causes.empty() || causes.front().starts_with("Where")))
+  const Observe observe = [&](const Case& c) { return observe_attention(runner, c); };
+  Lines causes = causes_among(hypotheses_for(failing, output), relatives);
+  if (forward && (causes.empty() || causes.front().starts_with(kWhereItFails)))
     std::ranges::move(unless_cut_short(runner, [&] { return read_mask_back(runner, failing); }),
                       std::back_inserter(causes));
   const auto otherwise = [&](bool applies, const std::function<std::string()>& way) {
@@ -160,25 +224,56 @@ Lines attention_causes(Runner& runner, Relatives<AttentionEvidence>& relatives, 
   };
   otherwise(!forward, [&] { return read_gradient_mask_back(runner, failing); });
   otherwise(forward, [&] { return read_heads_back(runner, failing); });
+  otherwise(output != kLseIndex, [&] { return misplaced_results(failing, output); });
+  otherwise(forward, [&] { return read_bias_type_back(runner, failing); });
   otherwise(true, [&] { return hazard_behind(relatives, output); });
   if (causes.empty()) causes = causes_among(fitted_hypotheses(failing, output), relatives);
+  if (causes.empty())
+    causes = unless_cut_short(runner, [&] { return cause_among_several(runner, gatherer, failing, output); });
+  otherwise(output == kOutIndex, [&] { return row_sum_cause(observe, failing); });
   otherwise(forward, [&] { return read_weights_back(runner, failing); });
   otherwise(true, [&] {
-    const Observe observe = [&](const Case& c) { return observe_attention(runner, c); };
     // A shrunk case is often the faintest failure, so a looser model must also cover the unshrunk one.
+    std::vector<AttentionEvidence> all = failing;
     std::optional<AttentionEvidence> original = unshrunk ? observe(*unshrunk) : std::nullopt;
-    if (original) relatives.failing.insert(relatives.failing.begin() + 1, std::move(*original));
-    return looser_precision(failing, observe);
+    if (original) all.insert(all.begin() + 1, std::move(*original));
+    return looser_precision(all, observe);
   });
+  otherwise(!forward, [&] { return wrong_row_statistic(failing); });
   return causes;
+}
+
+void reword_unwritten(Location& location, std::string_view wording) {
+  constexpr std::string_view kUnwritten = "never written";
+  if (const size_t at = location.text.find(kUnwritten); at != std::string::npos)
+    location.text.replace(at, kUnwritten.size(), wording);
+}
+
+// On the CPU, PyTorch's NaN in BF16 has the bits of the poison. In the other types it does not.
+template <class Evidence>
+Location location_of(const Runner& runner, const Evidence& failure, const Gatherer<Evidence>& gatherer) {
+  const Declaration& declaration = runner.declaration();
+  Location location = locate(failure, declaration.zeroed_outputs);
+  if (!location.poisoned || !declaration.in_python || declaration.on_gpu ||
+      failure.subject.dtype != DType::kBf16)
+    return location;
+  std::string_view wording = "NaN or never written";
+  for (const char* type : {"fp32", "fp16"}) {
+    const Case other = with_field(failure.subject, field_named("dtype"), std::string(type));
+    const std::optional<Evidence> piece = small_enough(other) ? gatherer.observe(other) : std::nullopt;
+    if (!piece || gatherer.likeness(*piece) != Outcome::kFail) continue;
+    if (locate(*piece, false).poisoned) return location;
+    wording = "NaN";
+    break;
+  }
+  reword_unwritten(location, wording);
+  location.unwritten = false;
+  return location;
 }
 
 // The location, then what was found.
 Lines explanation_of(Location location, const StrayRead& stray, const std::function<Lines()>& causes) {
-  if (stray.of_output && location.unwritten) {
-    constexpr std::string_view kUnwritten = "never written";
-    location.text.replace(location.text.find(kUnwritten), kUnwritten.size(), "NaN");
-  }
+  if (stray.of_output) reword_unwritten(location, "NaN");
   Lines lines{location.text};
   if (!stray.text.empty()) lines.push_back(stray.text);
   if (!stray.text.empty() || location.unwritten) return lines;
@@ -196,13 +291,21 @@ Hypothesis<AttentionEvidence> solves_instead(const OtherProblem& other) {
             change(changed);
             return forward_fits(evidence, std::move(changed));
           },
-          other.remedy};
+          other.remedy, other.family};
 }
 
 Lines explain_attention(Runner& runner, AttentionEvidence failure, const std::optional<Case>& unshrunk) {
   const size_t output = first_wrong_output(failure);
   if (output == kOutputNames.size()) return {"A row outside the sample is not finite."};
-  const Location location = locate(failure, runner.declaration().zeroed_outputs);
+  Compiles compiles(runner);
+  const Gatherer<AttentionEvidence> gatherer{
+      [&](const Case& c) { return compiles.allow(c) ? observe_attention(runner, c) : std::nullopt; },
+      [&](const AttentionEvidence& piece) {
+        const size_t wrong = first_wrong_output(piece);
+        if (wrong == kOutputNames.size()) return Outcome::kPass;
+        return (wrong < kDqIndex) == (output < kDqIndex) ? Outcome::kFail : Outcome::kInconclusive;
+      }};
+  const Location location = location_of(runner, failure, gatherer);
   if (!small_enough(failure.subject)) return {location.text};
   if (has_history(failure.subject)) {
     Lines lines = stale_cause(runner, failure, output);
@@ -210,20 +313,14 @@ Lines explain_attention(Runner& runner, AttentionEvidence failure, const std::op
     return lines;
   }
 
-  Relatives<AttentionEvidence> relatives = gather(
-      std::move(failure), [&](const Case& larger) { return observe_attention(runner, larger); },
-      [&](const AttentionEvidence& piece) {
-        const size_t wrong = first_wrong_output(piece);
-        if (wrong == kOutputNames.size()) return Outcome::kPass;
-        return (wrong < kDqIndex) == (output < kDqIndex) ? Outcome::kFail : Outcome::kInconclusive;
-      });
+  const Relatives<AttentionEvidence> relatives = gatherer.around(std::move(failure));
   const bool only_empty_rows = std::ranges::all_of(relatives.failing, [&](const AttentionEvidence& piece) {
     return locate(piece, false).only_empty_rows;
   });
   const StrayRead stray =
       unless_cut_short(runner, [&] { return find_stray_read(runner, relatives.failing); });
-  Lines lines =
-      explanation_of(location, stray, [&] { return attention_causes(runner, relatives, output, unshrunk); });
+  Lines lines = explanation_of(
+      location, stray, [&] { return attention_causes(runner, gatherer, relatives, output, unshrunk); });
   if (only_empty_rows && std::ranges::none_of(lines, [](const std::string& line) {
         return line.find("declare") != std::string::npos;
       }))
@@ -232,7 +329,11 @@ Lines explain_attention(Runner& runner, AttentionEvidence failure, const std::op
 }
 
 Lines explain_rope(Runner& runner, RopeEvidence failure) {
-  const Location location = locate(failure, runner.declaration().zeroed_outputs);
+  Compiles compiles(runner);
+  const Gatherer<RopeEvidence> gatherer{
+      [&](const Case& c) { return compiles.allow(c) ? observe_rope(runner, c) : std::nullopt; },
+      [](const RopeEvidence& piece) { return judge_rope(piece.problem, piece.out).outcome; }};
+  const Location location = location_of(runner, failure, gatherer);
   const Case c = failure.subject;
   if (!small_enough(c)) return {location.text};
   if (has_history(c)) {
@@ -244,9 +345,12 @@ Lines explain_rope(Runner& runner, RopeEvidence failure) {
     return {location.text};
   }
 
-  const Relatives<RopeEvidence> relatives = gather(
-      std::move(failure), [&](const Case& larger) { return observe_rope(runner, larger); },
-      [](const RopeEvidence& piece) { return judge_rope(piece.problem, piece.out).outcome; });
+  const Relatives<RopeEvidence> relatives = gatherer.around(std::move(failure));
+  // Every arithmetic fits values that are right.
+  if (std::ranges::all_of(relatives.failing,
+                          [](const RopeEvidence& piece) { return locate(piece, false).only_signs; }))
+    return {location.text,
+            "A zero gets the other sign, as when a product is negated by subtracting it from 0."};
   const StrayRead stray =
       unless_cut_short(runner, [&] { return find_stray_read(runner, relatives.failing); });
   return explanation_of(location, stray, [&] {

@@ -2,23 +2,12 @@
 #include <fmt/format.h>
 
 #include "fuzz/diagnosis/hypotheses.hpp"
+#include "fuzz/diagnosis/least_squares.hpp"
 
 namespace attncheck {
 namespace {
 
 using Evidence = AttentionEvidence;
-
-// The multiple of a direction that comes nearest to the errors, each measured in its bound.
-struct LeastSquares {
-  double along = 0, length = 0;
-
-  void add(double error, double direction, double bound) {
-    if (!(bound > 0) || !std::isfinite(error * direction)) return;
-    along += error * direction / (bound * bound);
-    length += direction * direction / (bound * bound);
-  }
-  double multiple() const { return length > 0 ? along / length : 0; }
-};
 
 std::string factor_text(double factor) {
   const int digits = 2 + static_cast<int>(std::clamp(-std::log10(std::abs(factor - 1)), 1.0, 6.0));
@@ -36,7 +25,7 @@ Expected out_with_scores_times(const Evidence& evidence, double factor) {
 double score_factor(std::span<const Evidence> failing) {
   constexpr double kStep = 0x1p-7;
   double factor = 1;
-  for (int round = 0; round < 4; ++round) {
+  for (int round = 0; round < 6; ++round) {
     LeastSquares fit;
     for (const Evidence& piece : failing.first(std::min<size_t>(failing.size(), 6))) {
       if (!piece.problem.sampled_rows.empty()) continue;
@@ -93,8 +82,8 @@ AttentionHypotheses fitted_hypotheses(const std::vector<Evidence>& failing, size
 
   const double on_scores = score_factor(failing);
   list.push_back(
-      {fmt::format("The exponentials get {} times the score, as from an inexact constant such as log2(e).",
-                   factor_text(on_scores)),
+      {fmt::format("The scores are {} times what they should be, as from {}.", factor_text(on_scores),
+                   std::abs(on_scores - 1) < 0.01 ? "an inexact constant such as log2(e)" : "a wrong scale"),
        [=](const Evidence& evidence) {
          return judge_fit(evidence.problem, {out_with_scores_times(evidence, on_scores), {}, {}, {}, {}},
                           {evidence.results.out, {}, {}, {}, {}});

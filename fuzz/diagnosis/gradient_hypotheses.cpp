@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "fuzz/diagnosis/hypotheses.hpp"
+#include "fuzz/diagnosis/least_squares.hpp"
 #include "reference/masks.hpp"
 #include "reference/roundings.hpp"
 #include "reference/shards.hpp"
@@ -108,6 +109,33 @@ Outcome gradients_fit(const Evidence& evidence, const Change& change,
   return judge_fit(evidence.problem, other, results);
 }
 
+// The wrong gradients are held against a change. If all are right, any of them may refute it.
+Outcome wrong_gradients_fit(const Evidence& evidence, const Change& change) {
+  std::array judged = wrong_outputs(evidence);
+  if (std::ranges::count(judged, true) == 0) std::fill(judged.begin() + kDqIndex, judged.end(), true);
+  return gradients_fit(evidence, change, judged);
+}
+
+// Whether dQ fits once each row gets the amount of `change` that suits it best. The change must be linear.
+bool fits_row_by_row(const Evidence& evidence, const std::function<void(Share&, double)>& change,
+                     double least_amount) {
+  PerOutput<Expected> moved = evidence.expected;
+  apply_change(
+      evidence, [&](Share& s) { change(s, 1); }, moved);
+  const Expected& dq = evidence.expected.dq;
+  Tensor<double> amounts(evidence.problem.lse_shape());
+  for_each_row(amounts.shape(), [&](Index b, Index h, Index i) {
+    LeastSquares fit;
+    for (Index c = 0; c < dq.exact.columns(); ++c) {
+      fit.add(evidence.results.dq(b, h, i, c) - dq.exact(b, h, i, c),
+              moved.dq.exact(b, h, i, c) - dq.exact(b, h, i, c), dq.bound(b, h, i, c));
+    }
+    amounts(b, h, i, 0) = std::max(fit.multiple(), least_amount);
+  });
+  return gradients_fit(evidence, [&](Share& s) { change(s, amounts(s.b, s.h, s.i, 0)); },
+                       {false, false, true, false, false}) != Outcome::kFail;
+}
+
 void add_mesh_changes(const std::function<void(std::string, Change)>& add) {
   for (const bool last : {true, false}) {
     add(fmt::format("The backward pass uses the LSE of the {} rank on every rank.", last ? "last" : "first"),
@@ -140,7 +168,8 @@ Outcome gradient_fits_mask(const Evidence& evidence, size_t output, const Tensor
 }
 
 Hypothesis<Evidence> differentiates_instead(const OtherProblem& other) {
-  return {"In the backward pass: " + other.text, [change = other.change](const Evidence& evidence) {
+  return {"In the backward pass: " + other.text,
+          [change = other.change](const Evidence& evidence) {
             const AttentionProblem& own = evidence.problem;
             AttentionProblem changed = own;
             change(changed);
@@ -151,8 +180,34 @@ Hypothesis<Evidence> differentiates_instead(const OtherProblem& other) {
               s.terms = terms_of(changed, s.b, s.h, s.i, s.n);
               s.times = visible(s.b, s.h, s.i, s.n);
             };
-            return gradients_fit(evidence, take_scores, wrong_outputs(evidence));
-          }};
+            return wrong_gradients_fit(evidence, take_scores);
+          },
+          "", other.family.empty() ? "" : "In the backward pass: " + other.family};
+}
+
+std::string wrong_row_statistic(std::span<const Evidence> failing) {
+  // One free number for each row fits a few channels or keys, and any faint error.
+  const bool telling = std::ranges::any_of(failing, [](const Evidence& piece) {
+    const Case& c = piece.subject;
+    return std::min({c.head_dim, c.q_len, c.kv_len}) >= 6 && piece.problem.sampled_rows.empty() &&
+           judge_attention(piece.problem, piece.expected, piece.results).error_over_bound[kDqIndex] >= 2;
+  });
+  const auto is_ever_wrong = [&](size_t output) {
+    return std::ranges::any_of(failing, [=](const Evidence& piece) { return wrong_outputs(piece)[output]; });
+  };
+  if (!telling || !is_ever_wrong(kDkIndex)) return {};
+  const bool lse = is_ever_wrong(kDvIndex);
+  const bool fits = std::ranges::all_of(failing, [=](const Evidence& piece) {
+    // A row that is left out is another mistake.
+    return lse ? fits_row_by_row(
+                     piece, [](Share& s, double more) { s.times *= 1 + more; }, -0.999)
+               : fits_row_by_row(
+                     piece, [](Share& s, double more) { s.delta += more; }, -kInfinity);
+  });
+  if (!fits) return {};
+  return lse ? "Each row of dq is right but for a factor of its own, as when the backward pass has a wrong "
+               "LSE."
+             : "Delta = rowsum(dO * O) is wrong or too coarse: another Delta for each row accounts for dq.";
 }
 
 AttentionHypotheses gradient_hypotheses(const Case& c) {
@@ -160,7 +215,7 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
   const auto add = [&](bool applies, std::string text, Change change) {
     if (!applies) return;
     list.push_back({std::move(text), [change = std::move(change)](const Evidence& evidence) {
-                      return gradients_fit(evidence, change, wrong_outputs(evidence));
+                      return wrong_gradients_fit(evidence, change);
                     }});
   };
   const auto leaves_out = [&](bool applies, const std::string& what,
@@ -207,9 +262,9 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
   leaves_out(c.mesh > 1, "what other ranks add to a rank's keys",
              [](const Share& s) { return s.query_rank() != s.key_rank(); });
   for (const Index tile : {16, 32, 64, 128}) {
-    leaves_out(true, fmt::format("the queries after the last multiple of {}", tile),
+    leaves_out(c.q_len > tile, fmt::format("the queries after the last multiple of {}", tile),
                [=](const Share& s) { return s.i >= s.problem.q.rows() / tile * tile; });
-    leaves_out(true, fmt::format("the keys after the last multiple of {}", tile),
+    leaves_out(c.kv_len > tile, fmt::format("the keys after the last multiple of {}", tile),
                [=](const Share& s) { return s.n >= s.problem.k.rows() / tile * tile; });
     leaves_out(true, fmt::format("the last key of each tile of {}", tile),
                [=](const Share& s) { return s.n % tile == tile - 1; });

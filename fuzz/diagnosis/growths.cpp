@@ -1,5 +1,7 @@
 #include "fuzz/diagnosis/growths.hpp"
 
+#include <utility>
+
 #include "reference/fields.hpp"
 
 namespace attncheck {
@@ -26,7 +28,18 @@ std::vector<std::vector<Growth>> growths() {
     return [=](Case& c) { c.*side = (c.*side) && *(c.*side) < c.kv_len ? *(c.*side) + 2 : c.*side; };
   };
   const Growth next_seed = [](Case& c) { c.seed = c.seed % 1000 + 1; };
-  return {steps({6, 8, 16, 64}, {&Case::head_dim, &Case::v_head_dim}, false),
+  // Just past a limit on the keys, the few that are beyond it barely show. Channels speed up reading them
+  // back.
+  const auto well_past = [](Index channels) -> Growth {
+    return [=](Case& c) {
+      if (c.kv_len <= 256) return;
+      c.kv_len += round_up(c.kv_len / 4, 256);
+      c.head_dim += channels;
+      c.v_head_dim += channels;
+    };
+  };
+  return {{well_past(32), well_past(0)},
+          steps({6, 8, 16, 64}, {&Case::head_dim, &Case::v_head_dim}, false),
           steps({6, 8, 16, 64}, {&Case::q_len, &Case::kv_len}, true),
           steps({3, 16, 64}, {&Case::kv_len}, true),
           steps({5, 16, 64}, {&Case::q_len}, true),
@@ -65,11 +78,14 @@ std::vector<Growth> contrasts() {
     };
   };
   return {[](Case& c) { c.causal = !c.causal; },
-          [](Case& c) { c.scale = c.scale ? std::optional(std::abs(*c.scale)) : c.scale; },
-          [](Case& c) { c.mesh = 1; },
-          [](Case& c) { c.masked_keys = MaskedKeys::kPlain; },
-          far_scores(Values::kDeep),
-          far_scores(Values::kHigh)};
+          [](Case& c) { c.scale = c.scale && *c.scale <= 0 ? std::nullopt : c.scale; },
+          // A few large scores show any rounding before the softmax.
+          [](Case& c) {
+            c.q_len = c.kv_len = 8 * c.mesh;
+            c.values = Values::kNegative;
+          },
+          [](Case& c) { c.mesh = 1; }, [](Case& c) { c.masked_keys = MaskedKeys::kPlain; },
+          far_scores(Values::kDeep), far_scores(Values::kHigh)};
 }
 
 }  // namespace attncheck

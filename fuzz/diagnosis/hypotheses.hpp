@@ -12,6 +12,8 @@ struct Hypothesis {
   std::function<Outcome(const Evidence&)> test;
   // What to do if it is meant, such as "declare lse_base=2".
   std::string remedy{};
+  // What to say, once, if several with this text fit: they differ in a number that the results do not tell.
+  std::string family{};
 };
 
 using AttentionHypotheses = std::vector<Hypothesis<AttentionEvidence>>;
@@ -32,7 +34,7 @@ Outcome weigh(const Hypothesis<Evidence>& hypothesis, const std::vector<Evidence
 struct OtherProblem {
   std::string text;
   std::function<void(AttentionProblem&)> change;
-  std::string remedy{};
+  std::string remedy{}, family{};
 };
 
 Hypothesis<AttentionEvidence> solves_instead(const OtherProblem& other);
@@ -41,13 +43,19 @@ Hypothesis<AttentionEvidence> differentiates_instead(const OtherProblem& other);
 // Whether one gradient is that of a backward pass with this mask, [B, H, Sq, Sk].
 Outcome gradient_fits_mask(const AttentionEvidence& evidence, size_t output, const Tensor<uint8_t>& visible);
 
-// Each list is in order of preference, and holds only what could matter for the case.
+// Each list is in order of preference, and holds only what could matter up to the case's sizes.
 std::vector<OtherProblem> other_masks(const Case& c);
 std::vector<OtherProblem> other_scores(const Case& c);
 AttentionHypotheses gradient_hypotheses(const Case& c);
 AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared, size_t first_wrong_output);
 AttentionHypotheses stale_hypotheses(const AttentionProblem& earlier, size_t first_wrong_output);
 std::vector<Hypothesis<RopeEvidence>> rope_hypotheses(const Case& c);
+
+// It needs evidence with an LSE.
+Hypothesis<AttentionEvidence> narrow_row_sum();
+
+// Whether each row of dQ is right but for its Delta, or its LSE; "" if neither accounts for the errors.
+std::string wrong_row_statistic(std::span<const AttentionEvidence> failing);
 
 // Hypotheses with a factor that is estimated from the evidence.
 AttentionHypotheses fitted_hypotheses(const std::vector<AttentionEvidence>& failing,

@@ -133,7 +133,7 @@ Location locate(const AttentionEvidence& evidence, bool zeroed) {
     location = {
         sentence(kOutputNames[output], queries ? "row" : "key", expected.exact.shape(), wrong, zeroed) +
             emptiness + rank_note(evidence.subject, wrong, queries),
-        wrong.unwritten(zeroed), queries && !emptiness.empty()};
+        wrong.unwritten(zeroed), wrong.poisoned > 0, queries && !emptiness.empty()};
   }
   if (!also_wrong.empty()) location.text += fmt::format(" Also wrong: {}.", listed(also_wrong));
   if (!right.empty() && !location.text.empty())
@@ -143,8 +143,9 @@ Location locate(const AttentionEvidence& evidence, bool zeroed) {
 
 Location locate(const RopeEvidence& evidence, bool zeroed) {
   const WrongElements wrong = find_wrong(evidence.out, expect(evidence.problem, evidence.out), {});
-  if (wrong.count == 0) return {"Only the signs of zeros are wrong."};
-  return {sentence("out", "token", evidence.out.shape(), wrong, zeroed), wrong.unwritten(zeroed)};
+  if (wrong.count == 0) return {.text = "Only the signs of zeros are wrong.", .only_signs = true};
+  return {sentence("out", "token", evidence.out.shape(), wrong, zeroed), wrong.unwritten(zeroed),
+          wrong.poisoned > 0};
 }
 
 }  // namespace attncheck

@@ -173,6 +173,8 @@ class Traits {
     const std::initializer_list<std::pair<const char*, Index (*)(const Pair&)>> indices{
         {"j", [](const Pair& x) { return x.j; }},
         {"i", [](const Pair& x) { return x.i; }},
+        {"j - i", [](const Pair& x) { return x.offset(); }},
+        {"i - j", [](const Pair& x) { return -x.offset(); }},
         {"the head's place in its group", [](const Pair& x) { return x.h % x.p().group(); }},
         {"the head", [](const Pair& x) { return x.h; }},
         {"the batch", [](const Pair& x) { return x.b; }}};
@@ -195,6 +197,15 @@ class Traits {
           [=](const Pair& x) { return x.j >= x.p().k.rows() / tile * tile; });
       add(fmt::format("i is past the last multiple of {} queries", tile),
           [=](const Pair& x) { return x.i >= x.p().q.rows() / tile * tile; });
+    }
+    for (Index tile = 256; tile >= 16 && !extra_; tile /= 2) {
+      add(fmt::format("i sees no key of some tile of {} before j's", tile), [=](const Pair& x) {
+        const uint8_t* row = x.reading->asked.row(x.b, x.h, x.i);
+        for (Index first = 0; first + tile <= x.j; first += tile) {
+          if (std::count(row + first, row + first + tile, 0) == tile) return true;
+        }
+        return false;
+      });
     }
     add("j > 0", [](const Pair& x) { return x.j > 0; });
   }
@@ -219,6 +230,18 @@ class Traits {
         [](const Pair& x) { return x.gathered_slot() >= x.p().k.rows(); });
     add("j's slot among the gathered, padded shards is kv_lens[b] or more",
         [](const Pair& x) { return !x.p().kv_lens.empty() && x.gathered_slot() >= x.p().kv_lens[x.b]; });
+    add("j has the same local position as i",
+        [](const Pair& x) { return x.shards->keys.locate(x.j).slot == x.shards->queries.locate(x.i).slot; });
+    const char* unrotated =
+        "visiting keys are masked as the rank's own keys in their slots are, as if ids, "
+        "positions or padding did not travel with them";
+    add(
+        fmt::format("the key in j's slot on i's own rank is {}", extra_ ? "visible" : "hidden or padding"),
+        [extra = extra_](const Pair& x) {
+          const int32_t own = x.shards->key_tokens[x.query_rank()][x.shards->keys.locate(x.j).slot];
+          return (own >= 0 && x.reading->asked(x.b, x.h, x.i, own) != 0) == extra;
+        },
+        unrotated);
     add("j is on i's own rank", [](const Pair& x) { return x.key_rank() == x.query_rank(); });
     add("j is on the next rank in the ring",
         [](const Pair& x) { return x.key_rank() == (x.query_rank() + 1) % x.p().mesh; });
@@ -312,6 +335,7 @@ std::string mask_difference(std::span<const MaskReading> readings) {
     }
     if (!differing.empty()) differences.push_back(rule_for(differing, std::move(others), extra));
   }
+  if (differences.size() == 2 && differences[0] == differences[1]) differences.pop_back();
   return fmt::format("{}", fmt::join(differences, "; "));
 }
 

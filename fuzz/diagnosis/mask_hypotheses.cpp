@@ -31,6 +31,17 @@ std::vector<int32_t> slots_of(const Problem& p, Index length, std::optional<Inde
   return slots;
 }
 
+// Each token's position, if a shard's positions ran on from its first.
+std::vector<int32_t> as_one_run(const Problem& p, Index length) {
+  const ShardPlan plan(length, p.mesh, 1, p.shard_order);
+  std::vector<int32_t> positions(static_cast<size_t>(length));
+  for (Index n = 0; n < length; ++n) {
+    const sharding::Place place = plan.locate(n);
+    positions[n] = static_cast<int32_t>(plan.positions(place.rank)[0] + place.slot);
+  }
+  return positions;
+}
+
 // Applies `change` to the window alone, by turning the changed window into a dense mask.
 void change_window_alone(Problem& p, const std::function<void(Problem&)>& change) {
   Problem window = p;
@@ -80,6 +91,11 @@ void add_position_hypotheses(const Case& c, std::vector<OtherProblem>& list) {
       "Tokens are placed as if the shards were contiguous.", [](Problem& p) {
         p.q_positions = slots_of(p, p.q.rows(), 1);
         p.kv_positions = slots_of(p, p.k.rows(), 1);
+      });
+  add(c.uses_positions() && c.shard_order != ShardOrder::kContiguous,
+      "A shard's positions are taken to be one run, from its first token on.", [](Problem& p) {
+        p.q_positions = as_one_run(p, p.q.rows());
+        p.kv_positions = as_one_run(p, p.k.rows());
       });
   add(c.causal, "The causal mask is not applied.", [](Problem& p) { p.causal = false; });
   add(!c.causal, "A causal mask is applied, although none was asked for.",
@@ -131,7 +147,7 @@ std::vector<OtherProblem> other_masks(const Case& c) {
   add(lengths, "Every batch uses kv_lens[0].",
       [](Problem& p) { p.kv_lens.assign(p.kv_lens.size(), int32_t{p.kv_lens[0]}); });
   add(lengths, "A kv_lens of 0 is taken to mean all keys.",
-      [](Problem& p) { std::ranges::replace(p.kv_lens, 0, INT32_MAX); });
+      [](Problem& p) { std::ranges::replace(p.kv_lens, 0, static_cast<int32_t>(p.k.rows())); });
 
   const bool mask = c.mask != Mask::kNone;
   add(mask, "The mask is ignored.", [](Problem& p) { p.mask = {}; });
@@ -142,6 +158,8 @@ std::vector<OtherProblem> other_masks(const Case& c) {
       [](Problem& p) { p.mask = with_first_repeated(p.mask, 0); });
   add(mask, "Every head uses the mask of head 0.",
       [](Problem& p) { p.mask = with_first_repeated(p.mask, 1); });
+  add(mask && is_ulysses(c), "The mask is indexed by a rank's local head, not the global one.",
+      [](Problem& p) { p.mask = by_local_head(p, p.mask); });
   add(mask && c.mesh > 1, "Every rank uses the mask rows of rank 0.", [](Problem& p) {
     const ShardPlan plan(p.q.rows(), p.mesh, 1, p.shard_order);
     const std::vector<int32_t> first_rank = plan.positions(0);

@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "fuzz/diagnosis/hypotheses.hpp"
+#include "fuzz/diagnosis/relatives.hpp"
 #include "fuzz/diagnosis/wording.hpp"
 #include "reference/fields.hpp"
 
@@ -69,30 +70,36 @@ class Controls {
   Controls(const std::vector<Evidence>& failing, const Observe& observe)
       : failing_(failing), observe_(observe) {}
 
-  bool show(size_t rounding) {
+  bool show(size_t rounding, bool alone) {
     const bool backward = first_wrong_output(failing_.front()) >= kDqIndex;
     if (rounding == kTf32) return failing_.front().problem.dtype == DType::kFp32;
-    if (rounding == kPartials) return backward || sums_are_rounded();
+    if (rounding == kPartials && !backward) return sums_are_rounded();
     if (rounding == kDp && !backward) return false;
-    if (!few_keys_fail_) few_keys_fail_ = few_keys_fail();
-    return *few_keys_fail_;
+    if (!on_few_keys_) on_few_keys_ = error_on_few_keys();
+    // A short sum has no parts.
+    const Case& shrunk = failing_.front().subject;
+    if (rounding == kPartials)
+      return !alone || *on_few_keys_ <= 1 || std::max(shrunk.q_len, shrunk.kv_len) > 8;
+    // A score of 20 errs by 20 roundings, and takes its weight along.
+    return *on_few_keys_ > (rounding == kDp ? 1 : 2.5);
   }
 
  private:
-  // What is rounded for each key needs no long sum to show.
-  bool few_keys_fail() const {
-    const Case& first = failing_.front().subject;
-    if (first.kv_len <= 8) return true;
-    bool observed = false;
+  // What is rounded for each key needs neither a long sum nor a mesh to show.
+  double error_on_few_keys() const {
+    double largest = 0;
     for (const char* values : {"peaked", "negative", "offset"}) {
-      Case c = with_field(first, field_named("values"), std::string(values));
-      c.q_len = c.kv_len = 8;
+      Case c = with_field(failing_.front().subject, field_named("values"), std::string(values));
       c.batch = std::max<Index>(c.batch, 32 / c.heads);
-      const std::optional<Evidence> piece = observe_(c);
-      observed = observed || piece;
-      if (piece && first_wrong_output(*piece) < kOutputNames.size()) return true;
+      Case few = c;
+      few.q_len = few.kv_len = 8;
+      few.mesh = 1;
+      // The kernel may take no such sizes.
+      std::optional<Evidence> piece = observe_(few);
+      if (!piece && small_enough(c)) piece = observe_(c);
+      if (piece) largest = std::max(largest, error_over_bound(*piece));
     }
-    return !observed;
+    return largest;
   }
 
   // With equal scores every weight is exact, and out is the mean of V, rounded once.
@@ -118,7 +125,7 @@ class Controls {
 
   const std::vector<Evidence>& failing_;
   const Observe& observe_;
-  std::optional<bool> few_keys_fail_;
+  std::optional<double> on_few_keys_;
 };
 
 std::string declaration_of(const Choice& choice, const Precision& declared) {
@@ -168,7 +175,8 @@ std::string looser_precision(const std::vector<Evidence>& failing, const Observe
                                     {kQScaled, kKScaled, kScores},
                                     {kQScaled, kKScaled, kScores, kDp, kPartials}};
   for (const Choice& choice : choices) {
-    if (covers(choice) && std::ranges::all_of(choice, [&](size_t n) { return controls.show(n); }))
+    if (covers(choice) &&
+        std::ranges::all_of(choice, [&](size_t n) { return controls.show(n, choice.size() == 1); }))
       return sentence_for(choice, declared);
   }
   return {};

@@ -133,13 +133,13 @@ std::vector<std::string> read_mask_back(Runner& runner, std::span<const Attentio
     if (phantoms > 0) origins.insert(phantom_origin(readings.back(), observed->phantoms));
   }
   std::vector<std::string> lines;
+  const std::string difference = mask_difference(readings);
+  if (!difference.empty()) lines.push_back(fmt::format("The mask, read back with probes: {}.", difference));
   if (first_phantoms > 0) {
     lines.push_back(fmt::format("A query also attends to {} key{} with score 0 and value 0{}.",
                                 first_phantoms, first_phantoms == 1 ? "" : "s",
-                                origins.size() == 1 ? *origins.begin() : ""));
+                                origins.size() == 1 && difference.empty() ? *origins.begin() : ""));
   }
-  if (const std::string difference = mask_difference(readings); !difference.empty())
-    lines.push_back(fmt::format("The mask, read back with probes: {}.", difference));
   return lines;
 }
 

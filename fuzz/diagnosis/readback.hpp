@@ -33,6 +33,9 @@ std::string read_gradient_mask_back(Runner& runner, std::span<const AttentionEvi
 std::string read_heads_back(Runner& runner, std::span<const AttentionEvidence> failing);
 std::string read_tables_back(Runner& runner, std::span<const RopeEvidence> failing);
 
+// Whether a 16-bit kernel reads a float32 bias as if it had its own type.
+std::string read_bias_type_back(Runner& runner, std::span<const AttentionEvidence> failing);
+
 // How the weights differ from the softmax, if they do so in a telling way.
 std::string read_weights_back(Runner& runner, std::span<const AttentionEvidence> failing);
 

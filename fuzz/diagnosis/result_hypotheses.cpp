@@ -44,17 +44,22 @@ Hypothesis<Evidence> truncates(size_t output) {
       returns_instead("", output, [](const Evidence& evidence, double& exact, double& bound) {
         exact -= std::copysign(rounding_error(evidence.problem.dtype, std::abs(exact) + bound), exact);
       });
+  // A truncated weight errs by up to twice as much as a rounded one.
+  const auto doubled =
+      returns_instead("", output, [](const Evidence&, double&, double& bound) { bound *= 2; });
   return {fmt::format(
               "{} errs toward zero, as if it or the weights in it were truncated, not rounded to nearest.",
               kOutputNames[output]),
-          [output, shifted](const Evidence& evidence) {
-            constexpr Index kFewestElements = 64;
-            const Outcome fit = shifted.test(evidence);
+          [output, shifted, doubled](const Evidence& evidence) {
+            // The channels of a row share its weights, and so err alike.
+            constexpr Index kFewestRows = 48;
+            Outcome fit = shifted.test(evidence);
+            if (fit == Outcome::kFail) fit = doubled.test(evidence);
             const std::span got = each_output(evidence.results)[output]->values();
             const std::span exact = each_output(evidence.expected)[output]->exact.values();
             if (fit != Outcome::kPass) return fit;
-            if (std::ssize(got) < kFewestElements || got.size() != exact.size())
-              return Outcome::kInconclusive;
+            const Index rows = std::ssize(got) / each_output(evidence.results)[output]->columns();
+            if (rows < kFewestRows || got.size() != exact.size()) return Outcome::kInconclusive;
             Index smaller = 0;
             for (size_t n = 0; n < got.size(); ++n) smaller += std::abs(got[n]) <= std::abs(exact[n]) ? 1 : 0;
             return 4 * smaller >= 3 * std::ssize(got) ? Outcome::kPass : Outcome::kInconclusive;
@@ -145,11 +150,15 @@ void add_lse_hypotheses(const Conventions& declared, AttentionHypotheses& list) 
 
 }  // namespace
 
+Hypothesis<Evidence> narrow_row_sum() {
+  return {"The row sum is rounded to the input type.", rounds_row_sum};
+}
+
 AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared, size_t first_wrong_output) {
   const size_t output = first_wrong_output;
   AttentionHypotheses list;
   if (output < kDqIndex) {
-    list.push_back({"The row sum is rounded to the input type.", rounds_row_sum});
+    list.push_back(narrow_row_sum());
     for (const char* epsilon : {"1e-3", "1e-4", "1e-5", "1e-6"}) {
       list.push_back({fmt::format("{} is added to the row sum before the division.", epsilon),
                       [size = std::stod(epsilon)](const Evidence& evidence) {

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "fuzz/diagnosis/hypotheses.hpp"
+#include "fuzz/diagnosis/wording.hpp"
 #include "reference/masks.hpp"
 
 namespace attncheck {
@@ -76,18 +77,37 @@ class OtherScores {
     add_softcap_and_bias();
     add_alibi();
     add_heads_and_channels();
-    for (const double value : {-1e3, -1e4, -3e4, -5e4, -65504.0, -1e5, -1e6, -1e9}) {
-      add(true, fmt::format("Hidden keys get the finite score {:g}, not -inf.", value),
-          [=](Problem& p) { unhide(p, [=](double) { return value; }); });
-      add(true, fmt::format("Keys are hidden by adding the finite value {:g} to their score.", value),
-          [=](Problem& p) { unhide(p, [=](double score) { return score + value; }); });
-    }
+    add_finite_masks();
     return std::move(list_);
   }
 
  private:
-  void add(bool applies, std::string text, std::function<void(Problem&)> change) {
-    if (applies) list_.push_back({std::move(text), std::move(change)});
+  void add(bool applies, std::string text, std::function<void(Problem&)> change, std::string family = {}) {
+    if (applies) list_.push_back({std::move(text), std::move(change), "", std::move(family)});
+  }
+
+  void add_finite_masks() {
+    constexpr const char* kFamily = "Keys are hidden with a finite value, not -inf.";
+    for (const double value : {-1e3, -1e4, -3e4, -5e4, -65504.0, -1e5, -1e6}) {
+      add(
+          true,
+          fmt::format("Keys are hidden with a finite value (their score is set to {:g}), not -inf.", value),
+          [=](Problem& p) { unhide(p, [=](double) { return value; }); }, kFamily);
+      add(
+          true,
+          fmt::format("Keys are hidden with a finite value ({:g} is added to their score), not -inf.", value),
+          [=](Problem& p) { unhide(p, [=](double score) { return score + value; }); }, kFamily);
+    }
+    for (const float limit : {-1e3F, -1e4F, -1e9F}) {
+      add(
+          c_.bias != Bias::kNone, fmt::format("A very low bias ({:g} or less) is taken for -inf.", limit),
+          [=](Problem& p) {
+            std::ranges::replace_if(
+                p.bias.values(), [=](float bias) { return bias <= limit; },
+                -std::numeric_limits<float>::infinity());
+          },
+          "A very low bias is taken for -inf.");
+    }
   }
 
   void add_score(bool applies, const char* text, double (*score)(const Terms&)) {
@@ -99,6 +119,11 @@ class OtherScores {
     add(given, "The given scale is replaced by the default, 1/sqrt(head_dim).",
         [](Problem& p) { p.scale = inverse_root(p.q.columns()); });
     add(given, "The scale's sign is dropped.", [](Problem& p) { p.scale = std::abs(p.scale); });
+    add_score(true, "q.k saturates at FP16's largest number before it is scaled.", [](const Terms& t) {
+      Terms clamped = t;
+      clamped.dot = std::clamp(t.dot, -largest_finite(DType::kFp16), largest_finite(DType::kFp16));
+      return clamped.score();
+    });
     add(true, "The scale is not applied.", [](Problem& p) { p.scale = 1; });
     add(true, "The scale is applied twice.", [](Problem& p) { p.scale *= p.scale; });
     add(true, "The scale is rounded to the input type.",
@@ -135,12 +160,13 @@ class OtherScores {
               [](const Terms& t) { return t.score() + (std::numbers::ln2 - 1) * t.bias; });
     add(bias, "The bias is rounded to Q's type.",
         [](Problem& p) { round_in_place(p.dtype, p.bias.values()); });
-    add(bias && c_.bias_dtype != c_.dtype, "The bytes of the bias are read as if they had Q's type.",
-        misread_bias);
+    add(bias && c_.bias_dtype != c_.dtype, kBiasMisread, misread_bias);
     add(bias, "Every batch uses the bias of batch 0.",
         [](Problem& p) { p.bias = with_first_repeated(p.bias, 0); });
     add(bias, "Every head uses the bias of head 0.",
         [](Problem& p) { p.bias = with_first_repeated(p.bias, 1); });
+    add(bias && is_ulysses(c_), "The bias is indexed by a rank's local head, not the global one.",
+        [](Problem& p) { p.bias = by_local_head(p, p.bias); });
   }
 
   void add_alibi() {
@@ -168,13 +194,17 @@ class OtherScores {
     });
     for (const bool from_last : {false, true}) {
       add(c_.causal,
-          fmt::format("ALiBi adds slope * {}, without the query's position. That shifts LSE alone.",
+          fmt::format("ALiBi adds slope * {}, without the query's position.",
                       from_last ? "(j - last key)" : "j"),
           [=](Problem& p) { measure_alibi_from(p, from_last ? p.k.rows() - 1 : 0); });
     }
     add(true, "Every head uses the ALiBi slope of head 0.", [=](Problem& p) { slopes_from(p, p.q.heads()); });
     add(c_.kv_heads != c_.heads, "ALiBi slopes are indexed by the KV head.",
         [=](Problem& p) { slopes_from(p, p.group()); });
+    add(is_ulysses(c_), "ALiBi slopes are indexed by a rank's local head, not the global one.",
+        [](Problem& p) {
+          for (Index h = 0; h < p.q.heads(); ++h) p.alibi_slopes[h] = p.alibi_slopes[local_head(p, h)];
+        });
   }
 
   void add_heads_and_channels() {
@@ -193,8 +223,10 @@ class OtherScores {
       }
     }
     for (const Index tile : {2, 4, 8, 16, 32, 64, 128, 256, 512}) {
-      add(true, fmt::format("q.k leaves out the channels after the last multiple of {}.", tile),
-          [=](Problem& p) { keep_channels(p, p.q.columns() / tile * tile); });
+      add(
+          c_.head_dim > tile, fmt::format("q.k leaves out the channels after the last multiple of {}.", tile),
+          [=](Problem& p) { keep_channels(p, p.q.columns() / tile * tile); },
+          "q.k leaves out the channels of a last, partial group.");
       add(c_.head_dim > tile, fmt::format("q.k covers only the first {} channels.", tile),
           [=](Problem& p) { keep_channels(p, tile); });
     }

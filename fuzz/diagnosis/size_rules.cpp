@@ -28,16 +28,17 @@ std::vector<SizeRule> periodic_rules(std::string_view name, Index failing, bool 
 }
 
 std::string threshold_for(std::string_view name, Index passing, Index failing, bool faint) {
-  constexpr Index kTile = 32;
+  constexpr Index kTile = 32, kLarge = 256;
   const bool adjacent = passing == failing - 1;
   if (faint && !(adjacent && passing % kTile == 0))
-    return failing < kTile ? "" : fmt::format("{} is large", name);
+    return failing < kLarge ? "" : fmt::format("{} is large", name);
   return adjacent ? fmt::format("{} > {}", name, passing) : fmt::format("{} >= {}", name, failing);
 }
 
 }  // namespace
 
-SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh, bool faint) {
+SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh,
+                  const std::function<bool(Index)>& is_faint) {
   std::set<Index> failing, passing;
   for (const auto& [size, fails] : scan) (fails ? failing : passing).insert(size);
   if (passing.empty()) return {};
@@ -48,7 +49,7 @@ SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh, bool fain
   };
   const auto below = passing.lower_bound(least);
   std::string threshold =
-      below == passing.begin() ? "" : threshold_for(name, *std::prev(below), least, faint);
+      below == passing.begin() ? "" : threshold_for(name, *std::prev(below), least, is_faint(least));
   if (agrees([](Index) { return true; })) return {threshold};
 
   // A rule that needs no threshold is the plainer one. It must rest on several sizes of each kind.
@@ -64,7 +65,8 @@ SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh, bool fain
   if (!with_threshold.text.empty()) return with_threshold;
 
   const Index most = *failing.rbegin();
-  if (faint || passing.lower_bound(most) != below || std::distance(below, passing.end()) < 3) return {};
+  if (passing.lower_bound(most) != below || std::distance(below, passing.end()) < 3 || is_faint(most))
+    return {};
   return {
       fmt::format("{} is {}", name,
                   least == most ? std::to_string(least) : fmt::format("from {} to about {}", least, most)),

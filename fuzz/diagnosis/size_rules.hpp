@@ -16,8 +16,9 @@ struct SizeRule {
   std::function<bool(Index size, Index mesh)> holds{};  // empty for a mere threshold
 };
 
-// The plainest rule that agrees with every size tried; no text if all of them fail, or no rule does. A
-// `faint` failure comes and goes with the luck of the values, so its least size is no exact limit.
-SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh, bool faint);
+// The plainest rule that agrees with every size tried; no text if all of them fail, or no rule does. Where a
+// failure `is_faint`, it comes and goes with the luck of the values, so that size is no exact limit.
+SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh,
+                  const std::function<bool(Index size)>& is_faint);
 
 }  // namespace attncheck

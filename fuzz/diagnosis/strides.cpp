@@ -114,9 +114,17 @@ class Examiner {
           "The kernel reads past the end of {}, which shows only where unmapped memory follows.", name);
     }
     give_every_axis_a_stride(*suspect);
-    if (const Placed* twin = shares_strides_with(*suspect))
-      return fmt::format("The kernel uses one set of strides for both {} and {}.", name,
-                         twin->view == &Case::out_view ? "out" : twin->name);
+    if (const Placed* twin = shares_strides_with(*suspect)) {
+      const auto [first, second] = std::minmax({&*suspect, twin});
+      return fmt::format("The kernel uses one set of strides for both {} and {}.", first->name,
+                         second->view == &Case::out_view ? "out" : second->name);
+    }
+    if (only_with_far_batches(*suspect)) {
+      return fmt::format(
+          "The batch stride of {} is mishandled: it is derived from the other axes, or its offset overflows "
+          "32 bits.",
+          name);
+    }
 
     const std::vector<Sample> samples = in_every_view(*suspect);
     // Vector loads have a path of their own, which other channel strides do not take.
@@ -159,6 +167,14 @@ class Examiner {
     misaligned.align = declaration_.of(c_.op).align;
     return c_.*tensor.view == View::kFenced ||
            (c_.*tensor.view == View::kFlush && fails(misaligned) == false);
+  }
+
+  // No other view has a gap after each batch, so such a failure need not come from the gap's size.
+  bool only_with_far_batches(const Placed& tensor) const {
+    if (c_.*tensor.view != View::kFar || sample_of(c_, tensor.view).geometry.slab_axis != 0) return false;
+    Case one_batch = c_;
+    one_batch.batch = 1;
+    return fails(one_batch) == false && fails(with_view(c_, tensor, View::kBroadcastBatch)) != true;
   }
 
   // Another layout transposes every tensor at once.

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "fuzz/diagnosis/readback.hpp"
+#include "fuzz/diagnosis/wording.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "reference/fields.hpp"
 #include "reference/shards.hpp"
@@ -136,6 +137,25 @@ std::string read_weights_back(Runner& runner, std::span<const AttentionEvidence>
   if (worst == Pattern::kRight) return {};
   return "The weights, read back with probes, are right within each block of keys but not between blocks: "
          "partial results are rescaled or merged wrongly.";
+}
+
+// Misread bytes are often NaN, which fits nothing. This bias is the same for all keys in float32, and
+// alternates in a 16-bit type.
+std::string read_bias_type_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+  constexpr uint32_t kAlternating = 0x3f80c080;
+  const AttentionEvidence& piece = *std::ranges::max_element(
+      failing, {}, [](const AttentionEvidence& each) { return each.problem.k.rows(); });
+  AttentionProblem probe = piece.problem;
+  if (probe.bias.empty() || probe.bias_dtype != DType::kFp32 || probe.dtype == DType::kFp32) return {};
+  probe.d_out = {};
+  const auto error_with = [&](float bias) {
+    std::ranges::fill(probe.bias.values(), bias);
+    const Results results{runner.attention(piece.subject, probe).results.out, {}, {}, {}, {}};
+    return error_over_bound(
+        {piece.subject, probe, piece.conventions, expect(probe, piece.conventions), results});
+  };
+  if (error_with(0) > 1 || error_with(std::bit_cast<float>(kAlternating)) < kGrossError) return {};
+  return kBiasMisread;
 }
 
 std::string read_heads_back(Runner& runner, std::span<const AttentionEvidence> failing) {

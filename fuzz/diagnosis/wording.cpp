@@ -9,6 +9,11 @@ std::string cause_in(const std::vector<std::string>& explanation) {
   std::string cause = explanation[1];
   // These bare examples tell no rule.
   if (cause.find("at q_len=") != std::string::npos) return {};
+  if (cause.starts_with(kWhereItFails)) cause.erase(0, kWhereItFails.size());
+  cause = cause.substr(0, cause.find(" If that is meant"));
+  // An example or a detail stands in parentheses.
+  if (const size_t aside = cause.find(" ("); aside != std::string::npos)
+    cause.erase(aside, cause.find(')', aside) + 1 - aside);
   std::erase_if(cause, [](char letter) { return letter >= '0' && letter <= '9'; });
   return cause;
 }

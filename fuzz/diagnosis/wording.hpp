@@ -12,6 +12,11 @@ namespace attncheck {
 inline constexpr const char* kUnknownCause =
     "No other computation that attncheck knows fits these results, so the cause is unknown.";
 
+inline constexpr const char* kBiasMisread = "The bytes of the bias are read as if they had Q's type.";
+
+// Stands before a cause that the kernel does not show on every case.
+inline constexpr std::string_view kWhereItFails = "Where it fails, this fits: ";
+
 // The line of an explanation that names the cause, without the numbers of one case; "" if none does.
 std::string cause_in(const std::vector<std::string>& explanation);
 

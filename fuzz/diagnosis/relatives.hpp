@@ -1,0 +1,55 @@
+// Gathers the larger cases around a shrunk one.
+#pragma once
+
+#include "fuzz/diagnosis/evidence.hpp"
+#include "fuzz/diagnosis/growths.hpp"
+#include "reference/fields.hpp"
+
+namespace attncheck {
+
+// Each hypothesis costs one run of the reference.
+inline bool small_enough(const Case& c) {
+  constexpr double kMostWork = 2e7;
+  const Index keys = c.op == Op::kRope ? 8 : c.kv_len;
+  return static_cast<double>(c.batch * c.heads) * static_cast<double>(c.q_len + 16) *
+             static_cast<double>((keys + 16) * (c.head_dim + 32)) <=
+         kMostWork;
+}
+
+template <class Evidence>
+struct Gatherer {
+  using Filter = std::function<bool(const Evidence&)>;
+
+  std::function<std::optional<Evidence>(const Case&)> observe;  // runs the kernel
+  std::function<Outcome(const Evidence&)> likeness;             // kFail for the same failure, kPass for none
+
+  // A failing relative that `keep` turns down is not grown further.
+  Relatives<Evidence> around(Evidence failure, const Filter& keep = {}) const {
+    Relatives<Evidence> relatives;
+    relatives.failing.push_back(std::move(failure));
+    const auto add = [&](const Case& from, const Growth& grow, bool is_contrast) {
+      Case c = from;
+      grow(c);
+      c = canonical(c);
+      std::optional<Evidence> piece = c != from && small_enough(c) ? observe(c) : std::nullopt;
+      const Outcome outcome = piece ? likeness(*piece) : Outcome::kInconclusive;
+      if (outcome == Outcome::kInconclusive) return false;
+      const bool kept = outcome == Outcome::kFail && !is_contrast && (!keep || keep(*piece));
+      (outcome == Outcome::kPass ? relatives.passing
+       : kept                    ? relatives.failing
+                                 : relatives.doubtful)
+          .push_back(std::move(*piece));
+      return kept;
+    };
+    for (const std::vector<Growth>& ways : growths()) {
+      const Case from = relatives.failing.back().subject;
+      std::ranges::any_of(ways, [&](const Growth& grow) { return add(from, grow, false); });
+    }
+    const Case largest = relatives.failing.back().subject;
+    for (const Growth& grow : other_values()) add(largest, grow, false);
+    for (const Growth& grow : contrasts()) add(largest, grow, true);
+    return relatives;
+  }
+};
+
+}  // namespace attncheck
