@@ -13,7 +13,6 @@ from attncheck._frameworks.in_torch import Torch
 from attncheck._loading import load_kernel
 from attncheck._passes import Passes
 from attncheck._problems import problem_of
-from attncheck._ranks import STORE_HOST
 
 
 def _moved(value: Any, device: torch.device) -> Any:
@@ -26,7 +25,7 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 class Rank:
-    def __init__(self, address: tuple[str, str], rank: int, backend: str, port: int) -> None:
+    def __init__(self, address: tuple[str, str], rank: int, backend: str, store: str) -> None:
         kernel = load_kernel(*address)
         meshes = kernel.declaration.meshes
         self._rank = rank
@@ -34,9 +33,7 @@ class Rank:
         if backend == "nccl":
             torch.cuda.set_device(self._device)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        dist.init_process_group(
-            backend, store=dist.TCPStore(STORE_HOST, port), rank=rank, world_size=max(meshes)
-        )
+        dist.init_process_group(backend, store=dist.FileStore(store, -1), rank=rank, world_size=max(meshes))
         self._groups = {mesh: dist.new_group(list(range(mesh))) for mesh in meshes}
         self._framework = Torch(self._device)
         self._passes = Passes(kernel, self._framework)

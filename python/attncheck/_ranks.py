@@ -1,6 +1,7 @@
 """Runs a kernel that is one rank's: starts the ranks, deals out the shards, and gathers their results."""
 
 import dataclasses
+import os
 import pickle
 import signal
 import socket
@@ -13,14 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from attncheck._core import ShardPlan
 from attncheck._frameworks import NoDevice, Tensor, open_framework
 from attncheck._kernel import Kernel
 from attncheck._problems import Problem, Reported
 
-STORE_HOST = "127.0.0.1"
 # After one rank has failed, the others may be waiting for it in a collective.
 _GRACE_SECONDS = 1.0
 
@@ -52,7 +51,8 @@ class Ranks:
         self.backend = "nccl" if declared.device != "cpu" and gpus >= count else "gloo"
         self.framework = open_framework(dataclasses.replace(declared, device="cpu"))
 
-        self._store = dist.TCPStore(STORE_HOST, 0, is_master=True, wait_for_workers=False)
+        # The ranks meet in a file without a name: it opens no port, and a killed worker leaves nothing.
+        store = f"/proc/{os.getpid()}/fd/{os.memfd_create('ranks')}"
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Connection] = []
         for _ in range(count):
@@ -67,7 +67,7 @@ class Ranks:
             self._processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
             self._channels.append(Connection(ours.detach()))
             theirs.close()
-        self._exchange([(address, rank, self.backend, self._store.port) for rank in range(count)])
+        self._exchange([(address, rank, self.backend, store) for rank in range(count)])
 
     def forward(
         self, inputs: Sequence[Tensor], features: Mapping[str, Any], gradients: bool

@@ -106,6 +106,17 @@ def test_rope_is_bit_for_bit_and_names_another_convention(convention):
         attncheck.assert_rope(other, X, COS, SIN)
 
 
+@pytest.mark.parametrize("order", ["contiguous", "zigzag", "striped"])
+def test_rope_on_a_shard_is_the_shard_of_rope(order):
+    whole, plan = rotate(X, COS, SIN), attncheck.ShardPlan(7, 3, order=order)
+    attncheck.assert_rope(whole, X, COS, SIN)
+    for rank in range(3):
+        own = plan.positions(rank)[: plan.valid_length(rank)]
+        attncheck.assert_rope(whole[:, own], X[:, own], COS[:, :, own], SIN[:, :, own])
+    with pytest.raises(AssertionError):  # with the tables of the local positions
+        attncheck.assert_rope(whole[:, own], X[:, own], COS[:, :, : len(own)], SIN[:, :, : len(own)])
+
+
 def test_rope_refuses_tables_that_do_not_fit():
     with pytest.raises(ValueError, match="these tables need"):
         attncheck.assert_rope(X, X, COS[:, :2], SIN[:, :2])

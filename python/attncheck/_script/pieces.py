@@ -72,6 +72,7 @@ saved, around = load_file(__file__.removesuffix(".py") + ".safetensors"), {}
 """
 
 JOINING_RANKS = """\
+__import__("os").environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 torch.distributed.init_process_group(backend, "file://" + meeting_place, rank=rank, world_size=ranks)
 saved = {name.removesuffix(f"@{rank}"): tensor for name, tensor in saved.items()}
 """
