@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection, wait
@@ -52,7 +53,9 @@ class Ranks:
         self.framework = open_framework(dataclasses.replace(declared, device="cpu"))
 
         # The ranks meet in a file without a name: it opens no port, and a killed worker leaves nothing.
-        store = f"/proc/{os.getpid()}/fd/{os.memfd_create('ranks')}"
+        descriptor, path = tempfile.mkstemp(prefix="attncheck-")
+        os.unlink(path)
+        store = f"/proc/{os.getpid()}/fd/{descriptor}"
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Connection] = []
         for _ in range(count):

@@ -35,7 +35,11 @@ def pip(bench):
     (packages,) = bench.folder.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     del bench.environment["ATTNCHECK_PYTHON"]
-    # The same flags as the build's, for the cache's sake.
+    # The same compilers and flags as the build's, for the cache's sake.
+    bench.environment |= {
+        "CC": setting(bench, "CMAKE_C_COMPILER"),
+        "CXX": setting(bench, "CMAKE_CXX_COMPILER"),
+    }
     defines = ";".join(f"{name}={setting(bench, name)}" for name in ("ATTNCHECK_WERROR", "ATTNCHECK_CUDA"))
     offline = ("--no-index", "--no-deps", "--no-build-isolation")
     return lambda *arguments: succeed(
