@@ -7,6 +7,7 @@
 #include "fuzz/campaign/steering.hpp"
 #include "fuzz/campaign/triage.hpp"
 #include "fuzz/cases/generator.hpp"
+#include "fuzz/cases/priming.hpp"
 #include "fuzz/run/memory.hpp"
 
 namespace attncheck {
@@ -15,8 +16,6 @@ namespace {
 // A GPU kernel has more paths, and comes with more cores.
 constexpr Index kGateCasesOnHost = 3000, kGateCasesOnGpu = 10000, kGateCasesIfCompiled = 2048;
 
-// One case in this many still enters a region that steering avoids, in case another fault lies within it.
-constexpr uint64_t kUnsteeredEvery = 16;
 // While so many failures wait to be looked into, no further verdict is taken.
 constexpr size_t kMostWaitingFailures = 2048;
 constexpr int kMostInquiries = 6;
@@ -122,23 +121,33 @@ class Campaign {
 
   bool is_steered_away(uint64_t index, const Case& c) const {
     return plan_.mode == Mode::kFuzz && index >= files_.size() &&
-           (index - files_.size()) / run_length() % kUnsteeredEvery != 0 && steering_.avoids(c);
+           steering_.avoids(c, (index - files_.size()) / run_length());
+  }
+
+  bool is_known(const Case& c, const Verdict& verdict) {
+    if (count_known(result_.known, c, verdict)) return true;
+    // The priming call is not judged, but it may be the one that crashes.
+    return c.primed && verdict.failed() && !verdict.has_wrong_results() &&
+           count_known(result_.known, priming_case(c, scope_.declaration), verdict);
   }
 
   void take(Checked checked, Triage& triage) {
     const Case& c = checked.job.file.subject;
+    // The cases of one run fail together, so only its first is evidence.
+    const bool steers = plan_.mode == Mode::kFuzz && (checked.index - files_.size()) % run_length() == 0;
     // Asking again makes the run the same however far the workers were ahead.
     if (checked.skipped || is_steered_away(checked.index, c)) {
       ++result_.tally.skipped;
-      steering_.count_skipped();
+      if (steers) steering_.count_skipped();
       pool_->extend();
       return;
     }
     result_.tally.add(c, checked.verdict);
     coverage_.add(c, checked.verdict.judged());
-    if (plan_.mode == Mode::kFuzz && checked.verdict.judged()) steering_.learn(c, checked.verdict.failed());
-    const bool is_new = !count_known(result_.known, c, checked.verdict);
+    if (steers && checked.verdict.judged()) steering_.learn(c, checked.verdict);
+    const bool is_new = !is_known(c, checked.verdict);
     if (!checked.verdict.failed()) return;
+    if (!is_new) steering_.learn(result_.known);
 
     const auto hangs_tolerated =
         std::max(kFewestHangsTolerated, static_cast<Index>(kPatienceWithHangs / plan_.worker.timeout));
@@ -162,8 +171,11 @@ class Campaign {
 
   void start_pool() {
     Jobs jobs{[this](uint64_t index) { return job(index); },
-              planned_ ? static_cast<uint64_t>(*planned_) : UINT64_MAX, files_.size(), run_length(),
-              [this](uint64_t index, const Case& c) { return is_steered_away(index, c); }};
+              planned_ ? static_cast<uint64_t>(*planned_) : UINT64_MAX,
+              files_.size(),
+              run_length(),
+              [this](uint64_t index, const Case& c) { return is_steered_away(index, c); },
+              plan_.mode == Mode::kFuzz};
     pool_ = std::make_unique<Pool>(
         spread_over_gpus(plan_.worker, workers_for(planned_.value_or(plan_.jobs)), worker_.room().gpus),
         CheckOptions{.threads = threads()}, std::move(jobs));
@@ -178,7 +190,7 @@ class Campaign {
     const int workers = workers_for(plan_.jobs);
     const bool slow = plan_.mode != Mode::kReplay && (declaration.in_python || declaration.compiles());
     const int count = slow ? std::clamp(workers / 3, 1, kMostInquiries) : 1;
-    const size_t spares = declaration.on_gpu && workers > 2 ? 2 : 0;
+    const size_t spares = declaration.on_gpu && workers > 2 ? 1 : 0;
     std::vector<std::unique_ptr<Inquiry>> inquiries(plan_.investigate ? static_cast<size_t>(count) : 0);
     for (auto& inquiry : inquiries)
       inquiry = std::make_unique<Inquiry>(plan_.worker, scope_, options, spares);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "fuzz/campaign/likeness.hpp"
+#include "fuzz/cases/leaps.hpp"
 #include "fuzz/cases/neighbours.hpp"
 #include "fuzz/cases/priming.hpp"
 #include "fuzz/diagnosis/conditions.hpp"
@@ -17,7 +18,7 @@ namespace {
 // Effort is counted in trials, not seconds, so that a gate shrinks alike on every run. A trial that waits
 // for a hang, or for a GPU context to start, counts for more.
 constexpr Index kEffort = 3000;
-constexpr Index kHangEffort = 75, kGpuStartEffort = 50;
+constexpr Index kHangEffort = 75, kGpuStartEffort = 100;
 
 // A framework may take seconds to start or to compile, so there the clock sets a limit too.
 constexpr Seconds kPatienceWithPython{45};
@@ -162,6 +163,14 @@ CaseFile Investigator::smallest(CaseFile file, const Verdict& like) {
       return known->second;
     });
   };
+  // Step by step, each step that still fails would cost a process or a compile.
+  const bool steps_are_costly =
+      scope_.declaration.compiles() || (scope_.declaration.starts_slowly() && !like.has_wrong_results());
+  if (steps_are_costly && file.after.empty() && file.subject.calls < kRepeatedCalls) {
+    const std::vector<Case> leaps = leaps_from(file.subject, scope_);
+    const auto failing = std::ranges::find_if(leaps, [&](const Case& leap) { return fails({leap}, like); });
+    if (failing != leaps.end()) file.subject = *failing;
+  }
   if (file.after.size() == 1) shrink_with_earlier_call(file, like);
   shrink_part(file.subject);
   for (Case& earlier : file.after) shrink_part(earlier);

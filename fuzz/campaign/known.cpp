@@ -64,8 +64,10 @@ std::string condition_on(const Field& field, const Case& c) {
   if (field.name == "scale" && c.scale <= 0.0) return c.scale == 0.0 ? "scale=0" : "scale=..0";
   if (field.kind == Field::Kind::kInteger) return fmt::format("{}={}..", field.name, to_text(value));
   if (field.kind == Field::Kind::kNumber) return fmt::format("{}=..", field.name);
-  if (field.kind == Field::Kind::kChoice && field.choices.front() == "none") {
-    return fmt::format("{}={}", field.name, fmt::join(field.choices.begin() + 1, field.choices.end(), ","));
+  if (field.fills_a_tensor()) {
+    // Shrinking has found that the simpler choices pass.
+    const auto simplest = std::ranges::find(field.choices, to_text(value));
+    return fmt::format("{}={}", field.name, fmt::join(simplest, field.choices.end(), ","));
   }
   return fmt::format("{}={}", field.name, to_text(value));
 }

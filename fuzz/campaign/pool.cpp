@@ -45,12 +45,12 @@ std::pair<uint64_t, uint64_t> Pool::claim() {
   return {first, claimed_};
 }
 
-std::optional<Checked> Pool::check(Worker& worker, uint64_t index, const CheckOptions& checks) {
+std::optional<Checked> Pool::check(Worker& worker, uint64_t index, const CheckOptions& checks, bool skip) {
   std::optional<NamedCase> job = jobs_.source(index);
   if (!job) return std::nullopt;
   Checked checked{std::move(*job), {}, {}, index};
   const CaseFile& file = checked.job.file;
-  checked.skipped = jobs_.skips(index, file.subject);
+  checked.skipped = skip || jobs_.skips(index, file.subject);
   if (checked.skipped) return checked;
   std::unique_lock alone(large_case_, std::defer_lock);
   if (is_large(file.subject)) alone.lock();
@@ -63,8 +63,11 @@ void Pool::work(const WorkerOptions& options, const CheckOptions& checks) {
   try {
     Worker worker(options, [this] { return closing_.load(); });
     for (auto run = claim(); run.first < run.second; run = claim()) {
+      bool skip = false;
       for (uint64_t index = run.first; index < run.second; ++index) {
-        std::optional<Checked> checked = check(worker, index, checks);
+        std::optional<Checked> checked = check(worker, index, checks, skip);
+        skip = skip || (jobs_.skips_rest_of_costly_run && checked && checked->verdict.failed() &&
+                        !worker.is_running());
         const std::lock_guard lock(mutex_);
         exhausted_ = exhausted_ || !checked;
         done_.emplace(index, std::move(checked));

@@ -15,7 +15,17 @@ uint64_t hash_of(std::string_view text) {
   return hash ^ (hash >> 32);
 }
 
-void count_reason(std::map<std::string, Index>& reasons, const std::string& reason, Index count) {
+void count_reason(std::map<std::string, Index>& reasons, std::string reason, Index count) {
+  // One that differs from an earlier one only in its numbers is counted with that.
+  const auto letters = [](std::string text) {
+    std::erase_if(text, [](char letter) { return letter >= '0' && letter <= '9'; });
+    return text;
+  };
+  if (!reasons.contains(reason)) {
+    const auto same =
+        std::ranges::find(reasons, letters(reason), [&](const auto& entry) { return letters(entry.first); });
+    if (same != reasons.end()) reason = same->first;
+  }
   reasons[reasons.contains(reason) || reasons.size() < kMostReasons ? reason : "other reasons"] += count;
 }
 

@@ -10,7 +10,8 @@ namespace {
 
 constexpr size_t kClasses = 24;  // of one field's values
 constexpr std::array kTiledSizes{&Case::q_len, &Case::kv_len, &Case::head_dim};
-constexpr double kLeastFailingShare = 0.9;
+constexpr double kLeastFailingShare = 0.9, kLeastCostlyShare = 0.25;
+constexpr uint16_t kLetInEvery = 16, kLetInCostlyEvery = 8 * kLetInEvery;
 // There are tens of thousands of regions, so one must be far from what chance gives.
 constexpr double kMostChance = 1e-6;
 
@@ -51,34 +52,61 @@ std::vector<size_t> regions_of(const Case& c) {
   return regions;
 }
 
+// Chernoff's bound on the chance of so many hits at the usual rate.
+bool stands_out(double hits, double seen, double least_share, double usual) {
+  const double share = hits / seen;
+  if (share < least_share || share <= usual) return false;
+  const double misses = share < 1 ? (seen - hits) * std::log((1 - share) / (1 - usual)) : 0;
+  return hits * std::log(share / usual) + misses >= -std::log(kMostChance);
+}
+
 }  // namespace
 
-void Steering::learn(const Case& c, bool failed) {
+void Steering::learn(const Case& c, const Verdict& verdict) {
+  const uint16_t failed = verdict.failed() ? 1 : 0;
+  const uint16_t costly = verdict.failed() && costs_a_process(verdict.failure) ? 1 : 0;
   const std::lock_guard lock(mutex_);
   ++seen_;
-  failed_ += failed ? 1 : 0;
+  failed_ += failed;
+  costly_ += costly;
   if (failed_ == 0) return;
   regions_.resize(trait_count() * trait_count() / 2);
-  const double telling_failures = std::log(kMostChance) / std::log((failed_ + 1) / (seen_ + 2));
+  const double failing_rate = (failed_ + skipped_ + 1) / (seen_ + skipped_ + 2);
+  const double costly_rate = (costly_ + 1) / (seen_ + 2);
   for (const size_t index : regions_of(c)) {
     Region& region = regions_[index];
     if (region.seen == UINT16_MAX) continue;
     ++region.seen;
-    region.failed += failed ? 1 : 0;
-    region.avoided |= region.failed >= std::max(telling_failures, kLeastFailingShare * region.seen);
+    region.failed += failed;
+    region.costly += costly;
+    if (stands_out(region.failed, region.seen, kLeastFailingShare, failing_rate))
+      region.let_in_every = std::max(region.let_in_every, kLetInEvery);
+    if (stands_out(region.costly, region.seen, kLeastCostlyShare, costly_rate))
+      region.let_in_every = kLetInCostlyEvery;
   }
 }
 
 void Steering::count_skipped() {
   const std::lock_guard lock(mutex_);
-  ++seen_;
-  ++failed_;
+  ++skipped_;
 }
 
-bool Steering::avoids(const Case& c) const {
+void Steering::learn(const std::vector<KnownEntry>& known) {
   const std::lock_guard lock(mutex_);
-  return !regions_.empty() &&
-         std::ranges::any_of(regions_of(c), [&](size_t index) { return regions_[index].avoided; });
+  costly_known_.clear();
+  std::ranges::copy_if(known, std::back_inserter(costly_known_), [](const KnownEntry& entry) {
+    return costs_a_process(entry.kind) && entry.failures > 0;
+  });
+}
+
+bool Steering::avoids(const Case& c, uint64_t turn) const {
+  const std::lock_guard lock(mutex_);
+  if (turn % kLetInCostlyEvery == 0) return false;
+  if (std::ranges::any_of(costly_known_, [&](const KnownEntry& entry) { return entry.selects(c); }))
+    return true;
+  return !regions_.empty() && std::ranges::any_of(regions_of(c), [&](size_t index) {
+    return turn % regions_[index].let_in_every != 0;
+  });
 }
 
 }  // namespace attncheck

@@ -4,30 +4,39 @@
 #include <mutex>
 #include <vector>
 
-#include "reference/case.hpp"
+#include "fuzz/campaign/known.hpp"
 
 namespace attncheck {
+
+// Such a failure takes a new worker, which on a GPU holds up all the others.
+constexpr bool costs_a_process(Failure failure) {
+  return failure == Failure::kMemory || failure == Failure::kCrash || failure == Failure::kHang;
+}
 
 // A region is the cases that share two traits, such as causal=true and a negative scale. Once avoided, it
 // stays so: a worker that asks early then skips nothing that would be run if it asked later.
 class Steering {
  public:
-  // Of every case of the run, in order. One that was skipped counts as failing, but teaches nothing.
-  void learn(const Case& c, bool failed);
+  // Of the run's cases in order, which must be drawn apart from each other.
+  void learn(const Case& c, const Verdict& verdict);
   void count_skipped();
+  // Avoids each of those entries that has cost a process.
+  void learn(const std::vector<KnownEntry>& known);
 
-  // It may be called from any thread.
-  bool avoids(const Case& c) const;
+  // Every so many `turn`s it lets a case in, since another fault may lie within a region. It may be called
+  // from any thread.
+  bool avoids(const Case& c, uint64_t turn) const;
 
  private:
   struct Region {
-    uint16_t seen = 0, failed = 0;
-    bool avoided = false;
+    uint16_t seen = 0, failed = 0, costly = 0;
+    uint16_t let_in_every = 1;
   };
 
   mutable std::mutex mutex_;
   std::vector<Region> regions_;  // none until the first failure
-  double seen_ = 0, failed_ = 0;
+  std::vector<KnownEntry> costly_known_;
+  double seen_ = 0, skipped_ = 0, failed_ = 0, costly_ = 0;
 };
 
 }  // namespace attncheck

@@ -77,7 +77,7 @@ bool Triage::sort(Checked& failure) {
 void Triage::add_unexamined(const Checked& failure) {
   const auto of_its_kind = std::ranges::find_if(findings_, [&](const Finding& finding) {
     return finding.file.subject.op == failure.job.file.subject.op &&
-           same_kind(finding.verdict, failure.verdict);
+           same_kind(finding.verdict, failure.verdict) && finding.verdict.pass == failure.verdict.pass;
   });
   if (grouped_ && of_its_kind != findings_.end()) {
     ++of_its_kind->failures;

@@ -149,6 +149,16 @@ TEST(Campaign, FuzzSteersAwayFromASureFailureAlikeForAnyJobs) {
   EXPECT_GT(gate.tally.failed, 2 * two.tally.failed);
 }
 
+TEST(Campaign, FuzzSkipsAKnownCrashOnceItHasSeenIt) {
+  Plan plan = misbehaving("segfault", 100);
+  plan.known = {{{"kv_len=7"}, {parse_condition("kv_len=7")}, Failure::kCrash, "it is being fixed"}};
+  const RunResult result = run_campaign(plan);
+  EXPECT_EQ(exit_code(result), kExitPassed);
+  EXPECT_GT(result.tally.skipped, 10);
+  EXPECT_GT(result.known[0].failures, 0);
+  EXPECT_LT(result.known[0].failures, 5);
+}
+
 TEST(Campaign, JobsChangeNeitherCasesNorFindingsAndShardsShareThemOut) {
   Plan plan = plan_for(built_in("faults", "head-dim-cap"), 30, {"q_len=1..20", "kv_len=1..20"});
   plan.jobs = 1;

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "fuzz/campaign/coverage.hpp"
+#include "fuzz/cases/leaps.hpp"
 #include "fuzz/cases/neighbours.hpp"
 #include "fuzz/tests/support.hpp"
 
@@ -154,6 +155,17 @@ TEST(Shrinking, EndsAtTheSmallestCase) {
     }
     EXPECT_GE(shrunk, 3) << smallest;
   }
+}
+
+TEST(Shrinking, LeapsToEachOptionWithItsDetails) {
+  const Case c = case_of(
+      R"("heads": 9, "q_len": 300, "k_view": "offset", "align": 4, "bias": "large", "bias_dtype": "fp32")");
+  std::vector<std::string> leaps;
+  for (const Case& leap : leaps_from(c, cpu_scope())) leaps.push_back(describe(leap));
+  const std::string plain = "attention bf16 q_len=2 kv_len=2 head_dim=1";
+  EXPECT_EQ(leaps,
+            (std::vector{plain, plain + " bias=large bias_dtype=fp32", plain + " k_view=offset align=4",
+                         plain + " bias=large bias_dtype=fp32 k_view=offset align=4"}));
 }
 
 TEST(Shrinking, StaysDeclaredAndCoversRope) {

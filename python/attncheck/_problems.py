@@ -81,6 +81,8 @@ def problem_of(error: BaseException, framework: Framework) -> Problem:
     if isinstance(error, SystemExit):
         return Problem("crash", f"the kernel called exit({error.code!r})", their_traceback(error), place)
     text = headline(error)
+    # A failed launch or graph capture can make every later call fail.
+    spoils = framework.on_gpu and re.search("CUDA error|cudaError|CUDA_ERROR|capture", text) is not None
     return Problem(
-        "error", f"the kernel raised {text}", their_traceback(error), place + _without_numbers(text)
+        "error", f"the kernel raised {text}", their_traceback(error), place + _without_numbers(text), spoils
     )

@@ -43,10 +43,10 @@ def attend(
             local_window_size=sides,
             implementation=implementation,
         )
-    except (NotImplementedError, ValueError) as error:
-        if isinstance(error, ValueError) and "support" not in str(error):
+    except (NotImplementedError, ValueError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, NotImplementedError) and "support" not in str(error):
             raise
-        raise attncheck.Unsupported(f"JAX refuses it: {error}") from None
+        raise attncheck.Unsupported(f"JAX refuses it: {str(error).splitlines()[0]}") from None
     return result
 
 

@@ -1,0 +1,57 @@
+"""JAX's bugs, without attncheck: python in_jax.py NAME."""
+
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.pallas.ops.gpu.attention import mha
+from jax.nn import dot_product_attention
+
+
+def normal(length: int, heads: int = 2, width: int = 64, dtype: Any = jnp.bfloat16) -> list[Array]:
+    return list(jax.random.normal(jax.random.key(length), (3, 1, length, heads, width), dtype))
+
+
+def difference(a: Array, b: Array) -> None:
+    print(jnp.abs(a.astype(jnp.float32) - b.astype(jnp.float32)).max())
+
+
+def cudnn_against_xla(*inputs: Array, **options: Any) -> None:
+    xla, cudnn = (dot_product_attention(*inputs, **options, implementation=name) for name in ("xla", "cudnn"))  # type: ignore[call-overload]
+    difference(xla, cudnn)
+
+
+def cudnn_finite_mask() -> None:
+    q, k, v = normal(8, dtype=jnp.float16)
+    cudnn_against_xla(abs(q), k.at[:, 7].set(6e4), v, mask=jnp.ones((1, 1, 8, 8), bool).at[..., 7].set(False))
+
+
+def xla_finite_mask() -> None:
+    """Query 0 may see only key 0, whose bias is -inf. It gets the value of key 1, which is in its future."""
+    q, k, v = normal(2)
+    bias = jnp.zeros((1, 1, 2, 2)).at[..., 0].set(-jnp.inf)
+    print((dot_product_attention(q, k, v, bias, is_causal=True)[0, 0] == v[0, 1]).all())
+
+
+def pallas_causal_past_the_keys() -> None:
+    q, (_, k, v) = normal(384)[0], normal(64)
+    difference(
+        mha(q, k, v, None, sm_scale=0.125, causal=True), dot_product_attention(q, k, v, is_causal=True)
+    )
+
+
+BUGS = {
+    "cudnn/window-without-causal": lambda: cudnn_against_xla(*normal(64), local_window_size=(8, 0)),
+    "cudnn/scale-not-positive": lambda: cudnn_against_xla(*normal(8), scale=-0.125),
+    "cudnn/finite-mask": cudnn_finite_mask,
+    "cudnn/grid-limit": lambda: cudnn_against_xla(*normal(2, heads=65536, width=8)),
+    "xla/finite-mask": xla_finite_mask,
+    "pallas/causal-past-the-keys": pallas_causal_past_the_keys,
+}
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or sys.argv[1] not in BUGS:
+        sys.exit("\n".join(["Name one of:", *BUGS]))
+    BUGS[sys.argv[1]]()
