@@ -11,6 +11,7 @@ SOAK_TIME ?= 20m
 
 VENV := .venv/bin
 export ATTNCHECK ?= $(abspath $(BUILD))/attncheck
+export ATTNCHECK_PYTHON ?= $(CURDIR)/$(VENV)/python
 export CMAKE_GENERATOR ?= Ninja
 # The oracles' matrices are small, and more threads only spin.
 export OPENBLAS_NUM_THREADS ?= 1

@@ -98,7 +98,7 @@ def built_and_tested(bench, prefix, project):
 def test_another_project_gates_its_plug_ins(bench, prefix):
     source = (bench.root / "examples" / "naive_attention.c").read_text()
     bench.write(source, "project/right.c", "")
-    bench.write(source.replace("call->scale", "2 * call->scale"), "project/wrong.c", "")
+    bench.write(source.replace("a->scale", "2 * a->scale"), "project/wrong.c", "")
     lists = """
         cmake_minimum_required(VERSION 3.22)
         project(theirs LANGUAGES C)

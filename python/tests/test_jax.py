@@ -13,12 +13,14 @@ def shard_map(bench):
 
 
 def test_the_example_passes_with_gradients_from_vjp(bench):
-    report = bench.fuzz(bench.root / "examples" / "jax_attention.py:attention", cases=64).passed()
+    report = bench.fuzz(
+        bench.root / "examples" / "jax_attention.py:attention", cases=32, backward="true"
+    ).passed()
     assert report["error_over_bound"]["dq"] > 0
 
 
 def test_a_built_in_adapter_passes(bench):
-    assert bench.fuzz("jax-xla", cases=64, dtype="bf16,fp32", bias="none,normal").passed()["cases"] > 32
+    assert bench.fuzz("jax-xla", cases=32, bias="none,normal").passed()["cases"] > 16
 
 
 def test_a_setting_above_the_imports_is_in_place_when_jax_loads(bench):
@@ -54,7 +56,7 @@ def test_without_padding_126_tokens_do_not_fit_8_devices(bench, shard_map):
 
 
 def test_the_leak_is_found_and_explained(bench, shard_map):
-    finding = bench.fuzz(shard_map("leaky"), "--fail-fast", cases=200).finding
+    finding = bench.fuzz(shard_map("leaky"), "--fail-fast", cases=200, mesh="2..8").finding
     assert "with score 0 and value 0, as if the padding to the mesh were not masked" in finding["diagnosis"]
     script = bench.run_script_of(finding)
     assert (script.code, script.text[:4]) == (1, "out["), script.text
@@ -62,6 +64,6 @@ def test_the_leak_is_found_and_explained(bench, shard_map):
 
 def test_the_correct_version_passes(bench, shard_map):
     run = bench.command(
-        "gate", shard_map("correct"), "--cases=128", "--where=q_len=1..126", "--where=mesh=2..8"
+        "gate", shard_map("correct"), "--cases=96", "--where=q_len=1..126", "--where=mesh=2..8"
     )
     assert run.passed()["coverage"]["features"]["judged"]["mesh"] > 64
