@@ -94,9 +94,13 @@ void ProgressLine::update(const RunResult& result, std::optional<Index> planned)
   const double share =
       std::min(1.0, std::max(planned ? run / static_cast<double>(std::max<Index>(1, *planned)) : 0,
                              seconds_allowed_ ? result.seconds / *seconds_allowed_ : 0));
-  std::string line = fmt::format("{} cases, {:.0f} a second, {} failed", with_commas(result.tally.total()),
+  std::string line = fmt::format("{}, {:.0f} a second, {} failed", counted(result.tally.total(), "case"),
                                  run / result.seconds, with_commas(result.tally.failed));
-  if (share > 0) line += fmt::format(", {} left", time_text(result.seconds * (1 - share) / share));
+  if (share == 1 && result.tally.failed > 0) {
+    line += ", shrinking";
+  } else if (share > 0) {
+    line += fmt::format(", {} left", time_text(result.seconds * (1 - share) / share));
+  }
   if (on_terminal_) {
     constexpr int kWidth = 20;
     // A line that wraps cannot be redrawn.

@@ -26,6 +26,17 @@ def workers_of(process):
     return [int(child) for children in tasks for child in children.read_text().split()]
 
 
+def busy_workers_of(process):
+    """Waits past the worker that only reads the declaration."""
+
+    def lasting():
+        before = workers_of(process)
+        time.sleep(0.2)
+        return before == workers_of(process) and before
+
+    return wait_for(lasting)
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -67,7 +78,7 @@ def test_the_printed_replay_command_runs_whatever_the_names_hold(attncheck, repo
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_leaves_a_partial_report_and_does_not_pass(attncheck, number):
     with attncheck.start("fuzz", "cpu", "--jobs", 1, "--report", "report") as process:
-        wait_for(lambda: len(workers_of(process)) == 2)
+        busy_workers_of(process)
         second = attncheck.reported("fuzz", "cpu")
         process.send_signal(number)
         process.communicate()
@@ -86,18 +97,16 @@ def test_a_killed_run_keeps_its_findings_and_leaves_no_worker(attncheck):
     assert attncheck("replay", kernel, "report/findings").code == 1
 
     with attncheck.start("replay", attncheck.misbehaving("hang"), attncheck.case(kv_len=7)) as process:
-        workers = wait_for(lambda: len(found := workers_of(process)) == 2 and found)
+        workers = busy_workers_of(process)
         process.kill()
     wait_for(lambda: not any(map(is_running, workers)))
 
 
 def test_a_worker_killed_from_outside_is_not_blamed_on_the_kernel(attncheck):
     with attncheck.start(
-        "fuzz", "cpu", "--seed", 1, "--time", "1s", "--jobs", 1, *attncheck.small
+        "fuzz", "cpu", "--seed", 1, "--time", "2s", "--jobs", 1, *attncheck.small
     ) as process:
-        workers = wait_for(lambda: len(found := workers_of(process)) == 2 and found)
-        time.sleep(0.2)
-        for worker in workers:
+        for worker in busy_workers_of(process):
             os.kill(worker, signal.SIGKILL)
         out, _ = process.communicate()
     assert process.returncode == 0, out

@@ -28,7 +28,7 @@ def on_a_terminal(attncheck, columns=100, **environment):
 
 def test_a_terminal_gets_a_bar_and_colour(attncheck):
     shown = on_a_terminal(attncheck)
-    assert re.search(r"\r\[[= ]+\] [\d,]+ cases, \d+ a second, 0 failed, \d+ s left", shown)
+    assert re.search(r"\r\[[= ]+\] [\d,]+ cases?, \d+ a second, 0 failed, \d+ s left", shown)
     assert COLOUR.search(shown)
 
 
