@@ -1,34 +1,86 @@
-"""Findings name the cause."""
+"""Findings name the cause. diagnoses.jsonl holds a shrunk case of each fault, the sentences of its diagnosis
+that were labelled, and the label. docs/score.md has the rule."""
+
+import json
+from pathlib import Path
 
 import pytest
 
-CAUSES = {
-    "head-dim-cap": ["Channel 32 of out is left at zero", "Fails when head_dim > 32"],
-    "pad-keys-leak": ["63 keys with score 0 and value 0", "kv_len is not a multiple of 64"],
-    "window-too-wide": ["the window is one too wide on the left"],
-    "backward-window-exclusive": ["leave out the window's leftmost key"],
-    "lone-key-tile-dropped": ["does not see the last key", "kv_len % 64 = 1"],
-    "gqa-heads-interleaved": ["reads KV head h % kv_heads"],
-    "scale-from-padded-head-dim": ["padded to a multiple of 32"],
-    "bias-scaled": ["added before the scale"],
-    "softcap-slope-missing": ["derivative is left out"],
-    "delta-missing-from-dk": ["Delta = rowsum(dO * O) is left out", "Within bounds: out, dq and dv"],
-    "mesh-local-positions": ["local position in the shard", "rank 1"],
-    "lse-in-base-2": ["declare lse_base"],
-    "undeclared-tf32": ["precision tf32"],
-    "output-truncated": ["errs toward zero"],
-    "offset-32-bit": ["offsets past 2^31"],
-    "empty-row-nan": ["NaN", "queries that see no key"],
-    "rope-one-rounding": ["declare rounding single"],
-    "rope-tables-cached": ["something is kept from that call"],
-    "max-before-scale": ["the cause is unknown", "a scale that is not positive"],
+LABELLED = {
+    entry["fault"]: entry
+    for entry in map(json.loads, Path(__file__).with_name("diagnoses.jsonl").read_text().splitlines())
 }
 
+# One fault for each way of finding a cause. The soak tests take the rest.
+SAMPLE = [
+    "head-dim-cap",
+    "pad-keys-leak",
+    "window-too-wide",
+    "backward-window-tile-skipped",
+    "gqa-group-by-shift",
+    "bias-scaled",
+    "softcap-slope-missing",
+    "delta-narrowed",
+    "short-log2e",
+    "lse-in-base-2",
+    "empty-row-averages",
+    "undeclared-tf32",
+    "narrow-row-sum",
+    "output-truncated",
+    "lazy-rescale-overflows",
+    "ring-ids-stay",
+    "ring-gradients-not-home",
+    "ring-merge-unscaled",
+    "v-with-k-strides",
+    "window-16-bit",
+    "dirty-workspace",
+    "plan-keeps-scale",
+    "rope-one-rounding",
+    "rope-power-of-two",
+    "ds-clipped",
+]
 
-@pytest.mark.parametrize("fault", CAUSES)
-def test_the_diagnosis_of(attncheck, fault):
-    sizes = ("--where", "q_len=1..80", "--where", "heads=1..6", "--where", "batch=1..3")
-    run = attncheck.reported("fuzz", f"fault:{fault}", "--seed", 1, "--cases", 2000, "--fail-fast", *sizes)
+
+def diagnosis_of(attncheck, kernel, **case):
+    run = attncheck.reported("replay", kernel, attncheck.case(**case), "--jobs", 1)
     (finding,) = run.report["findings"]
-    for phrase in CAUSES[fault]:
-        assert phrase in finding["diagnosis"], run.out
+    return finding["diagnosis"]
+
+
+@pytest.mark.parametrize(
+    "fault", [name if name in SAMPLE else pytest.param(name, marks=pytest.mark.soak) for name in LABELLED]
+)
+def test_the_label_still_holds_for(attncheck, fault):
+    diagnosis = diagnosis_of(attncheck, f"fault:{fault}", **LABELLED[fault]["case"])
+    for sentence in LABELLED[fault]["says"]:
+        assert sentence in diagnosis
+
+
+def test_every_fault_is_labelled_and_most_have_their_cause_named(attncheck):
+    listed = [line.split()[0].removeprefix("fault:") for line in attncheck("list", "faults").out.splitlines()]
+    assert set(LABELLED) == {name for name in listed if not name.startswith("cuda-")} >= set(SAMPLE)
+    labels = [entry["label"] for entry in LABELLED.values()]
+    assert set(labels) == {"cause", "symptom"}
+    assert f"{labels.count('cause')} of {len(labels)}" in (attncheck.root / "docs" / "score.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ({"kv_len": 2, "alibi": "random"}, "ALiBi is added, not subtracted."),
+        ({"heads": 4, "kv_heads": 2}, "Query head h reads KV head h % kv_heads"),
+        ({"kv_len": 3}, "The scores are 3 times what they should be, as from a wrong scale."),
+    ],
+)
+def test_other_faults_in_the_kernel_do_not_hide_the_cause(attncheck, case, cause):
+    assert cause in diagnosis_of(attncheck, attncheck.misbehaving("three-wrong-results"), head_dim=1, **case)
+
+
+def test_a_bias_of_another_type_is_told_even_where_it_gives_nan(attncheck):
+    # Shrinking would end at a bias whose misread bytes happen to be finite.
+    sizes = ("--where", "q_len=64", "--where", "kv_len=64", "--where", "dtype=fp16")
+    bias = ("--where", "bias=normal", "--where", "bias_dtype=fp32")
+    run = attncheck.reported("fuzz", "fault:bias-read-as-q-type", "--seed", 1, "--cases", 1, *sizes, *bias)
+    (finding,) = run.report["findings"]
+    assert "NaN" in finding["diagnosis"] or "not finite" in finding["diagnosis"]
+    assert "The bytes of the bias are read as if they had Q's type." in finding["diagnosis"]

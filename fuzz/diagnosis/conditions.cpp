@@ -147,10 +147,13 @@ class Finder {
       if (failed != true) failed = fails(with_declared_alignment(c, c_, declaration_.attention));
       if (failed) tried[mesh] = *failed;
     }
-    const auto fails_unless_power_of_two = [](const auto& result) {
-      return result.second != std::has_single_bit(static_cast<uint64_t>(result.first));
+    const auto count = [&](bool power_of_two, bool failed) {
+      return std::ranges::count_if(tried, [=](const auto& result) {
+        return std::has_single_bit(static_cast<uint64_t>(result.first)) == power_of_two &&
+               result.second == failed;
+      });
     };
-    if (tried.size() > 4 && std::ranges::all_of(tried, fails_unless_power_of_two))
+    if (count(true, true) == 0 && count(true, false) >= 3 && count(false, true) >= 3)
       rules.emplace_back("mesh is not a power of two");
   }
 

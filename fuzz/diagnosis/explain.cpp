@@ -232,6 +232,7 @@ Lines attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& gather
     causes = unless_cut_short(runner, [&] { return cause_among_several(runner, gatherer, failing, output); });
   otherwise(output == kOutIndex, [&] { return row_sum_cause(observe, failing); });
   otherwise(forward, [&] { return read_weights_back(runner, failing); });
+  otherwise(!forward, [&] { return wrong_row_statistic(failing); });
   otherwise(true, [&] {
     // A shrunk case is often the faintest failure, so a looser model must also cover the unshrunk one.
     std::vector<AttentionEvidence> all = failing;
@@ -239,7 +240,6 @@ Lines attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& gather
     if (original) all.insert(all.begin() + 1, std::move(*original));
     return looser_precision(all, observe);
   });
-  otherwise(!forward, [&] { return wrong_row_statistic(failing); });
   return causes;
 }
 

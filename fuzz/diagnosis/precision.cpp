@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <map>
 #include <numbers>
 
 #include "fuzz/diagnosis/hypotheses.hpp"
@@ -32,18 +33,22 @@ constexpr size_t kQScaled = 0, kKScaled = 1, kScores = 2, kDp = 3, kPartials = 4
 
 using Choice = std::vector<size_t>;  // indices into kRoundings
 
-// The largest share of its bound that an error takes under the looser model; infinite if that fails.
+// The largest share of its bound that an error takes under the looser model; infinite if that fails,
+// or if it is so loose that it would let every wrong out be zeros.
 double share_of_bound(const std::vector<Evidence>& failing, const Choice& choice) {
   double share = 0;
+  bool conclusive = failing.empty();
   for (const Evidence& piece : failing) {
     Conventions looser = piece.conventions;
     for (const size_t n : choice) looser.model.precision.*kRoundings[n].flag = true;
     const PerOutput<Expected> expected = expect(piece.problem, looser, piece.results.lse);
-    if (judge_fit(piece.problem, expected, piece.results) == Outcome::kFail) return kInfinity;
+    const Outcome fit = judge_fit(piece.problem, expected, piece.results);
+    if (fit == Outcome::kFail) return kInfinity;
+    conclusive = conclusive || fit == Outcome::kPass || !wrong_outputs(piece)[kOutIndex];
     share = std::max(
         share, std::ranges::max(judge_attention(piece.problem, expected, piece.results).error_over_bound));
   }
-  return share;
+  return conclusive ? share : kInfinity;
 }
 
 // Scaling an operand in its own type gives another problem, which must then fit without any allowance.
@@ -70,36 +75,43 @@ class Controls {
   Controls(const std::vector<Evidence>& failing, const Observe& observe)
       : failing_(failing), observe_(observe) {}
 
-  bool show(size_t rounding, bool alone) {
+  bool show(size_t rounding, const Choice& choice) {
     const bool backward = first_wrong_output(failing_.front()) >= kDqIndex;
     if (rounding == kTf32) return failing_.front().problem.dtype == DType::kFp32;
-    if (rounding == kPartials && !backward) return sums_are_rounded();
+    if (rounding == kPartials) return backward ? short_sums_need_none(choice) : sums_are_rounded();
     if (rounding == kDp && !backward) return false;
-    if (!on_few_keys_) on_few_keys_ = error_on_few_keys();
-    // A short sum has no parts.
-    const Case& shrunk = failing_.front().subject;
-    if (rounding == kPartials)
-      return !alone || *on_few_keys_ <= 1 || std::max(shrunk.q_len, shrunk.kv_len) > 8;
-    // A score of 20 errs by 20 roundings, and takes its weight along.
-    return *on_few_keys_ > (rounding == kDp ? 1 : 2.5);
+    const double on_small_scores = error_on_few_keys("offset");
+    const double on_large_scores = std::max(error_on_few_keys("peaked"), error_on_few_keys("negative"));
+    if (rounding == kDp) return std::max(on_small_scores, on_large_scores) > 1;
+    // A score of 20 errs by 20 roundings, and takes its weight along. Other errors of gradients do not grow.
+    return on_large_scores > 2.5 && (!backward || on_large_scores > 2 * on_small_scores);
   }
 
  private:
   // What is rounded for each key needs neither a long sum nor a mesh to show.
-  double error_on_few_keys() const {
-    double largest = 0;
-    for (const char* values : {"peaked", "negative", "offset"}) {
-      Case c = with_field(failing_.front().subject, field_named("values"), std::string(values));
-      c.batch = std::max<Index>(c.batch, 32 / c.heads);
-      Case few = c;
-      few.q_len = few.kv_len = 8;
-      few.mesh = 1;
-      // The kernel may take no such sizes.
-      std::optional<Evidence> piece = observe_(few);
-      if (!piece && small_enough(c)) piece = observe_(c);
-      if (piece) largest = std::max(largest, error_over_bound(*piece));
-    }
-    return largest;
+  double error_on_few_keys(const std::string& values) {
+    const auto [known, is_new] = on_few_keys_.try_emplace(values);
+    if (!is_new) return known->second;
+    Case c = with_field(failing_.front().subject, field_named("values"), values);
+    c.batch = std::max<Index>(c.batch, 32 / c.heads);
+    Case few = c;
+    few.q_len = few.kv_len = 8;
+    few.mesh = 1;
+    // The kernel may take no such sizes.
+    std::optional<Evidence> piece = observe_(few);
+    if (!piece && small_enough(c)) piece = observe_(c);
+    return known->second = piece ? error_over_bound(*piece) : 0;
+  }
+
+  // A short sum has no parts.
+  bool short_sums_need_none(Choice choice) const {
+    std::erase(choice, kPartials);
+    std::vector<Evidence> short_sums;
+    std::ranges::copy_if(failing_, std::back_inserter(short_sums), [](const Evidence& piece) {
+      const Case& c = piece.subject;
+      return std::max(c.q_len, c.kv_len) <= 16 && c.mesh == 1 && c.heads == c.kv_heads;
+    });
+    return share_of_bound(short_sums, choice) < kInfinity;
   }
 
   // With equal scores every weight is exact, and out is the mean of V, rounded once.
@@ -125,7 +137,7 @@ class Controls {
 
   const std::vector<Evidence>& failing_;
   const Observe& observe_;
-  std::optional<double> on_few_keys_;
+  std::map<std::string, double> on_few_keys_;
 };
 
 std::string declaration_of(const Choice& choice, const Precision& declared) {
@@ -170,13 +182,11 @@ std::string looser_precision(const std::vector<Evidence>& failing, const Observe
                                     {kQScaled, kKScaled},
                                     {kQScaled, kScores},
                                     {kScores, kPartials},
-                                    {kDp, kPartials},
                                     {kQScaled, kPartials},
                                     {kQScaled, kKScaled, kScores},
                                     {kQScaled, kKScaled, kScores, kDp, kPartials}};
   for (const Choice& choice : choices) {
-    if (covers(choice) &&
-        std::ranges::all_of(choice, [&](size_t n) { return controls.show(n, choice.size() == 1); }))
+    if (covers(choice) && std::ranges::all_of(choice, [&](size_t n) { return controls.show(n, choice); }))
       return sentence_for(choice, declared);
   }
   return {};
