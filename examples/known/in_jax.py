@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.pallas.ops.gpu.attention import mha
 from jax.nn import dot_product_attention
 
 
@@ -36,6 +35,8 @@ def xla_finite_mask() -> None:
 
 
 def pallas_causal_past_the_keys() -> None:
+    from jax.experimental.pallas.ops.gpu.attention import mha
+
     q, (_, k, v) = normal(384)[0], normal(64)
     difference(
         mha(q, k, v, None, sm_scale=0.125, causal=True), dot_product_attention(q, k, v, is_causal=True)
@@ -46,7 +47,7 @@ BUGS = {
     "cudnn/window-without-causal": lambda: cudnn_against_xla(*normal(64), local_window_size=(8, 0)),
     "cudnn/scale-not-positive": lambda: cudnn_against_xla(*normal(8), scale=-0.125),
     "cudnn/finite-mask": cudnn_finite_mask,
-    "cudnn/grid-limit": lambda: cudnn_against_xla(*normal(2, heads=65536, width=8)),
+    "cudnn/grid-limit": lambda: cudnn_against_xla(*normal(1, heads=65536, width=8)),
     "xla/finite-mask": xla_finite_mask,
     "pallas/causal-past-the-keys": pallas_causal_past_the_keys,
 }

@@ -64,6 +64,7 @@ def misaligned_rows(backend: SDPBackend) -> None:
 def broadcast_heads() -> None:
     k, v = (normal(1, 1, 65, 64).expand(1, 2, 65, 64) for _ in range(2))
     compare(EFFICIENT, normal(1, 2, 65, 64), k, v, normal(1, 2, 65, 65))
+    compare(EFFICIENT, normal(1, 2, 65, 64), k, v, is_causal=True)
 
 
 def scale_not_positive(backend: SDPBackend, device: str = "cuda") -> None:
@@ -84,8 +85,7 @@ def finite_mask() -> None:
 
 
 def grid_limit(backend: SDPBackend) -> None:
-    q, k, v = (normal(1, 65536, 2, 8) for _ in range(3))
-    compare(backend, q, k, v)
+    compare(backend, normal(1, 65536, 1, 8), normal(1, 65536, 2, 8), normal(1, 65536, 2, 8))
 
 
 def far_apart(stride: int, heads: int) -> Tensor:
@@ -97,6 +97,36 @@ def far_apart(stride: int, heads: int) -> Tensor:
 
 def large_strides(stride: int, heads: int) -> None:
     compare(EFFICIENT, normal(1, heads, 32, 16), far_apart(stride, heads), normal(1, heads, 32, 16))
+
+
+def large_gradient_strides() -> None:
+    q, k, v = (normal(1, 4, 32, 16).requires_grad_() for _ in range(3))
+    with sdpa_kernel(CUDNN):
+        scaled_dot_product_attention(q, k, v).backward(far_apart(1_500_000_000, 4))  # type: ignore[no-untyped-call]
+    print(q.grad)
+
+
+def large_row_stride() -> None:
+    q, k = (normal(1, 1, 2, 16, dtype=torch.float32) for _ in range(2))
+    v = torch.empty_strided(k.shape, (0, 0, 2**31 + 1024, 1), device="cuda").copy_(k)
+    compare(SDPBackend.MATH, q, k, v)
+
+
+def broadcast_query() -> None:
+    """The first call raises an error, and the second ends the process."""
+    q, k, v = normal(1, 2, 192, 128).expand(3, -1, -1, -1), normal(3, 2, 192, 128), normal(3, 2, 192, 32)
+    for _ in range(2):
+        try:
+            compare(CUDNN, q, k, v, backward=True)
+        except RuntimeError as error:
+            print(error, flush=True)
+
+
+def flex_shared_memory() -> None:
+    bias = normal(2, 1, 128, 308, dtype=torch.float32)
+    blocks = create_block_mask(lambda b, h, i, j: i - j <= 128, None, None, 128, 308)
+    q, k, v = (normal(2, 2, length, 64).requires_grad_() for length in (128, 308, 308))
+    torch.compile(flex_attention)(q, k, v, lambda score, b, h, i, j: score + bias[b, 0, i, j], blocks)
 
 
 def flex_large_strides() -> None:
@@ -121,6 +151,9 @@ BUGS = {
     "cudnn/misaligned": lambda: misaligned(CUDNN, torch.bfloat16),
     "cudnn/misaligned-rows": lambda: misaligned_rows(CUDNN),
     "cudnn/grid-limit": lambda: grid_limit(CUDNN),
+    "cudnn/large-strides": large_gradient_strides,
+    "cudnn/broadcast-query": broadcast_query,
+    "math/large-strides": large_row_stride,
     "flash/scale-not-positive": lambda: scale_not_positive(FLASH),
     "flash/scale-not-positive-on-cpu": lambda: scale_not_positive(FLASH, "cpu"),
     "flash/misaligned": lambda: misaligned(FLASH, torch.bfloat16),
@@ -130,9 +163,10 @@ BUGS = {
     "efficient/broadcast-heads": broadcast_heads,
     "efficient/float32-bias": lambda: float32_bias(EFFICIENT),
     "efficient/grid-limit": lambda: grid_limit(EFFICIENT),
-    "efficient/large-strides": lambda: large_strides(2**30 + 1024, 4),
+    "efficient/large-strides": lambda: large_strides(1_500_000_000, 4),
     "efficient/larger-strides": lambda: large_strides(2**31 + 1024, 2),
     "flex/large-strides": flex_large_strides,
+    "flex/shared-memory": flex_shared_memory,
     "flex/short-grouped-queries": flex_short_grouped_queries,
 }
 
