@@ -1,4 +1,4 @@
-"""PyTorch's bugs, without attncheck: python in_pytorch.py NAME. Some end the CUDA context, so run one at a time."""
+"""PyTorch's bugs, without attncheck: python in_pytorch.py NAME. Some end the CUDA context."""
 
 import sys
 from typing import Any

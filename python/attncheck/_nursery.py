@@ -1,4 +1,4 @@
-"""Imports a kernel's framework once, and forks a worker for each request. It never loads the kernel itself."""
+"""Imports a kernel's framework once, and forks a worker for each request. It never loads the kernel."""
 
 import ast
 import contextlib
