@@ -1,7 +1,5 @@
 #include "fuzz/diagnosis/growths.hpp"
 
-#include <utility>
-
 #include "reference/fields.hpp"
 
 namespace attncheck {
@@ -85,7 +83,15 @@ std::vector<Growth> contrasts() {
             c.values = Values::kNegative;
           },
           [](Case& c) { c.mesh = 1; }, [](Case& c) { c.masked_keys = MaskedKeys::kPlain; },
-          far_scores(Values::kDeep), far_scores(Values::kHigh)};
+          far_scores(Values::kDeep),
+          // A mesh's padding and a bias move the scores too.
+          [](Case& c) { c.bias = Bias::kNone; },
+          [=](Case& c) {
+            c.mesh = 1;
+            c.bias = Bias::kNone;
+            far_scores(Values::kDeep)(c);
+          },
+          far_scores(Values::kHigh)};
 }
 
 }  // namespace attncheck

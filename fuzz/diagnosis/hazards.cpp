@@ -9,7 +9,7 @@ namespace {
 struct Row {
   bool half = false;  // whether weights are rounded to FP16
   bool negative_scale = false, zero_scale = false;
-  bool first_key_hidden = false;
+  bool first_key_hidden = false, very_low_bias = false;
   bool own_shard_hidden = false;                           // on a ring
   double top = -kInfinity, bottom = kInfinity, first = 0;  // of the visible scores
   double top_hidden = -kInfinity;  // of those that a mask hides, and of a mesh's padding
@@ -39,6 +39,7 @@ void note_scores(Row& row, const AttentionProblem& p, const Tensor<uint8_t>& vis
       continue;
     }
     if (row.empty()) row.first = score;
+    row.very_low_bias = row.very_low_bias || terms.bias < -1e3;
     row.top = std::max(row.top, score);
     row.bottom = std::min(row.bottom, score);
     row.top_dot = std::max(row.top_dot, std::abs(terms.dot));
@@ -118,6 +119,8 @@ std::vector<Hazard> forward_hazards() {
       {"Hidden keys outweigh very low scores, as when they are masked with a finite value, not -inf.",
        [](const Row&) { return true; },
        [](const Row& r) { return r.top < -1e3 && r.top_hidden > -kInfinity && !r.empty(); }},
+      {"A row is lost under a very low bias, as when such a bias is taken for -inf.", is_lost,
+       [](const Row& r) { return r.very_low_bias; }},
       {"A row turns NaN when its first keys are hidden, as from exp(-inf + inf) in the running softmax.",
        is_non_finite, [](const Row& r) { return r.first_key_hidden; }},
       {"Weights overflow FP16 when a later score is more than 11 above the first, as when rescaling is "
@@ -155,9 +158,8 @@ bool shows_its_symptom(const Hazard& hazard, const std::vector<Row>& rows) {
 
 // Another fault can spoil a row, but cannot save one.
 bool spares_the_doomed(const Hazard& hazard, const std::vector<Row>& rows) {
-  const Index saved =
-      std::ranges::count_if(rows, [&](const Row& row) { return hazard.doomed(row) && !row.wrong; });
-  return saved >= kSeveral && 4 * saved >= std::ranges::count_if(rows, hazard.doomed);
+  return std::ranges::count_if(rows, [&](const Row& row) { return hazard.doomed(row) && !row.wrong; }) >=
+         kSeveral;
 }
 
 }  // namespace

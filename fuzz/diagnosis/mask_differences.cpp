@@ -74,7 +74,7 @@ class Traits {
     add_edges();
     if (extra) add_hiders();
     add_limits(differing);
-    add_tiles();
+    add_tiles(differing);
     if (!first_.p().kv_segments.empty()) add_segments();
     if (first_.p().mesh > 1) add_ranks();
     if (first_.p().mesh > 1 && !first_.p().mask.empty()) add_blocks();
@@ -186,17 +186,22 @@ class Traits {
     }
   }
 
-  void add_tiles() {
+  void add_tiles(std::span<const Pair> differing) {
     for (Index tile = 256; tile >= 2; tile /= 2) {
       add(fmt::format("j % {} = 0", tile), [=](const Pair& x) { return x.j % tile == 0; });
       add(fmt::format("j % {} = {}", tile, tile - 1), [=](const Pair& x) { return x.j % tile == tile - 1; });
       add(fmt::format("i % {} = {}", tile, tile - 1), [=](const Pair& x) { return x.i % tile == tile - 1; });
     }
     for (Index tile = 2; tile <= 256; tile *= 2) {
-      add(fmt::format("j is past the last multiple of {} keys", tile),
-          [=](const Pair& x) { return x.j >= x.p().k.rows() / tile * tile; });
-      add(fmt::format("i is past the last multiple of {} queries", tile),
-          [=](const Pair& x) { return x.i >= x.p().q.rows() / tile * tile; });
+      // Within the first tile these would hold for any pair.
+      if (std::ranges::max(differing, {}, &Pair::j).j >= tile) {
+        add(fmt::format("j is past the last multiple of {} keys", tile),
+            [=](const Pair& x) { return x.j >= x.p().k.rows() / tile * tile; });
+      }
+      if (std::ranges::max(differing, {}, &Pair::i).i >= tile) {
+        add(fmt::format("i is past the last multiple of {} queries", tile),
+            [=](const Pair& x) { return x.i >= x.p().q.rows() / tile * tile; });
+      }
     }
     for (Index tile = 256; tile >= 16 && !extra_; tile /= 2) {
       add(fmt::format("i sees no key of some tile of {} before j's", tile), [=](const Pair& x) {
@@ -307,6 +312,7 @@ std::string rule_for(std::span<const Pair> differing, std::vector<Pair> others, 
   if (chosen.empty() || others.size() > 4 * differing.size()) return example_of(differing, verb);
   if (others.empty() && chosen.size() == 1 && !chosen[0]->by_itself.empty()) return chosen[0]->by_itself;
   std::vector<std::string> clauses;
+  clauses.reserve(chosen.size());
   for (const Trait* trait : chosen) clauses.push_back(trait->text);
   return fmt::format("query i {} key j {} {}", verb, others.empty() ? "when" : "in some pairs where",
                      listed(clauses));

@@ -58,6 +58,7 @@ void add_position_hypotheses(const Case& c, std::vector<OtherProblem>& list) {
   const auto add = [&](bool applies, std::string text, std::function<void(Problem&)> change) {
     if (applies) list.push_back({std::move(text), std::move(change)});
   };
+  const bool placed = c.uses_positions() || c.kv_lens != KvLens::kNone;
   const bool bottom_right = c.causal_align == CausalAlign::kBottomRight;
   const auto other_alignment = [bottom_right](Problem& p) {
     p.q_offset = bottom_right ? 0 : p.k.rows() - p.q.rows();
@@ -69,11 +70,9 @@ void add_position_hypotheses(const Case& c, std::vector<OtherProblem>& list) {
   }
   add(c.causal && c.has_window(), fmt::format("The window is aligned {}, unlike the causal mask.", other),
       [=](Problem& p) { change_window_alone(p, other_alignment); });
-  add(c.uses_positions() && c.mesh > 1,
-      "Queries are placed at their local position in the shard, not their global one.",
+  add(placed && c.mesh > 1, "Queries are placed at their local position in the shard, not their global one.",
       [](Problem& p) { p.q_positions = slots_of(p, p.q.rows()); });
-  add(c.uses_positions() && c.mesh > 1,
-      "Keys are placed at their local position in the shard, not their global one.",
+  add(placed && c.mesh > 1, "Keys are placed at their local position in the shard, not their global one.",
       [](Problem& p) { p.kv_positions = slots_of(p, p.k.rows()); });
   add(bottom_right && c.mesh > 1, "The bottom-right offset comes from lengths that are padded to the mesh.",
       [](Problem& p) { p.q_offset = round_up(p.k.rows(), p.mesh) - round_up(p.q.rows(), p.mesh); });
@@ -84,15 +83,15 @@ void add_position_hypotheses(const Case& c, std::vector<OtherProblem>& list) {
             p.mesh * (ShardPlan(p.k.rows(), p.mesh, c.block_kv, p.shard_order).block_padded_length() -
                       ShardPlan(p.q.rows(), p.mesh, c.block_q, p.shard_order).block_padded_length());
       });
-  add(c.uses_positions() && c.mesh > 1,
+  add(placed && c.mesh > 1,
       "Keys are placed at their slot among the gathered, padded shards, not at their position.",
       [=](Problem& p) { p.kv_positions = slots_of(p, p.k.rows(), c.block_kv); });
-  add(c.uses_positions() && c.shard_order != ShardOrder::kContiguous,
+  add(placed && c.shard_order != ShardOrder::kContiguous,
       "Tokens are placed as if the shards were contiguous.", [](Problem& p) {
         p.q_positions = slots_of(p, p.q.rows(), 1);
         p.kv_positions = slots_of(p, p.k.rows(), 1);
       });
-  add(c.uses_positions() && c.shard_order != ShardOrder::kContiguous,
+  add(placed && c.shard_order != ShardOrder::kContiguous,
       "A shard's positions are taken to be one run, from its first token on.", [](Problem& p) {
         p.q_positions = as_one_run(p, p.q.rows());
         p.kv_positions = as_one_run(p, p.k.rows());

@@ -98,16 +98,6 @@ class OtherScores {
           fmt::format("Keys are hidden with a finite value ({:g} is added to their score), not -inf.", value),
           [=](Problem& p) { unhide(p, [=](double score) { return score + value; }); }, kFamily);
     }
-    for (const float limit : {-1e3F, -1e4F, -1e9F}) {
-      add(
-          c_.bias != Bias::kNone, fmt::format("A very low bias ({:g} or less) is taken for -inf.", limit),
-          [=](Problem& p) {
-            std::ranges::replace_if(
-                p.bias.values(), [=](float bias) { return bias <= limit; },
-                -std::numeric_limits<float>::infinity());
-          },
-          "A very low bias is taken for -inf.");
-    }
   }
 
   void add_score(bool applies, const char* text, double (*score)(const Terms&)) {
