@@ -1,4 +1,7 @@
-"""attncheck gate examples/sdpa.py:mine"""
+"""attncheck gate examples/sdpa.py:mine
+
+It passes on a CPU. On a GPU it meets the bugs in docs/bugs-found.md, of the backend that PyTorch chooses.
+"""
 
 import torch.nn.functional as F
 from torch import Tensor

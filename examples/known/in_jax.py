@@ -34,6 +34,13 @@ def xla_finite_mask() -> None:
     print((dot_product_attention(q, k, v, bias, is_causal=True)[0, 0] == v[0, 1]).all())
 
 
+def xla_rounded_products() -> None:
+    """JAX asks for a float32 dot product, but with one query XLA multiplies in BF16."""
+    q, (_, k, v) = normal(1, width=128)[0], normal(2, width=128)
+    program = jax.jit(dot_product_attention).lower(q, k, v).compile().as_text() or ""
+    print([line.split(" multiply(")[0].strip() for line in program.splitlines() if " multiply(" in line])
+
+
 def pallas_causal_past_the_keys() -> None:
     from jax.experimental.pallas.ops.gpu.attention import mha
 
@@ -49,6 +56,7 @@ BUGS = {
     "cudnn/finite-mask": cudnn_finite_mask,
     "cudnn/grid-limit": lambda: cudnn_against_xla(*normal(1, heads=65536, width=8)),
     "xla/finite-mask": xla_finite_mask,
+    "xla/rounded-products": xla_rounded_products,
     "pallas/causal-past-the-keys": pallas_causal_past_the_keys,
 }
 

@@ -64,7 +64,6 @@ def misaligned_rows(backend: SDPBackend) -> None:
 def broadcast_heads() -> None:
     k, v = (normal(1, 1, 65, 64).expand(1, 2, 65, 64) for _ in range(2))
     compare(EFFICIENT, normal(1, 2, 65, 64), k, v, normal(1, 2, 65, 65))
-    compare(EFFICIENT, normal(1, 2, 65, 64), k, v, is_causal=True)
 
 
 def scale_not_positive(backend: SDPBackend, device: str = "cuda") -> None:
@@ -97,13 +96,6 @@ def far_apart(stride: int, heads: int) -> Tensor:
 
 def large_strides(stride: int, heads: int) -> None:
     compare(EFFICIENT, normal(1, heads, 32, 16), far_apart(stride, heads), normal(1, heads, 32, 16))
-
-
-def large_gradient_strides() -> None:
-    q, k, v = (normal(1, 4, 32, 16).requires_grad_() for _ in range(3))
-    with sdpa_kernel(CUDNN):
-        scaled_dot_product_attention(q, k, v).backward(far_apart(1_500_000_000, 4))  # type: ignore[no-untyped-call]
-    print(q.grad)
 
 
 def large_row_stride() -> None:
@@ -151,7 +143,6 @@ BUGS = {
     "cudnn/misaligned": lambda: misaligned(CUDNN, torch.bfloat16),
     "cudnn/misaligned-rows": lambda: misaligned_rows(CUDNN),
     "cudnn/grid-limit": lambda: grid_limit(CUDNN),
-    "cudnn/large-strides": large_gradient_strides,
     "cudnn/broadcast-query": broadcast_query,
     "math/large-strides": large_row_stride,
     "flash/scale-not-positive": lambda: scale_not_positive(FLASH),

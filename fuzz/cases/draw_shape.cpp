@@ -126,7 +126,8 @@ void draw_shape(Dice& dice, const OpDeclaration& d, Case& c) {
   c.q_len = dice.nearby(d.q_lengths, square ? c.kv_len : c.q_len);
   const Index ranks = dice.weighted<Index>(
       {{4, 2}, {2, 3}, {3, 4}, {2, 8}, {2, 16}, {4, dice.between(5, 16)}, {1, dice.between(17, 64)}});
-  c.mesh = dice.nearby(d.meshes, !giant && dice.percent(30) ? ranks : 1);
+  // A kernel that compiles gets few shapes, and has little but its mesh to spend them on.
+  c.mesh = dice.nearby(d.meshes, !giant && dice.percent(d.compiles_on.empty() ? 30 : 80) ? ranks : 1);
   c.q_len = round_up(c.q_len, length_step(d, c));
   c.kv_len = round_up(c.kv_len, length_step(d, c));
   c.exchange = dice.member_of<Exchange>(d.exchanges);

@@ -6,6 +6,7 @@
 
 #include "fuzz/run/cuda_driver.hpp"
 #include "fuzz/run/device.hpp"
+#include "fuzz/run/sparse_cache.hpp"
 
 namespace attncheck {
 namespace {
@@ -49,25 +50,7 @@ class Gpu : public Device {
   }
 
   Block allocate_sparse(size_t bytes, std::span<const Extent> extents) override {
-    void* range = nullptr;
-    check(api_.reserve(&range, bytes, kPageBytes, nullptr, 0));
-    auto mapped = std::make_shared<std::vector<Extent>>();
-    Block block(static_cast<std::byte*>(range), [this, bytes, mapped](std::byte* start) {
-      for (const Extent& extent : *mapped) api_.unmap(start + extent.offset, extent.bytes);
-      api_.unreserve(start, bytes);
-    });
-    const driver::AllocationProperties properties{.location = {.id = device_}};
-    const driver::Access access{.location = {.id = device_}};
-    for (const Extent& extent : extents) {
-      uint64_t pages = 0;
-      check(api_.create_pages(&pages, extent.bytes, &properties, 0));
-      const driver::Result result = api_.map(block.get() + extent.offset, extent.bytes, 0, pages, 0);
-      api_.release_pages(pages);  // the mapping keeps them
-      check(result);
-      mapped->push_back(extent);
-      check(api_.set_access(block.get() + extent.offset, extent.bytes, &access, 1));
-    }
-    return block;
+    return sparse_.get(bytes, extents, std::bind_front(&Gpu::map_sparse, this));
   }
 
   Block allocate_staging(size_t bytes) override {
@@ -122,6 +105,28 @@ class Gpu : public Device {
   }
 
  private:
+  Block map_sparse(size_t bytes, std::span<const Extent> extents) {
+    void* range = nullptr;
+    check(api_.reserve(&range, bytes, kPageBytes, nullptr, 0));
+    auto mapped = std::make_shared<std::vector<Extent>>();
+    Block block(static_cast<std::byte*>(range), [this, bytes, mapped](std::byte* start) {
+      for (const Extent& extent : *mapped) api_.unmap(start + extent.offset, extent.bytes);
+      api_.unreserve(start, bytes);
+    });
+    const driver::AllocationProperties properties{.location = {.id = device_}};
+    const driver::Access access{.location = {.id = device_}};
+    for (const Extent& extent : extents) {
+      uint64_t pages = 0;
+      check(api_.create_pages(&pages, extent.bytes, &properties, 0));
+      const driver::Result result = api_.map(block.get() + extent.offset, extent.bytes, 0, pages, 0);
+      api_.release_pages(pages);  // the mapping keeps them
+      check(result);
+      mapped->push_back(extent);
+      check(api_.set_access(block.get() + extent.offset, extent.bytes, &access, 1));
+    }
+    return block;
+  }
+
   std::string text(driver::Result result) const {
     const char* message = nullptr;
     api_.error_text(result, &message);
@@ -141,6 +146,7 @@ class Gpu : public Device {
   int device_ = 0;
   driver::Handle stream_ = nullptr, started_ = nullptr, stopped_ = nullptr;
   Block ballast_;
+  SparseCache sparse_{size_t{256} << 20};
   driver::Result fault_ = driver::kSuccess;
 };
 

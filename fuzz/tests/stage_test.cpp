@@ -4,6 +4,7 @@
 #include <set>
 
 #include "fuzz/inputs/draws.hpp"
+#include "fuzz/run/sparse_cache.hpp"
 #include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {
@@ -99,6 +100,29 @@ TEST(Stage, AFinishedOutputMustNotChangeAgain) {
 TEST(StageDeathTest, AReadPastAFencedTensorFaults) {
   const Staged staged(View::kFenced);
   EXPECT_DEATH(std::printf("%f", element(staged.in, 2, 0, 0, 64)), "");
+}
+
+TEST(SparseCache, ReusesOnlyAnIdleBlockOfTheSameLayoutWithinItsLimit) {
+  const std::unique_ptr<Device> host = open_host();
+  SparseCache cache(2 * kPageBytes);
+  int allocations = 0;
+  const auto get = [&](size_t first_page) {
+    return cache.get(8 * kPageBytes, std::array{Extent{first_page * kPageBytes, kPageBytes}},
+                     [&](size_t bytes, auto extents) {
+                       ++allocations;
+                       return host->allocate_sparse(bytes, extents);
+                     });
+  };
+  const Block held = get(0);
+  const std::byte* const second = get(0).get();
+  EXPECT_NE(second, held.get());
+  EXPECT_EQ(get(0).get(), second);
+  EXPECT_EQ(allocations, 2);
+  get(1);
+  get(2);
+  get(0);
+  EXPECT_EQ(allocations, 5);
+  *held = std::byte{1};  // it has left the cache, but is still mapped
 }
 
 }  // namespace

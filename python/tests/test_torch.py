@@ -13,7 +13,19 @@ def attend(q, k, v):
 """
 
 
-def test_the_first_example_passes(bench):
+def test_the_readmes_kernel_passes_and_its_variation_gives_the_finding_shown(bench):
+    readme = (bench.root / "README.md").read_text()
+    source = readme.split("```python\n")[1].split("```")[0]
+    bench.write(source, "mine.py", prelude="")
+    assert bench.command("gate", "mine.py:mine", "--cases", 100).passed()["error_over_bound"]["dq"] > 0
+    bench.write(source.replace("triu(1)", "triu(2)"), "mine.py", prelude="")
+    diagnosis = bench.command("gate", "mine.py:mine", "--cases", 100, "--fail-fast").finding["diagnosis"]
+    assert readme.split("`triu(2)`")[1].split('"')[1] in diagnosis
+
+
+def test_the_sdpa_example_passes(bench, has_gpu):
+    if has_gpu:
+        pytest.skip("on a GPU it meets PyTorch's own bugs")
     run = bench.command("gate", bench.root / "examples" / "sdpa.py:mine", "--cases", 100)
     assert min(run.passed()["error_over_bound"][name] for name in ("out", "dq", "dk", "dv")) > 0
 
