@@ -7,6 +7,7 @@
 
 #include "cli/commands.hpp"
 #include "fuzz/run/errors.hpp"
+#include "reports/phrases.hpp"
 #include "reports/terminal.hpp"
 #include "reports/text.hpp"
 
@@ -61,7 +62,7 @@ int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
     show(fmt::format("Fuzzing {} with --seed {}\n", printable(plan.kernel), plan.seed));
 
   ProgressLine progress(plan.time ? std::optional(plan.time->count()) : std::nullopt);
-  size_t printed = 0;
+  std::vector<std::string> printed;  // the entries for --known, as they were then
   Observers observers;
   observers.interrupted = interrupted;
   observers.progress = [&](const RunResult& so_far, std::optional<Index> planned) {
@@ -73,12 +74,18 @@ int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
     // Those on unusual input come last, so they are printed at the end.
     const size_t ordinary = put_ordinary_first(result.findings);
     const TextStyle style = style_for(save(result, folder, false) ? folder : nullptr);
-    print_findings(result, printed, ordinary, style);
-    printed = ordinary;
+    print_findings(result, printed.size(), ordinary, style);
+    while (printed.size() < ordinary) printed.push_back(known_entry_text(result.findings[printed.size()]));
   };
   RunResult result = with_options(run_campaign(plan, observers), plan, arguments);
   progress.clear();
-  return conclude(std::move(result), folder, printed);
+  for (size_t index = 0; index < printed.size(); ++index) {
+    const std::string entries = known_entry_text(result.findings[index]);
+    if (entries != printed[index])
+      show(fmt::format("Finding {} failed on other cases too. For --known, to cover them all: {}\n\n",
+                       index + 1, entries));
+  }
+  return conclude(std::move(result), folder, printed.size());
 }
 
 }  // namespace

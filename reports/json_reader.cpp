@@ -163,6 +163,16 @@ std::string read_script(const Node& node) {
   return path;
 }
 
+KnownEntry read_known(const Node& node) {
+  KnownEntry entry;
+  entry.where = node["where"].texts();
+  entry.kind = node.required("kind").choice<Failure>(kFailureNames);
+  entry.reason = node["reason"].text();
+  entry.judged = node["judged"].count();
+  entry.failures = node["failures"].count(0, entry.judged);
+  return entry;
+}
+
 Finding read_finding(const Node& node) {
   Finding finding;
   finding.file = node.required("case").through(case_file_from);
@@ -178,6 +188,11 @@ Finding read_finding(const Node& node) {
   finding.verdict.cause = node["cause"].text();
   finding.faint = node["faint"].flag();
   finding.fully_shrunk = static_cast<bool>(node["faint"]);  // an older report says too little to go by
+  for (const Node& item : node["known_entries"].items()) {
+    const KnownEntry entry = read_known(item);
+    for (const std::string& condition : entry.where) parse_condition(condition);
+    widen(finding.further_entries, entry);
+  }
   finding.source = node["source"].text();
   finding.failures = node.required("failures").count(1, kLargestCount);
   finding.script = read_script(node["script"]);
@@ -199,16 +214,6 @@ std::vector<Finding> read_findings(const Node& node) {
 }
 
 // Its conditions stay as text: a report is never matched against cases again.
-KnownEntry read_known(const Node& node) {
-  KnownEntry entry;
-  entry.where = node["where"].texts();
-  entry.kind = node.required("kind").choice<Failure>(kFailureNames);
-  entry.reason = node["reason"].text();
-  entry.judged = node["judged"].count();
-  entry.failures = node["failures"].count(0, entry.judged);
-  return entry;
-}
-
 Tally read_tally(const Node& report) {
   Tally tally;
   tally.passed = report.required("passed").count();

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <numeric>
+
 #include "fuzz/cases/json_text.hpp"
 #include "reference/fields.hpp"
 #include "reports/phrases.hpp"
@@ -31,17 +33,20 @@ Json pictures_json(const std::vector<Picture>& pictures) {
 }
 
 Json finding_json(const Finding& finding, size_t index) {
-  Json json{{"kind", name_of(finding.verdict.failure)},
-            {"pass", finding.verdict.pass},
-            {"case", to_json(finding.file)},
-            {"diagnosis", fmt::format("{}", fmt::join(finding.diagnosis, "\n"))},
-            {"file", finding_path(finding, index)},
-            {"failures", finding.failures},
-            {"cause", finding.verdict.cause},
-            {"faint", finding.faint},
-            {"source", finding.source},
-            {"original", to_json(CaseFile{finding.original})},
-            {"known_entry", to_json(finding.known_entry())}};
+  const std::vector<KnownEntry> entries = finding.known_entries();
+  Json json{
+      {"kind", name_of(finding.verdict.failure)},
+      {"pass", finding.verdict.pass},
+      {"case", to_json(finding.file)},
+      {"diagnosis", fmt::format("{}", fmt::join(finding.diagnosis, "\n"))},
+      {"file", finding_path(finding, index)},
+      {"failures", finding.failures},
+      {"cause", finding.verdict.cause},
+      {"faint", finding.faint},
+      {"source", finding.source},
+      {"original", to_json(CaseFile{finding.original})},
+      {"known_entry", to_json(std::accumulate(entries.begin(), entries.end(), entries.front(), joined))}};
+  for (const KnownEntry& entry : entries) json["known_entries"].push_back(to_json(entry));
   if (!finding.script.empty()) json["script"] = finding.script;
   if (!finding.unusual_input.empty()) json["unusual_input"] = finding.unusual_input;
   if (index < kMostPicturedFindings) {

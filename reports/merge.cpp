@@ -167,9 +167,8 @@ void add_findings(RunResult& sum, const RunResult& part, bool name_seed) {
       sum.findings.push_back(std::move(finding));
       continue;
     }
-    const Index failures = same->failures + finding.failures;
-    if (preference(finding) < preference(*same)) *same = std::move(finding);
-    same->failures = failures;
+    if (preference(finding) < preference(*same)) std::swap(*same, finding);
+    same->count(finding);
   }
   put_ordinary_first(sum.findings);
 }

@@ -192,7 +192,11 @@ Lines finding_lines(const Finding& finding) {
   return lines;
 }
 
-std::string known_entry_text(const Finding& finding) { return json_text(to_json(finding.known_entry())); }
+std::string known_entry_text(const Finding& finding) {
+  Lines texts;
+  for (const KnownEntry& entry : finding.known_entries()) texts.push_back(json_text(to_json(entry)));
+  return fmt::format("{}", fmt::join(texts, ", "));
+}
 
 std::string replay_command(const RunResult& result, const Finding& finding,
                            const std::optional<std::filesystem::path>& file) {

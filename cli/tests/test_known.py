@@ -28,6 +28,19 @@ def test_the_printed_entries_cover_their_findings_and_no_others(attncheck):
     assert (run.code, [finding["kind"] for finding in run.report["findings"]]) == (1, ["crash"])
 
 
+@pytest.mark.parametrize("fault", ["empty-row-unwritten", "window-implies-causal"])
+def test_the_last_entries_cover_failures_that_the_shrunk_case_does_not_show(attncheck, fault):
+    command = ("gate", f"fault:{fault}", "--cases", 200, "--where", "q_len=1..20", "--where", "kv_len=1..20")
+    first = attncheck.reported(*command)
+    entries = [entry for finding in first.report["findings"] for entry in finding["known_entries"]]
+    assert all(json.dumps(entry, separators=(",", ":")) in first.out for entry in entries)
+    assert all(len(entry["where"]) > 1 for entry in entries)
+
+    write_known(attncheck, *entries)
+    run = attncheck.reported(*command, "--known", "known.json")
+    assert (run.code, run.report["failed"]) == (0, first.report["failed"]), run.out
+
+
 def test_a_new_failure_is_not_shrunk_into_a_known_one(attncheck):
     write_known(attncheck, {"where": "head_dim=33..63", "kind": "wrong-values", "reason": "capped"})
     run = attncheck.reported(

@@ -130,6 +130,31 @@ KnownEntry entry_for(const Case& shrunk, const Case& original, const Verdict& ve
   return entry;
 }
 
+KnownEntry joined(KnownEntry a, const KnownEntry& b) {
+  std::erase_if(a.where, [&](const std::string& text) { return std::ranges::count(b.where, text) == 0; });
+  a.conditions.clear();
+  for (const std::string& text : a.where) a.conditions.push_back(parse_condition(text));
+  return a;
+}
+
+void widen(std::vector<KnownEntry>& entries, const KnownEntry& more) {
+  constexpr size_t kMostEntries = 6;
+  const auto shared = [&](const KnownEntry& entry) {
+    return std::ranges::count_if(
+        entry.where, [&](const std::string& text) { return std::ranges::count(more.where, text) > 0; });
+  };
+  if (std::ranges::any_of(entries,
+                          [&](const KnownEntry& entry) { return shared(entry) == std::ssize(entry.where); }))
+    return;
+  std::erase_if(entries, [&](const KnownEntry& entry) { return shared(entry) == std::ssize(more.where); });
+  if (entries.size() < kMostEntries) {
+    entries.push_back(more);
+  } else {
+    const KnownEntry wider = joined(*std::ranges::max_element(entries, {}, shared), more);
+    widen(entries, wider);
+  }
+}
+
 Json to_json(const KnownEntry& entry) {
   return {{"where", entry.where}, {"kind", name_of(entry.kind)}, {"reason", entry.reason}};
 }

@@ -28,6 +28,12 @@ bool count_known(std::vector<KnownEntry>& entries, const Case& c, const Verdict&
 // An entry that covers a finding's shrunk and original case, and leaves out what lacks their features.
 KnownEntry entry_for(const Case& shrunk, const Case& original, const Verdict& verdict);
 
+// Makes `entries` cover what `more` does too. They stay few, and are of one kind.
+void widen(std::vector<KnownEntry>& entries, const KnownEntry& more);
+
+// The entry with the conditions that both have.
+KnownEntry joined(KnownEntry a, const KnownEntry& b);
+
 // As a known-findings file holds it.
 Json to_json(const KnownEntry& entry);
 

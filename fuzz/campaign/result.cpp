@@ -37,6 +37,22 @@ bool has_bound(const Case& c, size_t output) {
 
 }  // namespace
 
+std::vector<KnownEntry> Finding::known_entries() const {
+  std::vector entries{entry_for(file.subject, original, verdict)};
+  for (const KnownEntry& entry : further_entries) widen(entries, entry);
+  return entries;
+}
+
+void Finding::count(const Case& seen, const Case& shrunk) {
+  ++failures;
+  widen(further_entries, entry_for(shrunk, seen, verdict));
+}
+
+void Finding::count(const Finding& other) {
+  failures += other.failures;
+  for (const KnownEntry& entry : other.known_entries()) widen(further_entries, entry);
+}
+
 bool is_faint(const Verdict& failure) {
   constexpr double kGrossError = 8;
   const double ratio = std::ranges::max(failure.error_over_bound);

@@ -26,7 +26,14 @@ struct Finding {
   std::string unusual_input{};  // a sentence, if it takes input that a model would hardly give
   std::vector<Picture> pictures{}, original_pictures{};
 
-  KnownEntry known_entry() const { return entry_for(file.subject, original, verdict); }
+  std::vector<KnownEntry> further_entries{};  // for its other failures
+
+  // For a known-findings file: together they cover all its failures.
+  std::vector<KnownEntry> known_entries() const;
+  // Counts a failure that has what the shrunk case needs, or most of it.
+  void count(const Case& seen, const Case& shrunk);
+  // Counts all of another finding's failures.
+  void count(const Finding& other);
 };
 
 bool is_faint(const Verdict& failure);

@@ -59,7 +59,7 @@ bool Triage::sort(Checked& failure) {
   const bool is_in_doubt = witness != nullptr && witness->needs_earlier_call() &&
                            fresh_checks_ < kMostFreshChecks && may_investigate(failure);
   if (witness != nullptr && !is_in_doubt) {
-    ++findings_[witness->finding].failures;
+    findings_[witness->finding].count(failure.job.file.subject, witness->shrunk.file.subject);
     return true;
   }
   if (!may_investigate(failure)) {
@@ -80,42 +80,48 @@ void Triage::add_unexamined(const Checked& failure) {
            same_kind(finding.verdict, failure.verdict) && finding.verdict.pass == failure.verdict.pass;
   });
   if (grouped_ && of_its_kind != findings_.end()) {
-    ++of_its_kind->failures;
+    of_its_kind->count(failure.job.file.subject, of_its_kind->file.subject);
   } else {
     findings_.push_back(unexamined(failure));
     changed_ = true;
   }
 }
 
-void Triage::conclude(Inquiry::Outcome outcome) {
+void Triage::conclude(const Case& seen, Inquiry::Outcome outcome) {
+  if (!outcome.witness) {
+    Finding& finding = findings_[outcome.finding.value_or(0)];
+    finding.count(seen, finding.file.subject);
+    return;
+  }
+  Finding shrunk = outcome.witness->shrunk;
   const bool has_diagnosis = !outcome.finding;
-  if (has_diagnosis) {
-    const Finding& shrunk = outcome.witness->shrunk;
-    const auto owner = std::ranges::find_if(witnesses_, [&](const Witness& witness) {
-      return witness.has_cause_of(*outcome.witness) ||
-             (!witness.needs_earlier_call() && witness.accounts_for(shrunk.file.subject, shrunk.verdict));
-    });
-    if (owner != witnesses_.end()) outcome.finding = owner->finding;
-  }
-  const size_t index = outcome.finding.value_or(findings_.size());
-  if (!outcome.finding) findings_.emplace_back().failures = 0;
-  Finding& finding = findings_[index];
-  const Index failures = finding.failures + 1;
-  if (!outcome.finding ||
-      (has_diagnosis && !finding.unusual_input.empty() && outcome.witness->shrunk.unusual_input.empty())) {
-    finding = outcome.witness->shrunk;
+  const auto owner = std::ranges::find_if(witnesses_, [&](const Witness& witness) {
+    return witness.has_cause_of(*outcome.witness) ||
+           (!witness.needs_earlier_call() && witness.accounts_for(shrunk.file.subject, shrunk.verdict));
+  });
+  const size_t index =
+      outcome.finding.value_or(owner != witnesses_.end() ? owner->finding : findings_.size());
+  if (index == findings_.size()) {
+    findings_.push_back(std::move(shrunk));
     changed_ = true;
+  } else {
+    Finding& finding = findings_[index];
+    if (has_diagnosis && !finding.unusual_input.empty() && shrunk.unusual_input.empty()) {
+      std::swap(finding, shrunk);
+      changed_ = true;
+    }
+    finding.count(shrunk);
   }
-  finding.failures = failures;
-  if (outcome.witness && grouped_) witnesses_.emplace_back(std::move(*outcome.witness)).finding = index;
+  if (grouped_) witnesses_.emplace_back(std::move(*outcome.witness)).finding = index;
 }
 
 bool Triage::advance(Seconds patience) {
   for (const auto& inquiry : inquiries_) {
     if (!inquiry->failure()) continue;
+    const Case seen = inquiry->failure()->job.file.subject;
     if (std::optional<Inquiry::Outcome> outcome =
             inquiry->take_outcome(std::exchange(patience, Seconds(0)))) {
-      conclude(std::move(*outcome));
+      conclude(seen, std::move(*outcome));
       put_off_ = 0;
     }
   }

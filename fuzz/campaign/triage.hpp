@@ -31,7 +31,7 @@ class Triage {
   // Returns false if it has to wait.
   bool sort(Checked& failure);
   void add_unexamined(const Checked& failure);
-  void conclude(Inquiry::Outcome outcome);
+  void conclude(const Case& seen, Inquiry::Outcome outcome);
 
   std::vector<std::unique_ptr<Inquiry>> inquiries_;
   bool grouped_;
