@@ -63,7 +63,8 @@ enum class View : uint8_t {
   kBroadcastRows,
   kSpaced,
   kChannelMajor,
-  kFlush
+  kFlush,
+  kSliced
 };
 
 // What a priming call differs in, beside its values.

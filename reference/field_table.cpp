@@ -37,9 +37,9 @@ Names names_of(Values) {
           "outliers", "tiny",   "huge",    "shard-levels", "spread"};
 }
 Names names_of(View) {
-  return {"dense", "fenced",          "offset",          "transposed",     "padded", "packed",
-          "far",   "broadcast-batch", "broadcast-heads", "broadcast-rows", "spaced", "channel-major",
-          "flush"};
+  return {"dense",  "fenced",        "offset",          "transposed",      "padded",
+          "packed", "far",           "broadcast-batch", "broadcast-heads", "broadcast-rows",
+          "spaced", "channel-major", "flush",           "sliced"};
 }
 Names names_of(Priming) {
   return {"values", "scale",   "softcap", "causal", "window", "prefix", "options",  "side-inputs", "outputs",

@@ -20,7 +20,10 @@ EXTRA_FLAGS = ["-Wno-unknown-warning-option", "-Wno-error", "-fno-openmp"]
 def own_sources(build: Path) -> list[Path]:
     commands = json.loads((build / "compile_commands.json").read_text())
     files = {Path(command["file"]).resolve() for command in commands}
-    return sorted(file for file in files if file.suffix == ".cpp" and not file.is_relative_to(build))
+    own = (file for file in files if file.is_relative_to(ROOT) and file.suffix == ".cpp")
+    return sorted(
+        file for file in own if not file.is_relative_to(build) and "site-packages" not in file.parts
+    )
 
 
 def parsing_the_prelude_once(folder: Path) -> list[str]:
@@ -29,6 +32,7 @@ def parsing_the_prelude_once(folder: Path) -> list[str]:
     (folder / "import.hpp").write_text(f'#include "{PRELUDE}"')
     return [
         "-fmodules",
+        "-Wno-deprecated-declarations",  # a module's warnings about libstdc++ itself are not suppressed
         "-fno-implicit-module-maps",
         f"-fmodule-map-file={folder / 'module.modulemap'}",
         f"-fmodules-cache-path={folder}",

@@ -84,3 +84,10 @@ def test_a_bias_of_another_type_is_told_even_where_it_gives_nan(attncheck):
     (finding,) = run.report["findings"]
     assert "NaN" in finding["diagnosis"] or "not finite" in finding["diagnosis"]
     assert "The bytes of the bias are read as if they had Q's type." in finding["diagnosis"]
+
+
+def test_a_limit_on_a_product_is_not_taken_for_one_on_its_factor(attncheck):
+    case = attncheck.case(op="rope", batch=32768, q_len=2, head_dim=2)
+    [finding] = attncheck.reported("replay", "fault:rope-grid-limit", case).report["findings"]
+    assert "signed" not in finding["diagnosis"]
+    assert "a grid's y or z axis" in finding["diagnosis"]

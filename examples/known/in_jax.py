@@ -18,8 +18,8 @@ def difference(a: Array, b: Array) -> None:
 
 
 def cudnn_against_xla(*inputs: Array, **options: Any) -> None:
-    xla, cudnn = (dot_product_attention(*inputs, **options, implementation=name) for name in ("xla", "cudnn"))  # type: ignore[call-overload]
-    difference(xla, cudnn)
+    xla = dot_product_attention(*inputs, **options, implementation="xla")
+    difference(xla, dot_product_attention(*inputs, **options, implementation="cudnn"))
 
 
 def cudnn_finite_mask() -> None:

@@ -175,6 +175,17 @@ class Budget {
   double kernel_;
 };
 
+// Some tensors become slices of a larger one, as K and V are of a cache. That adds no work, so it comes last.
+Case with_slices(Dice& dice, const Scope& scope, Case c) {
+  if (!dice.percent(5)) return c;
+  for (View Case::*view : kViewMembers) {
+    Case sliced = c;
+    sliced.*view = View::kSliced;
+    if (c.*view == View::kDense && dice.percent(60) && scope.admits(canonical(sliced))) c = canonical(sliced);
+  }
+  return c;
+}
+
 std::optional<Case> draw_case(const Scope& scope, const rc::Random& random) {
   Dice dice(random);
   const Declaration& declaration = scope.declaration;
@@ -192,7 +203,7 @@ std::optional<Case> draw_case(const Scope& scope, const rc::Random& random) {
       draw_options(dice, declaration, c);
     }
     c = canonical(steer(dice, scope, c));
-    if (scope.admits(c)) return Budget(dice, scope).fit(c);
+    if (scope.admits(c)) return with_slices(dice, scope, Budget(dice, scope).fit(c));
   }
   return std::nullopt;
 }

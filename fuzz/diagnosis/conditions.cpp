@@ -194,6 +194,16 @@ class Finder {
         found_.cause =
             fmt::format("The limit on {} is 255 tiles of {}, the most that 8 bits count.", name, tile);
     }
+    for (const Index other : {c_.batch, c_.heads, c_.q_len, c_.batch * c_.heads}) {
+      constexpr Index kLargestFactor = 8;  // with more, the limit is as likely a tile's
+      if (other == 1 || other > kLargestFactor ||
+          (largest_passing != UINT16_MAX / other && largest_passing != (UINT16_MAX + 1) / other))
+        continue;
+      found_.cause = fmt::format(
+          "The limit on {} times another size is that of a grid's y or z axis, or of a 16-bit integer.",
+          name);
+      return;
+    }
     if (largest_passing == INT16_MAX || largest_passing == INT16_MAX + 1)
       found_.cause = fmt::format("The limit on {} is that of a signed 16-bit integer.", name);
     if (largest_passing == UINT16_MAX || largest_passing == UINT16_MAX + 1)

@@ -236,6 +236,7 @@ class Examiner {
     };
     for (int view = 0; view <= static_cast<int>(View::kChannelMajor); ++view)
       add(with_view(c_, tensor, static_cast<View>(view)));
+    add(with_view(c_, tensor, View::kSliced));
     for (const View view : {View::kOffset, View::kPadded}) {
       Case c = with_view(c_, tensor, view);
       for (c.align = 2; c.align <= 256; c.align *= 2) add(c);

@@ -31,8 +31,9 @@ class Estimate {
 
   void input(const Shape& shape, Index element_bytes, View view) {
     const Index gap = view == View::kPadded ? 2 * c_.align / element_bytes : 0;
+    const Index spare = view == View::kSliced ? 1 : 0;
     const double spread = view == View::kPacked ? 3 : view == View::kSpaced ? 2 : 1;
-    const double staged = spread * elements({shape[0], shape[1], shape[2], shape[3] + gap});
+    const double staged = spread * elements({shape[0], shape[1] + spare, shape[2] + spare, shape[3] + gap});
     bytes += (element_bytes == 1 ? 1 : sizeof(float)) * elements(shape) +
              copies_ * staged * static_cast<double>(element_bytes);
   }

@@ -44,7 +44,7 @@ Geometry geometry_of(const Shape& shape, Index element_bytes, View view, Layout 
     if (axis == detached) continue;
     geometry.stride[axis] = pitch;
     last += (shape[axis] - 1) * pitch;
-    pitch *= shape[axis];
+    pitch *= shape[axis] + (view == View::kSliced && (axis == 1 || axis == 2) ? 1 : 0);
     if (view == View::kPadded && axis == 3) pitch = round_up(pitch, gap) + gap;
     if (view == View::kPacked && axis == 1) pitch = round_up(3 * pitch, gap);  // as in a packed QKV tensor
   }

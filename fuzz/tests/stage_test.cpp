@@ -61,6 +61,7 @@ TEST(Stage, ViewsHaveTheirStridesAndAlignment) {
   EXPECT_EQ(address(Staged(View::kOffset)) % 256, 4);
   EXPECT_GT(Staged(View::kFar).in.stride[0], Index{1} << 32);
   EXPECT_EQ(geometry_of(kShape, 2, View::kDense, Layout::kBshd, 16).stride, (Shape{60, 5, 15, 1}));
+  EXPECT_EQ(geometry_of(kShape, 2, View::kSliced, Layout::kBhsd, 16).stride, (Shape{100, 25, 5, 1}));
   EXPECT_EQ(geometry_of(kShape, 2, View::kPadded, Layout::kBhsd, 16).stride, (Shape{192, 64, 16, 1}));
   EXPECT_EQ(geometry_of(kShape, 2, View::kBroadcastHeads, Layout::kBhsd, 16).stride, (Shape{20, 0, 5, 1}));
 }

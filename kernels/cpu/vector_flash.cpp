@@ -130,7 +130,8 @@ void find_seen(const Query& query, KeyTile tile, Seen& seen) {
 
   if (present(call.kv_positions)) {
     seen.keep_if([reach = query.reach, positions = call.kv_positions](int64_t key, int64_t) {
-      return (reach.lowest <= integer_at(positions, key)) & (integer_at(positions, key) <= reach.highest);
+      const int64_t place = integer_at(positions, key);
+      return (reach.lowest <= place) & (place <= reach.highest);
     });
   }
   if (present(call.q_segments)) {

@@ -8,6 +8,8 @@
 namespace attncheck::kernels {
 namespace {
 
+enum class Direction : uint8_t { kForward, kBackward };
+
 constexpr float kEmptyLse = -std::numeric_limits<float>::infinity();
 
 class Ring : public Exchange {
@@ -39,8 +41,7 @@ class Ring : public Exchange {
                    {Cargo::kGradients, &dk_sum_, by_key(as_float32(whole.dk))},
                    {Cargo::kGradients, &dv_sum_, by_key(as_float32(whole.dv))}};
     take_shard_pairs(arena, keys_.slots());
-    take_scratch(arena,
-                 {step_of(&AttentionKernel::forward, 0, 0), step_of(&AttentionKernel::backward, 0, 0)});
+    take_scratch(arena, {step_of(Direction::kForward, 0, 0), step_of(Direction::kBackward, 0, 0)});
 
     // The ranks that hold queries come first, in every order.
     while (busy_ < ranks_ && queries_.extent(busy_).valid > 0) ++busy_;
@@ -59,7 +60,7 @@ class Ring : public Exchange {
     mover_.fill(lse_.all(), kEmptyLse, stream());
     for (int64_t step = 0; step < ranks_; ++step) {
       mover_.fill(busy(step_lse_), kEmptyLse, stream());
-      take_turns(&AttentionKernel::forward, step);
+      take_turns(Direction::kForward, step);
       mover_.merge({busy(merged_out_), busy(lse_)}, {busy(step_out_), busy(step_lse_)}, stream());
       pass_on(step, false);
     }
@@ -72,7 +73,7 @@ class Ring : public Exchange {
     mover_.zero(dq_sum_.all(), stream());
     for (int64_t step = 0; step < ranks_; ++step) {
       for (const ShardedTensor* term : {&step_dq_, &step_dk_, &step_dv_}) mover_.zero(busy(*term), stream());
-      take_turns(&AttentionKernel::backward, step);
+      take_turns(Direction::kBackward, step);
       mover_.add(busy(dq_sum_), busy(step_dq_), stream());
       mover_.add(busy(dk_sum_), busy(step_dk_), stream());
       mover_.add(busy(dv_sum_), busy(step_dv_), stream());
@@ -85,7 +86,7 @@ class Ring : public Exchange {
 
   void deal_positions() const { mover_.copy(flattened(kv_positions_.all()), keys_.positions(), stream()); }
 
-  Call step_of(Pass pass, int64_t rank, int64_t visitor) const {
+  Call step_of(Direction direction, int64_t rank, int64_t visitor) const {
     Call call = call_of(rank);
     call.k = k_.of(rank);
     call.v = v_.of(rank);
@@ -95,21 +96,21 @@ class Ring : public Exchange {
     call.dq = step_dq_.of(rank);
     call.dk = step_dk_.of(rank);
     call.dv = step_dv_.of(rank);
-    if (pass == &AttentionKernel::forward) {
+    if (direction == Direction::kForward) {
       call.out = step_out_.of(rank);
       call.lse = as_lse(step_lse_.of(rank));
     }
     return with_pairs(call);
   }
 
-  void take_turns(Pass pass, int64_t step) const {
+  void take_turns(Direction direction, int64_t step) const {
     for (int64_t rank = 0; rank < busy_; ++rank) {
       const int64_t visitor = mesh_.visitor(rank, step, ranks_);
       if (!mesh_.meets(whole_, queries_.extent(rank), keys_.extent(visitor))) continue;
-      const Call call = step_of(pass, rank, visitor);
+      const Call call = step_of(direction, rank, visitor);
       deal_pairs(call, whole_.mask, whole_.bias, queries_.part(queries_.tokens(), rank),
                  keys_.part(keys_.tokens(), visitor));
-      run(pass, call);
+      run(direction == Direction::kForward ? &AttentionKernel::forward : &AttentionKernel::backward, call);
     }
   }
 

@@ -96,7 +96,7 @@ TEST(Report, ADamagedOneIsRefusedOrCanBeShownAndMerged) {
   const Json leaves = whole.flatten();
   const Json oddities = Json::parse(R"([null, -1, 0, 1, 1.5, 1e308, 281474976710656, 18446744073709551615,
                                         "", "x", true, [], {}, [null], [[]], {"a": 1}])");
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test is to repeat
   int accepted = 0;
   constexpr int kTrials = 600;
   for (int trial = 0; trial < kTrials; ++trial) {
