@@ -56,7 +56,8 @@ std::string condition_on(const Field& field, const Case& c) {
   if (field.name == "op") return "op=" + to_text(value);
   if (!field.matters(c) || field.name == "seed" || field.name == "calls") return {};
   if (is_shape_field(field)
-          ? value == FieldValue(Index{1}) || (field.name == "v_head_dim" && field.is_default(c))
+          ? value == FieldValue(Index{1}) ||
+                ((field.name == "v_head_dim" || field.name == "kv_heads") && field.is_default(c))
           : field.is_default(c))
     return {};
   if (field.name == "align") return c.align < 16 ? "align=.." + to_text(value) : "";

@@ -168,6 +168,11 @@ TEST(Shrinking, LeapsToEachOptionWithItsDetails) {
                          plain + " bias=large bias_dtype=fp32 k_view=offset align=4"}));
 }
 
+TEST(Shrinking, NeverMakesAnInputUnusual) {
+  const auto fails = [](const Case& c) { return c.v_view == View::kSliced || c.v_view == View::kFar; };
+  EXPECT_EQ(shrink(case_of(R"("q_len": 9, "v_view": "sliced")"), cpu_scope(), fails).v_view, View::kSliced);
+}
+
 TEST(Shrinking, StaysDeclaredAndCoversRope) {
   const auto always = [](const Case&) { return true; };
   const Scope narrow = narrow_scope();
