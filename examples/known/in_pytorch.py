@@ -98,6 +98,23 @@ def large_strides(stride: int, heads: int) -> None:
     compare(EFFICIENT, normal(1, heads, 32, 16), far_apart(stride, heads), normal(1, heads, 32, 16))
 
 
+def cudnn_large_row_stride() -> None:
+    k, v = normal(1, 1, 256, 32), normal(1, 1, 256, 32)
+    q = torch.empty_strided((1, 1, 2, 32), (32, 32, 2**32 + 2**23, 1), dtype=k.dtype, device="cuda")
+    compare(CUDNN, q.copy_(normal(1, 1, 2, 32)), k, v)
+
+
+def cudnn_large_do_stride() -> None:
+    q, k, v = (normal(1, 2, 32, 16).requires_grad_() for _ in range(3))
+    do = far_apart(2**32 + 2**23, 2)
+    with sdpa_kernel(CUDNN):
+        out = scaled_dot_product_attention(q, k, v)
+    gradients = torch.autograd.grad(out, (q, k, v), do)
+    with sdpa_kernel(SDPBackend.MATH):
+        exact = torch.autograd.grad(scaled_dot_product_attention(q, k, v), (q, k, v), do.contiguous())
+    print([(a - b).abs().max().item() for a, b in zip(gradients, exact, strict=True)])
+
+
 def large_row_stride() -> None:
     q, k = (normal(1, 1, 2, 16, dtype=torch.float32) for _ in range(2))
     v = torch.empty_strided(k.shape, (0, 0, 2**31 + 1024, 1), device="cuda").copy_(k)
@@ -144,6 +161,8 @@ BUGS = {
     "cudnn/misaligned-rows": lambda: misaligned_rows(CUDNN),
     "cudnn/grid-limit": lambda: grid_limit(CUDNN),
     "cudnn/broadcast-query": broadcast_query,
+    "cudnn/large-strides": cudnn_large_row_stride,
+    "cudnn/large-strides-of-do": cudnn_large_do_stride,
     "math/large-strides": large_row_stride,
     "flash/scale-not-positive": lambda: scale_not_positive(FLASH),
     "flash/scale-not-positive-on-cpu": lambda: scale_not_positive(FLASH, "cpu"),
