@@ -21,6 +21,9 @@ class AttentionKernel {
   // Why the kernel cannot take the call, or "" if it can. Like workspace_bytes, it reads no element.
   virtual std::string refusal(const attncheck_attention& /*call*/) const { return {}; }
   virtual size_t workspace_bytes(const attncheck_attention& /*call*/) const { return 0; }
+  // Whether the positions may be [B, S]. One call can then serve several ranks, with their batch rows
+  // stacked.
+  virtual bool takes_positions_by_batch() const { return false; }
   virtual void forward(const attncheck_attention& call, attncheck_context& context) const = 0;
   virtual void backward(const attncheck_attention& call, attncheck_context& context) const = 0;
 };

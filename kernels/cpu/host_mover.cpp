@@ -88,20 +88,24 @@ void HostMover::add(const attncheck_tensor& to, const attncheck_tensor& from, vo
 
 void HostMover::gather(const attncheck_tensor& to, const attncheck_tensor& from, const attncheck_tensor& rows,
                        const attncheck_tensor& columns, void* /*stream*/) const {
+  const int64_t batch = batch_of_rank(to, rows);
   for_each_row(to, [&](int64_t b, int64_t h, int64_t i) {
-    if (integer_at(rows, i) < 0) return;
+    const int64_t rank = b / batch;
+    const int64_t row = integer_at(rows, rank * to.shape[2] + i);
+    if (row < 0) return;
     const Row target{to, row_start(to, b, h, i)};
-    const Row source{from, row_start(from, b, h, integer_at(rows, i))};
+    const Row source{from, row_start(from, b % batch, h, row)};
     if (!present(columns)) return copy_row(target, source);
-    pick_columns(target, source, [&](int64_t c) { return integer_at(columns, c); });
+    pick_columns(target, source, [&](int64_t c) { return integer_at(columns, rank * to.shape[3] + c); });
   });
 }
 
 void HostMover::scatter(const attncheck_tensor& to, const attncheck_tensor& from,
                         const attncheck_tensor& rows, void* /*stream*/) const {
+  const int64_t batch = batch_of_rank(from, rows);
   for_each_row(from, [&](int64_t b, int64_t h, int64_t i) {
-    if (integer_at(rows, i) >= 0)
-      copy_row({to, row_start(to, b, h, integer_at(rows, i))}, {from, row_start(from, b, h, i)});
+    const int64_t row = integer_at(rows, b / batch * from.shape[2] + i);
+    if (row >= 0) copy_row({to, row_start(to, b % batch, h, row)}, {from, row_start(from, b, h, i)});
   });
 }
 

@@ -12,6 +12,8 @@ class FastestAttention : public AttentionKernel {
     return pick(call).workspace_bytes(call);
   }
 
+  bool takes_positions_by_batch() const override { return true; }
+
   void forward(const attncheck_attention& call, attncheck_context& context) const override {
     pick(call).forward(call, context);
   }

@@ -69,46 +69,46 @@ void Exchange::deal_inputs(attncheck_context& context) {
 void Exchange::deal(const ShardedTensor& shards, const attncheck_tensor& whole, const Split& split) const {
   if (!present(whole)) return;
   mover_.zero(shards.all(), stream());
-  for (int64_t rank = 0; rank < ranks_; ++rank)
-    mover_.gather(shards.of(rank), as_token_rows(whole), split.part(split.tokens(), rank), {}, stream());
+  mover_.gather(shards.all(), as_token_rows(whole), split.parts(split.tokens(), 0, ranks_), {}, stream());
 }
 
 // Undoes the order and trims both paddings.
 void Exchange::collect(const attncheck_tensor& whole, const ShardedTensor& shards, const Split& split) const {
   if (!present(whole)) return;
-  for (int64_t rank = 0; rank < ranks_; ++rank)
-    mover_.scatter(as_token_rows(whole), shards.of(rank), split.part(split.destinations(), rank), stream());
+  mover_.scatter(as_token_rows(whole), shards.all(), split.parts(split.destinations(), 0, ranks_), stream());
 }
 
-attncheck_attention Exchange::call_of(int64_t rank) const {
+attncheck_attention Exchange::call_of(int64_t rank, int64_t count) const {
   Call call = whole_;
   call.mesh = 1;
   call.rank = static_cast<int32_t>(rank);
   call.ranks = whole_.mesh;
-  call.q = q_.of(rank);
-  call.q_segments = as_segments(q_segments_.of(rank));
+  call.q = q_.of(rank, count);
+  call.q_segments = as_segments(q_segments_.of(rank, count));
   call.q_positions = queries_.part(queries_.positions(), rank);
   call.q_valid = queries_.extent(rank).valid;
-  call.out = out_.of(rank);
-  call.lse = as_lse(lse_.of(rank));
-  call.d_out = d_out_.of(rank);
-  call.dq = dq_.of(rank);
+  call.out = out_.of(rank, count);
+  call.lse = as_lse(lse_.of(rank, count));
+  call.d_out = d_out_.of(rank, count);
+  call.dq = dq_.of(rank, count);
   return call;
 }
 
-void Exchange::take_pairs(Arena& arena, int64_t heads, int64_t rows, int64_t columns, int64_t mask_rows) {
+void Exchange::take_pairs(Arena& arena, const PairSizes& sizes) {
   const auto take = [&](const attncheck_tensor& like, int64_t height, int64_t width) {
-    return arena.take(like.dtype, {like.shape[0], std::min(like.shape[1], heads), height, width});
+    const int64_t batch = sizes.ranks > 1 ? sizes.ranks * whole_.q.shape[0] : like.shape[0];
+    return arena.take(like.dtype, {batch, std::min(like.shape[1], sizes.heads), height, width});
   };
-  if (present(whole_.bias)) bias_ = take(whole_.bias, rows, columns);
+  if (present(whole_.bias)) bias_ = take(whole_.bias, sizes.rows, sizes.columns);
   if (!present(whole_.mask)) return;
-  mask_ = take(whole_.mask, mask_rows, columns);
-  block_map_ = take(whole_.mask, mask_rows / whole_.block_q, columns / whole_.block_kv);
+  mask_ = take(whole_.mask, sizes.mask_rows, sizes.columns);
+  block_map_ = take(whole_.mask, sizes.mask_rows / whole_.block_q, sizes.columns / whole_.block_kv);
 }
 
-void Exchange::take_shard_pairs(Arena& arena, int64_t columns) {
+void Exchange::take_shard_pairs(Arena& arena, int64_t columns, int64_t ranks) {
   const int64_t mask_rows = mesh_.mask_rows(queries_.local_length(), whole_.q.shape[2], whole_.block_q);
-  take_pairs(arena, whole_.q.shape[1], queries_.slots(), columns, std::max(mask_rows, queries_.slots()));
+  take_pairs(arena,
+             {whole_.q.shape[1], queries_.slots(), columns, std::max(mask_rows, queries_.slots()), ranks});
 }
 
 attncheck_attention Exchange::with_pairs(Call call) const {
@@ -130,7 +130,8 @@ void Exchange::deal_pairs(const Call& call, const attncheck_tensor& mask, const 
     mover_.gather(call.bias, bias, rows, columns, stream());
   }
   if (!present(mask)) return;
-  const attncheck_tensor padded = dense_with_heads(mask_, call.q.shape[1]);
+  attncheck_tensor padded = call.mask;
+  padded.shape[2] = mask_.shape[2];
   mover_.zero(padded, stream());
   mover_.gather(call.mask, mask, rows, columns, stream());
   mover_.classify_blocks(call.block_map, padded, whole_.block_q, whole_.block_kv, stream());

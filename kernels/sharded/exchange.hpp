@@ -30,12 +30,17 @@ class Exchange {
   // From those and d_out_ to dq_, and to dk_sum_ and dv_sum_, which start at zero.
   virtual void differentiate() = 0;
 
-  // The call's options and one rank's query side.
-  Call call_of(int64_t rank) const;
-  // Buffers for the mask, its block map and the bias of one local call.
-  void take_pairs(Arena& arena, int64_t heads, int64_t rows, int64_t columns, int64_t mask_rows);
+  struct PairSizes {
+    int64_t heads, rows, columns, mask_rows;
+    int64_t ranks = 1;  // that have a buffer at once, with their batch rows stacked
+  };
+
+  // The call's options and one rank's query side. The tensors of `count` ranks are stacked.
+  Call call_of(int64_t rank, int64_t count = 1) const;
+  // Buffers for the mask, its block map and the bias of a local call.
+  void take_pairs(Arena& arena, const PairSizes& sizes);
   // The same for one shard's queries.
-  void take_shard_pairs(Arena& arena, int64_t columns);
+  void take_shard_pairs(Arena& arena, int64_t columns, int64_t ranks = 1);
   // `call` with those buffers.
   Call with_pairs(Call call) const;
   // Fills the call's own with the given rows and columns of a whole mask and bias.

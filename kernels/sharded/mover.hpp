@@ -13,6 +13,11 @@ struct PartialAttention {
   attncheck_tensor out, lse;
 };
 
+// How many batch rows of `stacked` share one of the lists.
+inline int64_t batch_of_rank(const attncheck_tensor& stacked, const attncheck_tensor& lists) {
+  return stacked.shape[0] / (lists.rank == 2 ? lists.shape[0] : 1);
+}
+
 class Mover {
  public:
   virtual ~Mover() = default;
@@ -22,10 +27,12 @@ class Mover {
   // to += from, where `to` is float32.
   virtual void add(const attncheck_tensor& to, const attncheck_tensor& from, void* stream) const = 0;
   // to[b, h, i, c] = from[b, h, rows[i], columns[c]], except where either is negative. The lists are dense
-  // int32, and absent `columns` are all in order.
+  // int32, and absent `columns` are all in order. Lists with a leading axis hold one list for each of
+  // several ranks, whose batch rows are stacked in `to`. A batch of 1 in `from` is broadcast.
   virtual void gather(const attncheck_tensor& to, const attncheck_tensor& from, const attncheck_tensor& rows,
                       const attncheck_tensor& columns, void* stream) const = 0;
-  // to[b, h, rows[i], c] = from[b, h, i, c], except where rows[i] is negative.
+  // to[b, h, rows[i], c] = from[b, h, i, c], except where rows[i] is negative. Ranks may be stacked in
+  // `from`, as in gather's `to`.
   virtual void scatter(const attncheck_tensor& to, const attncheck_tensor& from, const attncheck_tensor& rows,
                        void* stream) const = 0;
   // Makes `merged` the attention over the keys of both.

@@ -32,19 +32,22 @@ class Ring : public Exchange {
     step_dk_ = by_key(whole.dk);
     step_dv_ = by_key(whole.dv);
 
-    const attncheck_tensor one_row{nullptr, ATTNCHECK_INT32, 2, {1, 1}, {}};
-    kv_positions_ = by_key(one_row);
+    const attncheck_tensor by_batch{nullptr, ATTNCHECK_INT32, 2, {batch(), 1}, {}};
+    q_positions_ = ShardedTensor(arena, by_batch, ranks_, queries_.slots());
+    kv_positions_ = by_key(by_batch);
+    if (present(whole.kv_lens)) kv_lens_ = ShardedTensor(arena, by_batch, ranks_, 1);
     travellers_ = {{Cargo::kKeys, &k_, by_key(whole.k)},
                    {Cargo::kValues, &v_, by_key(whole.v)},
                    {Cargo::kSegments, &kv_segments_, by_key(whole.kv_segments)},
-                   {Cargo::kPositions, &kv_positions_, by_key(one_row)},
+                   {Cargo::kPositions, &kv_positions_, by_key(by_batch)},
                    {Cargo::kGradients, &dk_sum_, by_key(as_float32(whole.dk))},
                    {Cargo::kGradients, &dv_sum_, by_key(as_float32(whole.dv))}};
-    take_shard_pairs(arena, keys_.slots());
-    take_scratch(arena, {step_of(Direction::kForward, 0, 0), step_of(Direction::kBackward, 0, 0)});
 
     // The ranks that hold queries come first, in every order.
     while (busy_ < ranks_ && queries_.extent(busy_).valid > 0) ++busy_;
+    take_shard_pairs(arena, keys_.slots(), ranks_);
+    const Turn widest{0, 0, mesh.local().takes_positions_by_batch() ? ranks_ : 1};
+    take_scratch(arena, {step_of(Direction::kForward, widest), step_of(Direction::kBackward, widest)});
   }
 
  private:
@@ -52,6 +55,11 @@ class Ring : public Exchange {
     Cargo cargo;
     ShardedTensor* held;
     ShardedTensor arriving;
+  };
+
+  // Consecutive ranks, which hold the keys of consecutive visitors.
+  struct Turn {
+    int64_t rank, visitor, count;
   };
 
   void attend() override {
@@ -84,33 +92,71 @@ class Ring : public Exchange {
 
   attncheck_tensor busy(const ShardedTensor& tensor) const { return tensor.of(0, busy_); }
 
-  void deal_positions() const { mover_.copy(flattened(kv_positions_.all()), keys_.positions(), stream()); }
+  int64_t batch() const { return whole_.q.shape[0]; }
 
-  Call step_of(Direction direction, int64_t rank, int64_t visitor) const {
-    Call call = call_of(rank);
-    call.k = k_.of(rank);
-    call.v = v_.of(rank);
-    call.kv_segments = as_segments(kv_segments_.of(rank));
-    call.kv_positions = flattened(kv_positions_.of(rank));
-    call.kv_valid = keys_.extent(visitor).valid;
-    call.dq = step_dq_.of(rank);
-    call.dk = step_dk_.of(rank);
-    call.dv = step_dv_.of(rank);
-    if (direction == Direction::kForward) {
-      call.out = step_out_.of(rank);
-      call.lse = as_lse(step_lse_.of(rank));
-    }
-    return with_pairs(call);
+  // Each batch row of each rank gets its own, so that ranks can be stacked.
+  void deal_positions() const {
+    const auto repeat = [&](const ShardedTensor& shards, attncheck_tensor from, int64_t rank_stride,
+                            int64_t batch_stride) {
+      const attncheck_tensor to = shards.by_rank();
+      from = {from.data, from.dtype, 4, {ranks_, batch(), 1, to.shape[3]}, {rank_stride, batch_stride, 0, 1}};
+      mover_.copy(to, from, stream());
+    };
+    repeat(q_positions_, queries_.positions(), queries_.slots(), 0);
+    repeat(kv_positions_, keys_.positions(), keys_.slots(), 0);
+    if (kv_lens_) repeat(kv_lens_, whole_.kv_lens, 0, 1);
   }
 
-  void take_turns(Direction direction, int64_t step) const {
+  Call step_of(Direction direction, const Turn& turn) const {
+    const auto own = [&](const ShardedTensor& shards) { return shards.of(turn.rank, turn.count); };
+    const auto positions = [&](const ShardedTensor& shards) {
+      return turn.count > 1 ? as_segments(own(shards)) : flattened(slice(own(shards), 0, 0, 1));
+    };
+    Call call = with_pairs(call_of(turn.rank, turn.count));
+    for (attncheck_tensor* pairs : {&call.mask, &call.block_map, &call.bias}) {
+      if (present(*pairs)) *pairs = slice(*pairs, 0, turn.rank * batch(), turn.count * batch());
+    }
+    call.k = own(k_);
+    call.v = own(v_);
+    call.kv_segments = as_segments(own(kv_segments_));
+    call.q_positions = positions(q_positions_);
+    call.kv_positions = positions(kv_positions_);
+    call.kv_valid = keys_.extent(turn.visitor).valid;
+    if (kv_lens_) call.kv_lens = flattened(own(kv_lens_));
+    call.dq = own(step_dq_);
+    call.dk = own(step_dk_);
+    call.dv = own(step_dv_);
+    if (direction == Direction::kForward) {
+      call.out = own(step_out_);
+      call.lse = as_lse(own(step_lse_));
+    }
+    return call;
+  }
+
+  std::vector<Turn> turns_at(int64_t step) const {
+    std::vector<Turn> turns;
     for (int64_t rank = 0; rank < busy_; ++rank) {
       const int64_t visitor = mesh_.visitor(rank, step, ranks_);
       if (!mesh_.meets(whole_, queries_.extent(rank), keys_.extent(visitor))) continue;
-      const Call call = step_of(direction, rank, visitor);
-      deal_pairs(call, whole_.mask, whole_.bias, queries_.part(queries_.tokens(), rank),
-                 keys_.part(keys_.tokens(), visitor));
-      run(direction == Direction::kForward ? &AttentionKernel::forward : &AttentionKernel::backward, call);
+      const bool follows = !turns.empty() && rank == turns.back().rank + turns.back().count &&
+                           visitor == turns.back().visitor + turns.back().count;
+      if (!follows) turns.push_back({rank, visitor, 0});
+      ++turns.back().count;
+    }
+    return turns;
+  }
+
+  // A launch for each rank at each step would keep a GPU waiting on the host.
+  void take_turns(Direction direction, int64_t step) const {
+    const Pass pass =
+        direction == Direction::kForward ? &AttentionKernel::forward : &AttentionKernel::backward;
+    for (const Turn& turn : turns_at(step)) {
+      deal_pairs(step_of(direction, turn), whole_.mask, whole_.bias,
+                 queries_.parts(queries_.tokens(), turn.rank, turn.count),
+                 keys_.parts(keys_.tokens(), turn.visitor, turn.count));
+      const int64_t at_once = mesh_.local().takes_positions_by_batch() ? turn.count : 1;
+      for (int64_t n = 0; n < turn.count; n += at_once)
+        run(pass, step_of(direction, {turn.rank + n, turn.visitor + n, at_once}));
     }
   }
 
@@ -126,7 +172,7 @@ class Ring : public Exchange {
     }
   }
 
-  ShardedTensor kv_positions_;
+  ShardedTensor q_positions_, kv_positions_, kv_lens_;
   ShardedTensor step_out_, step_lse_, step_dq_, step_dk_, step_dv_;
   ShardedTensor merged_out_, dq_sum_;
   std::vector<Traveller> travellers_;

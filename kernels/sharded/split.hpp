@@ -32,6 +32,11 @@ class Split {
     return slice(list, 0, rank * slots_, slots_);
   }
 
+  // [count, slots]
+  attncheck_tensor parts(const attncheck_tensor& list, int64_t first_rank, int64_t count) const {
+    return {part(list, first_rank).data, list.dtype, 2, {count, slots_}, {slots_, 1}};
+  }
+
   void upload(const Mover& mover, void* stream) const { mover.upload(on_device_, lists_, stream); }
 
  private:

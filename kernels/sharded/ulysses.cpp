@@ -27,7 +27,7 @@ class Ulysses : public Exchange {
     for (const auto member : kByKey) own_.*member = take_like(arena, whole.*member, share_ / group_, columns);
     own_.q_segments = take_like(arena, whole.q_segments, 1, rows);
     own_.kv_segments = take_like(arena, whole.kv_segments, 1, columns);
-    take_pairs(arena, share_, rows, columns, rows);
+    take_pairs(arena, {share_, rows, columns, rows});
     take_scratch(arena, {turn_of(0), turn_of(busy_ - 1)});
   }
 

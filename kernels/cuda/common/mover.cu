@@ -13,6 +13,7 @@ struct Transfer {
   attncheck_tensor to, from;
   bool adds = false;
   const int32_t *to_rows = nullptr, *from_rows = nullptr, *from_columns = nullptr;
+  int64_t batch_of_rank = INT64_MAX;  // walked() stacks the ranks, and each has its own lists
 
   __host__ __device__ const attncheck_tensor& walked() const { return to_rows == nullptr ? to : from; }
 };
@@ -21,7 +22,9 @@ const int32_t* list_in(const attncheck_tensor& list) {
   return present(list) ? static_cast<const int32_t*>(list.data) : nullptr;
 }
 
-__device__ int64_t looked_up(const int32_t* list, int64_t n) { return list == nullptr ? n : list[n]; }
+__device__ int64_t looked_up(const int32_t* lists, int64_t rank, int64_t length, int64_t n) {
+  return lists == nullptr ? n : lists[rank * length + n];
+}
 
 __global__ void transfer_kernel(const __grid_constant__ Transfer transfer) {
   const attncheck_tensor& to = transfer.to;
@@ -32,12 +35,15 @@ __global__ void transfer_kernel(const __grid_constant__ Transfer transfer) {
   const int64_t row = take_coordinate(index, shape[2]);
   const int64_t head = take_coordinate(index, shape[1]);
   if (index >= shape[0]) return;
-  const int64_t to_row = looked_up(transfer.to_rows, row);
-  const int64_t from_row = looked_up(transfer.from_rows, row);
-  const int64_t from_column = looked_up(transfer.from_columns, column);
+  const int64_t rank = index / transfer.batch_of_rank;
+  const int64_t batch = index % transfer.batch_of_rank;
+  const int64_t to_row = looked_up(transfer.to_rows, rank, shape[2], row);
+  const int64_t from_row = looked_up(transfer.from_rows, rank, shape[2], row);
+  const int64_t from_column = looked_up(transfer.from_columns, rank, shape[3], column);
   if (to_row < 0 || from_row < 0 || from_column < 0) return;
-  const int64_t target = offset_of(to, index, head, to_row, column);
-  const int64_t source = offset_of(from, index, head, from_row, from_column);
+  const int64_t target = offset_of(to, transfer.to_rows == nullptr ? index : batch, head, to_row, column);
+  const int64_t source =
+      offset_of(from, transfer.from_rows == nullptr ? index : batch, head, from_row, from_column);
   if (transfer.adds) {
     element<float>(to, target) += load_float(from, source);
   } else if (to.dtype == ATTNCHECK_UINT8) {
@@ -123,13 +129,18 @@ void DeviceMover::add(const attncheck_tensor& to, const attncheck_tensor& from, 
 
 void DeviceMover::gather(const attncheck_tensor& to, const attncheck_tensor& from,
                          const attncheck_tensor& rows, const attncheck_tensor& columns, void* stream) const {
-  launch_transfer({.to = to, .from = from, .from_rows = list_in(rows), .from_columns = list_in(columns)},
+  launch_transfer({.to = to,
+                   .from = broadcastable(from),
+                   .from_rows = list_in(rows),
+                   .from_columns = list_in(columns),
+                   .batch_of_rank = batch_of_rank(to, rows)},
                   stream);
 }
 
 void DeviceMover::scatter(const attncheck_tensor& to, const attncheck_tensor& from,
                           const attncheck_tensor& rows, void* stream) const {
-  launch_transfer({.to = to, .from = from, .to_rows = list_in(rows)}, stream);
+  launch_transfer(
+      {.to = to, .from = from, .to_rows = list_in(rows), .batch_of_rank = batch_of_rank(from, rows)}, stream);
 }
 
 void DeviceMover::merge(const PartialAttention& merged, const PartialAttention& part, void* stream) const {

@@ -10,17 +10,18 @@ struct Pair {
 };
 
 // -1 for padding, and past the end.
-__device__ inline int64_t position_of(const attncheck_tensor& positions, int64_t index, int64_t length) {
+__device__ inline int64_t position_of(const attncheck_tensor& positions, int64_t batch, int64_t index,
+                                      int64_t length) {
   if (index >= length) return -1;
-  return positions.rank > 0 ? element<int32_t>(positions, index) : index;
+  return positions.rank > 0 ? element<int32_t>(positions, batch * positions.stride[0] + index) : index;
 }
 
-__device__ inline int64_t query_position(const attncheck_attention& call, int64_t query) {
-  return position_of(call.q_positions, query, call.q.shape[2]);
+__device__ inline int64_t query_position(const attncheck_attention& call, const Pair& pair) {
+  return position_of(call.q_positions, pair.batch, pair.query, call.q.shape[2]);
 }
 
-__device__ inline int64_t key_position(const attncheck_attention& call, int64_t key) {
-  return position_of(call.kv_positions, key, call.k.shape[2]);
+__device__ inline int64_t key_position(const attncheck_attention& call, const Pair& pair) {
+  return position_of(call.kv_positions, pair.batch, pair.key, call.k.shape[2]);
 }
 
 __device__ inline int32_t segment_of(const attncheck_tensor& segments, int64_t batch, int64_t index) {
@@ -48,18 +49,42 @@ __device__ inline bool mask_allows(const attncheck_attention& call, const Pair& 
          element<uint8_t>(call.mask, offset_of(call.mask, pair.batch, pair.head, pair.query, pair.key)) != 0;
 }
 
-__device__ inline bool is_visible(const attncheck_attention& call, const Pair& pair) {
-  const int64_t query = query_position(call, pair.query);
-  const int64_t j = key_position(call, pair.key);
-  if (query < 0 || j < 0) return false;
+// The key positions that a query may see, and the segment that they must be in.
+struct Reach {
+  int64_t lowest = 0, highest = -1;
+  int32_t segment = 0;
+};
+
+__device__ inline Reach reach_of(const attncheck_attention& call, const Pair& pair) {
+  const int64_t query = query_position(call, pair);
+  if (query < 0) return {};
   const int64_t p = query + call.q_offset;
-  if (call.causal != 0 && j > p && j >= call.prefix) return false;
-  if (call.window_left >= 0 && p - j > call.window_left) return false;
-  if (call.window_right >= 0 && j - p > call.window_right) return false;
-  if (call.kv_lens.rank > 0 && j >= element<int32_t>(call.kv_lens, pair.batch)) return false;
-  return segment_of(call.q_segments, pair.batch, pair.query) ==
-             segment_of(call.kv_segments, pair.batch, pair.key) &&
-         mask_allows(call, pair);
+  const int64_t farthest = INT32_MAX + abs(p);  // a wider window hides nothing, and its sum could overflow
+  Reach reach{0, INT64_MAX, segment_of(call.q_segments, pair.batch, pair.query)};
+  if (call.causal != 0) reach.highest = max(p, call.prefix - 1);
+  if (call.window_left >= 0) reach.lowest = max(reach.lowest, p - min(call.window_left, farthest));
+  if (call.window_right >= 0) reach.highest = min(reach.highest, p + min(call.window_right, farthest));
+  if (call.kv_lens.rank > 0)
+    reach.highest = min(reach.highest, int64_t{element<int32_t>(call.kv_lens, pair.batch)} - 1);
+  return reach;
+}
+
+struct Key {
+  int64_t position;
+  int32_t segment;
+
+  __device__ bool is_in(const Reach& reach) const {
+    return reach.lowest <= position && position <= reach.highest && segment == reach.segment;
+  }
+};
+
+__device__ inline Key key_of(const attncheck_attention& call, const Pair& pair) {
+  const int64_t position = key_position(call, pair);
+  return {position, position < 0 ? 0 : segment_of(call.kv_segments, pair.batch, pair.key)};
+}
+
+__device__ inline bool is_visible(const attncheck_attention& call, const Pair& pair) {
+  return key_of(call, pair).is_in(reach_of(call, pair)) && mask_allows(call, pair);
 }
 
 struct Score {
@@ -78,7 +103,7 @@ __device__ inline Score score_of(const attncheck_attention& call, const Pair& pa
     score.value += load_float(call.bias, offset_of(call.bias, pair.batch, pair.head, pair.query, pair.key));
   }
   if (call.alibi_slopes.rank > 0) {
-    const int64_t distance = query_position(call, pair.query) + call.q_offset - key_position(call, pair.key);
+    const int64_t distance = query_position(call, pair) + call.q_offset - key_position(call, pair);
     const float slope = element<float>(call.alibi_slopes, pair.head);
     score.value = fmaf(-slope, fabsf(static_cast<float>(distance)), score.value);
   }

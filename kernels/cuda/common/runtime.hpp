@@ -56,9 +56,13 @@ inline void require_sm80() {
   }
 }
 
-// The call as device code takes it: any batch and head may index the mask, the bias and the block map.
+// The call as device code takes it: any batch and head may index the mask, the bias and the block map, and
+// any batch the positions.
 inline attncheck_attention with_broadcast_strides(attncheck_attention call) {
   for (attncheck_tensor* tensor : {&call.mask, &call.bias, &call.block_map}) *tensor = broadcastable(*tensor);
+  for (attncheck_tensor* list : {&call.q_positions, &call.kv_positions}) {
+    if (list->rank == 1) *list = {list->data, list->dtype, 2, {1, list->shape[0]}, {0, 1}};
+  }
   return call;
 }
 

@@ -110,7 +110,11 @@ class Plan {
     for (attncheck_tensor* output : {&call_.dq, &call_.dk, &call_.dv}) repack(*output, outputs_, arena);
   }
 
-  int token_batches() const { return present(call_.q_segments) ? static_cast<int>(call_.q.shape[0]) : 1; }
+  int token_batches() const {
+    const bool by_batch =
+        present(call_.q_segments) || call_.q_positions.rank == 2 || call_.kv_positions.rank == 2;
+    return by_batch ? static_cast<int>(call_.q.shape[0]) : 1;
+  }
 
   Axis axis_of(const attncheck_tensor& tensor, int tile, Arena& arena) const {
     const auto length = static_cast<int>(tensor.shape[2]);

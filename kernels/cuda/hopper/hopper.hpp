@@ -14,6 +14,7 @@ class Attention : public AttentionKernel {
  public:
   std::string refusal(const attncheck_attention& call) const override;
   size_t workspace_bytes(const attncheck_attention& call) const override;
+  bool takes_positions_by_batch() const override { return true; }
   void forward(const attncheck_attention& call, attncheck_context& context) const override;
   void backward(const attncheck_attention& call, attncheck_context& context) const override;
 };

@@ -53,7 +53,7 @@ struct Launch {
   attncheck_attention call;
   Axis rows, columns;
   int group;          // query heads for each KV head
-  int token_batches;  // B with segments, and otherwise 1
+  int token_batches;  // B where segments or positions differ by batch row, and otherwise 1
   Statistics statistics;
   Schedule schedule;
   // Whether q.k is scaled at once. Otherwise the scale, which is then positive, waits for the exponential.

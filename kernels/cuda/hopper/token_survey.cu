@@ -32,7 +32,7 @@ __global__ void survey_kernel(const __grid_constant__ Survey survey) {
 
   Extent own{INT_MAX, -1, INT_MAX, INT_MIN, false};
   for (int slot = static_cast<int>(threadIdx.x % kWarpSize); slot < axis.tile; slot += kWarpSize) {
-    Token token{static_cast<int>(position_of(positions, first + slot, axis.length)), 0};
+    Token token{static_cast<int>(position_of(positions, batch, first + slot, axis.length)), 0};
     if (token.position >= 0) {
       token.segment = segment_of(segments, batch, first + slot);
       own = {min(own.min_position, token.position), max(own.max_position, token.position),

@@ -34,7 +34,7 @@ __device__ void add_tile(const attncheck_attention& call, const float* deltas, O
     return Pair{corner.batch, corner.head, corner.query + (kRowsAreQueries ? owned_row(r) : owned_column(c)),
                 corner.key + (kRowsAreQueries ? owned_column(c) : owned_row(r))};
   };
-  const Visibility visible(call, pair_at);
+  const Visibility<kRowsAreQueries> visible(call, pair_at);
   if (visible.tile_is_empty()) return;
 
   const int64_t kv_head = corner.head / heads_per_kv_head(call);
@@ -70,17 +70,17 @@ __global__ void __launch_bounds__(kThreads)
 
   Slab sums{};
   if constexpr (kGradient == Gradient::kQ) {
-    const int64_t key_end = has_tokens(call.q_positions, share.first_row, q_len) ? kv_len : 0;
+    const int64_t key_end = has_tokens(call.q_positions, share.batch, share.first_row, q_len) ? kv_len : 0;
     for (int64_t key = 0; key < key_end; key += kTile) {
-      if (!has_tokens(call.kv_positions, key, kv_len)) continue;
+      if (!has_tokens(call.kv_positions, share.batch, key, kv_len)) continue;
       add_tile<kGradient>(call, deltas, shared, sums, {share.batch, share.head, share.first_row, key},
                           share.first_channel);
     }
   } else {
     const int64_t group = heads_per_kv_head(call);
-    const int64_t query_end = has_tokens(call.kv_positions, share.first_row, kv_len) ? q_len : 0;
+    const int64_t query_end = has_tokens(call.kv_positions, share.batch, share.first_row, kv_len) ? q_len : 0;
     for (int64_t query = 0; query < query_end; query += kTile) {
-      if (!has_tokens(call.q_positions, query, q_len)) continue;
+      if (!has_tokens(call.q_positions, share.batch, query, q_len)) continue;
       for (int64_t head = share.head * group; head < (share.head + 1) * group; ++head) {
         add_tile<kGradient>(call, deltas, shared, sums, {share.batch, head, query, share.first_row},
                             share.first_channel);

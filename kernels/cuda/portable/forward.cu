@@ -35,13 +35,13 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
 
   RunningRow rows[kOwned];
   Slab out{};
-  const int64_t key_end = has_tokens(call.q_positions, share.first_row, q_len) ? kv_len : 0;
+  const int64_t key_end = has_tokens(call.q_positions, share.batch, share.first_row, q_len) ? kv_len : 0;
   for (int64_t first_key = 0; first_key < key_end; first_key += kTile) {
-    if (!has_tokens(call.kv_positions, first_key, kv_len)) continue;
+    if (!has_tokens(call.kv_positions, share.batch, first_key, kv_len)) continue;
     const auto pair_at = [&](int r, int c) {
       return Pair{share.batch, share.head, share.first_row + owned_row(r), first_key + owned_column(c)};
     };
-    const Visibility visible(call, pair_at);
+    const Visibility<true> visible(call, pair_at);
     if (visible.tile_is_empty()) continue;
 
     Tile scores = dot_products(shared, {call.q, share.batch, share.head, share.first_row},

@@ -68,12 +68,18 @@ struct Operands {
 
 // Zeros stand in past the last token and the last channel.
 __device__ inline void stage(SharedTile& to, const Rows& rows, int64_t first_channel) {
-  for_owned([&](int r, int c) {
-    const int64_t row = rows.first + owned_row(r);
-    const int64_t channel = first_channel + owned_column(c);
-    const bool inside = row < rows.tensor.shape[2] && channel < rows.tensor.shape[3];
-    to[owned_row(r)][owned_column(c)] =
-        inside ? load_float(rows.tensor, offset_of(rows.tensor, rows.batch, rows.head, row, channel)) : 0.0F;
+  with_element_type(rows.tensor.dtype, [&]<class Element>() {
+    // All loads start before the first store, so their latencies overlap.
+    Element loaded[kOwned][kOwned];
+    for_owned([&](int r, int c) {
+      const int64_t row = rows.first + owned_row(r);
+      const int64_t channel = first_channel + owned_column(c);
+      loaded[r][c] = static_cast<Element>(0.0F);
+      if (row < rows.tensor.shape[2] && channel < rows.tensor.shape[3])
+        loaded[r][c] =
+            element<Element>(rows.tensor, offset_of(rows.tensor, rows.batch, rows.head, row, channel));
+    });
+    for_owned([&](int r, int c) { to[owned_row(r)][owned_column(c)] = static_cast<float>(loaded[r][c]); });
   });
 }
 
@@ -136,18 +142,34 @@ __device__ void store_slab(const attncheck_tensor& output, const Share& share, c
 }
 
 // Whether the tile of tokens from `first` holds more than padding.
-__device__ inline bool has_tokens(const attncheck_tensor& positions, int64_t first, int64_t length) {
-  return __syncthreads_or(position_of(positions, first + threadIdx.x % kTile, length) >= 0) != 0;
+__device__ inline bool has_tokens(const attncheck_tensor& positions, int64_t batch, int64_t first,
+                                  int64_t length) {
+  return __syncthreads_or(position_of(positions, batch, first + threadIdx.x % kTile, length) >= 0) != 0;
 }
 
 // Which of a thread's pairs are visible.
+template <bool kRowsAreQueries>
 class Visibility {
  public:
   template <class PairAt>
   __device__ Visibility(const attncheck_attention& call, const PairAt& pair_at) {
+    // The diagonal has each of the thread's queries and keys once.
+    Reach reaches[kOwned];
+    Key keys[kOwned];
+#pragma unroll
+    for (int n = 0; n < kOwned; ++n) {
+      reaches[n] = reach_of(call, pair_at(n, n));
+      keys[n] = key_of(call, pair_at(n, n));
+    }
+    for_owned([&](int r, int c) {
+      if (kRowsAreQueries ? keys[c].is_in(reaches[r]) : keys[r].is_in(reaches[c]))
+        bits_ |= 1U << (r * kOwned + c);
+    });
+    if (call.mask.rank == 0 && call.block_map.rank == 0) return;
 #pragma unroll 1
     for (int bit = 0; bit < kOwned * kOwned; ++bit) {
-      if (is_visible(call, pair_at(bit / kOwned, bit % kOwned))) bits_ |= 1U << bit;
+      if ((bits_ >> bit & 1U) != 0 && !mask_allows(call, pair_at(bit / kOwned, bit % kOwned)))
+        bits_ ^= 1U << bit;
     }
   }
 
