@@ -187,7 +187,7 @@ Finding read_finding(const Node& node) {
                            finding.diagnosis.empty() ? "" : finding.diagnosis.back());
   finding.verdict.cause = node["cause"].text();
   finding.faint = node["faint"].flag();
-  finding.fully_shrunk = static_cast<bool>(node["faint"]);  // an older report says too little to go by
+  finding.fully_shrunk = node["fully_shrunk"].flag();
   for (const Node& item : node["known_entries"].items()) {
     const KnownEntry entry = read_known(item);
     for (const std::string& condition : entry.where) parse_condition(condition);

@@ -43,6 +43,7 @@ Json finding_json(const Finding& finding, size_t index) {
       {"failures", finding.failures},
       {"cause", finding.verdict.cause},
       {"faint", finding.faint},
+      {"fully_shrunk", finding.fully_shrunk},
       {"source", finding.source},
       {"original", to_json(CaseFile{finding.original})},
       {"known_entry", to_json(std::accumulate(entries.begin(), entries.end(), entries.front(), joined))}};

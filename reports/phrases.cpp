@@ -173,7 +173,11 @@ Lines detail_lines(const RunResult& result) {
 }
 
 std::string known_state(const RunResult& result, const KnownEntry& entry) {
-  if (is_surely_stale(result, entry)) return "no longer fails, so remove it";
+  if (is_surely_stale(result, entry))
+    return fmt::format("no longer fails, on the {} here with {}", counted(entry.judged, "case"),
+                       entry.where.empty()
+                           ? "any fields"
+                           : shortened(fmt::format("{}", fmt::join(entry.where, " ")), kLongestReason));
   if (entry.is_stale()) return "did not fail in this part of the run";
   return entry.judged == 0 ? "not reached" : with_commas(entry.failures) + " failed";
 }

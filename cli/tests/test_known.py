@@ -50,10 +50,10 @@ def test_a_new_failure_is_not_shrunk_into_a_known_one(attncheck):
 
 
 def test_an_entry_that_no_longer_fails_is_flagged(attncheck):
-    write_known(attncheck, {"where": [], "kind": "hang", "reason": "mended long ago"})
+    write_known(attncheck, {"where": ["head_dim=1.."], "kind": "hang", "reason": "mended long ago"})
     run = attncheck("replay", "cpu", attncheck.case(), "--known", "known.json")
     assert run.code == 0
-    assert "no longer fails" in run.out
+    assert "no longer fails, on the 1 case here with head_dim=1.." in run.out
 
 
 def test_a_run_of_known_failures_alone_does_not_pass(attncheck):

@@ -60,6 +60,13 @@ def test_one_cause_gives_one_finding_with_its_script(attncheck):
     assert len(list((run.folder / "earlier-findings" / "1").iterdir())) == 3
 
 
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_finding_keeps_whether_its_shrinking_finished(attncheck, finished):
+    folders = shards(attncheck, "fuzz", FAULT, "--seed", 1, "--cases", 20, count=1)
+    edit(attncheck, folders[0], lambda report: report["findings"][0].update(fully_shrunk=finished))
+    assert attncheck.reported("merge", *folders).report["findings"][0]["fully_shrunk"] is finished
+
+
 def test_two_causes_stay_apart(attncheck):
     folders = shards(attncheck, "fuzz", FAULT, "--seed", 1, "--cases", 20)
     edit(attncheck, folders[0], lambda report: report["findings"][0].update(kind="crash"))

@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include "fuzz/campaign/crew.hpp"
+#include "fuzz/campaign/share.hpp"
 #include "fuzz/campaign/steering.hpp"
 #include "fuzz/campaign/triage.hpp"
 #include "fuzz/cases/generator.hpp"
@@ -77,18 +78,8 @@ class Campaign {
 
   uint64_t run_length() const { return attncheck::run_length(scope_.declaration); }
 
-  // Shard I takes the runs whose number leaves I when divided by N.
-  uint64_t case_number(uint64_t index) const {
-    const uint64_t own = index - files_.size();
-    const uint64_t run =
-        own / run_length() * static_cast<uint64_t>(plan_.shards) + static_cast<uint64_t>(plan_.shard);
-    return run * run_length() + own % run_length();
-  }
-
-  Index share_of(Index count) const {
-    const auto length = static_cast<Index>(run_length());
-    const Index round = length * plan_.shards;
-    return count / round * length + std::clamp<Index>(count % round - plan_.shard * length, 0, length);
+  Share share() const {
+    return {static_cast<uint64_t>(plan_.shard), static_cast<uint64_t>(plan_.shards), run_length()};
   }
 
   void select_work() {
@@ -107,13 +98,14 @@ class Campaign {
       cases = declaration.compiles() ? kGateCasesIfCompiled
               : declaration.on_gpu   ? kGateCasesOnGpu
                                      : kGateCasesOnHost;
-    if (cases) planned_ = std::ssize(files_) + share_of(*cases);
+    if (cases)
+      planned_ = static_cast<Index>(files_.size() + share().count_among(static_cast<uint64_t>(*cases)));
   }
 
   std::optional<NamedCase> job(uint64_t index) {
     if (plan_.time && Clock::now() - started_ >= *plan_.time) return std::nullopt;
     if (index < files_.size()) return files_[index];
-    const uint64_t number = case_number(index);
+    const uint64_t number = share().case_number(index - files_.size());
     const std::optional<Case> generated = generate_case(scope_, plan_.seed, number);
     if (!generated) out_of_cases_ = true;
     return generated ? std::optional(NamedCase{fmt::format("case {}", number), {*generated}}) : std::nullopt;

@@ -7,6 +7,7 @@ namespace {
 
 // How far the workers may run ahead of a slow case. It keeps memory flat.
 constexpr uint64_t kLookahead = 4096;
+constexpr Seconds kPatience{0.05};
 
 }  // namespace
 
@@ -82,9 +83,9 @@ void Pool::work(const WorkerOptions& options, const CheckOptions& checks) {
   }
 }
 
-std::optional<Checked> Pool::poll(Seconds patience) {
+std::optional<Checked> Pool::poll() {
   std::unique_lock lock(mutex_);
-  verdict_ready_.wait_for(lock, patience,
+  verdict_ready_.wait_for(lock, kPatience,
                           [&] { return failure_ || all_delivered() || done_.contains(delivered_); });
   auto next = done_.extract(delivered_);
   if (next.empty()) {

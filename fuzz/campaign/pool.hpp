@@ -42,8 +42,8 @@ class Pool {
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
-  // The next verdict in order, if it comes within `patience`. Rethrows what a worker's thread threw.
-  std::optional<Checked> poll(Seconds patience = Seconds(0.05));
+  // The next verdict in order, if it comes within a moment. Rethrows what a worker's thread threw.
+  std::optional<Checked> poll();
   bool finished();
   // One job more.
   void extend();

@@ -3,6 +3,7 @@
 
 #include <fmt/ranges.h>
 
+#include "fuzz/campaign/share.hpp"
 #include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {
@@ -157,6 +158,21 @@ TEST(Campaign, FuzzSkipsAKnownCrashOnceItHasSeenIt) {
   EXPECT_GT(result.tally.skipped, 10);
   EXPECT_GT(result.known[0].failures, 0);
   EXPECT_LT(result.known[0].failures, 5);
+}
+
+TEST(Share, TheShardsTakeEachCaseOnceAndKeepRunsWhole) {
+  constexpr uint64_t kShards = 3, kRun = 16;
+  for (uint64_t total = 0; total < 3 * kShards * kRun; ++total) {
+    std::vector<int> taken(total);
+    for (uint64_t shard = 0; shard < kShards; ++shard) {
+      const Share share{shard, kShards, kRun};
+      for (uint64_t own = 0; own < share.count_among(total); ++own) {
+        ++taken.at(share.case_number(own));
+        EXPECT_EQ(share.case_number(own) % kRun, own % kRun);
+      }
+    }
+    EXPECT_EQ(taken, std::vector<int>(total, 1));
+  }
 }
 
 TEST(Campaign, JobsChangeNeitherCasesNorFindingsAndShardsShareThemOut) {

@@ -3,6 +3,7 @@ from typing import Any, NoReturn
 
 __version__: str
 case_fields: tuple[str, ...]
+channel_descriptor: int
 
 def serve(open_session: Callable[[str, str], object], /) -> NoReturn: ...
 

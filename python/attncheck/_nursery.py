@@ -10,9 +10,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from attncheck import _worker
+from attncheck import _core, _worker
 
-_CHANNEL = 203
 _FRAMEWORKS = ("torch", "triton", "jax")
 
 
@@ -59,7 +58,7 @@ def _import_frameworks(source: str) -> None:
 def _become_worker(channel: int, output: int) -> None:
     os.dup2(output, sys.stdout.fileno())
     os.dup2(output, sys.stderr.fileno())
-    os.dup2(channel, _CHANNEL)
+    os.dup2(channel, _core.channel_descriptor)
     os.close(channel)
     os.close(output)
     _worker.main()
@@ -76,7 +75,7 @@ def main() -> None:
     if _has_opened_a_gpu():
         return
     gc.freeze()  # a collection would copy every page
-    campaign = socket.socket(fileno=os.dup(_CHANNEL))
+    campaign = socket.socket(fileno=os.dup(_core.channel_descriptor))
     while descriptors := socket.recv_fds(campaign, 1, 2)[1]:
         id_reader, id_writer = os.pipe()
         if (parent := os.fork()) == 0:

@@ -1,5 +1,6 @@
 #include "python/core/module.hpp"
 
+#include "fuzz/worker/messages.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/fields.hpp"
 
@@ -16,6 +17,7 @@ NB_MODULE(_core, module) {
   for (const Field& field : case_fields()) names.append(field.name);
   module.attr("case_fields") = nb::tuple(names);
   module.attr("__version__") = ATTNCHECK_VERSION;
+  module.attr("channel_descriptor") = kChannelDescriptor;
   bind_serving(module);
   bind_judging(module);
   bind_shard_plan(module);
