@@ -42,6 +42,11 @@ void Runner::require_support(const Case& c) const {
   if (plugin_.hooks.require_support) plugin_.hooks.require_support(c);
 }
 
+void Runner::release_memory() {
+  call_.reset();
+  memory_->release();
+}
+
 Runner::StagedCall& Runner::new_call(const Case& placement) {
   require_support(placement);
   if (plugin_.hooks.before_call) plugin_.hooks.before_call(placement);

@@ -42,6 +42,8 @@ class Runner {
 
   // See StageMemory. "" ends it.
   void clear_only(std::string name) { memory_->clear_only(std::move(name)); }
+  // Frees the last call's tensors, and the memory that is kept for the next.
+  void release_memory();
 
   // A call with these options, on tensors that the caller keeps on the device and describes in the result.
   attncheck_attention& begin_own_call(const Case& placement, const AttentionProblem& options);

@@ -27,6 +27,9 @@ class StageMemory {
   // guard bands and unwritten elements of the tensor of that name.
   void clear_only(std::string name) { cleared_ = std::move(name); }
 
+  // No stage may be using it. The next one allocates what it needs.
+  void release() { tensors_ = workspace_ = before_ = after_ = {}; }
+
  private:
   friend class Stage;
 

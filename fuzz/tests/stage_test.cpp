@@ -54,6 +54,24 @@ TEST(Stage, ACopyThroughAnyViewComesBackWhole) {
   }
 }
 
+TEST(Stage, ReleasedMemoryServesTheNextStage) {
+  const Tensor<float> values = normal_tensor(kShape, Draw(0, Stream::kX));
+  StageMemory memory(open_host(), false);
+  for (int round = 0; round < 2; ++round) {
+    {
+      Stage stage(memory, 4);
+      attncheck_tensor in{};
+      stage.input(in, {"x", kShape, ATTNCHECK_FP32}, values.values().data());
+      stage.lay_out(false);
+      stage.upload();
+      stage.download();
+      EXPECT_EQ(stage.damage(), "");
+      EXPECT_TRUE(stage.read(in) == values);
+    }
+    memory.release();
+  }
+}
+
 TEST(Stage, ViewsHaveTheirStridesAndAlignment) {
   const auto address = [](const Staged& staged) { return reinterpret_cast<uintptr_t>(staged.in.data); };
   EXPECT_EQ(address(Staged(View::kDense)) % 256, 0);

@@ -19,6 +19,8 @@ namespace attncheck {
 namespace {
 
 constexpr double kLittleBytes = 256e6, kMuchBytes = 1.5e9;
+// Buffers and the heap grow to fit the largest case so far, so a long run would creep upwards.
+constexpr Index kCasesBetweenReleases = 4096;
 
 // Such a worker is replaced, so that a kernel's leak cannot exhaust the machine.
 bool has_grown_too_much(double growth) {
@@ -88,8 +90,12 @@ void serve(const Loader& load) {
            .room = runner.device().room()});
     Timer timer(runner);
     const double memory_at_start = memory_resident();
-    for (;;) {
+    for (Index judged = 0;;) {
       const Request request = decode_request(next_line(reader));
+      if (request.options.task == Task::kJudge && ++judged % kCasesBetweenReleases == 0) {
+        runner.release_memory();
+        malloc_trim(0);
+      }
       Verdict verdict = timer.check(request.subject, request.options);
       if (was_starved(verdict, runner.device())) verdict = unsupported(kNoMemory);
       // What bench keeps is needed for the next request.
