@@ -98,7 +98,7 @@ class CommandLine {
     add_text(command, "--seed", "N", run_.seed, "The seed of the generated cases");
     add_text(command, "--cases", "N", run_.cases, "How many cases to generate");
     add_list(command, "--where", "FIELD=VALUES", run_.where,
-             "Only cases with, say, head_dim=64,128 or q_len=1..512; may be repeated");
+             "Only cases with, say, head_dim=64,128, q_len=1..512 or 'kv_len%64!=0'; may be repeated");
   }
 
   CLI::App& add_run(Mode mode, const char* name, const char* summary, const char* example) {

@@ -75,7 +75,7 @@ Plan plan_from(Mode mode, const RunArguments& arguments) {
   if (mode == Mode::kFuzz && !plan.cases && !plan.time) plan.time = kDefaultFuzzTime;
   if (arguments.timeout) plan.worker.timeout = duration("--timeout", *arguments.timeout);
   if (arguments.shard) read_shard(*arguments.shard, plan);
-  for (const std::string& condition : arguments.where) plan.where.push_back(parse_condition(condition));
+  plan.where = parse_conditions(arguments.where);
 
   if (arguments.known) plan.known = load_known_file(*arguments.known);
   if (mode == Mode::kGate) plan.files = regression_corpus();

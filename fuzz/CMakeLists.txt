@@ -2,7 +2,7 @@
 attncheck_library(attncheck_judge
   bench/resident_tensors.cpp bench/timer.cpp
   cases/case_file.cpp cases/declaration.cpp cases/features.cpp cases/json_text.cpp cases/where.cpp
-  cases/priming.cpp
+  cases/where_parser.cpp cases/priming.cpp
   diagnosis/evidence.cpp diagnosis/explain.cpp diagnosis/fitted_hypotheses.cpp diagnosis/gradient_hypotheses.cpp
   diagnosis/gradient_readback.cpp diagnosis/growths.cpp diagnosis/hazards.cpp diagnosis/locate.cpp
   diagnosis/mask_differences.cpp diagnosis/mask_hypotheses.cpp diagnosis/pictures.cpp diagnosis/precision.cpp
@@ -39,8 +39,9 @@ attncheck_library(attncheck_campaign
   campaign/likeness.cpp campaign/pool.cpp campaign/result.cpp campaign/steering.cpp campaign/triage.cpp
   campaign/inquiry.cpp campaign/witness.cpp worker/nursery.cpp
   cases/draw_long_sum.cpp cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
-  cases/leaps.cpp cases/unusual.cpp
-  diagnosis/conditions.cpp diagnosis/history.cpp diagnosis/size_rules.cpp diagnosis/strides.cpp
+  cases/draw_where.cpp cases/leaps.cpp cases/unusual.cpp
+  diagnosis/conditions.cpp diagnosis/history.cpp diagnosis/length_order.cpp diagnosis/size_rules.cpp
+  diagnosis/strides.cpp
   score/peer_grid.cpp score/score.cpp worker/command.cpp worker/process.cpp worker/worker.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/corpus.cpp)
 target_link_libraries(attncheck_campaign PUBLIC attncheck_judge rapidcheck)
@@ -48,6 +49,7 @@ target_link_libraries(attncheck_campaign PUBLIC attncheck_judge rapidcheck)
 attncheck_test(fuzz_test
   SOURCES tests/bounds_test.cpp tests/campaign_test.cpp tests/case_file_test.cpp tests/generator_test.cpp
           tests/bench_test.cpp tests/crew_test.cpp tests/inputs_test.cpp tests/judge_test.cpp tests/stage_test.cpp
+          tests/where_test.cpp
   LIBRARIES attncheck_campaign)
 if(ATTNCHECK_TESTS)
   foreach(name misbehaving tunable)

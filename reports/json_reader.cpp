@@ -188,9 +188,12 @@ Finding read_finding(const Node& node) {
   finding.verdict.cause = node["cause"].text();
   finding.faint = node["faint"].flag();
   finding.fully_shrunk = node["fully_shrunk"].flag();
+  finding.confirmed = !node["confirmed"] || node["confirmed"].flag();
+  finding.size_rules = node["size_rules"].texts();
+  parse_conditions(finding.size_rules);
   for (const Node& item : node["known_entries"].items()) {
     const KnownEntry entry = read_known(item);
-    for (const std::string& condition : entry.where) parse_condition(condition);
+    parse_conditions(entry.where);
     widen(finding.further_entries, entry);
   }
   finding.source = node["source"].text();

@@ -44,6 +44,8 @@ Json finding_json(const Finding& finding, size_t index) {
       {"cause", finding.verdict.cause},
       {"faint", finding.faint},
       {"fully_shrunk", finding.fully_shrunk},
+      {"confirmed", finding.confirmed},
+      {"size_rules", finding.size_rules},
       {"source", finding.source},
       {"original", to_json(CaseFile{finding.original})},
       {"known_entry", to_json(std::accumulate(entries.begin(), entries.end(), entries.front(), joined))}};

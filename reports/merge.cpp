@@ -147,7 +147,7 @@ void add_known(std::vector<KnownEntry>& sum, const std::vector<KnownEntry>& part
 // A finding that was looked into comes before one that was not, and then the smaller case.
 auto preference(const Finding& finding) {
   const Case& c = finding.file.subject;
-  return std::tuple(finding.diagnosis.size() <= 1,
+  return std::tuple(!finding.confirmed, finding.diagnosis.size() <= 1,
                     c.q_len + c.kv_len + c.head_dim + c.batch + c.heads + c.mesh, describe(c).size());
 }
 

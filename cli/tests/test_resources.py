@@ -74,6 +74,19 @@ def test_workers_spread_over_the_gpus_that_are_allowed(on_mock_gpus, monkeypatch
     assert (run.code, run.report["device"], set(run.report["paths"])) == (0, "Mock GPU", given), run.out
 
 
+@pytest.mark.usefixtures("on_mock_gpus")
+def test_a_long_run_does_not_keep_the_buffers_of_its_largest_case(attncheck, monkeypatch):
+    log = attncheck.folder / "bytes-in-use"
+    monkeypatch.setenv("MOCK_GPU_LOG", str(log))
+    large = attncheck.case("large.json", q_len=1, kv_len=80000, head_dim=128, values="aligned")
+    attncheck.case("tiny.json", q_len=1, kv_len=2, head_dim=1)
+    cases = [large, *["tiny.json"] * 4200]
+    run = attncheck.reported("replay", attncheck.misbehaving("on-mock-gpu"), *cases, "--jobs", 1)
+    assert (run.code, run.report["passed"]) == (0, len(cases)), run.out
+    in_use = list(map(int, log.read_text().split()))
+    assert in_use[-1] < max(in_use) / 2
+
+
 def test_a_full_gpu_is_not_blamed_on_the_kernel(on_mock_gpus, monkeypatch):
     monkeypatch.setenv("MOCK_GPU_BYTES", "1000")
     run = on_mock_gpus()

@@ -109,7 +109,7 @@ std::vector<BenchCase> moved_to(const std::vector<BenchCase>& cases, const Field
 std::vector<BenchCase> bench_suite(std::string_view name, const std::vector<Condition>& where) {
   std::vector<BenchCase> cases = bench_suite(name);
   for (const Condition& condition : where) {
-    const bool movable = condition.field->name == "dtype" || condition.field->name == "head_dim";
+    const bool movable = condition.lists_values_of("dtype") || condition.lists_values_of("head_dim");
     if (!movable ||
         std::ranges::any_of(cases, [&](const BenchCase& c) { return condition.holds(c.subject); }))
       continue;

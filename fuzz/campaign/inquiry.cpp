@@ -46,8 +46,10 @@ Inquiry::Outcome Inquiry::look_into(const Checked& failure, const std::vector<Wi
     const auto owner = owner_of(c, failure.verdict);
     return owner != known.end() && !owner->tests.empty();
   });
-  if (const auto owner = owner_of(reduced.file.subject, reduced.verdict); owner != known.end())
+  if (const auto owner = owner_of(reduced.file.subject, reduced.verdict); owner != known.end()) {
+    reduced.size_rules = owner->shrunk.size_rules;
     return {Witness{std::move(reduced), owner->tests}, owner->finding};
+  }
   SizeTests tests = investigator_.explain(reduced);
   reduced.unusual_input = unusual_sentence(reduced);
   investigator_.write_script(reduced);

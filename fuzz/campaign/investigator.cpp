@@ -200,8 +200,9 @@ Finding Investigator::reduce(const Checked& failure, CaseTest avoid) {
   fresh_trials_ = false;
   std::optional<CaseFile> reproduced = reproduce(failure, finding.verdict);
   if (!reproduced) {
+    finding.confirmed = false;
     finding.file.subject.calls = std::max(finding.original.calls, kRepeatedCalls);
-    finding.diagnosis.push_back(fmt::format("It failed once, and not again in {} more calls.",
+    finding.diagnosis.push_back(fmt::format("This case failed once, and not again in {} more calls.",
                                             finding.original.calls + finding.file.subject.calls));
     return finding;
   }
@@ -325,6 +326,7 @@ SizeTests Investigator::explain(Finding& finding) {
     lines.insert(lines.end(), conditions.lines.begin(), conditions.lines.end());
     if (!conditions.cause.empty()) name_cause(conditions.cause);
     tests = conditions.tests;
+    finding.size_rules = conditions.size_rules;
   }
   if (!finding.fully_shrunk) lines.emplace_back("Shrinking ran out of time, so a simpler case may fail too.");
   lines.insert(lines.end(), finding.diagnosis.begin(), finding.diagnosis.end());

@@ -118,16 +118,23 @@ bool count_known(std::vector<KnownEntry>& entries, const Case& c, const Verdict&
   return covered;
 }
 
-KnownEntry entry_for(const Case& shrunk, const Case& original, const Verdict& verdict) {
+KnownEntry entry_for(const Case& shrunk, const std::vector<std::string>& size_rules, const Case& original,
+                     const Verdict& verdict) {
   KnownEntry entry;
   entry.kind = verdict.has_wrong_results() ? Failure::kWrongValues : verdict.failure;
   entry.reason = "why it is accepted";
-  for (const Field& field : case_fields()) {
-    const std::string text = condition_on(field, shrunk);
-    if (text.empty() || !parse_condition(text).holds(original)) continue;
+  const auto add = [&](const std::string& text) {
+    if (text.empty()) return;
+    const Condition condition = parse_condition(text);
+    if (!condition.holds(shrunk) || !condition.holds(original)) return;
     entry.where.push_back(text);
-    entry.conditions.push_back(parse_condition(text));
-  }
+    entry.conditions.push_back(condition);
+  };
+  for (const Field& field : case_fields()) add(condition_on(field, shrunk));
+  // Shrinking has tried to do without these.
+  add("kv_heads<heads");
+  add("v_head_dim!=head_dim");
+  std::ranges::for_each(size_rules, add);
   return entry;
 }
 

@@ -71,6 +71,8 @@ bool same_cause(const Finding& a, const Finding& b) {
   const Case& other = b.file.subject;
   if (one.op != other.op || !same_kind(a.verdict, b.verdict)) return false;
   if (name_one_cause(a, b)) return true;
+  // Failures that never come again cannot be told apart.
+  if (!a.confirmed || !b.confirmed) return a.confirmed == b.confirmed;
   const bool causes_differ =
       a.verdict.has_wrong_results() && !a.verdict.cause.empty() && !b.verdict.cause.empty();
   // Errors at the rounding level show wherever the values are unlucky.

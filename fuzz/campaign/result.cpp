@@ -38,14 +38,14 @@ bool has_bound(const Case& c, size_t output) {
 }  // namespace
 
 std::vector<KnownEntry> Finding::known_entries() const {
-  std::vector entries{entry_for(file.subject, original, verdict)};
+  std::vector entries{entry_for(file.subject, size_rules, original, verdict)};
   for (const KnownEntry& entry : further_entries) widen(entries, entry);
   return entries;
 }
 
-void Finding::count(const Case& seen, const Case& shrunk) {
+void Finding::count(const Case& seen, const Finding& shrunk) {
   ++failures;
-  widen(further_entries, entry_for(shrunk, seen, verdict));
+  widen(further_entries, entry_for(shrunk.file.subject, shrunk.size_rules, seen, verdict));
 }
 
 void Finding::count(const Finding& other) {

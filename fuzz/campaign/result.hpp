@@ -22,16 +22,18 @@ struct Finding {
 
   bool faint = false;  // it was never seen far outside its bound, so what it needs is partly luck
   bool fully_shrunk = true;
+  bool confirmed = true;        // otherwise it did not come again, and says little about other failures
   std::string script{};         // the path of one that shows it without attncheck
   std::string unusual_input{};  // a sentence, if it takes input that a model would hardly give
   std::vector<Picture> pictures{}, original_pictures{};
 
+  std::vector<std::string> size_rules{};      // of its diagnosis, as conditions: "kv_len%64!=0"
   std::vector<KnownEntry> further_entries{};  // for its other failures
 
   // For a known-findings file: together they cover all its failures.
   std::vector<KnownEntry> known_entries() const;
   // Counts a failure that has what the shrunk case needs, or most of it.
-  void count(const Case& seen, const Case& shrunk);
+  void count(const Case& seen, const Finding& shrunk);
   // Counts all of another finding's failures.
   void count(const Finding& other);
 };

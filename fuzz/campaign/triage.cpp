@@ -18,6 +18,13 @@ bool look_alike(const Checked& a, const Checked& b) {
            unusual_inputs(a.job.file.subject) == unusual_inputs(b.job.file.subject)));
 }
 
+bool tells_more(const Finding& one, const Finding& other) {
+  const auto worth = [](const Finding& finding) {
+    return std::pair(finding.confirmed, finding.unusual_input.empty());
+  };
+  return worth(one) > worth(other);
+}
+
 }  // namespace
 
 size_t Triage::busy() const {
@@ -59,7 +66,7 @@ bool Triage::sort(Checked& failure) {
   const bool is_in_doubt = witness != nullptr && witness->needs_earlier_call() &&
                            fresh_checks_ < kMostFreshChecks && may_investigate(failure);
   if (witness != nullptr && !is_in_doubt) {
-    findings_[witness->finding].count(failure.job.file.subject, witness->shrunk.file.subject);
+    findings_[witness->finding].count(failure.job.file.subject, witness->shrunk);
     return true;
   }
   if (!may_investigate(failure)) {
@@ -80,7 +87,7 @@ void Triage::add_unexamined(const Checked& failure) {
            same_kind(finding.verdict, failure.verdict) && finding.verdict.pass == failure.verdict.pass;
   });
   if (grouped_ && of_its_kind != findings_.end()) {
-    of_its_kind->count(failure.job.file.subject, of_its_kind->file.subject);
+    of_its_kind->count(failure.job.file.subject, *of_its_kind);
   } else {
     findings_.push_back(unexamined(failure));
     changed_ = true;
@@ -90,7 +97,7 @@ void Triage::add_unexamined(const Checked& failure) {
 void Triage::conclude(const Case& seen, Inquiry::Outcome outcome) {
   if (!outcome.witness) {
     Finding& finding = findings_[outcome.finding.value_or(0)];
-    finding.count(seen, finding.file.subject);
+    finding.count(seen, finding);
     return;
   }
   Finding shrunk = outcome.witness->shrunk;
@@ -106,7 +113,7 @@ void Triage::conclude(const Case& seen, Inquiry::Outcome outcome) {
     changed_ = true;
   } else {
     Finding& finding = findings_[index];
-    if (has_diagnosis && !finding.unusual_input.empty() && shrunk.unusual_input.empty()) {
+    if (has_diagnosis && tells_more(shrunk, finding)) {
       std::swap(finding, shrunk);
       changed_ = true;
     }

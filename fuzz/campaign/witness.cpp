@@ -13,7 +13,7 @@ bool Witness::passes_tests(const Case& c) const {
 }
 
 bool Witness::accounts_for(const Case& c, const Verdict& verdict) const {
-  if (!is_of_kind(c, verdict)) return false;
+  if (!shrunk.confirmed || !is_of_kind(c, verdict)) return false;
   // An error names its own place.
   if (verdict.failure == Failure::kError && !verdict.cause.empty()) return true;
   if (!contains(c, shrunk.file.subject)) return false;
@@ -25,7 +25,8 @@ bool Witness::accounts_for(const Case& c, const Verdict& verdict) const {
 
 bool Witness::has_cause_of(const Witness& other) const {
   if (!same_cause(shrunk, other.shrunk)) return false;
-  if (name_one_cause(shrunk, other.shrunk) || shrunk.faint || other.shrunk.faint) return true;
+  if (name_one_cause(shrunk, other.shrunk) || !shrunk.confirmed || shrunk.faint || other.shrunk.faint)
+    return true;
   return passes_tests(other.shrunk.file.subject) && needs_earlier_call() == other.needs_earlier_call();
 }
 

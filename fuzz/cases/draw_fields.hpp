@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fuzz/cases/dice.hpp"
+#include "fuzz/cases/scope.hpp"
 
 namespace attncheck {
 
@@ -16,5 +17,9 @@ void draw_options(Dice& dice, const Declaration& declaration, Case& c);
 
 // A whole attention case, in place of those two: plain, with one long sum.
 void draw_long_sum(Dice& dice, const OpDeclaration& declared, Case& c);
+
+// Gives the fields under --where values that meet it. One that already does is kept, half the time. The
+// result may still have to be rejected.
+Case draw_selected(Dice& dice, const Scope& scope, Case c);
 
 }  // namespace attncheck

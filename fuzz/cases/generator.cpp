@@ -55,41 +55,6 @@ double elements(const Case& c) {
          (c.bias == Bias::kNone ? 0 : pairs(c.bias_axes));
 }
 
-FieldValue draw_from(Dice& dice, const Condition& condition) {
-  const auto& [first, last] = condition.spans[dice.between(0, std::ssize(condition.spans) - 1)];
-  if (first == last) return first;
-  if (const auto* low = std::get_if<double>(&first)) {
-    // An open end is vast: stay near the other one, or near 0.
-    const double high = std::min(std::get<double>(last), std::max(*low, 0.0) + 64);
-    const double from = std::max(*low, high - 128);
-    return from + (high - from) * dice.uniform();
-  }
-  const Index low = std::get<Index>(first);
-  const Index high = std::min(std::get<Index>(last), 2 * low + 8192);
-  return dice.weighted<Index>(
-      {{1, low}, {1, high}, {4, dice.between(low, high)}, {4, dice.log_between(low, high)}});
-}
-
-// Gives each field under a --where condition a value that meets it. One that already does is kept, half the
-// time.
-Case steer(Dice& dice, const Scope& scope, Case c) {
-  for (const Field& field : case_fields()) {
-    const Condition* condition = scope.condition_on(field.name);
-    if (condition == nullptr || (condition->allows(field.get(c)) && dice.percent(50))) continue;
-    const Case before = c;
-    field.assign(c, draw_from(dice, *condition));
-    if (field.name == "q_len" && before.kv_len == before.q_len) c.kv_len = c.q_len;
-    if (field.name == "kv_len" && before.kv_len == before.q_len && scope.condition_on("q_len") == nullptr)
-      c.q_len = c.kv_len;
-    if (field.name == "head_dim" && before.v_head_dim == before.head_dim) c.v_head_dim = c.head_dim;
-    if (field.name == "heads" && (before.kv_heads == before.heads || c.heads % c.kv_heads != 0))
-      c.kv_heads = c.heads;
-    if (field.name == "kv_heads" && scope.condition_on("heads") == nullptr)
-      c.heads = c.kv_heads * ceil_div(before.heads, before.kv_heads);
-  }
-  return c;
-}
-
 class Budget {
  public:
   Budget(Dice& dice, const Scope& scope)
@@ -155,16 +120,20 @@ class Budget {
 
   bool halve_a_size(Case& c) const {
     const OpDeclaration& d = scope_.declaration.of(c.op);
-    const auto half = [](const SizeSet& set, Index size, Index step = 1) {
-      return set.at_most(round_up(ceil_div(size, 2), step)).value_or(size);
+    const auto half = [&](std::string_view field, const SizeSet& set, Index size, Index step = 1) {
+      const Index wanted = scope_.with_selected_remainder(field, round_up(ceil_div(size, 2), step), c);
+      return set.at_most(std::min(wanted, size)).value_or(size);
     };
     Case fewer_queries = c;
     Case narrower = c;
     Case shorter = c;
-    fewer_queries.q_len = shorter.q_len = half(d.q_lengths, c.q_len, length_step(d, c));
-    shorter.kv_len = half(d.kv_lengths, c.kv_len, length_step(d, c));
-    narrower.head_dim = half(d.head_dims, c.head_dim);
-    narrower.v_head_dim = c.v_head_dim == c.head_dim ? narrower.head_dim : half(d.v_head_dims, c.v_head_dim);
+    fewer_queries.q_len = shorter.q_len = half("q_len", d.q_lengths, c.q_len, length_step(d, c));
+    shorter.kv_len = half("kv_len", d.kv_lengths, c.kv_len, length_step(d, c));
+    if (c.q_len == c.kv_len && !scope_.admits(canonical(shorter)))
+      shorter.q_len = shorter.kv_len = std::max(shorter.q_len, shorter.kv_len);
+    narrower.head_dim = half("head_dim", d.head_dims, c.head_dim);
+    narrower.v_head_dim =
+        c.v_head_dim == c.head_dim ? narrower.head_dim : half("v_head_dim", d.v_head_dims, c.v_head_dim);
     const bool wide = std::max(c.head_dim, c.v_head_dim) > 256;
     return (c.q_len != c.kv_len && 4 * c.q_len > c.kv_len && take(c, fewer_queries)) ||
            (wide && c.kv_len > 256 && take(c, narrower)) || take(c, shorter);
@@ -199,10 +168,10 @@ std::optional<Case> draw_case(const Scope& scope, const rc::Random& random) {
       draw_long_sum(dice, declaration.attention, c);
     } else {
       draw_shape(dice, declaration.of(c.op), c);
-      c = steer(dice, scope, c);
+      c = draw_selected(dice, scope, c);
       draw_options(dice, declaration, c);
     }
-    c = canonical(steer(dice, scope, c));
+    c = canonical(draw_selected(dice, scope, c));
     if (scope.admits(c)) return with_slices(dice, scope, Budget(dice, scope).fit(c));
   }
   return std::nullopt;

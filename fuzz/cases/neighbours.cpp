@@ -82,8 +82,10 @@ class Neighbours {
     }
     std::set<Index> allowed;
     const Index step = field.ends_with("_len") ? length_step(declared_, c_) : 1;
-    for (const Index candidate : wanted)
-      allowed.insert(declared.at_least(round_up(candidate, step)).value_or(size));
+    for (const Index candidate : wanted) {
+      const Index selected = scope_.with_selected_remainder(field, round_up(candidate, step), c_);
+      allowed.insert(declared.at_least(selected).value_or(size));
+    }
     std::erase_if(allowed, [&](Index candidate) { return candidate >= size; });
     return allowed;
   }
@@ -137,8 +139,12 @@ class Neighbours {
       });
       add_changed([&](Case& c) { c.q_len = n; });
     }
-    for (const Index n : allowed_below(c_.kv_len, declared_.kv_lengths, "kv_len"))
-      add_changed([&](Case& c) { c.kv_len = n; });
+    for (const Index n : allowed_below(c_.kv_len, declared_.kv_lengths, "kv_len")) {
+      add_changed([&](Case& c) {
+        c.kv_len = n;
+        if (c_.q_len == c_.kv_len && !declared_.has(ATTNCHECK_CROSS)) c.q_len = n;
+      });
+    }
 
     const bool one_head_dim = c_.v_head_dim == c_.head_dim;
     for (const Index n : allowed_below(c_.head_dim, declared_.head_dims, "head_dim")) {

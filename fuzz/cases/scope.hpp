@@ -18,10 +18,20 @@ struct Scope {
     return contradiction(c) == nullptr && undeclared_field(declaration, c) == nullptr && selects(c);
   }
 
+  // The first that lists the field's values.
   const Condition* condition_on(std::string_view field) const {
-    const auto found =
-        std::ranges::find(where, field, [](const Condition& condition) { return condition.field->name; });
+    const auto found = std::ranges::find_if(
+        where, [&](const Condition& condition) { return condition.lists_values_of(field); });
     return found == where.end() ? nullptr : &*found;
+  }
+
+  // `size`, raised until it leaves a remainder that is selected for the field.
+  Index with_selected_remainder(std::string_view field, Index size, const Case& c) const {
+    for (const Condition& condition : where) {
+      if (condition.measure == Condition::Measure::kRemainder && condition.field->name == field)
+        size = condition.raised(size, c);
+    }
+    return size;
   }
 };
 

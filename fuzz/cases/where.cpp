@@ -1,73 +1,47 @@
 #include "fuzz/cases/where.hpp"
 
-#include <fmt/format.h>
-
-#include <charconv>
-
-#include "reference/bad_input.hpp"
-#include "reference/spelling.hpp"
+#include <algorithm>
 
 namespace attncheck {
 namespace {
 
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
-  return text.substr(0, text.find_last_not_of(' ') + 1);
-}
-
-FieldValue parse_value(const Field& field, std::string_view text) {
-  if (field.nullable && (text == "none" || text == "null" || text == "None")) return {};
-  if (text == "true" || text == "True") return field.checked(true);
-  if (text == "false" || text == "False") return field.checked(false);
-  double number = 0;
-  const char* const end = std::to_address(text.end());
-  const auto parsed = std::from_chars(std::to_address(text.begin()), end, number);
-  return field.checked(parsed.ec == std::errc() && parsed.ptr == end ? FieldValue(number)
-                                                                     : FieldValue(std::string(text)));
-}
-
-Condition::Span parse_span(const Field& field, std::string_view text) {
-  const size_t dots = text.find("..");
-  if (dots == std::string_view::npos) return {parse_value(field, text), parse_value(field, text)};
-
-  const bool integer = field.kind == Field::Kind::kInteger;
-  if (!integer && field.kind != Field::Kind::kNumber)
-    throw BadInput(fmt::format("{} takes a list, not a range", field.name));
-  const auto bound = [&](std::string_view side, Index open_integer, double open_number) {
-    if (trimmed(side).empty()) return integer ? FieldValue(open_integer) : FieldValue(open_number);
-    FieldValue value = parse_value(field, trimmed(side));
-    if (std::holds_alternative<std::monostate>(value)) throw BadInput("a range must end in numbers");
-    return value;
-  };
-  const double largest = largest_finite(DType::kFp32);
-  Condition::Span span{bound(text.substr(0, dots), field.least, -largest),
-                       bound(text.substr(dots + 2), field.most, largest)};
-  if (span.last < span.first) throw BadInput("the range ends before it starts");
-  return span;
+std::optional<Index> size_in(const Case& c, const Field& field) {
+  const FieldValue value = field.get(c);
+  const auto* const size = std::get_if<Index>(&value);
+  return size != nullptr && field.applies_to(c.op) ? std::optional(*size) : std::nullopt;
 }
 
 }  // namespace
 
-bool Condition::allows(const FieldValue& value) const {
-  return std::ranges::any_of(spans,
-                             [&](const Span& span) { return span.first <= value && value <= span.last; });
+bool Condition::allows(const FieldValue& measured) const {
+  return std::ranges::any_of(
+      spans, [&](const Span& span) { return span.first <= measured && measured <= span.last; });
 }
 
-Condition parse_condition(std::string_view text) {
-  try {
-    const size_t equals = text.find('=');
-    if (equals == std::string_view::npos)
-      throw BadInput("write FIELD=VALUES, such as head_dim=64,128 or q_len=1..512");
-    Condition condition{&field_named(trimmed(text.substr(0, equals))), {}};
-    for (size_t start = equals + 1; start <= text.size();) {
-      const size_t comma = std::min(text.find(',', start), text.size());
-      condition.spans.push_back(parse_span(*condition.field, trimmed(text.substr(start, comma - start))));
-      start = comma + 1;
-    }
-    return condition;
-  } catch (const BadInput& error) {
-    throw BadInput(fmt::format("--where {}: {}", in_quotes(text), error.what()));
+std::optional<Index> Condition::operand_in(const Case& c) const {
+  const auto* const other = std::get_if<const Field*>(&operand);
+  return other != nullptr ? size_in(c, **other) : std::get<Index>(operand);
+}
+
+bool Condition::holds(const Case& c) const {
+  if (measure == Measure::kValue) return field->applies_to(c.op) && allows(field->get(c));
+  const std::optional<Index> size = size_in(c, *field);
+  const std::optional<Index> other = operand_in(c);
+  if (!size || !other) return false;
+  return measure == Measure::kDifference ? allows(*size - *other) : *other > 0 && allows(*size % *other);
+}
+
+Index Condition::raised(Index size, const Case& c) const {
+  const Index divisor = operand_in(c).value_or(0);
+  if (divisor <= 0) return size;
+  const Index remainder = size % divisor;
+  if (allows(remainder)) return size;
+  Index step = divisor;
+  for (const Span& span : spans) {
+    const Index first = std::get<Index>(span.first);
+    if (first < divisor) step = std::min(step, (first - remainder + divisor) % divisor);
   }
+  return size + step % divisor;
 }
 
 }  // namespace attncheck

@@ -6,18 +6,35 @@
 namespace attncheck {
 
 struct Condition {
+  // What must lie in the spans: the field, its remainder by the operand, or the field minus the operand.
+  enum class Measure : uint8_t { kValue, kRemainder, kDifference };
+
   struct Span {
     FieldValue first, last;  // equal for a single value
   };
 
   const Field* field = nullptr;
   std::vector<Span> spans;  // their union
+  Measure measure = Measure::kValue;
+  std::variant<Index, const Field*> operand{};
 
-  bool allows(const FieldValue& value) const;
-  bool holds(const Case& c) const { return field->applies_to(c.op) && allows(field->get(c)); }
+  bool lists_values_of(std::string_view name) const {
+    return measure == Measure::kValue && field->name == name;
+  }
+  bool allows(const FieldValue& measured) const;
+  bool holds(const Case& c) const;
+
+  // None if the operand is a field that the case does not use.
+  std::optional<Index> operand_in(const Case& c) const;
+  // For a condition on a remainder: the least size from `size` up that meets it, or else `size`.
+  Index raised(Index size, const Case& c) const;
 };
 
-// "head_dim=64,128", "q_len=1..512", "kv_len=1000..", "causal=true" or "softcap=none". Throws BadInput.
+// "head_dim=64,128", "q_len=1..512", "kv_len=1000..", "softcap=none", "dtype!=fp32", "head_dim>32",
+// "kv_len%64!=0", "q_len%mesh=0", "q_len>kv_len" or "q_len-kv_len>64". Throws BadInput.
 Condition parse_condition(std::string_view text);
+
+// Two lists of values for one field, as from "q_len>8" and "q_len<99", become one condition.
+std::vector<Condition> parse_conditions(const std::vector<std::string>& texts);
 
 }  // namespace attncheck

@@ -4,6 +4,7 @@
 
 #include "fuzz/cases/neighbours.hpp"
 #include "fuzz/diagnosis/evidence.hpp"
+#include "fuzz/diagnosis/length_order.hpp"
 #include "fuzz/diagnosis/size_rules.hpp"
 #include "fuzz/diagnosis/wording.hpp"
 #include "reference/fields.hpp"
@@ -122,16 +123,35 @@ class Finder {
     return passes >= 2;
   }
 
-  bool needs_equal_lengths() {
-    const auto fails_with = [&](Index more_queries, Index more_keys) {
-      Case c = c_;
-      c.q_len += more_queries;
-      c.kv_len += more_keys;
-      return fails(with_declared_alignment(c, c_, declaration_.attention));
+  // Returns whether the order of the lengths decides.
+  bool add_order_rule(std::vector<std::string>& rules) {
+    if (is_costly(c_)) return false;
+    std::string rule =
+        length_order_rule(c_, declaration_.attention, [this](const Case& c) { return fails(c); });
+    if (rule.empty()) return false;
+    rules.push_back(rule);
+    std::erase(rule, ' ');
+    found_.size_rules.push_back(rule);
+    found_.tests.emplace_back(
+        [condition = parse_condition(rule)](const Case& c) { return condition.holds(c); });
+    return true;
+  }
+
+  // What looks like an upper limit on one size may be set by another, as when q_len must be twice kv_len.
+  bool fails_among_larger(const Case& passing, const Field& limited, bool both_lengths) {
+    const OpDeclaration& d = declaration_.of(passing.op);
+    const auto fails_with_more = [&](const char* name, const SizeSet& declared) {
+      const Field& field = field_named(name);
+      if (&field == &limited || !field.applies_to(passing.op) ||
+          (both_lengths && field.name.ends_with("_len")))
+        return false;
+      const Index size = std::get<Index>(field.get(passing));
+      Case c = with_field(passing, field, declared.at_least(4 * size + 8).value_or(size));
+      if (limited.name == "kv_len") c.kv_len = passing.kv_len;
+      return !is_costly(c) && fails(with_declared_alignment(c, passing, d)) == true;
     };
-    return c_.q_len == c_.kv_len && !is_costly(c_) && fails_with(1, 0) == false &&
-           fails_with(0, 1) == false && fails_with(5, 5) == true && fails_with(8, 8) == true &&
-           fails_with(8, 16) == false;
+    return fails_with_more("q_len", d.q_lengths) || fails_with_more("kv_len", d.kv_lengths) ||
+           fails_with_more("head_dim", d.head_dims) || fails_with_more("heads", SizeSet::any());
   }
 
   // Each mesh is tried with the same lengths, and with shards of the same length.
@@ -168,21 +188,25 @@ class Finder {
         return is_faint(resized(field, size, both_lengths));
       });
       if (rule.text.empty()) return;
+      if (rule.passes_from &&
+          fails_among_larger(resized(field, *rule.passes_from, both_lengths), field, both_lengths))
+        return;
       rules.push_back(rule.text);
       if (rule.holds) {
         found_.tests.emplace_back([&field, holds = rule.holds](const Case& c) {
           return holds(std::get<Index>(field.get(c)), c.mesh);
         });
       }
+      if (!rule.where.empty()) found_.size_rules.push_back(std::string(field.name) + rule.where);
       if (tried.contains(least - 1)) note_limit(name, least - 1);
     };
     const bool attention = c_.op == Op::kAttention;
     const bool cross = attention && declaration_.attention.has(ATTNCHECK_CROSS);
-    const bool square = cross && needs_equal_lengths();
-    if (cross && !square) add("kv_len", field_named("kv_len"), false);
-    if (!attention || (cross && !square)) add("q_len", field_named("q_len"), false);
-    if (attention && rules.empty() && c_.q_len == c_.kv_len) add("the length", field_named("q_len"), true);
-    if (square) rules.emplace_back("q_len = kv_len");
+    const bool ordered = cross && add_order_rule(rules);
+    if (cross && !ordered) add("kv_len", field_named("kv_len"), false);
+    if (!attention || (cross && !ordered)) add("q_len", field_named("q_len"), false);
+    if (attention && (ordered || rules.empty()) && c_.q_len == c_.kv_len)
+      add("the length", field_named("q_len"), true);
     for (const char* name : {"head_dim", "heads", "batch"}) add(name, field_named(name), false);
     add_mesh_rule(rules);
     return rules;

@@ -12,6 +12,7 @@ struct Conditions {
   std::vector<std::string> lines;
   std::string cause;  // if a condition gives the cause away; it is not among the lines
   SizeTests tests;
+  std::vector<std::string> size_rules;  // those of the tests that --where can say
 };
 
 Conditions find_conditions(const Case& failing, const Declaration& declaration, const Probe& probe);

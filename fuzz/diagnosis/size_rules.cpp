@@ -12,15 +12,16 @@ std::vector<SizeRule> periodic_rules(std::string_view name, Index failing, bool 
   std::vector<SizeRule> rules;
   if (on_mesh) {
     rules.push_back({fmt::format("{} is not a multiple of mesh", name),
-                     [](Index size, Index mesh) { return size % mesh != 0; }});
+                     [](Index size, Index mesh) { return size % mesh != 0; }, "%mesh!=0"});
     rules.push_back({fmt::format("{} is not a multiple of 2 * mesh", name),
                      [](Index size, Index mesh) { return size % (2 * mesh) != 0; }});
   }
   for (Index tile = 2; tile <= 256; tile *= 2) {
     rules.push_back({fmt::format("{} is not a multiple of {}", name, tile),
-                     [=](Index size, Index) { return size % tile != 0; }});
+                     [=](Index size, Index) { return size % tile != 0; }, fmt::format("%{}!=0", tile)});
     rules.push_back({fmt::format("{} % {} = {}", name, tile, failing % tile),
-                     [=](Index size, Index) { return size % tile == failing % tile; }});
+                     [=](Index size, Index) { return size % tile == failing % tile; },
+                     fmt::format("%{}={}", tile, failing % tile)});
   }
   rules.push_back({fmt::format("{} is not a power of two", name),
                    [](Index size, Index) { return (size & (size - 1)) != 0; }});
@@ -60,7 +61,7 @@ SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh,
     if (!enough || !agrees(holds)) continue;
     if (threshold.empty() || std::none_of(passing.begin(), below, holds)) return rule;
     if (with_threshold.text.empty())
-      with_threshold = {fmt::format("{} and {}", threshold, rule.text), rule.holds};
+      with_threshold = {fmt::format("{} and {}", threshold, rule.text), rule.holds, rule.where};
   }
   if (!with_threshold.text.empty()) return with_threshold;
 
@@ -70,7 +71,8 @@ SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh,
   return {
       fmt::format("{} is {}", name,
                   least == most ? std::to_string(least) : fmt::format("from {} to about {}", least, most)),
-      [next_passing = *below](Index size, Index) { return size < next_passing; }};
+      [next_passing = *below](Index size, Index) { return size < next_passing; }, fmt::format("<{}", *below),
+      *below};
 }
 
 }  // namespace attncheck

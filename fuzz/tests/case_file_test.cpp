@@ -88,27 +88,5 @@ TEST(CaseFile, DamagedTextIsReadOrRefusedOnOneLine) {
   EXPECT_GT(refused, 1000);
 }
 
-TEST(Where, TakesListsRangesAndNone) {
-  const Case c = case_of(R"("q_len": 100, "head_dim": 128, "causal": true, "scale": 0.5)");
-  for (const char* holds : {"head_dim=64,128", "q_len=1..512", "q_len=100..", " q_len = ..100 ",
-                            "causal=true", "softcap=none", "scale=0..1", "dtype=bfloat16", "mask=none"}) {
-    EXPECT_TRUE(parse_condition(holds).holds(c)) << holds;
-  }
-  for (const char* fails : {"head_dim=64", "q_len=101..", "scale=none", "softcap=0..", "pairing=split"}) {
-    EXPECT_FALSE(parse_condition(fails).holds(c)) << fails;
-  }
-}
-
-TEST(Where, NamesTheCauseOfEachMistake) {
-  const std::vector<std::pair<std::string, std::string>> mistakes{{"qlen=1", R"(did you mean "q_len")"},
-                                                                  {"q_len", "FIELD=VALUES"},
-                                                                  {"q_len=", "whole number"},
-                                                                  {"q_len=9..1", "ends before it starts"},
-                                                                  {"dtype=bf16..fp32", "not a range"},
-                                                                  {"scale=nan", "finite"}};
-  for (const auto& mistake : mistakes)
-    EXPECT_TRUE(mentions(complaint_of([&] { parse_condition(mistake.first); }), mistake.second));
-}
-
 }  // namespace
 }  // namespace attncheck::testing

@@ -1,6 +1,8 @@
 // A libcuda.so.1 with three GPUs whose memory is the host's, for tests of what surrounds a GPU kernel.
-// MOCK_GPU_BYTES is the memory that each has free.
+// MOCK_GPU_BYTES is the memory that each has free. MOCK_GPU_LOG is a file that gets the bytes in use at each
+// change.
 #define _GNU_SOURCE
+#include <malloc.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,6 +38,16 @@ static size_t free_bytes(void) {
   return setting != NULL ? strtoull(setting, NULL, 10) : (size_t)80e9;
 }
 
+static void log_change(long long bytes) {
+  static long long in_use = 0;
+  in_use += bytes;
+  const char* const path = getenv("MOCK_GPU_LOG");
+  FILE* const log = path != NULL ? fopen(path, "a") : NULL;
+  if (log == NULL) return;
+  fprintf(log, "%lld\n", in_use);
+  fclose(log);
+}
+
 CALL cuDeviceGetCount(int* count) {
   const char* const visible = getenv("CUDA_VISIBLE_DEVICES");
   *count = visible != NULL ? 1 : kGpus;
@@ -54,7 +66,9 @@ CALL cuMemGetInfo_v2(size_t* available, size_t* total) {
 }
 
 CALL cuMemHostAlloc(void** memory, size_t bytes) {
-  return posix_memalign(memory, 256, bytes) == 0 ? kSuccess : kOutOfMemory;
+  if (posix_memalign(memory, 256, bytes) != 0) return kOutOfMemory;
+  log_change((long long)malloc_usable_size(*memory));
+  return kSuccess;
 }
 
 CALL cuMemAlloc_v2(void** memory, size_t bytes) {
@@ -62,6 +76,7 @@ CALL cuMemAlloc_v2(void** memory, size_t bytes) {
 }
 
 CALL cuMemFreeHost(void* memory) {
+  log_change(-(long long)malloc_usable_size(memory));
   free(memory);
   return kSuccess;
 }

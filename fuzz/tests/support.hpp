@@ -15,9 +15,7 @@ inline KernelAddress built_in(const std::string& library, const std::string& nam
 }
 
 inline Scope cpu_scope(const std::vector<std::string>& where = {}) {
-  Scope scope{load_plugin(built_in("cpu")).declaration};
-  for (const std::string& condition : where) scope.where.push_back(parse_condition(condition));
-  return scope;
+  return {load_plugin(built_in("cpu")).declaration, parse_conditions(where)};
 }
 
 // The fields of a case file, without the braces.

@@ -22,8 +22,10 @@ std::vector<Index> chosen_configs(const TunePlan& plan, const OpDeclaration& dec
   }
   std::vector<Index> configs{0};
   for (Index config = 1; config < count; ++config) {
+    Case c;
+    c.config = config;
     const auto allows = [&](const Condition& condition) {
-      return condition.field->name != "config" || condition.allows(config);
+      return condition.field->name != "config" || condition.holds(c);
     };
     if (std::ranges::all_of(plan.where, allows)) configs.push_back(config);
   }

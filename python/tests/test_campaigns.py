@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 THREE_FAULTS = """
     @declare(gqa=True)
     def f(q, k, v, *, softcap, window):
@@ -27,6 +29,74 @@ def test_three_unrelated_faults_give_three_findings_which_a_known_file_covers(be
     entries = [finding["known_entry"] for finding in findings]
     assert all(entry["failures"] > 0 for entry in with_known(entries).passed()["known"])
     assert with_known(entries[1:]).code == 1
+
+
+WRONG_WHEN = """
+    @declare(gqa=True, cross=True, v_head_dims=range(1, 17))
+    def f(q, k, v):
+        (_, heads, q_len, head_dim), (_, kv_heads, kv_len, v_head_dim) = q.shape, v.shape
+        out = attend(q, k, v)
+        return np.full_like(out, np.nan) if {} else out
+"""
+
+
+@pytest.mark.parametrize(
+    ("bug", "condition"),
+    [
+        ("q_len > kv_len", "q_len>kv_len"),
+        ("q_len < kv_len", "q_len<kv_len"),
+        ("q_len != kv_len", "q_len!=kv_len"),
+        ("q_len > kv_len + 3", "q_len-kv_len>3"),
+        ("q_len == 1", "q_len<2"),
+        ("kv_len % 4 != 0", "kv_len%4!=0"),
+        ("kv_heads < heads", "kv_heads<heads"),
+        ("v_head_dim != head_dim", "v_head_dim!=head_dim"),
+    ],
+)
+def test_a_known_entry_covers_its_bug_on_fresh_cases_and_leaves_room_for_no_other(bench, bug, condition):
+    sizes = {"kv_len": "1..24", "cases": 150}
+    finding = bench.judge(WRONG_WHEN.format(bug), **sizes).finding
+    assert condition in finding["known_entry"]["where"]
+    assert bench.execute(bench.executable, "merge", "report", "--report", "merged").code == 1
+    (merged,) = json.loads((bench.folder / "merged" / "report.json").read_text())["findings"]
+    assert merged["known_entries"] == finding["known_entries"]
+
+    (bench.folder / "known.json").write_text(json.dumps({"version": 1, "known": [finding["known_entry"]]}))
+    known = ("--known", "known.json", "--no-shrink")
+    (entry,) = bench.judge(WRONG_WHEN.format(bug), *known, **sizes, batch="4..5").passed()["known"]
+    assert entry["judged"] == entry["failures"] > 0
+
+
+@pytest.mark.parametrize("bug", ["q_len > 2 * kv_len", "head_dim > kv_len"])
+def test_a_limit_that_another_size_sets_gives_one_finding_and_no_false_rule(bench, bug):
+    finding = bench.judge(WRONG_WHEN.format(bug), kv_len="1..24", cases=150).finding
+    assert finding["size_rules"] == []
+    assert "kv_len is" not in finding["diagnosis"]
+
+
+FLUKES = """
+    import pathlib
+    @declare()
+    def f(q, k, v):
+        seen = pathlib.Path(f"seen-{{q.shape[3]}}")
+        is_fluke = q.shape[3] <= 4 and not seen.exists()
+        seen.touch()
+        if is_fluke or (q.shape[3] == {1} and os.path.exists("seen-4")):
+            {0}
+        return attend(q, k, v)
+"""
+
+
+def test_failures_that_never_come_again_are_one_finding(bench):
+    finding = bench.judge(FLUKES.format("os.abort()", 0), head_dim="3..16", cases=200).finding
+    assert (finding["confirmed"], finding["failures"]) == (False, 2)
+    assert "failed once, and not again" in finding["diagnosis"]
+
+
+def test_a_failure_that_never_comes_again_does_not_hide_one_that_does(bench):
+    source = FLUKES.format('raise RuntimeError("the launch failed")', 13)
+    finding = bench.judge(source, head_dim="3..16", cases=200).finding
+    assert (finding["confirmed"], finding["case"]["head_dim"], finding["case"]["q_len"]) == (True, 13, 1)
 
 
 def test_a_finding_that_needs_unusual_input_comes_last_and_says_so(bench):
