@@ -39,7 +39,7 @@ attncheck_library(attncheck_campaign
   campaign/likeness.cpp campaign/pool.cpp campaign/result.cpp campaign/steering.cpp campaign/triage.cpp
   campaign/inquiry.cpp campaign/witness.cpp worker/nursery.cpp
   cases/draw_long_sum.cpp cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
-  cases/draw_where.cpp cases/leaps.cpp cases/unusual.cpp
+  cases/budget.cpp cases/draw_bulky.cpp cases/draw_where.cpp cases/leaps.cpp cases/unusual.cpp
   diagnosis/conditions.cpp diagnosis/history.cpp diagnosis/length_order.cpp diagnosis/size_rules.cpp
   diagnosis/strides.cpp
   score/peer_grid.cpp score/score.cpp worker/command.cpp worker/process.cpp worker/worker.cpp

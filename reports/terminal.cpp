@@ -87,7 +87,20 @@ std::string summary_text(const RunResult& result, const TextStyle& style) {
 ProgressLine::ProgressLine(std::optional<double> seconds_allowed)
     : seconds_allowed_(seconds_allowed), on_terminal_(takes_escapes(stderr)) {}
 
+// Start-up and the first few cases say nothing about the pace.
+std::optional<double> ProgressLine::seconds_left(const RunResult& result,
+                                                 std::optional<Index> planned) const {
+  constexpr Index kFewestCases = 32;
+  const Index run = result.tally.total();
+  const double allowed = seconds_allowed_.value_or(HUGE_VAL) - result.seconds;
+  if (!planned || !first_verdict_at_ || run < kFewestCases)
+    return seconds_allowed_ ? std::optional(allowed) : std::nullopt;
+  const double each = (result.seconds - *first_verdict_at_) / static_cast<double>(run);
+  return std::min(allowed, each * static_cast<double>(*planned - run));
+}
+
 void ProgressLine::update(const RunResult& result, std::optional<Index> planned) {
+  if (!first_verdict_at_ && result.tally.total() > 0) first_verdict_at_ = result.seconds;
   if (result.seconds - last_shown_ < (on_terminal_ ? 0.1 : 10)) return;
   last_shown_ = result.seconds;
   const auto run = static_cast<double>(result.tally.total());
@@ -98,8 +111,8 @@ void ProgressLine::update(const RunResult& result, std::optional<Index> planned)
                                  run / result.seconds, with_commas(result.tally.failed));
   if (share == 1 && result.tally.failed > 0) {
     line += ", shrinking";
-  } else if (share > 0) {
-    line += fmt::format(", {} left", time_text(result.seconds * (1 - share) / share));
+  } else if (const std::optional<double> left = seconds_left(result, planned)) {
+    line += fmt::format(", {} left", time_text(std::max(0.0, *left)));
   }
   if (on_terminal_) {
     constexpr int kWidth = 20;

@@ -31,7 +31,10 @@ class ProgressLine {
   void clear();
 
  private:
+  std::optional<double> seconds_left(const RunResult& result, std::optional<Index> planned) const;
+
   std::optional<double> seconds_allowed_;
+  std::optional<double> first_verdict_at_;
   bool on_terminal_;
   bool drawn_ = false;
   double last_shown_ = 0;

@@ -54,9 +54,12 @@ CoverageTable family_table(const Declaration& declaration, const std::map<std::s
   const Field& values = field_named("values");
   Case any;
   any.op = declaration.attention.offered ? Op::kAttention : Op::kRope;
+  const bool has_mesh = declaration.attention.meshes.at_least(2).has_value();
   for (const std::string_view choice : values.choices) {
     const std::string family(choice);
-    if (contradiction(with_field(any, values, family)) == nullptr && !judged.contains(family))
+    const Case c = with_field(any, values, family);
+    if (contradiction(c) == nullptr && (has_mesh || c.values != Values::kShardLevels) &&
+        !judged.contains(family))
       table.unjudged.push_back(family);
   }
   return table;

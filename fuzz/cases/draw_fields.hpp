@@ -9,8 +9,17 @@ namespace attncheck {
 // A length at or around the places where kernels change their behaviour.
 Index draw_length(Dice& dice);
 
+// A multiple of some tile within the range, or a length next to one.
+Index around_tile_multiple(Dice& dice, Index first, Index last);
+
+// The nearest that the kernel takes on the case's mesh.
+void move_to_declared_lengths(Dice& dice, const OpDeclaration& declared, Case& c);
+
 // The type and the sizes.
 void draw_shape(Dice& dice, const OpDeclaration& declared, Case& c);
+
+// In place of that: a shape that is large on several axes at once.
+void draw_bulky_shape(Dice& dice, const Declaration& declaration, Case& c);
 
 // Everything else, to suit the shape.
 void draw_options(Dice& dice, const Declaration& declaration, Case& c);

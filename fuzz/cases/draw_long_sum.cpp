@@ -57,9 +57,7 @@ void draw_long_sum(Dice& dice, const OpDeclaration& d, Case& c) {
     case Axis::kRanks: sum_over_ranks(dice, d, c); break;
   }
   if (!d.has(ATTNCHECK_CROSS)) c.q_len = c.kv_len = std::min<Index>(std::max(c.q_len, c.kv_len), 6000);
-  const bool square = c.q_len == c.kv_len;
-  c.kv_len = round_up(dice.nearby(d.kv_lengths, c.kv_len), length_step(d, c));
-  c.q_len = round_up(dice.nearby(d.q_lengths, square ? c.kv_len : c.q_len), length_step(d, c));
+  move_to_declared_lengths(dice, d, c);
 }
 
 }  // namespace attncheck

@@ -5,25 +5,6 @@
 namespace attncheck {
 namespace {
 
-Index around_tile_multiple(Dice& dice, Index first, Index last) {
-  const Index tile = dice.weighted<Index>({{2, 8},
-                                           {4, 16},
-                                           {4, 32},
-                                           {6, 64},
-                                           {6, 128},
-                                           {2, 256},
-                                           {1, 512},
-                                           {1, 1024},
-                                           {1, 48},
-                                           {1, 80},
-                                           {1, 96},
-                                           {1, 176},
-                                           {1, 192}});
-  if (tile > last) return dice.between(first, last);
-  const Index multiple = tile * dice.between(std::min(ceil_div(first, tile), last / tile), last / tile);
-  return multiple + dice.weighted<Index>({{4, 0}, {4, 1}, {3, -1}, {1, 2}, {1, -2}, {1, tile / 2}});
-}
-
 Index draw_head_dim(Dice& dice) {
   const Index roll = dice.between(0, 99);
   if (roll < 42)
@@ -84,10 +65,35 @@ void make_giant(Dice& dice, const OpDeclaration& d, Case& c) {
 
 }  // namespace
 
+Index around_tile_multiple(Dice& dice, Index first, Index last) {
+  const Index tile = dice.weighted<Index>({{2, 8},
+                                           {4, 16},
+                                           {4, 32},
+                                           {6, 64},
+                                           {6, 128},
+                                           {2, 256},
+                                           {1, 512},
+                                           {1, 1024},
+                                           {1, 48},
+                                           {1, 80},
+                                           {1, 96},
+                                           {1, 176},
+                                           {1, 192}});
+  if (tile > last) return dice.between(first, last);
+  const Index multiple = tile * dice.between(std::min(ceil_div(first, tile), last / tile), last / tile);
+  return multiple + dice.weighted<Index>({{4, 0}, {4, 1}, {3, -1}, {1, 2}, {1, -2}, {1, tile / 2}});
+}
+
 Index draw_length(Dice& dice) {
   const auto [first, last] = dice.weighted<std::pair<Index, Index>>(
       {{14, {1, 8}}, {30, {9, 70}}, {38, {60, 512}}, {15, {513, 2048}}, {3, {2049, 8200}}});
   return first > 1 && dice.percent(60) ? around_tile_multiple(dice, first, last) : dice.between(first, last);
+}
+
+void move_to_declared_lengths(Dice& dice, const OpDeclaration& d, Case& c) {
+  const bool square = c.q_len == c.kv_len;
+  c.kv_len = round_up(dice.nearby(d.kv_lengths, c.kv_len), length_step(d, c));
+  c.q_len = round_up(dice.nearby(d.q_lengths, square ? c.kv_len : c.q_len), length_step(d, c));
 }
 
 void draw_shape(Dice& dice, const OpDeclaration& d, Case& c) {

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "fuzz/campaign/coverage.hpp"
+#include "fuzz/cases/budget.hpp"
 #include "fuzz/cases/leaps.hpp"
 #include "fuzz/cases/neighbours.hpp"
 #include "fuzz/tests/support.hpp"
@@ -95,6 +96,40 @@ TEST(Generator, KeepsToANarrowDeclaration) {
     ASSERT_TRUE(c.dtype == DType::kFp16 && c.layout == Layout::kBshd && !c.scale && !c.has_window())
         << describe(c);
   }
+}
+
+// Such a kernel has no small head dim on which a large case would come cheap.
+TEST(Generator, ReachesCasesThatAreLargeOnSeveralAxesAtAModelsHeadDim) {
+  Scope scope = narrow_scope();
+  OpDeclaration& d = scope.declaration.attention;
+  d.head_dims = {{{128, 128, 1}}};
+  d.q_lengths = d.kv_lengths = SizeSet::any();
+  d.features = ATTNCHECK_CAUSAL | ATTNCHECK_GQA;
+  const std::vector<Case> square = sample(scope, 3000);
+  d.features |= ATTNCHECK_CROSS;
+  const std::vector<Case> cross = sample(scope, 3000);
+  const auto batched = [](const Case& c) { return c.batch > 1 && c.kv_heads > 1; };
+  using std::ranges::count_if;
+
+  EXPECT_GE(count_if(cross, [&](const Case& c) { return batched(c) && c.kv_len > 2048; }), 5);
+  EXPECT_GE(count_if(square, [&](const Case& c) { return batched(c) && c.kv_len > 1024; }), 5);
+  EXPECT_GE(count_if(square, [&](const Case& c) { return batched(c) && c.kv_len > 512 && c.backward; }), 5);
+  EXPECT_GE(count_if(square, [](const Case& c) { return c.kv_len > 4096; }), 1);
+  for (const std::vector<Case>& cases : {square, cross}) {
+    const auto fills_a_gpu = [](const Case& c) {
+      return c.batch * c.heads * ceil_div(c.q_len, 128) > 132 && c.kv_len > 128;
+    };
+    EXPECT_GE(count_if(cases, fills_a_gpu), 5);
+    EXPECT_LE(count_if(cases, [](const Case& c) { return elements(c) > 4 * kElementBudget; }), 450);
+    EXPECT_EQ(count_if(cases, [](const Case& c) { return elements(c) > 32 * kElementBudget; }), 0);
+  }
+}
+
+TEST(Generator, MissesNoFamilyOfAKernelWithoutAMesh) {
+  const Scope scope = narrow_scope();
+  CoverageCounter counter;
+  for (const Case& c : sample(scope, 500)) counter.add(c, true);
+  EXPECT_EQ(counter.summary(scope.declaration, false).families.unjudged, std::vector<std::string>{});
 }
 
 TEST(Generator, MeetsWhereOrSaysThatItCannot) {

@@ -1,0 +1,19 @@
+// Cuts a drawn case down to what a run can afford thousands of.
+#pragma once
+
+#include "fuzz/cases/dice.hpp"
+#include "fuzz/cases/scope.hpp"
+
+namespace attncheck {
+
+// Of all its tensors. Building and checking one costs about as much as 30 query-key-channel products.
+double elements(const Case& c);
+
+// What most cases stay within.
+inline constexpr double kElementBudget = 3e5;
+
+// Both take a case that the scope admits, and keep it so.
+Case fit_to_budget(Dice& dice, const Scope& scope, const Case& c);
+Case fit_bulky_to_budget(const Scope& scope, const Case& c);
+
+}  // namespace attncheck
