@@ -40,7 +40,8 @@ attncheck_library(attncheck_campaign
   campaign/inquiry.cpp campaign/witness.cpp worker/nursery.cpp
   cases/draw_long_sum.cpp cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
   cases/budget.cpp cases/draw_bulky.cpp cases/draw_where.cpp cases/leaps.cpp cases/unusual.cpp
-  diagnosis/conditions.cpp diagnosis/history.cpp diagnosis/length_order.cpp diagnosis/size_rules.cpp
+  diagnosis/conditions.cpp diagnosis/head_count.cpp diagnosis/history.cpp diagnosis/length_order.cpp
+  diagnosis/size_rules.cpp
   diagnosis/strides.cpp
   score/peer_grid.cpp score/score.cpp worker/command.cpp worker/process.cpp worker/worker.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/corpus.cpp)

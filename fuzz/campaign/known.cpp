@@ -5,6 +5,7 @@
 
 #include "fuzz/cases/json_text.hpp"
 #include "fuzz/cases/neighbours.hpp"
+#include "fuzz/diagnosis/head_count.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
 
@@ -130,7 +131,10 @@ KnownEntry entry_for(const Case& shrunk, const std::vector<std::string>& size_ru
     entry.where.push_back(text);
     entry.conditions.push_back(condition);
   };
-  for (const Field& field : case_fields()) add(condition_on(field, shrunk));
+  for (const Field& field : case_fields()) {
+    const bool is_factor = field.name == "batch" || field.name == "heads";
+    if (!is_factor || !has_head_count_rule(size_rules)) add(condition_on(field, shrunk));
+  }
   // Shrinking has tried to do without these.
   add("kv_heads<heads");
   add("v_head_dim!=head_dim");

@@ -1,6 +1,7 @@
 #include "fuzz/campaign/witness.hpp"
 
 #include "fuzz/campaign/likeness.hpp"
+#include "fuzz/diagnosis/head_count.hpp"
 
 namespace attncheck {
 
@@ -16,7 +17,12 @@ bool Witness::accounts_for(const Case& c, const Verdict& verdict) const {
   if (!shrunk.confirmed || !is_of_kind(c, verdict)) return false;
   // An error names its own place.
   if (verdict.failure == Failure::kError && !verdict.cause.empty()) return true;
-  if (!contains(c, shrunk.file.subject)) return false;
+  Case least = shrunk.file.subject;
+  if (has_head_count_rule(shrunk.size_rules)) {
+    if (!passes_tests(c)) return false;
+    least.batch = least.heads = least.kv_heads = 1;
+  }
+  if (!contains(c, least)) return false;
   if (shrunk.faint || is_faint(verdict)) return true;
   // A crash says little of its cause, and each look at one costs a process.
   return passes_tests(c) && (!verdict.has_wrong_results() ||

@@ -48,6 +48,11 @@ void force(Dice& dice, const Scope& scope, const Condition& condition, Case& c) 
       assign_in_step(scope, field, raised, c);
     return;
   }
+  if (condition.measure == Condition::Measure::kProduct) {
+    const Index factor = ceil_div(std::get<Index>(draw_value(dice, condition)), std::max<Index>(1, *other));
+    if (factor >= field.least && factor <= field.most) assign_in_step(scope, field, factor, c);
+    return;
+  }
   const Condition::Span& span = draw_span(dice, condition);
   const Index gap = dice.log_between(1, std::max<Index>(1, std::min(size, *other)));
   const Index difference = std::clamp(std::get<Index>(span.last) > 0 ? gap : -gap,

@@ -11,6 +11,11 @@ std::optional<Index> size_in(const Case& c, const Field& field) {
   return size != nullptr && field.applies_to(c.op) ? std::optional(*size) : std::nullopt;
 }
 
+// A seed is a whole number too, and may have 53 bits.
+Index saturated_product(Index a, Index b) {
+  return b != 0 && a > Condition::kLargestProduct / b ? Condition::kLargestProduct : a * b;
+}
+
 }  // namespace
 
 bool Condition::allows(const FieldValue& measured) const {
@@ -28,6 +33,7 @@ bool Condition::holds(const Case& c) const {
   const std::optional<Index> size = size_in(c, *field);
   const std::optional<Index> other = operand_in(c);
   if (!size || !other) return false;
+  if (measure == Measure::kProduct) return allows(saturated_product(*size, *other));
   return measure == Measure::kDifference ? allows(*size - *other) : *other > 0 && allows(*size % *other);
 }
 

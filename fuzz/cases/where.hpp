@@ -6,8 +6,10 @@
 namespace attncheck {
 
 struct Condition {
-  // What must lie in the spans: the field, its remainder by the operand, or the field minus the operand.
-  enum class Measure : uint8_t { kValue, kRemainder, kDifference };
+  // What must lie in the spans: the field, or its remainder by, difference from or product with the operand.
+  enum class Measure : uint8_t { kValue, kRemainder, kDifference, kProduct };
+
+  static constexpr Index kLargestProduct = (Index{1} << 53) - 1;
 
   struct Span {
     FieldValue first, last;  // equal for a single value
@@ -31,7 +33,7 @@ struct Condition {
 };
 
 // "head_dim=64,128", "q_len=1..512", "kv_len=1000..", "softcap=none", "dtype!=fp32", "head_dim>32",
-// "kv_len%64!=0", "q_len%mesh=0", "q_len>kv_len" or "q_len-kv_len>64". Throws BadInput.
+// "kv_len%64!=0", "q_len%mesh=0", "q_len>kv_len", "q_len-kv_len>64" or "batch*heads>132". Throws BadInput.
 Condition parse_condition(std::string_view text);
 
 // Two lists of values for one field, as from "q_len>8" and "q_len<99", become one condition.

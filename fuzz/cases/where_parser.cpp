@@ -131,8 +131,8 @@ Field integer_field(std::string_view name, Index least, Index most) {
 const Field& size_named(std::string_view name) {
   const Field& field = field_named(name);
   if (field.kind != Field::Kind::kInteger)
-    throw BadInput(
-        fmt::format("{} is not a whole number, so it takes no remainder or comparison with a field", name));
+    throw BadInput(fmt::format(
+        "{} is not a whole number, so it takes no remainder, product or comparison with a field", name));
   return field;
 }
 
@@ -168,11 +168,21 @@ Condition parse_difference(std::string_view name, std::string_view other_name, s
   return {&field, parse_spans(difference, sign, values), Condition::Measure::kDifference, &other};
 }
 
+Condition parse_product(std::string_view name, std::string_view other_name, std::string_view sign,
+                        std::string_view values) {
+  const Field& field = size_named(name);
+  const Field& other = size_named(other_name);
+  const Field product = integer_field("the product", field.least * other.least, Condition::kLargestProduct);
+  return {&field, parse_spans(product, sign, values), Condition::Measure::kProduct, &other};
+}
+
 bool is_field(std::string_view name) { return std::ranges::count(case_fields(), name, &Field::name) > 0; }
 
 Condition parse_parts(std::string_view left, std::string_view sign, std::string_view right) {
   if (const size_t percent = left.find('%'); percent != std::string_view::npos)
     return parse_remainder(trimmed(left.substr(0, percent)), trimmed(left.substr(percent + 1)), sign, right);
+  if (const size_t star = left.find('*'); star != std::string_view::npos)
+    return parse_product(trimmed(left.substr(0, star)), trimmed(left.substr(star + 1)), sign, right);
   // A field's name holds no "-", but "q-len" is better told its right spelling.
   if (const size_t minus = left.find('-');
       minus != std::string_view::npos && is_field(trimmed(left.substr(0, minus))))

@@ -4,6 +4,7 @@
 
 #include "fuzz/cases/neighbours.hpp"
 #include "fuzz/diagnosis/evidence.hpp"
+#include "fuzz/diagnosis/head_count.hpp"
 #include "fuzz/diagnosis/length_order.hpp"
 #include "fuzz/diagnosis/size_rules.hpp"
 #include "fuzz/diagnosis/wording.hpp"
@@ -131,10 +132,24 @@ class Finder {
     if (rule.empty()) return false;
     rules.push_back(rule);
     std::erase(rule, ' ');
-    found_.size_rules.push_back(rule);
-    found_.tests.emplace_back(
-        [condition = parse_condition(rule)](const Case& c) { return condition.holds(c); });
+    require(rule);
     return true;
+  }
+
+  // Returns whether batch and heads count only by their product.
+  bool add_head_count_rule(std::vector<std::string>& rules) {
+    const std::optional<Index> limit = head_count_limit(c_, [this](const Case& c) { return fails(c); });
+    if (!limit || is_faint(c_)) return false;
+    rules.push_back(fmt::format("batch * heads > {}", *limit));
+    require(head_count_rule(*limit));
+    note_limit("batch * heads", *limit, {c_.q_len});
+    return true;
+  }
+
+  void require(const std::string& size_rule) {
+    found_.size_rules.push_back(size_rule);
+    found_.tests.emplace_back(
+        [condition = parse_condition(size_rule)](const Case& c) { return condition.holds(c); });
   }
 
   // What looks like an upper limit on one size may be set by another, as when q_len must be twice kv_len.
@@ -198,7 +213,8 @@ class Finder {
         });
       }
       if (!rule.where.empty()) found_.size_rules.push_back(std::string(field.name) + rule.where);
-      if (tried.contains(least - 1)) note_limit(name, least - 1);
+      if (tried.contains(least - 1))
+        note_limit(name, least - 1, {c_.batch, c_.heads, c_.q_len, c_.batch * c_.heads});
     };
     const bool attention = c_.op == Op::kAttention;
     const bool cross = attention && declaration_.attention.has(ATTNCHECK_CROSS);
@@ -207,18 +223,21 @@ class Finder {
     if (!attention || (cross && !ordered)) add("q_len", field_named("q_len"), false);
     if (attention && (ordered || rules.empty()) && c_.q_len == c_.kv_len)
       add("the length", field_named("q_len"), true);
-    for (const char* name : {"head_dim", "heads", "batch"}) add(name, field_named(name), false);
+    add("head_dim", field_named("head_dim"), false);
+    if (!add_head_count_rule(rules)) {
+      for (const char* name : {"heads", "batch"}) add(name, field_named(name), false);
+    }
     add_mesh_rule(rules);
     return rules;
   }
 
-  void note_limit(const char* name, Index largest_passing) {
+  void note_limit(const char* name, Index largest_passing, std::initializer_list<Index> other_sizes) {
     for (Index tile = 16; tile <= 128; tile *= 2) {
       if (largest_passing == UINT8_MAX * tile)
         found_.cause =
             fmt::format("The limit on {} is 255 tiles of {}, the most that 8 bits count.", name, tile);
     }
-    for (const Index other : {c_.batch, c_.heads, c_.q_len, c_.batch * c_.heads}) {
+    for (const Index other : other_sizes) {
       constexpr Index kLargestFactor = 8;  // with more, the limit is as likely a tile's
       if (other == 1 || other > kLargestFactor ||
           (largest_passing != UINT16_MAX / other && largest_passing != (UINT16_MAX + 1) / other))

@@ -42,6 +42,13 @@ TEST(Where, TakesRemaindersAndOtherFields) {
   expect_conditions(case_of(R"("op": "rope", "q_len": 3)"), {"q_len%2=1"}, {"q_len=kv_len", "q_len%mesh=0"});
 }
 
+TEST(Where, TakesProducts) {
+  expect_conditions(
+      case_of(R"("batch": 3, "heads": 45, "seed": 9007199254740991)"),
+      {"batch*heads>132", "heads * batch = 135", "heads*heads<=2025", "seed*seed>1", "prefix*heads=0"},
+      {"batch*heads>135", "batch*heads!=135", "seed*seed<1000", "heads*window_left>=0"});
+}
+
 TEST(Where, NamesTheCauseOfEachMistake) {
   const std::vector<std::pair<std::string, std::string>> mistakes{
       {"qlen=1", R"(did you mean "q_len")"},
@@ -60,6 +67,8 @@ TEST(Where, NamesTheCauseOfEachMistake) {
       {"softcap>none", "must end in numbers"},
       {"q_len%0=0", "the divisor must be a whole number from 1"},
       {"q_len%8=8", "the remainder must be a whole number from 0 to 7"},
+      {"batch*2>4", R"(unknown field "2")"},
+      {"batch*heads<1", "no value meets it"},
       {"q_len<1", "no value meets it"},
       {"causal!=true,false", "no value meets it"}};
   for (const auto& mistake : mistakes)
@@ -72,6 +81,8 @@ TEST(Where, GeneratesVariedAndAffordableCasesThatChanceWouldMiss) {
                                                          {"kv_len=3000", "q_len>kv_len"},
                                                          {"q_len=3000", "q_len<kv_len"},
                                                          {"q_len-kv_len=777"},
+                                                         {"batch*heads=997"},
+                                                         {"batch*heads>3000", "q_len=1..40"},
                                                          {"kv_len>5000", "kv_len<5100"},
                                                          {"mesh=7", "q_len%mesh=3", "kv_heads<heads"}};
   for (const std::vector<std::string>& where : selections) {

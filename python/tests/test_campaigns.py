@@ -67,6 +67,21 @@ def test_a_known_entry_covers_its_bug_on_fresh_cases_and_leaves_room_for_no_othe
     assert entry["judged"] == entry["failures"] > 0
 
 
+@pytest.mark.parametrize(
+    ("bug", "rule", "where"),
+    [
+        ("len(q) * heads > 22", "batch * heads > 22", ["batch*heads>22"]),
+        ("heads > 10", "heads > 10", ["heads=11.."]),
+        ("len(q) > 4 and heads > 5", "heads > 5 and batch > 4", ["batch=5..", "heads=6.."]),
+    ],
+)
+def test_a_limit_on_all_heads_of_a_batch_is_told_from_one_on_either(bench, bug, rule, where):
+    sizes = {"batch": "1..40", "heads": "1..40", "kv_len": "1..24", "cases": 200}
+    finding = bench.judge(WRONG_WHEN.format(bug), **sizes).finding
+    assert f"Fails when {rule}." in finding["diagnosis"]
+    assert [entry["where"] for entry in finding["known_entries"]] == [["op=attention", *where]]
+
+
 @pytest.mark.parametrize("bug", ["q_len > 2 * kv_len", "head_dim > kv_len"])
 def test_a_limit_that_another_size_sets_gives_one_finding_and_no_false_rule(bench, bug):
     finding = bench.judge(WRONG_WHEN.format(bug), kv_len="1..24", cases=150).finding

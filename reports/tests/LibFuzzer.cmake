@@ -4,7 +4,7 @@ set(sources
   reference/case reference/field_table reference/fields reference/formats reference/spelling
   fuzz/cases/case_file fuzz/cases/declaration fuzz/cases/features fuzz/cases/json_text fuzz/cases/neighbours
   fuzz/cases/unusual fuzz/cases/where fuzz/cases/where_parser
-  fuzz/campaign/known fuzz/campaign/likeness fuzz/campaign/result
+  fuzz/campaign/known fuzz/campaign/likeness fuzz/campaign/result fuzz/diagnosis/head_count
   reports/json_reader reports/json_report reports/junit reports/markdown reports/merge reports/phrases
   reports/terminal reports/text reports/html/charts reports/html/coverage reports/html/page
   reports/html/pictures reports/html/run_page reports/tests/readers)
