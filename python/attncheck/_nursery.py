@@ -12,7 +12,7 @@ from pathlib import Path
 
 from attncheck import _core, _worker
 
-_FRAMEWORKS = ("torch", "triton", "jax")
+_FRAMEWORKS = ("torch", "triton", "jax", "numpy")
 
 
 def _is_installed(package: str, beside: Path) -> bool:
@@ -53,6 +53,8 @@ def _import_frameworks(source: str) -> None:
     # The worker meets any error again, and reports it.
     with contextlib.suppress(Exception):
         exec(compile(ast.Module(list(leading_imports(path)), []), path, "exec"), {})
+        if "numpy" in sys.modules and "torch" not in sys.modules:
+            importlib.import_module("ml_dtypes")  # it takes a second
 
 
 def _become_worker(channel: int, output: int) -> None:
@@ -61,6 +63,8 @@ def _become_worker(channel: int, output: int) -> None:
     os.dup2(channel, _core.channel_descriptor)
     os.close(channel)
     os.close(output)
+    if random := sys.modules.get("numpy.random"):
+        random.seed()  # or every worker would draw the same numbers
     _worker.main()
 
 

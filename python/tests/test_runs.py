@@ -92,3 +92,18 @@ def test_pytest_shows_the_finding_and_none_of_our_frames(bench):
     )
     run = bench.python("-m", "pytest", "-p", "no:xdist", test)
     assert (run.code, "FAIL  wrong-values" in run.text, "_runs.py" in run.text) == (1, True, False), run.text
+
+
+def test_workers_share_the_import_of_numpy_but_not_its_random_numbers(bench):
+    source = """
+        import os, sys
+        import attncheck
+        import numpy.random
+        print("ml_dtypes" in sys.modules, numpy.random.random(), file=open("starts", "a"), flush=True)
+        @attncheck.attention("numpy")
+        def f(q, k, v): os.abort()
+    """
+    assert bench.replay(bench.write(source, prelude=""), head_dim=1).finding["kind"] == "crash"
+    starts = [line.split() for line in (bench.folder / "starts").read_text().splitlines()]
+    draws = [draw for was_imported, draw in starts if was_imported == "True"]
+    assert len(set(draws)) == len(draws) > 1

@@ -2,7 +2,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import torch
 
 from attncheck._buffer import Buffer, host_bytes
@@ -97,6 +96,8 @@ class Torch(Framework):
     def to_numpy(self, tensor: Tensor) -> Any:
         dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
         if tensor.dtype == torch.bfloat16:
+            import ml_dtypes  # it takes a second, and few workers and no rank need it
+
             return dense.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
         return dense.numpy()
 
