@@ -9,8 +9,8 @@ attncheck_library(attncheck_judge
   diagnosis/readback.cpp diagnosis/result_hypotheses.cpp diagnosis/rope_hypotheses.cpp
   diagnosis/score_hypotheses.cpp diagnosis/stale_hypotheses.cpp diagnosis/stray_reads.cpp
   diagnosis/misplaced.cpp diagnosis/table_readback.cpp diagnosis/weight_readback.cpp diagnosis/wording.cpp
-  inputs/attention_inputs.cpp inputs/families.cpp inputs/rope_inputs.cpp inputs/row_sample.cpp
-  inputs/side_tensors.cpp
+  inputs/attention_inputs.cpp inputs/families.cpp inputs/mask_patterns.cpp inputs/rope_inputs.cpp
+  inputs/row_sample.cpp inputs/side_tensors.cpp
   judge/compare.cpp judge/judge.cpp
   run/check.cpp run/gpu_device.cpp run/host_device.cpp run/memory.cpp run/plugin.cpp run/runner.cpp
   run/runner_attention.cpp run/runner_timing.cpp run/stage.cpp run/views.cpp

@@ -20,7 +20,7 @@ enum class ShardOrder : uint8_t { kContiguous, kZigzag, kStriped };
 // How side tensors and values are drawn.
 enum class Segments : uint8_t { kNone, kEven, kPacked, kShuffled, kScattered, kCross };
 enum class KvLens : uint8_t { kNone, kFull, kShort, kRandom, kZero };
-enum class Mask : uint8_t { kNone, kAll, kRandom, kTopK, kBlocks, kLeftPad, kRows };
+enum class Mask : uint8_t { kNone, kAll, kRandom, kTopK, kBlocks, kLeftPad, kRows, kRightPad, kBand, kHoles };
 enum class Bias : uint8_t { kNone, kNormal, kLarge, kShifted, kMinusInf, kLowest };
 enum class Alibi : uint8_t { kNone, kStandard, kRandom };
 enum class Axes : uint8_t { kNone, kBatch, kHeads, kBoth };
@@ -46,7 +46,10 @@ enum class Values : uint8_t {
   kTiny,
   kHuge,
   kShardLevels,
-  kSpread
+  kSpread,
+  kRowLevels,
+  kFaint,
+  kZeros
 };
 
 // Where a tensor's elements lie in memory.
@@ -108,6 +111,7 @@ struct Case {
   Axes mask_axes = Axes::kBatch;
   Index top_k = 1, mask_block = 16;
   Bias bias = Bias::kNone;
+  Mask bias_mask = Mask::kNone;
   Axes bias_axes = Axes::kBoth;
   DType bias_dtype = DType::kBf16;
   Alibi alibi = Alibi::kNone;
@@ -143,6 +147,7 @@ struct Case {
   bool operator==(const Case&) const = default;
 
   bool has_window() const { return window_left || window_right; }
+  bool has_pattern(Mask pattern) const { return mask == pattern || bias_mask == pattern; }
   bool uses_positions() const { return causal || has_window() || alibi != Alibi::kNone; }
   Index q_offset() const { return causal_align == CausalAlign::kBottomRight ? kv_len - q_len : 0; }
 };
@@ -150,6 +155,13 @@ struct Case {
 inline constexpr std::array kViewMembers{&Case::q_view,    &Case::k_view,    &Case::v_view, &Case::do_view,
                                          &Case::mask_view, &Case::bias_view, &Case::x_view, &Case::cos_view,
                                          &Case::sin_view,  &Case::out_view};
+
+constexpr bool hides_keys(Bias bias) { return bias == Bias::kMinusInf || bias == Bias::kLowest; }
+
+constexpr bool has_depth(Values values) {
+  return values == Values::kDeep || values == Values::kHigh || values == Values::kShardLevels ||
+         values == Values::kSpread || values == Values::kRowLevels || values == Values::kFaint;
+}
 
 constexpr bool is_broadcast(View view) {
   return view == View::kBroadcastBatch || view == View::kBroadcastHeads || view == View::kBroadcastRows;

@@ -24,7 +24,9 @@ Names names_of(Exchange) { return {"all-gather", "ring", "ulysses"}; }
 Names names_of(ShardOrder) { return {"contiguous", "zigzag", "striped"}; }
 Names names_of(Segments) { return {"none", "even", "packed", "shuffled", "scattered", "cross"}; }
 Names names_of(KvLens) { return {"none", "full", "short", "random", "zero"}; }
-Names names_of(Mask) { return {"none", "all", "random", "top-k", "blocks", "left-pad", "rows"}; }
+Names names_of(Mask) {
+  return {"none", "all", "random", "top-k", "blocks", "left-pad", "rows", "right-pad", "band", "holes"};
+}
 Names names_of(Bias) { return {"none", "normal", "large", "shifted", "minus-inf", "lowest"}; }
 Names names_of(Alibi) { return {"none", "standard", "random"}; }
 Names names_of(Axes) { return {"none", "batch", "heads", "both"}; }
@@ -32,9 +34,9 @@ Names names_of(MaskedKeys) { return {"plain", "large", "nan"}; }
 Names names_of(Tables) { return {"random", "ltx2"}; }
 Names names_of(DoValues) { return {"normal", "one-hot", "constant", "tiny"}; }
 Names names_of(Values) {
-  return {"normal",   "offset", "peaked",  "negative",     "deep",   "high",    "ties",
-          "readback", "sparse", "aligned", "edge",         "rising", "falling", "dominant",
-          "outliers", "tiny",   "huge",    "shard-levels", "spread"};
+  return {"normal", "offset",       "peaked", "negative",   "deep",    "high",     "ties",     "readback",
+          "sparse", "aligned",      "edge",   "rising",     "falling", "dominant", "outliers", "tiny",
+          "huge",   "shard-levels", "spread", "row-levels", "faint",   "zeros"};
 }
 Names names_of(View) {
   return {"dense",  "fenced",        "offset",          "transposed",      "padded",
@@ -165,11 +167,14 @@ std::vector<Field> make_fields() {
       Entry("kv_lens", &Case::kv_lens).attention(),
       Entry("mask", &Case::mask).attention(),
       Entry("mask_axes", &Case::mask_axes).attention(has_mask),
-      Entry("top_k", &Case::top_k).from(1).attention([](const Case& c) { return c.mask == Mask::kTopK; }),
-      Entry("mask_block", &Case::mask_block).from(1).attention([](const Case& c) {
-        return c.mask == Mask::kBlocks;
-      }),
       Entry("bias", &Case::bias).attention(),
+      Entry("bias_mask", &Case::bias_mask).attention([](const Case& c) { return hides_keys(c.bias); }),
+      Entry("top_k", &Case::top_k).from(1).attention([](const Case& c) {
+        return c.has_pattern(Mask::kTopK);
+      }),
+      Entry("mask_block", &Case::mask_block).from(1).attention([](const Case& c) {
+        return c.has_pattern(Mask::kBlocks);
+      }),
       Entry("bias_axes", &Case::bias_axes).attention(has_bias),
       Entry("bias_dtype", &Case::bias_dtype).attention(has_bias).follows(&Case::dtype),
       Entry("mesh", &Case::mesh).from(1, 1024).attention(),
@@ -184,10 +189,7 @@ std::vector<Field> make_fields() {
       Entry("rounding", &Case::rounding).rope(),
       Entry("pairing", &Case::pairing).rope(),
       Entry("values", &Case::values).always_written(),
-      Entry("depth", &Case::depth).from(1).attention([](const Case& c) {
-        return c.values == Values::kDeep || c.values == Values::kHigh || c.values == Values::kShardLevels ||
-               c.values == Values::kSpread;
-      }),
+      Entry("depth", &Case::depth).from(1).attention([](const Case& c) { return has_depth(c.values); }),
       Entry("do_values", &Case::do_values).attention(has_backward).defaults_to([](const Case& c) {
         return std::string(c.values == Values::kSparse || c.values == Values::kAligned ? "one-hot"
                                                                                        : "normal");

@@ -57,8 +57,8 @@ bool contains(const Case& c, const Case& shrunk) {
 
 // Shrinking has tried each simpler choice, and found that it passes.
 bool has_options_of(const Case& c, const Case& shrunk) {
-  return c.mask >= shrunk.mask && c.bias >= shrunk.bias && c.segments >= shrunk.segments &&
-         c.kv_lens >= shrunk.kv_lens &&
+  return c.mask >= shrunk.mask && c.bias >= shrunk.bias && c.bias_mask >= shrunk.bias_mask &&
+         c.segments >= shrunk.segments && c.kv_lens >= shrunk.kv_lens &&
          std::ranges::all_of(kViewMembers, [&](View Case::*view) { return c.*view >= shrunk.*view; });
 }
 

@@ -29,6 +29,25 @@ double draw_scale(Dice& dice, const Case& c) {
   return static_cast<float>(size > 0 && dice.percent(25) ? -size : size);
 }
 
+Mask draw_pattern(Dice& dice) {
+  return dice.weighted<Mask>({{1, Mask::kAll},
+                              {3, Mask::kRandom},
+                              {3, Mask::kTopK},
+                              {4, Mask::kBlocks},
+                              {3, Mask::kLeftPad},
+                              {2, Mask::kRows},
+                              {2, Mask::kRightPad},
+                              {3, Mask::kBand},
+                              {3, Mask::kHoles}});
+}
+
+// Most biases in use are masks that were turned into numbers.
+void draw_bias(Dice& dice, Case& c) {
+  c.bias = dice.weighted<Bias>(
+      {{7, Bias::kNormal}, {3, Bias::kLarge}, {3, Bias::kShifted}, {5, Bias::kMinusInf}, {3, Bias::kLowest}});
+  if (dice.percent(75)) c.bias_mask = draw_pattern(dice);
+}
+
 void draw_score_options(Dice& dice, const OpDeclaration& d, Index chance, Case& c) {
   const auto wanted = [&](uint64_t feature) { return d.has(feature) && dice.percent(chance); };
   if (wanted(ATTNCHECK_SCALE)) c.scale = draw_scale(dice, c);
@@ -37,8 +56,7 @@ void draw_score_options(Dice& dice, const OpDeclaration& d, Index chance, Case& 
     c.softcap = dice.weighted<double>({{1, 0.5}, {2, 2}, {2, 5}, {2, 30}, {2, 50}, {1, 1000}, {3, any}});
   }
   if (wanted(ATTNCHECK_ALIBI)) c.alibi = dice.enum_between(Alibi::kStandard, Alibi::kRandom);
-  if (wanted(ATTNCHECK_BIAS))
-    c.bias = dice.percent(30) ? Bias::kNormal : dice.enum_between(Bias::kNormal, Bias::kLowest);
+  if (wanted(ATTNCHECK_BIAS)) draw_bias(dice, c);
   c.bias_axes = dice.enum_between(Axes::kNone, Axes::kBoth);
 }
 
@@ -65,32 +83,21 @@ void draw_mask_options(Dice& dice, const OpDeclaration& d, Index chance, Case& c
         {{1, KvLens::kFull}, {2, KvLens::kShort}, {5, KvLens::kRandom}, {2, KvLens::kZero}});
   }
   if (wanted(ATTNCHECK_MASK)) {
-    c.mask = dice.enum_between(Mask::kAll, Mask::kRows);
+    c.mask = draw_pattern(dice);
     c.mask_axes = dice.enum_between(Axes::kNone, Axes::kBoth);
-    c.top_k = dice.log_between(1, c.kv_len + 1);
-    c.mask_block = dice.one_of<Index>({2, 8, 16, 32, 64, 128});
   }
+  c.top_k = dice.log_between(1, c.kv_len + 1);
+  c.mask_block = dice.one_of<Index>({2, 8, 16, 32, 64, 128});
 }
 
 void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
-  c.values = dice.weighted<Values>({{12, Values::kNormal},
-                                    {7, Values::kOffset},
-                                    {7, Values::kPeaked},
-                                    {8, Values::kNegative},
-                                    {8, Values::kDeep},
-                                    {4, Values::kHigh},
-                                    {6, Values::kSpread},
-                                    {10, Values::kTies},
-                                    {6, Values::kReadback},
-                                    {6, Values::kSparse},
-                                    {6, Values::kAligned},
-                                    {8, Values::kEdge},
-                                    {4, Values::kRising},
-                                    {3, Values::kFalling},
-                                    {3, Values::kDominant},
-                                    {3, Values::kOutliers},
-                                    {3, Values::kTiny},
-                                    {3, Values::kHuge}});
+  c.values = dice.weighted<Values>({{12, Values::kNormal},  {7, Values::kOffset},    {7, Values::kPeaked},
+                                    {8, Values::kNegative}, {8, Values::kDeep},      {4, Values::kHigh},
+                                    {4, Values::kSpread},   {4, Values::kRowLevels}, {3, Values::kFaint},
+                                    {3, Values::kZeros},    {10, Values::kTies},     {6, Values::kReadback},
+                                    {6, Values::kSparse},   {6, Values::kAligned},   {8, Values::kEdge},
+                                    {4, Values::kRising},   {3, Values::kFalling},   {3, Values::kDominant},
+                                    {3, Values::kOutliers}, {3, Values::kTiny},      {3, Values::kHuge}});
   if (c.mesh > 1 && dice.percent(10)) c.values = Values::kShardLevels;
   // Among many keys most faults are diluted, and only some families still show them.
   if (c.kv_len > 1024 && dice.percent(c.kv_len > 16384 ? 90 : 50)) {
@@ -104,6 +111,8 @@ void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
   // Float32 scores of this size still leave gradients something to judge.
   const Index deepest = c.backward ? 20'000 : 200'000;
   c.depth = dice.percent(50) ? dice.between(40, 200) : dice.log_between(200, deepest);
+  // Past this, float32 holds no weight to read.
+  if (c.values == Values::kFaint) c.depth = dice.between(16, 120);
   const DoValues usual =
       c.values == Values::kSparse || c.values == Values::kAligned ? DoValues::kOneHot : DoValues::kNormal;
   c.do_values =

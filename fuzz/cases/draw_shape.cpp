@@ -35,9 +35,24 @@ void make_usual(Dice& dice, const OpDeclaration& d, Case& c) {
   c.head_dim = c.v_head_dim = dice.weighted<Index>({{4, 64}, {5, 128}, {1, 256}});
 }
 
+void draw_v_head_dim(Dice& dice, const OpDeclaration& d, bool giant, Case& c) {
+  Index wanted = !giant && dice.percent(13) ? draw_head_dim(dice) : c.head_dim;
+  // Latent and differential attention have these pairs, and kernels have paths for just them.
+  if (!giant && dice.percent(3)) {
+    const auto [qk, v] = dice.weighted<std::pair<Index, Index>>(
+        {{4, {192, 128}}, {2, {576, 512}}, {1, {96, 64}}, {1, {128, 64}}, {1, {64, 128}}, {1, {128, 256}}});
+    c.head_dim = dice.nearby(d.head_dims, qk);
+    wanted = v;
+  }
+  c.v_head_dim = dice.nearby(d.v_head_dims, wanted);
+}
+
 // More heads than a GPU has processors, or than a tile has rows, on sequences short enough to afford them.
 void make_many_headed(Dice& dice, const OpDeclaration& d, Case& c) {
-  const Index group = d.has(ATTNCHECK_GQA) && dice.percent(60) ? dice.log_between(3, 130) : 1;
+  const Index group =
+      dice.weighted<Index>({{4, 1},
+                            {d.has(ATTNCHECK_GQA) ? 4 : 0, dice.log_between(3, 130)},
+                            {d.has(ATTNCHECK_GQA) ? 2 : 0, dice.one_of<Index>({16, 32, 64, 128})}});
   const Index kv_heads = ceil_div(dice.log_between(32, 1023), group);
   c.batch = dice.log_between(1, kv_heads);
   c.kv_heads = ceil_div(kv_heads, c.batch);
@@ -124,9 +139,7 @@ void draw_shape(Dice& dice, const OpDeclaration& d, Case& c) {
   c.head_dim = c.v_head_dim =
       dice.nearby(d.head_dims, c.op == Op::kRope ? round_up(c.head_dim, 2) : c.head_dim);
   if (c.op == Op::kRope) return;
-  if (!d.v_head_dims.ranges.empty()) {
-    c.v_head_dim = dice.nearby(d.v_head_dims, !giant && dice.percent(15) ? draw_head_dim(dice) : c.head_dim);
-  }
+  if (!d.v_head_dims.ranges.empty()) draw_v_head_dim(dice, d, giant, c);
   const bool square = c.q_len == c.kv_len;
   c.kv_len = dice.nearby(d.kv_lengths, c.kv_len);
   c.q_len = dice.nearby(d.q_lengths, square ? c.kv_len : c.q_len);

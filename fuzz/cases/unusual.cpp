@@ -8,9 +8,7 @@ std::vector<std::string_view> unusual_inputs(const Case& c) {
   constexpr Index kVast = Index{1} << 30;
   const double scale = c.scale.value_or(1);
   const std::initializer_list<std::pair<bool, std::string_view>> kinds{
-      {c.values == Values::kDeep || c.values == Values::kHigh || c.values == Values::kShardLevels ||
-           c.values == Values::kSpread,
-       "scores far from zero"},
+      {has_depth(c.values), "scores far from zero"},
       {c.values == Values::kTiny || c.values == Values::kHuge || c.do_values == DoValues::kTiny,
        "values near the ends of the type's range"},
       {scale < 0, "a negative scale"},

@@ -24,7 +24,8 @@ enum class Stream : uint8_t {
   kFamily = 11,
   kRows = 12,
   kX = 13,
-  kAngle = 14
+  kAngle = 14,
+  kBiasMask = 15
 };
 
 // A point in a tree of random numbers: draw[b][h][i][c] depends on nothing but the seed, stream and

@@ -31,6 +31,8 @@ void make_one_hot(std::span<float> row, Index channel, float value) {
   row[channel % std::ssize(row)] = value;
 }
 
+Index run_length(const Draw& draw) { return std::array<Index, 4>{1, 16, 64, 256}[draw.below(4)]; }
+
 class Family {
  public:
   Family(const Case& c, AttentionProblem& p)
@@ -64,6 +66,9 @@ class Family {
       case Values::kHuge: return huge();
       case Values::kShardLevels: return shard_levels(depth);
       case Values::kSpread: return spread(depth);
+      case Values::kRowLevels: return row_levels(depth);
+      case Values::kFaint: return faint(depth);
+      case Values::kZeros: return zeros();
     }
   }
 
@@ -106,9 +111,42 @@ class Family {
     shift_far(depth, 1);
     each_row(p_.k, [&](std::span<float> row, Index b, Index h, Index n) {
       const Draw head = draw_[b][h];
-      const Index run = std::array<Index, 4>{1, 16, 64, 256}[head[-1].below(4)];
-      row[0] *= static_cast<float>(std::min(1.0, 3 * head[n / run].uniform() - 1));
+      row[0] *= static_cast<float>(std::min(1.0, 3 * head[n / run_length(head[-1])].uniform() - 1));
     });
+  }
+
+  // Each query also has a factor of its own, from -1 to 1. Neighbouring rows then peak at other keys and at
+  // other levels, so nothing that is decided for one of them holds for the next.
+  void row_levels(float depth) {
+    spread(depth);
+    each_row(p_.q, [&](std::span<float> row, Index b, Index h, Index i) {
+      row[0] *= static_cast<float>(2 * draw_[b][h][-2][i].uniform() - 1);
+    });
+  }
+
+  // Each run of keys has a channel of V to itself, and each channel a level from 0 to depth. O then holds the
+  // weights of runs that would vanish beside the highest.
+  void faint(float depth) {
+    const auto channel = [&](Index b, Index h, Index n) {
+      return n / run_length(draw_[b][h][-1]) % c_.v_head_dim;
+    };
+    shift_scores(depth, [&](Index b, Index h, Index n) {
+      return static_cast<float>(draw_[b][h][channel(b, h, n)].uniform());
+    });
+    each_row(p_.v, [&](std::span<float> row, Index b, Index h, Index n) {
+      make_one_hot(row, channel(b, h, n), 1);
+    });
+  }
+
+  // Tokens that look like padding and are not, singly or by the tile.
+  void zeros() {
+    const std::array tensors{&p_.q, &p_.k, &p_.v, &p_.d_out};
+    for (Index t = 0; t < std::ssize(tensors); ++t) {
+      each_row(*tensors[t], [&](std::span<float> row, Index b, Index h, Index n) {
+        const Draw head = draw_[b][h];
+        if (head[t][n / run_length(head[-1])].one_in(4)) std::ranges::fill(row, 0.0F);
+      });
+    }
   }
 
   // A few keys at score 0 and the rest at one lower level for each row, so that their roundings line up.

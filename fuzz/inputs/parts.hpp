@@ -1,12 +1,16 @@
 // The steps of building a problem.
 #pragma once
 
+#include "fuzz/inputs/draws.hpp"
 #include "reference/problem.hpp"
 
 namespace attncheck {
 
 // Segments, kv_lens, mask, bias and slopes.
 void draw_side_tensors(const Case& c, AttentionProblem& problem);
+
+// 1 where a query sees a key.
+Tensor<uint8_t> draw_mask(const Case& c, Mask pattern, Axes axes, Stream stream);
 
 // Q, K, V and dO, not yet rounded. The problem's options must be set.
 void draw_values(const Case& c, AttentionProblem& problem);

@@ -1,6 +1,4 @@
 // Segment ids, kv_lens, masks, biases and ALiBi slopes.
-#include <numeric>
-
 #include "fuzz/inputs/draws.hpp"
 #include "fuzz/inputs/parts.hpp"
 
@@ -40,55 +38,25 @@ Index draw_kv_len(const Case& c, Index b) {
   }
 }
 
-void keep_top_k(std::span<uint8_t> row, const Draw& scores, Index k) {
-  std::vector<std::pair<uint64_t, size_t>> ranked(row.size());
-  for (size_t n = 0; n < row.size(); ++n) ranked[n] = {scores[static_cast<Index>(n)].bits(), n};
-  const Index kept = std::min(k, std::ssize(ranked));
-  std::nth_element(ranked.begin(), ranked.begin() + kept - 1, ranked.end());
-  for (Index n = 0; n < kept; ++n) row[ranked[n].second] = 1;
-}
-
-void keep_blocks(std::span<uint8_t> row, const Draw& blocks, Index length) {
-  for (Index block = 0, first = 0; first < std::ssize(row); ++block, first += length) {
-    if (blocks[block].one_in(2)) std::fill_n(&row[first], std::min(length, std::ssize(row) - first), 1);
-  }
-}
-
-Tensor<uint8_t> draw_mask(const Case& c) {
-  Tensor<uint8_t> mask(pair_shape(c, c.mask_axes));
-  parallel_rows(mask.shape(), [&](Index b, Index h, Index i) {
-    const Draw head = Draw(c.seed, Stream::kMask)[b][h];
-    const Draw row = head[c.mask == Mask::kBlocks ? i / c.mask_block : i];
-    const std::span entries(mask.row(b, h, i), static_cast<size_t>(c.kv_len));
-    const auto fill = [&](const auto& visible) {
-      for (Index n = 0; n < std::ssize(entries); ++n) entries[n] = visible(n) ? 1 : 0;
-    };
-    const auto padding = static_cast<Index>(head.uniform() * static_cast<double>(c.kv_len));
-    switch (c.mask) {
-      case Mask::kRandom: return fill([&](Index n) { return !row[n].one_in(3); });
-      case Mask::kTopK: return keep_top_k(entries, row, c.top_k);
-      case Mask::kBlocks: return keep_blocks(entries, row, c.mask_block);
-      case Mask::kLeftPad: return fill([&](Index n) { return n >= padding; });
-      case Mask::kRows: return fill([&](Index) { return !row.one_in(3); });
-      default: return fill([](Index) { return true; });
-    }
-  });
-  return mask;
-}
-
 Tensor<float> draw_bias(const Case& c) {
-  const auto lowest = static_cast<float>(-largest_finite(c.bias_dtype));
+  const float hidden = c.bias == Bias::kLowest ? static_cast<float>(-largest_finite(c.bias_dtype))
+                                               : -std::numeric_limits<float>::infinity();
+  const bool has_pattern = c.bias_mask != Mask::kNone;
   Tensor<float> bias =
       draw_tensor<float>(pair_shape(c, c.bias_axes), Draw(c.seed, Stream::kBias), [&](const Draw& draw) {
         switch (c.bias) {
           case Bias::kLarge: return 8 * draw.normal();
           case Bias::kShifted: return draw.normal() - 1e4F;
-          case Bias::kMinusInf:
-            return draw[0].one_in(3) ? -std::numeric_limits<float>::infinity() : draw.normal();
-          case Bias::kLowest: return draw[0].one_in(3) ? lowest : 0.0F;
+          case Bias::kMinusInf: return !has_pattern && draw[0].one_in(3) ? hidden : draw.normal();
+          case Bias::kLowest: return !has_pattern && draw[0].one_in(3) ? hidden : 0.0F;
           default: return draw.normal();
         }
       });
+  if (has_pattern && hides_keys(c.bias)) {
+    const Tensor<uint8_t> mask = draw_mask(c, c.bias_mask, c.bias_axes, Stream::kBiasMask);
+    std::ranges::transform(mask.values(), bias.values(), bias.values().begin(),
+                           [&](uint8_t visible, float value) { return visible != 0 ? value : hidden; });
+  }
   if (c.bias == Bias::kLowest) {
     // An additive mask. A row that is all `lowest` has no meaning in float32, so keep each query's own key.
     for_each_row(bias.shape(), [&](Index b, Index h, Index i) {
@@ -119,7 +87,7 @@ void draw_side_tensors(const Case& c, AttentionProblem& p) {
     p.kv_lens.push_back(static_cast<int32_t>(draw_kv_len(c, b)));
   for (Index h = 0; h < c.heads && c.alibi != Alibi::kNone; ++h) p.alibi_slopes.push_back(draw_slope(c, h));
   if (c.mask != Mask::kNone) {
-    p.mask = draw_mask(c);
+    p.mask = draw_mask(c, c.mask, c.mask_axes, Stream::kMask);
     repeat_for_view(p.mask, c.mask_view);
   }
   if (c.bias != Bias::kNone) {

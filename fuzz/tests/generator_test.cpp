@@ -44,7 +44,7 @@ TEST(Generator, ReachesEveryFeaturePairSizeClassAndFamily) {
                       coverage.sizes.unjudged.size(), coverage.families.unjudged.size()};
   };
   // 26 features of attention and 7 of RoPE, less the pairs of two types, two exchanges or two orders.
-  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{33, 325 + 21 - 8, 7 + 7 + 6 + 6, 19}));
+  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{33, 325 + 21 - 8, 7 + 7 + 6 + 6, 22}));
   for (const Case& c : sample(scope, 3000)) counter.add(c, true);
   EXPECT_EQ(unjudged(), (std::array<size_t, 4>{}));
 }
@@ -136,7 +136,7 @@ TEST(Generator, MeetsWhereOrSaysThatItCannot) {
   for (const Case& c :
        sample(cpu_scope({"head_dim=33,1000", "q_len=300..310", "prefix=1..", "top_k=4", "kv_heads=5"}), 50)) {
     ASSERT_TRUE((c.head_dim == 33 || c.head_dim == 1000) && c.q_len >= 300 && c.q_len <= 310) << describe(c);
-    ASSERT_TRUE(c.causal && c.prefix > 0 && c.mask == Mask::kTopK && c.top_k == 4 && c.kv_heads == 5)
+    ASSERT_TRUE(c.causal && c.prefix > 0 && c.has_pattern(Mask::kTopK) && c.top_k == 4 && c.kv_heads == 5)
         << describe(c);
   }
   EXPECT_FALSE(generate_case(cpu_scope({"mesh=65"}), 0, 0));

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <fstream>
+#include <map>
 #include <numbers>
 
 #include "fuzz/cases/json_text.hpp"
@@ -95,6 +96,51 @@ TEST(Inputs, ATopKMaskKeepsKKeysOfEachQuery) {
   for_each_row(p.mask.shape(), [&](Index b, Index h, Index i) {
     EXPECT_EQ(std::count(p.mask.row(b, h, i), p.mask.row(b, h, i) + 40, 1), 7);
   });
+}
+
+TEST(Inputs, ABiasHidesKeysInAMasksPattern) {
+  for (const std::string bias : {"minus-inf", "lowest"}) {
+    const AttentionProblem p = build_attention(case_of(
+        R"("heads": 2, "q_len": 5, "kv_len": 40, "bias_mask": "top-k", "top_k": 7, "bias": ")" + bias + '"'));
+    for_each_row(p.bias.shape(), [&](Index b, Index h, Index i) {
+      const std::span row(p.bias.row(b, h, i), 40);
+      const auto visible = std::ranges::count_if(row, [](float value) { return value > -1e30F; });
+      // `lowest` also keeps each query's own key.
+      EXPECT_TRUE(visible == 7 || (bias == "lowest" && visible == 8 && row[i] == 0)) << bias << visible;
+    });
+  }
+}
+
+Tensor<uint8_t> masks_of_many_heads(const std::string& pattern) {
+  return build_attention(case_of(R"("heads": 40, "q_len": 128, "head_dim": 1, "mask_axes": "heads", )"
+                                 R"("mask": ")" +
+                                 pattern + '"'))
+      .mask;
+}
+
+TEST(Inputs, ABandIsOneRunOfKeysAndAtTimesTheCausalMask) {
+  const Tensor<uint8_t> mask = masks_of_many_heads("band");
+  std::vector<int> causal_rows(40);
+  for_each_row(mask.shape(), [&](Index b, Index h, Index i) {
+    const std::span row(mask.row(b, h, i), 128);
+    const auto first = std::ranges::find(row, 1);
+    const auto end = std::find(first, row.end(), 0);
+    EXPECT_EQ(std::find(end, row.end(), 1), row.end());
+    causal_rows[h] += first == row.begin() && end - first == i + 1 ? 1 : 0;
+  });
+  EXPECT_GE(std::ranges::count(causal_rows, 128), 5);
+  EXPECT_LE(std::ranges::count(causal_rows, 128), 25);
+}
+
+TEST(Inputs, HolesLeaveTilesWithOneHiddenEntry) {
+  const Tensor<uint8_t> mask = masks_of_many_heads("holes");
+  std::map<std::array<Index, 3>, int> hidden;
+  for_each_row(mask.shape(), [&](Index b, Index h, Index i) {
+    for (Index n = 0; n < 128; ++n) hidden[{h, i / 64, n / 64}] += 1 - mask(b, h, i, n);
+  });
+  // An entry, and a whole key or query.
+  for (const int count : {0, 1, 64})
+    EXPECT_GE(std::ranges::count(hidden, count, [](const auto& tile) { return tile.second; }), 5) << count;
 }
 
 TEST(Inputs, OnlyKeysThatNoQuerySeesHoldLargeValues) {
