@@ -111,8 +111,8 @@ void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
   // Float32 scores of this size still leave gradients something to judge.
   const Index deepest = c.backward ? 20'000 : 200'000;
   c.depth = dice.percent(50) ? dice.between(40, 200) : dice.log_between(200, deepest);
-  // Past this, float32 holds no weight to read.
-  if (c.values == Values::kFaint) c.depth = dice.between(16, 120);
+  // The bound resolves weights down to about exp(-23) of a row's largest.
+  if (c.values == Values::kFaint) c.depth = dice.between(16, 60);
   const DoValues usual =
       c.values == Values::kSparse || c.values == Values::kAligned ? DoValues::kOneHot : DoValues::kNormal;
   c.do_values =

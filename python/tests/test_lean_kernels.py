@@ -67,7 +67,7 @@ FAULTS = {
         "new_top = ",
         "scores = np.where(wide_k[:, :, None, keys].any(-1), scores, -np.inf)\n            new_top = ",
     ),
-    "faint weights are dropped": ("", "weights @ wide_v", "np.where(weights < 1e-12, 0, weights) @ wide_v"),
+    "faint weights are dropped": ("", "weights @ wide_v", "np.where(weights < 1e-7, 0, weights) @ wide_v"),
 }
 
 
