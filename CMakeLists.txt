@@ -5,10 +5,12 @@ option(ATTNCHECK_CUDA "Build the CUDA kernels when nvcc is found" ON)
 option(ATTNCHECK_PYTHON "Build the Python package when Python and nanobind are found" ON)
 option(ATTNCHECK_TESTS "Build the tests" ON)
 option(ATTNCHECK_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(ATTNCHECK_UNITY "Compile the files of each folder together, which halves a full build" ON)
 option(ATTNCHECK_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Unity.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(reference)

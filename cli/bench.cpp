@@ -14,7 +14,7 @@
 namespace attncheck {
 namespace {
 
-constexpr int kDefaultRounds = 15;
+constexpr int kBenchRounds = 15;
 
 std::vector<BenchCase> chosen_cases(std::vector<std::string> suites, const Plan& plan) {
   if (suites.empty() && plan.files.empty()) suites = {"dense"};
@@ -51,7 +51,7 @@ int rounds_of(const BenchArguments& arguments, int usual) {
 
 int bench_command(const BenchArguments& arguments) {
   const Clock::time_point started = Clock::now();
-  const int rounds = rounds_of(arguments, kDefaultRounds);
+  const int rounds = rounds_of(arguments, kBenchRounds);
   std::optional<Baseline> baseline;
   if (arguments.baseline) baseline.emplace(*arguments.baseline);
   if (arguments.save) require_writable(*arguments.save);

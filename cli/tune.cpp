@@ -12,7 +12,7 @@ namespace attncheck {
 namespace {
 
 // Fewer than bench's, since a mean is taken over many cases.
-constexpr int kDefaultRounds = 7;
+constexpr int kTuneRounds = 7;
 
 TunePlan tune_plan(const BenchArguments& arguments) {
   RunArguments gate = arguments.run;
@@ -23,7 +23,7 @@ TunePlan tune_plan(const BenchArguments& arguments) {
     plan.own_cases.push_back({kOwnCases, named.file.subject});
   plan.where = std::exchange(plan.gate.where, {});
   plan.time = std::exchange(plan.gate.time, std::nullopt);
-  plan.rounds = rounds_of(arguments, kDefaultRounds);
+  plan.rounds = rounds_of(arguments, kTuneRounds);
   return plan;
 }
 

@@ -4,8 +4,10 @@
 foreach(target attncheck attncheck_campaign attncheck_reports)
   target_compile_options(${target} PRIVATE -Og)
 endforeach()
-file(GLOB cold CONFIGURE_DEPENDS fuzz/bench/*.cpp fuzz/cases/*.cpp fuzz/diagnosis/*.cpp fuzz/score/*.cpp fuzz/worker/*.cpp)
-set_property(SOURCE ${cold} TARGET_DIRECTORY attncheck_judge APPEND PROPERTY COMPILE_OPTIONS -Og)
+foreach(folder bench cases diagnosis score worker)
+  file(GLOB cold fuzz/${folder}/*.cpp ${PROJECT_BINARY_DIR}/joined/attncheck_judge/${folder}.cpp)
+  set_property(SOURCE ${cold} TARGET_DIRECTORY attncheck_judge APPEND PROPERTY COMPILE_OPTIONS -Og)
+endforeach()
 
 foreach(target attncheck attncheck_campaign attncheck_judge attncheck_reference attncheck_reports fuzz_test
                plugin_faults reference_test)

@@ -4,13 +4,15 @@
 add_custom_target(product)
 
 function(attncheck_library name)
-  add_library(${name} STATIC ${ARGN})
+  join_by_folder(sources ${name} ${ARGN})
+  add_library(${name} STATIC ${sources})
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
 endfunction()
 
 # A plug-in lands at plugins/NAME.so beside the executable, where built-in names are looked up.
 function(attncheck_plugin name)
-  add_library(plugin_${name} MODULE ${ARGN})
+  join_by_folder(sources plugin_${name} ${ARGN})
+  add_library(plugin_${name} MODULE ${sources})
   target_link_libraries(plugin_${name} PRIVATE attncheck_kernel_common)
   add_dependencies(product plugin_${name})
   set_property(GLOBAL APPEND PROPERTY ATTNCHECK_PLUGINS plugin_${name})
@@ -28,7 +30,8 @@ function(attncheck_test name)
   if(NOT ATTNCHECK_TESTS)
     return()
   endif()
-  add_executable(${name} ${test_SOURCES})
+  join_by_folder(sources ${name} ${test_SOURCES})
+  add_executable(${name} ${sources})
   target_link_libraries(${name} PRIVATE ${test_LIBRARIES} GTest::gtest_main)
   target_compile_definitions(${name} PRIVATE
     ATTNCHECK_SOURCE_DIR="${PROJECT_SOURCE_DIR}" ATTNCHECK_BUILD_DIR="${PROJECT_BINARY_DIR}")

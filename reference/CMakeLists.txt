@@ -1,9 +1,9 @@
+# The products decide no input bit, and their vector types have no explicit fma.
+set_source_files_properties(products.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 attncheck_library(attncheck_reference
   attention.cpp block.cpp bounds_backward.cpp bounds_forward.cpp case.cpp equations.cpp field_table.cpp fields.cpp
   formats.cpp masks.cpp parallel.cpp problem.cpp products.cpp rope.cpp shards.cpp spelling.cpp tensor.cpp)
 target_link_libraries(attncheck_reference PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
-# The products decide no input bit, and their vector types have no explicit fma.
-set_source_files_properties(products.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(ATTNCHECK_TESTS)
   add_library(rounding_probe MODULE tests/rounding_probe.cpp)

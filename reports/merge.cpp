@@ -17,9 +17,9 @@ namespace {
 constexpr size_t kMostParts = 16384;  // so that sums of counts cannot overflow
 constexpr Index kMostNamed = 8;
 
-using Conditions = std::set<std::string>;
+using WhereTexts = std::set<std::string>;
 
-Conditions conditions_of(const MergedRun& run) {
+WhereTexts conditions_of(const MergedRun& run) {
   return {run.selection.where.begin(), run.selection.where.end()};
 }
 
@@ -47,7 +47,7 @@ void require_alike(const NamedResult& first, const NamedResult& other) {
 
 // No case may count twice. A replay's seed says nothing about its files, and an older report names no shard.
 void require_disjoint(Mode mode, const std::vector<MergedRun>& runs) {
-  std::map<std::pair<uint64_t, Conditions>, std::map<Index, const MergedRun*>> campaigns;
+  std::map<std::pair<uint64_t, WhereTexts>, std::map<Index, const MergedRun*>> campaigns;
   std::map<uint64_t, const MergedRun*> digests;
   for (const MergedRun& run : runs) {
     const Selection& own = run.selection;
@@ -87,7 +87,7 @@ std::optional<std::string> absent_shards(Index shards, const std::set<Index>& pr
 }
 
 std::vector<std::string> gaps_in(Mode mode, const std::vector<MergedRun>& runs) {
-  std::map<std::pair<Index, Conditions>, std::map<uint64_t, std::set<Index>>> splits;  // shards by seed
+  std::map<std::pair<Index, WhereTexts>, std::map<uint64_t, std::set<Index>>> splits;  // shards by seed
   for (const MergedRun& run : runs) {
     if (run.selection.shards > 1)
       splits[{run.selection.shards, conditions_of(run)}][run.seed].insert(run.selection.shard);

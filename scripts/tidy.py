@@ -20,10 +20,15 @@ EXTRA_FLAGS = ["-Wno-unknown-warning-option", "-Wno-error", "-fno-openmp"]
 def own_sources(build: Path) -> list[Path]:
     commands = json.loads((build / "compile_commands.json").read_text())
     files = {Path(command["file"]).resolve() for command in commands}
-    own = (file for file in files if file.is_relative_to(ROOT) and file.suffix == ".cpp")
-    return sorted(
-        file for file in own if not file.is_relative_to(build) and "site-packages" not in file.parts
-    )
+    own = {
+        file
+        for file in files
+        if file.is_relative_to(ROOT) and file.suffix == ".cpp" and "site-packages" not in file.parts
+    }
+    generated = {file for file in files if file.is_relative_to(build)}
+    # These include the files of a folder (cmake/Unity.cmake), and the header filter lets their findings through.
+    joined = {file for file in generated if file.is_relative_to(build / "joined")}
+    return sorted(joined) + sorted(own - generated)
 
 
 def parsing_the_prelude_once(folder: Path) -> list[str]:

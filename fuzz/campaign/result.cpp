@@ -54,9 +54,9 @@ void Finding::count(const Finding& other) {
 }
 
 bool is_faint(const Verdict& failure) {
-  constexpr double kGrossError = 8;
+  constexpr double kFaintError = 8;
   const double ratio = std::ranges::max(failure.error_over_bound);
-  return failure.failure == Failure::kWrongValues && ratio > 1 && ratio < kGrossError;
+  return failure.failure == Failure::kWrongValues && ratio > 1 && ratio < kFaintError;
 }
 
 size_t put_ordinary_first(std::vector<Finding>& findings) {

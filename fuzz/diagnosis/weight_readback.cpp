@@ -20,25 +20,25 @@ struct Weight {
   double ratio;  // to the exact weight
 };
 
-struct Row {
+struct WeightRow {
   std::vector<Weight> weights;  // those that the type can hold
   double noise = 0;             // how far a correct kernel's ratios may lie from 1
 };
 
-std::vector<Row> read_rows(Runner& runner, const Case& c, const AttentionProblem& p) {
+std::vector<WeightRow> read_rows(Runner& runner, const Case& c, const AttentionProblem& p) {
   // So that small weights do not underflow in out.
   constexpr float kHeight = 0x1p14F;
   const std::optional<Tensor<float>> weights = read_weights(runner, c, p, kHeight);
   if (!weights) return {};
   const Tensor<double> scores = visible_scores(p);
-  std::vector<Row> rows;
+  std::vector<WeightRow> rows;
   for_each_row(scores.shape(), [&](Index b, Index h, Index i) {
     const std::span own(scores.row(b, h, i), static_cast<size_t>(scores.columns()));
     const double top = std::ranges::max(own);
     if (top == -kInfinity) return;
     double sum = 0;
     for (const double score : own) sum += std::exp(score - top);
-    Row& row = rows.emplace_back();
+    WeightRow& row = rows.emplace_back();
     row.noise = 2.1 * unit_roundoff(p.dtype) + 0x1p-18 * (std::abs(top) + 32);
     for (Index n = 0; n < std::ssize(own); ++n) {
       const double exact = std::exp(own[n] - top) / sum;
@@ -50,9 +50,9 @@ std::vector<Row> read_rows(Runner& runner, const Case& c, const AttentionProblem
 }
 
 // Faint keys that get no weight at all, while every other key gets its own.
-std::string dropped_weights(const std::vector<Row>& rows, DType type) {
+std::string dropped_weights(const std::vector<WeightRow>& rows, DType type) {
   double least_gap = kInfinity;
-  for (const Row& row : rows) {
+  for (const WeightRow& row : rows) {
     for (const Weight& weight : row.weights) {
       if (weight.ratio == 0) least_gap = std::min(least_gap, weight.gap);
       if (weight.ratio != 0 && weight.gap < 6 && !(std::abs(weight.ratio - 1) < 0.25)) return {};
@@ -79,7 +79,7 @@ struct Spread {
 // How the ratios of a row vary: not at all, only from one block of keys to another, or within blocks.
 enum class Pattern : uint8_t { kRight, kWrongSum, kWrongBlocks, kOther };
 
-Pattern pattern_of(const Row& row, const Case& c) {
+Pattern pattern_of(const WeightRow& row, const Case& c) {
   constexpr Index kLeastTile = 16;
   const ShardPlan plan(c.kv_len, c.mesh, 1, c.shard_order);
   std::map<std::pair<Index, Index>, std::pair<Spread, Spread>> blocks;  // ratios and gaps
@@ -120,14 +120,14 @@ std::vector<Case> probing_cases(const Case& c, const Declaration& declaration) {
 std::string read_weights_back(Runner& runner, std::span<const AttentionEvidence> failing) {
   const auto size = [](const AttentionEvidence& piece) { return piece.results.out.values().size(); };
   const AttentionEvidence& largest = *std::ranges::max_element(failing, {}, size);
-  std::vector<Row> rows;
+  std::vector<WeightRow> rows;
   for (const AttentionEvidence* piece : {&failing.front(), &largest})
     std::ranges::move(read_rows(runner, piece->subject, piece->problem), std::back_inserter(rows));
   if (std::string dropped = dropped_weights(rows, largest.problem.dtype); !dropped.empty()) return dropped;
 
   Pattern worst = Pattern::kRight;
   for (const Case& c : probing_cases(largest.subject, runner.declaration())) {
-    for (const Row& row : read_rows(runner, c, build_attention(c)))
+    for (const WeightRow& row : read_rows(runner, c, build_attention(c)))
       worst = std::max(worst, pattern_of(row, c));
     if (worst == Pattern::kOther) return {};
   }
