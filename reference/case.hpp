@@ -25,7 +25,7 @@ enum class Bias : uint8_t { kNone, kNormal, kLarge, kShifted, kMinusInf, kLowest
 enum class Alibi : uint8_t { kNone, kStandard, kRandom };
 enum class Axes : uint8_t { kNone, kBatch, kHeads, kBoth };
 enum class MaskedKeys : uint8_t { kPlain, kLarge, kNan };
-enum class Tables : uint8_t { kRandom, kLtx2 };
+enum class Tables : uint8_t { kRandom, kLtx2, kPacked };
 enum class DoValues : uint8_t { kNormal, kOneHot, kConstant, kTiny };
 enum class Values : uint8_t {
   kNormal,

@@ -31,7 +31,7 @@ Names names_of(Bias) { return {"none", "normal", "large", "shifted", "minus-inf"
 Names names_of(Alibi) { return {"none", "standard", "random"}; }
 Names names_of(Axes) { return {"none", "batch", "heads", "both"}; }
 Names names_of(MaskedKeys) { return {"plain", "large", "nan"}; }
-Names names_of(Tables) { return {"random", "ltx2"}; }
+Names names_of(Tables) { return {"random", "ltx2", "packed"}; }
 Names names_of(DoValues) { return {"normal", "one-hot", "constant", "tiny"}; }
 Names names_of(Values) {
   return {"normal", "offset",       "peaked", "negative",   "deep",    "high",     "ties",     "readback",

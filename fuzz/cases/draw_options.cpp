@@ -203,7 +203,7 @@ void draw_options(Dice& dice, const Declaration& declaration, Case& c) {
   c.seed = dice.between(1, 999'999);
 
   if (c.op == Op::kRope) {
-    c.tables = dice.percent(30) ? Tables::kLtx2 : Tables::kRandom;
+    c.tables = dice.weighted<Tables>({{5, Tables::kRandom}, {2, Tables::kLtx2}, {3, Tables::kPacked}});
     c.rounding = dice.member_of<Rounding>(d.roundings);
     c.pairing = dice.member_of<Pairing>(d.pairings);
     c.values = dice.one_of(

@@ -5,12 +5,13 @@
 namespace attncheck {
 namespace {
 
+constexpr double kLog2Of10000 = 13.287712379549449;
+
 // LTX-2's angles, in quarter turns, for a video of 16 x 24 tokens a frame: three interleaved position axes,
 // frequencies from 1 to 10,000, and identity columns in front.
 class Ltx2Angles {
  public:
   explicit Ltx2Angles(const Case& c) : frames_(ceil_div(c.q_len, kHeight * kWidth)) {
-    constexpr double kLog2Of10000 = 13.287712379549449;
     const Index columns = c.heads * c.head_dim / 2;
     const Index count = columns / kAxes;
     identity_ = columns - count * kAxes;
@@ -38,6 +39,35 @@ class Ltx2Angles {
   std::vector<double> frequencies_;
 };
 
+// A language model's angles, in quarter turns, for packed documents: positions count from 0 and restart at
+// random. Tables of other batches, heads and seeds then start alike and differ later.
+class PackedAngles {
+ public:
+  explicit PackedAngles(const Case& c) : positions_({c.batch, c.heads, c.q_len, 1}) {
+    constexpr double kQuarterTurnsInARadian = 0.6366197723675814;
+    const Index half = c.head_dim / 2;
+    for (Index n = 0; n < half; ++n) {
+      const double share = static_cast<double>(n) / static_cast<double>(half);
+      frequencies_.push_back(kQuarterTurnsInARadian * portable_exp2(-kLog2Of10000 * share));
+    }
+    const Draw draw(c.seed, Stream::kAngle);
+    const Index mean_length = Index{4} << 2 * draw[-1].below(4);
+    const bool by_head = draw[-2].one_in(2);
+    for_each_row(positions_.shape(), [&](Index b, Index h, Index t) {
+      const bool restarts = t == 0 || draw[b][by_head ? h : 0][t].one_in(mean_length);
+      positions_(b, h, t, 0) = restarts ? 0 : positions_(b, h, t - 1, 0) + 1;
+    });
+  }
+
+  double at(Index b, Index h, Index token, Index column) const {
+    return positions_(b, h, token, 0) * frequencies_[column];
+  }
+
+ private:
+  Tensor<int32_t> positions_;
+  std::vector<double> frequencies_;
+};
+
 float draw_x(const Case& c, const Draw& draw) {
   const float normal = draw.normal();
   switch (c.values) {
@@ -61,11 +91,17 @@ RopeProblem build_rope(const Case& c) {
                            [&](const Draw& draw) { return draw_x(c, draw); });
 
   const Ltx2Angles ltx2(c);
+  const auto packed = c.tables == Tables::kPacked ? std::optional(PackedAngles(c)) : std::nullopt;
   parallel_rows(table, [&](Index b, Index h, Index t) {
     const Draw row = Draw(c.seed, Stream::kAngle)[b][h][t];
     std::array<double, kMaxHeadDim / 2> angles;
-    for (Index n = 0; n < half; ++n)
-      angles[n] = c.tables == Tables::kLtx2 ? ltx2.at(t, h * half + n) : 4 * row[n].uniform();
+    for (Index n = 0; n < half; ++n) {
+      if (packed) {
+        angles[n] = packed->at(b, h, t, n);
+      } else {
+        angles[n] = c.tables == Tables::kLtx2 ? ltx2.at(t, h * half + n) : 4 * row[n].uniform();
+      }
+    }
     float *const cos = p.cos.row(b, h, t), *const sin = p.sin.row(b, h, t);
     for (Index n = 0; n < half; ++n) {
       const CosSin turn = portable_cos_sin(angles[n]);

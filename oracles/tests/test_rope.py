@@ -73,3 +73,17 @@ def test_ltx2_tables_follow_the_formula(attncheck, heads, tokens, head_dim, tabl
         table = export.tensors[name].astype(np.float64)
         assert table.shape == (2, *exact.shape)
         assert (np.abs(table - exact) <= tolerance).all(), name
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_packed_tables_count_positions_that_restart(attncheck, seed):
+    shape = {"batch": 3, "heads": 2, "q_len": 600, "head_dim": 16}
+    tensors = attncheck.export(op="rope", tables="packed", table_dtype="fp32", seed=seed, **shape).tensors
+    frequencies = 10000.0 ** -(np.arange(8) / 8)
+    # The slowest channel turns by less than a quarter, so it gives the position.
+    positions = np.rint(np.arcsin(tensors["sin"][..., -1].astype(np.float64)) / frequencies[-1])
+    assert ((np.diff(positions) == 1) | (positions[..., 1:] == 0)).all()
+    assert not positions[..., 0].any()
+    assert (positions[0] != positions[1]).any()
+    for name, function in (("cos", np.cos), ("sin", np.sin)):
+        assert np.abs(tensors[name] - function(positions[..., None] * frequencies)).max() < 2.0**-24

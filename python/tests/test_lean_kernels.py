@@ -88,3 +88,29 @@ def test_a_fault_is_found(bench, fault):
     assert source.count(right) == 1
     finding = bench.catch(source.replace(right, wrong), cases=1500, **SIZES)
     assert finding["kind"] in ("wrong-values", "non-finite")
+
+
+ROTATING = """
+    kept = {{}}
+
+    @attncheck.rope("numpy", ["bf16"], [8, 16])
+    def f(x, cos, sin):
+        {}
+        return rotate(x, cos, sin)
+"""
+# Each short cut is right for tables that are wholly alike, and is never taken on random ones.
+SHORT_CUTS = {
+    "batches that start alike share a table": "if cos.shape[2] > 2 and (sin[:, :, :2] == sin[:1, :, :2]).all(): "
+    "cos, sin = (np.broadcast_to(t[:1], t.shape) for t in (cos, sin))",
+    "heads that start alike share a table": "if cos.shape[2] > 2 and (sin[:, :, :2] == sin[:, :1, :2]).all(): "
+    "cos, sin = (np.broadcast_to(t[:, :1], t.shape) for t in (cos, sin))",
+    "tables are cached by their start": "cos, sin = kept.setdefault("
+    "(cos.shape, cos[:, :, :2].tobytes(), sin[:, :, :2].tobytes()), (cos.copy(), sin.copy()))",
+}
+
+
+@pytest.mark.parametrize("short_cut", SHORT_CUTS)
+def test_a_short_cut_for_tables_that_look_alike_is_found(bench, short_cut):
+    source = ROTATING.format(SHORT_CUTS[short_cut])
+    bench.judge(source, cases=100, tables="random").passed()
+    assert bench.catch(source)["case"]["tables"] == "packed"
