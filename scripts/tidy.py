@@ -26,7 +26,7 @@ def own_sources(build: Path) -> list[Path]:
         if file.is_relative_to(ROOT) and file.suffix == ".cpp" and "site-packages" not in file.parts
     }
     generated = {file for file in files if file.is_relative_to(build)}
-    # These include the files of a folder (cmake/Unity.cmake), and the header filter lets their findings through.
+    # These include a folder's files (cmake/Unity.cmake), whose findings the header filter lets through.
     joined = {file for file in generated if file.is_relative_to(build / "joined")}
     return sorted(joined) + sorted(own - generated)
 

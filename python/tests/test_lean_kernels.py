@@ -100,9 +100,9 @@ ROTATING = """
 """
 # Each short cut is right for tables that are wholly alike, and is never taken on random ones.
 SHORT_CUTS = {
-    "batches that start alike share a table": "if cos.shape[2] > 2 and (sin[:, :, :2] == sin[:1, :, :2]).all(): "
+    "batches share a table": "if cos.shape[2] > 2 and (sin[:, :, :2] == sin[:1, :, :2]).all(): "
     "cos, sin = (np.broadcast_to(t[:1], t.shape) for t in (cos, sin))",
-    "heads that start alike share a table": "if cos.shape[2] > 2 and (sin[:, :, :2] == sin[:, :1, :2]).all(): "
+    "heads share a table": "if cos.shape[2] > 2 and (sin[:, :, :2] == sin[:, :1, :2]).all(): "
     "cos, sin = (np.broadcast_to(t[:, :1], t.shape) for t in (cos, sin))",
     "tables are cached by their start": "cos, sin = kept.setdefault("
     "(cos.shape, cos[:, :, :2].tobytes(), sin[:, :, :2].tobytes()), (cos.copy(), sin.copy()))",
