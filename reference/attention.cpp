@@ -24,6 +24,13 @@ void store(Tensor<double>& to, const Block& block, Index first_row, const Column
   std::copy_n(from.data(), from.size(), to.row(block.b, block.h, first_row));
 }
 
+// Each head of a group has blocks of its own.
+Summands terms_of_group(std::span<const Index> rows, Index group) {
+  const Summands of_head = terms_at(rows);
+  const auto heads = static_cast<double>(group);
+  return {heads * of_head.count, heads * of_head.blocks};
+}
+
 // dK or dV of one KV head, added up over the blocks of each query head and then over the heads.
 class KeyGradient {
  public:
@@ -110,7 +117,7 @@ class Walk {
       : job_(job),
         problem_(job.problem),
         expected_(job.expected),
-        queries_(static_cast<double>(problem_.group() * std::ssize(job.rows))),
+        queries_(terms_of_group(job.rows, problem_.group())),
         block_(problem_, job.model, head_),
         dk_(expected_.dk, problem_.dtype, problem_.group() > 1),
         dv_(expected_.dv, problem_.dtype, problem_.group() > 1) {}
@@ -183,7 +190,7 @@ class Walk {
   const Job& job_;
   const AttentionProblem& problem_;
   PerOutput<Expected>& expected_;
-  const double queries_;
+  const Summands queries_;
   KvHead head_;
   Block block_;
   Forward forward_;

@@ -90,6 +90,12 @@ void Block::select(Index batch, Index query_head, std::span<const Index> query_r
     key_positions[n] = static_cast<double>(key_position(problem, keys[n]));
 }
 
+Summands Block::terms(Index r) const {
+  if (visible[r] == 0) return terms_at(keys);
+  if (!model_.precision.partials) return {visible[r], 0};
+  return terms_among(keys, [flags = seen(r)](Index key) { return flags[key] != 0; });
+}
+
 // Returns the range that holds all keys that a row sees.
 KeyRange Block::find_seen(KeyRange among) {
   const auto length = static_cast<size_t>(problem.k.rows());

@@ -4,6 +4,7 @@
 #include "reference/attention.hpp"
 #include "reference/masks.hpp"
 #include "reference/products.hpp"
+#include "reference/summands.hpp"
 
 namespace attncheck {
 
@@ -39,6 +40,10 @@ class Block {
 
   // A flag for each key of the problem, of which those in `keys` are set to whether row r sees it.
   const uint8_t* seen(Index r) const { return seen_.data() + r * problem.k.rows(); }
+
+  // What row r sums over: the keys that it sees, or all `keys` if it sees none. Blocks are counted only where
+  // they matter, under `partials`.
+  Summands terms(Index r) const;
 
   // Calls visit(column, key) for each of `keys`. The calls must not depend on each other.
   template <class Visit>

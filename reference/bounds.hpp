@@ -45,9 +45,9 @@ struct KeyErrors {
 void bound_forward(const Block& block, const Roundings& roundings, const Forward& forward,
                    ForwardBounds& bounds);
 
-// `queries` is the number of rows, over the whole group of heads, that add to one key's gradient. The grids
+// `queries` are the rows, over the whole group of heads, that add to one key's gradient. The grids
 // of `forward_bounds` are used up.
-void bound_backward(const Block& block, const Roundings& roundings, double queries, const Forward& forward,
+void bound_backward(const Block& block, const Roundings& roundings, Summands queries, const Forward& forward,
                     const Backward& backward, ForwardBounds& forward_bounds, BackwardBounds& bounds,
                     KeyErrors& key_errors);
 

@@ -10,7 +10,7 @@ namespace {
 //   |dO| |V|'        becomes the error of dP, then that of dS, then dq_weights
 class BackwardAnalysis {
  public:
-  BackwardAnalysis(const Block& block, const Roundings& roundings, double queries, const Forward& forward,
+  BackwardAnalysis(const Block& block, const Roundings& roundings, Summands queries, const Forward& forward,
                    const Backward& backward, ForwardBounds& forward_bounds, BackwardBounds& bounds)
       : block_(block),
         r_(roundings),
@@ -170,7 +170,8 @@ class BackwardAnalysis {
     const double steps = r_.precision.scores ? (capped_ ? 5 : 2) : 0;
     const double relative = std::expm1(r_.operand + steps * r_.unit + 4 * kStep);
     const double underflow = r_.underflow * either_scale() * (1 + steps);
-    const double scale = r_.scale, dq_sum = r_.product(block_.visible[r], r_.prescaled), dk_sum = dk_sum_;
+    const Summands terms = block_.terms(r);
+    const double scale = r_.scale, dq_sum = r_.product(terms, r_.prescaled), dk_sum = dk_sum_;
     const double *const size = b_.size[0], *const p = sloped_p()[r];
     double *const dq = b_.dq_weights[r], *const dk = dk_weights()[r], *const key_sizes = b_.floors[0];
     double row_size = 0;
@@ -185,8 +186,7 @@ class BackwardAnalysis {
       key_sizes[n] += size[n];
     }
     b_.delta_error[r] = delta_error;
-    b_.dq_floor[r] =
-        operand_floor() * row_size + either_scale() * r_.product_floor(block_.visible[r], r_.prescaled);
+    b_.dq_floor[r] = operand_floor() * row_size + either_scale() * r_.product_floor(terms, r_.prescaled);
   }
 
   // Step 12 for the queries. Delta's error is one number for the whole row, so the keys' signs may cancel it.
@@ -220,7 +220,7 @@ class BackwardAnalysis {
 
 }  // namespace
 
-void bound_backward(const Block& block, const Roundings& roundings, double queries, const Forward& forward,
+void bound_backward(const Block& block, const Roundings& roundings, Summands queries, const Forward& forward,
                     const Backward& backward, ForwardBounds& forward_bounds, BackwardBounds& bounds,
                     KeyErrors& key_errors) {
   BackwardAnalysis(block, roundings, queries, forward, backward, forward_bounds, bounds).run(key_errors);

@@ -181,14 +181,14 @@ class ForwardAnalysis {
   // Steps 6 and 7: the output and LSE.
   void bound_results(Index r) {
     const bool empty = block_.visible[r] == 0;
-    const double terms = empty ? static_cast<double>(keys_) : block_.visible[r];
+    const Summands terms = block_.terms(r);
     const double merges = empty ? 0 : 2 * r_.mesh * kStep * std::abs(f_.lse[r]);
     const double rounded_sum = b_.rounded_sum[r];
     const double weight_spread = b_.weight_spread[r], rounding_spread = b_.rounding_spread[r];
     // P |V| is at most rounded_values times the last factor.
     const double summing = (r_.product(terms) + std::expm1(merges)) * (1 / r_.operand + 1);
-    const double floor = r_.product_floor(terms + 1);
-    const double dividing = compound(terms + 3, kStep);
+    const double floor = r_.product_floor({terms.count + 1, terms.blocks});
+    const double dividing = compound(terms.count + 3, kStep);
     const double growth = 1 / (1 - rounded_sum);
 
     const DType type = r_.type;
@@ -214,7 +214,7 @@ class ForwardAnalysis {
 
     const double log_sum = f_.lse[r] - f_.max[r];
     b_.lse_rounding[r] = -std::log1p(-rounded_sum);
-    b_.lse[r] = -std::log1p(-b_.sum_error[r]) + b_.lse_rounding[r] + compound(terms, kStep) +
+    b_.lse[r] = -std::log1p(-b_.sum_error[r]) + b_.lse_rounding[r] + compound(terms.count, kStep) +
                 4 * kStep * (1 + log_sum) + 2 * kStep * std::abs(f_.max[r]) + merges;
   }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "reference/attention.hpp"
+#include "reference/summands.hpp"
 
 namespace attncheck {
 
@@ -35,22 +36,22 @@ struct Roundings {
                 : problem.group() == 1 ? 1
                                        : 2) {}
 
-  // How often a running sum of `terms` terms is rounded to the input type: under `partials`, once for the
-  // parts and once for each merge, of 8 splits, two chunks a rank or blocks of 32, whichever are the most.
-  double partial_roundings(double terms) const {
+  // How often a running sum is rounded to the input type: under `partials`, once for the parts and once for
+  // each merge, of 8 splits, two chunks a rank or its blocks, whichever are the most.
+  double partial_roundings(Summands terms) const {
     if (!precision.partials) return 0;
-    return 1 + std::min(terms, std::max({8.0, 2 * mesh, std::ceil(terms / 32)}));
+    return 1 + std::min(terms.count, std::max({8.0, 2 * mesh, terms.blocks}));
   }
 
   // The error of a matrix product over `terms` terms, relative to the sum of their magnitudes, when its
   // partial sums or its second operand meet `roundings` more roundings to the input type.
-  double product(double terms, double roundings = 0) const {
-    return std::expm1(terms * kStep + input + (roundings + partial_roundings(terms)) * unit);
+  double product(Summands terms, double roundings = 0) const {
+    return std::expm1(terms.count * kStep + input + (roundings + partial_roundings(terms)) * unit);
   }
 
   // What underflow adds to that product: each term may be flushed, and each rounding may underflow.
-  double product_floor(double terms, double roundings = 0) const {
-    return terms * kFlushLimit + (roundings + partial_roundings(terms)) * underflow;
+  double product_floor(Summands terms, double roundings = 0) const {
+    return terms.count * kFlushLimit + (roundings + partial_roundings(terms)) * underflow;
   }
 
   DType type;

@@ -39,6 +39,16 @@ const Stress kStresses[] = {
     {"rounded-dp", R"("q_len": 64, "kv_len": 2, "head_dim": 64, "values": "aligned", "do_values": "normal")"},
     {"rounded-splits", R"("q_len": 64, "kv_len": 512, "head_dim": 32, "values": "offset")"},
     {"rounded-dv-blocks", R"("q_len": 1024, "kv_len": 16, "head_dim": 8, "do_values": "constant")", true},
+    // Few terms, in many blocks: sampled rows, the heads of a group, and scattered keys.
+    {"rounded-dv-blocks", R"("dtype": "fp16", "q_len": 512, "kv_len": 529, "head_dim": 32, "values": "huge",
+                             "do_values": "tiny", "judged_rows": 171, "seed": 0)",
+     true},
+    {"rounded-dv-blocks", R"("heads": 64, "kv_heads": 1, "q_len": 1, "kv_len": 37, "head_dim": 8,
+                             "values": "readback", "do_values": "constant")",
+     true},
+    {"rounded-key-blocks", R"("dtype": "fp16", "q_len": 13, "kv_len": 3139, "head_dim": 17, "mask": "top-k",
+                              "top_k": 142, "values": "edge", "seed": 669540)",
+     true},
     {"tf32", R"("dtype": "fp32", "q_len": 32, "head_dim": 8)", true},
 };
 

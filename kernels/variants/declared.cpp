@@ -78,6 +78,24 @@ struct RoundedDvBlocks : Flash {
   }
 };
 
+// As in the first FlashAttention, which kept O and dQ in global memory between blocks of keys.
+struct RoundedKeyBlocks : Flash {
+  int64_t key_tile() const override { return 32; }
+
+  void attend_tile(const Query& query, const KvHead& head, KeyTile tile, std::vector<float>& scores,
+                   Running& running) const override {
+    Flash::attend_tile(query, head, tile, scores, running);
+    if (std::ranges::max(scores) == kMinusInfinity) return;
+    for (float& value : running.out) value = narrowed(query.call, value / running.sum) * running.sum;
+  }
+
+  void differentiate_tile(const Query& query, const KvHead& head, KeyTile tile, QueryGradient& gradient,
+                          KvHead& sums) const override {
+    Flash::differentiate_tile(query, head, tile, gradient, sums);
+    for (float& value : gradient.dq) value = narrowed(query.call, value);
+  }
+};
+
 }  // namespace
 
 void add_declared_variants(Catalogue& catalogue) {
@@ -93,6 +111,9 @@ void add_declared_variants(Catalogue& catalogue) {
       "rounded-splits", "split-KV with partial results in the input type", ATTNCHECK_PRECISION_PARTIALS));
   catalogue.add(attention_variant<RoundedDvBlocks>(
       "rounded-dv-blocks", "dV is kept in the input type between blocks of 32 queries",
+      ATTNCHECK_PRECISION_PARTIALS));
+  catalogue.add(attention_variant<RoundedKeyBlocks>(
+      "rounded-key-blocks", "O and dQ are kept in the input type between blocks of 32 keys",
       ATTNCHECK_PRECISION_PARTIALS));
   catalogue.add(only_for_types(
       ATTNCHECK_FP32, attention_variant<Tf32<rounded_to_tf32>>("tf32", "float32 operands are rounded to TF32",
