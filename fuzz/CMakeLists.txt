@@ -43,14 +43,14 @@ attncheck_library(attncheck_campaign
   diagnosis/conditions.cpp diagnosis/head_count.cpp diagnosis/history.cpp diagnosis/length_order.cpp
   diagnosis/size_rules.cpp
   diagnosis/strides.cpp
-  score/peer_grid.cpp score/score.cpp worker/command.cpp worker/process.cpp worker/worker.cpp
+  score/peer_grid.cpp score/score.cpp worker/command.cpp worker/last_output.cpp worker/process.cpp worker/worker.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/corpus.cpp)
 target_link_libraries(attncheck_campaign PUBLIC attncheck_judge rapidcheck)
 
 attncheck_test(fuzz_test
   SOURCES tests/bounds_test.cpp tests/campaign_test.cpp tests/case_file_test.cpp tests/generator_test.cpp
           tests/bench_test.cpp tests/crew_test.cpp tests/inputs_test.cpp tests/judge_test.cpp tests/stage_test.cpp
-          tests/where_test.cpp
+          tests/last_output_test.cpp tests/where_test.cpp
   LIBRARIES attncheck_campaign)
 if(ATTNCHECK_TESTS)
   foreach(name misbehaving tunable)

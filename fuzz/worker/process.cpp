@@ -16,7 +16,8 @@ namespace attncheck {
 namespace {
 
 constexpr int kMomentMilliseconds = 20;
-constexpr size_t kKeptOutput = 600;
+// Enough for a long stack trace and the message before it.
+constexpr size_t kKeptOutput = 1 << 16;
 
 [[noreturn]] void throw_system_error(int code) {
   throw std::system_error(code, std::generic_category(), "cannot start a worker");

@@ -10,6 +10,7 @@
 #include "fuzz/run/errors.hpp"
 #include "fuzz/run/memory.hpp"
 #include "fuzz/worker/command.hpp"
+#include "fuzz/worker/last_output.hpp"
 #include "fuzz/worker/nursery.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/fields.hpp"
@@ -31,15 +32,8 @@ std::string describe_ending(int status) {
   return fmt::format("exit status {}", WEXITSTATUS(status));
 }
 
-std::string on_one_line(std::string text) {
-  std::ranges::replace_if(
-      text, [](char letter) { return letter == '\n' || letter == '\r' || letter == '\t'; }, ' ');
-  text.erase(text.find_last_not_of(' ') + 1);
-  return text;
-}
-
 Verdict with_output(Verdict verdict, Process& process) {
-  const std::string output = on_one_line(process.take_output());
+  const std::string output = last_output(process.take_output());
   if (!output.empty()) verdict.explanation.push_back("Its last output: " + output);
   return verdict;
 }
@@ -96,7 +90,7 @@ void Worker::start() {
 
     const bool died = process_->has_ended();
     const int status = process_->end();
-    const std::string output = on_one_line(process_->take_output());
+    const std::string output = last_output(process_->take_output());
     stop();
     if (reply && reply->kind == Reply::Kind::kBadInput) throw BadInput(reply->text);
     if (reply) throw Unavailable(reply->text, reply->verdict.explanation);

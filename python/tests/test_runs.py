@@ -94,6 +94,20 @@ def test_pytest_shows_the_finding_and_none_of_our_frames(bench):
     assert (run.code, "FAIL  wrong-values" in run.text, "_runs.py" in run.text) == (1, True, False), run.text
 
 
+def test_a_crash_quotes_the_message_before_a_long_stack_trace(bench):
+    source = """
+        import os
+        import attncheck
+        import numpy
+        @attncheck.attention("numpy")
+        def f(q, k, v):
+            os.write(2, b"Check failed: tile <= 128\\n" + b"    @     0x7f0000001000  launch()\\n" * 200)
+            os.abort()
+    """
+    finding = bench.replay(bench.write(source, prelude=""), head_dim=1).finding
+    assert "Its last output: Check failed: tile <= 128" in finding["diagnosis"]
+
+
 def test_workers_share_the_import_of_numpy_but_not_its_random_numbers(bench):
     source = """
         import os, sys
