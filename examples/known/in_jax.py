@@ -57,6 +57,7 @@ BUGS = {
     "cudnn/grid-limit": lambda: cudnn_against_xla(*normal(1, heads=65536, width=8)),
     "xla/finite-mask": xla_finite_mask,
     "xla/rounded-products": xla_rounded_products,
+    "xla/one-channel": lambda: print(jax.jit(dot_product_attention)(*normal(64, width=1)).sum()),
     "pallas/causal-past-the-keys": pallas_causal_past_the_keys,
 }
 
