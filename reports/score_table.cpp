@@ -43,9 +43,8 @@ Index median(std::vector<Index> values) {
 }
 
 std::string score_heading(const ScorePlan& plan) {
-  std::string text =
-      fmt::format("Each fault is fuzzed for up to {} cases on {} seed{}, with no regression case.\n",
-                  with_commas(plan.cases), plan.seeds, plan.seeds == 1 ? "" : "s");
+  std::string text = fmt::format("Each fault is fuzzed for up to {} on {}, with no regression case.\n",
+                                 counted(plan.cases, "case"), counted(plan.seeds, "seed"));
   if (plan.peer_cases > 0) {
     text += fmt::format(
         "The other suites' rules get {} of our shapes with normal inputs, and a fixed grid. A letter is a "
@@ -81,19 +80,21 @@ std::string score_totals(const ScoreResult& score) {
     cases.push_back(median(fault.cases_to_catch));
     lengths.push_back(std::max(fault.finding->file.subject.q_len, fault.finding->file.subject.kv_len));
   }
-  std::string text = fmt::format(
-      "\nattncheck caught {} of {} faults, the median one after {} cases; the median shrunk length is {}.\n",
-      cases.size(), score.faults.size(), median(cases), median(lengths));
-  text += fmt::format("It raised {} false alarms in {} cases of the correct variants.\n",
-                      variants.false_alarms, with_commas(variants.cases));
+  std::string text =
+      fmt::format("\nattncheck caught {} of {}", cases.size(), counted(std::ssize(score.faults), "fault"));
+  text += cases.empty() ? ".\n"
+                        : fmt::format(", the median one after {}; the median shrunk length is {}.\n",
+                                      counted(median(cases), "case"), median(lengths));
+  text += fmt::format("It raised {} in {} of the correct variants.\n",
+                      counted(variants.false_alarms, "false alarm"), counted(variants.cases, "case"));
   for (const auto& [reason, count] : score.skipped)
-    text += fmt::format("{} kernels were skipped: {}\n", count, printable(reason));
+    text += fmt::format("{} skipped: {}\n", counted(count, "kernel"), printable(reason));
   if (score.plan.peer_cases == 0) return text;
 
   text += fmt::format(
-      "\n| Rule | Caught on our shapes | Caught on the grid | False alarms in {} cases "
+      "\n| Rule | Caught on our shapes | Caught on the grid | False alarms in {} "
       "|\n|---|--:|--:|--:|\n",
-      with_commas(variants.peer_cases));
+      counted(variants.peer_cases, "case"));
   for (size_t rule = 0; rule < kPeerRuleNames.size(); ++rule) {
     text += fmt::format("| {} | {} | {} | {} |\n", kPeerRuleNames[rule],
                         score.caught_by(rule, &FaultScore::peers_on_our_shapes),

@@ -104,7 +104,10 @@ def test_score_tells_a_subtle_fault_from_a_gross_one(attncheck):
     assert rows["head-dim-cap"][5:8] == ["1, 1, 33", "ABCDE", "ABCDE"]
     assert rows["output-truncated"][1] == "1/1"
     assert "E" not in rows["output-truncated"][7]
-    assert attncheck("score", "grid-limit", "--cases", 1, "--peer-cases", 0, "--variant-cases", 0).code == 1
+    missed = attncheck("score", "grid-limit", "--cases", 1, "--peer-cases", 0, "--variant-cases", 0)
+    assert missed.code == 1
+    assert "up to 1 case on 1 seed," in missed.out
+    assert "caught 0 of 1 fault." in missed.out
 
 
 @pytest.mark.soak
