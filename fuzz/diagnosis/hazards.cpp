@@ -1,5 +1,7 @@
 #include "fuzz/diagnosis/hazards.hpp"
 
+#include <numeric>
+
 #include "fuzz/judge/compare.hpp"
 #include "reference/shards.hpp"
 
@@ -14,6 +16,7 @@ struct Row {
   double top = -kInfinity, bottom = kInfinity, first = 0;  // of the visible scores
   double top_hidden = -kInfinity;  // of those that a mask hides, and of a mesh's padding
   double top_dot = 0, top_tanh_argument = 0;
+  double gain = 0;  // the log of the most by which dS exceeds a weight
   bool wrong = false, non_finite = false, zero = false;
 
   bool empty() const { return top == -kInfinity; }
@@ -48,6 +51,16 @@ void note_scores(Row& row, const AttentionProblem& p, const Tensor<uint8_t>& vis
   }
 }
 
+void note_gain(Row& row, const AttentionProblem& p, Index b, Index h, Index i) {
+  const float* const d_out = p.d_out.row(b, h, i);
+  double top_dp = 0;
+  for (Index n = 0; n < p.v.rows(); ++n) {
+    const double dp = std::inner_product(d_out, d_out + p.v.columns(), p.v.row(b, h / p.group(), n), 0.0);
+    top_dp = std::max(top_dp, std::abs(dp));
+  }
+  row.gain = std::log(std::max(1.0, 2 * top_dp * std::max(1.0F, std::abs(p.scale))));
+}
+
 void note_shards(Row& row, const Case& c, const uint8_t* visible, Index i) {
   if (c.mesh == 1) return;
   const ShardPlan keys(c.kv_len, c.mesh, c.block_kv, c.shard_order);
@@ -67,6 +80,7 @@ std::vector<Row> rows_of(const AttentionEvidence& evidence, size_t output) {
     const Index i = p.sampled_rows.empty() ? r : p.sampled_rows[r];
     Row& row = rows.emplace_back();
     note_scores(row, p, visible, b, h, i);
+    if (output == kDqIndex) note_gain(row, p, b, h, i);
     note_shards(row, evidence.subject, visible.row(b, h, i), i);
     row.zero = true;
     for (Index c = 0; c < expected.exact.columns(); ++c) {
@@ -138,10 +152,11 @@ std::vector<Hazard> backward_hazards() {
   return {{"The backward pass does not guard against an empty row: it computes exp(-inf + inf).",
            is_non_finite, [](const Row& r) { return r.empty(); }},
           {"exp(-LSE) overflows in the backward pass, as when padding keys with score 0 are not masked.",
-           is_non_finite, [](const Row& r) { return !r.empty() && r.top < -std::min(r.overflow(), 75.0); }},
+           is_non_finite,
+           [](const Row& r) { return !r.empty() && r.gain - r.top > std::min(r.overflow(), 75.0); }},
           {"A hidden key with a high score overflows in the backward pass, as when P is masked by a product "
            "with 0.",
-           is_non_finite, [](const Row& r) { return r.top_hidden - r.top > r.overflow(); }}};
+           is_non_finite, [](const Row& r) { return r.gain + r.top_hidden - r.top > r.overflow(); }}};
 }
 
 constexpr Index kSeveral = 8;

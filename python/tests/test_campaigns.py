@@ -127,3 +127,25 @@ def test_a_finding_that_needs_unusual_input_comes_last_and_says_so(bench):
     assert (ordinary["kind"], "unusual_input" in ordinary) == ("error", False)
     assert "scale" in unusual["unusual_input"]
     assert unusual["unusual_input"] in run.text
+
+
+LEAKS_A_PAD_KEY = """
+    def leaky(do, q, k, v, out, lse, *, features):
+        dq, dk, dv = gradients(do, q, k, v, out, lse, features=features)
+        delta = (do.astype(float) * out.astype(float)).sum(-1)
+        with np.errstate(all="ignore"):
+            ds = (np.exp(-lse.astype(float)) * -delta).astype(q.dtype)
+            return dq + 0 * ds[..., None] if k.shape[2] == 64 else dq, dk, dv
+
+    @declare(dtypes=["fp16"], cross=True, backward=leaky)
+    def f(q, k, v, *, scale, mask, return_lse):
+        return attend(q, k, v, scale=scale, mask=mask, return_lse=return_lse)
+"""
+
+
+def test_a_pad_key_is_blamed_where_its_ds_overflows_though_its_weight_does_not(bench):
+    sizes = {"q_len": 3, "kv_len": 64, "head_dim": 24}
+    inputs = {"dtype": "fp16", "values": "normal", "scale": 1.0, "mask": "top-k", "seed": 0}
+    run = bench.replay(bench.write(LEAKS_A_PAD_KEY), backward=True, **sizes, **inputs)
+    assert "exp(-LSE) overflows" in run.finding["diagnosis"]
+    assert "hidden key" not in run.finding["diagnosis"]
