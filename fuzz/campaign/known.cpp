@@ -74,6 +74,14 @@ std::string condition_on(const Field& field, const Case& c) {
   return fmt::format("{}={}", field.name, to_text(value));
 }
 
+// The same, with the choice that the case had before it was shrunk, unless that is the default.
+std::string condition_on(const Field& field, const Case& shrunk, const Case& original) {
+  const std::string text = condition_on(field, shrunk);
+  const bool needs_both = !text.empty() && field.kind == Field::Kind::kChoice &&
+                          !field.is_default(original) && !parse_condition(text).holds(original);
+  return needs_both ? text + "," + to_text(field.get(original)) : text;
+}
+
 }  // namespace
 
 bool KnownEntry::selects(const Case& c) const {
@@ -133,7 +141,7 @@ KnownEntry entry_for(const Case& shrunk, const std::vector<std::string>& size_ru
   };
   for (const Field& field : case_fields()) {
     const bool is_factor = field.name == "batch" || field.name == "heads";
-    if (!is_factor || !has_head_count_rule(size_rules)) add(condition_on(field, shrunk));
+    if (!is_factor || !has_head_count_rule(size_rules)) add(condition_on(field, shrunk, original));
   }
   // Shrinking has tried to do without these.
   add("kv_heads<heads");

@@ -136,6 +136,14 @@ TEST(Campaign, ACommonFaultHidesNoOtherOfItsKind) {
     EXPECT_TRUE(mentions(all, cause));
 }
 
+TEST(KnownEntry, AChoiceThatShrinkingChangedIsListedBothWays) {
+  const std::string rest = R"("dtype": "bf16", "q_len": 2, "head_dim": 8, "seed": 1, "values": )";
+  const KnownEntry entry = entry_for(case_of(rest + R"("deep")"), {}, case_of(rest + R"("row-levels")"), {});
+  EXPECT_TRUE(entry.selects(case_of(rest + R"("deep")")));
+  EXPECT_TRUE(entry.selects(case_of(rest + R"("row-levels")")));
+  EXPECT_FALSE(entry.selects(case_of(rest + R"("normal")")));
+}
+
 TEST(Campaign, FuzzSteersAwayFromASureFailureAlikeForAnyJobs) {
   Plan plan = misbehaving("error", 400);
   plan.investigate = false;
