@@ -98,6 +98,8 @@ class Flash : public AttentionKernel {
   virtual void store_row(const attncheck_tensor& tensor, int64_t b, int64_t h, int64_t i,
                          std::span<const float> row) const;
   virtual KvHead load_kv_head(const Call& call, int64_t b, int64_t kv_head) const;
+  // Without its values.
+  Query place_query(const Call& call, int64_t b, int64_t h, int64_t i) const;
   virtual Query load_query(const Call& call, int64_t b, int64_t h, int64_t i) const;
 
   // Masks and scores: flash_scores.cpp.

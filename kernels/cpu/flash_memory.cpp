@@ -60,10 +60,15 @@ KvHead Flash::load_kv_head(const Call& call, int64_t b, int64_t kv_head) const {
   return head;
 }
 
-Query Flash::load_query(const Call& call, int64_t b, int64_t h, int64_t i) const {
+Query Flash::place_query(const Call& call, int64_t b, int64_t h, int64_t i) const {
   Query query{call, b, h, i, query_position(call, i)};
   const bool padding = present(call.q_positions) && integer_at(call.q_positions, i) < 0;
   if (!padding) query.reach = reach(query);
+  return query;
+}
+
+Query Flash::load_query(const Call& call, int64_t b, int64_t h, int64_t i) const {
+  Query query = place_query(call, b, h, i);
   query.q.resize(static_cast<size_t>(call.q.shape[3]));
   load_row(call.q, b, h, i, query.q);
   return query;

@@ -1,19 +1,25 @@
 // Eight floats at a time, in the compiler's own vector types.
 #pragma once
 
-#include <attncheck/plugin.h>
-
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
-#include <limits>
+
+#include "kernels/cpu/elements.hpp"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 namespace attncheck::kernels {
 
 constexpr int64_t kLanes = 8;
 using Lanes = float __attribute__((vector_size(32)));
 using LaneBits = uint32_t __attribute__((vector_size(32)));
+using LaneIntegers = int32_t __attribute__((vector_size(32)));
+using LaneHalves = uint16_t __attribute__((vector_size(16)));
 
 inline Lanes load_lanes(const float* from) {
   Lanes lanes;
@@ -28,16 +34,19 @@ inline Lanes smaller(Lanes a, Lanes b) { return a < b ? a : b; }
 
 inline float sum_of(Lanes x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
 
-// Lane n is the sum of parts[n].
-inline Lanes sums_of(const Lanes (&parts)[kLanes]) {
-  const auto pairs = [](Lanes a, Lanes b) {
-    return Lanes{a[0], a[2], b[0], b[2], a[4], a[6], b[4], b[6]} +
-           Lanes{a[1], a[3], b[1], b[3], a[5], a[7], b[5], b[7]};
-  };
-  const Lanes a = pairs(pairs(parts[0], parts[1]), pairs(parts[2], parts[3]));
-  const Lanes b = pairs(pairs(parts[4], parts[5]), pairs(parts[6], parts[7]));
-  return Lanes{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]} +
-         Lanes{a[4], a[5], a[6], a[7], b[4], b[5], b[6], b[7]};
+// a * b + c, rounded once.
+inline Lanes fused(Lanes a, Lanes b, Lanes c) {
+#ifdef __FMA__
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  for (int64_t lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  return c;
+#endif
+}
+
+inline bool any_of(LaneIntegers truths) {
+  const auto words = std::bit_cast<std::array<uint64_t, 4>>(truths);
+  return (words[0] | words[1] | words[2] | words[3]) != 0;
 }
 
 // To two units in the last place. A subnormal result is flushed to zero.
@@ -63,17 +72,38 @@ inline Lanes tanh_of(Lanes x) {
   return size < 0.25F ? near_zero : x < 0 ? -far : far;
 }
 
-// Numbers other than NaN, to the nearest value of a floating-point type, ties to even.
+// The nearest BF16 or FP16 values, ties to even.
+inline LaneHalves narrowed(uint32_t dtype, Lanes x) {
+  if (dtype == ATTNCHECK_BF16) {
+    const auto bits = std::bit_cast<LaneBits>(x);
+    const LaneBits nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return __builtin_convertvector((bits & 0x7fffffff) > 0x7f800000 ? LaneBits{} + 0x7fc0 : nearest,
+                                   LaneHalves);
+  }
+#ifdef __F16C__
+  return std::bit_cast<LaneHalves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  LaneHalves halves;
+  for (int64_t lane = 0; lane < kLanes; ++lane) halves[lane] = to_fp16(x[lane]);
+  return halves;
+#endif
+}
+
+inline Lanes widened(uint32_t dtype, LaneHalves halves) {
+#if defined(__F16C__) && defined(__AVX2__)
+  const auto bits = std::bit_cast<__m128i>(halves);
+  if (dtype == ATTNCHECK_FP16) return _mm256_cvtph_ps(bits);
+  return std::bit_cast<Lanes>(std::bit_cast<LaneBits>(_mm256_cvtepu16_epi32(bits)) << 16);
+#else
+  Lanes x;
+  for (int64_t lane = 0; lane < kLanes; ++lane)
+    x[lane] = dtype == ATTNCHECK_FP16 ? from_fp16(halves[lane]) : from_bf16(halves[lane]);
+  return x;
+#endif
+}
+
 inline Lanes rounded(uint32_t dtype, Lanes x) {
-  if (dtype == ATTNCHECK_FP32) return x;
-  const auto bits = std::bit_cast<LaneBits>(x);
-  if (dtype == ATTNCHECK_BF16) return std::bit_cast<Lanes>((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
-  // Adding a number 2^13 times as large leaves FP16's 11 bits, and at least 0.5 leaves its subnormals' fewer.
-  const auto size = std::bit_cast<Lanes>(bits & 0x7fffffff);
-  const Lanes large = larger(std::bit_cast<Lanes>(bits & 0x7f800000) * 0x1p13F, all_lanes(0.5F));
-  const Lanes near =
-      size < 65520 ? (size + large) - large : all_lanes(std::numeric_limits<float>::infinity());
-  return std::bit_cast<Lanes>(std::bit_cast<LaneBits>(near) | (bits & 0x80000000));
+  return dtype == ATTNCHECK_FP32 ? x : widened(dtype, narrowed(dtype, x));
 }
 
 }  // namespace attncheck::kernels
