@@ -27,6 +27,16 @@ def cudnn_finite_mask() -> None:
     cudnn_against_xla(abs(q), k.at[:, 7].set(6e4), v, mask=jnp.ones((1, 1, 8, 8), bool).at[..., 7].set(False))
 
 
+def cudnn_low_scores() -> None:
+    q, k, v = normal(64)
+    q, k = q.at[..., 0].set(32), k.at[..., 0].set(-32)
+
+    def dq(implementation: Any) -> Any:
+        return jax.grad(lambda x: dot_product_attention(x, k, v, implementation=implementation).sum())(q)
+
+    difference(dq("xla"), dq("cudnn"))
+
+
 def xla_finite_mask() -> None:
     """Query 0 may see only key 0, whose bias is -inf. It gets the value of key 1, which is in its future."""
     q, k, v = normal(2)
@@ -54,6 +64,7 @@ BUGS = {
     "cudnn/window-without-causal": lambda: cudnn_against_xla(*normal(64), local_window_size=(8, 0)),
     "cudnn/scale-not-positive": lambda: cudnn_against_xla(*normal(8), scale=-0.125),
     "cudnn/finite-mask": cudnn_finite_mask,
+    "cudnn/low-scores": cudnn_low_scores,
     "cudnn/grid-limit": lambda: cudnn_against_xla(*normal(1, heads=65536, width=8)),
     "xla/finite-mask": xla_finite_mask,
     "xla/rounded-products": xla_rounded_products,

@@ -46,6 +46,12 @@ def low_scores() -> None:
     compare(CUDNN, q, k, v, torch.ones(64, 64, dtype=torch.bool, device="cuda"), backward=True)
 
 
+def low_scores_in_fp16() -> None:
+    q, k, v = (normal(1, 2, 64, 64, dtype=torch.float16) for _ in range(3))
+    q[..., 0], k[..., 0] = 12, -12  # scores of about -18
+    compare(CUDNN, q, k, v, torch.ones(64, 64, dtype=torch.bool, device="cuda"), backward=True)
+
+
 def float32_bias(backend: SDPBackend) -> None:
     q, k, v = (normal(2, 4, 32, 16, dtype=torch.float16) for _ in range(3))
     compare(backend, q, k, v, normal(2, 4, 32, 32, dtype=torch.float32))
@@ -146,6 +152,12 @@ def flex_large_strides() -> None:
     )
 
 
+def flex_grid_limit() -> None:
+    q, k, v = (normal(1, 65536, 2, 16) for _ in range(3))
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, 65536, 2, 2)
+    torch.compile(flex_attention)(q, k, v, block_mask=blocks)
+
+
 def flex_short_grouped_queries() -> None:
     blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, 64, 199)
     q, k, v = normal(1, 4, 64, 64), normal(1, 1, 199, 64), normal(1, 1, 199, 64)
@@ -154,6 +166,7 @@ def flex_short_grouped_queries() -> None:
 
 BUGS = {
     "cudnn/low-scores": low_scores,
+    "cudnn/low-scores-in-fp16": low_scores_in_fp16,
     "cudnn/float32-bias": lambda: float32_bias(CUDNN),
     "cudnn/finite-mask": finite_mask,
     "cudnn/scale-not-positive": lambda: scale_not_positive(CUDNN),
@@ -175,6 +188,7 @@ BUGS = {
     "efficient/grid-limit": lambda: grid_limit(EFFICIENT),
     "efficient/large-strides": lambda: large_strides(1_500_000_000, 4),
     "efficient/larger-strides": lambda: large_strides(2**31 + 1024, 2),
+    "flex/grid-limit": flex_grid_limit,
     "flex/large-strides": flex_large_strides,
     "flex/shared-memory": flex_shared_memory,
     "flex/short-grouped-queries": flex_short_grouped_queries,
