@@ -16,11 +16,11 @@ set_target_properties(attncheck_cpu_kernel PROPERTIES UNITY_BUILD ON UNITY_BUILD
 set_source_files_properties(cpu/flash_backward.cpp cpu/flash_forward.cpp cpu/flash_memory.cpp cpu/flash_scores.cpp
   PROPERTIES UNITY_GROUP flash)
 
-attncheck_plugin(cpu cpu/plugin.cpp cpu/vector/panel.cpp cpu/vector/products.cpp cpu/vector/query_block.cpp
-  cpu/vector/vector_flash.cpp cpu/vector/vector_rope.cpp)
-# Vector types have no portable fma.
+# Vector types have no portable fma. This comes first, so that these files are not joined with the others.
 set_source_files_properties(cpu/vector/products.cpp cpu/vector/vector_flash.cpp
   PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+attncheck_plugin(cpu cpu/plugin.cpp cpu/vector/panel.cpp cpu/vector/products.cpp cpu/vector/query_block.cpp
+  cpu/vector/vector_flash.cpp cpu/vector/vector_rope.cpp)
 target_link_libraries(plugin_cpu PRIVATE attncheck_cpu_kernel)
 
 add_subdirectory(faults)

@@ -21,13 +21,11 @@ using LaneBits = uint32_t __attribute__((vector_size(32)));
 using LaneIntegers = int32_t __attribute__((vector_size(32)));
 using LaneHalves = uint16_t __attribute__((vector_size(16)));
 
-inline Lanes load_lanes(const float* from) {
-  Lanes lanes;
-  std::memcpy(&lanes, from, sizeof lanes);
-  return lanes;
-}
+// Unlike memcpy, a store of these is known to change only floats.
+using LooseLanes = float __attribute__((vector_size(32), aligned(4)));
+inline Lanes load_lanes(const float* from) { return *reinterpret_cast<const LooseLanes*>(from); }
+inline void store_lanes(float* to, Lanes lanes) { *reinterpret_cast<LooseLanes*>(to) = lanes; }
 
-inline void store_lanes(float* to, Lanes lanes) { std::memcpy(to, &lanes, sizeof lanes); }
 inline Lanes all_lanes(float value) { return Lanes{} + value; }
 inline Lanes larger(Lanes a, Lanes b) { return a > b ? a : b; }
 inline Lanes smaller(Lanes a, Lanes b) { return a < b ? a : b; }
@@ -49,18 +47,21 @@ inline bool any_of(LaneIntegers truths) {
   return (words[0] | words[1] | words[2] | words[3]) != 0;
 }
 
-// To two units in the last place. A subnormal result is flushed to zero.
+// To two units in the last place, up to 88. A subnormal result is flushed to zero.
 inline Lanes exp_of(Lanes x) {
   constexpr float kLowest = -87.33655F;
   constexpr float kShift = 0x1.8p23F + 127;  // rounds to a whole number, biased like an exponent
-  const Lanes clamped = smaller(larger(x, all_lanes(kLowest)), all_lanes(88));
-  const Lanes shifted = clamped * 1.44269504F + kShift;
+  const LaneIntegers vanishes = x < kLowest;
+  // Some processors take a hundred cycles over a subnormal, even one that is dropped.
+  x = std::bit_cast<Lanes>(std::bit_cast<LaneIntegers>(smaller(all_lanes(88), x)) & ~vanishes);
+  const Lanes shifted = x * 1.44269504F + kShift;
   const Lanes whole = shifted - kShift;
-  const Lanes r = (clamped - whole * 0.693145752F) - whole * 1.42860677e-6F;
+  const Lanes r = (x - whole * 0.693145752F) - whole * 1.42860677e-6F;
   Lanes series = all_lanes(1.0F / 5040);
   for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
     series = series * r + term;
-  return x < kLowest ? Lanes{} : series * std::bit_cast<Lanes>(std::bit_cast<LaneBits>(shifted) << 23);
+  return series * std::bit_cast<Lanes>(std::bit_cast<LaneIntegers>(std::bit_cast<LaneBits>(shifted) << 23) &
+                                       ~vanishes);
 }
 
 inline Lanes tanh_of(Lanes x) {
@@ -72,13 +73,17 @@ inline Lanes tanh_of(Lanes x) {
   return size < 0.25F ? near_zero : x < 0 ? -far : far;
 }
 
-// The nearest BF16 or FP16 values, ties to even.
+// The nearest BF16 values, ties to even. A NaN stays one if its last 16 bits are 0, as they are when it comes
+// from BF16 or from arithmetic.
+inline LaneBits nearest_bf16(Lanes x) {
+  const auto bits = std::bit_cast<LaneBits>(x);
+  return (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+}
+
 inline LaneHalves narrowed(uint32_t dtype, Lanes x) {
   if (dtype == ATTNCHECK_BF16) {
-    const auto bits = std::bit_cast<LaneBits>(x);
-    const LaneBits nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return __builtin_convertvector((bits & 0x7fffffff) > 0x7f800000 ? LaneBits{} + 0x7fc0 : nearest,
-                                   LaneHalves);
+    const auto is_nan = (std::bit_cast<LaneIntegers>(x) & INT32_MAX) > 0x7f800000;
+    return __builtin_convertvector(is_nan ? LaneBits{} + 0x7fc0 : nearest_bf16(x) >> 16, LaneHalves);
   }
 #ifdef __F16C__
   return std::bit_cast<LaneHalves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -103,6 +108,7 @@ inline Lanes widened(uint32_t dtype, LaneHalves halves) {
 }
 
 inline Lanes rounded(uint32_t dtype, Lanes x) {
+  if (dtype == ATTNCHECK_BF16) return std::bit_cast<Lanes>(nearest_bf16(x));
   return dtype == ATTNCHECK_FP32 ? x : widened(dtype, narrowed(dtype, x));
 }
 
