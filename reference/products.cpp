@@ -3,8 +3,8 @@
 #include "reference/products.hpp"
 
 #include <bit>
-#include <cstdlib>
-#include <string_view>
+
+#include "reference/processor.hpp"
 
 #ifdef __AVX__
 #include <immintrin.h>
@@ -83,8 +83,8 @@ template <Index kWidth>
 
 Tiling tiling_for(Index columns) {
 #ifdef __x86_64__
-  if (columns > 24 && products_use_avx512()) return {32, wide_tile<32>};
-  if (columns > 8 && products_use_avx512()) return {16, wide_tile<16>};
+  if (columns > 24 && uses_avx512()) return {32, wide_tile<32>};
+  if (columns > 8 && uses_avx512()) return {16, wide_tile<16>};
 #endif
   return columns > 4 ? Tiling{8, narrow_tile<8>} : Tiling{4, narrow_tile<4>};
 }
@@ -225,18 +225,6 @@ void run(const Product& p, const Operand& b, FillPanel fill_panel, const ResultR
 }
 
 }  // namespace
-
-bool products_use_avx512() {
-#ifdef __x86_64__
-  static const bool chosen = [] {
-    const char* const setting = std::getenv("ATTNCHECK_AVX512");
-    return __builtin_cpu_supports("avx512f") && (setting == nullptr || std::string_view(setting) != "0");
-  }();
-  return chosen;
-#else
-  return false;
-#endif
-}
 
 void load(Grid& to, const Operand& from) {
   to.reshape(std::ssize(from.rows), from.columns);

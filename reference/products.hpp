@@ -28,7 +28,4 @@ void multiply_transposed(Grid& product, const Grid& a, const Operand& b);
 // Adds row n of a' b to row `rows[n]` of the dense matrix at `sums`.
 void add_transposed_product(double* sums, std::span<const Index> rows, const Grid& a, const Operand& b);
 
-// AVX-512 is used where the CPU has it, unless ATTNCHECK_AVX512 is 0. Both ways give the same bits.
-bool products_use_avx512();
-
 }  // namespace attncheck

@@ -22,7 +22,7 @@ def test_a_cpu_without_avx2_is_refused_and_one_with_it_is_enough(attncheck, cpu,
     assert ("this CPU lacks AVX2" in run.stderr) == (code != 0)
 
 
-@pytest.mark.skipif("avx512f" not in Path("/proc/cpuinfo").read_text(), reason="this CPU has no AVX-512")
+@pytest.mark.skipif("avx512dq" not in Path("/proc/cpuinfo").read_text(), reason="this CPU has no AVX-512")
 def test_avx512_changes_no_bit(attncheck, monkeypatch):
     case = attncheck.case(
         heads=2, q_len=203, kv_len=601, head_dim=139, v_head_dim=45, causal=True, backward=True

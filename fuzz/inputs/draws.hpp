@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "reference/parallel.hpp"
+#include "reference/processor.hpp"
 
 namespace attncheck {
 
@@ -94,14 +95,30 @@ inline CosSin portable_cos_sin(double quarter_turns) {
   return {sign * (odd ? -sin : cos), sign * (odd ? cos : sin)};
 }
 
+template <class T, class Value>
+void draw_row(std::span<T> elements, Draw row, const Value& value) {
+  for (Index c = 0; c < std::ssize(elements); ++c) elements[c] = value(row[c]);
+}
+
+#ifdef __x86_64__
+// The same steps. Only AVX-512 multiplies 64-bit integers in vectors.
+template <class T, class Value>
+[[gnu::target("avx512dq,avx512vl"), gnu::flatten]] void draw_row_with_avx512(std::span<T> elements, Draw row,
+                                                                             const Value& value) {
+  draw_row(elements, row, value);
+}
+#endif
+
 // A tensor whose element is value(draw[b][h][i][c]).
 template <class T, class Value>
 Tensor<T> draw_tensor(const Shape& shape, const Draw& draw, const Value& value) {
   Tensor<T> tensor(shape);
   parallel_rows(shape, [&](Index b, Index h, Index i) {
-    const Draw row = draw[b][h][i];
-    T* const elements = tensor.row(b, h, i);
-    for (Index c = 0, end = shape[3]; c < end; ++c) elements[c] = value(row[c]);
+    const std::span elements(tensor.row(b, h, i), static_cast<size_t>(shape[3]));
+#ifdef __x86_64__
+    if (uses_avx512()) return draw_row_with_avx512(elements, draw[b][h][i], value);
+#endif
+    draw_row(elements, draw[b][h][i], value);
   });
   return tensor;
 }
