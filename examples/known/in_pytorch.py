@@ -93,6 +93,11 @@ def grid_limit(backend: SDPBackend) -> None:
     compare(backend, normal(1, 65536, 1, 8), normal(1, 65536, 2, 8), normal(1, 65536, 2, 8))
 
 
+def broadcast_batch() -> None:
+    q, k, v = normal(1, 1, 1, 8).expand(65536, -1, -1, -1), normal(65536, 1, 2, 8), normal(65536, 1, 2, 8)
+    compare(EFFICIENT, q, k, v, backward=True)
+
+
 def far_apart(stride: int, heads: int) -> Tensor:
     x = torch.empty_strided(
         (1, heads, 32, 16), (heads * stride, stride, 16, 1), dtype=torch.bfloat16, device="cuda"
@@ -184,6 +189,7 @@ BUGS = {
     "efficient/misaligned": lambda: misaligned(EFFICIENT, torch.float32),
     "efficient/misaligned-rows": lambda: misaligned_rows(EFFICIENT),
     "efficient/broadcast-heads": broadcast_heads,
+    "efficient/broadcast-batch": broadcast_batch,
     "efficient/float32-bias": lambda: float32_bias(EFFICIENT),
     "efficient/grid-limit": lambda: grid_limit(EFFICIENT),
     "efficient/large-strides": lambda: large_strides(1_500_000_000, 4),
