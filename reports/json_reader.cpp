@@ -198,6 +198,7 @@ Finding read_finding(const Node& node) {
   }
   finding.source = node["source"].text();
   finding.failures = node.required("failures").count(1, kLargestCount);
+  finding.unexamined = node["unexamined"].count(0, finding.failures);
   finding.script = read_script(node["script"]);
   finding.unusual_input = node["unusual_input"].text();
   for (const Node& item : node["pictures"].items()) finding.pictures.push_back(read_picture(item));

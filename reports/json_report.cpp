@@ -41,6 +41,7 @@ Json finding_json(const Finding& finding, size_t index) {
       {"diagnosis", fmt::format("{}", fmt::join(finding.diagnosis, "\n"))},
       {"file", finding_path(finding, index)},
       {"failures", finding.failures},
+      {"unexamined", finding.unexamined},
       {"cause", finding.verdict.cause},
       {"faint", finding.faint},
       {"fully_shrunk", finding.fully_shrunk},

@@ -138,6 +138,11 @@ Lines warning_lines(const RunResult& result) {
   if (const Index cases = skipped_for_memory(result.tally); cases > 0)
     lines.push_back(
         fmt::format("skipped for lack of memory, and counted as unsupported: {}", counted(cases, "case")));
+  Index unexamined = 0;
+  for (const Finding& finding : result.findings) unexamined += finding.unexamined;
+  if (unexamined > 0)
+    lines.push_back(fmt::format("not looked into: {}. Put the findings in --known to see what else fails",
+                                counted(unexamined, "failed case")));
   if (result.mode != Mode::kReplay && !result.coverage.features.unjudged.empty())
     lines.push_back(
         fmt::format("declared, but never judged: {}", fmt::join(result.coverage.features.unjudged, ", ")));

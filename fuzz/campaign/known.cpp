@@ -76,6 +76,8 @@ std::string condition_on(const Field& field, const Case& c) {
 
 // The same, with the choice that the case had before it was shrunk, unless that is the default.
 std::string condition_on(const Field& field, const Case& shrunk, const Case& original) {
+  if (field.name == "align" && shrunk.align < original.align && original.align < 16)
+    return condition_on(field, original);
   const std::string text = condition_on(field, shrunk);
   const bool needs_both = !text.empty() && field.kind == Field::Kind::kChoice &&
                           !field.is_default(original) && !parse_condition(text).holds(original);

@@ -49,10 +49,14 @@ bool same_kind(const Verdict& a, const Verdict& b) {
          (a.failure != Failure::kError || a.cause == b.cause);
 }
 
+bool has_features_of(const Case& c, const Case& shrunk) {
+  return (telling_features(shrunk) & ~telling_features(c)).none() && has_unusual_inputs_of(c, shrunk);
+}
+
 bool contains(const Case& c, const Case& shrunk) {
-  return (telling_features(shrunk) & ~telling_features(c)).none() &&
+  return has_features_of(c, shrunk) &&
          std::ranges::equal(sizes_of(c), sizes_of(shrunk), std::greater_equal{}) &&
-         (shrunk.values == Values::kNormal || shrunk.values == c.values) && has_unusual_inputs_of(c, shrunk);
+         (shrunk.values == Values::kNormal || shrunk.values == c.values);
 }
 
 // Shrinking has tried each simpler choice, and found that it passes.
@@ -61,6 +65,8 @@ bool has_options_of(const Case& c, const Case& shrunk) {
          c.segments >= shrunk.segments && c.kv_lens >= shrunk.kv_lens &&
          std::ranges::all_of(kViewMembers, [&](View Case::*view) { return c.*view >= shrunk.*view; });
 }
+
+size_t intricacy(const Case& c) { return telling_features(c).count() + unusual_inputs(c).size(); }
 
 bool name_one_cause(const Finding& a, const Finding& b) {
   return !a.verdict.cause.empty() && a.verdict.cause == b.verdict.cause;

@@ -50,6 +50,7 @@ void Finding::count(const Case& seen, const Finding& shrunk) {
 
 void Finding::count(const Finding& other) {
   failures += other.failures;
+  unexamined += other.unexamined;
   for (const KnownEntry& entry : other.known_entries()) widen(further_entries, entry);
 }
 
@@ -61,6 +62,7 @@ bool is_faint(const Verdict& failure) {
 
 size_t put_ordinary_first(std::vector<Finding>& findings) {
   const auto is_ordinary = [](const Finding& finding) { return finding.unusual_input.empty(); };
+  std::ranges::stable_sort(findings, {}, &Finding::turn);
   return findings.size() - std::ranges::stable_partition(findings, is_ordinary).size();
 }
 

@@ -17,8 +17,10 @@ struct Finding {
   Verdict verdict;  // of that case
   std::vector<std::string> diagnosis;
   Case original;
-  std::string source;  // where the original came from: a file, or "case 17"
-  Index failures = 1;  // how many of the run's cases it accounts for
+  std::string source;    // where the original came from: a file, or "case 17"
+  Index failures = 1;    // how many of the run's cases it accounts for
+  Index unexamined = 0;  // of those: they are here only for their kind, and no known entry is made for them
+  size_t turn = 0;       // when it took its place among a run's findings
 
   bool faint = false;  // it was never seen far outside its bound, so what it needs is partly luck
   bool fully_shrunk = true;
@@ -30,7 +32,7 @@ struct Finding {
   std::vector<std::string> size_rules{};      // of its diagnosis, as conditions: "kv_len%64!=0"
   std::vector<KnownEntry> further_entries{};  // for its other failures
 
-  // For a known-findings file: together they cover all its failures.
+  // For a known-findings file: together they cover all its examined failures.
   std::vector<KnownEntry> known_entries() const;
   // Counts a failure that has what the shrunk case needs, or most of it.
   void count(const Case& seen, const Finding& shrunk);
@@ -40,7 +42,7 @@ struct Finding {
 
 bool is_faint(const Verdict& failure);
 
-// Keeps their order otherwise, and returns how many are on ordinary input.
+// Keeps them in turn otherwise, and returns how many are on ordinary input.
 size_t put_ordinary_first(std::vector<Finding>& findings);
 
 // Passing cases by their largest error over bound, in equal steps from 0 to 1.

@@ -6,8 +6,8 @@
 namespace attncheck {
 namespace {
 
-// After this many, only a failure of a new kind is looked into.
-constexpr size_t kMostInvestigations = 32;
+// After this many, only a failure whose symptom has had few is looked into, up to as many again.
+constexpr size_t kMostInvestigations = 32, kFewInvestigations = 6;
 constexpr size_t kMostFreshChecks = 64;
 
 // If so, what is learnt of one will probably account for the other.
@@ -20,9 +20,9 @@ bool look_alike(const Checked& a, const Checked& b) {
 
 bool tells_more(const Finding& one, const Finding& other) {
   const auto worth = [](const Finding& finding) {
-    return std::pair(finding.confirmed, finding.unusual_input.empty());
+    return std::pair(finding.unusual_input.empty(), finding.confirmed);
   };
-  return worth(one) > worth(other);
+  return worth(one) > worth(other) && (one.confirmed || !other.confirmed);
 }
 
 }  // namespace
@@ -43,12 +43,31 @@ const Witness* Triage::witness_for(const Checked& failure) const {
   return found;
 }
 
+Triage::Symptom Triage::symptom_of(const Checked& failure) {
+  const Verdict& verdict = failure.verdict;
+  return {failure.job.file.subject.op, verdict.failure, verdict.pass,
+          verdict.failure == Failure::kError ? verdict.cause : ""};
+}
+
+size_t Triage::investigations_like(const Checked& failure) const {
+  return investigated_.count(symptom_of(failure));
+}
+
 bool Triage::may_investigate(const Checked& failure) const {
-  const bool of_a_new_kind = std::ranges::none_of(witnesses_, [&](const Witness& witness) {
-    return witness.is_of_kind(failure.job.file.subject, failure.verdict);
-  });
-  return !inquiries_.empty() && !is_out_of_time() &&
-         (!grouped_ || investigations_ < (of_a_new_kind ? 2 : 1) * kMostInvestigations);
+  const size_t allowed = (investigations_like(failure) < kFewInvestigations ? 2 : 1) * kMostInvestigations;
+  return !inquiries_.empty() && !is_out_of_time() && (!grouped_ || investigated_.size() < allowed);
+}
+
+// There may be no time for them all. A plain case with a neglected symptom is the likeliest to show a new
+// cause.
+void Triage::put_promising_first() {
+  std::multimap<std::pair<size_t, size_t>, Checked> ranked;
+  for (Checked& failure : waiting_) {
+    const std::pair rank(investigations_like(failure), intricacy(failure.job.file.subject));
+    ranked.emplace(rank, std::move(failure));
+  }
+  waiting_.clear();
+  for (auto& [rank, failure] : ranked) waiting_.push_back(std::move(failure));
 }
 
 Inquiry* Triage::inquiry_for(const Checked& failure) const {
@@ -75,23 +94,43 @@ bool Triage::sort(Checked& failure) {
   }
   Inquiry* const inquiry = inquiry_for(failure);
   if (inquiry == nullptr) return false;
-  ++(is_in_doubt ? fresh_checks_ : investigations_);
+  if (is_in_doubt) {
+    ++fresh_checks_;
+  } else {
+    investigated_.insert(symptom_of(failure));
+  }
   inquiry->start(std::move(failure), witnesses_,
                  is_in_doubt ? std::optional(witness->finding) : std::nullopt);
   return true;
 }
 
-void Triage::add_unexamined(const Checked& failure) {
-  const auto of_its_kind = std::ranges::find_if(findings_, [&](const Finding& finding) {
-    return finding.file.subject.op == failure.job.file.subject.op &&
-           same_kind(finding.verdict, failure.verdict) && finding.verdict.pass == failure.verdict.pass;
-  });
-  if (grouped_ && of_its_kind != findings_.end()) {
-    of_its_kind->count(failure.job.file.subject, *of_its_kind);
-  } else {
-    findings_.push_back(unexamined(failure));
-    changed_ = true;
+// A failure that lacks what each examined one needs has another cause, so it must not vanish among them.
+std::optional<size_t> Triage::likeliest_finding(const Checked& failure) const {
+  const Case& c = failure.job.file.subject;
+  const auto is_alike = [&](const Finding& finding) {
+    return finding.file.subject.op == c.op && same_kind(finding.verdict, failure.verdict) &&
+           finding.verdict.pass == failure.verdict.pass;
+  };
+  for (const Witness& witness : witnesses_) {
+    const Finding& shrunk = witness.shrunk;
+    if (is_alike(shrunk) && (!shrunk.confirmed || has_features_of(c, shrunk.file.subject)))
+      return witness.finding;
   }
+  for (const size_t index : unexamined_) {
+    if (is_alike(findings_[index])) return index;
+  }
+  return std::nullopt;
+}
+
+void Triage::add_unexamined(const Checked& failure) {
+  if (const std::optional<size_t> index = grouped_ ? likeliest_finding(failure) : std::nullopt) {
+    ++findings_[*index].failures;
+    ++findings_[*index].unexamined;
+    return;
+  }
+  unexamined_.push_back(findings_.size());
+  findings_.emplace_back(unexamined(failure)).turn = ++turns_;
+  changed_ = true;
 }
 
 void Triage::conclude(const Case& seen, Inquiry::Outcome outcome) {
@@ -109,11 +148,13 @@ void Triage::conclude(const Case& seen, Inquiry::Outcome outcome) {
   const size_t index =
       outcome.finding.value_or(owner != witnesses_.end() ? owner->finding : findings_.size());
   if (index == findings_.size()) {
-    findings_.push_back(std::move(shrunk));
+    findings_.emplace_back(std::move(shrunk)).turn = ++turns_;
     changed_ = true;
   } else {
     Finding& finding = findings_[index];
     if (has_diagnosis && tells_more(shrunk, finding)) {
+      // The findings on ordinary input have been shown, so one that becomes such goes after them.
+      shrunk.turn = finding.unusual_input.empty() ? finding.turn : ++turns_;
       std::swap(finding, shrunk);
       changed_ = true;
     }
@@ -129,6 +170,7 @@ bool Triage::advance(Seconds patience) {
     if (std::optional<Inquiry::Outcome> outcome =
             inquiry->take_outcome(std::exchange(patience, Seconds(0)))) {
       conclude(seen, std::move(*outcome));
+      if (inquiries_.size() > 1) put_promising_first();
       put_off_ = 0;
     }
   }

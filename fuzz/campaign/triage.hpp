@@ -1,6 +1,8 @@
 // Sorts a run's failures into one finding for each cause.
 #pragma once
 
+#include <set>
+
 #include "fuzz/campaign/inquiry.hpp"
 
 namespace attncheck {
@@ -23,13 +25,19 @@ class Triage {
   void abandon();
 
  private:
+  using Symptom = std::tuple<Op, Failure, std::string, std::string>;
+
+  static Symptom symptom_of(const Checked& failure);
   size_t busy() const;
   bool is_out_of_time() const { return deadline_ && Clock::now() > *deadline_; }
   const Witness* witness_for(const Checked& failure) const;
+  size_t investigations_like(const Checked& failure) const;
   bool may_investigate(const Checked& failure) const;
+  void put_promising_first();
   Inquiry* inquiry_for(const Checked& failure) const;
   // Returns false if it has to wait.
   bool sort(Checked& failure);
+  std::optional<size_t> likeliest_finding(const Checked& failure) const;
   void add_unexamined(const Checked& failure);
   void conclude(const Case& seen, Inquiry::Outcome outcome);
 
@@ -38,9 +46,11 @@ class Triage {
   std::optional<Clock::time_point> deadline_;
   std::vector<Finding>& findings_;
   std::vector<Witness> witnesses_;
+  std::vector<size_t> unexamined_;  // the findings that have no witness
   std::deque<Checked> waiting_;
   size_t put_off_ = 0;  // of those, since an inquiry last ended
-  size_t investigations_ = 0, fresh_checks_ = 0;
+  std::multiset<Symptom> investigated_;
+  size_t fresh_checks_ = 0, turns_ = 0;
   bool changed_ = false;
 };
 

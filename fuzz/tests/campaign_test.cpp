@@ -144,6 +144,17 @@ TEST(KnownEntry, AChoiceThatShrinkingChangedIsListedBothWays) {
   EXPECT_FALSE(entry.selects(case_of(rest + R"("normal")")));
 }
 
+TEST(Findings, OneThatTurnsOutOrdinaryGoesAfterThoseAlreadyShown) {
+  std::vector<Finding> findings(3);
+  findings[0].turn = 4;
+  findings[1].turn = 2;
+  findings[1].unusual_input = "a negative scale";
+  findings[2].turn = 3;
+  EXPECT_EQ(put_ordinary_first(findings), 2);
+  EXPECT_EQ((std::array{findings[0].turn, findings[1].turn, findings[2].turn}),
+            (std::array<size_t, 3>{3, 4, 2}));
+}
+
 TEST(Campaign, FuzzSteersAwayFromASureFailureAlikeForAnyJobs) {
   Plan plan = misbehaving("error", 400);
   plan.investigate = false;

@@ -149,3 +149,44 @@ def test_a_pad_key_is_blamed_where_its_ds_overflows_though_its_weight_does_not(b
     run = bench.replay(bench.write(LEAKS_A_PAD_KEY), backward=True, **sizes, **inputs)
     assert "exp(-LSE) overflows" in run.finding["diagnosis"]
     assert "hidden key" not in run.finding["diagnosis"]
+
+
+MANY_FAULTS_AND_A_RARE_ONE = """
+    def rarely_nan(do, q, k, v, out, lse, *, features):
+        dq, dk, dv = gradients(do, q, k, v, out, lse, features=features)
+        return np.full_like(dq, np.nan) if q.shape[2] > 20 and q.shape[3] == 13 else dq, dk, dv
+
+    @declare(backward=rarely_nan)
+    def f(q, k, v, *, causal):
+        if q.shape[3] < 9:
+            raise ValueError("abcdefgh"[q.shape[3] - 1] + "abcde"[q.shape[2] % 5])
+        return attend(q, k, v)
+"""
+
+
+def test_a_rare_symptom_is_looked_into_after_dozens_of_other_faults(bench):
+    findings = bench.judge(MANY_FAULTS_AND_A_RARE_ONE, cases=3000, heads="1", batch="1").report["findings"]
+    [rare] = [finding for finding in findings if finding["kind"] == "non-finite"]
+    assert findings.index(rare) > 32
+    assert (rare["case"]["q_len"], rare["case"]["head_dim"]) == (21, 13)
+
+
+def test_failures_that_were_not_looked_into_are_told_and_widen_no_known_entry(bench):
+    run = bench.judge(WRONG_WHEN.format("True"), "--no-shrink")
+    assert run.finding["unexamined"] == run.finding["failures"] - 1 > 10
+    assert f"not looked into: {run.finding['unexamined']} failed cases" in run.text
+    assert f"head_dim={run.finding['case']['head_dim']}.." in run.finding["known_entry"]["where"]
+
+
+def test_a_failure_past_the_last_investigation_is_not_put_under_a_finding_that_needs_more(bench):
+    source = """
+        @declare(gqa=True)
+        def f(q, k, v, *, causal):
+            if q.shape[3] < 9:
+                raise ValueError("abcdefgh"[q.shape[3] - 1] + "abcdefghijk"[q.shape[2] % 11])
+            is_rare = q.shape[2] > 20 and q.shape[3] == 13
+            return attend(q, k, v) * (2 if is_rare else 1)
+    """
+    findings = bench.judge(source, cases=3000, heads="1", batch="1").report["findings"]
+    common, rare = [finding for finding in findings if finding["kind"] == "wrong-values"]
+    assert (common["case"]["causal"], rare["case"]["head_dim"]) == (True, 13)
