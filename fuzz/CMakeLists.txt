@@ -50,7 +50,7 @@ target_link_libraries(attncheck_campaign PUBLIC attncheck_judge rapidcheck)
 attncheck_test(fuzz_test
   SOURCES tests/bounds_test.cpp tests/campaign_test.cpp tests/case_file_test.cpp tests/generator_test.cpp
           tests/bench_test.cpp tests/crew_test.cpp tests/inputs_test.cpp tests/judge_test.cpp tests/stage_test.cpp
-          tests/last_output_test.cpp tests/where_test.cpp
+          tests/last_output_test.cpp tests/strides_test.cpp tests/where_test.cpp
   LIBRARIES attncheck_campaign)
 if(ATTNCHECK_TESTS)
   foreach(name misbehaving tunable)

@@ -127,6 +127,10 @@ class Examiner {
     }
 
     const std::vector<Sample> samples = in_every_view(*suspect);
+    const std::string unspecific =
+        fmt::format("The kernel mishandles the strides or the alignment of {}.", name);
+    // If the probe ran out on the way, too few samples are left to rule an assumption out.
+    if (fails(c_) != true) return unspecific;
     // Vector loads have a path of their own, which other channel strides do not take.
     for (const bool all_samples : {true, false}) {
       for (const Assumption& assumption : assumptions()) {
@@ -136,7 +140,7 @@ class Examiner {
         if (std::ranges::all_of(samples, agrees)) return fmt::format(fmt::runtime(assumption.text), name);
       }
     }
-    return fmt::format("The kernel mishandles the strides or the alignment of {}.", name);
+    return unspecific;
   }
 
  private:
@@ -174,7 +178,8 @@ class Examiner {
     if (c_.*tensor.view != View::kFar || sample_of(c_, tensor.view).geometry.slab_axis != 0) return false;
     Case one_batch = c_;
     one_batch.batch = 1;
-    return fails(one_batch) == false && fails(with_view(c_, tensor, View::kBroadcastBatch)) != true;
+    return fails(one_batch) == false && fails(with_view(c_, tensor, View::kBroadcastBatch)) != true &&
+           fails(c_) == true;
   }
 
   // Another layout transposes every tensor at once.
