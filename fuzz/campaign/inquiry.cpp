@@ -6,7 +6,6 @@
 #include "fuzz/diagnosis/wording.hpp"
 
 namespace attncheck {
-namespace {
 
 std::string unusual_sentence(const Finding& finding) {
   const std::vector<std::string_view> kinds = unusual_inputs(finding.file.subject);
@@ -14,8 +13,6 @@ std::string unusual_sentence(const Finding& finding) {
   return fmt::format("{} unusual input: {}.", finding.fully_shrunk ? "It takes" : "It has",
                      listed({kinds.begin(), kinds.end()}));
 }
-
-}  // namespace
 
 Inquiry::Inquiry(const WorkerOptions& worker, const Scope& scope, InvestigatorOptions options, size_t spares)
     : worker_(worker, [this] { return closing_.load(); }),

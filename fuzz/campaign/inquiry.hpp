@@ -8,6 +8,9 @@
 
 namespace attncheck {
 
+// "" if its case is ordinary.
+std::string unusual_sentence(const Finding& finding);
+
 class Inquiry {
  public:
   struct Outcome {

@@ -74,14 +74,14 @@ std::string condition_on(const Field& field, const Case& c) {
   return fmt::format("{}={}", field.name, to_text(value));
 }
 
-// The same, with the choice that the case had before it was shrunk, unless that is the default.
+// The same, widened to the case before it was shrunk, as long as that has the option at all. Without the
+// condition, an entry would also excuse every case that lacks the option.
 std::string condition_on(const Field& field, const Case& shrunk, const Case& original) {
-  if (field.name == "align" && shrunk.align < original.align && original.align < 16)
-    return condition_on(field, original);
-  const std::string text = condition_on(field, shrunk);
-  const bool needs_both = !text.empty() && field.kind == Field::Kind::kChoice &&
-                          !field.is_default(original) && !parse_condition(text).holds(original);
-  return needs_both ? text + "," + to_text(field.get(original)) : text;
+  std::string text = condition_on(field, shrunk);
+  if (text.empty() || field.is_default(original) || parse_condition(text).holds(original)) return text;
+  if (field.name == "align") return condition_on(field, original);
+  if (field.name == "scale") return "scale=..";
+  return field.kind == Field::Kind::kChoice ? text + "," + to_text(field.get(original)) : text;
 }
 
 }  // namespace

@@ -45,7 +45,13 @@ std::vector<KnownEntry> Finding::known_entries() const {
 
 void Finding::count(const Case& seen, const Finding& shrunk) {
   ++failures;
-  widen(further_entries, entry_for(shrunk.file.subject, shrunk.size_rules, seen, verdict));
+  // With the window on its other side, the two would have no condition on it in common.
+  Case least = shrunk.file.subject;
+  if (least.window_left.has_value() != least.window_right.has_value() &&
+      seen.window_left.has_value() != seen.window_right.has_value() &&
+      least.window_left.has_value() != seen.window_left.has_value())
+    std::swap(least.window_left, least.window_right);
+  widen(further_entries, entry_for(least, shrunk.size_rules, seen, verdict));
 }
 
 void Finding::count(const Finding& other) {

@@ -129,7 +129,13 @@ void Triage::add_unexamined(const Checked& failure) {
     return;
   }
   unexamined_.push_back(findings_.size());
-  findings_.emplace_back(unexamined(failure)).turn = ++turns_;
+  Finding& finding = findings_.emplace_back(unexamined(failure));
+  finding.turn = ++turns_;
+  if (!investigated_.empty()) {
+    finding.fully_shrunk = false;
+    finding.diagnosis.emplace_back("No time was left to shrink or explain it.");
+    finding.unusual_input = unusual_sentence(finding);
+  }
   changed_ = true;
 }
 

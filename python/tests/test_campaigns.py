@@ -190,3 +190,5 @@ def test_a_failure_past_the_last_investigation_is_not_put_under_a_finding_that_n
     findings = bench.judge(source, cases=3000, heads="1", batch="1").report["findings"]
     common, rare = [finding for finding in findings if finding["kind"] == "wrong-values"]
     assert (common["case"]["causal"], rare["case"]["head_dim"]) == (True, 13)
+    assert not rare["fully_shrunk"]
+    assert "No time was left" in rare["diagnosis"]
