@@ -13,7 +13,8 @@ namespace attncheck::driver {
 using Result = int;
 using Handle = void*;  // a context, a stream or an event
 
-constexpr Result kSuccess = 0, kOutOfMemory = 2, kIllegalAddress = 700, kMisalignedAddress = 716;
+constexpr Result kSuccess = 0, kOutOfMemory = 2, kIllegalAddress = 700, kMisalignedAddress = 716,
+                 kInvalidAddressSpace = 717;
 constexpr unsigned kNonBlockingStream = 1;
 
 struct Location {  // CUmemLocation

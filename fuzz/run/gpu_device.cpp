@@ -100,7 +100,8 @@ class Gpu : public Device {
     note(api_.synchronize_stream(stream_));
     note(api_.synchronize_context());
     if (fault_ == driver::kSuccess) return std::nullopt;
-    return DeviceFault{fault_ == driver::kIllegalAddress || fault_ == driver::kMisalignedAddress,
+    return DeviceFault{fault_ == driver::kIllegalAddress || fault_ == driver::kMisalignedAddress ||
+                           fault_ == driver::kInvalidAddressSpace,
                        "CUDA error: " + text(fault_)};
   }
 
