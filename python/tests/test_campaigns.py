@@ -180,15 +180,20 @@ def test_failures_that_were_not_looked_into_are_told_and_widen_no_known_entry(be
 
 def test_a_failure_past_the_last_investigation_is_not_put_under_a_finding_that_needs_more(bench):
     source = """
-        @declare(gqa=True)
+        @declare()
         def f(q, k, v, *, causal):
             if q.shape[3] < 9:
                 raise ValueError("abcdefgh"[q.shape[3] - 1] + "abcdefghijk"[q.shape[2] % 11])
-            is_rare = q.shape[2] > 20 and q.shape[3] == 13
-            return attend(q, k, v) * (2 if is_rare else 1)
+            return attend(q, k, v) * (2 if q.shape[2:] == (23, 13) else 1)
     """
-    findings = bench.judge(source, cases=3000, heads="1", batch="1").report["findings"]
-    common, rare = [finding for finding in findings if finding["kind"] == "wrong-values"]
+    cases = [{"q_len": 2, "head_dim": 9, "causal": True}]
+    cases += [{"q_len": length, "head_dim": width} for length in range(1, 10) for width in range(1, 9)]
+    cases += [{"q_len": 23, "head_dim": 13}]
+    for number, case in enumerate(cases):
+        bench.write(json.dumps({"dtype": "bf16", "seed": 1, **case}), f"cases/{number:02}.json", prelude="")
+    sizes = ("--where", "q_len=1..23", "--where", "head_dim=1..13")
+    run = bench.command("gate", bench.write(source), "--regressions", "cases", "--cases", 0, *sizes)
+    common, rare = [finding for finding in run.report["findings"] if finding["kind"] == "wrong-values"]
     assert (common["case"]["causal"], rare["case"]["head_dim"]) == (True, 13)
     assert not rare["fully_shrunk"]
     assert "No time was left" in rare["diagnosis"]
