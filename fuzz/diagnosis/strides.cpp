@@ -127,8 +127,7 @@ class Examiner {
     }
 
     const std::vector<Sample> samples = in_every_view(*suspect);
-    const std::string unspecific =
-        fmt::format("The kernel mishandles the strides or the alignment of {}.", name);
+    std::string unspecific = fmt::format("The kernel mishandles the strides or the alignment of {}.", name);
     // If the probe ran out on the way, too few samples are left to rule an assumption out.
     if (fails(c_) != true) return unspecific;
     // Vector loads have a path of their own, which other channel strides do not take.

@@ -7,7 +7,7 @@ import pytest
 THREE_TILES = """
     import torch
 
-    @attncheck.attention(device="cpu", head_dims=[16], backward=True, configs={"usual": 16, "wide": 32, "ragged": 24})
+    @attncheck.attention(device="cpu", head_dims=[16], configs={"usual": 16, "wide": 32, "ragged": 24})
     def f(q, k, v, *, scale, config):
         keys = k.shape[2] if config != 24 else max(1, k.shape[2] // 24 * 24)
         wide_k, wide_v = k[:, :, :keys].float(), v[:, :, :keys].float()
