@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
+import statistics
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,23 +84,30 @@ def large_case(arguments: argparse.Namespace, tokens: int) -> None:
     print(f"| {tokens:,} | {run.seconds:.1f} | {run.cpu_seconds:.0f} | {max(run.gigabytes):.1f} | {rows} |")
 
 
+def print_memory(gigabytes: list[float]) -> None:
+    print("\n| Fifth of the run | Median GB | Peak GB |\n|--:|--:|--:|")
+    for fifth in range(5):
+        samples = gigabytes[len(gigabytes) * fifth // 5 : math.ceil(len(gigabytes) * (fifth + 1) / 5)]
+        print(f"| {fifth + 1} | {statistics.median(samples):.2f} | {max(samples):.2f} |")
+
+
+def print_mix(generate: list[str]) -> None:
+    lines = subprocess.run(generate, capture_output=True, check=True).stdout.splitlines()
+    counts = Counter(name for case in map(json.loads, lines) for name, has in SHARES.items() if has(case))
+    print("\n| Cases with | Share |\n|---|--:|")
+    for name in SHARES:
+        print(f"| {name} | {counts[name] / len(lines):.1%} |")
+
+
 def throughput(arguments: argparse.Namespace) -> None:
     selection = [arguments.kernel, "--seed", "1", "--cases", arguments.cases]
     run = measure([arguments.attncheck, "fuzz", *selection, "--jobs", arguments.jobs])
     judged = run.report["cases"]
-    half = len(run.gigabytes) // 2
     print(f"\n{judged:,} cases judged in {run.seconds:.1f} s with {arguments.jobs} jobs:", end=" ")
     print(f"{judged / run.seconds:.0f} a second, {judged / run.cpu_seconds:.0f} a CPU second.")
-    print(f"Memory: {max(run.gigabytes[: half + 1]):.2f} GB in the first half,", end=" ")
-    print(f"{max(run.gigabytes[half:]):.2f} GB in the second.\n")
-
-    lines = subprocess.run(
-        [arguments.attncheck, "generate", *selection], capture_output=True, check=True
-    ).stdout
-    cases = [json.loads(line) for line in lines.splitlines()]
-    print("| Cases with | Share |\n|---|--:|")
-    for name, has in SHARES.items():
-        print(f"| {name} | {sum(map(has, cases)) / len(cases):.1%} |")
+    print(f"None failed, and {run.report['inconclusive']:,} more were inconclusive.")
+    print_memory(run.gigabytes)
+    print_mix([arguments.attncheck, "generate", *selection])
 
 
 def main() -> None:
