@@ -9,6 +9,7 @@
 #include "fuzz/campaign/triage.hpp"
 #include "fuzz/cases/generator.hpp"
 #include "fuzz/cases/priming.hpp"
+#include "fuzz/run/errors.hpp"
 #include "fuzz/run/memory.hpp"
 
 namespace attncheck {
@@ -62,6 +63,9 @@ class Campaign {
       judge_all();
     } catch (const Cancelled&) {
       return ended("it was interrupted");
+    } catch (const LacksDevice& reason) {
+      if (result_.findings.empty()) throw;
+      return ended(reason.what());
     } catch (const std::exception& error) {
       return ended(fmt::format("attncheck itself failed: {}", error.what()));
     }

@@ -14,6 +14,11 @@ struct Unavailable : std::runtime_error {
   std::vector<std::string> notes;  // further lines, such as a traceback
 };
 
+// The kernel loaded, and only a call showed that it needs a device that is missing.
+struct LacksDevice : Unavailable {
+  using Unavailable::Unavailable;
+};
+
 // A case ended before there were results to compare: the kernel refused it, failed, or damaged memory.
 struct CutShort : std::exception {
   explicit CutShort(Verdict why, bool spoils = false) : verdict(std::move(why)), spoils_process(spoils) {}

@@ -78,6 +78,8 @@ void Runner::enter(const char* pass, const std::function<attncheck_status()>& co
       status = code();
     } catch (const CutShort& ended) {
       raised = ended;
+    } catch (const Unavailable&) {
+      throw;
     } catch (const std::exception& error) {
       std::snprintf(context.message, sizeof context.message, "uncaught exception: %s", error.what());
     }

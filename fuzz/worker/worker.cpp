@@ -177,6 +177,8 @@ Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
     }
     if (reply->kind != Reply::Kind::kVerdict) {
       stop();
+      if (reply->kind == Reply::Kind::kUnavailable)
+        throw LacksDevice(reply->text, reply->verdict.explanation);
       return {std::nullopt, reply->text};
     }
     if (reply->spoiled) stop();

@@ -37,6 +37,7 @@ class Worker {
   const std::string& device_name() const { return device_name_; }
   const GpuRoom& room() const { return room_; }
 
+  // Throws what start does, or LacksDevice.
   Verdict check(const Request& request, std::optional<Seconds> timeout = {});
 
   bool is_running() const { return process_ != nullptr; }

@@ -11,10 +11,16 @@ from attncheck._passes import BadResult
 
 _PACKAGE = Path(__file__).parent
 _MOST_FRAMES, _MOST_MESSAGE_LINES, _LONGEST_LINE = 8, 8, 400
+# The phrases are those of Triton, PyTorch's dispatcher and Pallas, which name no GPU.
+_WANTS_GPU = re.compile(
+    r"(?<![a-z])(cuda|cudnn|gpus?|nvidia)(?![a-z])|0 active drivers|\(cpu tensor\?\)"
+    r"|with arguments from the 'CPU' backend|Only interpret mode is supported on CPU",
+    re.IGNORECASE,
+)
 
 
 class Problem(NamedTuple):
-    kind: str  # "unsupported", "error" or "crash"; in loading, "unavailable" or "bad-input"
+    kind: str  # "unsupported", "error" or "crash"; "unavailable" and "bad-input" end the run
     text: str
     notes: tuple[str, ...] = ()
     cause: str = ""  # the same for failures that are one finding
@@ -68,6 +74,18 @@ def _without_numbers(text: str) -> str:
     return re.sub(r"[-+.\d]+|(?<![a-z])(query|key|value|attn_bias|[qkv])(?![a-z])", "", text)[:40]
 
 
+def _wants_gpu(error: BaseException) -> bool:
+    # `assert q.is_cuda` has no message.
+    asserted = [frame.line or "" for frame in _their_frames(error)[-1:] if isinstance(error, AssertionError)]
+    return any(_WANTS_GPU.search(text) for text in [headline(error), *asserted])
+
+
+def _no_gpu(error: BaseException) -> Problem:
+    advice = 'If it is meant to run on a CPU, declare device="cpu", and this error becomes a finding.'
+    text = f"no GPU: the kernel seems to need one. On the CPU it raised {headline(error)}"
+    return Problem("unavailable", text, (*their_traceback(error), advice))
+
+
 def problem_of(error: BaseException, framework: Framework) -> Problem:
     if isinstance(error, Reported):
         return error.problem
@@ -80,6 +98,8 @@ def problem_of(error: BaseException, framework: Framework) -> Problem:
     place = "".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in _their_frames(error)[-1:])
     if isinstance(error, SystemExit):
         return Problem("crash", f"the kernel called exit({error.code!r})", their_traceback(error), place)
+    if framework.fell_back_to_cpu and _wants_gpu(error):
+        return _no_gpu(error)
     text = headline(error)
     # A failed launch or graph capture can make every later call fail.
     spoils = framework.on_gpu and re.search("CUDA error|cudaError|CUDA_ERROR|capture", text) is not None

@@ -35,7 +35,7 @@ class Rank:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         dist.init_process_group(backend, store=dist.FileStore(store, -1), rank=rank, world_size=max(meshes))
         self._groups = {mesh: dist.new_group(list(range(mesh))) for mesh in meshes}
-        self._framework = Torch(self._device)
+        self._framework = Torch(self._device, kernel.declaration.device)
         self._passes = Passes(kernel, self._framework)
 
     def answer(self, request: tuple[Any, ...]) -> Any:

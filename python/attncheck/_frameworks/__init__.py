@@ -21,6 +21,7 @@ class NoDevice(Exception):
 
 class Framework(ABC):
     on_gpu = False
+    fell_back_to_cpu = False  # the kernel names no device, and there is no GPU for it
     tensor_type: type
 
     @abstractmethod

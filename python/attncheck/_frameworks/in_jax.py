@@ -18,8 +18,9 @@ class Jax(Framework):
 
     tensor_type = jax.Array
 
-    def __init__(self, device: Any, on_mesh: bool) -> None:
+    def __init__(self, device: Any, on_mesh: bool, declared_device: str | None) -> None:
         self.on_gpu = device.platform == "gpu"
+        self.fell_back_to_cpu = declared_device is None and not self.on_gpu
         self._platform = device.platform
         # An array that is committed to one device cannot enter a mesh.
         self._device = None if on_mesh and device == jax.devices()[0] else device
@@ -86,4 +87,4 @@ def open_for(declaration: Declaration) -> Framework:
     devices = jax.devices("cpu" if on_host else None)
     if declaration.device == "cuda" and devices[0].platform != "gpu":
         raise NoDevice(f"no GPU: the kernel needs one, and JAX {jax.__version__} finds none")
-    return Jax(devices[0], on_mesh=ranks > 1)
+    return Jax(devices[0], on_mesh=ranks > 1, declared_device=declaration.device)

@@ -50,9 +50,10 @@ def _always_compiled(function: Callable[[], Any]) -> Any:
 class Torch(Framework):
     tensor_type = torch.Tensor
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, declared_device: str | None) -> None:
         self.device = device
         self.on_gpu = device.type == "cuda"
+        self.fell_back_to_cpu = declared_device is None and not self.on_gpu
         self._stream = 0
         # What starts on first use must not count towards a kernel's time-out.
         weights = torch.ones(2, 2, device=device, requires_grad=True)
@@ -133,4 +134,4 @@ def open_for(declaration: Declaration) -> Framework:
     wants_gpu = declaration.device == "cuda" or (declaration.device is None and torch.cuda.is_available())
     if wants_gpu and not torch.cuda.is_available():
         raise NoDevice(f"no GPU: the kernel needs one, and PyTorch {torch.__version__} finds none")
-    return Torch(torch.device("cuda", 0) if wants_gpu else torch.device("cpu"))
+    return Torch(torch.device("cuda", 0) if wants_gpu else torch.device("cpu"), declaration.device)
