@@ -33,10 +33,8 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def failure_to_load(error: BaseException) -> Reported:
-    notes = their_traceback(error)
-    if isinstance(error, ModuleNotFoundError):
-        notes += (f"Install it for {sys.executable}, or name another Python in ATTNCHECK_PYTHON.",)
-    return Reported(Problem("unavailable", f"the kernel did not load: {headline(error)}", notes))
+    text = f"the kernel did not load: {headline(error)}"
+    return Reported(Problem("unavailable", text, their_traceback(error)))
 
 
 def load_kernel(source: str, name: str) -> Kernel:

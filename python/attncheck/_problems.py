@@ -1,6 +1,7 @@
 """Turns an exception into what a finding shows: the user's traceback, and none of ours."""
 
 import re
+import sys
 import traceback
 from pathlib import Path
 from typing import NamedTuple
@@ -66,6 +67,8 @@ def their_traceback(error: BaseException) -> tuple[str, ...]:
     lines += _message_lines(error)
     if error.__cause__ is not None:
         lines.append(f"It came from {headline(error.__cause__)}")
+    if isinstance(error, ModuleNotFoundError):
+        lines.append(f"Install it for {sys.executable}, or name another Python in ATTNCHECK_PYTHON.")
     return tuple(lines)
 
 

@@ -30,6 +30,11 @@ def test_a_file_that_does_not_load(bench, source, phrases):
     assert_only_their_traceback(run.text)
 
 
+def test_an_import_that_fails_in_a_call_names_the_fix(bench):
+    run = bench.judge("@declare()\ndef f(q, k, v):\n    import no_such_module", "--fail-fast", "--no-shrink")
+    assert (run.finding["kind"], "ATTNCHECK_PYTHON" in run.text) == ("error", True), run.text
+
+
 @pytest.mark.parametrize(
     ("name", "code", "phrase"),
     [

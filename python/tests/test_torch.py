@@ -94,6 +94,20 @@ def test_rope_in_pytorch_is_bit_for_bit(bench):
     assert bench.fuzz(bench.write(source, prelude=PRELUDE), cases=100).passed()["cases"] == 100
 
 
+def test_a_module_declares_by_its_forward(bench):
+    source = """
+        class Layer(torch.nn.Module):
+            def forward(self, q, k, v, causal=False):
+                return attend(q, k, v)
+
+        f = attncheck.attention(device="cpu")(Layer())
+        compiled = attncheck.attention(device="cpu")(torch.compile(Layer()))
+        assert compiled.declaration.parameters == f.declaration.parameters
+    """
+    finding = bench.fuzz(f"{bench.write(source, prelude=PRELUDE)}:f", "--fail-fast").finding
+    assert (finding["kind"], finding["case"]["causal"]) == ("wrong-values", True)
+
+
 def test_the_triton_example_passes(bench, has_gpu):
     if not has_gpu:
         pytest.skip("no GPU")
