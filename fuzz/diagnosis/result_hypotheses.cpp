@@ -38,6 +38,30 @@ Hypothesis<Evidence> returns_instead(
           }};
 }
 
+Tensor<float> heads_for_rows(const Tensor<float>& tensor) {
+  return with_rows_from(tensor, {tensor.batch(), tensor.rows(), tensor.heads(), tensor.columns()},
+                        [](Index b, Index h, Index i) {
+                          return std::array{b, i, h};
+                        });
+}
+
+Outcome attends_across_heads(const Evidence& evidence) {
+  const AttentionProblem& p = evidence.problem;
+  // These have no meaning with the axes swapped.
+  if (p.q.rows() % p.k.rows() != 0 || !p.q_segments.empty() || !p.kv_lens.empty() || !p.mask.empty() ||
+      !p.bias.empty() || !p.alibi_slopes.empty() || !p.sampled_rows.empty() || p.mesh > 1)
+    return Outcome::kInconclusive;
+  Evidence swapped = evidence;
+  AttentionProblem& other = swapped.problem;
+  for (Tensor<float>* tensor : {&other.q, &other.k, &other.v, &swapped.results.out})
+    *tensor = heads_for_rows(*tensor);
+  if (evidence.subject.causal_align == CausalAlign::kBottomRight) other.q_offset = p.k.heads() - p.q.heads();
+  swapped.results.lse = {};
+  const Outcome fit = forward_fits(swapped, other);
+  // With one head the result is V, as it is for a query that sees only itself.
+  return fit == Outcome::kPass && p.k.heads() == 1 ? Outcome::kInconclusive : fit;
+}
+
 // Errors that all point toward zero are what tells truncation from any other loss of precision.
 Hypothesis<Evidence> truncates(size_t output) {
   const auto shifted =
@@ -175,6 +199,11 @@ AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared
   list.push_back(follows_instead("An empty row is zero.", "empty_rows=\"zero\"",
                                  [](Conventions& other) { other.model.empty_rows = EmptyRows::kZero; }));
   list.push_back(truncates(output));
+  if (output == kOutIndex) {
+    list.push_back({"Heads and tokens are taken for each other: attention runs across the heads.",
+                    attends_across_heads,
+                    fmt::format("declare layout=\"{}\"", c.layout == Layout::kBshd ? "bhsd" : "bshd")});
+  }
 
   const auto add_factor = [&](const char* text, double (*factor)(const AttentionProblem&)) {
     list.push_back(returns_instead(fmt::format("{} {}.", kOutputNames[output], text), output,

@@ -80,6 +80,21 @@ def test_a_backward_function_gets_the_kernels_own_results_and_is_judged(bench):
     assert bench.catch(source.format("-"))["pass"] == "backward"
 
 
+@pytest.mark.parametrize("more", ["", "gqa=True, dtypes='fp32'"])
+@pytest.mark.parametrize(("declared", "meant"), [("bhsd", "bshd"), ("bshd", "bhsd")])
+def test_the_other_layout_is_named(bench, declared, meant, more):
+    result = "attend(*(x.swapaxes(1, 2) for x in (q, k, v)), causal=causal).swapaxes(1, 2)"
+    result = result if meant == "bshd" else "attend(q, k, v, causal=causal)"
+    run = bench.judge(kernel(f"layout={declared!r}, {more}", result, "causal"), "--fail-fast")
+    assert (run.code, f'declare layout="{meant}"' in run.text) == (1, True), run.text
+    bench.judge(kernel(f"layout={meant!r}, {more}", result, "causal")).passed()
+
+
+def test_a_query_that_sees_only_itself_is_not_put_down_to_the_layout(bench):
+    run = bench.judge(kernel("", "v.copy()"), "--fail-fast")
+    assert (run.code, "layout" in run.text) == (1, False), run.text
+
+
 def test_tokens_first_layout(bench):
     source = """
         @declare(layout="bshd", gqa=True, cross=True)
