@@ -37,6 +37,14 @@ def failure_to_load(error: BaseException) -> Reported:
     return Reported(Problem("unavailable", text, their_traceback(error)))
 
 
+def framework_advice(kernel: Kernel) -> tuple[str, ...]:
+    """For a kernel that has PyTorch only by default. To be asked before attncheck imports that itself."""
+    if kernel.declaration.framework != "torch" or "torch" in sys.modules:
+        return ()
+    other = "jax" if "jax" in sys.modules else "numpy"
+    return (f'The kernel is given PyTorch tensors, but does not import torch. Is framework="{other}" meant?',)
+
+
 def load_kernel(source: str, name: str) -> Kernel:
     """`source` is a file, or one of our own modules. Without a name, it must hold exactly one kernel."""
     global importing

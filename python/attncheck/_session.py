@@ -25,10 +25,12 @@ _GRADIENTS = ("dq", "dk", "dv")
 
 
 class Session:
-    def __init__(self, kernel: Kernel, address: tuple[str, str]) -> None:
+    def __init__(self, kernel: Kernel, address: tuple[str, str], advice: tuple[str, ...]) -> None:
+        """`advice` is added to each error."""
         self.kernel = kernel
         self.declared = kernel.declaration
         self.processes = 1
+        self._advice = advice
         self._passes: Any
         if self.declared.sharding is None:
             self.framework: Framework = open_framework(self.declared)
@@ -113,7 +115,10 @@ class Session:
             self.framework.enter(call["stream"])
             one_pass(call)
         except BaseException as error:
-            return problem_of(error, self.framework)
+            problem = problem_of(error, self.framework)
+            return (
+                problem._replace(notes=problem.notes + self._advice) if problem.kind == "error" else problem
+            )
         return None
 
     def _forward(self, call: Call) -> None:

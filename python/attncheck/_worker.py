@@ -6,7 +6,7 @@ import warnings
 
 from attncheck import _core
 from attncheck._frameworks import NoDevice
-from attncheck._loading import failure_to_load, load_kernel
+from attncheck._loading import failure_to_load, framework_advice, load_kernel
 from attncheck._problems import Problem, Reported
 from attncheck._session import Session
 
@@ -22,14 +22,18 @@ _HOST_DEVICES = 8
 
 
 def _open_session(source: str, name: str) -> Session | Problem:
+    advice: tuple[str, ...] = ()
     try:
-        return Session(load_kernel(source, name), (source, name))
+        kernel = load_kernel(source, name)
+        advice = framework_advice(kernel)
+        return Session(kernel, (source, name), advice)
     except Reported as reported:
         return reported.problem
     except NoDevice as reason:
         return Problem("unavailable", str(reason))
     except Exception as error:
-        return failure_to_load(error).problem
+        problem = failure_to_load(error).problem
+        return problem._replace(notes=problem.notes + advice)
 
 
 def prepare_environment() -> None:

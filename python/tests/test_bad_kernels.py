@@ -30,6 +30,17 @@ def test_a_file_that_does_not_load(bench, source, phrases):
     assert_only_their_traceback(run.text)
 
 
+@pytest.mark.parametrize("has_torch", [True, False])
+def test_a_forgotten_framework_is_named(bench, has_torch):
+    if has_torch:
+        pytest.importorskip("torch")
+    else:
+        bench.write("raise ModuleNotFoundError('torch')", "torch.py", "")
+    source = "@attncheck.attention()\ndef f(q, k, v):\n    return attend(q, k, v)"
+    run = bench.judge(source, "--fail-fast", "--no-shrink")
+    assert (run.code, 'Is framework="numpy" meant?' in run.text) == (1 if has_torch else 3, True), run.text
+
+
 def test_an_import_that_fails_in_a_call_names_the_fix(bench):
     run = bench.judge("@declare()\ndef f(q, k, v):\n    import no_such_module", "--fail-fast", "--no-shrink")
     assert (run.finding["kind"], "ATTNCHECK_PYTHON" in run.text) == ("error", True), run.text
