@@ -243,6 +243,24 @@ Lines attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& gather
   return causes;
 }
 
+// RoPE is judged bit for bit, so an undeclared rounding would hide whatever else differs.
+Lines causes_beside_a_rounding(Relatives<RopeEvidence> relatives) {
+  const Case c = relatives.failing.front().subject;
+  for (const Rounding rounding : {Rounding::kOrdered, Rounding::kSingle, Rounding::kAny}) {
+    if (rounding == c.rounding) continue;
+    for (auto* pieces : {&relatives.failing, &relatives.passing}) {
+      for (RopeEvidence& piece : *pieces) piece.problem.rounding = rounding;
+    }
+    Lines causes = causes_among(other_rotations(c), relatives);
+    if (causes.empty()) continue;
+    const std::string_view name = field_named("rounding").choices[static_cast<size_t>(rounding)];
+    causes.push_back(
+        with_remedy("It also rounds in another way.", fmt::format("declare rounding=\"{}\"", name)));
+    return causes;
+  }
+  return {};
+}
+
 void reword_unwritten(Location& location, std::string_view wording) {
   constexpr std::string_view kUnwritten = "never written";
   if (const size_t at = location.text.find(kUnwritten); at != std::string::npos)
@@ -362,6 +380,7 @@ Lines explain_rope(Runner& runner, RopeEvidence failure) {
     if (only_rounding && (causes.empty() || causes.front().find("declare") == std::string::npos))
       causes.push_back(with_remedy("The rotation is right, but it is rounded in another way.",
                                    "declare rounding=\"any\""));
+    if (causes.empty()) causes = causes_beside_a_rounding(relatives);
     if (!causes.empty()) return causes;
     const std::string tables =
         unless_cut_short(runner, [&] { return read_tables_back(runner, relatives.failing); });

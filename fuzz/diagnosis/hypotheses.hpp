@@ -50,6 +50,8 @@ AttentionHypotheses gradient_hypotheses(const Case& c);
 AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared, size_t first_wrong_output);
 AttentionHypotheses stale_hypotheses(const AttentionProblem& earlier, size_t first_wrong_output);
 std::vector<Hypothesis<RopeEvidence>> rope_hypotheses(const Case& c);
+// Those of rope_hypotheses that differ in more than a rounding.
+std::vector<Hypothesis<RopeEvidence>> other_rotations(const Case& c);
 
 // It needs evidence with an LSE.
 Hypothesis<AttentionEvidence> narrow_row_sum();

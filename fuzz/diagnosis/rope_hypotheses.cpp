@@ -102,43 +102,33 @@ void add_arithmetics(std::vector<Hypothesis<RopeEvidence>>& list) {
   });
 }
 
+Hypothesis<RopeEvidence> rotates_instead(std::string text, std::function<void(RopeProblem&)> change,
+                                         std::string remedy = {}) {
+  return {std::move(text),
+          [change = std::move(change)](const RopeEvidence& evidence) {
+            RopeProblem other = evidence.problem;
+            change(other);
+            return judge_rope(other, evidence.out).outcome;
+          },
+          std::move(remedy)};
+}
+
 }  // namespace
 
-std::vector<Hypothesis<RopeEvidence>> rope_hypotheses(const Case& c) {
+std::vector<Hypothesis<RopeEvidence>> other_rotations(const Case& c) {
   std::vector<Hypothesis<RopeEvidence>> list;
-  const auto add = [&](std::string text, const std::function<void(RopeProblem&)>& change,
-                       std::string remedy = {}) {
-    list.push_back({std::move(text),
-                    [change](const RopeEvidence& evidence) {
-                      RopeProblem other = evidence.problem;
-                      change(other);
-                      return judge_rope(other, evidence.out).outcome;
-                    },
-                    std::move(remedy)});
+  const auto add = [&](std::string text, std::function<void(RopeProblem&)> change, std::string remedy = {}) {
+    list.push_back(rotates_instead(std::move(text), std::move(change), std::move(remedy)));
   };
-  if (c.rounding == Rounding::kOrdered) {
-    add(
-        "It rounds once, at the end, and not after the cosine product.",
-        [](RopeProblem& p) { p.rounding = Rounding::kSingle; }, "declare rounding=\"single\"");
-  } else {
-    add(
-        "It rounds the cosine product before it adds the sine product.",
-        [](RopeProblem& p) { p.rounding = Rounding::kOrdered; }, "declare rounding=\"bf16-ordered\"");
-  }
   const bool split = c.pairing == Pairing::kSplit;
   add(
       split ? "It pairs channel 2c with 2c + 1." : "It pairs channel c with c + D/2.",
       [=](RopeProblem& p) { p.pairing = split ? Pairing::kInterleaved : Pairing::kSplit; },
       split ? "declare pairing=\"interleaved\"" : "declare pairing=\"split\"");
-  add_arithmetics(list);
   add("It rotates the other way: sin has the wrong sign.", [](RopeProblem& p) {
     for (float& sin : p.sin.values()) sin = -sin;
   });
   add("cos and sin are swapped.", [](RopeProblem& p) { std::swap(p.cos, p.sin); });
-  add("The tables are rounded to x's type.", [](RopeProblem& p) {
-    round_in_place(p.dtype, p.cos.values());
-    round_in_place(p.dtype, p.sin.values());
-  });
   add("Every batch uses the tables of batch 0.", [](RopeProblem& p) {
     take_table_rows(p, [](Index, Index h, Index t) { return std::array{Index{0}, h, t}; });
   });
@@ -149,6 +139,26 @@ std::vector<Hypothesis<RopeEvidence>> rope_hypotheses(const Case& c) {
           take_table_rows(p, [=](Index b, Index h, Index t) { return std::array{b, h % heads, t}; });
         });
   }
+  return list;
+}
+
+std::vector<Hypothesis<RopeEvidence>> rope_hypotheses(const Case& c) {
+  std::vector<Hypothesis<RopeEvidence>> list;
+  if (c.rounding == Rounding::kOrdered) {
+    list.push_back(rotates_instead(
+        "It rounds once, at the end, and not after the cosine product.",
+        [](RopeProblem& p) { p.rounding = Rounding::kSingle; }, "declare rounding=\"single\""));
+  } else {
+    list.push_back(rotates_instead(
+        "It rounds the cosine product before it adds the sine product.",
+        [](RopeProblem& p) { p.rounding = Rounding::kOrdered; }, "declare rounding=\"bf16-ordered\""));
+  }
+  add_arithmetics(list);
+  list.push_back(rotates_instead("The tables are rounded to x's type.", [](RopeProblem& p) {
+    round_in_place(p.dtype, p.cos.values());
+    round_in_place(p.dtype, p.sin.values());
+  }));
+  std::ranges::move(other_rotations(c), std::back_inserter(list));
   return list;
 }
 

@@ -188,6 +188,13 @@ def test_a_rope_finding_names_the_declaration_that_makes_the_kernel_pass(bench, 
     bench.judge(ROPE.format(convention, convention)).passed()
 
 
+def test_a_rope_finding_names_both_of_two_declarations(bench):
+    both = 'pairing="interleaved", rounding="single"'
+    diagnosis = bench.explain(ROPE.format("", both))["diagnosis"]
+    assert all(convention in diagnosis for convention in both.split(", ")), diagnosis
+    bench.judge(ROPE.format(both, both)).passed()
+
+
 def test_rope_within_a_bound_takes_any_rounding_and_no_other_pairing(bench):
     bench.judge(ROPE.format('rounding="any"', 'rounding="single"')).passed()
     assert bench.catch(ROPE.format('rounding="any"', 'pairing="interleaved"'))["kind"] == "wrong-values"
