@@ -4,7 +4,8 @@ attncheck_library(attncheck_judge
   cases/case_file.cpp cases/declaration.cpp cases/features.cpp cases/json_text.cpp cases/where.cpp
   cases/where_parser.cpp cases/priming.cpp
   diagnosis/evidence.cpp diagnosis/explain.cpp diagnosis/fitted_hypotheses.cpp diagnosis/gradient_hypotheses.cpp
-  diagnosis/gradient_readback.cpp diagnosis/growths.cpp diagnosis/hazards.cpp diagnosis/locate.cpp
+  diagnosis/gradient_readback.cpp diagnosis/growths.cpp diagnosis/hazards.cpp
+  diagnosis/locate.cpp diagnosis/loosened.cpp
   diagnosis/mask_differences.cpp diagnosis/mask_hypotheses.cpp diagnosis/pictures.cpp diagnosis/precision.cpp
   diagnosis/readback.cpp diagnosis/result_hypotheses.cpp diagnosis/rope_hypotheses.cpp
   diagnosis/score_hypotheses.cpp diagnosis/stale_hypotheses.cpp diagnosis/stray_reads.cpp

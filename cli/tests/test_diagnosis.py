@@ -56,6 +56,11 @@ def test_the_label_still_holds_for(attncheck, fault):
         assert sentence in diagnosis
 
 
+def test_a_loose_bound_lends_no_convention_to_a_fault(attncheck):
+    fault = "wide-window-dropped"
+    assert "roughly" not in diagnosis_of(attncheck, f"fault:{fault}", **LABELLED[fault]["case"])
+
+
 def test_every_fault_is_labelled_and_most_have_their_cause_named(attncheck):
     listed = [line.split()[0].removeprefix("fault:") for line in attncheck("list", "faults").out.splitlines()]
     assert set(LABELLED) == {name for name in listed if not name.startswith("cuda-")} >= set(SAMPLE)

@@ -6,6 +6,7 @@
 #include "fuzz/diagnosis/hazards.hpp"
 #include "fuzz/diagnosis/hypotheses.hpp"
 #include "fuzz/diagnosis/locate.hpp"
+#include "fuzz/diagnosis/loosened.hpp"
 #include "fuzz/diagnosis/misplaced.hpp"
 #include "fuzz/diagnosis/precision.hpp"
 #include "fuzz/diagnosis/readback.hpp"
@@ -147,6 +148,17 @@ AttentionHypotheses hypotheses_for(const std::vector<AttentionEvidence>& failing
   return all;
 }
 
+Lines conventions_that_fit_roughly(AttentionHypotheses hypotheses,
+                                   const Relatives<AttentionEvidence>& relatives) {
+  std::erase_if(hypotheses, [](const auto& hypothesis) { return hypothesis.remedy.empty(); });
+  const std::optional loose = loosened(relatives);
+  Lines causes = loose ? causes_among(hypotheses, *loose) : Lines();
+  // Under so loose a bound, a fit to the failing relatives alone may be chance.
+  if (causes.empty() || causes.front().starts_with(kWhereItFails)) return {};
+  causes.emplace_back("That fits only roughly, so the kernel may also round more coarsely than declared.");
+  return causes;
+}
+
 Lines stale_cause(const Runner& runner, const AttentionEvidence& failure, size_t output) {
   const AttentionProblem earlier = build_attention(earlier_call(failure.subject, runner));
   for (const Hypothesis<AttentionEvidence>& hypothesis : stale_hypotheses(earlier, output)) {
@@ -214,7 +226,9 @@ Lines attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& gather
   const std::vector<AttentionEvidence>& failing = relatives.failing;
   const bool forward = output < kDqIndex;
   const Observe observe = [&](const Case& c) { return observe_attention(runner, c); };
-  Lines causes = causes_among(hypotheses_for(failing, output), relatives);
+  const AttentionHypotheses hypotheses = hypotheses_for(failing, output);
+  Lines causes = causes_among(hypotheses, relatives);
+  if (causes.empty()) causes = conventions_that_fit_roughly(hypotheses, relatives);
   if (forward && (causes.empty() || causes.front().starts_with(kWhereItFails)))
     std::ranges::move(unless_cut_short(runner, [&] { return read_mask_back(runner, failing); }),
                       std::back_inserter(causes));

@@ -90,6 +90,18 @@ def test_the_other_layout_is_named(bench, declared, meant, more):
     bench.judge(kernel(f"layout={meant!r}, {more}", result, "causal")).passed()
 
 
+def test_an_undeclared_rounding_does_not_hide_a_convention(bench):
+    source = """
+        @declare(cross=True)
+        def f(q, k, v, *, causal):
+            scores = (q.astype(float) @ k.astype(float).mT / q.shape[3] ** 0.5).astype(q.dtype)
+            return attend(q, k, v, scale=0, bias=scores, causal=causal, offset=k.shape[2] - q.shape[2])
+    """
+    finding = bench.replay(bench.write(source), q_len=3, kv_len=5, head_dim=8, causal=True, seed=1).finding
+    assert 'declare causal_align="bottom-right"' in finding["diagnosis"]
+    assert "fits only roughly" in finding["diagnosis"]
+
+
 def test_a_query_that_sees_only_itself_is_not_put_down_to_the_layout(bench):
     run = bench.judge(kernel("", "v.copy()"), "--fail-fast")
     assert (run.code, "layout" in run.text) == (1, False), run.text
