@@ -1,6 +1,7 @@
 // What a diagnosis works from: problems, and what the kernel made of them.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 
@@ -42,6 +43,13 @@ size_t first_wrong_output(const AttentionEvidence& evidence);
 double error_over_bound(const AttentionEvidence& evidence);
 // An error this many times its bound does not hang on the luck of the values.
 constexpr double kGrossError = 4;
+inline bool is_gross(const AttentionEvidence& piece) { return error_over_bound(piece) >= kGrossError; }
+inline bool is_gross(const RopeEvidence& /*piece*/) { return true; }  // it is judged bit for bit
+
+template <class Evidence>
+bool any_gross(const std::vector<Evidence>& failing) {
+  return std::ranges::any_of(failing, [](const Evidence& piece) { return is_gross(piece); });
+}
 
 // The verdict on `results` under a hypothesis. Where that has no bound, NaN would pass without being
 // explained.

@@ -103,9 +103,6 @@ Lines sentences_for(const std::vector<const Hypothesis<Evidence>*>& fitting, boo
   return lines;
 }
 
-bool is_gross(const AttentionEvidence& piece) { return error_over_bound(piece) >= kGrossError; }
-bool is_gross(const RopeEvidence& /*piece*/) { return true; }  // it is judged bit for bit
-
 // Those that fit every relative are the better explanation. The others hold only where the kernel fails, so
 // no declaration would cover them, and a faint failure would fit them by chance.
 template <class Evidence>
@@ -116,8 +113,7 @@ Lines causes_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
     if (weigh(hypothesis, relatives.failing) != Outcome::kPass) continue;
     (weigh(hypothesis, relatives.passing) != Outcome::kFail ? always : sometimes).push_back(&hypothesis);
   }
-  if (std::ranges::none_of(relatives.failing, [](const Evidence& piece) { return is_gross(piece); }))
-    sometimes.clear();
+  if (!any_gross(relatives.failing)) sometimes.clear();
   Lines causes = sentences_for(always.empty() ? sometimes : always, !always.empty());
   // Many fits mean that the results cannot tell them apart, as when they are all zero.
   constexpr size_t kMostRivals = 3;

@@ -20,8 +20,7 @@ std::optional<Relatives<AttentionEvidence>> loosened(const Relatives<AttentionEv
     if (!fails && loose.failing.empty()) return std::nullopt;
     (fails ? loose.failing : loose.passing).push_back(std::move(piece));
   }
-  const auto is_gross = [](const AttentionEvidence& piece) { return error_over_bound(piece) >= kGrossError; };
-  if (std::ranges::none_of(loose.failing, is_gross)) return std::nullopt;
+  if (!any_gross(loose.failing)) return std::nullopt;
   std::ranges::transform(relatives.passing, std::back_inserter(loose.passing), with_plain_roundings);
   return loose;
 }

@@ -1,10 +1,9 @@
 """JAX kernels, on the CPU and on its 8 host devices."""
 
-import importlib.util
-
 import pytest
+from libraries import needs
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
+pytestmark = needs("jax")
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
 """Kernels that are one rank's, on torch.distributed with gloo."""
 
-import importlib.util
 from pathlib import Path
 
 import pytest
+from libraries import needs
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+pytestmark = needs("torch")
 
 TWO_RANKS = """
     import os, time

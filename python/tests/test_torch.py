@@ -1,10 +1,9 @@
 """PyTorch kernels on the CPU. Each run imports PyTorch anew, so a test asks several things of one."""
 
-import importlib.util
-
 import pytest
+from libraries import needs
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+pytestmark = needs("torch")
 
 PRELUDE = """\
 import attncheck, torch

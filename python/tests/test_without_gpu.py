@@ -1,9 +1,9 @@
 """A GPU kernel that names no device, on a machine without a GPU: that is no finding, and no pass."""
 
-import importlib.util
 import json
 
 import pytest
+from libraries import needs
 
 IN_TORCH = """
     import torch
@@ -13,10 +13,6 @@ IN_TORCH = """
         {}
         return ((q.double() @ k.double().mT / q.shape[3] ** 0.5).softmax(-1) @ v.double()).to(q.dtype)
 """
-
-
-def needs(module):
-    return pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"{module} is not installed")
 
 
 @pytest.fixture(autouse=True)
