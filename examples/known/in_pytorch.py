@@ -149,12 +149,25 @@ def flex_shared_memory() -> None:
     torch.compile(flex_attention)(q, k, v, lambda score, b, h, i, j: score + bias[b, 0, i, j], blocks)
 
 
+def flex_shared_memory_in_float32() -> None:
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, 303, 303)
+    q, k, v = (normal(1, 1, 303, 132, dtype=torch.float32) for _ in range(3))
+    torch.compile(flex_attention)(q, k, v, block_mask=blocks)
+
+
 def flex_large_strides() -> None:
     lengths = torch.tensor([9], device="cuda")
     blocks = create_block_mask(lambda b, h, i, j: j < lengths[b], 1, None, 1, 32)
     torch.compile(flex_attention)(
         normal(1, 3, 1, 16), far_apart(2**31 + 1024, 3), normal(1, 3, 32, 16), block_mask=blocks
     )
+
+
+def flex_large_mask_stride() -> None:
+    mask = torch.empty_strided((2, 2, 2), (2**32 + 2**23, 2, 1), dtype=torch.bool, device="cuda").fill_(True)
+    blocks = create_block_mask(lambda b, h, i, j: mask[b, i, j], 2, None, 2, 2)
+    q, k, v = (normal(2, 1, 2, 64) for _ in range(3))
+    torch.compile(flex_attention)(q, k, v, block_mask=blocks)
 
 
 def flex_grid_limit() -> None:
@@ -196,7 +209,9 @@ BUGS = {
     "efficient/larger-strides": lambda: large_strides(2**31 + 1024, 2),
     "flex/grid-limit": flex_grid_limit,
     "flex/large-strides": flex_large_strides,
+    "flex/large-strides-of-a-mask": flex_large_mask_stride,
     "flex/shared-memory": flex_shared_memory,
+    "flex/shared-memory-in-float32": flex_shared_memory_in_float32,
     "flex/short-grouped-queries": flex_short_grouped_queries,
 }
 
