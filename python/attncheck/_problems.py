@@ -4,11 +4,13 @@ import re
 import sys
 import traceback
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from attncheck._frameworks import Framework
 from attncheck._kernel import Unsupported
 from attncheck._passes import BadResult
+
+_Item = TypeVar("_Item")
 
 _PACKAGE = Path(__file__).parent
 _MOST_FRAMES, _MOST_MESSAGE_LINES, _LONGEST_LINE = 8, 8, 400
@@ -43,20 +45,41 @@ def _is_ours(frame: traceback.FrameSummary) -> bool:
     )
 
 
+def _both_ends(items: list[_Item], most: int) -> list[_Item]:
+    return items if len(items) <= most else items[: most // 2] + items[-(most // 2) :]
+
+
 def _message_lines(error: BaseException) -> list[str]:
     lines = "".join(traceback.format_exception_only(error)).splitlines()
-    return [line[:_LONGEST_LINE] for line in lines if line.strip()][:_MOST_MESSAGE_LINES]
+    return _both_ends([line[:_LONGEST_LINE] for line in lines if line.strip()], _MOST_MESSAGE_LINES)
 
 
 def _their_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_ours(frame)]
-    half = _MOST_FRAMES // 2
-    return frames if len(frames) <= _MOST_FRAMES else frames[:half] + frames[-half:]
+    return _both_ends(frames, _MOST_FRAMES)
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """PyTorch's compiler keeps its cause in an attribute, and Triton adds a link for each call."""
+    chain = [error]
+    while True:
+        cause = chain[-1].__cause__ or getattr(chain[-1], "inner_exception", None)
+        if not isinstance(cause, BaseException) or any(cause is link for link in chain):
+            return chain[-1]
+        chain.append(cause)
+
+
+def _complaint_after_source(error: BaseException) -> str:
+    """Triton's errors start with a place, go on with the source there, and only then say what is wrong."""
+    if not re.match(r".*at \d+:\d+:\n", str(error)):
+        return ""
+    return str(_first_cause(error)).strip().rpartition("\n")[2].strip()[:_LONGEST_LINE]
 
 
 def headline(error: BaseException) -> str:
     first_line = next(iter(str(error).strip().splitlines()), "")[:_LONGEST_LINE]
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+    message = f"{first_line} {_complaint_after_source(error)}".strip()
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
 def their_traceback(error: BaseException) -> tuple[str, ...]:
@@ -65,8 +88,8 @@ def their_traceback(error: BaseException) -> tuple[str, ...]:
         lines.append(f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}')
         lines += [f"    {frame.line}"] if frame.line else []
     lines += _message_lines(error)
-    if error.__cause__ is not None:
-        lines.append(f"It came from {headline(error.__cause__)}")
+    if (first := _first_cause(error)) is not error:
+        lines.append(f"It came from {headline(first)}")
     if isinstance(error, ModuleNotFoundError):
         lines.append(f"Install it for {sys.executable}, or name another Python in ATTNCHECK_PYTHON.")
     return tuple(lines)
@@ -106,6 +129,5 @@ def problem_of(error: BaseException, framework: Framework) -> Problem:
     text = headline(error)
     # A failed launch or graph capture can make every later call fail.
     spoils = framework.on_gpu and re.search("CUDA error|cudaError|CUDA_ERROR|capture", text) is not None
-    return Problem(
-        "error", f"the kernel raised {text}", their_traceback(error), place + _without_numbers(text), spoils
-    )
+    cause = place + _without_numbers(_complaint_after_source(error) or text)
+    return Problem("error", f"the kernel raised {text}", their_traceback(error), cause, spoils)

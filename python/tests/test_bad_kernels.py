@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from libraries import needs
 
 import attncheck
 
@@ -44,6 +45,38 @@ def test_a_forgotten_framework_is_named(bench, has_torch):
 def test_an_import_that_fails_in_a_call_names_the_fix(bench):
     run = bench.judge("@declare()\ndef f(q, k, v):\n    import no_such_module", "--fail-fast", "--no-shrink")
     assert (run.finding["kind"], "ATTNCHECK_PYTHON" in run.text) == ("error", True), run.text
+
+
+TWO_TRITON_MISTAKES = """
+    import triton
+    import triton.language as tl
+    from triton.backends.compiler import GPUTarget
+
+    @triton.jit
+    def inner(WIDTH: tl.constexpr):
+        tl.static_assert(WIDTH != 5, "five channels")
+        return tl.arange(0, WIDTH)
+
+    @triton.jit
+    def outer(WIDTH: tl.constexpr):
+        inner(WIDTH)
+
+    @declare(head_dims=[4, 5, 6])
+    def f(q, k, v):
+        if q.shape[3] != 4:
+            source = triton.compiler.ASTSource(outer, {"WIDTH": "constexpr"}, {"WIDTH": q.shape[3]})
+            triton.compile(source, target=GPUTarget("cuda", 90, 32))
+        return attend(q, k, v)
+"""
+
+
+@needs("triton")
+def test_each_complaint_of_tritons_compiler_is_quoted_and_is_its_own_finding(bench):
+    run = bench.judge(TWO_TRITON_MISTAKES, cases=20)
+    last_lines = sorted(finding["diagnosis"].splitlines()[-1] for finding in run.report["findings"])
+    assert len(last_lines) == 2, run.text
+    for complaint in ("five channels", "must be a power of 2"):
+        assert sum(complaint in line for line in last_lines) == 1, run.text
 
 
 @pytest.mark.parametrize(
