@@ -38,7 +38,7 @@ attncheck_library(attncheck_campaign
   bench/bench.cpp bench/result.cpp bench/suites.cpp tune/selection.cpp tune/tune.cpp
   campaign/campaign.cpp campaign/coverage.cpp campaign/crew.cpp campaign/investigator.cpp campaign/known.cpp
   campaign/likeness.cpp campaign/pool.cpp campaign/result.cpp campaign/steering.cpp campaign/triage.cpp
-  campaign/inquiry.cpp campaign/witness.cpp worker/nursery.cpp
+  campaign/inquiry.cpp campaign/proposed_entries.cpp campaign/witness.cpp worker/nursery.cpp
   cases/draw_long_sum.cpp cases/draw_options.cpp cases/draw_shape.cpp cases/generator.cpp cases/neighbours.cpp
   cases/budget.cpp cases/draw_bulky.cpp cases/draw_where.cpp cases/leaps.cpp cases/unusual.cpp
   diagnosis/conditions.cpp diagnosis/head_count.cpp diagnosis/history.cpp diagnosis/length_order.cpp
@@ -51,7 +51,7 @@ target_link_libraries(attncheck_campaign PUBLIC attncheck_judge rapidcheck)
 attncheck_test(fuzz_test
   SOURCES tests/bounds_test.cpp tests/campaign_test.cpp tests/case_file_test.cpp tests/generator_test.cpp
           tests/bench_test.cpp tests/crew_test.cpp tests/inputs_test.cpp tests/judge_test.cpp tests/stage_test.cpp
-          tests/last_output_test.cpp tests/strides_test.cpp tests/where_test.cpp
+          tests/last_output_test.cpp tests/proposed_entries_test.cpp tests/strides_test.cpp tests/where_test.cpp
   LIBRARIES attncheck_campaign)
 if(ATTNCHECK_TESTS)
   foreach(name misbehaving tunable)

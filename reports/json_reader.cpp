@@ -4,6 +4,7 @@
 
 #include <charconv>
 
+#include "fuzz/campaign/proposed_entries.hpp"
 #include "fuzz/cases/json_text.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
@@ -14,6 +15,9 @@ namespace attncheck {
 namespace {
 
 constexpr size_t kLargestReport = size_t{64} << 20;
+
+// Each is compared with every other.
+constexpr size_t kMostProposedEntries = 1024;
 
 // Thousands of such counts still add up within 63 bits.
 constexpr Index kLargestCount = Index{1} << 48;
@@ -191,9 +195,12 @@ Finding read_finding(const Node& node) {
   finding.confirmed = !node["confirmed"] || node["confirmed"].flag();
   finding.size_rules = node["size_rules"].texts();
   parse_conditions(finding.size_rules);
-  for (const Node& item : node["known_entries"].items()) {
-    const KnownEntry entry = read_known(item);
-    parse_conditions(entry.where);
+  const std::vector<Node> entries = node["known_entries"].items();
+  if (entries.size() > kMostProposedEntries)
+    node["known_entries"].refuse(fmt::format("must have at most {} entries", kMostProposedEntries));
+  for (const Node& item : entries) {
+    KnownEntry entry = read_known(item);
+    for (const std::string& text : entry.where) entry.conditions.push_back(parse_condition(text));
     widen(finding.further_entries, entry);
   }
   finding.source = node["source"].text();

@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "fuzz/campaign/proposed_entries.hpp"
 #include "fuzz/cases/json_text.hpp"
 #include "reference/fields.hpp"
 #include "reports/phrases.hpp"

@@ -47,8 +47,12 @@ bool is_surely_stale(const RunResult& result, const KnownEntry& entry) {
 }
 
 Lines known_lines(const RunResult& result, bool stale) {
+  // Only the first few are shown.
+  std::vector<KnownEntry> entries = result.known;
+  std::ranges::stable_sort(entries, std::greater{},
+                           [](const KnownEntry& entry) { return std::pair(entry.failures, entry.judged); });
   Lines lines;
-  for (const KnownEntry& entry : result.known) {
+  for (const KnownEntry& entry : entries) {
     if (is_surely_stale(result, entry) != stale) continue;
     lines.push_back(fmt::format("known {} ({}): {}", name_of(entry.kind),
                                 shortened(entry.reason, kLongestReason), known_state(result, entry)));

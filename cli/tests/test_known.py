@@ -41,6 +41,31 @@ def test_the_last_entries_cover_failures_that_the_shrunk_case_does_not_show(attn
     assert (run.code, run.report["failed"]) == (0, first.report["failed"]), run.out
 
 
+def test_the_entries_of_a_capped_launch_excuse_no_narrow_head(attncheck):
+    command = (
+        "gate",
+        "fault:head-dim-cap",
+        "--cases",
+        200,
+        "--where",
+        "q_len=1..20",
+        "--where",
+        "kv_len=1..20",
+    )
+    (finding,) = attncheck.reported(*command).report["findings"]
+    write_known(attncheck, *finding["known_entries"])
+    run = attncheck.reported(*command, "--known", "known.json")
+    assert run.code == 0, run.out
+    assert all(any("head_dim=33.." in text for text in entry["where"]) for entry in run.report["known"])
+
+
+def test_the_summary_lists_first_the_entries_that_failed(attncheck):
+    idle = [{"where": f"batch={size}", "kind": "hang", "reason": "idle"} for size in range(50, 60)]
+    write_known(attncheck, *idle, {"where": "head_dim=33..", "kind": "wrong-values", "reason": "capped"})
+    run = attncheck("replay", "fault:head-dim-cap", attncheck.case(head_dim=64), "--known", "known.json")
+    assert "(capped): 1 failed" in run.out
+
+
 def test_a_new_failure_is_not_shrunk_into_a_known_one(attncheck):
     write_known(attncheck, {"where": "head_dim=33..63", "kind": "wrong-values", "reason": "capped"})
     run = attncheck.reported(

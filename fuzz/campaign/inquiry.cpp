@@ -35,7 +35,9 @@ void Inquiry::start(Checked failure, std::vector<Witness> known, std::optional<s
 Inquiry::Outcome Inquiry::look_into(const Checked& failure, const std::vector<Witness>& known) {
   const auto owner_of = [&](const Case& c, const Verdict& verdict) {
     return std::ranges::find_if(known, [&](const Witness& witness) {
-      return !witness.needs_earlier_call() && witness.accounts_for(c, verdict);
+      // One error may be raised at sizes that obey different rules.
+      return !witness.needs_earlier_call() && witness.accounts_for(c, verdict) &&
+             (verdict.failure != Failure::kError || witness.passes_tests(c));
     });
   };
   // Shrinking must not slip into the sizes at which another fault shows.

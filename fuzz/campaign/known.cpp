@@ -1,11 +1,8 @@
 #include "fuzz/campaign/known.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include "fuzz/cases/json_text.hpp"
-#include "fuzz/cases/neighbours.hpp"
-#include "fuzz/diagnosis/head_count.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
 
@@ -51,39 +48,6 @@ KnownEntry read_entry(const Json& json) {
   return entry;
 }
 
-// The condition that a field is in use, or as large as it is here; "" if the field tells nothing.
-std::string condition_on(const Field& field, const Case& c) {
-  const FieldValue value = field.get(c);
-  if (field.name == "op") return "op=" + to_text(value);
-  if (!field.matters(c) || field.name == "seed" || field.name == "calls") return {};
-  if (is_shape_field(field)
-          ? value == FieldValue(Index{1}) ||
-                ((field.name == "v_head_dim" || field.name == "kv_heads") && field.is_default(c))
-          : field.is_default(c))
-    return {};
-  if (field.name == "align") return c.align < 16 ? "align=.." + to_text(value) : "";
-  if (field.name == "config") return "config=" + to_text(value);  // its number is a name, not a size
-  if (field.name == "scale" && c.scale <= 0.0) return c.scale == 0.0 ? "scale=0" : "scale=..0";
-  if (field.kind == Field::Kind::kInteger) return fmt::format("{}={}..", field.name, to_text(value));
-  if (field.kind == Field::Kind::kNumber) return fmt::format("{}=..", field.name);
-  if (field.fills_a_tensor()) {
-    // Shrinking has found that the simpler choices pass.
-    const auto simplest = std::ranges::find(field.choices, to_text(value));
-    return fmt::format("{}={}", field.name, fmt::join(simplest, field.choices.end(), ","));
-  }
-  return fmt::format("{}={}", field.name, to_text(value));
-}
-
-// The same, widened to the case before it was shrunk, as long as that has the option at all. Without the
-// condition, an entry would also excuse every case that lacks the option.
-std::string condition_on(const Field& field, const Case& shrunk, const Case& original) {
-  std::string text = condition_on(field, shrunk);
-  if (text.empty() || field.is_default(original) || parse_condition(text).holds(original)) return text;
-  if (field.name == "align") return condition_on(field, original);
-  if (field.name == "scale") return "scale=..";
-  return field.kind == Field::Kind::kChoice ? text + "," + to_text(field.get(original)) : text;
-}
-
 }  // namespace
 
 bool KnownEntry::selects(const Case& c) const {
@@ -127,54 +91,6 @@ bool count_known(std::vector<KnownEntry>& entries, const Case& c, const Verdict&
     covered = true;
   }
   return covered;
-}
-
-KnownEntry entry_for(const Case& shrunk, const std::vector<std::string>& size_rules, const Case& original,
-                     const Verdict& verdict) {
-  KnownEntry entry;
-  entry.kind = verdict.has_wrong_results() ? Failure::kWrongValues : verdict.failure;
-  entry.reason = "why it is accepted";
-  const auto add = [&](const std::string& text) {
-    if (text.empty()) return;
-    const Condition condition = parse_condition(text);
-    if (!condition.holds(shrunk) || !condition.holds(original)) return;
-    entry.where.push_back(text);
-    entry.conditions.push_back(condition);
-  };
-  for (const Field& field : case_fields()) {
-    const bool is_factor = field.name == "batch" || field.name == "heads";
-    if (!is_factor || !has_head_count_rule(size_rules)) add(condition_on(field, shrunk, original));
-  }
-  // Shrinking has tried to do without these.
-  add("kv_heads<heads");
-  add("v_head_dim!=head_dim");
-  std::ranges::for_each(size_rules, add);
-  return entry;
-}
-
-KnownEntry joined(KnownEntry a, const KnownEntry& b) {
-  std::erase_if(a.where, [&](const std::string& text) { return std::ranges::count(b.where, text) == 0; });
-  a.conditions.clear();
-  for (const std::string& text : a.where) a.conditions.push_back(parse_condition(text));
-  return a;
-}
-
-void widen(std::vector<KnownEntry>& entries, const KnownEntry& more) {
-  constexpr size_t kMostEntries = 6;
-  const auto shared = [&](const KnownEntry& entry) {
-    return std::ranges::count_if(
-        entry.where, [&](const std::string& text) { return std::ranges::count(more.where, text) > 0; });
-  };
-  if (std::ranges::any_of(entries,
-                          [&](const KnownEntry& entry) { return shared(entry) == std::ssize(entry.where); }))
-    return;
-  std::erase_if(entries, [&](const KnownEntry& entry) { return shared(entry) == std::ssize(more.where); });
-  if (entries.size() < kMostEntries) {
-    entries.push_back(more);
-  } else {
-    const KnownEntry wider = joined(*std::ranges::max_element(entries, {}, shared), more);
-    widen(entries, wider);
-  }
 }
 
 Json to_json(const KnownEntry& entry) {

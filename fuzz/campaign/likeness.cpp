@@ -17,9 +17,10 @@ std::array<Index, 6> sizes_of(const Case& c) {
   return {c.batch, c.heads, c.q_len, c.kv_len, std::max(c.head_dim, c.v_head_dim), c.mesh};
 }
 
-bool has_unusual_inputs_of(const Case& c, const Case& shrunk) {
+bool has_awkward_inputs_of(const Case& c, const Case& shrunk) {
   const std::vector<std::string_view> own = unusual_inputs(c);
-  return std::ranges::all_of(unusual_inputs(shrunk),
+  return (is_misaligned(c) || !is_misaligned(shrunk)) &&
+         std::ranges::all_of(unusual_inputs(shrunk),
                              [&](std::string_view kind) { return std::ranges::count(own, kind) > 0; });
 }
 
@@ -33,7 +34,7 @@ bool alike(const Case& a, const Case& b, bool faint) {
       feature_named("scale") | feature_named("bias") | feature_named("alibi");
   const FeatureSet aside = a.values == b.values ? types : types | moving_scores;
   const auto needs_no_more = [faint](const Case& one, const Case& other) {
-    return (faint || has_unusual_inputs_of(other, one)) &&
+    return (faint || has_awkward_inputs_of(other, one)) &&
            std::ranges::equal(sizes_of(one), sizes_of(other),
                               [](Index own, Index theirs) { return own <= 8 || theirs > 8; });
   };
@@ -50,7 +51,7 @@ bool same_kind(const Verdict& a, const Verdict& b) {
 }
 
 bool has_features_of(const Case& c, const Case& shrunk) {
-  return (telling_features(shrunk) & ~telling_features(c)).none() && has_unusual_inputs_of(c, shrunk);
+  return (telling_features(shrunk) & ~telling_features(c)).none() && has_awkward_inputs_of(c, shrunk);
 }
 
 bool contains(const Case& c, const Case& shrunk) {

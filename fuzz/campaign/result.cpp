@@ -1,5 +1,6 @@
 #include "fuzz/campaign/result.hpp"
 
+#include "fuzz/campaign/proposed_entries.hpp"
 #include "reference/fields.hpp"
 
 namespace attncheck {
@@ -38,20 +39,19 @@ bool has_bound(const Case& c, size_t output) {
 }  // namespace
 
 std::vector<KnownEntry> Finding::known_entries() const {
-  std::vector entries{entry_for(file.subject, size_rules, original, verdict)};
+  std::vector entries{entry_for(file.subject, size_rules, verdict)};
+  widen(entries, entry_covering(original, *this).value_or(entry_for(original, {}, verdict)));
   for (const KnownEntry& entry : further_entries) widen(entries, entry);
   return entries;
 }
 
 void Finding::count(const Case& seen, const Finding& shrunk) {
   ++failures;
-  // With the window on its other side, the two would have no condition on it in common.
-  Case least = shrunk.file.subject;
-  if (least.window_left.has_value() != least.window_right.has_value() &&
-      seen.window_left.has_value() != seen.window_right.has_value() &&
-      least.window_left.has_value() != seen.window_left.has_value())
-    std::swap(least.window_left, least.window_right);
-  widen(further_entries, entry_for(least, shrunk.size_rules, seen, verdict));
+  if (const std::optional<KnownEntry> entry = entry_covering(seen, shrunk)) {
+    widen(further_entries, *entry);
+  } else {
+    ++unexamined;
+  }
 }
 
 void Finding::count(const Finding& other) {

@@ -19,7 +19,7 @@ struct Finding {
   Case original;
   std::string source;    // where the original came from: a file, or "case 17"
   Index failures = 1;    // how many of the run's cases it accounts for
-  Index unexamined = 0;  // of those: they are here only for their kind, and no known entry is made for them
+  Index unexamined = 0;  // of those: what they need is not known, so no known entry is made for them
   size_t turn = 0;       // when it took its place among a run's findings
 
   bool faint = false;  // it was never seen far outside its bound, so what it needs is partly luck
@@ -34,7 +34,7 @@ struct Finding {
 
   // For a known-findings file: together they cover all its examined failures.
   std::vector<KnownEntry> known_entries() const;
-  // Counts a failure that has what the shrunk case needs, or most of it.
+  // Counts a failure, as unexamined if it lacks something that the shrunk case needs.
   void count(const Case& seen, const Finding& shrunk);
   // Counts all of another finding's failures.
   void count(const Finding& other);

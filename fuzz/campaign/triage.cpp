@@ -1,6 +1,7 @@
 #include "fuzz/campaign/triage.hpp"
 
 #include "fuzz/campaign/likeness.hpp"
+#include "fuzz/campaign/proposed_entries.hpp"
 #include "fuzz/cases/unusual.hpp"
 
 namespace attncheck {
@@ -8,7 +9,7 @@ namespace {
 
 // After this many, only a failure whose symptom has had few is looked into, up to as many again.
 constexpr size_t kMostInvestigations = 32, kFewInvestigations = 6;
-constexpr size_t kMostFreshChecks = 64;
+constexpr size_t kMostFreshChecks = 64, kMostSecondLooks = 16;
 
 // If so, what is learnt of one will probably account for the other.
 bool look_alike(const Checked& a, const Checked& b) {
@@ -32,15 +33,24 @@ size_t Triage::busy() const {
       std::ranges::count_if(inquiries_, [](const auto& inquiry) { return inquiry->failure().has_value(); }));
 }
 
-// One that needs no earlier call is the surer.
+// One that needs no earlier call is the surer, and then one that needs nothing that this case lacks.
 const Witness* Triage::witness_for(const Checked& failure) const {
+  const Case& c = failure.job.file.subject;
   const Witness* found = nullptr;
   for (const Witness& witness : witnesses_) {
-    if ((found == nullptr || found->needs_earlier_call()) &&
-        witness.accounts_for(failure.job.file.subject, failure.verdict))
-      found = &witness;
+    if (!witness.accounts_for(c, failure.verdict)) continue;
+    if (!witness.needs_earlier_call() && entry_covering(c, witness.shrunk)) return &witness;
+    if (found == nullptr || found->needs_earlier_call()) found = &witness;
   }
   return found;
+}
+
+// It has a trigger of its own, which a known entry must name. A look at a crash would cost many processes.
+bool Triage::deserves_second_look(const Checked& failure, const Witness& witness) const {
+  return (failure.verdict.failure == Failure::kError || failure.verdict.has_wrong_results()) &&
+         !witness.needs_earlier_call() && second_looks_.size() < kMostSecondLooks &&
+         second_looks_.count(witness.finding) < kFewInvestigations && may_investigate(failure) &&
+         !entry_covering(failure.job.file.subject, witness.shrunk);
 }
 
 Triage::Symptom Triage::symptom_of(const Checked& failure) {
@@ -84,7 +94,7 @@ bool Triage::sort(Checked& failure) {
   // Kept state can spoil any case, so it would otherwise account for every other fault.
   const bool is_in_doubt = witness != nullptr && witness->needs_earlier_call() &&
                            fresh_checks_ < kMostFreshChecks && may_investigate(failure);
-  if (witness != nullptr && !is_in_doubt) {
+  if (witness != nullptr && !is_in_doubt && !deserves_second_look(failure, *witness)) {
     findings_[witness->finding].count(failure.job.file.subject, witness->shrunk);
     return true;
   }
@@ -96,6 +106,8 @@ bool Triage::sort(Checked& failure) {
   if (inquiry == nullptr) return false;
   if (is_in_doubt) {
     ++fresh_checks_;
+  } else if (witness != nullptr) {
+    second_looks_.insert(witness->finding);
   } else {
     investigated_.insert(symptom_of(failure));
   }

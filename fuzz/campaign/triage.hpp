@@ -31,6 +31,7 @@ class Triage {
   size_t busy() const;
   bool is_out_of_time() const { return deadline_ && Clock::now() > *deadline_; }
   const Witness* witness_for(const Checked& failure) const;
+  bool deserves_second_look(const Checked& failure, const Witness& witness) const;
   size_t investigations_like(const Checked& failure) const;
   bool may_investigate(const Checked& failure) const;
   void put_promising_first();
@@ -50,6 +51,7 @@ class Triage {
   std::deque<Checked> waiting_;
   size_t put_off_ = 0;  // of those, since an inquiry last ended
   std::multiset<Symptom> investigated_;
+  std::multiset<size_t> second_looks_;  // by finding
   size_t fresh_checks_ = 0, turns_ = 0;
   bool changed_ = false;
 };

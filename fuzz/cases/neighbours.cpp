@@ -63,7 +63,8 @@ class Neighbours {
   void add(const Case& changed) {
     const Case c = with_declared_alignment(changed, c_, declared_);
     // A finding would then seem to need what it does not.
-    if (unusual_inputs(c).size() > unusual_inputs(c_).size()) return;
+    if (unusual_inputs(c).size() > unusual_inputs(c_).size() || (is_misaligned(c) && !is_misaligned(c_)))
+      return;
     if (c != c_ && scope_.admits(c) && std::ranges::find(found_, c) == found_.end()) found_.push_back(c);
   }
 

@@ -136,32 +136,6 @@ TEST(Campaign, ACommonFaultHidesNoOtherOfItsKind) {
     EXPECT_TRUE(mentions(all, cause));
 }
 
-TEST(KnownEntry, AChoiceThatShrinkingChangedIsListedBothWays) {
-  const std::string rest = R"("dtype": "bf16", "q_len": 2, "head_dim": 8, "seed": 1, "values": )";
-  const KnownEntry entry = entry_for(case_of(rest + R"("deep")"), {}, case_of(rest + R"("row-levels")"), {});
-  EXPECT_TRUE(entry.selects(case_of(rest + R"("deep")")));
-  EXPECT_TRUE(entry.selects(case_of(rest + R"("row-levels")")));
-  EXPECT_FALSE(entry.selects(case_of(rest + R"("normal")")));
-}
-
-TEST(KnownEntry, WideningNeverExcusesCasesWithoutTheOption) {
-  const auto with = [](const std::string& fields) {
-    return case_of(R"("dtype": "bf16", "q_len": 2, "head_dim": 8, "seed": 1)" + fields);
-  };
-  for (const auto& [shrunk, later] :
-       {std::pair{R"(, "scale": -1)", R"(, "scale": 3)"},
-        {R"(, "window_right": 0)", R"(, "window_left": 5)"},
-        {R"(, "q_view": "offset", "align": 1)", R"(, "q_view": "padded", "align": 8)"}}) {
-    Finding finding{{with(shrunk)}, {}, {}, with(shrunk), ""};
-    finding.count(with(later), finding);
-    const auto covers = [entries = finding.known_entries()](const Case& c) {
-      return std::ranges::any_of(entries, [&](const KnownEntry& entry) { return entry.selects(c); });
-    };
-    EXPECT_TRUE(covers(with(shrunk)) && covers(with(later))) << shrunk;
-    EXPECT_FALSE(covers(with("")) || covers(with(R"(, "q_view": "padded")"))) << shrunk;
-  }
-}
-
 TEST(Findings, OneThatTurnsOutOrdinaryGoesAfterThoseAlreadyShown) {
   std::vector<Finding> findings(3);
   findings[0].turn = 4;

@@ -67,6 +67,20 @@ def test_a_known_entry_covers_its_bug_on_fresh_cases_and_leaves_room_for_no_othe
     assert entry["judged"] == entry["failures"] > 0
 
 
+def test_an_error_with_several_triggers_gets_an_entry_for_each_and_none_for_plain_cases(bench):
+    source = """
+        @declare(gqa=True)
+        def f(q, k, v, *, causal, softcap):
+            if causal or softcap is not None or k.shape[1] < q.shape[1]:
+                raise ValueError("not written yet")
+            return attend(q, k, v)
+    """
+    finding = bench.judge(source, cases=100).finding
+    (bench.folder / "known.json").write_text(json.dumps({"version": 1, "known": finding["known_entries"]}))
+    known = bench.judge(source, "--known", "known.json", "--no-shrink", cases=100).passed()["known"]
+    assert [entry["judged"] == entry["failures"] > 0 for entry in known] == [True] * 3
+
+
 @pytest.mark.parametrize(
     ("bug", "rule", "where"),
     [

@@ -1,0 +1,172 @@
+#include "fuzz/campaign/proposed_entries.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "fuzz/cases/neighbours.hpp"
+#include "fuzz/cases/unusual.hpp"
+#include "fuzz/diagnosis/head_count.hpp"
+
+namespace attncheck {
+namespace {
+
+// The condition that a field is in use, or as large as it is here; "" if the field tells nothing.
+std::string condition_on(const Field& field, const Case& c) {
+  const FieldValue value = field.get(c);
+  if (field.name == "op") return "op=" + to_text(value);
+  if (!field.matters(c) || field.name == "seed" || field.name == "calls") return {};
+  if (is_shape_field(field)
+          ? value == FieldValue(Index{1}) ||
+                ((field.name == "v_head_dim" || field.name == "kv_heads") && field.is_default(c))
+          : field.is_default(c))
+    return {};
+  if (field.name == "align") return is_misaligned(c) ? "align=.." + to_text(value) : "";
+  if (field.name == "config") return "config=" + to_text(value);  // its number is a name, not a size
+  if (field.name == "scale" && c.scale <= 0.0) return c.scale == 0.0 ? "scale=0" : "scale=..0";
+  if (field.kind == Field::Kind::kInteger) return fmt::format("{}={}..", field.name, to_text(value));
+  if (field.kind == Field::Kind::kNumber) return fmt::format("{}=..", field.name);
+  if (field.fills_a_tensor()) {
+    // Shrinking has found that the simpler choices pass.
+    const auto simplest = std::ranges::find(field.choices, to_text(value));
+    return fmt::format("{}={}", field.name, fmt::join(simplest, field.choices.end(), ","));
+  }
+  return fmt::format("{}={}", field.name, to_text(value));
+}
+
+KnownEntry with_conditions(KnownEntry entry, std::vector<std::string> where) {
+  entry.where = std::move(where);
+  entry.conditions.clear();
+  for (const std::string& text : entry.where) entry.conditions.push_back(parse_condition(text));
+  return entry;
+}
+
+bool is_view_field(const Field& field) { return field.name.ends_with("_view"); }
+
+// Whether one fault is often set off by either field.
+bool stands_in_for(const Field& other, const Field& field) {
+  const auto both = [&](const auto& has) { return has(field) && has(other); };
+  return both(is_view_field) || both([](const Field& one) { return one.name.starts_with("window_"); }) ||
+         both([](const Field& one) { return one.name.ends_with("head_dim"); });
+}
+
+// The form of a condition that holds for `seen`: "" if another condition says enough, and none if there is
+// no such form.
+std::optional<std::string> form_for(const Case& seen, const std::string& text, const Case& shrunk) {
+  const Condition condition = parse_condition(text);
+  const Field& field = *condition.field;
+  if (condition.holds(seen)) return text;
+  if (is_misaligned(shrunk) && is_misaligned(seen)) {
+    if (is_view_field(field)) return "";
+    if (field.name == "align") return condition_on(field, seen);
+  }
+  if (std::holds_alternative<const Field*>(condition.operand)) return std::nullopt;
+  for (const Field& other : case_fields()) {
+    if (!stands_in_for(other, field) || other.choices != field.choices) continue;
+    const std::string moved = std::string(other.name) + text.substr(field.name.size());
+    if (parse_condition(moved).holds(seen)) return moved;
+  }
+  if (field.is_default(seen)) return std::nullopt;
+  if (field.name == "scale") return "scale=..";
+  // Shrinking would have taken a later choice to this one, and has found that the earlier ones pass.
+  const auto place = [&](const Case& c) { return std::ranges::find(field.choices, to_text(field.get(c))); };
+  if (place(seen) > place(shrunk)) return text + "," + to_text(field.get(seen));
+  return std::nullopt;
+}
+
+bool implies(const Condition& narrow, const Condition& wide) {
+  const auto is_inside = [&](const Condition::Span& span) {
+    return std::ranges::any_of(wide.spans, [&](const Condition::Span& outer) {
+      return outer.first <= span.first && span.last <= outer.last;
+    });
+  };
+  return narrow.field == wide.field && narrow.measure == wide.measure && narrow.operand == wide.operand &&
+         std::ranges::all_of(narrow.spans, is_inside);
+}
+
+bool demands(const KnownEntry& entry, const Condition& condition) {
+  return std::ranges::any_of(entry.conditions, [&](const Condition& own) { return implies(own, condition); });
+}
+
+bool includes(const KnownEntry& wide, const KnownEntry& narrow) {
+  return std::ranges::all_of(wide.conditions, [&](const Condition& own) { return demands(narrow, own); });
+}
+
+// A condition of `a`, with the values added that `b` lists for its field; "" if it lists none.
+std::string with_values_of(const KnownEntry& b, const std::string& text, const Condition& condition) {
+  if (demands(b, condition)) return text;
+  for (size_t index = 0; index < b.where.size(); ++index) {
+    const Condition& theirs = b.conditions[index];
+    if (implies(condition, theirs)) return b.where[index];
+    if (theirs.field != condition.field || theirs.field->kind != Field::Kind::kChoice) continue;
+    std::vector<std::string_view> choices = condition.field->choices;
+    std::erase_if(choices, [&](std::string_view choice) {
+      return !condition.allows(std::string(choice)) && !theirs.allows(std::string(choice));
+    });
+    return fmt::format("{}={}", condition.field->name, fmt::join(choices, ","));
+  }
+  return {};
+}
+
+// Two least sizes that cross would give an entry for cases that are small in both.
+bool differ_only_in_choices(const KnownEntry& a, const KnownEntry& b) {
+  return std::ranges::equal(a.conditions, b.conditions, [](const Condition& one, const Condition& other) {
+    return one.field == other.field &&
+           (one.field->kind == Field::Kind::kChoice || one.field->name == "align" ||
+            (implies(one, other) && implies(other, one)));
+  });
+}
+
+}  // namespace
+
+KnownEntry entry_for(const Case& c, const std::vector<std::string>& size_rules, const Verdict& verdict) {
+  std::vector<std::string> where;
+  for (const Field& field : case_fields()) {
+    const bool is_factor = field.name == "batch" || field.name == "heads";
+    if (!is_factor || !has_head_count_rule(size_rules)) where.push_back(condition_on(field, c));
+  }
+  // Shrinking has tried to do without these.
+  where.insert(where.end(), {"kv_heads<heads", "v_head_dim!=head_dim"});
+  where.insert(where.end(), size_rules.begin(), size_rules.end());
+  std::erase_if(where,
+                [&](const std::string& text) { return text.empty() || !parse_condition(text).holds(c); });
+
+  KnownEntry entry;
+  entry.kind = verdict.has_wrong_results() ? Failure::kWrongValues : verdict.failure;
+  entry.reason = "why it is accepted";
+  return with_conditions(entry, where);
+}
+
+std::optional<KnownEntry> entry_covering(const Case& seen, const Finding& shrunk) {
+  const KnownEntry entry = entry_for(shrunk.file.subject, shrunk.size_rules, shrunk.verdict);
+  std::vector<std::string> where;
+  for (const std::string& text : entry.where) {
+    const std::optional<std::string> form = form_for(seen, text, shrunk.file.subject);
+    // Beyond its features and sizes, what a faint failure needs is luck.
+    if (!form && !shrunk.faint) return std::nullopt;
+    if (form && !form->empty() && std::ranges::count(where, *form) == 0) where.push_back(*form);
+  }
+  return with_conditions(entry, where);
+}
+
+KnownEntry joined(const KnownEntry& a, const KnownEntry& b) {
+  std::vector<std::string> where;
+  for (size_t index = 0; index < a.where.size(); ++index) {
+    if (std::string text = with_values_of(b, a.where[index], a.conditions[index]); !text.empty())
+      where.push_back(std::move(text));
+  }
+  return with_conditions(a, where);
+}
+
+void widen(std::vector<KnownEntry>& entries, const KnownEntry& more) {
+  if (std::ranges::any_of(entries, [&](const KnownEntry& entry) { return includes(entry, more); })) return;
+  std::erase_if(entries, [&](const KnownEntry& entry) { return includes(more, entry); });
+  const auto twin = std::ranges::find_if(
+      entries, [&](const KnownEntry& entry) { return differ_only_in_choices(entry, more); });
+  if (twin == entries.end()) {
+    entries.push_back(more);
+  } else {
+    widen(entries, joined(*twin, more));
+  }
+}
+
+}  // namespace attncheck
