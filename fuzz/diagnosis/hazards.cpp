@@ -106,6 +106,14 @@ struct Hazard {
 bool is_non_finite(const Row& row) { return row.non_finite; }
 bool is_lost(const Row& row) { return row.non_finite || (row.zero && !row.empty()); }
 
+// In either pass.
+constexpr Hazard kNegativeScale{
+    "A negative scale gives NaN, as when hidden and padding keys get -inf before scores are scaled.",
+    is_non_finite, [](const Row& r) { return r.negative_scale; }};
+constexpr Hazard kZeroScale{
+    "A scale of 0 gives NaN, as when hidden and padding keys get -inf before scores are scaled.",
+    is_non_finite, [](const Row& r) { return r.zero_scale; }};
+
 std::vector<Hazard> forward_hazards() {
   return {
       {"An empty row is not guarded against: it computes 0 / 0 or exp(-inf + inf).", is_non_finite,
@@ -116,10 +124,8 @@ std::vector<Hazard> forward_hazards() {
        [](const Row& r) { return r.half && r.top_dot > largest_finite(DType::kFp16); }},
       {"With a negative scale the weights overflow, as when the maximum is taken before scaling.",
        is_non_finite, [](const Row& r) { return r.negative_scale && r.top - r.bottom > r.overflow(); }},
-      {"A negative scale gives NaN, as when hidden and padding keys get -inf before scores are scaled.",
-       is_non_finite, [](const Row& r) { return r.negative_scale; }},
-      {"A scale of 0 gives NaN, as when hidden and padding keys get -inf before scores are scaled.",
-       is_non_finite, [](const Row& r) { return r.zero_scale; }},
+      kNegativeScale,
+      kZeroScale,
       {"Rows whose scores all lie far below 0 underflow, as when the running maximum starts at 0.", is_lost,
        [](const Row& r) { return !r.empty() && r.top < -r.underflow(); },
        [](const Row& r) { return !r.empty() && r.top < -kTotalUnderflow; }},
@@ -156,7 +162,9 @@ std::vector<Hazard> backward_hazards() {
            [](const Row& r) { return !r.empty() && r.gain - r.top > std::min(r.overflow(), 75.0); }},
           {"A hidden key with a high score overflows in the backward pass, as when P is masked by a product "
            "with 0.",
-           is_non_finite, [](const Row& r) { return r.gain + r.top_hidden - r.top > r.overflow(); }}};
+           is_non_finite, [](const Row& r) { return r.gain + r.top_hidden - r.top > r.overflow(); }},
+          kNegativeScale,
+          kZeroScale};
 }
 
 constexpr Index kSeveral = 8;

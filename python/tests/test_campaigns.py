@@ -211,3 +211,24 @@ def test_a_failure_past_the_last_investigation_is_not_put_under_a_finding_that_n
     assert (common["case"]["causal"], rare["case"]["head_dim"]) == (True, 13)
     assert not rare["fully_shrunk"]
     assert "No time was left" in rare["diagnosis"]
+
+
+@pytest.mark.parametrize(
+    ("sign", "cause"), [("<", "A negative scale gives NaN"), ("==", "A scale of 0 gives NaN")]
+)
+@pytest.mark.parametrize("spoilt", ["forward", "backward"])
+def test_nan_from_a_scale_that_is_not_positive_is_named_in_either_pass(bench, sign, cause, spoilt):
+    source = f"""
+        def spoil(name, scale, x):
+            return np.full_like(x, np.nan) if name == "{spoilt}" and scale {sign} 0 else x
+
+        def backward(do, q, k, v, out, lse, *, scale):
+            exact = gradients(do, q, k, v, out, lse, features=dict(scale=scale))
+            return [spoil("backward", scale, x) for x in exact]
+
+        @declare(backward=backward)
+        def f(q, k, v, *, scale):
+            return spoil("forward", scale, attend(q, k, v, scale=scale))
+    """
+    finding = bench.judge(source, cases=400).finding
+    assert (finding["pass"], cause in finding["diagnosis"]) == (spoilt, True), finding["diagnosis"]
