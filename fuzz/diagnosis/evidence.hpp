@@ -31,6 +31,9 @@ struct Relatives {
   std::vector<Evidence> doubtful;  // failing, but perhaps by another fault
 };
 
+// So many rows are not all right by chance.
+constexpr Index kSeveralRows = 8;
+
 // Indices into kOutputNames.
 constexpr size_t kOutIndex = 0, kLseIndex = 1, kDqIndex = 2, kDkIndex = 3, kDvIndex = 4;
 

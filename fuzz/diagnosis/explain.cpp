@@ -71,17 +71,20 @@ std::optional<RopeEvidence> observe_rope(Runner& runner, const Case& c) {
 // A framework takes seconds over each compile, so the relatives of one failure get only a few.
 class Compiles {
  public:
-  explicit Compiles(const Runner& runner) : runner_(runner) {}
+  Compiles(const Runner& runner, const Case& failing)
+      : runner_(runner), has_odd_scale_(failing.scale.value_or(1) <= 0) {}
 
   bool allow(const Case& c) {
-    constexpr size_t kMost = 8;
+    // The contrast that tells most about such a scale comes last.
+    const size_t most = has_odd_scale_ && !c.scale ? 9 : 8;
     const std::string key = compile_key(runner_.declaration(), c);
-    if (keys_.size() < kMost && is_declared(runner_, c)) keys_.insert(key);
+    if (keys_.size() < most && is_declared(runner_, c)) keys_.insert(key);
     return keys_.contains(key);
   }
 
  private:
   const Runner& runner_;
+  bool has_odd_scale_;
   std::set<std::string> keys_;
 };
 
@@ -325,7 +328,7 @@ Hypothesis<AttentionEvidence> solves_instead(const OtherProblem& other) {
 Lines explain_attention(Runner& runner, AttentionEvidence failure, const std::optional<Case>& unshrunk) {
   const size_t output = first_wrong_output(failure);
   if (output == kOutputNames.size()) return {"A row outside the sample is not finite."};
-  Compiles compiles(runner);
+  Compiles compiles(runner, failure.subject);
   const Gatherer<AttentionEvidence> gatherer{
       [&](const Case& c) { return compiles.allow(c) ? observe_attention(runner, c) : std::nullopt; },
       [&](const AttentionEvidence& piece) {
@@ -357,7 +360,7 @@ Lines explain_attention(Runner& runner, AttentionEvidence failure, const std::op
 }
 
 Lines explain_rope(Runner& runner, RopeEvidence failure) {
-  Compiles compiles(runner);
+  Compiles compiles(runner, failure.subject);
   const Gatherer<RopeEvidence> gatherer{
       [&](const Case& c) { return compiles.allow(c) ? observe_rope(runner, c) : std::nullopt; },
       [](const RopeEvidence& piece) { return judge_rope(piece.problem, piece.out).outcome; }};

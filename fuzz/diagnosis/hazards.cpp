@@ -167,11 +167,9 @@ std::vector<Hazard> backward_hazards() {
           kZeroScale};
 }
 
-constexpr Index kSeveral = 8;
-
 bool accounts_for(const Hazard& hazard, const std::vector<Row>& rows) {
   return std::ranges::all_of(rows, [&](const Row& row) { return !row.wrong || hazard.exposed(row); }) &&
-         std::ranges::count_if(rows, std::not_fn(hazard.exposed)) >= kSeveral;
+         std::ranges::count_if(rows, std::not_fn(hazard.exposed)) >= kSeveralRows;
 }
 
 bool shows_its_symptom(const Hazard& hazard, const std::vector<Row>& rows) {
@@ -182,7 +180,7 @@ bool shows_its_symptom(const Hazard& hazard, const std::vector<Row>& rows) {
 // Another fault can spoil a row, but cannot save one.
 bool spares_the_doomed(const Hazard& hazard, const std::vector<Row>& rows) {
   return std::ranges::count_if(rows, [&](const Row& row) { return hazard.doomed(row) && !row.wrong; }) >=
-         kSeveral;
+         kSeveralRows;
 }
 
 }  // namespace

@@ -46,8 +46,18 @@ struct Gatherer {
       std::ranges::any_of(ways, [&](const Growth& grow) { return add(from, grow, false); });
     }
     const Case largest = relatives.failing.back().subject;
-    for (const Growth& grow : other_values()) add(largest, grow, false);
-    for (const Growth& grow : contrasts()) add(largest, grow, true);
+    // If the case could not be grown, other seeds give the right rows that a cause is weighed against.
+    const auto vary = [&](const Growth& grow, bool is_contrast) {
+      Case from = largest;
+      for (Index rows = 0; rows < kSeveralRows; rows += from.batch * from.heads * from.q_len) {
+        const size_t passed = relatives.passing.size();
+        add(from, grow, is_contrast);
+        if (relatives.passing.size() == passed) break;
+        from.seed = from.seed % 1000 + 1;
+      }
+    };
+    for (const Growth& grow : other_values()) vary(grow, false);
+    for (const Growth& grow : contrasts()) vary(grow, true);
     return relatives;
   }
 };

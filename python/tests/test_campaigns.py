@@ -232,3 +232,25 @@ def test_nan_from_a_scale_that_is_not_positive_is_named_in_either_pass(bench, si
     """
     finding = bench.judge(source, cases=400).finding
     assert (finding["pass"], cause in finding["diagnosis"]) == (spoilt, True), finding["diagnosis"]
+
+
+@pytest.mark.parametrize(
+    ("bug", "fields", "cause"),
+    [
+        ("scale < 0", {"scale": -1}, "A negative scale gives NaN"),
+        ("lse.max() < -80", {"values": "deep", "depth": 200}, "exp(-LSE) overflows"),
+    ],
+)
+def test_a_hazard_is_named_though_the_compiles_run_out_before_the_case_has_grown(bench, bug, fields, cause):
+    source = f"""
+        def backward(do, q, k, v, out, lse, *, scale):
+            exact = gradients(do, q, k, v, out, lse, features=dict(scale=scale))
+            return [np.full_like(x, np.nan) for x in exact] if k.shape[2] == 4 and {bug} else exact
+
+        @declare(cross=True, backward=backward, compiles_on=["shape", "scale"], head_dims=[8, 16])
+        def f(q, k, v, *, scale, return_lse):
+            return attend(q, k, v, scale=scale, return_lse=return_lse)
+    """
+    case = {"dtype": "bf16", "q_len": 1, "kv_len": 4, "head_dim": 8, "backward": True, "seed": 1, **fields}
+    (bench.folder / "case.json").write_text(json.dumps(case))
+    assert cause in bench.command("replay", bench.write(source), "case.json").finding["diagnosis"]
