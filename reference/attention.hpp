@@ -13,6 +13,7 @@ struct Precision {
   bool dp = false;
   bool partials = false;
   bool tf32 = false;
+  bool delta = false;
 
   bool operator==(const Precision&) const = default;
 };

@@ -63,6 +63,7 @@ class BackwardAnalysis {
     const double largest = largest_finite(r_.type);
     if (!(fb_.out.row(r).maxCoeff() < kInfinity)) return false;
     if (!empty && r_.precision.dp && b_.dq_weights.row(r).maxCoeff() > largest) return false;
+    if (!empty && r_.precision.delta && delta_magnitude(r) > largest) return false;
     dp_error(r);
     const double delta = delta_error(r, recompute_weights(r));
     if (empty) {
@@ -118,6 +119,11 @@ class BackwardAnalysis {
     return {weights_centred, rounding_plain, rounding_centred, dp_errors};
   }
 
+  // The most that the products in rowsum(dO * O) can add up to.
+  double delta_magnitude(Index r) const {
+    return (b_.d_out_magnitude.row(r) * (f_.out.row(r).abs() + fb_.out.row(r))).sum();
+  }
+
   // Step 10: the error of Delta, whether it is rowsum(dO * O) or rowsum(P * dP). A weight errs alike in all
   // channels of O, so its error meets dP = dO.v rather than |dO|.|v|.
   double delta_error(Index r, const Sums& sums) const {
@@ -128,10 +134,14 @@ class BackwardAnalysis {
     const double from_rounding = std::max(
         sums.rounding_plain, (sums.rounding_centred + rounded_sum * from_weights) / (1 - rounded_sum));
     const double from_channels = (d_out * fb_.channel_error.row(r)).sum();
-    const double from_sum =
-        compound(channels + 1, kStep) * (d_out * (f_.out.row(r).abs() + fb_.out.row(r))).sum();
-    return from_weights + from_rounding + from_channels + from_sum + sums.dp_errors +
-           kFlushLimit * (channels + f_.out.row(r).abs().sum());
+    const double from_sum = compound(channels + 1, kStep) * delta_magnitude(r);
+    double error = from_weights + from_rounding + from_channels + from_sum + sums.dp_errors +
+                   kFlushLimit * (channels + f_.out.row(r).abs().sum());
+    if (r_.precision.delta && !(d_out == 0).all()) {
+      error += r_.unit * (delta_magnitude(r) + from_sum) + channels * r_.underflow;
+      error += r_.unit * (std::abs(g_.delta[r]) + error) + r_.underflow;
+    }
+    return error;
   }
 
   // Step 11: the error and the size of dS = P (dP - Delta), leaving out P times Delta's error, which is

@@ -121,7 +121,8 @@ Model OpDeclaration::model() const {
   const auto declared = [&](uint32_t rounding) { return (precision & rounding) != 0; };
   return {{declared(ATTNCHECK_PRECISION_Q_SCALED), declared(ATTNCHECK_PRECISION_K_SCALED),
            declared(ATTNCHECK_PRECISION_SCORES), declared(ATTNCHECK_PRECISION_DP),
-           declared(ATTNCHECK_PRECISION_PARTIALS), declared(ATTNCHECK_PRECISION_TF32)},
+           declared(ATTNCHECK_PRECISION_PARTIALS), declared(ATTNCHECK_PRECISION_TF32),
+           declared(ATTNCHECK_PRECISION_DELTA)},
           static_cast<EmptyRows>(empty_rows)};
 }
 

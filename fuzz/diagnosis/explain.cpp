@@ -245,7 +245,7 @@ Lines attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& gather
     causes = unless_cut_short(runner, [&] { return cause_among_several(runner, gatherer, failing, output); });
   otherwise(output == kOutIndex, [&] { return row_sum_cause(observe, failing); });
   otherwise(forward, [&] { return read_weights_back(runner, failing); });
-  otherwise(!forward, [&] { return wrong_row_statistic(failing); });
+  otherwise(!forward, [&] { return shows_rounded_delta(failing) ? "" : wrong_row_statistic(failing); });
   otherwise(true, [&] {
     // A shrunk case is often the faintest failure, so a looser model must also cover the unshrunk one.
     std::vector<AttentionEvidence> all = failing;

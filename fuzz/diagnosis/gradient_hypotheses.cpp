@@ -136,6 +136,30 @@ bool fits_row_by_row(const Evidence& evidence, const std::function<void(Share&, 
                        {false, false, true, false, false}) != Outcome::kFail;
 }
 
+// The squared errors of dQ, in units of its bound, against a Delta that is made from the kernel's own out.
+double misfit_of_dq(const Evidence& evidence, bool rounds_products, bool rounds_sum) {
+  const DType type = evidence.problem.dtype;
+  Tensor<double> deltas(evidence.problem.lse_shape());
+  for_each_row(deltas.shape(), [&](Index b, Index h, Index i) {
+    float sum = 0;
+    for (Index c = 0; c < evidence.results.out.columns(); ++c) {
+      const float product = evidence.results.out(b, h, i, c) * evidence.problem.d_out(b, h, i, c);
+      sum += rounds_products ? round_to(type, product) : product;
+    }
+    deltas(b, h, i, 0) = rounds_sum ? round_to(type, sum) : sum;
+  });
+  PerOutput<Expected> moved = evidence.expected;
+  apply_change(
+      evidence, [&](Share& s) { s.delta = deltas(s.b, s.h, s.i, 0); }, moved);
+  double misfit = 0;
+  for (size_t n = 0; n < moved.dq.exact.values().size(); ++n) {
+    const double bound = evidence.expected.dq.bound.values()[n];
+    if (bound > 0 && bound < kInfinity)
+      misfit += std::pow((evidence.results.dq.values()[n] - moved.dq.exact.values()[n]) / bound, 2);
+  }
+  return misfit;
+}
+
 void add_mesh_changes(const std::function<void(std::string, Change)>& add) {
   for (const bool last : {true, false}) {
     add(fmt::format("The backward pass uses the LSE of the {} rank on every rank.", last ? "last" : "first"),
@@ -208,6 +232,17 @@ std::string wrong_row_statistic(std::span<const Evidence> failing) {
   return lse ? "Each row of dq is right but for a factor of its own, as when the backward pass has a wrong "
                "LSE."
              : "Delta = rowsum(dO * O) is wrong or too coarse: another Delta for each row accounts for dq.";
+}
+
+bool shows_rounded_delta(std::span<const Evidence> failing) {
+  const auto misfit = [&](bool rounds_products, bool rounds_sum) {
+    double sum = 0;
+    for (const Evidence& piece : failing) {
+      if (piece.problem.sampled_rows.empty()) sum += misfit_of_dq(piece, rounds_products, rounds_sum);
+    }
+    return sum;
+  };
+  return std::min({misfit(true, true), misfit(true, false), misfit(false, true)}) < misfit(false, false) / 4;
 }
 
 AttentionHypotheses gradient_hypotheses(const Case& c) {

@@ -59,6 +59,9 @@ Hypothesis<AttentionEvidence> narrow_row_sum();
 // Whether each row of dQ is right but for its Delta, or its LSE; "" if neither accounts for the errors.
 std::string wrong_row_statistic(std::span<const AttentionEvidence> failing);
 
+// Whether rounding Delta, or its products, to the input type accounts for most of the error of dQ.
+bool shows_rounded_delta(std::span<const AttentionEvidence> failing);
+
 // Hypotheses with a factor that is estimated from the evidence.
 AttentionHypotheses fitted_hypotheses(const std::vector<AttentionEvidence>& failing,
                                       size_t first_wrong_output);

@@ -22,14 +22,15 @@ struct Allowance {
   const char* meaning;
 };
 
-constexpr std::array<Allowance, 6> kRoundings{
+constexpr std::array<Allowance, 7> kRoundings{
     {{"q-scaled", &Precision::q_scaled, "Q is scaled in its own type"},
      {"k-scaled", &Precision::k_scaled, "K is scaled in its own type"},
      {"scores", &Precision::scores, "scores are rounded to the input type"},
      {"dp", &Precision::dp, "dP is rounded to the input type"},
      {"partials", &Precision::partials, "partial sums are rounded to the input type"},
-     {"tf32", &Precision::tf32, "float32 is multiplied in TF32"}}};
-constexpr size_t kQScaled = 0, kKScaled = 1, kScores = 2, kDp = 3, kPartials = 4, kTf32 = 5;
+     {"tf32", &Precision::tf32, "float32 is multiplied in TF32"},
+     {"delta", &Precision::delta, "Delta = rowsum(dO * O) is computed in the input type"}}};
+constexpr size_t kQScaled = 0, kKScaled = 1, kScores = 2, kDp = 3, kPartials = 4, kTf32 = 5, kDelta = 6;
 
 using Choice = std::vector<size_t>;  // indices into kRoundings
 
@@ -79,6 +80,7 @@ class Controls {
     const bool backward = first_wrong_output(failing_.front()) >= kDqIndex;
     if (rounding == kTf32) return failing_.front().problem.dtype == DType::kFp32;
     if (rounding == kPartials) return backward ? short_sums_need_none(choice) : sums_are_rounded();
+    if (rounding == kDelta) return backward && shows_rounded_delta(failing_);
     if (rounding == kDp && !backward) return false;
     const double on_small_scores = error_on_few_keys("offset");
     const double on_large_scores = std::max(error_on_few_keys("peaked"), error_on_few_keys("negative"));
@@ -173,11 +175,13 @@ std::string looser_precision(const std::vector<Evidence>& failing, const Observe
 
   Controls controls(failing, observe);
   const std::vector<Choice> choices{{kTf32},
+                                    {kDelta},
                                     {kDp},
                                     {kScores},
                                     {kPartials},
                                     {kQScaled},
                                     {kKScaled},
+                                    {kDp, kDelta},
                                     {kScores, kDp},
                                     {kQScaled, kKScaled},
                                     {kQScaled, kScores},

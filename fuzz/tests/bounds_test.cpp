@@ -37,6 +37,7 @@ const Stress kStresses[] = {
     {"k-scaled", R"("q_len": 64, "head_dim": 24, "values": "peaked")", true},
     {"rounded-scores", R"("q_len": 64, "head_dim": 24, "values": "peaked")", true},
     {"rounded-dp", R"("q_len": 64, "kv_len": 2, "head_dim": 64, "values": "aligned", "do_values": "normal")"},
+    {"rounded-delta", R"("q_len": 4096, "kv_len": 4, "head_dim": 4, "values": "peaked")", true},
     {"rounded-splits", R"("q_len": 64, "kv_len": 512, "head_dim": 32, "values": "offset")"},
     {"rounded-dv-blocks", R"("q_len": 1024, "kv_len": 16, "head_dim": 8, "do_values": "constant")", true},
     // Few terms, in many blocks: sampled rows, the heads of a group, and scattered keys.

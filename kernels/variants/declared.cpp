@@ -60,6 +60,19 @@ struct RoundedDp : Flash {
   }
 };
 
+// As from `(out * d_out).sum()` on tensors of the input type.
+struct RoundedDelta : Flash {
+  QueryGradient start_gradient(const Query& query) const override {
+    QueryGradient gradient = Flash::start_gradient(query);
+    std::vector<float> out(gradient.d_out.size());
+    load_row(query.call.out, query.b, query.h, query.i, out);
+    float sum = 0;
+    for (size_t c = 0; c < out.size(); ++c) sum += narrowed(query.call, out[c] * gradient.d_out[c]);
+    gradient.delta = narrowed(query.call, sum);
+    return gradient;
+  }
+};
+
 struct RoundedSplits : SplitKv {
   Partial attend_split(const Query& query, const KvHead& head, KeyTile split) const override {
     Partial partial = SplitKv::attend_split(query, head, split);
@@ -123,6 +136,8 @@ void add_declared_variants(Catalogue& catalogue) {
                      attention_variant<Tf32<truncated_to_tf32>>(
                          "tf32-truncated", "float32 operands are cut to TF32, with no conversion instruction",
                          ATTNCHECK_PRECISION_TF32)));
+  catalogue.add(attention_variant<RoundedDelta>(
+      "rounded-delta", "Delta and its products are rounded to the input type", ATTNCHECK_PRECISION_DELTA));
 }
 
 }  // namespace attncheck::kernels

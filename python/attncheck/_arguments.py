@@ -12,7 +12,7 @@ Sizes = int | Iterable[int | range]
 Strided = bool | str | Mapping[str, bool | str]
 Range = tuple[int, int, int]  # first, last, step
 
-PRECISIONS = ("q-scaled", "k-scaled", "scores", "dp", "partials", "tf32")
+PRECISIONS = ("q-scaled", "k-scaled", "scores", "dp", "partials", "tf32", "delta")
 ROUNDINGS = ("bf16-ordered", "single", "any")
 PAIRINGS = ("split", "interleaved")
 _STRIDE_LEVELS = ("none", "outer", "broadcast", "any")

@@ -235,3 +235,32 @@ def test_many_cases_share_one_compile(bench):
         bench.judge(COMPILING.format('["head_dim"]', 0), cases=64, head_dim="1..200").passed()["cases"] > 60
     )
     assert len((bench.folder / "compiles").read_text().split()) <= 8
+
+
+@pytest.mark.parametrize(
+    ("dp", "delta", "lacking"),
+    [
+        ("dp", "narrow(narrow(do * out).sum(-1, keepdims=True))", "delta"),
+        ("narrow(dp)", "(do * out).sum(-1, keepdims=True)", "dp"),
+    ],
+)
+def test_a_rounded_delta_is_told_from_a_rounded_dp(bench, dp, delta, lacking):
+    source = f"""
+        def backward(do, q, k, v, out, lse):
+            def narrow(x):
+                return x.astype(dtype).astype(float)
+
+            dtype, scale = q.dtype, q.shape[3] ** -0.5
+            do, q, k, v, out = (x.astype(float) for x in (do, q, k, v, out))
+            p, dp = np.exp(scale * q @ k.mT - lse[..., None]), do @ v.mT
+            ds = scale * p * ({dp} - {delta})
+            return [x.astype(dtype) for x in (ds @ k, ds.mT @ q, p.mT @ do)]
+
+        @declare(backward=backward, precision=DECLARED)
+        def f(q, k, v, *, return_lse):
+            return attend(q, k, v, return_lse=return_lse)
+    """
+    sizes = {"backward": "true", "batch": "8..40", "values": "peaked,edge,normal", "cases": 100}
+    run = bench.judge(source.replace("DECLARED", "()"), "--fail-fast", **sizes)
+    assert f'declare precision={{"{lacking}"}}' in run.finding["diagnosis"]
+    bench.judge(source.replace("DECLARED", repr(lacking)), **sizes).passed()

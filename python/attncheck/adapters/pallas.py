@@ -27,7 +27,7 @@ def is_documented(case: attncheck.Case) -> bool:
     cross=True,
     backward=True,
     lse_base=2,
-    precision="tf32",
+    precision=("tf32", "delta"),
     supports=is_documented,
 )
 def pallas(
