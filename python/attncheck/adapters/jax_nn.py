@@ -44,7 +44,10 @@ def attend(
             implementation=implementation,
         )
     except (NotImplementedError, ValueError, jax.errors.JaxRuntimeError) as error:
-        if not isinstance(error, NotImplementedError) and "support" not in str(error):
+        # XLA has no limits of its own, so what it does not support is a bug.
+        if not isinstance(error, NotImplementedError) and (
+            implementation == "xla" or "support" not in str(error)
+        ):
             raise
         raise attncheck.Unsupported(f"JAX refuses it: {str(error).splitlines()[0]}") from None
     return result
