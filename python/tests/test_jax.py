@@ -1,5 +1,7 @@
 """JAX kernels, on the CPU and on its 8 host devices."""
 
+import json
+
 import pytest
 from libraries import needs
 
@@ -66,3 +68,21 @@ def test_the_correct_version_passes(bench, shard_map):
         "gate", shard_map("correct"), "--cases=96", "--where=q_len=1..126", "--where=mesh=2..8"
     )
     assert run.passed()["coverage"]["features"]["judged"]["mesh"] > 64
+
+
+@pytest.mark.soak
+def test_pallas_in_its_interpreter_needs_the_rounded_delta(bench):
+    source = """
+        from jax.experimental.pallas.ops.gpu.attention import mha
+
+        @attncheck.attention("jax", layout="bshd", backward=True, precision={})
+        def f(q, k, v):
+            return mha(q, k, v, None, sm_scale=q.shape[3] ** -0.5, interpret=True)
+    """
+    # XLA would otherwise skip the roundings that a GPU makes.
+    bench.environment["XLA_FLAGS"] = "--xla_allow_excess_precision=false"
+    case = {"dtype": "bf16", "batch": 10, "q_len": 16, "head_dim": 9, "values": "peaked", "seed": 2}
+    (bench.folder / "case.json").write_text(json.dumps({**case, "backward": True, "layout": "bshd"}))
+    for precision, code in [("()", 1), ("'delta'", 0)]:
+        run = bench.command("replay", bench.write(source.format(precision)), "case.json", "--no-shrink")
+        assert (run.code, "dq[" in run.text) == (code, code == 1), run.text
