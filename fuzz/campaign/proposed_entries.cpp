@@ -62,7 +62,7 @@ std::optional<std::string> form_for(const Case& seen, const std::string& text, c
   if (std::holds_alternative<const Field*>(condition.operand)) return std::nullopt;
   for (const Field& other : case_fields()) {
     if (!stands_in_for(other, field) || other.choices != field.choices) continue;
-    const std::string moved = std::string(other.name) + text.substr(field.name.size());
+    std::string moved = std::string(other.name) + text.substr(text.find(field.name) + field.name.size());
     if (parse_condition(moved).holds(seen)) return moved;
   }
   if (field.is_default(seen)) return std::nullopt;
