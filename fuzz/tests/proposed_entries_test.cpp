@@ -57,6 +57,14 @@ TEST(ProposedEntries, AFailureWithoutTheTriggerIsUnexaminedAndWidensNothing) {
   }
 }
 
+TEST(ProposedEntries, AChoiceThatShrinkingChangedIsListedBothWays) {
+  Finding finding = finding_on(plain_with({"values=deep"}));
+  finding.original = plain_with({"values=row-levels"});
+  ASSERT_EQ(finding.known_entries().size(), 1);
+  EXPECT_TRUE(excuses(finding, finding.file.subject) && excuses(finding, finding.original));
+  EXPECT_FALSE(excuses(finding, plain_with({"values=normal"})));
+}
+
 TEST(ProposedEntries, AnOriginalThatBreaksTheRuleGetsAnEntryOfItsOwn) {
   Finding finding = finding_on(plain_with({"q_len=1"}));
   finding.size_rules = {"q_len<2"};
