@@ -154,7 +154,11 @@ const char* undeclared_field(const Declaration& declaration, const Case& c) {
   if (!d.head_dims.contains(c.head_dim)) return "head_dim";
   if (c.config >= std::max<Index>(1, std::ssize(d.configs))) return "config";
   if (const char* view = undeclared_view(d, c)) return view;
-  return c.op == Op::kAttention ? undeclared_in_attention(d, c) : undeclared_in_rope(d, c);
+  if (const char* field = c.op == Op::kAttention ? undeclared_in_attention(d, c) : undeclared_in_rope(d, c))
+    return field;
+  const Condition* const unmet = d.where.unmet(c);
+  return unmet != nullptr ? unmet->field->name.data()
+                          : nullptr;  // NOLINT(*-stringview-data-usage): a literal
 }
 
 Case in_conventions_of(const Declaration& declaration, Case c) {

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "fuzz/cases/where.hpp"
 #include "reference/attention.hpp"
 
 namespace attncheck {
@@ -40,6 +41,7 @@ struct OpDeclaration {
   Index align = 1;
   uint32_t empty_rows = 0, empty_lse = 0, lse_base = 0, precision = 0, sharding = 0;
   std::vector<std::string> configs, compiles_on;
+  DeclaredConditions where;
   bool lengths_divide = false;  // no shard may need padding
   bool merged_heads = false;    // RoPE's x and out must be able to take the shape [B, T, H * D]
 

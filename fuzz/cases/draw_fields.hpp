@@ -27,8 +27,9 @@ void draw_options(Dice& dice, const Declaration& declaration, Case& c);
 // A whole attention case, in place of those two: plain, with one long sum.
 void draw_long_sum(Dice& dice, const OpDeclaration& declared, Case& c);
 
-// Gives the fields under --where values that meet it. One that already does is kept, half the time. The
-// result may still have to be rejected.
-Case draw_selected(Dice& dice, const Scope& scope, Case c);
+// Gives the fields under --where values that meet it; one that already does is kept, half the time. Other
+// conditions, the kernel's among them, are forced more often with each attempt. The result may still have to
+// be rejected. No condition may need tensors.
+Case draw_selected(Dice& dice, const Scope& scope, Case c, int attempt);
 
 }  // namespace attncheck

@@ -36,9 +36,11 @@ void assign_in_step(const Scope& scope, const Field& field, const FieldValue& va
     c.heads = c.kv_heads * ceil_div(before.heads, before.kv_heads);
 }
 
-// Moves one of the sizes that the condition relates.
+// Sets the condition's field, or moves one of the sizes that it relates.
 void force(Dice& dice, const Scope& scope, const Condition& condition, Case& c) {
   const Field& field = *condition.field;
+  if (condition.measure == Condition::Measure::kValue)
+    return assign_in_step(scope, field, draw_value(dice, condition), c);
   const FieldValue value = field.get(c);
   const std::optional<Index> other = condition.operand_in(c);
   if (!other || !std::holds_alternative<Index>(value)) return;
@@ -65,16 +67,21 @@ void force(Dice& dice, const Scope& scope, const Condition& condition, Case& c) 
 
 }  // namespace
 
-Case draw_selected(Dice& dice, const Scope& scope, Case c) {
+Case draw_selected(Dice& dice, const Scope& scope, Case c, int attempt) {
+  // Seldom at first, since values that meet a condition by themselves lie at more telling places.
+  const Index insistence = 10 + attempt / 4;
+  for (const Condition& condition : scope.declaration.of(c.op).where.conditions()) {
+    if (DeclaredConditions::holds(condition, c)) continue;
+    if (condition.field->kind == Field::Kind::kFlag || dice.percent(insistence))
+      force(dice, scope, condition, c);
+  }
   for (const Field& field : case_fields()) {
     const Condition* condition = scope.condition_on(field.name);
     if (condition == nullptr || (condition->allows(field.get(c)) && dice.percent(50))) continue;
-    assign_in_step(scope, field, draw_value(dice, *condition), c);
+    force(dice, scope, *condition, c);
   }
-  // Seldom, since sizes that meet a condition by themselves lie at more telling places.
   for (const Condition& condition : scope.where) {
-    if (condition.measure != Condition::Measure::kValue && !condition.holds(c) && dice.percent(10))
-      force(dice, scope, condition, c);
+    if (!condition.holds(c) && dice.percent(insistence)) force(dice, scope, condition, c);
   }
   return c;
 }

@@ -6,11 +6,14 @@
 #include "fuzz/cases/draw_fields.hpp"
 #include "fuzz/cases/neighbours.hpp"
 #include "fuzz/cases/priming.hpp"
+#include "fuzz/cases/properties.hpp"
 
 namespace attncheck {
 namespace {
 
 constexpr int kAttempts = 2000;
+// At a special kind of case, in place of which a usual one will do.
+constexpr int kAttemptsAtKind = 16;
 
 // Some tensors become slices of a larger one, as K and V are of a cache. That adds no work, so it comes last.
 Case with_slices(Dice& dice, const Scope& scope, Case c) {
@@ -33,22 +36,20 @@ bool lengths_are_free(const Scope& scope) {
   return scope.condition_on("kv_len") == nullptr && scope.condition_on("q_len") == nullptr;
 }
 
-std::optional<Case> draw_usual_case(Dice& dice, const Scope& scope) {
+std::optional<Case> draw_usual_case(Dice& dice, const Scope& scope, int attempt) {
   const Declaration& declaration = scope.declaration;
-  for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    Case c;
-    c.op = draw_op(dice, declaration);
-    if (c.op == Op::kAttention && dice.percent(5) && lengths_are_free(scope)) {
-      draw_long_sum(dice, declaration.attention, c);
-    } else {
-      draw_shape(dice, declaration.of(c.op), c);
-      c = draw_selected(dice, scope, c);
-      draw_options(dice, declaration, c);
-    }
-    c = canonical(draw_selected(dice, scope, c));
-    if (scope.admits(c)) return with_slices(dice, scope, fit_to_budget(dice, scope, c));
+  Case c;
+  c.op = draw_op(dice, declaration);
+  if (c.op == Op::kAttention && dice.percent(5) && lengths_are_free(scope)) {
+    draw_long_sum(dice, declaration.attention, c);
+  } else {
+    draw_shape(dice, declaration.of(c.op), c);
+    c = draw_selected(dice, scope, c, attempt);
+    draw_options(dice, declaration, c);
   }
-  return std::nullopt;
+  c = canonical(draw_selected(dice, scope, c, attempt));
+  if (!scope.admits(c)) return std::nullopt;
+  return with_slices(dice, scope, fit_to_budget(dice, scope, c));
 }
 
 // Enough for some dozens in a gate, which on a GPU has more cases unless the kernel compiles.
@@ -56,25 +57,40 @@ Index bulky_percent(const Declaration& declaration) {
   return declaration.on_gpu && run_length(declaration) == 1 ? 1 : 2;
 }
 
-std::optional<Case> draw_bulky_case(Dice& dice, const Scope& scope) {
+std::optional<Case> draw_bulky_case(Dice& dice, const Scope& scope, int attempt) {
   Case c;
   c.op = draw_op(dice, scope.declaration);
   draw_bulky_shape(dice, scope.declaration, c);
-  c = draw_selected(dice, scope, c);
+  c = draw_selected(dice, scope, c, attempt);
   draw_options(dice, scope.declaration, c);
-  c = canonical(draw_selected(dice, scope, c));
+  c = canonical(draw_selected(dice, scope, c, attempt));
   if (!scope.admits(c)) return std::nullopt;
   return with_slices(dice, scope, fit_bulky_to_budget(scope, c));
+}
+
+// The first of draw(dice, scope, attempt) that the scope admits. A case is drawn too large and then cut down,
+// so what must be read off its tensors is asked only at the end.
+template <class Draw>
+std::optional<Case> first_admitted(Dice& dice, const Scope& scope, int attempts, const Draw& draw) {
+  Scope on_fields = scope;
+  std::erase_if(on_fields.where, [](const Condition& condition) { return needs_tensors(*condition.field); });
+  for (OpDeclaration* op : {&on_fields.declaration.attention, &on_fields.declaration.rope})
+    op->where = op->where.on_fields();
+  for (int attempt = 0; attempt < attempts; ++attempt) {
+    if (std::optional<Case> c = draw(dice, on_fields, attempt); c && scope.admits(*c)) return c;
+  }
+  return std::nullopt;
 }
 
 std::optional<Case> draw_case(const Scope& scope, const rc::Random& random) {
   // With dice of its own, the share of bulky cases has no bearing on the others.
   Dice aside(rc::Random(random).split());
   if (aside.percent(bulky_percent(scope.declaration))) {
-    if (std::optional<Case> bulky = draw_bulky_case(aside, scope)) return bulky;
+    if (std::optional<Case> bulky = first_admitted(aside, scope, kAttemptsAtKind, draw_bulky_case))
+      return bulky;
   }
   Dice dice(random);
-  return draw_usual_case(dice, scope);
+  return first_admitted(dice, scope, kAttempts, draw_usual_case);
 }
 
 // The scope of the cases that need no other compile than `first` does.

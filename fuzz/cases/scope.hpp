@@ -27,9 +27,11 @@ struct Scope {
 
   // `size`, raised until it leaves a remainder that is selected for the field.
   Index with_selected_remainder(std::string_view field, Index size, const Case& c) const {
-    for (const Condition& condition : where) {
-      if (condition.measure == Condition::Measure::kRemainder && condition.field->name == field)
-        size = condition.raised(size, c);
+    for (const std::vector<Condition>* conditions : {&declaration.of(c.op).where.conditions(), &where}) {
+      for (const Condition& condition : *conditions) {
+        if (condition.measure == Condition::Measure::kRemainder && condition.field->name == field)
+          size = condition.raised(size, c);
+      }
     }
     return size;
   }

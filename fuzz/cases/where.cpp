@@ -1,6 +1,9 @@
 #include "fuzz/cases/where.hpp"
 
 #include <algorithm>
+#include <cmath>
+
+#include "fuzz/cases/properties.hpp"
 
 namespace attncheck {
 namespace {
@@ -48,6 +51,24 @@ Index Condition::raised(Index size, const Case& c) const {
     if (first < divisor) step = std::min(step, (first - remainder + divisor) % divisor);
   }
   return size + step % divisor;
+}
+
+bool DeclaredConditions::holds(const Condition& condition, const Case& c) {
+  return condition.holds(c) || (condition.lists_values_of("scale") && !c.scale &&
+                                condition.allows(1 / std::sqrt(static_cast<double>(c.head_dim))));
+}
+
+const Condition* DeclaredConditions::unmet(const Case& c) const {
+  const auto found =
+      std::ranges::find_if_not(conditions_, [&](const Condition& condition) { return holds(condition, c); });
+  return found == conditions_.end() ? nullptr : &*found;
+}
+
+DeclaredConditions DeclaredConditions::on_fields() const {
+  DeclaredConditions cheap = *this;
+  std::erase_if(cheap.conditions_,
+                [](const Condition& condition) { return needs_tensors(*condition.field); });
+  return cheap;
 }
 
 }  // namespace attncheck

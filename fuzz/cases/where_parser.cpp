@@ -1,10 +1,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <cctype>
 #include <charconv>
 #include <cmath>
 
+#include "fuzz/cases/properties.hpp"
 #include "fuzz/cases/where.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
@@ -129,7 +131,7 @@ Field integer_field(std::string_view name, Index least, Index most) {
 }
 
 const Field& size_named(std::string_view name) {
-  const Field& field = field_named(name);
+  const Field& field = field_or_property_named(name);
   if (field.kind != Field::Kind::kInteger)
     throw BadInput(fmt::format(
         "{} is not a whole number, so it takes no remainder, product or comparison with a field", name));
@@ -187,9 +189,23 @@ Condition parse_parts(std::string_view left, std::string_view sign, std::string_
   if (const size_t minus = left.find('-');
       minus != std::string_view::npos && is_field(trimmed(left.substr(0, minus))))
     return parse_difference(trimmed(left.substr(0, minus)), trimmed(left.substr(minus + 1)), sign, right);
-  const Field& field = field_named(left);
+  const Field& field = field_or_property_named(left);
   if (names_operand(field, right)) return parse_difference(left, right, sign, "0");
   return {&field, parse_spans(field, sign, right)};
+}
+
+// "1,024" and "16,384" are far likelier to mean one number than two, which "64,128" is not.
+bool has_thousands_comma(std::string_view text) {
+  constexpr const char* kDigits = "0123456789";
+  for (size_t comma = text.find(','); comma != std::string_view::npos; comma = text.find(',', comma + 1)) {
+    const std::string_view before = text.substr(0, comma);
+    const std::string high(before.substr(before.find_last_not_of(kDigits) + 1));
+    const std::string low(text.substr(comma + 1, text.find_first_not_of(kDigits, comma + 1) - comma - 1));
+    if (!high.empty() && high.size() <= 3 && low.size() == 3 &&
+        (low[0] == '0' || std::has_single_bit(std::stoul(high + low))))
+      return true;
+  }
+  return false;
 }
 
 Spans overlap(const Spans& some, const Spans& others) {
@@ -205,7 +221,7 @@ Spans overlap(const Spans& some, const Spans& others) {
 
 }  // namespace
 
-Condition parse_condition(std::string_view text) {
+Condition parse_condition(std::string_view text, std::string_view source) {
   try {
     constexpr const char* kSigns = "=!<>";
     const size_t start = text.find_first_of(kSigns);
@@ -216,14 +232,19 @@ Condition parse_condition(std::string_view text) {
     if (condition.spans.empty()) throw BadInput("no value meets it");
     return condition;
   } catch (const BadInput& error) {
-    throw BadInput(fmt::format("--where {}: {}", in_quotes(text), error.what()));
+    throw BadInput(fmt::format("{} {}: {}", source, in_quotes(text), error.what()));
   }
 }
 
-std::vector<Condition> parse_conditions(const std::vector<std::string>& texts) {
+std::vector<Condition> parse_conditions(const std::vector<std::string>& texts, std::string_view source) {
   std::vector<Condition> conditions;
   for (const std::string& text : texts) {
-    const Condition next = parse_condition(text);
+    if (has_thousands_comma(text)) {
+      throw BadInput(fmt::format(
+          "{} {}: a comma separates values. Write one number without it, or two with a space after it",
+          source, in_quotes(text)));
+    }
+    const Condition next = parse_condition(text, source);
     const auto earlier = std::ranges::find_if(conditions, [&](const Condition& condition) {
       return next.measure == Condition::Measure::kValue && condition.lists_values_of(next.field->name);
     });

@@ -46,6 +46,16 @@ void fill_masked_keys(const Case& c, AttentionProblem& p) {
 
 }  // namespace
 
+bool has_empty_rows(const Case& c) {
+  AttentionProblem p;
+  set_options(c, p);
+  draw_side_tensors(c, p);
+  // Only their shapes are read.
+  p.q = Tensor<float>({c.batch, c.heads, c.q_len, 0});
+  p.k = Tensor<float>({c.batch, c.kv_heads, c.kv_len, 0});
+  return std::ranges::max(empty_rows(p).values()) != 0;
+}
+
 AttentionProblem build_attention(const Case& c) {
   AttentionProblem p;
   set_options(c, p);

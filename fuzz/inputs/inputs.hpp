@@ -8,6 +8,9 @@ namespace attncheck {
 AttentionProblem build_attention(const Case& c);
 RopeProblem build_rope(const Case& c);
 
+// Whether some query sees no key.
+bool has_empty_rows(const Case& c);
+
 // How many query rows of each head are judged.
 Index judged_row_count(const Case& c);
 
