@@ -24,6 +24,11 @@ void store(Tensor<double>& to, const Block& block, Index first_row, const Column
   std::copy_n(from.data(), from.size(), to.row(block.b, block.h, first_row));
 }
 
+// Where the weights have only a ceiling, a bound says no more than that nothing overflows.
+void keep_only_finiteness(double* bounds, Index count) {
+  for (double& bound : std::span(bounds, static_cast<size_t>(count))) bound = std::max(bound, kAnyFinite);
+}
+
 // Each head of a group has blocks of its own.
 Summands terms_of_group(std::span<const Index> rows, Index group) {
   const Summands of_head = terms_at(rows);
@@ -124,9 +129,10 @@ class Walk {
 
   // Of each query head in the group, block `part` and every `parts`-th after it.
   void visit_kv_head(Index b, Index kv_head, Index part, Index parts) {
-    head_.load(problem_, b, kv_head, job_.model.precision.k_scaled);
+    head_.load(problem_, b, kv_head, job_.model.precision);
     const Index end = (kv_head + 1) * problem_.group();
     const Index rows = std::ssize(job_.rows);
+    if (problem_.has_gradients()) key_errors_.unresolved.setConstant(problem_.k.rows(), false);
     for (Index h = kv_head * problem_.group(); h < end; ++h) {
       if (problem_.has_gradients()) start_key_gradients(b, kv_head);
       for (Index first = part * block_rows(problem_); first < rows; first += parts * block_rows(problem_)) {
@@ -135,7 +141,7 @@ class Walk {
         forward_pass(first);
         if (problem_.has_gradients()) backward_pass(first);
       }
-      if (problem_.has_gradients() && job_.bounded) end_key_gradients(h == end - 1);
+      if (problem_.has_gradients() && job_.bounded) end_key_gradients(b, kv_head, h == end - 1);
     }
   }
 
@@ -148,6 +154,11 @@ class Walk {
     bound_forward(block_, job_.roundings, forward_, forward_bounds_);
     store(expected_.out.bound, block_, first, forward_bounds_.out);
     store(expected_.lse.bound, block_, first, forward_bounds_.lse);
+    for (Index r = 0; r < block_.row_count(); ++r) {
+      if (forward_bounds_.weight_ceiling[r] == 0) continue;
+      keep_only_finiteness(expected_.out.bound.row(block_.b, block_.h, first + r), problem_.v.columns());
+      keep_only_finiteness(expected_.lse.bound.row(block_.b, block_.h, first + r), 1);
+    }
   }
 
   void backward_pass(Index first) {
@@ -158,6 +169,10 @@ class Walk {
     bound_backward(block_, job_.roundings, queries_, forward_, backward_, forward_bounds_, backward_bounds_,
                    key_errors_);
     store(expected_.dq.bound, block_, first, backward_bounds_.dq);
+    for (Index r = 0; r < block_.row_count(); ++r) {
+      if (forward_bounds_.weight_ceiling[r] > 0 && !(backward_.d_out.row(r) == 0).all())
+        keep_only_finiteness(expected_.dq.bound.row(block_.b, block_.h, first + r), problem_.q.columns());
+    }
   }
 
   void narrow_to_returned_lse() {
@@ -175,16 +190,20 @@ class Walk {
     key_errors_.sums = {dk_.error, dv_.error};
     key_errors_.dk_floor.setZero(problem_.k.rows());
     key_errors_.dv_floor.setZero(problem_.k.rows());
-    key_errors_.unbounded = false;
+    key_errors_.dk_may_be_nan = key_errors_.dv_may_be_nan = false;
   }
 
-  void end_key_gradients(bool last) const {
+  void end_key_gradients(Index b, Index kv_head, bool last) const {
     const Roundings& r = job_.roundings;
-    // A row with no bound may hold NaN, which a zero weight carries to every key.
-    const double floor =
-        key_errors_.unbounded ? kInfinity : r.product_floor(queries_, r.prescaled + r.by_rank * r.mesh);
-    dk_.end_head(key_errors_.dk_floor, floor * std::max(1.0, r.scale), last);
-    dv_.end_head(key_errors_.dv_floor, floor, last);
+    const double floor = r.product_floor(SumOf::kGradient, queries_, r.prescaled + r.by_rank * r.mesh);
+    dk_.end_head(key_errors_.dk_floor, key_errors_.dk_may_be_nan ? kInfinity : floor * std::max(1.0, r.scale),
+                 last);
+    dv_.end_head(key_errors_.dv_floor, key_errors_.dv_may_be_nan ? kInfinity : floor, last);
+    for (Index n = 0; n < problem_.k.rows() && last; ++n) {
+      if (!key_errors_.unresolved[n]) continue;
+      keep_only_finiteness(expected_.dk.bound.row(b, kv_head, n), problem_.k.columns());
+      keep_only_finiteness(expected_.dv.bound.row(b, kv_head, n), problem_.v.columns());
+    }
   }
 
   const Job& job_;

@@ -11,9 +11,10 @@ struct Precision {
   bool k_scaled = false;
   bool scores = false;
   bool dp = false;
-  bool partials = false;
+  bool partials = false;  // of the gradients
   bool tf32 = false;
   bool delta = false;
+  bool out_partials = false;
 
   bool operator==(const Precision&) const = default;
 };
@@ -29,7 +30,13 @@ struct Model {
   Tensor<double> returned_lse{};
 };
 
-// A correct kernel's element lies within `bound` of `exact`. An infinite bound allows anything.
+// The bound of an element of which rounding may leave nothing, though no step can overflow.
+constexpr double kAnyFinite = std::numeric_limits<double>::max();
+
+constexpr bool has_bound(double bound) { return bound < kAnyFinite; }
+
+// A correct kernel's element lies within `bound` of `exact`. Where a step can overflow, the bound is
+// infinite.
 struct Expected {
   Tensor<double> exact, bound;
 };

@@ -32,7 +32,7 @@ KeyRange joined(KeyRange a, KeyRange b) {
 
 }  // namespace
 
-void KvHead::load(const AttentionProblem& problem, Index b, Index kv_head, bool find_largest_k) {
+void KvHead::load(const AttentionProblem& problem, Index b, Index kv_head, const Precision& precision) {
   const Index keys = problem.k.rows();
   k = problem.k.row(b, kv_head, 0);
   v = problem.v.row(b, kv_head, 0);
@@ -48,30 +48,29 @@ void KvHead::load(const AttentionProblem& problem, Index b, Index kv_head, bool 
     k = without_rows(k, keys, problem.k.columns(), non_finite_keys, finite_k_);
     v = without_rows(v, keys, problem.v.columns(), non_finite_keys, finite_v_);
   }
-  if (find_largest_k) largest_k = Eigen::ArrayXf::Map(k, keys * problem.k.columns()).abs().maxCoeff();
+  if (precision.k_scaled) largest_k = Eigen::ArrayXf::Map(k, keys * problem.k.columns()).abs().maxCoeff();
+  if (precision.dp)
+    longest_v = Eigen::MatrixXf::Map(v, problem.v.columns(), keys).cast<double>().colwise().norm().maxCoeff();
 }
 
-void Block::select(Index batch, Index query_head, std::span<const Index> query_rows) {
+void Block::select(Index batch, Index query_head, std::span<const Index> query_rows,
+                   std::optional<KeyRange> part) {
   b = batch;
   h = query_head;
   rows = query_rows;
   const bool takes_mean = model_.empty_rows == EmptyRows::kMean;
-  const KeyRange all{0, problem.k.rows()};
+  const KeyRange all = part.value_or(KeyRange{0, problem.k.rows()});
   KeyRange reach;
-  for (const Index i : rows) reach = joined(reach, keys_in_reach(problem, b, i));
+  for (const Index i : rows) reach = joined(reach, common_keys(keys_in_reach(problem, b, i), all));
   // One hidden key stands in for none, so that no grid is empty.
-  if (reach.size() == 0) reach = {0, 1};
+  if (reach.size() == 0) reach = {all.first, all.first + 1};
   const KeyRange span = find_seen(takes_mean ? all : reach);
 
-  // A kernel that holds scores or dP in the input type may overflow at the hidden keys among the others too.
-  const bool hidden_keys_count = model_.precision.scores || model_.precision.dp;
   runs_.clear();
-  if (takes_mean && (hidden_keys_count || visible.minCoeff() == 0)) {
+  if (takes_mean && visible.minCoeff() == 0) {
     runs_.push_back(all);
   } else if (span.size() == 0) {
     runs_.push_back({reach.first, reach.first + 1});
-  } else if (hidden_keys_count) {
-    runs_.push_back(span);
   } else {
     list_keys(span);
   }
@@ -92,7 +91,7 @@ void Block::select(Index batch, Index query_head, std::span<const Index> query_r
 
 Summands Block::terms(Index r) const {
   if (visible[r] == 0) return terms_at(keys);
-  if (!model_.precision.partials) return {visible[r], 0};
+  if (!model_.precision.partials && !model_.precision.out_partials) return {visible[r], 0};
   return terms_among(keys, [flags = seen(r)](Index key) { return flags[key] != 0; });
 }
 

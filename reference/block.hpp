@@ -11,11 +11,12 @@ namespace attncheck {
 // The keys and values of one KV head.
 class KvHead {
  public:
-  void load(const AttentionProblem& problem, Index b, Index kv_head, bool find_largest_k);
+  void load(const AttentionProblem& problem, Index b, Index kv_head, const Precision& precision);
 
   const float *k = nullptr, *v = nullptr;
   Column k_sum, v_sum;                 // of each row's magnitudes
-  double largest_k = 0;                // of all magnitudes
+  double largest_k = 0;                // of all magnitudes, under `k-scaled`
+  double longest_v = 0;                // of the rows' Euclidean norms, under `dp`
   std::vector<Index> non_finite_keys;  // zeroed in k and v; no query may see them
 
  private:
@@ -28,7 +29,9 @@ class Block {
   Block(const AttentionProblem& whole, const Model& model, const KvHead& kv_head)
       : problem(whole), head(kv_head), model_(model) {}
 
-  void select(Index batch, Index query_head, std::span<const Index> query_rows);
+  // With `part`, the block is as if the other keys were hidden.
+  void select(Index batch, Index query_head, std::span<const Index> query_rows,
+              std::optional<KeyRange> part = {});
 
   Index row_count() const { return std::ssize(rows); }
   Index key_count() const { return std::ssize(keys); }
@@ -42,7 +45,7 @@ class Block {
   const uint8_t* seen(Index r) const { return seen_.data() + r * problem.k.rows(); }
 
   // What row r sums over: the keys that it sees, or all `keys` if it sees none. Blocks are counted only where
-  // they matter, under `partials`.
+  // they matter, under `partials` or `out-partials`.
   Summands terms(Index r) const;
 
   // Calls visit(column, key) for each of `keys`. The calls must not depend on each other.

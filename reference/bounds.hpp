@@ -11,7 +11,11 @@ struct ForwardBounds {
   Grid out;
   Column lse;
 
-  // What the backward bounds build on. In a row whose `out` is infinite they mean nothing.
+  // 0, except in a row whose weights have no relative bound: there, the most that a recomputed weight can be,
+  // or infinity if it can be NaN. That row's `out` and `lse` only show whether a step can overflow.
+  Column weight_ceiling;
+
+  // What the backward bounds build on.
   Grid tanh_error;
   Grid weight_error;     // of P before it is normalised and rounded
   Grid weight_rounding;  // of the normalised P
@@ -22,6 +26,7 @@ struct ForwardBounds {
 
   // Root mean squares, under P, of the relative errors of the weights and of their rounding.
   Column weight_spread, rounding_spread;
+  Column dot_error;  // the largest error of a score before its bias is added
   Grid q_magnitude, rounded_values, mean_square;
   Grid squared_error;  // one row: weight_error^2 / P
 };
@@ -38,8 +43,9 @@ struct BackwardBounds {
 // The errors of one head's dK and dV, before their final rounding.
 struct KeyErrors {
   KeySums sums;
-  Column dk_floor, dv_floor;  // for each key: what all its channels have besides
-  bool unbounded;
+  Column dk_floor, dv_floor;          // for each key: what all its channels have besides
+  Eigen::ArrayX<bool> unresolved;     // for each key: a row with a weight ceiling adds to it
+  bool dk_may_be_nan, dv_may_be_nan;  // at any key, since a zero weight does not stop NaN
 };
 
 void bound_forward(const Block& block, const Roundings& roundings, const Forward& forward,

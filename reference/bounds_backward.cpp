@@ -20,8 +20,8 @@ class BackwardAnalysis {
         b_(bounds),
         keys_(block.key_count()),
         capped_(block.problem.softcap.has_value()),
-        dk_sum_(r_.product(queries, r_.prescaled + r_.by_rank)),
-        dv_sum_(r_.product(queries, r_.by_rank)) {}
+        dk_sum_(r_.product(SumOf::kGradient, queries, r_.prescaled + r_.by_rank)),
+        dv_sum_(r_.product(SumOf::kGradient, queries, r_.by_rank)) {}
 
   void run(KeyErrors& key_errors) {
     const Index rows = block_.row_count();
@@ -32,21 +32,17 @@ class BackwardAnalysis {
     b_.dq_floor.setZero(rows);
     load(b_.d_out_magnitude, block_.d_out().abs());
     multiply_transposed(b_.dq_weights, b_.d_out_magnitude, block_.v().abs());
-    for (Index r = 0; r < rows; ++r) {
-      if (bound_row(r)) continue;
-      b_.dq_floor[r] = kInfinity;
-      b_.dq_weights.row(r).setZero();
-      key_errors.unbounded = true;
-    }
+    for (Index r = 0; r < rows; ++r) bound_row(r, key_errors);
     bound_dq();
-    if (key_errors.unbounded) return;
 
     // Step 12 for the keys.
-    add_transposed_product(key_errors.sums.dk, block_.keys, dk_weights(), block_.q().abs());
-    add_transposed_product(key_errors.sums.dv, block_.keys, dv_weights(), block_.d_out().abs());
-    for (Index n = 0; n < keys_; ++n) {
-      key_errors.dk_floor[block_.keys[n]] += operand_floor() * b_.floors[0][n];
-      key_errors.dv_floor[block_.keys[n]] += kFlushLimit * b_.floors[1][n];
+    if (!key_errors.dk_may_be_nan) {
+      add_transposed_product(key_errors.sums.dk, block_.keys, dk_weights(), block_.q().abs());
+      key_errors.dk_floor(block_.keys) += r_.operand_floor() * b_.floors.row(0).transpose();
+    }
+    if (!key_errors.dv_may_be_nan) {
+      add_transposed_product(key_errors.sums.dv, block_.keys, dv_weights(), block_.d_out().abs());
+      key_errors.dv_floor(block_.keys) += kFlushLimit * b_.floors.row(1).transpose();
     }
   }
 
@@ -54,29 +50,56 @@ class BackwardAnalysis {
   Grid& dk_weights() { return fb_.weight_rounding; }
   Grid& dv_weights() { return fb_.weight_error; }
   double either_scale() const { return std::max(1.0, r_.scale); }
-  // The other operand of dS, Q or K, may be flushed, or underflow when it is scaled.
-  double operand_floor() const { return kFlushLimit * either_scale() + r_.prescaled * r_.underflow; }
 
-  // Steps 8 to 11 for one row. Returns false if an overflow leaves the row with no bound.
-  bool bound_row(Index r) {
-    const bool empty = block_.visible[r] == 0;
-    const double largest = largest_finite(r_.type);
-    if (!(fb_.out.row(r).maxCoeff() < kInfinity)) return false;
-    if (!empty && r_.precision.dp && b_.dq_weights.row(r).maxCoeff() > largest) return false;
-    if (!empty && r_.precision.delta && delta_magnitude(r) > largest) return false;
+  // Steps 8 to 11 for one row. An overflow takes the bounds of only those results that it can reach.
+  void bound_row(Index r, KeyErrors& key_errors) {
+    if (fb_.weight_ceiling[r] == kInfinity) {
+      key_errors.dv_may_be_nan = true;
+      return give_up_ds(r, key_errors);
+    }
+    if (fb_.weight_ceiling[r] > 0 && !(b_.d_out_magnitude.row(r) == 0).all()) {
+      for (Index n = 0; n < keys_; ++n) key_errors.unresolved[block_.keys[n]] |= f_.scores[r][n] > -kInfinity;
+    }
     dp_error(r);
     const double delta = delta_error(r, recompute_weights(r));
-    if (empty) {
+    if (overflows(r, delta)) {
+      give_up_ds(r, key_errors);
+    } else if (block_.visible[r] == 0) {
       b_.dq_weights.row(r) = dk_weights().row(r).setZero();
     } else {
       ds_error(r, delta);
-      if (either_scale() * b_.size.row(0).maxCoeff() > largest) return false;
       round_ds(r, delta);
+      note_overflowing_ds(r, key_errors);
     }
     auto p_error = dv_weights().row(r);
     b_.floors.row(1) += f_.p.row(r) + p_error;
     p_error += dv_sum_ * (f_.p.row(r) + p_error);
-    return true;
+  }
+
+  // Whether O, Delta or dP can overflow. Autograd multiplies a hidden key's dP by zero, so every key counts.
+  bool overflows(Index r, double delta_error) const {
+    if (!(std::abs(g_.delta[r]) + delta_error <= largest_finite(DType::kFp32))) return true;
+    const double largest = largest_finite(r_.type);
+    if (r_.precision.dp && b_.d_out_magnitude.row(r).matrix().norm() * block_.head.longest_v > largest)
+      return true;
+    return r_.precision.delta && block_.visible[r] > 0 && delta_magnitude(r) > largest;
+  }
+
+  // The row's dS can be NaN, even at the keys that it does not see.
+  void give_up_ds(Index r, KeyErrors& key_errors) {
+    b_.dq_floor[r] = kInfinity;
+    b_.dq_weights.row(r).setZero();
+    key_errors.dk_may_be_nan = true;
+  }
+
+  // One dS that overflows reaches its own query and its own key.
+  void note_overflowing_ds(Index r, KeyErrors& key_errors) {
+    const double largest_size = largest_finite(r_.type) / either_scale();
+    if (b_.size.row(0).maxCoeff() <= largest_size) return;
+    b_.dq_floor[r] = kInfinity;
+    for (Index n = 0; n < keys_; ++n) {
+      if (b_.size[0][n] > largest_size) key_errors.dk_floor[block_.keys[n]] = kInfinity;
+    }
   }
 
   // Step 9: the error of dP = dO V'.
@@ -97,7 +120,7 @@ class BackwardAnalysis {
   // Step 8: P is computed again, from the kernel's own LSE, and rounded.
   Sums recompute_weights(Index r) {
     const double lse_error =
-        block_.visible[r] == 0
+        block_.visible[r] == 0 || fb_.weight_ceiling[r] > 0
             ? kStep
             : std::expm1(fb_.lse[r] + kStep * (std::abs(f_.lse[r]) + 3 * (f_.lse[r] - f_.max[r])));
     const double operand = r_.operand, underflow = r_.underflow, delta = g_.delta[r];
@@ -175,13 +198,14 @@ class BackwardAnalysis {
   // P times the softcap's slope, which has taken the place of tanh_error.
   const Grid& sloped_p() const { return capped_ ? fb_.tanh_error : f_.p; }
 
-  // dS is scaled and rounded, in either order. Rounded scores have rounded gradients at each step too.
+  // dS is scaled and rounded, in either order.
   void round_ds(Index r, double delta_error) {
-    const double steps = r_.precision.scores ? (capped_ ? 5 : 2) : 0;
+    const double steps = r_.ds_roundings(capped_);
     const double relative = std::expm1(r_.operand + steps * r_.unit + 4 * kStep);
     const double underflow = r_.underflow * either_scale() * (1 + steps);
     const Summands terms = block_.terms(r);
-    const double scale = r_.scale, dq_sum = r_.product(terms, r_.prescaled), dk_sum = dk_sum_;
+    const double scale = r_.scale, dq_sum = r_.product(SumOf::kGradient, terms, r_.prescaled),
+                 dk_sum = dk_sum_;
     const double *const size = b_.size[0], *const p = sloped_p()[r];
     double *const dq = b_.dq_weights[r], *const dk = dk_weights()[r], *const key_sizes = b_.floors[0];
     double row_size = 0;
@@ -196,7 +220,8 @@ class BackwardAnalysis {
       key_sizes[n] += size[n];
     }
     b_.delta_error[r] = delta_error;
-    b_.dq_floor[r] = operand_floor() * row_size + either_scale() * r_.product_floor(terms, r_.prescaled);
+    b_.dq_floor[r] = r_.operand_floor() * row_size +
+                     either_scale() * r_.product_floor(SumOf::kGradient, terms, r_.prescaled);
   }
 
   // Step 12 for the queries. Delta's error is one number for the whole row, so the keys' signs may cancel it.

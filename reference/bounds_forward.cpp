@@ -3,7 +3,7 @@
 namespace attncheck {
 namespace {
 
-// Beyond this relative error of a row's sum, the analysis no longer holds and the row has no bound.
+// Beyond this relative error of a row's sum, the analysis no longer holds and the row has only a range.
 constexpr double kLargestSumError = 0.5;
 
 // Steps 1 to 4 work in place on a row of weight_error, which starts as |q|.|k|.
@@ -25,22 +25,26 @@ class ForwardAnalysis {
     if (problem_.softcap) b_.tanh_error.reshape(rows, keys_);
     b_.out.reshape(rows, f_.out.columns());
     b_.channel_error.reshape(rows, f_.out.columns());
-    for (Column* column :
-         {&b_.lse, &b_.sum_error, &b_.rounded_sum, &b_.lse_rounding, &b_.weight_spread, &b_.rounding_spread})
+    for (Column* column : {&b_.lse, &b_.weight_ceiling, &b_.sum_error, &b_.rounded_sum, &b_.lse_rounding,
+                           &b_.weight_spread, &b_.rounding_spread, &b_.dot_error})
       column->setZero(rows);
 
     load(b_.q_magnitude, block_.q().abs());
     multiply_transposed(b_.weight_error, b_.q_magnitude, block_.k().abs());
     for (Index r = 0; r < rows; ++r) {
-      if (!overflows(r) && bound_weights(r)) continue;
-      b_.lse[r] = kInfinity;
+      if (!overflows(r) && (bound_weights(r) || cap_weights(r))) continue;
+      b_.lse[r] = b_.weight_ceiling[r] = kInfinity;
       b_.out.row(r).setConstant(kInfinity);
       b_.weight_rounding.row(r).setZero();
     }
     multiply(b_.rounded_values, b_.weight_rounding, block_.v().abs());
     multiply(b_.mean_square, f_.p, block_.v().square());
     for (Index r = 0; r < rows; ++r) {
-      if (b_.lse[r] != kInfinity) bound_results(r);
+      if (b_.weight_ceiling[r] == 0) {
+        bound_results(r);
+      } else if (b_.lse[r] != kInfinity) {
+        cap_results(r);
+      }
     }
   }
 
@@ -48,12 +52,25 @@ class ForwardAnalysis {
   // At a hidden key this may be anything.
   auto dot(Index r) const { return changes_dots(problem_) ? f_.dot.row(r) : f_.scores.row(r); }
 
-  // Whether a value that the kernel holds in the input type is too large for it.
+  auto sees(Index r) const { return f_.scores.row(r) > -kInfinity; }
+
+  // The largest of the values, which are not negative, at the keys that row r sees.
+  double largest_seen(Index r, const double* values) const {
+    const double* const scores = f_.scores[r];
+    int64_t largest = 0;  // compilers vectorise a maximum only of integers
+    for (Index n = 0; n < keys_; ++n)
+      largest =
+          std::max(largest, std::bit_cast<int64_t>(values[n]) & (scores[n] > -kInfinity ? INT64_MAX : 0));
+    return std::bit_cast<double>(largest);
+  }
+
+  // Whether a value that the kernel holds in the input type is too large for it. A hidden key's score is no
+  // excuse, since the kernel must replace it.
   bool overflows(Index r) const {
     const double largest = largest_finite(r_.type);
     if (r_.precision.q_scaled && r_.scale * b_.q_magnitude.row(r).maxCoeff() > largest) return true;
     if (r_.precision.k_scaled && r_.scale * block_.head.largest_k > largest) return true;
-    return r_.precision.scores && std::max(1.0, r_.scale) * b_.weight_error.row(r).maxCoeff() > largest;
+    return r_.precision.scores && std::max(1.0, r_.scale) * largest_seen(r, b_.weight_error[r]) > largest;
   }
 
   // Step 1: the error of scale * q.k.
@@ -95,16 +112,17 @@ class ForwardAnalysis {
     const Index i = block_.rows[r];
     auto error = b_.weight_error.row(r);
     error += steps * problem_.softcap.value_or(1) * (problem_.softcap ? f_.tanh.row(r) : dot(r)).abs();
-    if (!problem_.bias.empty()) {
-      const float* const bias = problem_.bias.row(block_.b, block_.h, i);
-      block_.for_each_key(
-          [=, to = error.data()](Index n, Index key) { to[n] += steps * std::abs(bias[key]); });
-    }
     if (!problem_.alibi_slopes.empty()) {
       // Causal kernels add slope * j alone, so the positions count, not just their distance.
       const double slope = std::abs(problem_.alibi_slopes[block_.h]);
       const auto position = static_cast<double>(std::abs(query_position(problem_, i)));
       error += steps * slope * (position + block_.key_positions.abs());
+    }
+    b_.dot_error[r] = largest_seen(r, error.data());
+    if (!problem_.bias.empty()) {
+      const float* const bias = problem_.bias.row(block_.b, block_.h, i);
+      block_.for_each_key(
+          [=, to = error.data()](Index n, Index key) { to[n] += steps * std::abs(bias[key]); });
     }
   }
 
@@ -151,7 +169,7 @@ class ForwardAnalysis {
     }
   }
 
-  // Step 5: what rounding the weights adds. Returns false if the row has no bound.
+  // Step 5: what rounding the weights adds. Returns false if the weights have no relative bound.
   bool bound_weights(Index r) {
     weight_error(r);
     const double sum_error = b_.weight_error.row(r).sum();
@@ -178,6 +196,36 @@ class ForwardAnalysis {
     return rounded_sum < kLargestSumError;
   }
 
+  // Weights with no relative bound still have a range: up to 1 in this pass, and up to the ceiling when they
+  // are computed again. A bias is added in the same way each time, so its rounding does not count. Returns
+  // false if a score or a weight can overflow.
+  bool cap_weights(Index r) {
+    const double largest = largest_finite(r_.type);
+    const double largest_score = largest_finite(r_.precision.scores ? r_.type : DType::kFp32);
+    // A fused multiply-add leaves the maximum's own rounding in the exponent.
+    const double residue = 4 * kStep * sees(r).select(dot(r).abs(), 0).maxCoeff();
+    if (!(std::abs(f_.max[r]) + b_.dot_error[r] <= largest_score && std::exp(residue) <= largest))
+      return false;
+
+    const double rounded = 1 + r_.operand + kExpError;
+    const double ceiling = rounded * std::exp(2 * b_.dot_error[r]);
+    b_.weight_ceiling[r] = ceiling <= largest ? ceiling : kInfinity;
+    b_.weight_rounding.row(r) = sees(r).cast<double>() * rounded;
+    b_.weight_error.row(r) = sees(r).cast<double>() * ceiling;
+    b_.sum_error[r] = b_.rounded_sum[r] = 0;
+    return true;
+  }
+
+  // The output is then at most the sum of |V|.
+  void cap_results(Index r) {
+    const double summing = 1 + r_.product(SumOf::kOut, block_.terms(r));
+    for (Index c = 0; c < f_.out.columns(); ++c) {
+      const double out = f_.out[r][c];
+      b_.out[r][c] = with_final_rounding(r_.type, out, std::abs(out) + summing * b_.rounded_values[r][c]);
+    }
+    b_.channel_error.row(r) = b_.out.row(r);
+  }
+
   // Steps 6 and 7: the output and LSE.
   void bound_results(Index r) {
     const bool empty = block_.visible[r] == 0;
@@ -186,8 +234,8 @@ class ForwardAnalysis {
     const double rounded_sum = b_.rounded_sum[r];
     const double weight_spread = b_.weight_spread[r], rounding_spread = b_.rounding_spread[r];
     // P |V| is at most rounded_values times the last factor.
-    const double summing = (r_.product(terms) + std::expm1(merges)) * (1 / r_.operand + 1);
-    const double floor = r_.product_floor({terms.count + 1, terms.blocks});
+    const double summing = (r_.product(SumOf::kOut, terms) + std::expm1(merges)) * (1 / r_.operand + 1);
+    const double floor = r_.product_floor(SumOf::kOut, {terms.count + 1, terms.blocks});
     const double dividing = compound(terms.count + 3, kStep);
     const double growth = 1 / (1 - rounded_sum);
 

@@ -41,12 +41,12 @@ KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std:
   uint8_t* const seen = visible.data();
   const KeyRange cleared = among.value_or(KeyRange{0, std::ssize(visible)});
   std::memset(seen + cleared.first, 0, static_cast<size_t>(cleared.size()));
-  KeyRange range = keys_in_reach(p, b, i);
+  const KeyRange range = common_keys(keys_in_reach(p, b, i), cleared);
   if (p.kv_positions.empty()) {
     std::memset(seen + range.first, 1, static_cast<size_t>(range.size()));
   } else {
     const KeyRange reach = positions_in_reach(p, b, i);
-    for (Index n = 0; n < range.end; ++n)
+    for (Index n = range.first; n < range.end; ++n)
       seen[n] = reach.first <= p.kv_positions[n] && p.kv_positions[n] < reach.end;
   }
 

@@ -18,14 +18,19 @@ struct KeyRange {
   Index size() const { return end - first; }
 };
 
+inline KeyRange common_keys(KeyRange a, KeyRange b) {
+  const Index first = std::clamp(a.first, b.first, b.end);
+  return {first, std::clamp(a.end, first, b.end)};
+}
+
 // The key positions that the causal mask, the prefix, the window and kv_lens together leave to query i.
 KeyRange positions_in_reach(const AttentionProblem& p, Index b, Index i);
 
 // A range of keys that holds all of those positions.
 KeyRange keys_in_reach(const AttentionProblem& p, Index b, Index i);
 
-// Sets visible[n] to whether query i sees key n, for all Sk keys, or only `among` some that include those in
-// reach. Returns the range that holds the 1s.
+// Sets visible[n] to whether query i sees key n, for all Sk keys, or only `among` some.
+// Returns the range that holds the 1s.
 KeyRange visible_keys(const AttentionProblem& p, Index b, Index h, Index i, std::span<uint8_t> visible,
                       std::optional<KeyRange> among = {});
 

@@ -21,6 +21,8 @@ constexpr double kTf32Error = 0x1p-10;
 // The relative error of `count` steps in a row that each err by `error`.
 inline double compound(double count, double error) { return std::expm1(count * error); }
 
+enum class SumOf : uint8_t { kOut, kGradient };
+
 struct Roundings {
   Roundings(const AttentionProblem& problem, const Precision& declared)
       : type(problem.dtype),
@@ -36,23 +38,29 @@ struct Roundings {
                 : problem.group() == 1 ? 1
                                        : 2) {}
 
-  // How often a running sum is rounded to the input type: under `partials`, once for the parts and once for
-  // each merge, of 8 splits, two chunks a rank or its blocks, whichever are the most.
-  double partial_roundings(Summands terms) const {
-    if (!precision.partials) return 0;
+  // How often a running sum is rounded to the input type, if that is declared: once for the parts and once
+  // for each merge, of 8 splits, two chunks a rank or its blocks, whichever are the most.
+  double partial_roundings(SumOf sum, Summands terms) const {
+    if (!(sum == SumOf::kOut ? precision.out_partials || precision.partials : precision.partials)) return 0;
     return 1 + std::min(terms.count, std::max({8.0, 2 * mesh, terms.blocks}));
   }
 
   // The error of a matrix product over `terms` terms, relative to the sum of their magnitudes, when its
   // partial sums or its second operand meet `roundings` more roundings to the input type.
-  double product(Summands terms, double roundings = 0) const {
-    return std::expm1(terms.count * kStep + input + (roundings + partial_roundings(terms)) * unit);
+  double product(SumOf sum, Summands terms, double roundings = 0) const {
+    return std::expm1(terms.count * kStep + input + (roundings + partial_roundings(sum, terms)) * unit);
   }
 
   // What underflow adds to that product: each term may be flushed, and each rounding may underflow.
-  double product_floor(Summands terms, double roundings = 0) const {
-    return terms.count * kFlushLimit + (roundings + partial_roundings(terms)) * underflow;
+  double product_floor(SumOf sum, Summands terms, double roundings = 0) const {
+    return terms.count * kFlushLimit + (roundings + partial_roundings(sum, terms)) * underflow;
   }
+
+  // Q or K, as the other operand of dS, may be flushed, or underflow when it is scaled.
+  double operand_floor() const { return kFlushLimit * std::max(1.0, scale) + prescaled * underflow; }
+
+  // How often dS is rounded besides: rounded scores have rounded gradients at each step too.
+  double ds_roundings(bool capped) const { return precision.scores ? (capped ? 5 : 2) : 0; }
 
   DType type;
   Precision precision;

@@ -49,7 +49,7 @@ Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other) 
     const Outcome fit = judge_fit(other, expected, {evidence.results.out, evidence.results.lse, {}, {}, {}});
     // Anything fits where there is no bound.
     const auto unbounded = [](const Expected& out) {
-      return std::ranges::count(out.bound.values(), kInfinity);
+      return std::ranges::count_if(out.bound.values(), std::not_fn(has_bound));
     };
     return fit == Outcome::kPass && unbounded(expected.out) > unbounded(evidence.expected.out)
                ? Outcome::kInconclusive

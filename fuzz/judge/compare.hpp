@@ -1,20 +1,27 @@
 // The one comparison: a kernel's tensor against exact values and their bounds.
 #pragma once
 
+#include <cmath>
+
 #include "reference/attention.hpp"
 
 namespace attncheck {
 
-// False for NaN. An infinite bound allows anything, and an infinite exact value only itself.
+// An infinite bound allows anything, or, around an infinite exact value, anything but NaN. No other bound
+// allows NaN, or anything but an infinite exact value itself.
 inline bool within_bound(double got, double exact, double bound) {
-  return bound == kInfinity || got == exact || std::abs(got - exact) <= bound;
+  if (bound == kInfinity) return !(std::isinf(exact) && std::isnan(got));
+  return got == exact || std::abs(got - exact) <= bound;
 }
 
 struct Comparison {
   Index wrong = 0;
   double error_over_bound = 0;  // the largest, over finite errors
-  // False if zeros would pass, although the exact tensor is not zero.
+  // An element is not judged if its bound is at least its own magnitude, and the mean one of its head.
+  double unjudged_share = 0;  // of all elements
+  // False if at least half of the elements that are not zero were not judged.
   bool conclusive = true;
+  double relative_error = 0;  // as in a Verdict
 
   // The worst element; a non-finite one comes before all others.
   Shape at{};

@@ -15,7 +15,7 @@ namespace {
 
 constexpr size_t kLse = 1;
 
-Verdict wrong_element(size_t output, const Comparison& found) {
+std::string wrong_element(size_t output, const Comparison& found) {
   const std::span at(found.at.data(), output == kLse ? 3 : 4);
   // Enough digits to show the difference.
   const double gap = std::abs(found.got - found.exact);
@@ -23,10 +23,28 @@ Verdict wrong_element(size_t output, const Comparison& found) {
                          ? std::min(9, 4 + static_cast<int>(std::log10(std::abs(found.exact) / gap)))
                          : 4;
   const std::string tolerance = found.bound > 0 ? fmt::format("+- {:.2g}", found.bound) : "exactly";
-  return failed(std::isfinite(found.got) ? Failure::kWrongValues : Failure::kNonFinite,
-                output <= kLse ? "forward" : "backward",
-                fmt::format("{}[{}] = {:.{}g}, expected {:.{}g} {}", kOutputNames[output], fmt::join(at, ","),
-                            found.got, digits, found.exact, digits, tolerance));
+  const std::string wanted = has_bound(found.bound)
+                                 ? fmt::format("{:.{}g} {}", found.exact, digits, tolerance)
+                             : found.bound == kAnyFinite ? "a finite value"
+                                                         : "anything but NaN";
+  return fmt::format("{}[{}] = {:.{}g}, expected {}", kOutputNames[output], fmt::join(at, ","), found.got,
+                     digits, wanted);
+}
+
+// The first wrong output decides the verdict, or else the first inconclusive one.
+void record(Verdict& verdict, size_t output, const Comparison& found) {
+  verdict.error_over_bound[output] = found.error_over_bound;
+  verdict.unjudged_share[output] = found.unjudged_share;
+  verdict.relative_error[output] = found.relative_error;
+  if (found.wrong > 0 && !verdict.failed()) {
+    verdict.outcome = Outcome::kFail;
+    verdict.failure = std::isfinite(found.got) ? Failure::kWrongValues : Failure::kNonFinite;
+    verdict.pass = output <= kLse ? "forward" : "backward";
+    verdict.detail = wrong_element(output, found);
+  } else if (!found.conclusive && verdict.outcome == Outcome::kPass) {
+    verdict.outcome = Outcome::kInconclusive;
+    verdict.detail = fmt::format("the bound of {} is too wide to tell it from zeros", kOutputNames[output]);
+  }
 }
 
 // Rows that are not sampled have no exact values, but they must still be written and finite. A bias may
@@ -68,6 +86,11 @@ PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& c
       exact[n] *= std::numbers::log2e;
       bound[n] *= std::numbers::log2e;
     }
+    // Under a bias near the lowest float, a change of base may make LSE infinite, but not NaN.
+    if (bound[n] == kAnyFinite && 2 * std::abs(exact[n]) > largest_finite(DType::kFp32)) {
+      exact[n] = std::copysign(kInfinity, exact[n]);
+      bound[n] = kInfinity;
+    }
   }
   return expected;
 }
@@ -76,23 +99,14 @@ Verdict judge_attention(const AttentionProblem& problem, const PerOutput<Expecte
                         const Results& results) {
   if (results.out.empty()) throw BadInput("there is no output to judge");
   Verdict verdict;
-  std::array<double, kOutputNames.size()> ratios{};
   for (size_t output = 0; output < kOutputNames.size(); ++output) {
     const Tensor<float>& got = *each_output(results)[output];
     if (got.empty()) continue;
-    const Comparison found =
-        compare(got, *each_output(expected)[output], output == kLse ? DType::kFp32 : problem.dtype,
-                has_query_rows(output) ? problem.sampled_rows : std::span<const Index>());
-    ratios[output] = found.error_over_bound;
-    if (found.wrong > 0 && !verdict.failed()) {
-      verdict = wrong_element(output, found);
-    } else if (!found.conclusive && verdict.outcome == Outcome::kPass) {
-      verdict.outcome = Outcome::kInconclusive;
-      verdict.detail = fmt::format("the bound of {} is too wide to tell it from zeros", kOutputNames[output]);
-    }
+    record(verdict, output,
+           compare(got, *each_output(expected)[output], output == kLse ? DType::kFp32 : problem.dtype,
+                   has_query_rows(output) ? problem.sampled_rows : std::span<const Index>()));
   }
   if (!verdict.failed()) verdict = judge_unsampled(problem, expected.out, results.out).value_or(verdict);
-  verdict.error_over_bound = ratios;
   verdict.judged_share =
       static_cast<double>(expected.out.exact.rows()) / static_cast<double>(problem.q.rows());
   return verdict;
@@ -129,16 +143,16 @@ Verdict judge_rope(const RopeProblem& problem, const Tensor<float>& out) {
       for (Index c = 0; c < out.columns() && found.wrong == 0; ++c) {
         const double exact = expected.exact(b, h, t, c);
         if (!same_bits(out(b, h, t, c), static_cast<float>(exact)))
-          found = {1, 0, true, {b, h, t, c}, out(b, h, t, c), exact, 0};
+          found = {.wrong = 1,
+                   .relative_error = std::numeric_limits<double>::min(),
+                   .at = {b, h, t, c},
+                   .got = out(b, h, t, c),
+                   .exact = exact};
       }
     });
   }
-  Verdict verdict = found.wrong > 0 ? wrong_element(0, found) : Verdict{};
-  if (found.wrong == 0 && !found.conclusive) {
-    verdict.outcome = Outcome::kInconclusive;
-    verdict.detail = "the bound of out is too wide to tell it from zeros";
-  }
-  verdict.error_over_bound[0] = found.error_over_bound;
+  Verdict verdict;
+  record(verdict, 0, found);
   return verdict;
 }
 

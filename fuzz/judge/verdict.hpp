@@ -22,6 +22,9 @@ constexpr std::array<const char*, 7> kFailureNames{
 
 constexpr const char* name_of(Failure failure) { return kFailureNames[static_cast<size_t>(failure)]; }
 
+// The relative_error of NaN or an infinity. It is finite, so that JSON carries it.
+constexpr double kNonFiniteError = 3;
+
 struct Verdict {
   Outcome outcome = Outcome::kPass;
   Failure failure = Failure::kWrongValues;
@@ -32,8 +35,14 @@ struct Verdict {
   std::vector<Picture> pictures;  // likewise
 
   std::array<double, kOutputNames.size()> error_over_bound{};  // the largest, for each output
-  double judged_share = 1;                                     // of the query rows
-  std::string forward_path, backward_path;                     // as the kernel names them
+  // For each output: the share of its compared elements whose bound is too wide to tell them from zeros.
+  std::array<double, kOutputNames.size()> unjudged_share{};
+  // For each output with wrong elements: their largest error beyond the bound, over the largest magnitude
+  // among the exact values and the kernel's. So it is above 0 and at most 2, or kNonFiniteError. 0 for a
+  // right output.
+  std::array<double, kOutputNames.size()> relative_error{};
+  double judged_share = 1;                  // of the query rows
+  std::string forward_path, backward_path;  // as the kernel names them
 
   std::vector<double> seconds;   // only when asked for: of each pass
   uint32_t peer_rejections = 0;  // only when asked for: one bit for each rule of another suite

@@ -21,7 +21,7 @@ uint32_t rejections(const Tensor<float>& got, const Expected& expected, const Te
   double squared_value = 0;
   for (size_t n = 0; n < got.values().size(); ++n) {
     const double exact = expected.exact.values()[n];
-    if (expected.bound.values()[n] == kInfinity || (std::isinf(exact) && got.values()[n] == exact)) continue;
+    if (!has_bound(expected.bound.values()[n]) || (std::isinf(exact) && got.values()[n] == exact)) continue;
     const double error = std::abs(got.values()[n] - exact);
     if (!std::isfinite(error)) return kAllPeerRules;
     for (size_t rule = 0; rule < kTolerances.size(); ++rule) {

@@ -49,8 +49,8 @@ TEST(Attention, ScoresThatFloat32CannotTellApartHaveNoBound) {
   AttentionProblem p = two_keys();
   p.bias = Tensor<float>({1, 1, 1, 2}, -1e30F);
   const auto got = expect_attention(p);
-  EXPECT_EQ(got.out.bound(0, 0, 0, 0), kInfinity);
-  EXPECT_EQ(got.dv.bound(0, 0, 0, 0), kInfinity);
+  EXPECT_EQ(got.out.bound(0, 0, 0, 0), kAnyFinite);
+  EXPECT_EQ(got.dv.bound(0, 0, 0, 0), kAnyFinite);
 
   p.bias(0, 0, 0, 1) = 0;  // now the other key only drops out
   EXPECT_LT(expect_attention(p).out.bound(0, 0, 0, 0), 0.04);

@@ -126,9 +126,10 @@ TEST(Laws, DeclaringARoundingNeverNarrowsABound) {
     AttentionProblem p = any_problem();
     p.dtype = static_cast<DType>(pick(0, 2));
     Model looser;
-    const std::array roundings{&Precision::q_scaled, &Precision::k_scaled, &Precision::scores, &Precision::dp,
-                               &Precision::partials, &Precision::tf32,     &Precision::delta};
-    looser.precision.*roundings[pick(0, 6)] = true;
+    const std::array roundings{&Precision::q_scaled, &Precision::k_scaled,    &Precision::scores,
+                               &Precision::dp,       &Precision::partials,    &Precision::tf32,
+                               &Precision::delta,    &Precision::out_partials};
+    looser.precision.*roundings[pick(0, 7)] = true;
     const auto plain = expect_attention(p);
     const auto declared = expect_attention(p, looser);
     for (const auto output : {&PerOutput<Expected>::out, &PerOutput<Expected>::dq, &PerOutput<Expected>::dk,

@@ -85,7 +85,7 @@ TEST(Blocks, LeaveOutEveryKeyThatNoRowSees) {
   p.mask = Tensor<uint8_t>({1, 1, 1000, 1000}, 1);
   p.mask(0, 0, 900, 899) = 0;
   KvHead head;
-  head.load(p, 0, 0, false);
+  head.load(p, 0, 0, {});
   const Model model;
   Block block(p, model, head);
   const std::vector<Index> rows{5, 6, 900};
