@@ -1,4 +1,4 @@
-"""Memory that runs out, and several GPUs."""
+"""Memory and descriptors that run out, and GPUs of several kinds."""
 
 import resource
 import subprocess
@@ -61,7 +61,9 @@ def on_mock_gpus(attncheck, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(attncheck.path.parent / "mock_driver"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     options = ("--seed", 1, "--cases", 60, "--jobs", 3, "--where", "mesh=1", *attncheck.small)
-    return lambda: attncheck.reported("fuzz", attncheck.misbehaving("on-mock-gpu"), *options)
+    return lambda name="on-mock-gpu", *more: attncheck.reported(
+        "fuzz", attncheck.misbehaving(name), *options, *more
+    )
 
 
 @pytest.mark.parametrize(
@@ -91,3 +93,49 @@ def test_a_full_gpu_is_not_blamed_on_the_kernel(on_mock_gpus, monkeypatch):
     monkeypatch.setenv("MOCK_GPU_BYTES", "1000")
     run = on_mock_gpus()
     assert (run.code, run.report["unsupported"], SKIPPED in run.out) == (3, 60, True)
+
+
+def test_an_absurd_workspace_is_a_finding_and_a_large_one_on_a_small_machine_is_not(attncheck):
+    def asking(name):
+        return within(attncheck, 4000, "replay", attncheck.misbehaving(name), attncheck.case(), "--no-shrink")
+
+    absurd, large = asking("absurd-workspace"), asking("large-workspace")
+    assert (absurd.returncode, "far more than this case could need" in absurd.stdout) == (1, True)
+    assert (large.returncode, SKIPPED in large.stdout) == (3, True)
+
+
+@pytest.mark.parametrize(("soft", "hard", "code"), [(64, 64, 3), (64, 512, 0)])
+def test_a_low_limit_on_open_files_is_raised_or_named(attncheck, soft, hard, code):
+    run = subprocess.run(
+        [attncheck.path, "replay", "cpu", attncheck.case()],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard)),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (run.returncode, "ulimit -n" in run.stderr) == (code, code == 3), run.stderr
+
+
+@pytest.mark.parametrize("visible", ["0", "0,1,2"])
+def test_workers_and_shrinking_take_turns_on_exclusive_gpus(attncheck, on_mock_gpus, monkeypatch, visible):
+    monkeypatch.setenv("MOCK_GPU_LOCKS", str(attncheck.folder))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    run = on_mock_gpus("mock-gpu-segfault", "--jobs", 6)
+    (finding,) = run.report["findings"]
+    assert (run.code, run.report["partial"], run.report["cases"]) == (1, False, 60), run.out
+    assert (finding["confirmed"], finding["case"]["q_len"], finding["case"]["head_dim"]) == (True, 1, 1)
+
+
+def test_a_gpu_without_the_virtual_memory_calls_gets_guard_bands_for_fences(
+    attncheck, on_mock_gpus, monkeypatch
+):
+    monkeypatch.setenv("MOCK_GPU_VIRTUAL", "1")
+    assert on_mock_gpus("on-mock-gpu", "--where", "q_view=fenced,far").code == 0
+    case = attncheck.case(q_len=4, head_dim=64, out_view="fenced")
+    run = attncheck("replay", attncheck.misbehaving("mock-gpu-overrun"), case, "--no-shrink")
+    assert (run.code, "wrote past the end of out" in run.out) == (1, True), run.out
+
+
+def test_a_launch_on_stream_0_is_named(on_mock_gpus):
+    (finding,) = on_mock_gpus("mock-gpu-stream-0", "--fail-fast").report["findings"]
+    assert "CUDA's default stream" in finding["diagnosis"]

@@ -14,8 +14,11 @@ int workers_that_fit(int jobs, const Declaration& declaration, const GpuRoom& ro
   const double each_on_host = declaration.in_python ? 1e9 : 2e8;
   const auto processes = static_cast<double>(declaration.processes);
   double fitting = std::min<double>(jobs, host_bytes / each_on_host) / processes;
-  if (room.gpus > 0)
+  if (room.exclusive) {
+    fitting = std::min<double>(fitting, room.gpus);
+  } else if (room.gpus > 0) {
     fitting = std::min(fitting, room.gpus * static_cast<double>(room.free_bytes) / each_on_gpu);
+  }
   return std::max(1, static_cast<int>(fitting));
 }
 
@@ -31,8 +34,10 @@ std::string visible_gpus(int worker, int gpus, const char* allowed) {
 
 std::vector<WorkerOptions> spread_over_gpus(const WorkerOptions& options, int workers, int gpus) {
   std::vector crew(static_cast<size_t>(workers), options);
-  for (int n = 0; n < workers && gpus > 1; ++n)
+  for (int n = 0; n < workers && gpus > 1; ++n) {
+    crew[n].gpu = n % gpus;
     crew[n].setup.visible_gpus = visible_gpus(n, gpus, std::getenv("CUDA_VISIBLE_DEVICES"));
+  }
   return crew;
 }
 

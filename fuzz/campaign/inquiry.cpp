@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "fuzz/campaign/script.hpp"
 #include "fuzz/cases/unusual.hpp"
 #include "fuzz/diagnosis/wording.hpp"
 
@@ -16,6 +17,7 @@ std::string unusual_sentence(const Finding& finding) {
 
 Inquiry::Inquiry(const WorkerOptions& worker, const Scope& scope, InvestigatorOptions options, size_t spares)
     : worker_(worker, [this] { return closing_.load(); }),
+      scripts_(scope.declaration.in_python ? options.scripts : ""),
       investigator_(worker_, scope, std::move(options)),
       spares_(spares) {}
 
@@ -25,6 +27,7 @@ void Inquiry::start(Checked failure, std::vector<Witness> known, std::optional<s
   failure_ = std::move(failure);
   outcome_ =
       std::async(std::launch::async, [this, failure = *failure_, known = std::move(known), unless_alone] {
+        const GpuTurns::Turn turn = worker_.take_turn();
         worker_.keep_spares(spares_);
         if (unless_alone && !investigator_.fails_alone(failure.job.file.subject))
           return Outcome{{}, unless_alone};
@@ -51,7 +54,7 @@ Inquiry::Outcome Inquiry::look_into(const Checked& failure, const std::vector<Wi
   }
   SizeTests tests = investigator_.explain(reduced);
   reduced.unusual_input = unusual_sentence(reduced);
-  investigator_.write_script(reduced);
+  if (!scripts_.empty()) reduced.script = script_that_reproduces(worker_, reduced, scripts_);
   return {Witness{std::move(reduced), std::move(tests)}, std::nullopt};
 }
 

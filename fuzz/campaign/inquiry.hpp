@@ -35,6 +35,7 @@ class Inquiry {
 
   std::atomic<bool> closing_ = false;
   Worker worker_;
+  std::filesystem::path scripts_;  // empty if findings get none
   Investigator investigator_;
   size_t spares_;
   std::optional<Checked> failure_;

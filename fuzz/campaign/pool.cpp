@@ -13,9 +13,11 @@ constexpr Seconds kPatience{0.05};
 
 Verdict check_file(Worker& worker, const CaseFile& file, const CheckOptions& options,
                    std::optional<Seconds> timeout) {
+  const GpuTurns::Turn turn = worker.take_turn();
   if (!file.after.empty()) worker.stop();
-  for (const Case& earlier : file.after)
-    worker.check({earlier, {.threads = options.threads, .script = options.script}}, timeout);
+  const CheckOptions plain{
+      .threads = options.threads, .script = options.script, .copy_source = options.copy_source};
+  for (const Case& earlier : file.after) worker.check({earlier, plain}, timeout);
   return worker.check({file.subject, options}, timeout);
 }
 
@@ -66,6 +68,7 @@ void Pool::work(const WorkerOptions& options, const CheckOptions& checks) {
     for (auto run = claim(); run.first < run.second; run = claim()) {
       bool skip = false;
       for (uint64_t index = run.first; index < run.second; ++index) {
+        const GpuTurns::Turn turn = worker.take_turn();
         std::optional<Checked> checked = check(worker, index, checks, skip);
         skip = skip || (jobs_.skips_rest_of_costly_run && checked && checked->verdict.failed() &&
                         !worker.is_running());

@@ -89,6 +89,34 @@ void require_memory(const Runner& runner, const Case& c, int threads) {
   if (!lack.empty()) throw CutShort(unsupported(lack));
 }
 
+// Whether the kernel is right only if its inputs come on CUDA's default stream. `fails` makes one call.
+bool needs_default_stream(Runner& runner, const std::function<bool()>& fails) {
+  constexpr int kCalls = 3;
+  if (!runner.declaration().on_gpu) return false;
+  const auto count_failures = [&](bool on_default_stream) {
+    runner.device().use_default_stream(on_default_stream);
+    int failures = 0;
+    for (int call = 0; call < kCalls; ++call) {
+      try {
+        failures += fails() ? 1 : 0;
+      } catch (const CutShort&) {
+        ++failures;
+      }
+    }
+    runner.device().use_default_stream(false);
+    return failures;
+  };
+  return count_failures(false) > 1 && count_failures(true) == 0;
+}
+
+// What the values seemed to tell was chance, so only their place is kept.
+void blame_the_stream(Verdict& verdict) {
+  verdict.explanation.resize(std::min<size_t>(1, verdict.explanation.size()));
+  verdict.explanation.emplace_back(
+      "It passes when its inputs come on stream 0, so it launches on CUDA's default stream and not on the "
+      "caller's. Launch on the context's stream, or in PyTorch on at::cuda::getCurrentCUDAStream().");
+}
+
 Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& options) {
   const AttentionProblem problem = build_attention(c);
   const Conventions conventions = runner.conventions();
@@ -110,7 +138,15 @@ Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& optio
   if (!checked.verdict.has_wrong_results() || !(options.explain || options.draw)) return checked.verdict;
 
   const AttentionEvidence evidence{c, problem, conventions, std::move(expected), std::move(checked.results)};
-  if (options.explain) checked.verdict.explanation = explain_attention(runner, evidence, options.unshrunk);
+  if (options.explain) {
+    checked.verdict.explanation = explain_attention(runner, evidence, options.unshrunk);
+    const auto fails = [&] {
+      const Results results = runner.attention(c, problem, true).results;
+      return judge_attention(problem, expect(problem, conventions, results.lse, options.threads), results)
+          .failed();
+    };
+    if (needs_default_stream(runner, fails)) blame_the_stream(checked.verdict);
+  }
   checked.verdict.cause = cause_in(checked.verdict.explanation);
   if (options.draw) {
     checked.verdict.pictures = draw_errors(evidence);
@@ -132,6 +168,10 @@ Verdict check_rope(Runner& runner, const Case& c, const CheckOptions& options) {
   if (options.peer_rules) checked.verdict.peer_rejections = peer_rejections(problem, checked.results.out);
   if (options.explain && checked.verdict.has_wrong_results()) {
     checked.verdict.explanation = explain_rope(runner, {c, problem, checked.results.out});
+    const auto fails = [&] {
+      return judge_rope(problem, runner.rope(c, problem, true).results.out).failed();
+    };
+    if (needs_default_stream(runner, fails)) blame_the_stream(checked.verdict);
     checked.verdict.cause = cause_in(checked.verdict.explanation);
   }
   if (options.draw && checked.verdict.has_wrong_results())
@@ -149,7 +189,7 @@ Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options) {
     runner.require_support(c);
     require_memory(runner, c, options.threads);
     const ThreadAllowance allowance(options.threads);
-    if (runner.hooks().record_calls) runner.hooks().record_calls(options.script);
+    if (runner.hooks().record_calls) runner.hooks().record_calls(options.script, options.copy_source);
     if (options.task == Task::kCall) {
       call_unjudged(runner, c);
       return {};

@@ -21,6 +21,7 @@ struct CheckOptions {
   int threads = 1;
   std::optional<Case> unshrunk{};  // for the explanation: the case in which the failure was first seen
   std::string script{};            // where a Python kernel's worker is to write one that repeats the calls
+  bool copy_source = false;        // into that script, which otherwise imports the kernel
 };
 
 // Builds the case's inputs, runs the kernel on them, and judges its results.

@@ -13,9 +13,11 @@ namespace attncheck::driver {
 using Result = int;
 using Handle = void*;  // a context, a stream or an event
 
-constexpr Result kSuccess = 0, kOutOfMemory = 2, kIllegalAddress = 700, kMisalignedAddress = 716,
-                 kInvalidAddressSpace = 717;
+constexpr Result kSuccess = 0, kOutOfMemory = 2, kDeviceUnavailable = 46, kIllegalAddress = 700,
+                 kMisalignedAddress = 716, kInvalidAddressSpace = 717;
 constexpr unsigned kNonBlockingStream = 1;
+constexpr int kComputeMode = 20, kHasVirtualMemory = 102;  // CUdevice_attribute
+constexpr int kExclusiveProcess = 3;                       // CUcomputemode
 
 struct Location {  // CUmemLocation
   int type = 1;    // a device
@@ -60,6 +62,7 @@ class Api {
   ATTNCHECK_DRIVER_CALL(error_text, "cuGetErrorString", Result, const char**);
   ATTNCHECK_DRIVER_CALL(device_count, "cuDeviceGetCount", int*);
   ATTNCHECK_DRIVER_CALL(device_get, "cuDeviceGet", int*, int);
+  ATTNCHECK_DRIVER_CALL(device_attribute, "cuDeviceGetAttribute", int*, int, int);
   ATTNCHECK_DRIVER_CALL(memory_info, "cuMemGetInfo_v2", size_t*, size_t*);
   ATTNCHECK_DRIVER_CALL(device_name, "cuDeviceGetName", char*, int, int);
   ATTNCHECK_DRIVER_CALL(retain_primary_context, "cuDevicePrimaryCtxRetain", Handle*, int);

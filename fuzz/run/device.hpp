@@ -31,7 +31,8 @@ struct DeviceFault {
 // What a campaign needs to know to share GPUs among its workers.
 struct GpuRoom {
   int gpus = 0;
-  size_t free_bytes = 0;  // of this one
+  size_t free_bytes = 0;   // of this one
+  bool exclusive = false;  // it takes one worker at a time
 };
 
 // Allocation failures throw std::bad_alloc. Copies and fills are queued on the stream.
@@ -42,6 +43,10 @@ class Device {
   virtual std::string name() const = 0;
   virtual void* stream() const = 0;
   virtual GpuRoom room() const { return {}; }
+  // For a diagnosis: CUDA's default stream takes the place of our own, or gives it back.
+  virtual void use_default_stream(bool /*used*/) {}
+  // Without it, a sparse range is memory throughout.
+  virtual bool can_leave_unmapped() const { return true; }
 
   // 256-byte aligned.
   virtual Block allocate(size_t bytes) = 0;

@@ -19,6 +19,10 @@ struct LacksDevice : Unavailable {
   using Unavailable::Unavailable;
 };
 
+// A refusal's `pass` names the part of the kernel that refused: "forward", "backward" or this. It is empty
+// where attncheck itself left the case out.
+inline constexpr const char* kSupports = "supports";
+
 // A case ended before there were results to compare: the kernel refused it, failed, or damaged memory.
 struct CutShort : std::exception {
   explicit CutShort(Verdict why, bool spoils = false) : verdict(std::move(why)), spoils_process(spoils) {}

@@ -16,7 +16,10 @@ class Gpu : public Device {
  public:
   Gpu() {
     const auto start = [&](driver::Result result) {
-      if (result != driver::kSuccess) throw Unavailable(fmt::format("no usable GPU: {}", text(result)));
+      if (result == driver::kSuccess) return;
+      const char* const hint = ". In exclusive-process mode, no other program may be using it";
+      throw Unavailable(
+          fmt::format("no usable GPU: {}{}", text(result), result == driver::kDeviceUnavailable ? hint : ""));
     };
     start(api_.init(0));
     start(api_.device_get(&device_, 0));
@@ -24,7 +27,9 @@ class Gpu : public Device {
     driver::Handle context = nullptr;
     start(api_.retain_primary_context(&context, device_));
     start(api_.set_context(context));
-    start(api_.create_stream(&stream_, driver::kNonBlockingStream));
+    start(api_.create_stream(&own_stream_, driver::kNonBlockingStream));
+    stream_ = own_stream_;
+    has_virtual_memory_ = attribute(driver::kHasVirtualMemory) != 0;
   }
 
   std::string name() const override {
@@ -40,8 +45,12 @@ class Gpu : public Device {
     size_t total = 0;
     check(api_.device_count(&room.gpus));
     check(api_.memory_info(&room.free_bytes, &total));
+    room.exclusive = attribute(driver::kComputeMode) == driver::kExclusiveProcess;
     return room;
   }
+
+  void use_default_stream(bool used) override { stream_ = used ? nullptr : own_stream_; }
+  bool can_leave_unmapped() const override { return has_virtual_memory_; }
 
   Block allocate(size_t bytes) override {
     void* memory = nullptr;
@@ -50,6 +59,7 @@ class Gpu : public Device {
   }
 
   Block allocate_sparse(size_t bytes, std::span<const Extent> extents) override {
+    if (!has_virtual_memory_) return allocate(bytes);
     return sparse_.get(bytes, extents, std::bind_front(&Gpu::map_sparse, this));
   }
 
@@ -106,6 +116,12 @@ class Gpu : public Device {
   }
 
  private:
+  int attribute(int which) const {
+    int value = 0;
+    check(api_.device_attribute(&value, which, device_));
+    return value;
+  }
+
   Block map_sparse(size_t bytes, std::span<const Extent> extents) {
     void* range = nullptr;
     check(api_.reserve(&range, bytes, kPageBytes, nullptr, 0));
@@ -145,7 +161,8 @@ class Gpu : public Device {
 
   driver::Api api_;
   int device_ = 0;
-  driver::Handle stream_ = nullptr, started_ = nullptr, stopped_ = nullptr;
+  bool has_virtual_memory_ = false;  // some virtual GPUs lack those calls
+  driver::Handle stream_ = nullptr, own_stream_ = nullptr, started_ = nullptr, stopped_ = nullptr;
   Block ballast_;
   SparseCache sparse_{size_t{256} << 20};
   driver::Result fault_ = driver::kSuccess;

@@ -8,13 +8,12 @@
 #include <string>
 
 #include "fuzz/inputs/inputs.hpp"
+#include "fuzz/run/control_groups.hpp"
 
 namespace attncheck {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr double kLargeBytes = 256e6;
 
 // In floating point, so that nothing overflows.
 double elements(const Shape& shape) {
@@ -52,44 +51,18 @@ class Estimate {
   double copies_;
 };
 
-// The number after `key` in a file of words, or its first number. Infinite if there is none, as for "max".
-double number_in(const fs::path& path, const std::string& key = {}) {
-  std::ifstream file(path);
-  for (std::string word; !key.empty() && file >> word && word != key;) {
-  }
-  double number = 0;
-  return file >> number ? number : kInfinity;
-}
-
-struct GroupFiles {
-  const char *mount, *limit, *usage, *cache;
-};
-
-// What a control group and those above it leave. Their file cache is given up before anything is killed.
-double left_in_group(const fs::path& root, const GroupFiles& files, const fs::path& group) {
-  const fs::path folder = root / files.mount / group.relative_path();
-  const double limit = number_in(folder / files.limit);
-  const double usage = number_in(folder / files.usage);
-  double cache = 0;
-  for (const char* kind : {"active_file", "inactive_file"}) {
-    const double bytes = number_in(folder / "memory.stat", files.cache + std::string(kind));
-    if (bytes < kInfinity) cache += bytes;
-  }
-  const double left = usage < kInfinity ? limit - usage + cache : kInfinity;
-  return group.has_relative_path() ? std::min(left, left_in_group(root, files, group.parent_path())) : left;
-}
-
+// What the control groups leave. Their file cache is given up before anything is killed.
 double left_in_groups(const fs::path& root) {
-  constexpr GroupFiles kVersion1{"sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
-                                 "total_"};
-  constexpr GroupFiles kVersion2{"sys/fs/cgroup", "memory.max", "memory.current", ""};
   double left = kInfinity;
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const bool unified = line.starts_with("0::");
-    const size_t path = line.find(":/");
-    if (path == std::string::npos || (!unified && line.find(":memory:") == std::string::npos)) continue;
-    left = std::min(left, left_in_group(root, unified ? kVersion2 : kVersion1, line.substr(path + 1)));
+  for (const auto& [folder, unified] : control_groups("memory", root)) {
+    const double limit = number_in(folder / (unified ? "memory.max" : "memory.limit_in_bytes"));
+    const double usage = number_in(folder / (unified ? "memory.current" : "memory.usage_in_bytes"));
+    double cache = 0;
+    for (const std::string kind : {"active_file", "inactive_file"}) {
+      const double bytes = number_in(folder / "memory.stat", unified ? kind : "total_" + kind);
+      if (bytes < kInfinity) cache += bytes;
+    }
+    if (usage < kInfinity) left = std::min(left, limit - usage + cache);
   }
   return left;
 }
@@ -148,12 +121,6 @@ std::string memory_lacking(const Case& c, bool on_gpu, int threads) {
   const double needed = memory_needed(c, on_gpu, threads);
   if (needed <= memory_available()) return {};
   return fmt::format("{}: it needs about {:.1f} GB", kNoMemory, needed / 1e9);
-}
-
-bool tells_of_no_memory(std::string_view message) {
-  constexpr std::array kSigns{"bad_alloc", "ut of memory", "annot allocate memory", "MemoryError"};
-  return std::ranges::any_of(kSigns,
-                             [&](const char* sign) { return message.find(sign) != std::string_view::npos; });
 }
 
 double memory_resident() {

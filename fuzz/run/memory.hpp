@@ -9,6 +9,8 @@
 namespace attncheck {
 
 inline constexpr const char* kNoMemory = "there is not enough memory for this case";
+// Anything less is taken to fit.
+constexpr double kLargeBytes = 256e6;
 
 // An estimate of the harness's peak, in bytes. The kernel's own memory and its workspace come on top.
 double memory_needed(const Case& c, bool on_gpu = false, int threads = 1);
@@ -24,8 +26,5 @@ double memory_available(const std::filesystem::path& root = "/");
 std::string memory_lacking(const Case& c, bool on_gpu, int threads);
 
 double memory_resident();
-
-// Whether an error message is one of those that a refused allocation gives.
-bool tells_of_no_memory(std::string_view message);
 
 }  // namespace attncheck

@@ -19,17 +19,30 @@ using GetKernel = decltype(&attncheck_get_kernel);
 constexpr uint32_t kFloatTypes = ATTNCHECK_BF16 | ATTNCHECK_FP16 | ATTNCHECK_FP32;
 // A function that ignores its index would otherwise list kernels forever.
 constexpr uint32_t kMostKernels = 1000;
+constexpr size_t kLargestStruct = 1 << 16;
+constexpr const char* kIfNewer =
+    "They would go untested: if it was built with a newer plugin.h, judge it with a newer attncheck";
 
 void require(bool holds, std::string_view rule) {
   if (!holds) throw Unavailable(fmt::format("the kernel's declaration is not valid: {}", rule));
 }
 
-// A struct from an older or newer header.
+void require_known(uint64_t bits, uint64_t last_known, std::string_view name) {
+  const uint64_t unknown = bits & ~(2 * last_known - 1);
+  require(unknown == 0, fmt::format("{} holds the unknown bits {:#x}. {}", name, unknown, kIfNewer));
+}
+
+// A struct from an older or newer header. Zero is the default of any field that we do not know.
 template <class Struct>
 Struct at_own_size(const Struct* theirs, std::string_view name) {
   Struct ours{};
   if (theirs == nullptr) return ours;
   require(theirs->size > 0, fmt::format("set size to sizeof({})", name));
+  require(theirs->size <= kLargestStruct, fmt::format("set size to sizeof({})", name));
+  const std::span bytes(reinterpret_cast<const unsigned char*>(theirs), theirs->size);
+  require(std::ranges::all_of(bytes.subspan(std::min(bytes.size(), sizeof ours)),
+                              [](unsigned char byte) { return byte == 0; }),
+          fmt::format("{} sets fields past the {} bytes that are known. {}", name, sizeof ours, kIfNewer));
   std::memcpy(&ours, theirs, std::min(theirs->size, sizeof ours));
   return ours;
 }
@@ -41,16 +54,20 @@ SizeSet read_sizes(const attncheck_sizes& sizes, std::string_view name, Index mo
   for (const attncheck_range& range : std::span(sizes.ranges, sizes.count)) {
     require(range.first >= 1 && range.first <= range.last && range.step >= 0,
             fmt::format("{} needs ranges with 1 <= first <= last", name));
-    if (range.first <= most)
-      set.ranges.push_back({range.first, std::min(range.last, most), std::clamp<Index>(range.step, 1, most)});
+    require(range.first <= most,
+            fmt::format("{} holds {}, which would go untested: the largest is {}", name, range.first, most));
+    set.ranges.push_back({range.first, std::min(range.last, most), std::clamp<Index>(range.step, 1, most)});
   }
-  require(!set.ranges.empty(), fmt::format("{} must include a size up to {}", name, most));
   return set;
 }
 
 uint32_t read_set(uint32_t set, uint32_t all, std::string_view name) {
-  require((set & ~all) == 0, fmt::format("{} holds an unknown value", name));
+  require_known(set, std::bit_floor(all), name);
   return set == 0 ? 1 : set;
+}
+
+void require_known_views(const OpDeclaration& op) {
+  require(std::ranges::max(op.strided) <= ATTNCHECK_STRIDED_ANY, "a strided_ field holds an unknown level");
 }
 
 template <class Struct>
@@ -73,6 +90,14 @@ OpDeclaration read_common(const Struct& d, uint32_t side_dtypes) {
       require(false, fmt::format("compiles_on: {}", error.what()));
     }
   }
+  std::vector<std::string> conditions;
+  for (const char* const* text = d.where; text != nullptr && *text != nullptr; ++text)
+    conditions.emplace_back(*text);
+  try {
+    op.where = DeclaredConditions(std::move(conditions));
+  } catch (const BadInput& error) {
+    require(false, error.what());
+  }
   return op;
 }
 
@@ -81,6 +106,8 @@ OpDeclaration read_attention(const attncheck_attention_declaration& d) {
   require(d.empty_rows <= ATTNCHECK_EMPTY_ROWS_NEVER && d.empty_lse <= ATTNCHECK_EMPTY_LSE_PLUS_INF &&
               d.lse_base <= ATTNCHECK_LSE_BASE_2 && d.sharding <= ATTNCHECK_SHARDING_STRIPED,
           "empty_rows, empty_lse, lse_base or sharding holds an unknown value");
+  require_known(d.features, ATTNCHECK_NAN_IN_MASKED_KEYS, "features");
+  require_known(d.precision, ATTNCHECK_PRECISION_DELTA, "precision");
   const bool sharded = d.sharding != ATTNCHECK_SHARDING_NONE;
   OpDeclaration op = read_common(d, d.bias_dtypes);
   op.backward = d.backward != nullptr;
@@ -104,6 +131,7 @@ OpDeclaration read_attention(const attncheck_attention_declaration& d) {
       read_set(d.causal_aligns, ATTNCHECK_ALIGN_TOP_LEFT | ATTNCHECK_ALIGN_BOTTOM_RIGHT, "causal_aligns");
   op.strided = {d.strided_q, d.strided_k, d.strided_v, d.strided_d_out, d.strided_mask, d.strided_bias,
                 0,           0,           0,           d.strided_out};
+  require_known_views(op);
   // A padded shard is a copy, and its padding rows differ from the others.
   if (sharded)
     std::ranges::for_each(
@@ -125,6 +153,7 @@ OpDeclaration read_rope(const attncheck_rope_declaration& d) {
                "roundings");
   op.pairings = read_set(d.pairings, ATTNCHECK_PAIRING_SPLIT | ATTNCHECK_PAIRING_INTERLEAVED, "pairings");
   op.strided = {0, 0, 0, 0, 0, 0, d.strided_x, d.strided_tables, d.strided_tables, d.strided_out};
+  require_known_views(op);
   return op;
 }
 
@@ -151,6 +180,7 @@ Plugin read_plugin(const attncheck_kernel* theirs) {
   }
   require(kernel.attention != nullptr || kernel.rope != nullptr, "it offers neither attention nor RoPE");
   require(kernel.device <= ATTNCHECK_DEVICE_CUDA, "device holds an unknown value");
+  require_known(kernel.flags, ATTNCHECK_ZEROED_OUTPUTS, "flags");
   plugin.attention = at_own_size(kernel.attention, "attncheck_attention_declaration");
   plugin.rope = at_own_size(kernel.rope, "attncheck_rope_declaration");
 

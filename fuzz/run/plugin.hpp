@@ -21,7 +21,7 @@ struct Hooks {
   std::function<void(const Case&)> before_call;
   std::function<void()> before_timing;  // of the last call
   // From now on each call joins the script at that path, before it is made. "" ends that.
-  std::function<void(const std::string& path)> record_calls;
+  std::function<void(const std::string& path, bool copy_source)> record_calls;
   // What the last call should have given, on those query rows if they are a sample.
   std::function<void(const PerOutput<Expected>&, const std::vector<Index>& rows)> record_expected;
 };
@@ -33,6 +33,7 @@ struct Plugin {
   attncheck_rope_declaration rope{};
   Declaration declaration;
   Hooks hooks;
+  bool spans_gpus = false;  // it opens several, and communicates among them
 };
 
 using Loader = std::function<Plugin(const KernelAddress&)>;

@@ -25,6 +25,12 @@ Conventions Runner::conventions() const {
   return {d.model(), d.lse_base == ATTNCHECK_LSE_BASE_2, static_cast<EmptyLse>(d.empty_lse)};
 }
 
+// Each copy of such a kernel would take memory on every GPU and in /dev/shm, and their collectives would
+// hold each other up.
+GpuRoom Runner::room() const {
+  return plugin_.spans_gpus ? GpuRoom{.gpus = 1, .exclusive = true} : device().room();
+}
+
 attncheck_context Runner::new_context() const {
   attncheck_context context{};
   context.size = sizeof context;
@@ -39,7 +45,19 @@ void Runner::start(Stage& stage, bool late) {
 }
 
 void Runner::require_support(const Case& c) const {
-  if (plugin_.hooks.require_support) plugin_.hooks.require_support(c);
+  if (!plugin_.hooks.require_support) return;
+  const auto tell = [&](std::string_view pass) {
+    if (observer_) observer_(pass, false);
+  };
+  tell(kSupports);
+  try {
+    plugin_.hooks.require_support(c);
+  } catch (CutShort& ended) {
+    if (!ended.verdict.failed()) ended.verdict.pass = kSupports;
+    tell("");
+    throw;
+  }
+  tell("");
 }
 
 void Runner::release_memory() {
@@ -52,7 +70,7 @@ Runner::StagedCall& Runner::new_call(const Case& placement) {
   if (plugin_.hooks.before_call) plugin_.hooks.before_call(placement);
   compile_key_ = compile_key(declaration(), placement);
   call_.reset();
-  call_ = std::make_unique<StagedCall>(*memory_, placement.align);
+  call_ = std::make_unique<StagedCall>(*memory_, placement);
   call_->context = new_context();
   return *call_;
 }
@@ -96,13 +114,14 @@ void Runner::enter(const char* pass, const std::function<attncheck_status()>& co
     spoiled_ = true;
     throw CutShort(failed(fault->in_memory ? Failure::kMemory : Failure::kCrash, pass, fault->text));
   }
+  const std::string message = text_in(context.message);
+  if (!raised && status == ATTNCHECK_UNSUPPORTED)
+    raised.emplace(unsupported(message.empty() ? "the kernel refused it" : message));
   if (raised) {
+    if (!raised->verdict.failed()) raised->verdict.pass = afterwards ? pass : kSupports;
     spoiled_ = spoiled_ || raised->spoils_process;
     throw CutShort(raised->verdict);
   }
-  const std::string message = text_in(context.message);
-  if (status == ATTNCHECK_UNSUPPORTED)
-    throw CutShort(unsupported(message.empty() ? "the kernel refused it" : message));
   if (status == ATTNCHECK_OK) return;
   Verdict error = failed(
       Failure::kError, pass,

@@ -18,7 +18,7 @@ struct KernelRun {
 
 class Runner {
  public:
-  // Told "forward" or "backward" as the kernel's code starts to run, and "" when it has ended.
+  // Told "forward", "backward" or "supports" as the kernel's code starts to run, and "" when it has ended.
   using Observer = std::function<void(std::string_view pass, bool may_compile)>;
 
   // Throws Unavailable or BadInput.
@@ -28,6 +28,7 @@ class Runner {
   const Declaration& declaration() const { return plugin_.declaration; }
   Conventions conventions() const;
   Device& device() const { return memory_->device(); }
+  GpuRoom room() const;
   const Hooks& hooks() const { return plugin_.hooks; }
   // Throws CutShort if the kernel refuses the case without seeing its tensors.
   void require_support(const Case& c) const;
@@ -55,8 +56,9 @@ class Runner {
  private:
   // A call's tensors stay until the next one, so that it can be timed.
   struct StagedCall {
-    StagedCall(StageMemory& memory, Index align) : stage(memory, align) {}
+    StagedCall(StageMemory& memory, const Case& c) : placement(c), stage(memory, c.align) {}
 
+    Case placement;
     Stage stage;
     attncheck_attention attention{};
     attncheck_rope rope{};
@@ -69,6 +71,7 @@ class Runner {
 
   // Asks whether the kernel takes the call, and gives it the workspace that it wants.
   void prepare_attention();
+  void give_workspace(size_t bytes);
   double time_pass(const char* pass, std::vector<const attncheck_tensor*> outputs,
                    const std::function<attncheck_status()>& code);
 

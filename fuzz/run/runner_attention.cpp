@@ -1,3 +1,8 @@
+#include <fmt/format.h>
+
+#include "fuzz/run/allocations.hpp"
+#include "fuzz/run/errors.hpp"
+#include "fuzz/run/memory.hpp"
 #include "fuzz/run/runner.hpp"
 #include "reference/shards.hpp"
 
@@ -86,8 +91,25 @@ void Runner::prepare_attention() {
       wanted = kernel.workspace_bytes(&call_->attention, &context);
     return status;
   });
-  context.workspace_bytes = wanted;
-  context.workspace = call_->stage.allocate_workspace(wanted);
+  give_workspace(wanted);
+}
+
+void Runner::give_workspace(size_t bytes) {
+  // The host would grant more than it has, and end the process that fills it.
+  const auto wanted = static_cast<double>(bytes);
+  if (is_absurd(wanted, call_->placement) &&
+      wanted >
+          (declaration().on_gpu ? static_cast<double>(device().room().free_bytes) : memory_available())) {
+    Verdict absurd =
+        failed(Failure::kError, "forward",
+               fmt::format("the kernel asks for a workspace of {} bytes, far more than this case could need",
+                           bytes));
+    absurd.cause = "workspace";
+    throw CutShort(absurd);
+  }
+  if (!declaration().on_gpu && wanted > kLargeBytes && wanted > memory_available()) throw std::bad_alloc();
+  call_->context.workspace_bytes = bytes;
+  call_->context.workspace = call_->stage.allocate_workspace(bytes);
 }
 
 attncheck_attention& Runner::begin_own_call(const Case& placement, const AttentionProblem& options) {

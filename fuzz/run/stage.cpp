@@ -76,15 +76,20 @@ void Stage::add(attncheck_tensor& tensor, TensorSpec spec, const void* values) {
   slots_.push_back({&tensor, std::move(spec), values, geometry, values == nullptr});
 }
 
+// Where nothing can be left unmapped, a guard band takes the fence's place.
+bool Stage::has_fence(const Slot& slot) const {
+  return ends_at_fence(slot.spec.view) && memory_.device().can_leave_unmapped();
+}
+
 bool Stage::shares_pool(const Slot& slot) const {
-  return !memory_.exact_ && slot.geometry.slabs == 1 && !ends_at_fence(slot.spec.view);
+  return !memory_.exact_ && slot.geometry.slabs == 1 && !has_fence(slot);
 }
 
 void Stage::plan_pieces(Slot& slot) {
   const bool unguarded = memory_.exact_ && slot.geometry.slabs == 1;
   const size_t front = (unguarded ? 0 : kGuardBytes) + static_cast<size_t>(slot.geometry.lead_bytes);
   const size_t used = front + static_cast<size_t>(slot.geometry.slab_bytes);
-  const size_t bytes = unguarded ? used : aligned(used) + (ends_at_fence(slot.spec.view) ? 0 : kGuardBytes);
+  const size_t bytes = unguarded ? used : aligned(used) + (has_fence(slot) ? 0 : kGuardBytes);
   for (Index slab = 0; slab < slot.geometry.slabs; ++slab) {
     slot.pieces.push_back({nullptr, image_bytes_, bytes, front});
     image_bytes_ += aligned(bytes);
@@ -198,7 +203,6 @@ void* Stage::allocate_workspace(size_t bytes) {
   std::erase_if(transfers_, [&](const Piece& piece) { return piece.image == workspace_.image; });
   workspace_.bytes = 0;
   if (bytes == 0) return nullptr;
-  if (bytes > (size_t{1} << 48)) throw std::bad_alloc();
   workspace_.bytes = aligned(bytes, 2);
   if (memory_.exact_) {
     workspace_.address = own_blocks_.emplace_back(memory_.device().allocate(workspace_.bytes)).get();

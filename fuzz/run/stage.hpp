@@ -97,6 +97,7 @@ class Stage {
   };
 
   void add(attncheck_tensor& tensor, TensorSpec spec, const void* values);
+  bool has_fence(const Slot& slot) const;
   bool shares_pool(const Slot& slot) const;
   void plan_pieces(Slot& slot);
   void allocate_alone(Slot& slot);

@@ -13,6 +13,7 @@ TEST(Crew, IsNoLargerThanTheMemoryHolds) {
   EXPECT_EQ(workers_that_fit(16, framework, {2, 7'000'000'000}, 128e9), 7);
   EXPECT_EQ(workers_that_fit(16, framework, {}, 4.5e9), 4);
   EXPECT_EQ(workers_that_fit(16, framework, {1, 0}, 0), 1);
+  EXPECT_EQ(workers_that_fit(16, framework, {2, 80'000'000'000, true}, 128e9), 2);
   framework.processes = 4;
   EXPECT_EQ(workers_that_fit(16, framework, {}, 128e9), 4);
 }

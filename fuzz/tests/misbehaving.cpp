@@ -56,6 +56,27 @@ struct NamesItsGpu : Flash {
   }
 };
 
+// The mock driver has no streams. This gives what a launch on stream 0 would: nothing, unless that is the
+// caller's.
+struct OnStreamZero : Flash {
+  void forward(const Call& call, attncheck_context& context) const override {
+    if (context.stream == nullptr) Flash::forward(call, context);
+  }
+};
+
+struct WritesPastOut : Flash {
+  void forward(const Call& call, attncheck_context& context) const override {
+    Flash::forward(call, context);
+    static_cast<char*>(
+        call.out.data)[call.out.shape[0] * call.out.stride[0] * element_bytes(call.out.dtype)] = 0;
+  }
+};
+
+template <size_t kBytes>
+struct WantsWorkspace : Flash {
+  size_t workspace_bytes(const Call& /*call*/) const override { return kBytes; }
+};
+
 struct RefusesCausal : Flash {
   std::string refusal(const Call& call) const override {
     return call.causal != 0 ? "no causal mask after all" : "";
@@ -117,9 +138,15 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     kernels.add(cpu_listing<AtSeven<flood>>("flood", ""));
     kernels.add(cpu_listing<AtSeven<leak>>("leak", ""));
     kernels.add(cpu_listing<AtSeven<find_no_memory>>("no-memory", ""));
-    Listing on_gpu = cpu_listing<NamesItsGpu>("on-mock-gpu", "");
-    on_gpu.device = ATTNCHECK_DEVICE_CUDA;
-    kernels.add(on_gpu);
+    kernels.add(cpu_listing<WantsWorkspace<size_t{1} << 33>>("large-workspace", ""));
+    kernels.add(cpu_listing<WantsWorkspace<size_t{1} << 40>>("absurd-workspace", ""));
+    for (Listing on_gpu : {cpu_listing<NamesItsGpu>("on-mock-gpu", ""),
+                           cpu_listing<AtSeven<segfault>>("mock-gpu-segfault", ""),
+                           cpu_listing<OnStreamZero>("mock-gpu-stream-0", ""),
+                           cpu_listing<WritesPastOut>("mock-gpu-overrun", "")}) {
+      on_gpu.device = ATTNCHECK_DEVICE_CUDA;
+      kernels.add(on_gpu);
+    }
     kernels.add(cpu_listing<RefusesCausal>("refuses-causal", ""));
     kernels.add(cpu_listing<CachesScale>("caches-scale", ""));
     kernels.add(cpu_listing<LosesEveryFifthCall>("loses-calls", ""));

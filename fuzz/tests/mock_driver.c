@@ -1,15 +1,19 @@
 // A libcuda.so.1 with three GPUs whose memory is the host's, for tests of what surrounds a GPU kernel.
 // MOCK_GPU_BYTES is the memory that each has free. MOCK_GPU_LOG is a file that gets the bytes in use at each
-// change.
+// change. With MOCK_GPU_LOCKS, a folder, the GPUs are in exclusive-process mode. With MOCK_GPU_VIRTUAL they
+// lack the virtual memory calls.
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <malloc.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 
-enum { kSuccess = 0, kOutOfMemory = 2, kGpus = 3 };
+enum { kSuccess = 0, kOutOfMemory = 2, kUnavailable = 46, kNotSupported = 801, kGpus = 3 };
+enum { kComputeMode = 20, kExclusiveProcess = 3, kHasVirtualMemory = 102 };
 
 #define CALL __attribute__((visibility("default"))) int
 // Every call is complete when it returns, so these have nothing to do.
@@ -18,10 +22,8 @@ enum { kSuccess = 0, kOutOfMemory = 2, kGpus = 3 };
 
 NO_OP(cuInit)
 NO_OP(cuDeviceGet)
-NO_OP(cuDevicePrimaryCtxRetain)
 NO_OP(cuCtxSetCurrent)
 NO_OP(cuCtxSynchronize)
-NO_OP(cuStreamCreate)
 NO_OP(cuStreamSynchronize)
 NO_OP(cuLaunchHostFunc)
 NO_OP(cuEventCreate)
@@ -52,6 +54,27 @@ CALL cuDeviceGetCount(int* count) {
   const char* const visible = getenv("CUDA_VISIBLE_DEVICES");
   *count = visible != NULL ? 1 : kGpus;
   for (const char* letter = visible; letter != NULL && *letter != '\0'; ++letter) *count += *letter == ',';
+  return kSuccess;
+}
+
+CALL cuDeviceGetAttribute(int* value, int attribute) {
+  *value = 0;
+  if (attribute == kComputeMode && getenv("MOCK_GPU_LOCKS") != NULL) *value = kExclusiveProcess;
+  if (attribute == kHasVirtualMemory) *value = getenv("MOCK_GPU_VIRTUAL") == NULL;
+  return kSuccess;
+}
+
+// The lock lasts as long as the process.
+CALL cuDevicePrimaryCtxRetain(void) {
+  const char *const folder = getenv("MOCK_GPU_LOCKS"), *const visible = getenv("CUDA_VISIBLE_DEVICES");
+  if (folder == NULL) return kSuccess;
+  char path[4096];
+  snprintf(path, sizeof path, "%s/gpu-%c", folder, visible != NULL ? *visible : '0');
+  return flock(open(path, O_CREAT | O_RDONLY, 0600), LOCK_EX | LOCK_NB) == 0 ? kSuccess : kUnavailable;
+}
+
+CALL cuStreamCreate(void** stream) {
+  *stream = stream;  // anything but the default stream
   return kSuccess;
 }
 
@@ -98,6 +121,7 @@ CALL cuMemsetD16Async(uint16_t* to, uint16_t pattern, size_t count) {
 }
 
 CALL cuMemAddressReserve(void** range, size_t bytes) {
+  if (getenv("MOCK_GPU_VIRTUAL") != NULL) return kNotSupported;
   *range = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return *range != MAP_FAILED ? kSuccess : kOutOfMemory;
 }

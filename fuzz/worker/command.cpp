@@ -41,8 +41,7 @@ fs::path launch_script(const fs::path& executable) {
 
 }  // namespace
 
-std::vector<std::string> worker_command(const std::string& executable, const KernelAddress& kernel) {
-  if (!kernel.in_python) return {executable, kWorkerArgument};
+std::vector<std::string> python_command(const std::string& executable, const std::string& module) {
   const char* chosen = std::getenv("ATTNCHECK_PYTHON");
   const std::string python = chosen != nullptr && *chosen != '\0' ? chosen : "python3";
   if (!can_run(python)) {
@@ -51,12 +50,16 @@ std::vector<std::string> worker_command(const std::string& executable, const Ker
                     in_quotes(python)));
   }
   // Unbuffered, so that a finding has what the kernel printed before it crashed.
-  return {python, "-u", launch_script(executable), "_worker"};
+  return {python, "-u", launch_script(executable), module};
+}
+
+std::vector<std::string> worker_command(const std::string& executable, const KernelAddress& kernel) {
+  if (kernel.in_python) return python_command(executable, "_worker");
+  return {executable, kWorkerArgument};
 }
 
 std::vector<std::string> nursery_command(const std::string& executable, const KernelAddress& kernel) {
-  std::vector<std::string> command = worker_command(executable, kernel);
-  command.back() = "_nursery";
+  std::vector<std::string> command = python_command(executable, "_nursery");
   command.push_back(kernel.library);
   return command;
 }

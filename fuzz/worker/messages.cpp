@@ -22,14 +22,15 @@ auto members(T& value) {
                     value.layouts, value.causal_aligns, value.roundings, value.pairings, value.exchanges,
                     value.shard_orders, value.strided, value.align, value.empty_rows, value.empty_lse,
                     value.lse_base, value.precision, value.sharding, value.configs, value.compiles_on,
-                    value.lengths_divide, value.merged_heads);
+                    value.lengths_divide, value.merged_heads, value.where);
   } else if constexpr (std::is_same_v<Plain, Declaration>) {
     return std::tie(value.name, value.description, value.on_gpu, value.deterministic, value.zeroed_outputs,
                     value.attention, value.rope, value.in_python, value.processes, value.versions);
   } else if constexpr (std::is_same_v<Plain, GpuRoom>) {
-    return std::tie(value.gpus, value.free_bytes);
+    return std::tie(value.gpus, value.free_bytes, value.exclusive);
   } else if constexpr (std::is_same_v<Plain, CheckOptions>) {
-    return std::tie(value.task, value.explain, value.draw, value.peer_rules, value.threads);
+    return std::tie(value.task, value.explain, value.draw, value.peer_rules, value.threads,
+                    value.copy_source);
   } else if constexpr (std::is_same_v<Plain, Picture>) {
     return std::tie(value.kind, value.output, value.batch, value.head, value.rows, value.columns,
                     value.row_step, value.column_step, value.row_shard, value.column_shard, value.cells,
@@ -52,6 +53,8 @@ Json pack(const T& value) {
     Json items = Json::array();
     for (const Picture& item : value) items.push_back(pack(item));
     return items;
+  } else if constexpr (std::is_same_v<T, DeclaredConditions>) {
+    return value.texts();
   } else {
     return value;
   }
@@ -64,6 +67,8 @@ void unpack(const Json& json, T& value) {
     std::apply([&](auto&... member) { (unpack(json.at(n++), member), ...); }, members(value));
   } else if constexpr (std::is_same_v<T, std::vector<Picture>>) {
     for (const Json& item : json) unpack(item, value.emplace_back());
+  } else if constexpr (std::is_same_v<T, DeclaredConditions>) {
+    value = DeclaredConditions(json.get<std::vector<std::string>>());
   } else {
     json.get_to(value);
   }

@@ -1,16 +1,21 @@
 #include "fuzz/worker/process.hpp"
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <poll.h>
 #include <spawn.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <bit>
 #include <csignal>
 #include <cstring>
 #include <system_error>
 #include <utility>
+
+#include "fuzz/run/errors.hpp"
 
 namespace attncheck {
 namespace {
@@ -19,7 +24,21 @@ constexpr int kMomentMilliseconds = 20;
 // Enough for a long stack trace and the message before it.
 constexpr size_t kKeptOutput = 1 << 16;
 
+// Enough for the most workers, their spares and a kernel's own files.
+constexpr rlim_t kDescriptorsWanted = 8192;
+
+// The usual limit of 1,024 is only a soft one.
+rlim_t raised_descriptor_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, kDescriptorsWanted));
+  setrlimit(RLIMIT_NOFILE, &limit);
+  return limit.rlim_cur;
+}
+
 [[noreturn]] void throw_system_error(int code) {
+  if (code == EMFILE)
+    throw Unavailable("cannot start a worker: too many open files. Raise `ulimit -n`, or lower --jobs");
   throw std::system_error(code, std::generic_category(), "cannot start a worker");
 }
 
@@ -46,6 +65,12 @@ int spawn(pid_t& id, const std::vector<std::string>& command, int channel, int o
 }  // namespace
 
 Process::Process(const std::vector<std::string>& command, const Starter& starter) {
+  static const rlim_t descriptors = raised_descriptor_limit();
+  if (descriptors <= kChannelDescriptor) {
+    throw Unavailable(
+        fmt::format("cannot start a worker: `ulimit -n` allows {} open files. Raise it to {} or more",
+                    descriptors, std::bit_ceil(unsigned{kChannelDescriptor})));
+  }
   std::array<int, 2> channel{-1, -1};
   std::array<int, 2> output{-1, -1};
   try {

@@ -3,14 +3,10 @@
 
 #include <sys/types.h>
 
-#include <chrono>
-
 #include "fuzz/worker/messages.hpp"
+#include "fuzz/worker/time_given.hpp"
 
 namespace attncheck {
-
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
 
 class Process {
  public:
@@ -29,6 +25,7 @@ class Process {
   // The next line, if one comes within a moment.
   std::optional<std::string> poll_line();
   bool has_ended() const { return ended_; }
+  TimeGiven stopwatch() const { return TimeGiven(id_); }
 
   // Kills the process and all that it started, if they still run. Returns its wait status.
   int end();

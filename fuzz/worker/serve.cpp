@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <malloc.h>
 #include <poll.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include <thread>
 
 #include "fuzz/bench/timer.hpp"
+#include "fuzz/run/allocations.hpp"
 #include "fuzz/run/errors.hpp"
 #include "fuzz/run/memory.hpp"
 #include "fuzz/worker/messages.hpp"
@@ -25,15 +27,6 @@ constexpr Index kCasesBetweenReleases = 4096;
 // Such a worker is replaced, so that a kernel's leak cannot exhaust the machine.
 bool has_grown_too_much(double growth) {
   return growth > kMuchBytes || (growth > kLittleBytes && growth > memory_available());
-}
-
-// A kernel that asks for too much is at fault, but not one that finds the memory taken by the harness.
-bool was_starved(const Verdict& verdict, const Device& device) {
-  if (!verdict.failed() || verdict.failure != Failure::kError || !tells_of_no_memory(verdict.detail))
-    return false;
-  const GpuRoom room = device.room();
-  return memory_available() < std::max(memory_resident(), kLittleBytes) ||
-         (room.gpus > 0 && static_cast<double>(room.free_bytes) < kMuchBytes);
 }
 
 // Without destructors: the kernel's may crash or hang.
@@ -59,20 +52,21 @@ void end_with_the_campaign() {
   leave();
 }
 
+}  // namespace
+
 void prepare_process() {
   fcntl(kChannelDescriptor, F_SETFD, FD_CLOEXEC);
   std::thread(end_with_the_campaign).detach();
-  // Shrinking a crash would leave hundreds of core files.
-  const rlimit no_core{0, 0};
-  setrlimit(RLIMIT_CORE, &no_core);
+  // Shrinking a crash would dump hundreds of cores. Where they are piped to a handler, Linux ignores every
+  // limit but 1, which a hard limit of 0 forbids. Unlike the limit, the flag also keeps debuggers out.
+  const rlimit no_core{1, 1};
+  if (setrlimit(RLIMIT_CORE, &no_core) != 0) prctl(PR_SET_DUMPABLE, 0);
   // What a kernel printed before it crashed belongs in the finding.
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   // Every case frees what the next one needs. Returning it to the system would cost a fault for each page.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 128 << 20);
 }
-
-}  // namespace
 
 void serve(const Loader& load) {
   prepare_process();
@@ -87,7 +81,7 @@ void serve(const Loader& load) {
     reply({.kind = Reply::Kind::kReady,
            .text = runner.device().name(),
            .declaration = runner.declaration(),
-           .room = runner.device().room()});
+           .room = runner.room()});
     Timer timer(runner);
     const double memory_at_start = memory_resident();
     for (Index judged = 0;;) {
@@ -96,8 +90,8 @@ void serve(const Loader& load) {
         runner.release_memory();
         malloc_trim(0);
       }
-      Verdict verdict = timer.check(request.subject, request.options);
-      if (was_starved(verdict, runner.device())) verdict = unsupported(kNoMemory);
+      const Verdict verdict =
+          unless_starved(timer.check(request.subject, request.options), request.subject, runner.device());
       // What bench keeps is needed for the next request.
       if (request.options.task == Task::kJudge && has_grown_too_much(memory_resident() - memory_at_start))
         runner.spoil();

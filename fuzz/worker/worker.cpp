@@ -7,6 +7,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "fuzz/run/allocations.hpp"
 #include "fuzz/run/errors.hpp"
 #include "fuzz/run/memory.hpp"
 #include "fuzz/worker/command.hpp"
@@ -23,6 +24,9 @@ constexpr Seconds kLeastLoadTime{120};
 // A call that may compile gets this much more time, or this many time-outs more, whichever is longer.
 constexpr Seconds kLeastCompileTime{60};
 constexpr double kCompileTimeouts = 10;
+// A slow machine, or a GPU that others use too, must not pass for a hang. A run that has seen one stops
+// waiting.
+constexpr double kTimeoutsForFirstHang = 4;
 constexpr size_t kKeptHistory = 4096;
 constexpr size_t kSuspectsOfEachKind = 24;
 
@@ -32,10 +36,32 @@ std::string describe_ending(int status) {
   return fmt::format("exit status {}", WEXITSTATUS(status));
 }
 
+// What a kernel has damaged ends in one of these. OpenMP exits when it gets no memory for a thread.
+bool is_crash(int status) {
+  constexpr std::array kSignals{SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE, SIGTRAP};
+  return WIFSIGNALED(status) && std::ranges::count(kSignals, WTERMSIG(status)) > 0;
+}
+
+// `doing` is what a worker says it has entered. `what` follows the name of that code.
+Verdict failed_in(const std::string& doing, Failure failure, const std::string& what) {
+  if (doing == kSupports) return failed(failure, "forward", "the kernel's `supports` " + what);
+  return failed(failure, doing, "the kernel " + what);
+}
+
 Verdict with_output(Verdict verdict, Process& process) {
   const std::string output = last_output(process.take_output());
   if (!output.empty()) verdict.explanation.push_back("Its last output: " + output);
   return verdict;
+}
+
+Verdict with_refusal_as_failure(Verdict verdict) {
+  if (verdict.outcome != Outcome::kUnsupported || verdict.pass.empty() ||
+      verdict.detail.starts_with(kNoMemory))
+    return verdict;
+  Verdict refusal = failed(Failure::kError, verdict.pass == kSupports ? "forward" : verdict.pass,
+                           "the kernel refuses a case that it declares: " + verdict.detail);
+  refusal.cause = "refused: " + verdict.detail.substr(0, verdict.detail.find_first_of("0123456789"));
+  return refusal;
 }
 
 }  // namespace
@@ -65,12 +91,21 @@ std::unique_ptr<Process> Worker::launch() {
   return process;
 }
 
+GpuTurns::Turn Worker::take_turn() {
+  GpuTurns::Turn turn = turn_.lock();
+  if (!turn && options_.shared->turns.needed)
+    turn_ = turn = options_.shared->turns.take(options_.gpu, process_, cancelled_);
+  return turn;
+}
+
 void Worker::keep_spares(size_t count) {
+  if (options_.shared->turns.needed) return;
   while (spares_.size() < count) spares_.push_back(launch());
   spares_.resize(count);
 }
 
 void Worker::start() {
+  GpuTurns::Turn turn = take_turn();
   // A worker that something else killed while it loaded is no fault of the kernel's, so try again.
   for (int tries_left = 2; !process_; --tries_left) {
     spares_.push_back(launch());
@@ -78,13 +113,15 @@ void Worker::start() {
     spares_.pop_front();
     history_.clear();
     const Seconds limit = std::max(kLeastLoadTime, options_.timeout);
-    const Clock::time_point started = Clock::now();
+    TimeGiven loading = process_->stopwatch();
     std::optional<Reply> reply;
-    while (!reply && !process_->has_ended() && Clock::now() - started < limit) reply = poll_reply();
+    while (!reply && !process_->has_ended() && loading.so_far() < limit) reply = poll_reply();
     if (reply && reply->kind == Reply::Kind::kReady) {
       declaration_ = reply->declaration;
       device_name_ = reply->text;
       room_ = reply->room;
+      if (room_.exclusive) options_.shared->turns.needed = true;
+      turn = take_turn();  // a run's first worker has only now learnt of it
       return;
     }
 
@@ -101,7 +138,7 @@ void Worker::start() {
   }
 }
 
-void Worker::stop() { process_.reset(); }
+void Worker::stop() { options_.shared->turns.leave(options_.gpu, process_); }
 
 std::vector<Case> Worker::suspects() const {
   if (history_.empty()) return {};
@@ -133,12 +170,12 @@ Worker::Attempt Worker::ended(const std::string& pass, bool after_kernel) {
   // SIGKILL is what the system sends when memory runs out, and that may be the harness's doing.
   Attempt attempt{std::nullopt, describe_ending(status)};
   if (!pass.empty() && !killed) {
-    attempt.verdict = with_output(
-        failed(Failure::kCrash, pass, "the kernel ended its process with " + attempt.ending), *process_);
-  } else if (!killed) {
-    // What a kernel has damaged ends in a signal. OpenMP exits when it gets no memory for a thread.
-    attempt.after_kernel =
-        after_kernel && WIFSIGNALED(status) && !tells_of_no_memory(process_->take_output());
+    attempt.verdict =
+        with_output(failed_in(pass, Failure::kCrash, "ended its process with " + attempt.ending), *process_);
+  } else if (after_kernel && is_crash(status) && !tells_of_no_memory(process_->take_output())) {
+    // It need not come again: a damaged heap, or a thread that was left behind, strikes when it will.
+    attempt.verdict = failed(Failure::kCrash, "forward",
+                             "after a call of the kernel, its process ended with " + attempt.ending);
   }
   stop();
   return attempt;
@@ -152,16 +189,19 @@ Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
   process_->send(encode_line(request));
 
   std::string pass;
-  bool after_kernel = false;
-  Clock::time_point entered;
+  bool after_kernel = history_.size() > 1;
+  TimeGiven in_pass = process_->stopwatch();
   Seconds limit = timeout;
   for (;;) {
     const std::optional<Reply> reply = poll_reply();
     if (!reply && process_->has_ended()) return ended(pass, after_kernel);
-    if (!reply && !pass.empty() && Clock::now() - entered > limit) {
+    std::atomic<bool>& hang_seen = options_.shared->hang_seen;
+    if (!reply && !pass.empty() &&
+        in_pass.so_far() > std::max(limit, hang_seen ? Seconds() : kTimeoutsForFirstHang * timeout)) {
+      hang_seen = true;
       process_->end();
-      const std::string detail = fmt::format("the kernel did not return within {:g} s", limit.count());
-      Attempt hang{with_output(failed(Failure::kHang, pass, detail), *process_)};
+      const std::string what = fmt::format("did not return within {:g} s", limit.count());
+      Attempt hang{with_output(failed_in(pass, Failure::kHang, what), *process_)};
       stop();
       return hang;
     }
@@ -170,7 +210,7 @@ Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
     if (reply->kind == Reply::Kind::kInKernel) {
       pass = reply->text;
       after_kernel = true;
-      entered = Clock::now();
+      in_pass = process_->stopwatch();
       limit = timeout +
               (reply->may_compile ? std::max(kLeastCompileTime, kCompileTimeouts * timeout) : Seconds());
       continue;
@@ -187,16 +227,21 @@ Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
 }
 
 Verdict Worker::check(const Request& request, std::optional<Seconds> timeout) {
-  // Something outside may have killed the process, or an earlier case damaged it. A fresh one settles that.
+  const GpuTurns::Turn turn = take_turn();
+  // Its first call would be timed, with all that a new process still has to load.
+  if (turn && !process_ && request.options.task == Task::kTime)
+    throw Unavailable(
+        "this GPU takes one process at a time, so time one kernel at a time: see --save and --baseline");
+  // Something outside may have killed the process, or earlier cases taken its memory. A fresh one settles
+  // that.
   Attempt last = attempt(request, timeout.value_or(options_.timeout));
   const bool memory_was_taken =
-      last.verdict && last.verdict->detail.starts_with(kNoMemory) && history_.size() > 1;
+      last.verdict && history_.size() > 1 &&
+      (last.verdict->detail.starts_with(kNoMemory) ||
+       (tells_of_no_memory(last.verdict->detail) && !bytes_asked_for(last.verdict->detail)));
   if (memory_was_taken) stop();
   if (!last.verdict || memory_was_taken) last = attempt(request, timeout.value_or(options_.timeout));
-  if (last.verdict) return *last.verdict;
-  if (last.after_kernel)
-    return failed(Failure::kCrash, "forward",
-                  "twice, during or after the kernel's call, its process ended with " + last.ending);
+  if (last.verdict) return options_.strict ? with_refusal_as_failure(*last.verdict) : *last.verdict;
   throw std::runtime_error(
       fmt::format("a worker ended twice, with no sign that the kernel is to blame ({}); memory may have run "
                   "out. The case: {}",

@@ -4,33 +4,50 @@
 #include <atomic>
 #include <deque>
 
-#include "fuzz/worker/process.hpp"
+#include "fuzz/worker/gpu_turns.hpp"
 
 namespace attncheck {
+
+// What the workers of one run know together.
+struct SharedByWorkers {
+  GpuTurns turns;
+  std::atomic<bool> hang_seen = false;
+};
 
 struct WorkerOptions {
   std::string executable;
   Setup setup;
-  Seconds timeout{30};  // for one call of the kernel
+  Seconds timeout{30};       // for one call of the kernel
+  bool strict = false;       // a refusal by the kernel is a failure
+  bool copy_source = false;  // into the scripts of a Python kernel's findings
+  int gpu = 0;               // the one that setup.visible_gpus puts first
+  std::shared_ptr<SharedByWorkers> shared = std::make_shared<SharedByWorkers>();
 };
 
 class Nursery;
-
-// Thrown out of a wait once the worker's `cancelled` says so.
-struct Cancelled : std::exception {};
 
 class Worker {
  public:
   Worker(WorkerOptions options, std::function<bool()> cancelled)
       : options_(std::move(options)), cancelled_(std::move(cancelled)) {}
+  ~Worker() { options_.shared->turns.forget(options_.gpu, process_); }
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
 
   // Starts the process unless it runs. Throws Unavailable or BadInput if the kernel does not load.
   void start();
   // The next case gets a fresh process.
   void stop();
 
+  // On a GPU that takes one process, any other worker ends this one's when it needs the GPU. While the result
+  // lives, they wait instead.
+  [[nodiscard]] GpuTurns::Turn take_turn();
+
   // Keeps that many processes loading in the background, so that a fresh one is at hand sooner.
   void keep_spares(size_t count);
+
+  const WorkerOptions& options() const { return options_; }
+  bool is_cancelled() const { return cancelled_(); }
 
   // Once started.
   const Declaration& declaration() const { return declaration_; }
@@ -50,7 +67,6 @@ class Worker {
   struct Attempt {
     std::optional<Verdict> verdict;  // none if the process ended through no sign of the kernel's fault
     std::string ending{};
-    bool after_kernel = false;
   };
 
   std::unique_ptr<Process> launch();
@@ -63,6 +79,7 @@ class Worker {
   std::shared_ptr<Nursery> nursery_;
   std::unique_ptr<Process> process_;
   std::deque<std::unique_ptr<Process>> spares_;
+  std::weak_ptr<void> turn_;
   GpuRoom room_;
   Declaration declaration_;
   std::string device_name_;

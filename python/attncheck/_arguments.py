@@ -10,6 +10,7 @@ from attncheck._spelling import DTYPES, choice, dtype_name, unknown
 
 Sizes = int | Iterable[int | range]
 Strided = bool | str | Mapping[str, bool | str]
+Where = str | Iterable[str] | Mapping[str, Any]
 Range = tuple[int, int, int]  # first, last, step
 
 PRECISIONS = ("q-scaled", "k-scaled", "scores", "dp", "partials", "tf32", "delta")
@@ -104,6 +105,29 @@ def compile_fields(names: object) -> list[str]:
             raise ValueError(unknown("field in compiles_on", name, [*_core.case_fields, *_FIELD_GROUPS]))
         fields += _FIELD_GROUPS.get(name, (name,))
     return list(dict.fromkeys(fields))
+
+
+def conditions(where: object) -> list[str]:
+    """As `--where` takes them, from texts or from a dict of fields and their values."""
+    if isinstance(where, Mapping):
+        return [f"{field}={_values_text(values)}" for field, values in where.items()]
+    texts = [] if where is None else as_list(where)
+    for text in texts:
+        if not isinstance(text, str):
+            raise TypeError(f'where takes conditions such as "q_len<=kv_len", not {text!r}')
+    return texts
+
+
+def _values_text(values: object) -> str:
+    if isinstance(values, range) and values.step == 1:
+        return f"{values.start}..{values.stop - 1}"
+    return ",".join(map(str, as_list(values)))
+
+
+def declared_conditions(where: object) -> list[str]:
+    texts = conditions(where)
+    _core.check_conditions(texts)
+    return texts
 
 
 def named_configs(configs: Iterable[Any] | None) -> dict[str, Any]:

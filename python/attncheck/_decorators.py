@@ -7,7 +7,7 @@ from typing import Any, ParamSpec
 
 from attncheck import _arguments as read
 from attncheck import _parameters
-from attncheck._arguments import Sizes, Strided
+from attncheck._arguments import Sizes, Strided, Where
 from attncheck._kernel import Case, Declaration, Function, Kernel
 from attncheck._spelling import choice, unknown
 
@@ -79,7 +79,7 @@ def _backward_parameters(backward: Function, forward: Collection[str]) -> tuple[
     for name in named:
         if name not in offered and name != "features":
             raise TypeError(f"the backward function takes {name!r}, which the forward function does not")
-    return tuple({*named, *offered}) if _parameters.takes_any_keyword(backward) else named
+    return tuple(sorted({*named, *offered})) if _parameters.takes_any_keyword(backward) else named
 
 
 def _mesh_ranges(named: Collection[str], meshes: Sizes | None, sharding: str | None) -> list[read.Range]:
@@ -112,6 +112,7 @@ def attention(
     gqa: bool = False,
     cross: bool = False,
     deterministic: bool = False,
+    where: Where = (),
     supports: Callable[[Case], object] | None = None,
     backward: bool | Function = False,
     layout: str = "bhsd",
@@ -130,7 +131,7 @@ def attention(
     framework = choice("framework", framework, _FRAMEWORKS)
     layout = choice("layout", layout, ("bhsd", "bshd"))
     sharding = None if sharding is None else choice("sharding", sharding, _SHARDINGS)
-    launches = read.named_configs(configs)
+    launches, conditions = read.named_configs(configs), read.declared_conditions(where)
     if backward is True and framework == "numpy":
         raise ValueError("NumPy has no autograd: give `backward` a function (do, q, k, v, out, lse)")
     if sharding is not None and (framework != "torch" or strided):
@@ -145,7 +146,7 @@ def attention(
             **_shared(
                 framework, named, ("q", "k", "v", "do", "mask", "bias"), strided, compiles_on, launches
             ),
-            "features": [*features, *(["gqa"] if gqa else []), *(["cross"] if cross else [])],
+            "features": [*sorted(features), *(["gqa"] if gqa else []), *(["cross"] if cross else [])],
             "dtypes": read.dtype_set("dtypes", dtypes),
             "side_dtypes": read.dtype_set("bias_dtypes", bias_dtypes),
             "head_dims": read.ranges("head_dims", head_dims),
@@ -153,6 +154,7 @@ def attention(
             "q_lengths": read.ranges("q_lengths", q_lengths),
             "kv_lengths": read.ranges("kv_lengths", kv_lengths),
             "meshes": mesh_ranges,
+            "where": conditions,
             "deterministic": bool(deterministic),
             "backward": bool(backward),
             "layouts": read.bit_set("layout", layout, ("bhsd", "bshd")),
@@ -202,13 +204,14 @@ def rope(
     device: object = None,
     align: int | None = None,
     deterministic: bool = False,
+    where: Where = (),
     supports: Callable[[Case], object] | None = None,
     compiles_on: Iterable[str] | None = None,
     configs: Iterable[Any] | None = None,
 ) -> Decorator:
     """Declares `f(x, cos, sin)` to be RoPE, with x as [B, T, H * D] and the tables as [B, H, T, D / 2]."""
     framework = choice("framework", framework, _FRAMEWORKS)
-    launches = read.named_configs(configs)
+    launches, conditions = read.named_configs(configs), read.declared_conditions(where)
 
     def declare(function: Function) -> Kernel:
         named = _parameters.named_by(function, ("x", "cos", "sin"), _parameters.ROPE)
@@ -219,6 +222,7 @@ def rope(
             "head_dims": read.ranges("head_dims", head_dims),
             "deterministic": bool(deterministic),
             "align": read.alignment(align),
+            "where": conditions,
             "roundings": 1 << read.index_of("rounding", rounding, read.ROUNDINGS),
             "pairings": 1 << read.index_of("pairing", pairing, read.PAIRINGS),
         }

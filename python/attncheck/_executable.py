@@ -12,6 +12,7 @@ def executable() -> Path:
     return in_wheel if in_wheel.exists() else _PACKAGE.parents[1] / "attncheck"
 
 
-def environment() -> dict[str, str]:
+def environment(with_search_path: bool = False) -> dict[str, str]:
     """Makes its workers use this Python."""
-    return {"ATTNCHECK_PYTHON": sys.executable, **os.environ}
+    search_path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))} if with_search_path else {}
+    return {"ATTNCHECK_PYTHON": sys.executable, **os.environ, **search_path}

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import sysconfig
 from pathlib import Path
 from types import ModuleType
 
@@ -13,22 +14,37 @@ from attncheck._spelling import unknown
 # While this is true, a script's own calls of `gate` must not start more workers.
 importing = False
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
-def _import_file(path: Path) -> ModuleType:
-    """As Python would run it: beside its neighbours, or within its package."""
+
+def is_installed(path: str | Path) -> bool:
+    """Whether it belongs to Python or to its packages, and not to the user's project."""
+    return "-packages" in str(path) or str(path).startswith(_STANDARD_LIBRARY) or str(path).endswith(".zip")
+
+
+def import_name(path: Path) -> tuple[Path, str]:
+    """The folder that leads the search path, and the module's name: within its package, if it has one."""
     root, parts = path.parent, [path.stem]
     while (root / "__init__.py").is_file() and root != root.parent:
         root, parts = root.parent, [root.name, *parts]
-    sys.path.insert(0, str(root))
     if len(parts) > 1 and all(part.isidentifier() for part in parts):
-        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+        return root, ".".join(parts).removesuffix(".__init__")
+    is_taken = path.stem in sys.modules and getattr(sys.modules[path.stem], "__file__", None) != str(path)
+    return root, "attncheck_kernel" if is_taken or "." in path.stem else path.stem
 
-    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "attncheck_kernel"
+
+def _import_file(path: Path) -> ModuleType:
+    """As Python would run it: beside its neighbours, or within its package."""
+    root, name = import_name(path)
+    sys.path.insert(0, str(root))
+    if root != path.parent and name not in (path.stem, "attncheck_kernel"):
+        return importlib.import_module(name)
+
     specification = importlib.util.spec_from_file_location(name, path)
     assert specification is not None
-    assert specification.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(specification)
-    specification.loader.exec_module(module)
+    # Cached bytecode misses an edit that keeps the file's size and comes within the same second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 
@@ -48,13 +64,15 @@ def framework_advice(kernel: Kernel) -> tuple[str, ...]:
 def load_kernel(source: str, name: str) -> Kernel:
     """`source` is a file, or one of our own modules. Without a name, it must hold exactly one kernel."""
     global importing
-    importing = True
+    was_importing, importing = importing, True
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except Reported:
+        raise
     except BaseException as error:
         raise failure_to_load(error) from None
     finally:
-        importing = False
+        importing = was_importing
 
     kernels = {key: value for key, value in vars(module).items() if isinstance(value, Kernel)}
     if name in kernels:

@@ -23,7 +23,7 @@ _WANTS_GPU = re.compile(
 
 
 class Problem(NamedTuple):
-    kind: str  # "unsupported", "error" or "crash"; "unavailable" and "bad-input" end the run
+    kind: str  # "unsupported", "error", "memory" or "crash"; "unavailable" and "bad-input" end the run
     text: str
     notes: tuple[str, ...] = ()
     cause: str = ""  # the same for failures that are one finding
@@ -117,8 +117,6 @@ def problem_of(error: BaseException, framework: Framework) -> Problem:
         return error.problem
     if isinstance(error, Unsupported):
         return Problem("unsupported", str(error) or "the kernel refused it")
-    if framework.is_out_of_memory(error):
-        return Problem("unsupported", "there is not enough memory for this case")
     if isinstance(error, BadResult):
         return Problem("error", str(error), cause=_without_numbers(str(error))[:16])
     place = "".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in _their_frames(error)[-1:])

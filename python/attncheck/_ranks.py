@@ -18,6 +18,7 @@ import torch
 
 from attncheck._core import ShardPlan
 from attncheck._frameworks import NoDevice, Tensor, open_framework
+from attncheck._frameworks.expected_gpu import allow_cpu
 from attncheck._kernel import Kernel
 from attncheck._problems import Problem, Reported
 
@@ -49,13 +50,15 @@ class Ranks:
             raise NoDevice(
                 f"no GPU for each rank: the largest mesh has {count} ranks, and there are {gpus} GPUs"
             )
+        if declared.device is None and gpus < count:
+            allow_cpu(f"PyTorch {torch.__version__}", gpus)
         self.backend = "nccl" if declared.device != "cpu" and gpus >= count else "gloo"
         self.framework = open_framework(dataclasses.replace(declared, device="cpu"))
 
         # The ranks meet in a file without a name: it opens no port, and a killed worker leaves nothing.
         descriptor, path = tempfile.mkstemp(prefix="attncheck-")
         os.unlink(path)
-        store = f"/proc/{os.getpid()}/fd/{descriptor}"
+        store = f"/proc/self/fd/{descriptor}"
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Connection] = []
         for _ in range(count):
@@ -67,7 +70,7 @@ class Ranks:
                 "_rank",
                 str(theirs.fileno()),
             ]
-            self._processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
+            self._processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno(), descriptor]))
             self._channels.append(Connection(ours.detach()))
             theirs.close()
         self._exchange([(address, rank, self.backend, store) for rank in range(count)])
@@ -161,8 +164,8 @@ class Ranks:
         problems = [(rank, answer) for rank, answer in answers.items() if isinstance(answer, Problem)]
         if not problems:
             return
-        # The others' errors are most likely their complaints about a rank that died.
-        rank, problem = min(problems, key=lambda item: item[1].kind != "crash")
+        # The others' errors are most likely their complaints about a rank that died or could not go on.
+        rank, problem = min(problems, key=lambda item: item[1].kind not in ("crash", "unavailable"))
         in_step = len(problems) == ranks and all(other.cause == problem.cause for _, other in problems)
         text = problem.text if problem.kind == "unsupported" else f"on rank {rank} of {ranks}, {problem.text}"
         raise Reported(problem._replace(text=text, spoils_process=problem.spoils_process or not in_step))

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from attncheck._buffer import Buffer
 from attncheck._frameworks import Framework, Tensor, open_framework
 from attncheck._kernel import Case, Kernel, Unsupported
-from attncheck._passes import Passes
+from attncheck._passes import BadResult, Passes
 from attncheck._problems import Problem, headline, problem_of, their_traceback
+from attncheck._results import EarlierResults
 
 if TYPE_CHECKING:
     from attncheck._script.recording import Recording
@@ -30,19 +31,22 @@ class Session:
         self.kernel = kernel
         self.declared = kernel.declaration
         self.processes = 1
-        self._advice = advice
+        self._address, self._advice = address, advice
         self._passes: Any
         if self.declared.sharding is None:
             self.framework: Framework = open_framework(self.declared)
             self._passes = Passes(kernel, self.framework)
+            self.spans_gpus = self.framework.spans_gpus
         else:
             from attncheck._ranks import Ranks
 
             self._passes = Ranks(kernel, address)
             self.framework, self.processes = self._passes.framework, max(self.declared.meshes)
+            self.spans_gpus = self._passes.backend == "nccl"
         self.versions = {"Python": platform.python_version(), **self.framework.versions()}
         self._returns_lse = self._timed = False
         self._wrapped: dict[Buffer, Tensor] = {}
+        self._earlier = EarlierResults(self.framework)
         self._recording: Recording | None = None
 
     def refusal(self, fields: Mapping[str, Any]) -> Problem | None:
@@ -66,7 +70,7 @@ class Session:
         """The last call will be repeated: with the kernel's work, and none of ours."""
         self._timed = True
 
-    def record_calls(self, path: str) -> None:
+    def record_calls(self, path: str, copy_source: bool) -> None:
         if not path:
             self._recording = None
         elif self._recording is None or self._recording.path != path:
@@ -75,7 +79,10 @@ class Session:
                 from attncheck._script.recording import Recording
 
                 ranks = self._passes if self.declared.sharding else None
-                self._recording = Recording(path, self.kernel, self.framework, ranks)
+                # The source of a built-in adapter, which is no file's path, is public.
+                file = self._address[0]
+                imported = Path(file) if file.endswith(".py") and not copy_source else None
+                self._recording = Recording(path, self.kernel, imported, self.framework, ranks)
 
     def record_expected(self, outputs: Mapping[str, tuple[Any, Any]], rows: Sequence[int]) -> None:
         if self._recording is not None:
@@ -133,14 +140,26 @@ class Session:
         out, lse = self._passes.forward(inputs, features, gradients="do" in call)
         if "out" not in features:
             self._store(out, call, "out")
+        elif not (self._timed or out is features["out"] or self.framework.same_bits(out, features["out"])):
+            raise BadResult(
+                "the kernel returned another tensor than `out`, with other values: write the result into"
+                " `out`, and return that or None"
+            )
         if self._returns_lse:
             self._store(lse, call, "lse")
+        self._watch({"out": out, "lse": lse})
 
     def _backward(self, call: Call) -> None:
         d_out = self._tensor(call, "do")
         self._dirty(call, list(_GRADIENTS))
-        for name, gradient in zip(_GRADIENTS, self._passes.backward(d_out), strict=True):
+        gradients = dict(zip(_GRADIENTS, self._passes.backward(d_out), strict=True))
+        for name, gradient in gradients.items():
             self._store(gradient, call, name)
+        self._watch(gradients)
+
+    def _watch(self, results: Mapping[str, Tensor | None]) -> None:
+        if not self._timed and self.declared.sharding is None:  # each rank watches its own
+            self._earlier.add(results, self._wrapped.values())
 
     def _feature(self, call: Call, name: str) -> Any:
         if name in _SIDE_TENSORS or name == "out":

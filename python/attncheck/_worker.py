@@ -15,6 +15,7 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
+    "PJRT_NPROC": "1",  # XLA's thread pools
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
@@ -22,6 +23,8 @@ _HOST_DEVICES = 8
 
 
 def _open_session(source: str, name: str) -> Session | Problem:
+    if (device := os.environ.get("ATTNCHECK_DEVICE", "")) not in ("", "cpu", "cuda"):
+        return Problem("bad-input", f"ATTNCHECK_DEVICE must be cpu or cuda, not {device!r}")
     advice: tuple[str, ...] = ()
     try:
         kernel = load_kernel(source, name)
@@ -36,10 +39,16 @@ def _open_session(source: str, name: str) -> Session | Problem:
         return problem._replace(notes=problem.notes + advice)
 
 
-def prepare_environment() -> None:
-    """Comes before NumPy, PyTorch or JAX is imported."""
+def share_the_machine() -> None:
     for variable, value in _ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
+
+
+def prepare_environment() -> None:
+    """Comes before NumPy, PyTorch or JAX is imported."""
+    share_the_machine()
+    if os.environ.get("ATTNCHECK_DEVICE") == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if "device_count" not in os.environ.get("XLA_FLAGS", ""):
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(_HOST_DEVICES))
     # A crash shows the kernel's last output, which warnings would crowd out.

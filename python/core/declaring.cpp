@@ -63,6 +63,7 @@ class Declarer {
     d.align = number("align");
     d.compiles_on = names("compiles_on");
     d.configs = names("configs");
+    d.where = names("where");
   }
 
   uint32_t number(const char* key) const { return item<uint32_t>(generated_, key); }
@@ -120,6 +121,7 @@ Plugin plugin_of(nb::handle session, const Entries& entries) {
   }
 
   Plugin plugin = read_plugin(&kernel);
+  plugin.spans_gpus = nb::cast<bool>(session.attr("spans_gpus"));
   Declaration& declaration = plugin.declaration;
   declaration.in_python = declaration.rope.merged_heads = true;
   declaration.attention.lengths_divide = !is_rope && item<bool>(generated, "lengths_divide");

@@ -18,6 +18,8 @@ NB_MODULE(_core, module) {
   module.attr("case_fields") = nb::tuple(names);
   module.attr("__version__") = ATTNCHECK_VERSION;
   module.attr("channel_descriptor") = kChannelDescriptor;
+  module.def("check_conditions",
+             [](std::vector<std::string> texts) { (void)DeclaredConditions(std::move(texts)); });
   bind_serving(module);
   bind_judging(module);
   bind_shard_plan(module);

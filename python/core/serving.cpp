@@ -26,9 +26,10 @@ void raise(nb::handle problem, const char* pass) {
   for (const nb::handle note : nb::tuple(problem.attr("notes"))) notes.push_back(text_of(note));
   if (kind == "bad-input") throw BadInput(text);
   if (kind == "unavailable") throw Unavailable(text, notes);
-  Verdict verdict = kind == "unsupported"
-                        ? unsupported(text)
-                        : failed(kind == "crash" ? Failure::kCrash : Failure::kError, pass, text);
+  const Failure failure = kind == "crash"    ? Failure::kCrash
+                          : kind == "memory" ? Failure::kMemory
+                                             : Failure::kError;
+  Verdict verdict = kind == "unsupported" ? unsupported(text) : failed(failure, pass, text);
   verdict.explanation = notes;
   verdict.cause = text_of(problem.attr("cause"));
   throw CutShort(verdict, nb::cast<bool>(problem.attr("spoils_process")));
@@ -103,9 +104,9 @@ nb::object copy_of(const Tensor<double>& tensor) {
 }
 
 void add_recording(Hooks& hooks, nb::handle session) {
-  hooks.record_calls = [session](const std::string& path) {
+  hooks.record_calls = [session](const std::string& path, bool copy_source) {
     const nb::gil_scoped_acquire locked;
-    session.attr("record_calls")(path_of(path));
+    session.attr("record_calls")(path_of(path), copy_source);
   };
   hooks.record_expected = [session](const PerOutput<Expected>& expected, const std::vector<Index>& rows) {
     const nb::gil_scoped_acquire locked;
@@ -153,6 +154,7 @@ Plugin load_session(nb::handle open, const KernelAddress& address) {
 }  // namespace
 
 void bind_serving(nb::module_& module) {
+  module.def("prepare_process", prepare_process);
   module.def("serve", [](nb::handle open) {
     const nb::gil_scoped_release unlocked;
     serve([open](const KernelAddress& address) { return load_session(open, address); });

@@ -1,5 +1,6 @@
 """Mistakes in a kernel's file get a message with the cause and the fix, and misbehaviour derails nothing."""
 
+import os
 import re
 
 import pytest
@@ -105,6 +106,9 @@ def test_a_name_that_is_no_kernel(bench, name, code, phrase):
         ({"head_dims": [64.0]}, None, "whole numbers"),
         ({"layout": "bsdh"}, None, "unknown layout"),
         ({"strided": {"w": True}}, None, "unknown tensor in strided"),
+        ({"where": ["headdim=8"]}, None, "did you mean 'head_dim'?"),
+        ({"where": "q_len<0"}, None, "q_len<0"),
+        ({"where": [lambda case: True]}, None, "where takes conditions"),
         ({"align": 24}, None, "power of two"),
         ({"lse_base": 10}, None, '"e" or 2'),
         ({"precision": {"partial"}}, None, "did you mean 'partials'?"),
@@ -199,3 +203,85 @@ def test_a_kernel_in_a_package_imports_its_neighbours(bench):
         "from .ops import fast\n@declare()\ndef f(q, k, v): return fast(q, k, v)", "ours/check.py"
     )
     assert bench.fuzz(path, cases=5).passed()["cases"] == 5
+
+
+def test_a_supports_that_hangs_is_a_finding(bench):
+    kernel = bench.write("@declare(supports=lambda case: time.sleep(1000))\ndef f(q, k, v): ...")
+    finding = bench.replay(kernel, "--no-shrink", "--timeout=0.1s").finding
+    assert (finding["kind"], "`supports` did not return" in finding["diagnosis"]) == ("hang", True)
+
+
+@pytest.mark.parametrize(
+    ("request_", "is_finding"),
+    [
+        ("np.empty(1 << 60, 'u1')", True),
+        ("bytearray(1 << 60)", True),
+        ("raise RuntimeError('CUDA out of memory. Tried to allocate 900.00 GiB. GPU 0 has')", True),
+        ("raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has')", False),
+    ],
+)
+def test_an_absurd_allocation_is_a_finding_and_a_shortage_is_not(bench, request_, is_finding):
+    run = bench.replay(bench.write(f"@declare()\ndef f(q, k, v): {request_}"), "--no-shrink")
+    assert (run.code, "not enough memory" in run.text) == (1 if is_finding else 3, not is_finding), run.text
+
+
+@pytest.mark.parametrize(
+    ("result", "code"), [("None", 0), ("out", 0), ("out.copy()", 0), ("np.zeros_like(out)", 1)]
+)
+def test_what_is_returned_beside_out_must_be_the_result(bench, result, code):
+    source = f"@declare()\ndef f(q, k, v, *, out):\n    out[...] = attend(q, k, v)\n    return {result}"
+    assert bench.replay(bench.write(source), "--no-shrink").code == code
+
+
+IN_A_RING = """
+    ring, calls = [np.empty(1 << 16, "f") for _ in range(5)], iter(range(10**9))
+    def kept(name, x):
+        if name != "{}":
+            return x
+        result = ring[next(calls) % 5].view(x.dtype)[: x.size].reshape(x.shape)
+        result[...] = x
+        return result
+    def backward(do, q, k, v, out, lse):
+        dq, dk, dv = gradients(do, q, k, v, out, lse, features=dict())
+        return dq, kept("dk", dk), dv
+    @declare(backward=backward)
+    def f(q, k, v, *, return_lse):
+        out, lse = attend(q, k, v, return_lse=True)
+        out = v if q.shape[2] == 1 else kept("out", out)
+        return (out, kept("lse", lse)) if return_lse else out
+"""
+
+
+@pytest.mark.parametrize("name", ["out", "lse", "dk"])
+def test_a_result_that_a_later_call_overwrites_is_a_finding(bench, name):
+    assert f"overwrote the {name}" in bench.catch(IN_A_RING.format(name))["diagnosis"]
+
+
+def test_a_view_of_an_input_may_be_returned(bench):
+    assert bench.judge(IN_A_RING.format("none"), q_len="1,2").passed()["cases"] == 60
+
+
+def test_a_crash_between_calls_is_a_finding_though_it_never_comes_again(bench):
+    source = """
+        import attncheck._session, pathlib
+        @declare()
+        def f(q, k, v):
+            if not pathlib.Path("damaged").exists():
+                pathlib.Path("damaged").touch()
+                attncheck._session.Session.announce = lambda *_: os.abort()  # as a damaged heap would
+            return attend(q, k, v)
+    """
+    assert "after a call of the kernel" in bench.catch(source)["diagnosis"]
+
+
+def test_an_edit_that_keeps_the_files_size_and_time_is_judged(bench):
+    bench.environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    for sign, code in (("+", 0), ("-", 1)):
+        kernel = bench.write(f"@declare()\ndef f(q, k, v): return {sign}v")
+        os.utime(kernel, (0, 0))
+        assert bench.replay(kernel, "--no-shrink", q_len=1).code == code
+
+
+def test_a_declared_size_that_no_case_can_have_is_refused(bench):
+    run = bench.judge("@declare(head_dims=[8, 2048])\ndef f(q, k, v): return attend(q, k, v)")
+    assert (run.code, "head_dims holds 2048" in run.text) == (3, True), run.text

@@ -264,3 +264,20 @@ def test_a_rounded_delta_is_told_from_a_rounded_dp(bench, dp, delta, lacking):
     run = bench.judge(source.replace("DECLARED", "()"), "--fail-fast", **sizes)
     assert f'declare precision={{"{lacking}"}}' in run.finding["diagnosis"]
     bench.judge(source.replace("DECLARED", repr(lacking)), **sizes).passed()
+
+
+def test_cases_are_drawn_to_meet_where(bench):
+    source = """
+        @declare(cross=True, where=["causal=true", "q_len<=kv_len", "kv_len%16=0", "scale>0"])
+        def f(q, k, v, *, causal, scale):
+            assert causal and q.shape[2] <= k.shape[2] and k.shape[2] % 16 == 0 and scale > 0
+            return attend(q, k, v, causal=causal, scale=scale)
+        @attncheck.rope("numpy", where={"heads": [2, 3]})
+        def g(x, cos, sin):
+            assert cos.shape[1] in (2, 3)
+            return rotate(x, cos, sin)
+    """
+    kernel = bench.write(source)
+    for name, limits in (("f", {"kv_len": "1..64"}), ("g", {})):
+        report = bench.fuzz(f"{kernel}:{name}", "--no-shrink", cases=40, **limits).passed()
+        assert (report["cases"], report["unsupported"]) == (40, 0)

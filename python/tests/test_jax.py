@@ -86,3 +86,17 @@ def test_pallas_in_its_interpreter_needs_the_rounded_delta(bench):
     for precision, code in [("()", 1), ("'delta'", 0)]:
         run = bench.command("replay", bench.write(source.format(precision)), "case.json", "--no-shrink")
         assert (run.code, "dq[" in run.text) == (code, code == 1), run.text
+
+
+def test_a_worker_tells_xla_to_start_no_thread_for_each_core(bench):
+    source = """
+        import jax, pathlib
+        @attncheck.attention("jax", device="cpu")
+        def f(q, k, v):
+            names = [(task / "comm").read_text() for task in pathlib.Path("/proc/self/task").iterdir()]
+            pathlib.Path("threads").write_text(str(sum("XLAEigen" in name for name in names)))
+            return v
+    """
+    bench.environment["JAX_NUM_CPU_DEVICES"] = "1"
+    bench.replay(bench.write(source), q_len=1).passed()
+    assert (bench.folder / "threads").read_text() == "1"

@@ -49,13 +49,26 @@ def test_local_positions_taken_for_global_ones_name_the_rank(bench):
     assert (script.code, "elements are wrong" in script.text) == (1, True), script.text
 
 
+def test_a_rank_that_changes_its_input_is_a_finding_and_a_full_dev_shm_is_not(bench):
+    misdeed = """
+        if causal:
+            raise dist.DistBackendError("Error while creating shared memory segment /dev/shm/nccl-1YsMbG")
+        q = q.neg_().neg()"""
+    kernel = bench.write(TWO_RANKS.format(misdeed), prelude="")
+    for name, causal in (("a.json", "false"), ("b.json", "true")):
+        bench.write(f'{{"q_len": 4, "mesh": 2, "causal": {causal}}}', name, "")
+    run = bench.command("replay", kernel, "a.json", "b.json", "--no-shrink")
+    assert "changed its input q" in run.finding["diagnosis"]
+    assert "--shm-size" in run.report["stopped_because"]
+
+
 @pytest.mark.parametrize(
     ("misdeed", "kind", "phrase"),
     [("os._exit(9)", "crash", "on rank 1 of 2"), ("dist.recv(q, 0, group)", "hang", "did not return")],
 )
 def test_a_rank_that_dies_or_deadlocks_is_a_finding_and_leaves_no_process(bench, misdeed, kind, phrase):
     kernel = bench.write(TWO_RANKS.format(f"if rank == 1: {misdeed}"), prelude="")
-    finding = bench.replay(kernel, "--no-shrink", "--timeout", "3s", q_len=4, mesh=2).finding
+    finding = bench.replay(kernel, "--no-shrink", "--timeout", "1s", q_len=4, mesh=2).finding
     assert (finding["kind"], phrase in finding["diagnosis"]) == (kind, True), finding["diagnosis"]
     processes = (bench.folder / "processes").read_text().split()
     assert len(processes) >= 3

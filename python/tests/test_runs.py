@@ -2,6 +2,8 @@
 
 import shlex
 import tempfile
+import time
+from pathlib import Path
 
 import pytest
 from plain_numpy import attend
@@ -121,3 +123,27 @@ def test_workers_share_the_import_of_numpy_but_not_its_random_numbers(bench):
     starts = [line.split() for line in (bench.folder / "starts").read_text().splitlines()]
     draws = [draw for was_imported, draw in starts if was_imported == "True"]
     assert len(set(draws)) == len(draws) > 1
+
+
+def test_a_run_ends_with_the_python_that_started_it(bench):
+    source = """
+        @declare()
+        def f(q, k, v):
+            print(os.getpid(), file=open("worker", "w"), flush=True)
+            os.kill(int(os.environ["CALLER"]), 9)
+            time.sleep(1000)
+        os.environ["CALLER"] = str(os.getpid())
+        attncheck.fuzz(f, jobs=1, timeout="1h", where="q_len=1")
+    """
+    bench.environment["TMPDIR"] = str(bench.folder)
+    assert bench.python(bench.write(source)).code == -9
+    worker, deadline = Path("/proc", (bench.folder / "worker").read_text().strip()), time.monotonic() + 60
+    while worker.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_strict_makes_a_refusal_a_finding():
+    picky = attncheck.attention("numpy", supports=lambda case: case.heads == 1)(right.function)
+    with pytest.raises(AssertionError, match="refuses a case that it declares"):
+        attncheck.gate(picky, cases=20, strict=True, no_shrink=True, **SMALL)

@@ -55,6 +55,28 @@ KERNELS = {
         {},
         "the kernel wrote to v",
     ),
+    "returned beside out": (
+        """
+        @attncheck.attention("numpy")
+        def f(q, k, v, *, out):
+            out[...] = attend(q, k, v)
+            return BUG * out
+        """,
+        {},
+        "the kernel returned another tensor",
+    ),
+    "overwritten result": (
+        """
+        kept = {}
+        @attncheck.attention("numpy")
+        def f(q, k, v):
+            out = kept.setdefault(q.shape, q.copy()) if BUG < 0 else q.copy()
+            out[...] = attend(q, k, v)
+            return out
+        """,
+        {"primed": True},
+        "the kernel overwrote",
+    ),
     "stale cache": (
         """
         cache = {}
@@ -76,8 +98,7 @@ def test_a_script_fails_until_its_kernel_is_mended(bench, name):
     run = bench.run_script_of(finding)
     assert (run.code, run.text.startswith(complaint)) == (1, True), run.text
 
-    script = bench.folder / "report" / finding["script"]
-    script.write_text(script.read_text().replace("BUG = -1", "BUG = 1"))
+    kernel.write_text(kernel.read_text().replace("BUG = -1", "BUG = +1 "))
     run = bench.run_script_of(finding)
     assert (run.code, run.text) == (0, "The kernel did not fail.\n")
 
@@ -87,7 +108,53 @@ def test_a_crash_has_its_script(bench):
     assert bench.run_script_of(bench.replay(kernel, head_dim=1).finding).code == -signal.SIGABRT
 
 
-def test_odd_characters_in_paths_and_names_stay_text(bench):
+def test_a_hang_has_its_script(bench):
+    kernel = bench.write("@declare()\ndef f(q, k, v): time.sleep(1000)")
+    case = {"batch": 1, "heads": 1, "q_len": 1, "head_dim": 1}
+    where = [f"--where={field}=1" for field in case]
+    assert "script" in bench.replay(kernel, "--timeout=0.1s", *where, **case).finding
+
+
+SECRET = """
+    import registers
+    def make(sign):
+        return lambda q, k, v, *, config: sign * config(registers.sys.attend(q, k, v), "TRADE SECRET")
+    def f(q, k, v, *, config):
+        return -config(sys.attend(q, k, v), "TRADE SECRET")
+    f = attncheck.attention("numpy", configs={"same": lambda x, word: x if word == "TRADE SECRET" else 0})({})
+"""
+
+
+@pytest.mark.parametrize("function", ["f", "make(-1)"])
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_report_holds_the_kernels_source_or_pickle_only_when_asked(bench, function, copied):
+    # Without its import, which nothing names, the copy of `f` would fail in another way.
+    bench.write("import sys, plain_numpy; sys.attend = plain_numpy.attend", "registers.py", "")
+    kernel = bench.write(SECRET.replace("({})", f"({function})"), prelude="import sys, attncheck\n")
+    finding = bench.replay(kernel, *["--copy-source"] * copied, head_dim=1).finding
+    files = [path for path in (bench.folder / "report").rglob("*") if path.is_file()]
+    assert any(b"TRADE SECRET" in path.read_bytes() for path in files) == copied
+    if copied:
+        kernel.unlink()
+    assert bench.run_script_of(finding).text.startswith("out[")
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "attend(q, k, v)[0]",  # a script does not check the shape
+        "-attend(q, k, v) if IN_WORKER else attend(q, k, v)",
+        "-attend(q, k, v) if IN_WORKER else 1 / 0",
+    ],
+)
+def test_a_script_that_does_not_show_the_finding_is_not_offered(bench, result):
+    source = f'IN_WORKER = "attncheck._worker" in sys.modules\n@declare()\ndef f(q, k, v): return {result}'
+    assert "script" not in bench.replay(bench.write(source), head_dim=1).finding
+    assert [path.suffix for path in (bench.folder / "report" / "findings").iterdir()] == [".json"]
+
+
+@pytest.mark.parametrize("options", [(), ("--copy-source",)])
+def test_odd_characters_in_paths_and_names_stay_text(bench, options):
     odd = 'it\'s "odd" $(touch made) {0} \\ é'
     bench.write("from plain_numpy import attend", f"{odd}/neighbour.py", "")
     source = f"""
@@ -98,20 +165,10 @@ def test_odd_characters_in_paths_and_names_stay_text(bench):
             assert config == {odd!r}
             return -attend(q, k, v)
     """
-    run = bench.replay(f"{bench.write(source, f'{odd}/my kernel.py', '')}:größe", head_dim=1)
+    run = bench.replay(f"{bench.write(source, f'{odd}/my kernel.py', '')}:größe", *options, head_dim=1)
     script = bench.run_script_of(run.finding)
     assert (script.code, script.text[:4]) == (1, "out["), script.text
 
     command = next(line for line in run.text.splitlines() if "attncheck replay" in line)
     again = bench.execute("sh", "-c", command, PATH=f"{bench.executable.parent}:/usr/bin:/bin")
     assert (again.code, (bench.folder / "made").exists()) == (1, False), again.text
-
-
-def test_a_kernel_without_source_is_pickled_into_its_script(bench):
-    source = """
-        def make(sign):
-            return attncheck.attention("numpy")(lambda q, k, v: sign * attend(q, k, v))
-        f = make(-1)
-    """
-    script = bench.run_script_of(bench.replay(bench.write(source, prelude=PRELUDE), head_dim=1).finding)
-    assert (script.code, script.text[:4]) == (1, "out["), script.text

@@ -1,9 +1,11 @@
-"""A GPU kernel that names no device, on a machine without a GPU: that is no finding, and no pass."""
+"""A kernel that names no device, without a GPU. If it needs one, or one was lost, it does not pass."""
 
 import json
 
 import pytest
 from libraries import needs
+
+from attncheck._frameworks.expected_gpu import sign_of_gpu
 
 IN_TORCH = """
     import torch
@@ -17,7 +19,7 @@ IN_TORCH = """
 
 @pytest.fixture(autouse=True)
 def hide_gpus(bench):
-    bench.environment["CUDA_VISIBLE_DEVICES"] = ""
+    bench.environment["ATTNCHECK_DEVICE"] = "cpu"
 
 
 def assert_no_gpu(run):
@@ -87,3 +89,48 @@ def test_earlier_findings_are_kept(bench):
     run = bench.command("replay", kernel, "first.json", "second.json")
     assert run.finding["kind"] == "wrong-values"
     assert run.report["stopped_because"].startswith("no GPU")
+
+
+RIGHT_ANYWHERE = {
+    "torch": IN_TORCH.format("", ""),
+    "jax": '@attncheck.attention("jax")\ndef f(q, k, v): return v',
+    "rank": '@attncheck.attention(sharding="contiguous", meshes=[1])\ndef f(q, k, v, *, group): return v',
+}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "lost", "phrase"),
+    [
+        pytest.param("torch", {"CUDA_VISIBLE_DEVICES": "GPU-0bad"}, "names one", marks=needs("torch")),
+        pytest.param("rank", {"ATTNCHECK_DEVICE": "cuda"}, "ATTNCHECK_DEVICE is cuda", marks=needs("torch")),
+        pytest.param("jax", {"SLURM_JOB_GPUS": "3"}, "ATTNCHECK_DEVICE=cpu", marks=needs("jax")),
+    ],
+)
+def test_a_runner_that_lost_its_gpu_does_not_pass_on_its_cpu(bench, kernel, lost, phrase):
+    bench.environment |= {"ATTNCHECK_DEVICE": "", "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "", **lost}
+    run = bench.replay(bench.write(RIGHT_ANYWHERE[kernel]), q_len=1)
+    assert_no_gpu(run)
+    assert phrase in run.text
+
+
+@needs("jax")
+def test_the_cpu_can_be_chosen_beside_a_gpu(bench):
+    bench.environment["CUDA_VISIBLE_DEVICES"] = "0"
+    assert bench.replay(bench.write(RIGHT_ANYWHERE["jax"]), q_len=1).passed()["device"] == "CPU"
+
+
+@pytest.mark.parametrize(
+    ("files", "is_sign"),
+    [
+        ({"dev/nvidiactl": ""}, True),
+        ({"sys/bus/pci/devices/0/vendor": "0x10de", "sys/bus/pci/devices/0/class": "0x030200"}, True),
+        ({"sys/bus/pci/devices/0/vendor": "0x10de", "sys/bus/pci/devices/0/class": "0x020000"}, False),
+        ({}, False),
+    ],
+)
+def test_signs_of_a_gpu(bench, monkeypatch, files, is_sign):
+    monkeypatch.setattr("os.environ", {"NVIDIA_VISIBLE_DEVICES": "all"})
+    monkeypatch.setattr("attncheck._frameworks.expected_gpu.is_installed", lambda: False)
+    for name, text in files.items():
+        bench.write(text, name, "")
+    assert bool(sign_of_gpu(bench.folder)) == is_sign

@@ -2,6 +2,7 @@
  *
  * A plug-in is a shared library that exports attncheck_get_kernel. Structs that start with `size` only ever
  * grow at the end, and zero is every field's default: clear a struct, set `size`, and fill in what you use.
+ * A declaration that sets a bit or a field which the attncheck at hand does not know is refused.
  * attncheck_tensor, attncheck_range and attncheck_sizes never change. */
 #ifndef ATTNCHECK_PLUGIN_H
 #define ATTNCHECK_PLUGIN_H
@@ -212,6 +213,10 @@ typedef struct attncheck_attention_declaration {
   /* For a kernel that shards whole tensors itself; with `sharding`, leave both at 0. */
   uint32_t exchanges;    /* a set of ATTNCHECK_EXCHANGE_; default: all-gather */
   uint32_t shard_orders; /* a set of ATTNCHECK_ORDER_; default: contiguous */
+
+  /* Optional, NULL-terminated: conditions as in --where, such as "q_len<=kv_len". Cases are drawn to meet
+   * them. */
+  const char* const* where;
 } attncheck_attention_declaration;
 
 typedef struct attncheck_rope_declaration {
@@ -229,6 +234,7 @@ typedef struct attncheck_rope_declaration {
 
   const char* const* compiles_on;
   const char* const* configs;
+  const char* const* where;
 } attncheck_rope_declaration;
 
 enum { ATTNCHECK_DEVICE_HOST = 0, ATTNCHECK_DEVICE_CUDA = 1 };

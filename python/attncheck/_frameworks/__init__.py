@@ -22,6 +22,8 @@ class NoDevice(Exception):
 class Framework(ABC):
     on_gpu = False
     fell_back_to_cpu = False  # the kernel names no device, and there is no GPU for it
+    spans_gpus = False
+    is_immutable = False
     tensor_type: type
 
     @abstractmethod
@@ -58,8 +60,25 @@ class Framework(ABC):
         """The function returns (out, anything), and the pullback takes the gradient of out."""
         raise NotImplementedError
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, MemoryError)
+    def wait(self) -> None:  # noqa: B027
+        """For the work on every stream."""
+
+    # A framework whose tensors are immutable needs none of these three.
+    def addresses(self, tensor: Tensor) -> range:
+        raise NotImplementedError
+
+    def with_copy(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """Itself, without what it was computed from, and a copy."""
+        raise NotImplementedError
+
+    def same_bits(self, a: Tensor, b: Tensor) -> bool:
+        raise NotImplementedError
+
+
+def span(address: int, shape: Sequence[int], byte_strides: Sequence[int], item_bytes: int) -> range:
+    reaches = [(size - 1) * stride for size, stride in zip(shape, byte_strides, strict=True)]
+    first = address + sum(reach for reach in reaches if reach < 0)
+    return range(first, first + sum(map(abs, reaches)) + item_bytes)
 
 
 def open_framework(declaration: Declaration) -> Framework:

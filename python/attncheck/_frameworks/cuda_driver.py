@@ -1,12 +1,21 @@
-"""The few driver calls that move a JAX array to and from the harness's memory."""
+"""The few driver calls that count the GPUs, and move a JAX array to and from the harness's memory."""
 
 import ctypes
 import functools
+
+_STUB_LIBRARY = 34  # the CUDA Toolkit has one to link against
 
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
+
+
+def is_installed() -> bool:
+    try:
+        return bool(_driver().cuInit(0) != _STUB_LIBRARY)
+    except OSError:
+        return False
 
 
 def gpu_count() -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from attncheck._buffer import Buffer
 from attncheck._frameworks import DIRTY_COPIES, Framework, NoDevice, Pullback, Tensor
 from attncheck._frameworks.cuda_driver import Stream, gpu_count
+from attncheck._frameworks.expected_gpu import allow_cpu
 from attncheck._frameworks.in_numpy import DTYPES, view_of
 from attncheck._kernel import Declaration
 
@@ -17,10 +18,12 @@ class Jax(Framework):
     """Its arrays are always dense and its own, so they are copies, made through the host."""
 
     tensor_type = jax.Array
+    is_immutable = True
 
     def __init__(self, device: Any, on_mesh: bool, declared_device: str | None) -> None:
         self.on_gpu = device.platform == "gpu"
         self.fell_back_to_cpu = declared_device is None and not self.on_gpu
+        self.spans_gpus = self.on_gpu and jax.device_count() > 1
         self._platform = device.platform
         # An array that is committed to one device cannot enter a mesh.
         self._device = None if on_mesh and device == jax.devices()[0] else device
@@ -69,22 +72,23 @@ class Jax(Framework):
 
         return jax.block_until_ready((out, rest)), gradients
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        text = str(error)
-        return isinstance(error, MemoryError) or ("RESOURCE_EXHAUSTED" in text and "Out of memory" in text)
-
 
 def open_for(declaration: Declaration) -> Framework:
     ranks = max(declaration.meshes)
+    wants_cpu = declaration.device == "cpu" or jax.config.values["jax_platforms"] == "cpu"
     on_host = declaration.device == "cpu" or (declaration.device is None and gpu_count() < ranks)
-    # Neither can change once the kernel's module has used a device.
+    # None of these can change once the kernel's module has used a device.
     with contextlib.suppress(RuntimeError):
         if on_host and ranks > int(os.environ.get("JAX_NUM_CPU_DEVICES", ranks)):
             jax.config.update("jax_num_cpu_devices", ranks)
     if on_host:
         jax.config.update("jax_platforms", "cpu")
+    elif jax.config.values["jax_cuda_visible_devices"] == "all":  # JAX would open a context on each
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(min(ranks, gpu_count()) or 1))))
 
     devices = jax.devices("cpu" if on_host else None)
     if declaration.device == "cuda" and devices[0].platform != "gpu":
         raise NoDevice(f"no GPU: the kernel needs one, and JAX {jax.__version__} finds none")
+    if devices[0].platform != "gpu" and not wants_cpu:
+        allow_cpu(f"JAX {jax.__version__}", gpu_count() if on_host else 0)
     return Jax(devices[0], on_mesh=ranks > 1, declared_device=declaration.device)

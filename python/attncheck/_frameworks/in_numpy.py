@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 
 from attncheck._buffer import Buffer, host_bytes
-from attncheck._frameworks import DIRTY_COPIES, Framework, Tensor
+from attncheck._frameworks import DIRTY_COPIES, Framework, Tensor, span
 from attncheck._kernel import Declaration
 
 DTYPES: dict[str, Any] = {
@@ -38,6 +38,15 @@ class NumPy(Framework):
     def dirty_free_memory(self, byte_counts: Sequence[int]) -> None:
         blocks = [np.full(count, 0xFF, np.uint8) for count in byte_counts for _ in range(DIRTY_COPIES)]
         blocks.clear()
+
+    def addresses(self, tensor: Tensor) -> range:
+        return span(tensor.ctypes.data, tensor.shape, tensor.strides, tensor.itemsize)
+
+    def with_copy(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        return tensor, tensor.copy()
+
+    def same_bits(self, a: Tensor, b: Tensor) -> bool:
+        return np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
 
 
 def open_for(_: Declaration) -> Framework:

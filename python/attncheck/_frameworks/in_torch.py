@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from attncheck._buffer import Buffer, host_bytes
-from attncheck._frameworks import DIRTY_COPIES, Framework, NoDevice, Pullback, Tensor
+from attncheck._frameworks import DIRTY_COPIES, Framework, NoDevice, Pullback, Tensor, span
+from attncheck._frameworks.expected_gpu import allow_cpu
 from attncheck._kernel import Declaration
 
 DTYPES = {
@@ -15,6 +16,7 @@ DTYPES = {
     "int32": torch.int32,
     "bool": torch.bool,
 }
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # PyTorch's allocators start each storage at a multiple of this.
 _STORAGE_ALIGNMENT = 256
 # Workers share the GPU, so none keeps a large case's memory.
@@ -70,7 +72,9 @@ class Torch(Framework):
     def enter(self, stream: int) -> None:
         if self.on_gpu and stream != self._stream:
             torch.cuda.synchronize()
-            torch.cuda.set_stream(torch.cuda.ExternalStream(stream))
+            torch.cuda.set_stream(
+                torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()
+            )
             self._stream = stream
 
     def wrap(self, buffer: Buffer) -> Tensor:
@@ -95,7 +99,7 @@ class Torch(Framework):
         blocks.clear()
 
     def to_numpy(self, tensor: Tensor) -> Any:
-        dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+        dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
         if tensor.dtype == torch.bfloat16:
             import ml_dtypes  # it takes a second, and few workers and no rank need it
 
@@ -124,14 +128,26 @@ class Torch(Framework):
 
         return result, pullback
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(
-            error
-        )
+    def wait(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def addresses(self, tensor: Tensor) -> range:
+        size = tensor.element_size()
+        return span(tensor.data_ptr(), tensor.shape, [size * stride for stride in tensor.stride()], size)
+
+    def with_copy(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        return tensor.detach(), tensor.detach().clone()
+
+    def same_bits(self, a: Tensor, b: Tensor) -> bool:
+        bits = _INTEGERS[a.element_size()]
+        return torch.equal(a.detach().view(bits), b.detach().view(bits))
 
 
 def open_for(declaration: Declaration) -> Framework:
     wants_gpu = declaration.device == "cuda" or (declaration.device is None and torch.cuda.is_available())
     if wants_gpu and not torch.cuda.is_available():
         raise NoDevice(f"no GPU: the kernel needs one, and PyTorch {torch.__version__} finds none")
+    if declaration.device is None and not wants_gpu:
+        allow_cpu(f"PyTorch {torch.__version__}")
     return Torch(torch.device("cuda", 0) if wants_gpu else torch.device("cpu"), declaration.device)

@@ -4,9 +4,42 @@ HEADER = '''\
 """Repeats a failing call of a kernel, on the tensors in the .safetensors file of the same name.
 
 That file also holds the float64 results, each with a bound on the rounding error of a correct kernel.
-The script ends with an error for as long as its copy of the kernel fails.
+The script ends with an error for as long as the kernel fails.
 """
 '''
+
+IMPORTING = """\
+import functools
+import importlib
+import sys
+import types
+
+sys.path[:0] = {first!r}
+sys.path += {last!r}
+
+
+def _declare(function=None, *_, backward=False, configs=None, **__):  # stands in for the decorators
+    if not callable(function):
+        return functools.partial(_declare, backward=backward, configs=configs)
+    kernel = functools.update_wrapper(functools.partial(function), function, updated=())
+    configs = list(configs.values() if hasattr(configs, "values") else configs or ())
+    kernel.function, kernel.declaration = function, types.SimpleNamespace(backward=backward, configs=configs)
+    return kernel
+
+
+try:
+    import attncheck
+except ImportError:
+    attncheck = sys.modules["attncheck"] = types.ModuleType("attncheck")
+    attncheck.attention = attncheck.rope = _declare
+    attncheck.Case = attncheck.Kernel = object
+    attncheck.Unsupported = NotImplementedError
+attncheck.gate = attncheck.fuzz = attncheck.replay = lambda *_, **__: {{}}
+_kernel = getattr(importlib.import_module({module!r}), {name!r})\
+"""
+
+# A trial of the script prints a line in its place.
+FAILING_CALL = "# The call that fails.\n"
 
 OPENING = {
     "torch": """\
@@ -71,8 +104,13 @@ LOADING = """\
 saved, around = load_file(__file__.removesuffix(".py") + ".safetensors"), {}
 """
 
+# Work on any other stream then overtakes the stream's own.
+ON_A_SIDE_STREAM = "torch.cuda.synchronize()\ntorch.cuda.set_stream(torch.cuda.Stream())\n"
+DELAYING_THE_STREAM = "torch.cuda._sleep(10**8)  # so that work on another stream shows\n"
+
 JOINING_RANKS = """\
-__import__("os").environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+    __import__("os").environ.setdefault(variable, "lo")
 torch.distributed.init_process_group(backend, "file://" + meeting_place, rank=rank, world_size=ranks)
 saved = {name.removesuffix(f"@{rank}"): tensor for name, tensor in saved.items()}
 """
@@ -106,6 +144,15 @@ CHECKING_MEMORY = """\
 for name, memory in around.items():
     if (memory != before[name]).any():
         raise SystemExit(f"the kernel wrote to {name}, or next to it")
+"""
+CHECKING_EARLIER_RESULTS = """\
+if any(on_host(result).tobytes() != values.tobytes() for result, values in returned):
+    raise SystemExit("the kernel overwrote a result that it had returned earlier")
+"""
+CHECKING_OUT = """\
+out = features["out"] if out is None else out
+if on_host(out).tobytes() != on_host(features["out"]).tobytes():
+    raise SystemExit("the kernel returned another tensor than `out`, with other values")\
 """
 
 CHECKING_BITS = """\

@@ -9,8 +9,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from attncheck._buffer import Buffer
-from attncheck._kernel import Kernel
-from attncheck._script.source import source_of
+from attncheck._kernel import Declaration
+from attncheck._script.source import Source
 from attncheck._script.text import Call, script_text
 
 Array = Any
@@ -37,10 +37,10 @@ def on_every_row(exact: Array, bound: Array, rows: Sequence[int], length: int) -
 
 
 class Recorder:
-    def __init__(self, path: str, kernel: Kernel, on_gpu: bool) -> None:
+    def __init__(self, path: str, declared: Declaration, source: Source, on_gpu: bool) -> None:
         self._path = Path(path)
-        self._declared = kernel.declaration
-        self._source = source_of(kernel)
+        self._declared = declared
+        self._source = source
         self._on_gpu = on_gpu
         self._calls: list[Call] = []
         self._places: list[Mapping[str, str]] = []

@@ -1,6 +1,7 @@
 """Takes a session's tensors to the recorder, in the form in which the kernel has them."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,19 +9,25 @@ import numpy as np
 from attncheck._buffer import Buffer
 from attncheck._frameworks import Framework, Tensor
 from attncheck._kernel import Kernel
+from attncheck._script.importing import import_of
 from attncheck._script.recorder import Array, Recorder, on_every_row
+from attncheck._script.source import source_of
 
 if TYPE_CHECKING:
     from attncheck._ranks import Ranks
 
 
 class Recording:
-    def __init__(self, path: str, kernel: Kernel, framework: Framework, ranks: "Ranks | None") -> None:
+    def __init__(
+        self, path: str, kernel: Kernel, imported: Path | None, framework: Framework, ranks: "Ranks | None"
+    ) -> None:
+        """The script imports the kernel from that file, or else holds a copy of it."""
         self.path = path
         self._declared = kernel.declaration
         self._framework, self._ranks = framework, ranks
+        source = source_of(kernel) if imported is None else import_of(kernel, imported)
         self._recorder = Recorder(
-            path, kernel, framework.on_gpu if ranks is None else ranks.backend == "nccl"
+            path, kernel.declaration, source, framework.on_gpu if ranks is None else ranks.backend == "nccl"
         )
         self._queries = 0
 

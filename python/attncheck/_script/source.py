@@ -21,6 +21,7 @@ _UNSUPPORTED = re.compile(r"\battncheck\.Unsupported\b")
 class Source(NamedTuple):
     text: str
     functions: list[str]  # an expression for each
+    configs: str | None = None  # one for the list of them, unless each is spelt out
 
 
 def expression(value: object) -> str:
@@ -79,7 +80,9 @@ class _Statement:
     def is_setting(self, ours: set[str]) -> bool:
         """Whether it is there for its effect, as `torch.backends.x = False` is."""
         is_text = isinstance(self.node, ast.Expr) and isinstance(self.node.value, ast.Constant)
-        has_effect = not self.binds or "*" in self.binds or "__future__" in self.imported()
+        # An import that nothing uses may register an operator.
+        is_import = isinstance(self.node, ast.Import | ast.ImportFrom) and "attncheck" not in self.imported()
+        has_effect = not self.binds or is_import
         return has_effect and not is_text and not self.uses & ours
 
 

@@ -22,17 +22,24 @@ def _indented(text: str) -> str:
     return textwrap.indent(text, "    ")
 
 
-def _feature(call: Call, name: str) -> str:
+def _feature(declared: Declaration, source: Source, call: Call, name: str) -> str:
     if name in call.tensors or name == "rank":
         return name
+    if name == "config" and source.configs:
+        index = next(n for n, config in enumerate(declared.configs) if config is call.options[name])
+        return f"{source.configs}[{index}]"
     return "torch.distributed.group.WORLD" if name == "group" else expression(call.options[name])
 
 
-def _passes(declared: Declaration, call: Call) -> Iterator[str]:
+def _keeping(results: str) -> str:
+    return f"returned += [(result, on_host(result)) for result in [{results}]]"
+
+
+def _passes(declared: Declaration, source: Source, call: Call, keeps_results: bool) -> Iterator[str]:
     """The lines that leave the outputs in `results`."""
     inputs = "x, cos, sin" if declared.op == "rope" else "q, k, v"
     backward = declared.backward if "do" in call.tensors else False
-    features = {name: _feature(call, name) for name in declared.parameters}
+    features = {name: _feature(declared, source, call, name) for name in declared.parameters}
     if callable(backward) and "return_lse" in features:
         features["return_lse"] = "True"
     returned = "out, lse" if features.get("return_lse") == "True" else "out"
@@ -55,7 +62,9 @@ def _passes(declared: Declaration, call: Call) -> Iterator[str]:
             yield "q, k, v = (tensor.detach().requires_grad_() for tensor in (q, k, v))"
         yield f"{returned} = {forward}"
         if "out" in call.tensors:
-            yield 'out = features["out"]'
+            yield pieces.CHECKING_OUT
+        if keeps_results:
+            yield _keeping(returned)
         if backward is True:
             yield "dq, dk, dv = torch.autograd.grad(out, (q, k, v), do, materialize_grads=True)"
     if callable(backward):
@@ -64,18 +73,24 @@ def _passes(declared: Declaration, call: Call) -> Iterator[str]:
             for name in declared.backward_parameters
         )
         yield f"dq, dk, dv = backward(do, q, k, v, out, {'None' if returned == 'out' else 'lse'}{keywords})"
+    if backward and keeps_results:
+        yield _keeping("dq, dk, dv")
     names = ["out", *["lse"] * bool(call.options.get("return_lse")), *["dq", "dk", "dv"] * bool(backward)]
     yield "results = dict({})".format(", ".join(f"{name}={name}" for name in names))
 
 
-def _call_text(declared: Declaration, call: Call, checks: str) -> str:
+def _call_text(
+    declared: Declaration, source: Source, call: Call, delay: str, checks: str, is_last: bool
+) -> str:
     text = "".join(f"{name} = given({arguments})\n" for name, arguments in call.tensors.items())
     watches_memory = pieces.CHECKING_MEMORY in checks
-    text += pieces.REMEMBERING_MEMORY * watches_memory
-    text += "".join(line + "\n" for line in _passes(declared, call))
-    if watches_memory and "out" in call.tensors:
-        text += 'results["out"] = on_host(out)\nout[...] = saved["out"]\n'
-    text += checks
+    text += pieces.REMEMBERING_MEMORY * (watches_memory and is_last) + delay + pieces.FAILING_CALL * is_last
+    text += "".join(line + "\n" for line in _passes(declared, source, call, keeps_results=watches_memory))
+    if is_last and watches_memory:
+        text += pieces.CHECKING_EARLIER_RESULTS
+        if "out" in call.tensors:
+            text += 'results["out"] = on_host(out)\nfeatures["out"][...] = saved["out"]\nreturned.clear()\n'
+    text += checks * is_last
     return text if call.repeats == 1 else f"for _ in range({call.repeats}):\n{_indented(text)}"
 
 
@@ -92,7 +107,7 @@ def _machine(declared: Declaration, on_gpu: bool, ranks: int) -> str:
         device, backend = ('f"cuda:{rank}"', "nccl") if on_gpu else ('"cpu"', "gloo")
         return f'device, backend, ranks = {device}, "{backend}", {ranks}\n{pieces.JOINING_RANKS}'
     if declared.framework == "torch":
-        return f'device = "{"cuda" if on_gpu else "cpu"}"\n'
+        return f'device = "cuda"\n{pieces.ON_A_SIDE_STREAM}' if on_gpu else 'device = "cpu"\n'
     if declared.framework == "jax" and not on_gpu:
         return (
             f'jax.config.update("jax_platforms", "cpu")\njax.config.update("jax_num_cpu_devices", {ranks})\n'
@@ -107,12 +122,15 @@ def script_text(
     checks = _checks(declared, has_expected)
     functions = ", ".join(map("{}={}".format, ("kernel", "backward"), source.functions))
     by_rank = declared.sharding is not None
+    machine = _machine(declared, on_gpu, max(call.ranks for call in calls))
+    delay = pieces.DELAYING_THE_STREAM * (pieces.ON_A_SIDE_STREAM in machine)
     body = [
         pieces.OPENING[declared.framework],
         pieces.LOADING
-        + _machine(declared, on_gpu, max(call.ranks for call in calls))
+        + machine
+        + "returned = []\n" * (pieces.CHECKING_MEMORY in checks)
         + "first = {}\n" * (pieces.CHECKING_BITS in checks),
-        *(_call_text(declared, call, checks if call is calls[-1] else "") for call in calls),
+        *(_call_text(declared, source, call, delay, checks, call is calls[-1]) for call in calls),
         'print("The kernel did not fail.")\n',
     ]
     start = pieces.STARTING_RANKS.format(ranks=calls[-1].ranks) if by_rank else "    _reproduce()\n"

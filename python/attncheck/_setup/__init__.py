@@ -1,0 +1,1 @@
+"""Workers import a kernel anew. This gives them what the caller of `gate` has changed in it."""
