@@ -1,4 +1,4 @@
-# Copy to .github/workflows/, and set the three values under `env`.
+# Copy to .github/workflows/, and set the values under `env`.
 name: attncheck gate
 
 on:
@@ -10,6 +10,7 @@ permissions:
 env:
   ATTNCHECK_SOURCE: ./third_party/attncheck  # anything that pip installs: a folder, a wheel or a Git URL
   KERNEL: kernels/attention.py:attention
+  ATTNCHECK_DEVICE: ${{ vars.ATTNCHECK_RUNNER && 'cuda' || '' }}  # a GPU runner must not fall back to its CPU
   REGRESSIONS: tests/attention-cases  # your own case files
 
 jobs:
@@ -18,10 +19,10 @@ jobs:
     runs-on: ${{ vars.ATTNCHECK_RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           submodules: true
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install
@@ -33,7 +34,7 @@ jobs:
       - name: Show the summary
         if: always() && hashFiles('report/summary.md') != ''
         run: cat report/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: attncheck-report

@@ -1,4 +1,4 @@
-# Copy to .github/workflows/, and set the three values under `env`.
+# Copy to .github/workflows/, and set the values under `env`.
 name: attncheck nightly fuzz
 
 on:
@@ -12,6 +12,7 @@ permissions:
 env:
   ATTNCHECK_SOURCE: ./third_party/attncheck  # anything that pip installs: a folder, a wheel or a Git URL
   KERNEL: kernels/attention.py:attention
+  ATTNCHECK_DEVICE: ${{ vars.ATTNCHECK_RUNNER && 'cuda' || '' }}  # a GPU runner must not fall back to its CPU
   BUDGET: 30m  # for each shard
 
 jobs:
@@ -24,10 +25,10 @@ jobs:
       matrix:
         shard: [1, 2, 3, 4]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           submodules: true
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install
@@ -43,7 +44,7 @@ jobs:
           attncheck fuzz "$KERNEL" --seed "$SEED" --shard "$SHARD/$SHARDS" --time "$BUDGET"
           --report "shards/$SHARD"
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: shard-${{ matrix.shard }}
@@ -56,15 +57,15 @@ jobs:
     runs-on: ubuntu-24.04  # it needs neither a GPU nor the kernel
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           submodules: true
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install
         run: pip install "$ATTNCHECK_SOURCE"
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           pattern: shard-*
           merge-multiple: true
@@ -76,7 +77,7 @@ jobs:
       - name: Show the summary
         if: always() && hashFiles('report/summary.md') != ''
         run: cat report/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: attncheck-report

@@ -11,6 +11,9 @@ import attncheck
 ON_GPU = torch.cuda.is_available()
 OPEN_SIDE = 2**31 - 1
 
+# TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which NVIDIA's containers set, would make it multiply float32 in TF32.
+torch.set_float32_matmul_precision("highest")
+
 compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
@@ -24,7 +27,7 @@ compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     strided=True,
     empty_lse="-inf",
     backward=ON_GPU,
-    supports=lambda case: ON_GPU or not case.return_lse,
+    where=() if ON_GPU else "return_lse=false",
     compiles_on=(
         *("dtype", "shape", "strides", "scale", "softcap", "causal", "prefix", "window", "segments"),
         *("kv_lens", "mask", "bias", "alibi", "return_lse"),

@@ -82,8 +82,23 @@ def xla(
     return attend("xla", q, k, v, scale, causal, window, kv_lens, mask, bias)
 
 
+def cudnn_takes(case: attncheck.Case) -> bool:
+    """The limits that JAX checks: a window's right side, and odd lengths in a backward pass with a bias."""
+    has_window = (case.window_left, case.window_right) != (None, None)
+    if has_window and case.window_right != 0 and not (case.causal and case.kv_lens == "none"):
+        return False
+    has_bias = (case.mask, case.bias) != ("none", "none")
+    return not (case.backward and has_bias and (case.q_len % 2 or case.kv_len % 2))
+
+
 # JAX does not say what a query that sees no key gets here.
-@declare(device="cuda", dtypes=("bf16", "fp16"), head_dims=range(8, 257, 8), empty_rows="never")
+@declare(
+    device="cuda",
+    dtypes=("bf16", "fp16"),
+    head_dims=range(8, 257, 8),
+    empty_rows="never",
+    supports=cudnn_takes,
+)
 def cudnn(
     q: Array,
     k: Array,
