@@ -49,7 +49,8 @@ enum class Values : uint8_t {
   kSpread,
   kRowLevels,
   kFaint,
-  kZeros
+  kZeros,
+  kKeyRuns
 };
 
 // Where a tensor's elements lie in memory.

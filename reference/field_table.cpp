@@ -36,7 +36,7 @@ Names names_of(DoValues) { return {"normal", "one-hot", "constant", "tiny"}; }
 Names names_of(Values) {
   return {"normal", "offset",       "peaked", "negative",   "deep",    "high",     "ties",     "readback",
           "sparse", "aligned",      "edge",   "rising",     "falling", "dominant", "outliers", "tiny",
-          "huge",   "shard-levels", "spread", "row-levels", "faint",   "zeros"};
+          "huge",   "shard-levels", "spread", "row-levels", "faint",   "zeros",    "key-runs"};
 }
 Names names_of(View) {
   return {"dense",  "fenced",        "offset",          "transposed",      "padded",

@@ -2,51 +2,39 @@
 
 #include <fmt/format.h>
 
+#include <set>
+
+#include "fuzz/cases/generator.hpp"
 #include "reference/fields.hpp"
 
 namespace attncheck {
 namespace {
 
-// One size of a case, cut into classes that each start at one of `starts`.
-struct SizeAxis {
-  const char* name;
-  Index Case::*size;
-  SizeSet OpDeclaration::*declared;
-  bool attention_only;
-  std::vector<Index> starts;
-
-  Index last_of(size_t n) const { return n + 1 < starts.size() ? starts[n + 1] - 1 : INT32_MAX; }
-
-  std::string label(size_t n) const {
-    if (last_of(n) == starts[n]) return fmt::format("{}={}", name, starts[n]);
-    return fmt::format("{}={}..{}", name, starts[n], n + 1 < starts.size() ? std::to_string(last_of(n)) : "");
+// Those that the kernel lists one by one. Each is likely to have code of its own.
+std::set<Index> listed_head_dims(const Declaration& declaration) {
+  constexpr size_t kMostListed = 12;
+  std::set<Index> dims;
+  for (const OpDeclaration* op : {&declaration.attention, &declaration.rope}) {
+    for (auto dim = op->head_dims.at_least(1); op->offered && dim && dims.size() <= kMostListed;
+         dim = op->head_dims.at_least(*dim + 1))
+      dims.insert(*dim);
   }
-};
-
-const std::vector<SizeAxis>& size_axes() {
-  static const std::vector<Index> lengths{1, 2, 9, 65, 513, 2049, 32768};
-  static const std::vector<SizeAxis> axes{
-      {"q_len", &Case::q_len, &OpDeclaration::q_lengths, false, lengths},
-      {"kv_len", &Case::kv_len, &OpDeclaration::kv_lengths, true, lengths},
-      {"head_dim", &Case::head_dim, &OpDeclaration::head_dims, false, {1, 8, 33, 65, 129, 257}},
-      {"mesh", &Case::mesh, &OpDeclaration::meshes, true, {1, 2, 3, 5, 9, 17}}};
-  return axes;
+  return dims.size() <= kMostListed ? dims : std::set<Index>();
 }
 
-CoverageTable size_table(const Declaration& declaration, const std::map<std::string, Index>& judged) {
-  CoverageTable table{judged, {}};
-  for (const SizeAxis& axis : size_axes()) {
-    for (size_t n = 0; n < axis.starts.size(); ++n) {
-      const auto declares = [&](const OpDeclaration& op) {
-        const std::optional<Index> size = (op.*axis.declared).at_least(axis.starts[n]);
-        return op.offered && size && *size <= axis.last_of(n);
-      };
-      const bool declared =
-          declares(declaration.attention) || (!axis.attention_only && declares(declaration.rope));
-      if (declared && !judged.contains(axis.label(n))) table.unjudged.push_back(axis.label(n));
-    }
+// Those that a kernel's own conditions leave room for.
+FeatureSet features_generated(const Declaration& declaration) {
+  constexpr uint64_t kEnoughCases = 512;
+  FeatureSet features;
+  Scope scope{declaration};
+  scope.declaration.attention.compiles_on.clear();
+  scope.declaration.rope.compiles_on.clear();
+  for (uint64_t index = 0; index < kEnoughCases; ++index) {
+    const std::optional<Case> c = generate_case(scope, 0, index);
+    if (!c) break;
+    features |= features_used(*c);
   }
-  return table;
+  return features;
 }
 
 CoverageTable family_table(const Declaration& declaration, const std::map<std::string, Index>& judged) {
@@ -67,29 +55,62 @@ CoverageTable family_table(const Declaration& declaration, const std::map<std::s
 
 }  // namespace
 
-void CoverageCounter::add(const Case& c, bool judged) {
+std::vector<std::string> Coverage::missed() const {
+  std::vector<std::string> names = features.unjudged;
+  names.insert(names.end(), sizes.refused.begin(), sizes.refused.end());
+  return names;
+}
+
+void CoverageCounter::add(const Case& c, Judging judging) {
   const FeatureSet used = features_used(c);
   tried_ |= used;
-  if (!judged) return;
+  const auto way = static_cast<size_t>(judging);
+  for (size_t n = 0; n < sizes_.size(); ++n) sizes_[n][way] += size_classes()[n].contains(c) ? 1 : 0;
+  ++head_dims_[c.head_dim][way];
+  if (judging != Judging::kJudged) return;
   for (size_t a = 0; a < used.size(); ++a) {
     for (size_t b = a; b < used.size() && used[a]; ++b) {
       if (used[b]) ++together_[{a, b}];
     }
   }
-  for (const SizeAxis& axis : size_axes()) {
-    const auto after = std::ranges::upper_bound(axis.starts, c.*axis.size);
-    if (c.op == Op::kAttention || !axis.attention_only)
-      ++sizes_[axis.label(static_cast<size_t>(after - axis.starts.begin() - 1))];
-  }
   static const Field& values = field_named("values");
   ++families_[to_text(values.get(c))];
 }
 
+CoverageTable CoverageCounter::size_table(const Declaration& declaration) const {
+  // One case may be inconclusive by the luck of its values.
+  constexpr Index kManyInconclusive = 3;
+  CoverageTable table;
+  const auto enter = [&](const std::string& label, const Counts& counts, bool may_be_filtered) {
+    const auto [judged, inconclusive, filtered, refused] = counts;
+    if (judged > 0) {
+      table.judged[label] = judged;
+      return;
+    }
+    table.unjudged.push_back(label);
+    if (refused > 0 || inconclusive >= kManyInconclusive || (filtered > 0 && !may_be_filtered))
+      table.refused.push_back(label);
+  };
+  const std::set<Index> listed = listed_head_dims(declaration);
+  for (size_t n = 0; n < sizes_.size(); ++n) {
+    const SizeClass& sizes = size_classes()[n];
+    if ((listed.empty() || !sizes.label.starts_with("head_dim=")) && sizes.is_declared(declaration))
+      enter(sizes.label, sizes_[n], true);
+  }
+  for (const Index dim : listed)
+    enter(fmt::format("head_dim={}", dim), head_dims_.contains(dim) ? head_dims_.at(dim) : Counts{}, false);
+  return table;
+}
+
 Coverage CoverageCounter::summary(const Declaration& declaration, bool only_tried) const {
-  Coverage coverage{{}, {}, size_table(declaration, sizes_), family_table(declaration, families_), {}};
+  Coverage coverage{{}, {}, size_table(declaration), family_table(declaration, families_), {}};
   const std::span features = all_features();
   const FeatureSet declared = features_declared(declaration);
-  const FeatureSet expected = only_tried ? declared & tried_ : declared;
+  const bool has_conditions =
+      !declaration.attention.where.texts().empty() || !declaration.rope.where.texts().empty();
+  const FeatureSet expected = only_tried       ? declared & tried_
+                              : has_conditions ? declared & (tried_ | features_generated(declaration))
+                                               : declared;
   for (size_t a = 0; a < features.size(); ++a) {
     if (!declared[a] && declaration.of(features[a].op).offered)
       coverage.undeclared.emplace_back(features[a].name);

@@ -60,7 +60,6 @@ class Budget {
     return finish(c);
   }
 
- private:
   Case finish(Case c) const {
     const auto rows =
         std::max(kFewestJudgedRows, static_cast<Index>(generosity_ * kReferenceBudget / row_work(c)));
@@ -74,6 +73,7 @@ class Budget {
     return canonical(c);
   }
 
+ private:
   bool exceeds(const Case& c, double slack) const {
     return elements(c) > std::max(slack, generosity_) * kElementBudget ||
            kernel_work(c) > kernel_ * generosity_ * slack / 32;
@@ -153,6 +153,22 @@ double elements(const Case& c) {
          (c.mask == Mask::kNone ? 0 : pairs(c.mask_axes) / 2) +
          (c.bias == Bias::kNone ? 0 : pairs(c.bias_axes));
 }
+
+double milliseconds(const Case& c, const Declaration& declaration) {
+  // Each head reads its keys once in the reference and once in a CPU kernel, however few its queries are.
+  const double reading = row_work(c) * (declaration.on_gpu ? 1e-6 : 1.5e-6);
+  const double judging = row_work(c) * real(std::min(c.q_len, kFewestJudgedRows)) * 1e-7;
+  const double visible = c.causal && c.q_len == c.kv_len ? 0.5 : 1;
+  return elements(c) * 6e-6 + reading + judging +
+         kernel_work(c) * visible * (declaration.on_gpu ? 1e-9 : 4e-8);
+}
+
+// Beside a framework's or a GPU's own cost for each call, a larger case weighs less.
+double model_budget(const Declaration& declaration) {
+  return declaration.in_python && !declaration.compiles() ? 110 : declaration.on_gpu ? 70 : 45;
+}
+
+Case sampled_to_budget(const Scope& scope, const Case& c) { return Budget(scope, 1).finish(c); }
 
 Case fit_to_budget(Dice& dice, const Scope& scope, const Case& c) {
   return Budget(scope, dice.weighted<double>({{90, 1}, {9, 4}, {1, 16}})).fit(c);

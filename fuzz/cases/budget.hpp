@@ -12,8 +12,15 @@ double elements(const Case& c);
 // What most cases stay within.
 inline constexpr double kElementBudget = 3e5;
 
-// Both take a case that the scope admits, and keep it so.
+// Roughly what judging an attention case takes on one core, with as few rows as are ever sampled.
+double milliseconds(const Case& c, const Declaration& declaration);
+// What a call of a model may take, in those.
+double model_budget(const Declaration& declaration);
+
+// These take a case that the scope admits, and keep it so.
 Case fit_to_budget(Dice& dice, const Scope& scope, const Case& c);
 Case fit_bulky_to_budget(const Scope& scope, const Case& c);
+// Keeps the sizes, and samples the rows.
+Case sampled_to_budget(const Scope& scope, const Case& c);
 
 }  // namespace attncheck

@@ -24,7 +24,13 @@ void draw_bulky_shape(Dice& dice, const Declaration& declaration, Case& c);
 // Everything else, to suit the shape.
 void draw_options(Dice& dice, const Declaration& declaration, Case& c);
 
-// A whole attention case, in place of those two: plain, with one long sum.
+// One of the families in which a fault still shows among many keys.
+void draw_values_for_long_rows(Dice& dice, Case& c);
+
+// A whole attention case as a model calls it: the `turn`-th of a schedule.
+Case draw_model_call(Dice& dice, const Declaration& declaration, uint64_t turn);
+
+// A whole attention case that is plain, with one long sum.
 void draw_long_sum(Dice& dice, const OpDeclaration& declared, Case& c);
 
 // Gives the fields under --where values that meet it; one that already does is kept, half the time. Other

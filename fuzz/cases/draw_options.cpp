@@ -91,18 +91,19 @@ void draw_mask_options(Dice& dice, const OpDeclaration& d, Index chance, Case& c
 }
 
 void draw_values(Dice& dice, const OpDeclaration& d, Case& c) {
-  c.values = dice.weighted<Values>({{12, Values::kNormal},  {7, Values::kOffset},    {7, Values::kPeaked},
-                                    {8, Values::kNegative}, {8, Values::kDeep},      {4, Values::kHigh},
-                                    {4, Values::kSpread},   {4, Values::kRowLevels}, {3, Values::kFaint},
-                                    {3, Values::kZeros},    {10, Values::kTies},     {6, Values::kReadback},
-                                    {6, Values::kSparse},   {6, Values::kAligned},   {8, Values::kEdge},
-                                    {4, Values::kRising},   {3, Values::kFalling},   {3, Values::kDominant},
-                                    {3, Values::kOutliers}, {3, Values::kTiny},      {3, Values::kHuge}});
+  c.values = dice.weighted<Values>(
+      {{12, Values::kNormal}, {7, Values::kOffset},   {7, Values::kPeaked},   {8, Values::kNegative},
+       {8, Values::kDeep},    {4, Values::kHigh},     {4, Values::kSpread},   {4, Values::kRowLevels},
+       {3, Values::kFaint},   {3, Values::kZeros},    {10, Values::kTies},    {6, Values::kReadback},
+       {6, Values::kSparse},  {6, Values::kAligned},  {8, Values::kEdge},     {4, Values::kRising},
+       {3, Values::kFalling}, {3, Values::kDominant}, {3, Values::kOutliers}, {3, Values::kTiny},
+       {3, Values::kHuge},    {3, Values::kKeyRuns}});
   if (c.mesh > 1 && dice.percent(10)) c.values = Values::kShardLevels;
   // Among many keys most faults are diluted, and only some families still show them.
   if (c.kv_len > 1024 && dice.percent(c.kv_len > 16384 ? 90 : 50)) {
     c.values = dice.weighted<Values>({{c.backward ? 8 : 0, Values::kAligned},
                                       {3, Values::kEdge},
+                                      {2, Values::kKeyRuns},
                                       {2, Values::kTies},
                                       {1, Values::kReadback},
                                       {1, Values::kNegative},
@@ -193,6 +194,17 @@ DType draw_side_type(Dice& dice, const OpDeclaration& d, DType main) {
 }
 
 }  // namespace
+
+void draw_values_for_long_rows(Dice& dice, Case& c) {
+  c.values = dice.weighted<Values>({{c.backward ? 4 : 0, Values::kAligned},
+                                    {c.backward ? 2 : 5, Values::kKeyRuns},
+                                    {4, Values::kEdge},
+                                    {3, Values::kPeaked},
+                                    {c.kv_len > 8192 ? 0 : 2, Values::kNormal},
+                                    {1, Values::kNegative},
+                                    {1, Values::kTies}});
+  c.do_values = c.values == Values::kAligned ? DoValues::kOneHot : DoValues::kNormal;
+}
 
 void draw_options(Dice& dice, const Declaration& declaration, Case& c) {
   const OpDeclaration& d = declaration.of(c.op);

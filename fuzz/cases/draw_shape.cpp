@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "fuzz/cases/draw_fields.hpp"
+#include "fuzz/cases/model_shapes.hpp"
 
 namespace attncheck {
 namespace {
@@ -49,10 +50,10 @@ void draw_v_head_dim(Dice& dice, const OpDeclaration& d, bool giant, Case& c) {
 
 // More heads than a GPU has processors, or than a tile has rows, on sequences short enough to afford them.
 void make_many_headed(Dice& dice, const OpDeclaration& d, Case& c) {
-  const Index group =
-      dice.weighted<Index>({{4, 1},
-                            {d.has(ATTNCHECK_GQA) ? 4 : 0, dice.log_between(3, 130)},
-                            {d.has(ATTNCHECK_GQA) ? 2 : 0, dice.one_of<Index>({16, 32, 64, 128})}});
+  const Index group = dice.weighted<Index>(
+      {{4, 1},
+       {d.has(ATTNCHECK_GQA) ? 4 : 0, dice.log_between(3, 130)},
+       {d.has(ATTNCHECK_GQA) ? 4 : 0, kLargeGroups[dice.between(0, std::ssize(kLargeGroups) - 1)]}});
   const Index kv_heads = ceil_div(dice.log_between(32, 1023), group);
   c.batch = dice.log_between(1, kv_heads);
   c.kv_heads = ceil_div(kv_heads, c.batch);

@@ -93,6 +93,45 @@ std::optional<Case> draw_case(const Scope& scope, const rc::Random& random) {
   return first_admitted(dice, scope, kAttempts, draw_usual_case);
 }
 
+// The turn of case `index` among the calls of models, if it is one.
+std::optional<uint64_t> model_turn(const Declaration& declaration, uint64_t index) {
+  constexpr uint64_t kPeriod = 12, kPeriodOfRuns = 8;
+  if (!declaration.attention.offered) return std::nullopt;
+  // A run's first case decides what is compiled, so those have a schedule of their own.
+  if (const uint64_t length = run_length(declaration); length > 1 && index % length == 0) {
+    const uint64_t run = index / length;
+    return run % kPeriodOfRuns == kPeriodOfRuns - 1 ? std::optional(run / kPeriodOfRuns) : std::nullopt;
+  }
+  return index % kPeriod == kPeriod - 1 ? std::optional(index / kPeriod) : std::nullopt;
+}
+
+std::optional<Case> draw_model_case(const Scope& whole, const rc::Random& random, uint64_t turn) {
+  Dice own(random);
+  return first_admitted(own, whole, kAttemptsAtKind, [&](Dice& dice, const Scope& scope, int attempt) {
+    // What a kernel's conditions rule out is left for other turns: a decode kernel gets more decodes.
+    constexpr uint64_t kStride = 251;
+    const Case drawn =
+        draw_model_call(dice, scope.declaration, turn + kStride * static_cast<uint64_t>(attempt / 2));
+    const Case c = canonical(draw_selected(dice, scope, drawn, attempt));
+    // Conditions on the sizes may have made it another case altogether, which nothing has cut down.
+    const bool affordable =
+        milliseconds(c, scope.declaration) <= 1.25 * milliseconds(drawn, scope.declaration);
+    return affordable && scope.admits(c) ? std::optional(sampled_to_budget(scope, c)) : std::nullopt;
+  });
+}
+
+// Case `index` of a run, before any regard to what is compiled.
+std::optional<Case> draw_numbered(const Scope& scope, uint64_t seed, uint64_t index, uint64_t attempt) {
+  const rc::Random random(rc::Random::Key{seed, index, attempt, 0});
+  if (const std::optional<uint64_t> turn = model_turn(scope.declaration, index); turn && attempt <= 4) {
+    // Another seed starts elsewhere in the schedule.
+    constexpr uint64_t kTurnsApart = 250, kStarts = 9973;
+    if (std::optional<Case> c = draw_model_case(scope, random, *turn + seed % kStarts * kTurnsApart))
+      return c;
+  }
+  return draw_case(scope, random);
+}
+
 // The scope of the cases that need no other compile than `first` does.
 Scope compiled_like(const Case& first, Scope scope) {
   std::vector<std::string> names = scope.declaration.of(first.op).compiles_on;
@@ -121,10 +160,13 @@ Case draw_sibling(const Case& first, const Scope& scope, uint64_t seed, uint64_t
   const double affordable = std::max(8 * kElementBudget, 2 * elements(first));
   constexpr uint64_t kSiblingAttempts = 16;
   for (uint64_t attempt = 1; attempt <= kSiblingAttempts; ++attempt) {
-    std::optional<Case> c = draw_case(narrowed, rc::Random(rc::Random::Key{seed, index, attempt, 0}));
+    std::optional<Case> c = draw_numbered(narrowed, seed, index, attempt);
     if (!c) break;
     if (c->primed && needs_compile(priming_case(*c, declaration))) c->primed_by = Priming::kValues;
-    if (!needs_compile(*c) && elements(*c) <= affordable && scope.admits(*c)) return *c;
+    const bool fits =
+        elements(*c) <= affordable ||
+        (model_turn(declaration, index) && milliseconds(*c, declaration) <= 4 * model_budget(declaration));
+    if (!needs_compile(*c) && fits && scope.admits(*c)) return *c;
   }
   Case reseeded = first;
   reseeded.seed += static_cast<Index>(index % run_length(declaration));
@@ -144,7 +186,7 @@ rc::Gen<Case> cases_in(const Scope& scope) {
 
 std::optional<Case> generate_case(const Scope& scope, uint64_t seed, uint64_t index) {
   const uint64_t first_index = index - index % run_length(scope.declaration);
-  const std::optional<Case> first = draw_case(scope, rc::Random(rc::Random::Key{seed, first_index, 0, 0}));
+  const std::optional<Case> first = draw_numbered(scope, seed, first_index, 0);
   return first && index != first_index ? draw_sibling(*first, scope, seed, index) : first;
 }
 

@@ -69,6 +69,7 @@ class Family {
       case Values::kRowLevels: return row_levels(depth);
       case Values::kFaint: return faint(depth);
       case Values::kZeros: return zeros();
+      case Values::kKeyRuns: return key_runs();
     }
   }
 
@@ -136,6 +137,23 @@ class Family {
     each_row(p_.v, [&](std::span<float> row, Index b, Index h, Index n) {
       make_one_hot(row, channel(b, h, n), 1);
     });
+  }
+
+  // Each run of 16 keys has a channel of V to itself, within a stretch of as many runs as there are channels.
+  // Each query picks one stretch, so O holds the weight of each run there, however long the row is.
+  void key_runs() {
+    constexpr Index kRun = 16;
+    const auto stretch_channel = [&](Index n) { return n / (kRun * c_.v_head_dim) % c_.head_dim; };
+    each_row(p_.q, [&](std::span<float> row, Index b, Index h, Index i) {
+      const Index reach = c_.causal ? std::clamp<Index>(i + c_.q_offset() + 1, 1, c_.kv_len) : c_.kv_len;
+      make_one_hot(row, stretch_channel(draw_[b][h][i].below(reach)), 8 / scale_);
+    });
+    // The stretch's scores stay near 0, where no rounding of theirs matters, and the others fall to -8.
+    each_row(p_.k, [&](std::span<float> row, Index, Index, Index n) {
+      const Index own = stretch_channel(n);
+      for (Index c = 0; c < std::ssize(row); ++c) row[c] = row[c] / 16 - (c == own ? 0.0F : 1.0F);
+    });
+    each_row(p_.v, [](std::span<float> row, Index, Index, Index n) { make_one_hot(row, n / kRun, 1); });
   }
 
   // Tokens that look like padding and are not, singly or by the tile.

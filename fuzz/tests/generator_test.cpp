@@ -44,8 +44,8 @@ TEST(Generator, ReachesEveryFeaturePairSizeClassAndFamily) {
                       coverage.sizes.unjudged.size(), coverage.families.unjudged.size()};
   };
   // 26 features of attention and 7 of RoPE, less the pairs of two types, two exchanges or two orders.
-  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{33, 325 + 21 - 8, 7 + 7 + 6 + 6, 22}));
-  for (const Case& c : sample(scope, 3000)) counter.add(c, true);
+  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{33, 325 + 21 - 8, 7 + 7 + 6 + 6 + 3 + 5 + 4 * 3 * 2, 23}));
+  for (const Case& c : sample(scope, 3000)) counter.add(c, Judging::kJudged);
   EXPECT_EQ(unjudged(), (std::array<size_t, 4>{}));
 }
 
@@ -120,15 +120,15 @@ TEST(Generator, ReachesCasesThatAreLargeOnSeveralAxesAtAModelsHeadDim) {
       return c.batch * c.heads * ceil_div(c.q_len, 128) > 132 && c.kv_len > 128;
     };
     EXPECT_GE(count_if(cases, fills_a_gpu), 5);
-    EXPECT_LE(count_if(cases, [](const Case& c) { return elements(c) > 4 * kElementBudget; }), 450);
-    EXPECT_EQ(count_if(cases, [](const Case& c) { return elements(c) > 32 * kElementBudget; }), 0);
+    EXPECT_LE(count_if(cases, [](const Case& c) { return elements(c) > 4 * kElementBudget; }), 450 + 250);
+    EXPECT_EQ(count_if(cases, [](const Case& c) { return elements(c) > 128 * kElementBudget; }), 0);
   }
 }
 
 TEST(Generator, MissesNoFamilyOfAKernelWithoutAMesh) {
   const Scope scope = narrow_scope();
   CoverageCounter counter;
-  for (const Case& c : sample(scope, 500)) counter.add(c, true);
+  for (const Case& c : sample(scope, 500)) counter.add(c, Judging::kJudged);
   EXPECT_EQ(counter.summary(scope.declaration, false).families.unjudged, std::vector<std::string>{});
 }
 

@@ -49,6 +49,22 @@ TEST(Where, TakesProducts) {
       {"batch*heads>135", "batch*heads!=135", "seed*seed<1000", "heads*window_left>=0"});
 }
 
+TEST(Where, TakesTheGroupAndWhetherAQuerySeesNoKey) {
+  expect_conditions(case_of(R"("heads": 24, "kv_heads": 3, "q_len": 5, "kv_len": 3, "causal": true)"),
+                    {"group=8", "group%4=0", "empty_rows=false"}, {"group>8", "empty_rows=true"});
+  for (const char* empty : {R"("q_len": 5, "kv_len": 3, "causal": true, "causal_align": "bottom-right")",
+                            R"("q_len": 40, "mask": "rows")", R"("batch": 2, "q_len": 4, "kv_lens": "zero")",
+                            R"("q_len": 40, "bias": "minus-inf", "bias_mask": "rows")"})
+    expect_conditions(case_of(empty), {"empty_rows=true"}, {"empty_rows=false"});
+}
+
+TEST(Where, RefusesACommaForThousands) {
+  for (const char* text : {"q_len=1,024", "kv_len=16,384", "kv_len=1..32,768", "kv_len>1,000"})
+    EXPECT_TRUE(mentions(complaint_of([&] { parse_conditions({text}); }), "a comma separates values"))
+        << text;
+  EXPECT_EQ(parse_conditions({"head_dim=64,128", "kv_len=16, 384", "scale=0,0.5"}).size(), 3);
+}
+
 TEST(Where, NamesTheCauseOfEachMistake) {
   const std::vector<std::pair<std::string, std::string>> mistakes{
       {"qlen=1", R"(did you mean "q_len")"},
@@ -92,7 +108,9 @@ TEST(Where, GeneratesVariedAndAffordableCasesThatChanceWouldMiss) {
       const std::optional<Case> c = generate_case(scope, 0, index);
       if (!c) FAIL() << where[0];
       for (const std::string& text : where) ASSERT_TRUE(parse_condition(text).holds(*c)) << describe(*c);
-      ASSERT_LE(c->batch * c->heads * c->kv_len * c->head_dim, 1 << 24) << describe(*c);
+      const bool is_model_call = index % 12 == 11;
+      ASSERT_LE(c->batch * c->heads * c->kv_len * c->head_dim, 1 << (is_model_call ? 26 : 24))
+          << describe(*c);
       lengths.emplace(c->q_len, c->kv_len);
     }
     EXPECT_GE(lengths.size(), 8) << where[0];

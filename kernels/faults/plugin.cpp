@@ -17,6 +17,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_empty_row_faults(faults);
     add_rope_faults(faults);
     add_shortcut_faults(faults);
+    add_model_size_faults(faults);
     return faults;
   }();
   return catalogue.at(index);
