@@ -77,10 +77,7 @@ const char* undeclared_in_attention(const OpDeclaration& d, const Case& c) {
   if (c.uses_positions() && c.q_len != c.kv_len && !in_set(d.causal_aligns, c.causal_align))
     return "causal_align";
   if (c.bias != Bias::kNone && !takes_side_type(d, c, c.bias_dtype)) return "bias_dtype";
-  // A hidden key's score or dP would overflow FP16, in a kernel that declares it holds them in that type.
-  const Precision precision = d.model().precision;
-  const bool narrow = c.dtype == DType::kFp16 && (precision.scores || precision.dp || precision.k_scaled);
-  return c.masked_keys == MaskedKeys::kLarge && narrow ? "masked_keys" : nullptr;
+  return nullptr;
 }
 
 bool parts_heads(const Case& c, View view) {
