@@ -38,7 +38,8 @@ auto members(T& value) {
   } else if constexpr (std::is_same_v<Plain, Verdict>) {
     return std::tie(value.outcome, value.failure, value.pass, value.detail, value.explanation, value.cause,
                     value.pictures, value.error_over_bound, value.judged_share, value.forward_path,
-                    value.backward_path, value.seconds, value.peer_rejections);
+                    value.backward_path, value.seconds, value.peer_rejections, value.unjudged_share,
+                    value.relative_error);
   }
 }
 
