@@ -41,7 +41,7 @@ struct Roundings {
   // How often a running sum is rounded to the input type, if that is declared: once for the parts and once
   // for each merge, of 8 splits, two chunks a rank or its blocks, whichever are the most.
   double partial_roundings(SumOf sum, Summands terms) const {
-    if (!(sum == SumOf::kOut ? precision.out_partials || precision.partials : precision.partials)) return 0;
+    if (!(sum == SumOf::kOut ? precision.out_partials : precision.partials)) return 0;
     return 1 + std::min(terms.count, std::max({8.0, 2 * mesh, terms.blocks}));
   }
 
@@ -65,13 +65,14 @@ struct Roundings {
   DType type;
   Precision precision;
   double mesh;
-  double scale;      // its magnitude
-  double unit;       // relative, of rounding to the input type
-  double underflow;  // absolute, of the same
-  double input;      // relative, of Q, K, V or dO entering a matrix product
-  double operand;    // relative, of P or dS entering one
-  double prescaled;  // how many of Q and K are scaled in their own type
-  double by_rank;    // how often a rank rounds its share of dK and dV: for each query head, then their sum
+  double scale;            // its magnitude
+  double unit;             // relative, of rounding to the input type
+  double underflow;        // absolute, of the same
+  double input;            // relative, of Q, K, V or dO entering a matrix product
+  double operand;          // relative, of P or dS entering one
+  double prescaled;        // how many of Q and K are scaled in their own type
+  double rescale = kStep;  // what each key may add to a weight's error, by a rescale
+  double by_rank;  // how often a rank rounds its share of dK and dV: for each query head, then their sum
 };
 
 }  // namespace attncheck

@@ -119,7 +119,7 @@ Model OpDeclaration::model() const {
   return {{declared(ATTNCHECK_PRECISION_Q_SCALED), declared(ATTNCHECK_PRECISION_K_SCALED),
            declared(ATTNCHECK_PRECISION_SCORES), declared(ATTNCHECK_PRECISION_DP),
            declared(ATTNCHECK_PRECISION_PARTIALS), declared(ATTNCHECK_PRECISION_TF32),
-           declared(ATTNCHECK_PRECISION_DELTA)},
+           declared(ATTNCHECK_PRECISION_DELTA), declared(ATTNCHECK_PRECISION_OUT_PARTIALS)},
           static_cast<EmptyRows>(empty_rows)};
 }
 

@@ -9,6 +9,7 @@
 #include "fuzz/diagnosis/hypotheses.hpp"
 #include "fuzz/diagnosis/relatives.hpp"
 #include "fuzz/diagnosis/wording.hpp"
+#include "fuzz/judge/precisions.hpp"
 #include "reference/fields.hpp"
 
 namespace attncheck {
@@ -16,23 +17,10 @@ namespace {
 
 using Evidence = AttentionEvidence;
 
-struct Allowance {
-  const char* name;
-  bool Precision::*flag;
-  const char* meaning;
-};
+constexpr size_t kQScaled = 0, kKScaled = 1, kScores = 2, kDp = 3, kPartials = 4, kTf32 = 5, kDelta = 6,
+                 kOutPartials = 7;
 
-constexpr std::array<Allowance, 7> kRoundings{
-    {{"q-scaled", &Precision::q_scaled, "Q is scaled in its own type"},
-     {"k-scaled", &Precision::k_scaled, "K is scaled in its own type"},
-     {"scores", &Precision::scores, "scores are rounded to the input type"},
-     {"dp", &Precision::dp, "dP is rounded to the input type"},
-     {"partials", &Precision::partials, "partial sums are rounded to the input type"},
-     {"tf32", &Precision::tf32, "float32 is multiplied in TF32"},
-     {"delta", &Precision::delta, "Delta = rowsum(dO * O) is computed in the input type"}}};
-constexpr size_t kQScaled = 0, kKScaled = 1, kScores = 2, kDp = 3, kPartials = 4, kTf32 = 5, kDelta = 6;
-
-using Choice = std::vector<size_t>;  // indices into kRoundings
+using Choice = std::vector<size_t>;  // indices into kDeclarableRoundings
 
 // The largest share of its bound that an error takes under the looser model; infinite if that fails,
 // or if it is so loose that it would let every wrong out be zeros.
@@ -41,7 +29,7 @@ double share_of_bound(const std::vector<Evidence>& failing, const Choice& choice
   bool conclusive = failing.empty();
   for (const Evidence& piece : failing) {
     Conventions looser = piece.conventions;
-    for (const size_t n : choice) looser.model.precision.*kRoundings[n].flag = true;
+    for (const size_t n : choice) looser.model.precision.*kDeclarableRoundings[n].flag = true;
     const PerOutput<Expected> expected = expect(piece.problem, looser, piece.results.lse);
     const Outcome fit = judge_fit(piece.problem, expected, piece.results);
     if (fit == Outcome::kFail) return kInfinity;
@@ -79,7 +67,8 @@ class Controls {
   bool show(size_t rounding, const Choice& choice) {
     const bool backward = first_wrong_output(failing_.front()) >= kDqIndex;
     if (rounding == kTf32) return failing_.front().problem.dtype == DType::kFp32;
-    if (rounding == kPartials) return backward ? short_sums_need_none(choice) : sums_are_rounded();
+    if (rounding == kPartials) return short_sums_need_none(choice);
+    if (rounding == kOutPartials) return sums_are_rounded();
     if (rounding == kDelta) return backward && shows_rounded_delta(failing_);
     if (rounding == kDp && !backward) return false;
     const double on_small_scores = error_on_few_keys("offset");
@@ -144,18 +133,22 @@ class Controls {
 
 std::string declaration_of(const Choice& choice, const Precision& declared) {
   std::vector<std::string> names;
-  for (size_t n = 0; n < kRoundings.size(); ++n) {
-    if (declared.*kRoundings[n].flag || std::ranges::count(choice, n) > 0)
-      names.push_back(fmt::format("\"{}\"", kRoundings[n].name));
+  for (size_t n = 0; n < kDeclarableRoundings.size(); ++n) {
+    if (declared.*kDeclarableRoundings[n].flag || std::ranges::count(choice, n) > 0)
+      names.push_back(fmt::format("\"{}\"", kDeclarableRoundings[n].name));
   }
   return fmt::format("precision={{{}}}", fmt::join(names, ", "));
 }
 
 std::string sentence_for(const Choice& choice, const Precision& declared) {
   std::vector<std::string> meanings;
-  for (const size_t n : choice) meanings.emplace_back(kRoundings[n].meaning);
-  return fmt::format("The errors fit a looser model, in which {}. If that is meant, declare {}.",
-                     listed(meanings), declaration_of(choice, declared));
+  Precision added;
+  for (const size_t n : choice) {
+    meanings.emplace_back(kDeclarableRoundings[n].meaning);
+    added.*kDeclarableRoundings[n].flag = true;
+  }
+  return fmt::format("The errors fit a looser model, in which {}. If that is meant, declare {}. {}",
+                     listed(meanings), declaration_of(choice, declared), untested_under(added));
 }
 
 }  // namespace
@@ -174,21 +167,23 @@ std::string looser_precision(const std::vector<Evidence>& failing, const Observe
   }
 
   Controls controls(failing, observe);
+  const size_t partials = first_wrong_output(failing.front()) < kDqIndex ? kOutPartials : kPartials;
   const std::vector<Choice> choices{{kTf32},
                                     {kDelta},
                                     {kDp},
                                     {kScores},
-                                    {kPartials},
+                                    {partials},
                                     {kQScaled},
                                     {kKScaled},
                                     {kDp, kDelta},
                                     {kScores, kDp},
                                     {kQScaled, kKScaled},
                                     {kQScaled, kScores},
-                                    {kScores, kPartials},
-                                    {kQScaled, kPartials},
+                                    {kPartials, kOutPartials},
+                                    {kScores, partials},
+                                    {kQScaled, partials},
                                     {kQScaled, kKScaled, kScores},
-                                    {kQScaled, kKScaled, kScores, kDp, kPartials}};
+                                    {kQScaled, kKScaled, kScores, kDp, partials}};
   for (const Choice& choice : choices) {
     if (covers(choice) && std::ranges::all_of(choice, [&](size_t n) { return controls.show(n, choice); }))
       return sentence_for(choice, declared);

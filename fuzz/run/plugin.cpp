@@ -107,7 +107,7 @@ OpDeclaration read_attention(const attncheck_attention_declaration& d) {
               d.lse_base <= ATTNCHECK_LSE_BASE_2 && d.sharding <= ATTNCHECK_SHARDING_STRIPED,
           "empty_rows, empty_lse, lse_base or sharding holds an unknown value");
   require_known(d.features, ATTNCHECK_NAN_IN_MASKED_KEYS, "features");
-  require_known(d.precision, ATTNCHECK_PRECISION_DELTA, "precision");
+  require_known(d.precision, ATTNCHECK_PRECISION_OUT_PARTIALS, "precision");
   const bool sharded = d.sharding != ATTNCHECK_SHARDING_NONE;
   OpDeclaration op = read_common(d, d.bias_dtypes);
   op.backward = d.backward != nullptr;

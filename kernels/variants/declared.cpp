@@ -121,13 +121,13 @@ void add_declared_variants(Catalogue& catalogue) {
   catalogue.add(
       attention_variant<RoundedDp>("rounded-dp", "dP is rounded to the input type", ATTNCHECK_PRECISION_DP));
   catalogue.add(attention_variant<RoundedSplits>(
-      "rounded-splits", "split-KV with partial results in the input type", ATTNCHECK_PRECISION_PARTIALS));
+      "rounded-splits", "split-KV with partial results in the input type", ATTNCHECK_PRECISION_OUT_PARTIALS));
   catalogue.add(attention_variant<RoundedDvBlocks>(
       "rounded-dv-blocks", "dV is kept in the input type between blocks of 32 queries",
       ATTNCHECK_PRECISION_PARTIALS));
   catalogue.add(attention_variant<RoundedKeyBlocks>(
       "rounded-key-blocks", "O and dQ are kept in the input type between blocks of 32 keys",
-      ATTNCHECK_PRECISION_PARTIALS));
+      ATTNCHECK_PRECISION_PARTIALS | ATTNCHECK_PRECISION_OUT_PARTIALS));
   catalogue.add(only_for_types(
       ATTNCHECK_FP32, attention_variant<Tf32<rounded_to_tf32>>("tf32", "float32 operands are rounded to TF32",
                                                                ATTNCHECK_PRECISION_TF32)));

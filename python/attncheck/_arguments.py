@@ -13,7 +13,7 @@ Strided = bool | str | Mapping[str, bool | str]
 Where = str | Iterable[str] | Mapping[str, Any]
 Range = tuple[int, int, int]  # first, last, step
 
-PRECISIONS = ("q-scaled", "k-scaled", "scores", "dp", "partials", "tf32", "delta")
+PRECISIONS = ("q-scaled", "k-scaled", "scores", "dp", "partials", "tf32", "delta", "out-partials")
 ROUNDINGS = ("bf16-ordered", "single", "any")
 PAIRINGS = ("split", "interleaved")
 _STRIDE_LEVELS = ("none", "outer", "broadcast", "any")

@@ -157,7 +157,8 @@ enum { /* roundings beyond the flash model */
        ATTNCHECK_PRECISION_DP = 1 << 3,
        ATTNCHECK_PRECISION_PARTIALS = 1 << 4,
        ATTNCHECK_PRECISION_TF32 = 1 << 5,
-       ATTNCHECK_PRECISION_DELTA = 1 << 6
+       ATTNCHECK_PRECISION_DELTA = 1 << 6,
+       ATTNCHECK_PRECISION_OUT_PARTIALS = 1 << 7 /* partial sums of O; PARTIALS is those of the gradients */
 };
 
 enum {                                  /* which views a tensor may be; each level includes those before it */
