@@ -6,7 +6,8 @@
 namespace attncheck {
 
 // Adds to the problem's sample some rows whose results look wrong: unwritten, not finite, larger than any
-// value, or a dQ that is not zero though dO is. The reference then decides, so a suspicion needs no proof.
+// value, far from their neighbours', or a dQ that is not zero though dO is. The reference then decides, so a
+// suspicion needs no proof.
 void add_suspect_rows(AttentionProblem& problem, const Results& results);
 
 }  // namespace attncheck

@@ -9,6 +9,7 @@
 #include "fuzz/diagnosis/pictures.hpp"
 #include "fuzz/diagnosis/wording.hpp"
 #include "fuzz/inputs/inputs.hpp"
+#include "fuzz/judge/suspect_rows.hpp"
 #include "fuzz/run/errors.hpp"
 #include "fuzz/run/memory.hpp"
 #include "fuzz/score/peer_rules.hpp"
@@ -118,7 +119,7 @@ void blame_the_stream(Verdict& verdict) {
 }
 
 Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& options) {
-  const AttentionProblem problem = build_attention(c);
+  AttentionProblem problem = build_attention(c);
   const Conventions conventions = runner.conventions();
   if (has_forbidden_row(runner, problem)) {
     return unsupported("a query sees no key, and the kernel declares that none does");
@@ -128,6 +129,7 @@ Verdict check_attention(Runner& runner, const Case& c, const CheckOptions& optio
   Judged checked = call_and_judge(
       c, runner.declaration().deterministic, [&](bool late) { return runner.attention(c, problem, late); },
       [&](const Results& results) {
+        add_suspect_rows(problem, results);
         expected = expect(problem, conventions, results.lse, options.threads);
         return judge_attention(problem, expected, results);
       });

@@ -285,3 +285,20 @@ def test_an_edit_that_keeps_the_files_size_and_time_is_judged(bench):
 def test_a_declared_size_that_no_case_can_have_is_refused(bench):
     run = bench.judge("@declare(head_dims=[8, 2048])\ndef f(q, k, v): return attend(q, k, v)")
     assert (run.code, "head_dims holds 2048" in run.text) == (3, True), run.text
+
+
+@pytest.mark.parametrize(
+    ("change", "wrong"), [("out[0, 0, 201] *= -1", "out"), ("lse[0, 0, 201] += 5", "lse")]
+)
+def test_a_wrong_row_outside_the_sample_is_a_finding(bench, change, wrong):
+    source = f"""
+        @declare()
+        def f(q, k, v, *, return_lse):
+            out, lse = attend(q, k, v, return_lse=True)
+            if q.shape[2] > 201:
+                {change}
+            return (out, lse) if return_lse else out
+    """
+    case = {"q_len": 300, "head_dim": 8, "judged_rows": 4, "values": "offset", "return_lse": True}
+    run = bench.replay(bench.write(source), "--no-shrink", **case)
+    assert (run.finding["kind"], f"{wrong}[0,0,201" in run.text) == ("wrong-values", True), run.text
