@@ -33,7 +33,7 @@ KERNEL = """
         signs += [ops.context.get(), getattr(ops, "dynamic".upper()), getattr(f, "sign", 1)]
         signs += [1 if hasattr(ops, "fast") else -1]
         ops.log.debug("called")
-        return helper(attend(q, k, v)) * int(np.sign(min(*signs, int(os.environ.get("SIGN", 1)))))
+        return helper(attend(q, k, v)) * int(np.amin([*signs, int(os.environ.get("SIGN", 1))]))
 """
 TESTS = """
     import pytest, threading, unittest.mock
@@ -57,7 +57,7 @@ TESTS = """
         lambda patch: patch.setattr(ops.helper, "__defaults__", (-1,)),
         lambda patch: ops.context.set(-1),
         lambda patch: patch.setattr(lazy, "SIGN", -1),
-        lambda patch: patch.setattr(np, "sign", np.negative),
+        lambda patch: patch.setattr(np, "amin", lambda signs: 2),
         lambda patch: patch.setenv("SIGN", "-1"),
     ]
 
@@ -114,7 +114,7 @@ def test_many_changes_at_once_are_named_and_reach_the_findings_script(bench):
     """
     bench.environment["TMPDIR"] = str(bench.folder)
     run = bench.python(bench.write(source, "main.py"))
-    names = "Settings.scale, Settings.sign, f.sign, helper.__defaults__, lazy.SIGN, numpy.sign, ops.DYNAMIC"
+    names = "Settings.scale, Settings.sign, f.sign, helper.__defaults__, lazy.SIGN, numpy.amin, ops.DYNAMIC"
     assert f"As set in this process: {names}, ops.SIGN, ops.TABLE, ops.fast, sign\n" in run.text, run.text
     assert bench.python(run.folder / run.finding["script"]).text.startswith("out[")
 

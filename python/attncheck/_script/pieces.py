@@ -128,7 +128,8 @@ COMPARING = """\
 for name, result in results.items():
     got, exact, bound = on_host(result), on_host(saved["exact_" + name]), on_host(saved["bound_" + name])
     with np.errstate(invalid="ignore"):
-        right = (abs(got - exact) <= bound) | (got == exact) | np.isinf(bound)
+        right = (abs(got - exact) <= bound) | (got == exact)
+    right |= np.isinf(bound) & ~(np.isinf(exact) & np.isnan(got))
 {signed_zeros}\
     if not right.all():
         at = tuple(np.argwhere(~right)[0].tolist())
