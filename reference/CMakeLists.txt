@@ -2,7 +2,8 @@
 set_source_files_properties(products.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 attncheck_library(attncheck_reference
   attention.cpp block.cpp bounds_backward.cpp bounds_forward.cpp case.cpp equations.cpp field_table.cpp fields.cpp
-  formats.cpp masks.cpp parallel.cpp problem.cpp products.cpp rope.cpp shards.cpp spelling.cpp tensor.cpp)
+  formats.cpp masks.cpp parallel.cpp probable.cpp probable_sums.cpp probable_terms.cpp problem.cpp products.cpp
+  rope.cpp shards.cpp spelling.cpp tensor.cpp)
 target_link_libraries(attncheck_reference PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
 
 if(ATTNCHECK_TESTS)
@@ -10,6 +11,13 @@ if(ATTNCHECK_TESTS)
   target_link_libraries(rounding_probe PRIVATE attncheck_reference)
   add_library(reference_timer MODULE ${PROJECT_SOURCE_DIR}/benchmarks/reference_timer.cpp)
   target_link_libraries(reference_timer PRIVATE attncheck_reference)
+  foreach(name false_alarms smallest_error)
+    add_executable(${name} EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/benchmarks/${name}.cpp)
+    target_link_libraries(${name} PRIVATE attncheck_campaign)
+    target_compile_definitions(${name} PRIVATE ATTNCHECK_PLUGINS="${PROJECT_BINARY_DIR}/plugins/")
+    set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+    add_dependencies(${name} plugin_cpu plugin_variants)
+  endforeach()
   # It sees the public header and nothing else of the project.
   add_library(shard_probe MODULE tests/shard_probe.cpp)
   target_include_directories(shard_probe PRIVATE include)

@@ -6,6 +6,9 @@
 
 namespace attncheck {
 
+// Beyond this relative error of a row's sum, the analysis no longer holds and the row has only a range.
+constexpr double kLargestSumError = 0.5;
+
 // Like Forward and Backward, these hold their intermediate grids too, so that the next block reuses them.
 struct ForwardBounds {
   Grid out;
@@ -51,6 +54,14 @@ struct KeyErrors {
 void bound_forward(const Block& block, const Roundings& roundings, const Forward& forward,
                    ForwardBounds& bounds);
 
+// Steps 1 to 4 alone, which give weight_error and tanh_error.
+void bound_unrounded_weights(const Block& block, const Roundings& roundings, const Forward& forward,
+                             ForwardBounds& bounds);
+
+// Step 9: turns row r of `error` from |dO| |V|' into the error of dP = dO V'.
+void bound_dp(const Block& block, const Roundings& roundings, Index r, const Grid& d_out_magnitude,
+              const Grid& dp, Grid& error);
+
 // `queries` are the rows, over the whole group of heads, that add to one key's gradient. The grids
 // of `forward_bounds` are used up.
 void bound_backward(const Block& block, const Roundings& roundings, Summands queries, const Forward& forward,
@@ -60,6 +71,11 @@ void bound_backward(const Block& block, const Roundings& roundings, Summands que
 // `error` plus what rounding the computed value to `type` adds.
 inline double with_final_rounding(DType type, double exact, double error) {
   return error + rounding_error(type, std::abs(exact) + error);
+}
+
+// The error of the softcap's slope, 1 - tanh^2.
+inline double gain_error(double tanh, double tanh_error) {
+  return std::min(tanh_error * (2 * std::abs(tanh) + tanh_error) + kStep, 1.0);
 }
 
 // The most that rounding changes a number up to `size`.

@@ -60,7 +60,7 @@ class BackwardAnalysis {
     if (fb_.weight_ceiling[r] > 0 && !(b_.d_out_magnitude.row(r) == 0).all()) {
       for (Index n = 0; n < keys_; ++n) key_errors.unresolved[block_.keys[n]] |= f_.scores[r][n] > -kInfinity;
     }
-    dp_error(r);
+    bound_dp(block_, r_, r, b_.d_out_magnitude, g_.dp, b_.dq_weights);
     const double delta = delta_error(r, recompute_weights(r));
     if (overflows(r, delta)) {
       give_up_ds(r, key_errors);
@@ -100,16 +100,6 @@ class BackwardAnalysis {
     for (Index n = 0; n < keys_; ++n) {
       if (b_.size[0][n] > largest_size) key_errors.dk_floor[block_.keys[n]] = kInfinity;
     }
-  }
-
-  // Step 9: the error of dP = dO V'.
-  void dp_error(Index r) {
-    const auto d_out = b_.d_out_magnitude.row(r);
-    const auto terms = static_cast<double>((d_out != 0).count());
-    auto error = b_.dq_weights.row(r);
-    error = std::expm1((terms + 1) * kStep + 2 * r_.input) * error +
-            kFlushLimit * (block_.v_sums + (d_out.sum() + terms));
-    if (r_.precision.dp) error += r_.unit * (g_.dp.row(r).abs() + error) + r_.underflow;
   }
 
   // Sums over a row's keys, for step 10.
@@ -187,10 +177,9 @@ class BackwardAnalysis {
 #pragma omp simd
     for (Index n = 0; n < keys_; ++n) {
       const double gain = 1 - tanh[n] * tanh[n];
-      const double gain_error =
-          std::min(tanh_error[n] * (2 * std::abs(tanh[n]) + tanh_error[n]) + kStep, 1.0);
-      error[n] = error[n] * gain + size[n] * gain_error;
-      size[n] *= gain + gain_error;
+      const double of_gain = gain_error(tanh[n], tanh_error[n]);
+      error[n] = error[n] * gain + size[n] * of_gain;
+      size[n] *= gain + of_gain;
       tanh_error[n] = p[n] * gain;
     }
   }
@@ -254,6 +243,16 @@ class BackwardAnalysis {
 };
 
 }  // namespace
+
+void bound_dp(const Block& block, const Roundings& roundings, Index r, const Grid& d_out_magnitude,
+              const Grid& dp, Grid& error) {
+  const auto d_out = d_out_magnitude.row(r);
+  const auto terms = static_cast<double>((d_out != 0).count());
+  auto row = error.row(r);
+  row = std::expm1((terms + 1) * kStep + 2 * roundings.input) * row +
+        kFlushLimit * (block.v_sums + (d_out.sum() + terms));
+  if (roundings.precision.dp) row += roundings.unit * (dp.row(r).abs() + row) + roundings.underflow;
+}
 
 void bound_backward(const Block& block, const Roundings& roundings, Summands queries, const Forward& forward,
                     const Backward& backward, ForwardBounds& forward_bounds, BackwardBounds& bounds,

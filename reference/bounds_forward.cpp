@@ -3,9 +3,6 @@
 namespace attncheck {
 namespace {
 
-// Beyond this relative error of a row's sum, the analysis no longer holds and the row has only a range.
-constexpr double kLargestSumError = 0.5;
-
 // Steps 1 to 4 work in place on a row of weight_error, which starts as |q|.|k|.
 class ForwardAnalysis {
  public:
@@ -18,7 +15,7 @@ class ForwardAnalysis {
         b_(bounds),
         keys_(block.key_count()) {}
 
-  void run() {
+  void start() {
     const Index rows = block_.row_count();
     b_.weight_rounding.reshape(rows, keys_);
     b_.squared_error.reshape(1, keys_);
@@ -31,6 +28,16 @@ class ForwardAnalysis {
 
     load(b_.q_magnitude, block_.q().abs());
     multiply_transposed(b_.weight_error, b_.q_magnitude, block_.k().abs());
+  }
+
+  void run_to_step_4() {
+    start();
+    for (Index r = 0; r < block_.row_count(); ++r) weight_error(r);
+  }
+
+  void run() {
+    const Index rows = block_.row_count();
+    start();
     for (Index r = 0; r < rows; ++r) {
       if (!overflows(r) && (bound_weights(r) || cap_weights(r))) continue;
       b_.lse[r] = b_.weight_ceiling[r] = kInfinity;
@@ -133,7 +140,7 @@ class ForwardAnalysis {
     addends_error(r);
     const double max = f_.max[r];
     const double per_depth = 3 * kStep + (r_.precision.scores ? r_.unit : 0);
-    const double rescales = block_.visible[r] * kStep;
+    const double rescales = block_.visible[r] * r_.rescale;
     const double shared = kStep * std::abs(max) + kExpError + rescales;
     const double* const scores = f_.scores[r];
     double* const eta = b_.weight_error[r];
@@ -279,6 +286,11 @@ class ForwardAnalysis {
 void bound_forward(const Block& block, const Roundings& roundings, const Forward& forward,
                    ForwardBounds& bounds) {
   ForwardAnalysis(block, roundings, forward, bounds).run();
+}
+
+void bound_unrounded_weights(const Block& block, const Roundings& roundings, const Forward& forward,
+                             ForwardBounds& bounds) {
+  ForwardAnalysis(block, roundings, forward, bounds).run_to_step_4();
 }
 
 }  // namespace attncheck

@@ -41,24 +41,28 @@ void score_row(const Block& block, Index r, Forward& f) {
 
 // p = exp(scores - max) / sum(exp(scores - max))
 void softmax_row(Index r, Forward& f) {
+  f.max[r] = f.scores.row(r).maxCoeff();
+  exponentiate_row(r, f);
+  const double sum = f.p.row(r).sum();
+  f.p.row(r) *= 1 / sum;
+  f.lse[r] = f.max[r] + std::log(sum);
+}
+
+}  // namespace
+
+void exponentiate_row(Index r, Forward& f) {
   const Index keys = f.scores.columns();
   const double* const scores = f.scores[r];
   double* const p = f.p[r];
-  const double max = f.scores.row(r).maxCoeff();
+  const double max = f.max[r];
 #pragma omp simd
   for (Index n = 0; n < keys; ++n) {
     const double weight = inline_exp(std::max(scores[n] - max, kNegligibleScore));
     p[n] = scores[n] - max > kNegligibleScore ? weight : 0.0;
   }
-  const double sum = f.p.row(r).sum();
-  f.p.row(r) *= 1 / sum;
-  f.max[r] = max;
-  f.lse[r] = max + std::log(sum);
 }
 
-}  // namespace
-
-void attend(const Block& block, EmptyRows empty_rows, Forward& f) {
+void score(const Block& block, Forward& f) {
   const Index rows = block.row_count();
   const Index keys = block.key_count();
   f.p.reshape(rows, keys);
@@ -69,8 +73,13 @@ void attend(const Block& block, EmptyRows empty_rows, Forward& f) {
 
   load(f.q, block.q());
   multiply_transposed(f.scores, f.q, block.k());
-  for (Index r = 0; r < rows; ++r) {
-    score_row(block, r, f);
+  for (Index r = 0; r < rows; ++r) score_row(block, r, f);
+}
+
+void attend(const Block& block, EmptyRows empty_rows, Forward& f) {
+  const Index keys = block.key_count();
+  score(block, f);
+  for (Index r = 0; r < block.row_count(); ++r) {
     if (block.visible[r] > 0) {
       softmax_row(r, f);
     } else {

@@ -30,6 +30,10 @@ inline bool changes_dots(const AttentionProblem& problem) {
   return problem.softcap || !problem.bias.empty() || !problem.alibi_slopes.empty();
 }
 
+// Two steps of `attend`: the scores, and one row's p = exp(scores - max).
+void score(const Block& block, Forward& forward);
+void exponentiate_row(Index r, Forward& forward);
+
 void attend(const Block& block, EmptyRows empty_rows, Forward& forward);
 void differentiate(const Block& block, const Forward& forward, Backward& backward, const KeySums& sums);
 

@@ -133,7 +133,7 @@ double relative_error(const Part& whole, const Tensor<float>& got, const Expecte
 }  // namespace
 
 Comparison compare(const Tensor<float>& got, const Expected& expected, DType type,
-                   std::span<const Index> rows) {
+                   std::span<const Index> rows, double least_scale) {
   Shape judged = got.shape();
   if (!rows.empty()) judged[2] = std::ssize(rows);
   if (judged != expected.exact.shape())
@@ -149,7 +149,7 @@ Comparison compare(const Tensor<float>& got, const Expected& expected, DType typ
       part.add_row(got.row(b, h, i), expected.exact.row(b, h, r), expected.bound.row(b, h, r), judged[3],
                    {b, h, i, 0});
       part.count_row(expected.exact.row(b, h, r), expected.bound.row(b, h, r), judged[3],
-                     underflow_error(type), typical(b, h, 0, 0));
+                     underflow_error(type), std::max(typical(b, h, 0, 0), least_scale));
     });
     const std::lock_guard lock(mutex);
     whole.add(part);

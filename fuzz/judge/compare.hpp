@@ -28,8 +28,9 @@ struct Comparison {
   double got = 0, exact = 0, bound = 0;
 };
 
-// `rows` names the row of `got` for each row of `expected`; empty means that they correspond.
+// `rows` names the row of `got` for each row of `expected`; empty means that they correspond. A bound
+// below `least_scale` judges its element, however near zero that is.
 Comparison compare(const Tensor<float>& got, const Expected& expected, DType type,
-                   std::span<const Index> rows = {});
+                   std::span<const Index> rows = {}, double least_scale = 0);
 
 }  // namespace attncheck

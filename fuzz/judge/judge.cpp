@@ -8,12 +8,15 @@
 
 #include "fuzz/judge/compare.hpp"
 #include "reference/bad_input.hpp"
+#include "reference/probable.hpp"
 #include "reference/rope.hpp"
 
 namespace attncheck {
 namespace {
 
 constexpr size_t kLse = 1;
+// LSE is a logarithm, so its errors are not relative to itself.
+constexpr double kLseScale = 1;
 
 std::string wrong_element(size_t output, const Comparison& found) {
   const std::span at(found.at.data(), output == kLse ? 3 : 4);
@@ -66,16 +69,16 @@ std::optional<Verdict> judge_unsampled(const AttentionProblem& problem, const Ex
 
 bool same_bits(float a, float b) { return std::bit_cast<uint32_t>(a) == std::bit_cast<uint32_t>(b); }
 
-}  // namespace
-
-PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& conventions,
-                           const Tensor<float>& returned_lse, int threads) {
+Model model_of(const Conventions& conventions, const Tensor<float>& returned_lse) {
   Model model = conventions.model;
   model.returned_lse = Tensor<double>(returned_lse.shape());
   std::ranges::transform(returned_lse.values(), model.returned_lse.values().begin(), [&](double lse) {
     return conventions.lse_in_base_2 ? lse * std::numbers::ln2 : lse;
   });
-  PerOutput<Expected> expected = expect_attention(problem, model, threads);
+  return model;
+}
+
+PerOutput<Expected> with_lse_in(const Conventions& conventions, PerOutput<Expected> expected) {
   const std::span exact = expected.lse.exact.values();
   const std::span bound = expected.lse.bound.values();
   for (size_t n = 0; n < exact.size(); ++n) {
@@ -95,6 +98,20 @@ PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& c
   return expected;
 }
 
+}  // namespace
+
+PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& conventions,
+                           const Tensor<float>& returned_lse, int threads) {
+  return with_lse_in(conventions, expect_attention(problem, model_of(conventions, returned_lse), threads));
+}
+
+PerOutput<Expected> expect_probable(const AttentionProblem& problem, const Conventions& conventions,
+                                    const Results& results, int threads) {
+  PerOutput<Expected> expected = expect_attention(problem, model_of(conventions, results.lse), threads);
+  narrow_to_probable(problem, conventions.model, results, expected, threads);
+  return with_lse_in(conventions, std::move(expected));
+}
+
 Verdict judge_attention(const AttentionProblem& problem, const PerOutput<Expected>& expected,
                         const Results& results) {
   if (results.out.empty()) throw BadInput("there is no output to judge");
@@ -104,7 +121,8 @@ Verdict judge_attention(const AttentionProblem& problem, const PerOutput<Expecte
     if (got.empty()) continue;
     record(verdict, output,
            compare(got, *each_output(expected)[output], output == kLse ? DType::kFp32 : problem.dtype,
-                   has_query_rows(output) ? problem.sampled_rows : std::span<const Index>()));
+                   has_query_rows(output) ? problem.sampled_rows : std::span<const Index>(),
+                   output == kLse ? kLseScale : 0));
   }
   if (!verdict.failed()) verdict = judge_unsampled(problem, expected.out, results.out).value_or(verdict);
   verdict.judged_share =

@@ -31,6 +31,10 @@ struct Conventions {
 PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& conventions,
                            const Tensor<float>& returned_lse = {}, int threads = 1);
 
+// For tensors that no input family has prepared: `expect`, narrowed to the probable bound for these results.
+PerOutput<Expected> expect_probable(const AttentionProblem& problem, const Conventions& conventions,
+                                    const Results& results, int threads = 1);
+
 Verdict judge_attention(const AttentionProblem& problem, const PerOutput<Expected>& expected,
                         const Results& results);
 

@@ -63,10 +63,16 @@ TEST_P(CorrectKernel, PassesOnItsWorstInput) {
   EXPECT_TRUE(verdict.outcome == Outcome::kPass || verdict.outcome == Outcome::kInconclusive)
       << stress.variant << ": " << verdict.detail;
   EXPECT_GT(verdict.error_over_bound[0], 0);
-  if (!stress.needs_declaration) return;
-  const AttentionProblem problem = build_attention(c);
-  EXPECT_TRUE(judge_attention(problem, expect(problem, {}), runner.attention(c, problem).results).failed())
-      << stress.variant;
+
+  AttentionProblem problem = build_attention(c);
+  const Results results = runner.attention(c, problem).results;
+  if (stress.needs_declaration) {
+    EXPECT_TRUE(judge_attention(problem, expect(problem, {}), results).failed()) << stress.variant;
+  }
+  problem.sampled_rows.clear();
+  const Verdict probable =
+      judge_attention(problem, expect_probable(problem, runner.conventions(), results), results);
+  EXPECT_FALSE(probable.failed()) << stress.variant << ": " << probable.detail;
 }
 
 INSTANTIATE_TEST_SUITE_P(Bound, CorrectKernel, ::testing::ValuesIn(kStresses));

@@ -12,10 +12,22 @@ from attncheck._spelling import DTYPES, choice, dtype_name
 Tensor = Any
 
 _ALIGNMENTS = ("top-left", "bottom-right")
+# A few elements of any large tensor happen to be too ill-conditioned to judge.
+_NOTABLE_SHARE = 0.01
 
 
 class InconclusiveWarning(UserWarning):
-    """The bound on these inputs is so wide that zeros would have passed too."""
+    """On part of a result, the bound is so wide that zeros would have passed too."""
+
+
+class _NotGiven:
+    """A default that is not None, since None is what a gradient that was never computed looks like."""
+
+    def __repr__(self) -> str:
+        return "<not given>"
+
+
+_NOT_GIVEN: Tensor = _NotGiven()
 
 
 def _on_host(tensor: Tensor, dtype: str) -> Any:
@@ -59,28 +71,67 @@ def _for_each_pair(name: str, tensor: Tensor, q: Any, k: Any, dtype: str) -> Any
         ) from None
 
 
-def _conclude(verdict: _core.Verdict, alternatives: Iterable[tuple[str, _core.Verdict]]) -> None:
+def _conclude(verdict: _core.Verdict, advice: Iterable[str], if_unjudged: str) -> None:
     __tracebackhide__ = True
+    if verdict.outcome == "fail":
+        raise AssertionError("\n".join([verdict.detail, *verdict.explanation, *advice]))
+    shares = [f"{share:.0%} of {name}" for name, share in verdict.unjudged.items() if share >= _NOTABLE_SHARE]
     if verdict.outcome == "inconclusive":
-        warnings.warn(f"attncheck cannot judge this: {verdict.detail}", InconclusiveWarning, stacklevel=3)
-    if verdict.outcome != "fail":
-        return
-    passing = [text for text, other in alternatives if other.outcome == "pass"]
-    advice = [f"It passes with {' or '.join(passing)}; declare that if it is meant."] if passing else []
-    raise AssertionError("\n".join([verdict.detail, *verdict.explanation, *advice]))
+        raise AssertionError(f"attncheck cannot judge this: {verdict.detail}.\n{if_unjudged}")
+    if shares:
+        message = f"attncheck cannot judge {', '.join(shares)}: zeros would pass there. {if_unjudged}"
+        warnings.warn(message, InconclusiveWarning, stacklevel=3)
+
+
+def _declaring(passing: list[str]) -> list[str]:
+    return [f"It passes with {' or '.join(passing)}; declare that if it is meant."] if passing else []
 
 
 def _other_conventions(options: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    if options["q"].shape[2] != options["k"].shape[2]:
+    windowed = (options["window_left"], options["window_right"]) != (None, None)
+    by_position = options["causal"] or windowed or options["alibi_slopes"]
+    if by_position and options["q"].shape[2] != options["k"].shape[2]:
         other = 1 - options["causal_align"]
         yield f'causal_align="{_ALIGNMENTS[other]}"', {"causal_align": other}
     if options["empty_rows"] == 0:
         yield 'empty_rows="mean"', {"empty_rows": 1}
     if "lse" in options and not options["lse_base_2"]:
         yield "lse_base=2", {"lse_base_2": True}
-    for bit, name in enumerate(read.PRECISIONS):
-        if not options["precision"] >> bit & 1:
-            yield f'precision={{"{name}"}}', {"precision": options["precision"] | 1 << bit}
+
+
+def _attention_advice(options: dict[str, Any]) -> Iterator[str]:
+    """A convention that fits comes first, since a coarser precision can fit a bug too."""
+
+    def passes(change: dict[str, Any]) -> bool:
+        return _core.judge_attention(options | change).outcome == "pass"
+
+    if conventions := [text for text, change in _other_conventions(options) if passes(change)]:
+        yield from _declaring(conventions)
+        return
+    declared = options["precision"]
+    # The others change nothing here.
+    moot = {"tf32"} if DTYPES[options["dtype"]] != "fp32" else set()
+    moot |= set() if "do" in options else {"dp", "delta", "partials"}
+    bits = {name: 1 << n for n, name in enumerate(read.PRECISIONS) if name not in moot}
+    bits = {
+        name: bit
+        for name, bit in bits.items()
+        if not declared & bit and passes({"precision": declared | bit})
+    }
+    yield from _declaring([f'precision={{"{name}"}}' for name in bits])
+    if bits:
+        untested = _core.untested_under(sum(bits.values()))
+        yield f"Declare only a rounding that the kernel really makes: {untested}"
+
+
+def _why_unjudged(options: Mapping[str, Any]) -> str:
+    reasons = ["Rounding may leave little of a result where scores are huge or sums cancel."]
+    if "bias" in options:
+        reasons.append(
+            "A query whose keys all have a huge negative bias has no meaning in float32: "
+            "hide them with -inf, or make its `do` zero."
+        )
+    return " ".join([*reasons, _core.untested_under(options["precision"])]).strip()
 
 
 def assert_attention(
@@ -101,11 +152,11 @@ def assert_attention(
     bias: Tensor = None,
     alibi_slopes: Tensor = None,
     softcap: float | None = None,
-    lse: Tensor = None,
+    lse: Tensor = _NOT_GIVEN,
     do: Tensor = None,
-    dq: Tensor = None,
-    dk: Tensor = None,
-    dv: Tensor = None,
+    dq: Tensor = _NOT_GIVEN,
+    dk: Tensor = _NOT_GIVEN,
+    dv: Tensor = _NOT_GIVEN,
     layout: str = "bhsd",
     causal_align: str = "top-left",
     empty_rows: str = "zero",
@@ -114,12 +165,25 @@ def assert_attention(
     mesh: int = 1,
 ) -> None:
     """Raises AssertionError unless each element of `out`, and of `lse`, `dq`, `dk` and `dv` if they are
-    given, lies within its computed bound. The tensors may be PyTorch's, JAX's or NumPy's, on any device."""
+    given, lies within its computed bound, and that bound is narrow enough to judge most of each. The
+    tensors may be PyTorch's, JAX's or NumPy's, on any device."""
     __tracebackhide__ = True
-    main = {"q": q, "k": k, "v": v, "out": out, "do": do, "dq": dq, "dk": dk, "dv": dv}
+    for name, result in {"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv}.items():
+        if result is None:
+            raise AssertionError(
+                f"{name} is None, so it was never computed. To leave it unjudged, leave out the argument"
+            )
     main = {
-        name: tensor for name, tensor in main.items() if tensor is not None or name in ("q", "k", "v", "out")
+        "q": q,
+        "k": k,
+        "v": v,
+        "out": out,
+        "do": _NOT_GIVEN if do is None else do,
+        "dq": dq,
+        "dk": dk,
+        "dv": dv,
     }
+    main = {name: tensor for name, tensor in main.items() if tensor is not _NOT_GIVEN}
     if ("do" in main) != bool(main.keys() & {"dq", "dk", "dv"}):
         raise TypeError("to judge gradients, give `do` and at least one of `dq`, `dk` and `dv`")
     if mask is not None and dtype_name(mask.dtype) != "bool":
@@ -139,7 +203,7 @@ def assert_attention(
     for name, pairs, dtype in (("mask", mask, "uint8"), ("bias", bias, "float32")):
         if pairs is not None:
             options[name] = _for_each_pair(name, pairs, options["q"], options["k"], dtype)
-    if lse is not None:
+    if lse is not _NOT_GIVEN:
         options["lse"] = _with_axes("lse", lse, 3)[..., None]
     options |= {
         "kv_lens": [] if kv_lens is None else _with_axes("kv_lens", kv_lens, 1, "int32").tolist(),
@@ -156,8 +220,18 @@ def assert_attention(
         "lse_base_2": read.is_base_2(lse_base),
         "precision": read.bit_set("precision", precision, read.PRECISIONS),
     }
-    others = ((text, _core.judge_attention(options | change)) for text, change in _other_conventions(options))
-    _conclude(_core.judge_attention(options), others)
+    _conclude(_core.judge_attention(options), _attention_advice(options), _why_unjudged(options))
+
+
+def _rope_advice(options: dict[str, Any]) -> Iterator[str]:
+    yield from _declaring(
+        [
+            f'{what}="{name}"'
+            for what, names in (("rounding", read.ROUNDINGS), ("pairing", read.PAIRINGS))
+            for index, name in enumerate(names)
+            if _core.judge_rope(options | {what: index}).outcome == "pass"
+        ]
+    )
 
 
 def assert_rope(
@@ -187,9 +261,4 @@ def assert_rope(
                 f"{name} has the shape {list(tensor.shape)}, but these tables need {list(wanted)}"
             )
         options[name] = _on_host(tensor, "float32").reshape(batch, tokens, heads, -1).swapaxes(1, 2).copy()
-    others = (
-        (f'{what}="{name}"', _core.judge_rope(options | {what: index}))
-        for what, names in (("rounding", read.ROUNDINGS), ("pairing", read.PAIRINGS))
-        for index, name in enumerate(names)
-    )
-    _conclude(_core.judge_rope(options), others)
+    _conclude(_core.judge_rope(options), _rope_advice(options), "Its products may overflow or cancel.")

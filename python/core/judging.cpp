@@ -7,6 +7,7 @@
 
 #include "fuzz/cases/declaration.hpp"
 #include "fuzz/diagnosis/locate.hpp"
+#include "fuzz/judge/precisions.hpp"
 #include "python/core/module.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/parallel.hpp"
@@ -92,7 +93,7 @@ Verdict judge_given_attention(const nb::dict& options) {
   const nb::gil_scoped_release unlocked;
   const auto threads = static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
   const ThreadAllowance allowance(threads);
-  given.expected = expect(p, given.conventions, given.results.lse, threads);
+  given.expected = expect_probable(p, given.conventions, given.results, threads);
   Verdict verdict = judge_attention(p, given.expected, given.results);
   if (verdict.failed()) verdict.explanation = {locate(given, false).text};
   return verdict;
@@ -121,7 +122,18 @@ void bind_judging(nb::module_& module) {
                      return verdict.failed() ? "fail" : verdict.judged() ? "pass" : "inconclusive";
                    })
       .def_ro("detail", &Verdict::detail)
-      .def_ro("explanation", &Verdict::explanation);
+      .def_ro("explanation", &Verdict::explanation)
+      .def_prop_ro("unjudged", [](const Verdict& verdict) {
+        nb::dict shares;
+        for (size_t output = 0; output < kOutputNames.size(); ++output)
+          shares[kOutputNames[output]] = verdict.unjudged_share[output];
+        return shares;
+      });
+  module.def("untested_under", [](uint32_t precision) {
+    OpDeclaration declared;
+    declared.precision = precision;
+    return untested_under(declared.model().precision);
+  });
   module.def("judge_attention", judge_given_attention);
   module.def("judge_rope", judge_given_rope);
 }

@@ -68,10 +68,62 @@ def test_another_convention_is_named():
     attncheck.assert_attention(out, Q, K, V, causal=True, causal_align="bottom-right")
 
 
-def test_inputs_without_a_useful_bound_give_a_warning():
-    huge = np.full_like(Q, 1e15), np.full_like(K, 1e15)
-    with pytest.warns(attncheck.InconclusiveWarning):
-        attncheck.assert_attention(attend(*huge, V), *huge, V)
+def test_a_result_that_mostly_cannot_be_judged_raises_and_a_part_of_one_warns():
+    q, k = np.full_like(Q, 1e15), np.full_like(K, 1e15)
+    with pytest.raises(AssertionError, match="cannot judge this: the bound of out"):
+        attncheck.assert_attention(attend(q, k, V), q, k, V)
+    q[:, 1:] = 0
+    with pytest.warns(attncheck.InconclusiveWarning, match="25% of out"):
+        attncheck.assert_attention(attend(q, k, V), q, k, V)
+
+
+@pytest.mark.parametrize("name", ["out", "lse", "dq", "dk", "dv"])
+def test_a_result_that_is_none_fails(name):
+    out = attend(Q, K, V)
+    results = dict(zip(("dq", "dk", "dv"), gradients(DO, Q, K, V, out, None, features={}), strict=True))
+    with pytest.raises(AssertionError, match=f"{name} is None"):
+        attncheck.assert_attention(q=Q, k=K, v=V, do=DO, **{"out": out, **results, name: None})
+
+
+def test_an_lse_near_zero_is_judged():
+    q, k, v = (Q * 2**-12).astype(Q.dtype), K[:, :, :1], V[:, :, :1]
+    out, lse = attend(q, k, v, return_lse=True)
+    attncheck.assert_attention(out, q, k, v, lse=lse)
+    with pytest.raises(AssertionError, match=r"^lse\["):
+        attncheck.assert_attention(out, q, k, v, lse=lse + 0.01)
+
+
+def test_left_padding_by_the_lowest_number_excuses_no_nan():
+    q, k, v, do = (normal(2, 2, 64, 32) for _ in range(4))
+    seen = np.tri(64, dtype=bool) & (np.arange(64) >= np.array([0, 4])[:, None, None, None])
+    bias = np.where(seen, 0, ml_dtypes.finfo(q.dtype).min).astype(q.dtype)
+
+    def check(**wrong):
+        out = attend(q, k, v, bias=bias)
+        _, dk, dv = gradients(do, q, k, v, out, None, features={"bias": bias})
+        results = {"out": out, "dk": dk, "dv": dv}
+        for name, (place, value) in wrong.items():
+            results[name][place] = value
+        attncheck.assert_attention(q=q, k=k, v=v, bias=bias, do=do, **results)
+
+    for name in ("out", "dk", "dv"):
+        with pytest.raises(AssertionError, match=rf"{name}\[1,0,2,0\] = nan, expected a finite value"):
+            check(**{name: ((1, 0, 2, 0), np.nan)})
+    with pytest.raises(AssertionError, match=r"(?s)cannot judge this.*make its `do` zero"):
+        check(dv=(1, 0))
+    do[1, :, :4] = 0
+    with pytest.warns(attncheck.InconclusiveWarning, match="judge 3% of out"):
+        check()
+    with pytest.raises(AssertionError, match=r"^dv\[1,"):
+        check(dv=(1, 0))
+
+
+def test_partials_of_the_gradients_excuse_no_error_of_the_output():
+    q, k, v = (normal(1, 1, 1024, 32) for _ in range(3))
+    out = (attend(q, k, v) * 1.05).astype(q.dtype)
+    with pytest.raises(AssertionError, match='"out-partials" stops testing errors of O'):
+        attncheck.assert_attention(out, q, k, v, precision={"partials"})
+    attncheck.assert_attention(out, q, k, v, precision={"out-partials"})
 
 
 @pytest.mark.parametrize(
