@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "fuzz/campaign/campaign.hpp"
+#include "reports/own_files.hpp"
 
 namespace attncheck {
 
@@ -14,7 +15,7 @@ struct RunArguments {
   std::string kernel;
   std::vector<std::string> files, where;
   std::optional<std::string> seed, cases, time, jobs, shard, timeout, known, report;
-  bool fail_fast = false, no_shrink = false, exact_allocations = false;
+  bool fail_fast = false, no_shrink = false, strict = false, copy_source = false, exact_allocations = false;
 };
 
 struct ScoreArguments {
@@ -35,8 +36,16 @@ uint64_t whole_number(const char* option, const std::string& text, uint64_t leas
 
 int rounds_of(const BenchArguments& arguments, int usual);
 
+// All of a plan but its kernel's address. Throws BadInput.
+Plan plan_without_kernel(Mode mode, const RunArguments& arguments);
 // Throws BadInput or Unavailable.
 Plan plan_from(Mode mode, const RunArguments& arguments);
+
+// The files that a run reads, which no output may replace.
+Paths inputs_of(const Plan& plan, const RunArguments& arguments);
+
+// Prints the error, and returns the code.
+int fail(const char* message, ExitCode code, const std::vector<std::string>& notes = {});
 
 // Whether SIGINT or SIGTERM has arrived. The first call starts to listen.
 bool interrupted();

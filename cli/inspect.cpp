@@ -6,6 +6,7 @@
 #include "fuzz/cases/generator.hpp"
 #include "fuzz/cases/json_text.hpp"
 #include "fuzz/export.hpp"
+#include "fuzz/run/cores.hpp"
 #include "fuzz/run/errors.hpp"
 #include "fuzz/run/memory.hpp"
 #include "reference/bad_input.hpp"
@@ -44,11 +45,13 @@ int list_command(const std::string& what) {
 }
 
 int export_command(const std::string& case_path, const std::string& output) {
-  const Case c = load_case_file(case_path == "-" ? "/dev/stdin" : case_path).subject;
-  if (const std::string lack = memory_lacking(c, false, available_cores()); !lack.empty())
+  const std::string input = case_path == "-" ? "/dev/stdin" : case_path;
+  const Case c = load_case_file(input).subject;
+  const std::filesystem::path target = checked_output("-o", output, OwnFile::kExport, {input});
+  if (const std::string lack = memory_lacking(c, false, usable_cores()); !lack.empty())
     throw Unavailable(lack);
   try {
-    write_whole_file(output, [&](std::ostream& file) { export_case(c, file, available_cores()); });
+    write_whole_file(target, [&](std::ostream& file) { export_case(c, file, usable_cores()); });
   } catch (const std::system_error& error) {
     throw BadInput(error.what());
   }

@@ -82,11 +82,13 @@ std::vector<BuiltIn> built_ins(Shelf shelf) {
   return kernels;
 }
 
+bool names_a_file(const std::string& name) {
+  return name.find('/') != std::string::npos || name.find(".so") != std::string::npos ||
+         name.find(".py") != std::string::npos;
+}
+
 KernelAddress resolve_kernel(const std::string& name) {
-  if (name.find('/') != std::string::npos || name.find(".so") != std::string::npos ||
-      name.find(".py") != std::string::npos) {
-    return file_address(name);
-  }
+  if (names_a_file(name)) return file_address(name);
 
   const Shelf shelf = name.starts_with("fault:")     ? Shelf::kFaults
                       : name.starts_with("variant:") ? Shelf::kVariants

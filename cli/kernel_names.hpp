@@ -22,4 +22,7 @@ KernelAddress resolve_kernel(const std::string& name);
 
 std::string own_executable();
 
+// Whether it is a kernel of the user's, and not a built-in one.
+bool names_a_file(const std::string& name);
+
 }  // namespace attncheck

@@ -8,7 +8,7 @@
 #include "fuzz/worker/serve.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
-#include "reports/text.hpp"
+#include "reports/folder.hpp"
 
 namespace attncheck {
 namespace {
@@ -96,7 +96,7 @@ class CommandLine {
                     "A built-in kernel, fault:NAME, path/lib.so or path/file.py:function")
         ->required();
     add_text(command, "--seed", "N", run_.seed, "The seed of the generated cases");
-    add_text(command, "--cases", "N", run_.cases, "How many cases to generate");
+    add_text(command, "--cases", "N", run_.cases, "How many generated cases to judge");
     add_list(command, "--where", "FIELD=VALUES", run_.where,
              "Only cases with, say, head_dim=64,128, q_len=1..512 or 'kv_len%64!=0'; may be repeated");
   }
@@ -111,8 +111,12 @@ class CommandLine {
     add_text(command, "--known", "FILE", run_.known, "Failures that are reported, but do not fail the run");
     add_text(command, "--report", "DIR", run_.report, "Write the report and each finding's case file here");
     command.add_flag("--fail-fast", run_.fail_fast, "Stop at the first failure");
+    command.add_flag("--strict", run_.strict, "A declared case that the kernel refuses is a finding");
     command.add_flag("--no-shrink", run_.no_shrink,
                      "Report failures as they were seen, without shrinking or diagnosis");
+    command.add_flag(
+        "--copy-source", run_.copy_source,
+        "Put a copy of a Python kernel's source into each finding's script, so that it stands alone");
     command.add_flag("--exact-allocations", run_.exact_allocations,
                      "No guard bands, so that a sanitizer sees each overrun");
     return command;
@@ -187,10 +191,33 @@ class CommandLine {
   std::string list_, case_, output_;
 };
 
-int fail(const char* message, ExitCode code, const std::vector<std::string>& notes = {}) {
-  std::fprintf(stderr, "attncheck: %s\n", printable(message).c_str());
-  for (const std::string& note : notes) std::fprintf(stderr, "  %s\n", printable(note).c_str());
-  return code;
+// A CI job that ends in an error must not publish the last run's pass. The words are read here, since the
+// error may be that they could not be parsed.
+void withdraw_last_report(std::span<char*> words, const char* reason) {
+  constexpr std::string_view kOption = "--report";
+  Paths folders, others;
+  for (size_t n = 1; n < words.size(); ++n) {
+    const std::string_view word = words[n];
+    const size_t sign = word.starts_with("--") ? word.find('=') : std::string_view::npos;
+    const std::string_view value = sign == std::string_view::npos ? word : word.substr(sign + 1);
+    const bool names_folder =
+        sign == std::string_view::npos ? words[n - 1] == kOption : word.substr(0, sign) == kOption;
+    (names_folder ? folders : others).emplace_back(value);
+    if (!names_folder && std::string_view(words[1]) == "merge")
+      others.push_back(others.back() / "report.json");
+  }
+  if (!folders.empty()) withdraw_report(folders.back(), others, reason);
+}
+
+int run_command_line(int count, char** arguments) {
+  try {
+    return CommandLine().run(count, arguments);
+  } catch (const FolderIsTaken&) {
+    throw;
+  } catch (const std::exception& error) {
+    withdraw_last_report({arguments, static_cast<size_t>(count)}, error.what());
+    throw;
+  }
 }
 
 }  // namespace
@@ -202,7 +229,7 @@ int main(int count, char** arguments) {
   // Findings must reach a CI log as they are found.
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   try {
-    return CommandLine().run(count, arguments);
+    return run_command_line(count, arguments);
   } catch (const BadInput& error) {
     return fail(error.what(), kExitUsage);
   } catch (const Unavailable& error) {

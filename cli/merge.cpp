@@ -29,14 +29,11 @@ bool left_no_result(const fs::path& folder) {
   return !fs::exists(folder / "report.json", ignored) && fs::exists(folder / "junit.xml", ignored);
 }
 
-RunResult merge_folders(const std::vector<std::string>& given, const std::string& output) {
+RunResult merge_folders(const std::vector<std::string>& given) {
   std::vector<NamedResult> parts;
   std::vector<std::string> unfinished;
   for (const std::string& name : given) {
     const fs::path folder = folder_of(name);
-    std::error_code ignored;
-    if (fs::equivalent(folder, output, ignored))
-      throw BadInput(fmt::format("--report {}: it is one of the folders to merge; name another", output));
     if (left_no_result(folder)) {
       unfinished.push_back(folder.string());
       continue;
@@ -59,8 +56,16 @@ RunResult merge_folders(const std::vector<std::string>& given, const std::string
 }  // namespace
 
 int merge_command(const std::vector<std::string>& folders, const std::string& output) {
-  RunResult result = merge_folders(folders, output);
-  ReportFolder folder(output);
+  Paths inputs;
+  for (const fs::path name : folders) {
+    const fs::path report = name.filename() == "report.json" ? name : name / "report.json";
+    if (is_part_of_report(report, output))
+      throw FolderIsTaken(
+          fmt::format("--report {}: it is one of the folders to merge; name another", output));
+    inputs.push_back(report);
+  }
+  RunResult result = merge_folders(folders);
+  ReportFolder folder(output, inputs);
   folder.announce(result);
   return conclude(std::move(result), &folder, 0);
 }

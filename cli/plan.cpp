@@ -6,6 +6,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/kernel_names.hpp"
+#include "fuzz/run/cores.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
 
@@ -59,14 +60,14 @@ uint64_t whole_number(const char* option, const std::string& text, uint64_t leas
       fmt::format("{} must be a whole number from {} to {}, not {}", option, least, most, in_quotes(text)));
 }
 
-Plan plan_from(Mode mode, const RunArguments& arguments) {
+Plan plan_without_kernel(Mode mode, const RunArguments& arguments) {
   Plan plan;
   plan.mode = mode;
   plan.kernel = arguments.kernel;
   plan.fail_fast = arguments.fail_fast;
   plan.investigate = !arguments.no_shrink;
   plan.jobs = arguments.jobs ? static_cast<int>(whole_number("--jobs", *arguments.jobs, 1, kMostJobs))
-                             : available_cores();
+                             : usable_cores();
   if (mode == Mode::kFuzz) plan.seed = std::random_device()();
   if (arguments.seed) plan.seed = whole_number("--seed", *arguments.seed, 0, UINT64_MAX);
   if (arguments.cases)
@@ -78,14 +79,29 @@ Plan plan_from(Mode mode, const RunArguments& arguments) {
   plan.where = parse_conditions(arguments.where);
 
   if (arguments.known) plan.known = load_known_file(*arguments.known);
-  if (mode == Mode::kGate) plan.files = regression_corpus();
+  if (mode == Mode::kGate) plan.corpus = regression_corpus();
   std::vector<std::string> paths = arguments.files;
   std::ranges::replace(paths, std::string("-"), std::string("/dev/stdin"));
-  std::ranges::move(load_case_files(paths), std::back_inserter(plan.files));
+  plan.own = load_case_files(paths);
 
   plan.worker.executable = own_executable();
-  plan.worker.setup = {resolve_kernel(arguments.kernel), arguments.exact_allocations};
+  plan.worker.setup.exact_allocations = arguments.exact_allocations;
+  plan.worker.copy_source = arguments.copy_source;
+  plan.worker.strict = arguments.strict;
   return plan;
+}
+
+Plan plan_from(Mode mode, const RunArguments& arguments) {
+  Plan plan = plan_without_kernel(mode, arguments);
+  plan.worker.setup.kernel = resolve_kernel(arguments.kernel);
+  return plan;
+}
+
+Paths inputs_of(const Plan& plan, const RunArguments& arguments) {
+  Paths inputs = plan.own.read;
+  inputs.emplace_back(plan.worker.setup.kernel.library);
+  if (arguments.known) inputs.emplace_back(*arguments.known);
+  return inputs;
 }
 
 }  // namespace attncheck

@@ -4,8 +4,10 @@
 #include <fmt/format.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "cli/commands.hpp"
+#include "cli/kernel_names.hpp"
 #include "fuzz/run/errors.hpp"
 #include "reports/phrases.hpp"
 #include "reports/terminal.hpp"
@@ -24,7 +26,18 @@ RunResult with_options(RunResult result, const Plan& plan, const RunArguments& a
   result.selection = {plan.shard, plan.shards, plan.cases, arguments.where};
   if (arguments.timeout) result.replay_options = {"--timeout", *arguments.timeout};
   if (arguments.exact_allocations) result.replay_options.emplace_back("--exact-allocations");
+  if (arguments.strict) result.replay_options.emplace_back("--strict");
   return result;
+}
+
+// By which merge tells that the kernel was changed between two runs.
+std::string fingerprint_of_file(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::array<char, 1 << 16> chunk{};
+  uint64_t hash = 0;
+  while (file.read(chunk.data(), chunk.size()).gcount() > 0)
+    hash = std::rotl(hash, 1) + hash_of({chunk.data(), static_cast<size_t>(file.gcount())});
+  return fmt::format("{:016x}", hash);
 }
 
 RunResult not_yet_run(const Plan& plan, const RunArguments& arguments) {
@@ -61,6 +74,10 @@ int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
   if (plan.mode == Mode::kFuzz)
     show(fmt::format("Fuzzing {} with --seed {}\n", printable(plan.kernel), plan.seed));
 
+  Fingerprints fingerprints;
+  if (folder != nullptr && names_a_file(plan.kernel))
+    fingerprints["kernel file"] = fingerprint_of_file(plan.worker.setup.kernel.library);
+
   ProgressLine progress(plan.time ? std::optional(plan.time->count()) : std::nullopt);
   std::vector<std::string> printed;  // the entries for --known, as they were then
   Observers observers;
@@ -78,6 +95,7 @@ int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
     while (printed.size() < ordinary) printed.push_back(known_entry_text(result.findings[printed.size()]));
   };
   RunResult result = with_options(run_campaign(plan, observers), plan, arguments);
+  result.fingerprints.merge(fingerprints);
   progress.clear();
   for (size_t index = 0; index < printed.size(); ++index) {
     const std::string entries = known_entry_text(result.findings[index]);
@@ -89,6 +107,12 @@ int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
 }
 
 }  // namespace
+
+int fail(const char* message, ExitCode code, const std::vector<std::string>& notes) {
+  std::fprintf(stderr, "attncheck: %s\n", printable(message).c_str());
+  for (const std::string& note : notes) std::fprintf(stderr, "  %s\n", printable(note).c_str());
+  return code;
+}
 
 bool interrupted() {
   [[maybe_unused]] static const bool listening = [] {
@@ -107,7 +131,8 @@ int conclude(RunResult result, ReportFolder* folder, size_t printed) {
     // Whatever part of it can still be written must not say that the run passed.
     try {
       folder->write(result, true);
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): it has been said
+    } catch (const std::system_error&) {
+      if (result.findings.empty()) folder->remove_verdict();
     }
   }
   const TextStyle style = style_for(saved ? folder : nullptr);
@@ -117,23 +142,21 @@ int conclude(RunResult result, ReportFolder* folder, size_t printed) {
 }
 
 int run_command(Mode mode, const RunArguments& arguments) {
+  Plan plan = plan_without_kernel(mode, arguments);
   std::optional<ReportFolder> folder;
   try {
-    Plan plan = plan_from(mode, arguments);
-    if (arguments.report) plan.scripts = folder.emplace(*arguments.report).drafts();
+    plan.worker.setup.kernel = resolve_kernel(arguments.kernel);
+    if (arguments.report)
+      plan.scripts = folder.emplace(*arguments.report, inputs_of(plan, arguments)).drafts();
     return run(plan, arguments, folder ? &*folder : nullptr);
   } catch (const Unavailable& reason) {
     if (!arguments.report) throw;
     // A CI job must not publish an earlier run's report, and merge must learn what became of this shard.
-    if (!folder) folder.emplace(*arguments.report);
-    RunArguments without_kernel = arguments;
-    without_kernel.kernel = "cpu";
-    without_kernel.files.clear();
-    without_kernel.known.reset();
-    RunResult result = not_yet_run(plan_from(mode, without_kernel), arguments);
+    if (!folder) folder.emplace(*arguments.report, inputs_of(plan, arguments));
+    RunResult result = not_yet_run(plan, arguments);
     result.stopped_early = reason.what();
     save(result, &*folder, true);
-    throw;
+    return fail(reason.what(), kExitTooLittle, reason.notes);
   }
 }
 

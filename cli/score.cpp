@@ -81,7 +81,7 @@ int score_command(const ScoreArguments& arguments) {
   ScoreResult score{score_plan_from(arguments)};
   const std::vector<BuiltIn> faults = chosen_faults(arguments.faults);
   std::optional<ReportFolder> folder;
-  if (arguments.run.report) folder.emplace(*arguments.run.report);
+  if (arguments.run.report) folder.emplace(*arguments.run.report, Paths());
   fmt::print("{}", score_heading(score.plan));
   try {
     run_score(faults, score);

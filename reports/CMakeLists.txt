@@ -4,8 +4,8 @@ file(CONFIGURE OUTPUT page.css.inc CONTENT "R\"css(@style_sheet@)css\"\n" @ONLY)
 
 attncheck_library(attncheck_reports
   bench_baseline.cpp bench_table.cpp timing_report.cpp timing_summary.cpp tune_table.cpp
-  folder.cpp json_reader.cpp json_report.cpp junit.cpp markdown.cpp merge.cpp phrases.cpp score_table.cpp
-  terminal.cpp text.cpp whole_file.cpp
+  folder.cpp json_reader.cpp json_report.cpp junit.cpp markdown.cpp merge.cpp own_files.cpp phrases.cpp
+  score_table.cpp shortfalls.cpp terminal.cpp text.cpp whole_file.cpp
   html/charts.cpp html/coverage.cpp html/page.cpp html/pictures.cpp html/run_page.cpp html/score_page.cpp
   html/timing_page.cpp)
 target_include_directories(attncheck_reports PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -49,8 +49,8 @@ Json bench_json(const BenchResult& result) {
 Baseline::Baseline(const std::filesystem::path& path) {
   try {
     const Json json = parse_json(read_text_file(path, kLargestBaseline));
-    if (json.at("version") != kBaselineFormatVersion)
-      throw BadInput(fmt::format("this attncheck reads baselines of version {}", kBaselineFormatVersion));
+    if (!json.contains("version")) throw BadInput("not a file that bench --save wrote: it has no version");
+    require_version(json, "baselines", kBaselineFormatVersion);
     for (const Json& timing : json.at("timings")) {
       const auto text = [&](const char* key) { return timing.at(key).get<std::string>(); };
       timings_[timing_key(text("kernel"), text("device"), case_file_from(timing.at("case")).subject,
@@ -66,16 +66,30 @@ Baseline::Baseline(const std::filesystem::path& path) {
 
 Baseline::Comparison Baseline::compare(const BenchResult& result) const {
   Comparison comparison;
-  for_each_timing(result, [&](const BenchRow& row, size_t n, size_t pass) {
-    const auto before = timings_.find(
-        timing_key(result.names[n], result.devices[n], row.problem.subject, kTimedPassNames[pass]));
-    if (before == timings_.end()) return;
-    ++comparison.compared;
-    const Timing& now = row.entries[n].passes[pass];
-    if (!is_slowdown(before->second, now)) return;
-    comparison.slowdowns.push_back(fmt::format("{}: {:.4f} ms, was {:.4f} ms", before->first,
-                                               1e3 * now.median, 1e3 * before->second.median));
-  });
+  for (size_t n = 0; n < result.names.size(); ++n) {
+    const Index earlier = comparison.compared;
+    for (const BenchRow& row : result.rows) {
+      const std::vector<Timing>& passes = row.entries[n].passes;
+      // The key is the same with and without gradients, and this run may not have asked for them.
+      for (size_t pass = 0; pass < (row.problem.subject.backward ? kTimedPassNames.size() : 1); ++pass) {
+        const auto before = timings_.find(
+            timing_key(result.names[n], result.devices[n], row.problem.subject, kTimedPassNames[pass]));
+        if (before == timings_.end()) continue;
+        if (pass >= passes.size()) {
+          comparison.gaps.push_back(before->first + " has no time any more");
+          continue;
+        }
+        ++comparison.compared;
+        if (!is_slowdown(before->second, passes[pass])) continue;
+        comparison.slowdowns.push_back(fmt::format("{}: {:.4f} ms, was {:.4f} ms", before->first,
+                                                   1e3 * passes[pass].median, 1e3 * before->second.median));
+      }
+    }
+    if (comparison.compared == earlier) {
+      comparison.gaps.push_back(
+          fmt::format("no time of {} on {} was compared", result.names[n], result.devices[n]));
+    }
+  }
   return comparison;
 }
 

@@ -19,6 +19,7 @@ class Baseline {
   struct Comparison {
     Index compared = 0;
     std::vector<std::string> slowdowns;
+    std::vector<std::string> gaps;  // times that this run has lost, and kernels that were compared on none
   };
 
   // Times are compared where the kernel's name, the device, the case and the pass are the same.

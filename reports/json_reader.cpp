@@ -93,6 +93,12 @@ class Node {
     return table;
   }
 
+  std::map<std::string, std::string> named_texts() const {
+    std::map<std::string, std::string> table;
+    for (const auto& [name, value] : members()) table[name] = value.text();
+    return table;
+  }
+
   template <class Enum>
   Enum choice(std::span<const char* const> names) const {
     const auto found = std::ranges::find(names, text());
@@ -233,6 +239,7 @@ Tally read_tally(const Node& report) {
     report["cases"].refuse("must be passed plus failed");
   tally.inconclusive = report["inconclusive"].count();
   tally.unsupported = report["unsupported"].count();
+  tally.filtered = report["filtered"].count(0, tally.unsupported);
   tally.skipped = report["skipped"].count();
   tally.not_judged = report["not_judged"].counts();
   tally.sampled = report["sampled"]["cases"].count(0, tally.judged());
@@ -246,6 +253,8 @@ Tally read_tally(const Node& report) {
       histogram.refuse(fmt::format("must have {} counts", tally.error_histograms[output].size()));
     for (size_t bin = 0; bin < bins.size(); ++bin)
       tally.error_histograms[output][bin] = bins[bin].count(0, tally.passed);
+    tally.unjudged_shares[output] = report["unjudged_elements"][kOutputNames[output]].number(1) *
+                                    static_cast<double>(tally.passed_with(output));
   }
   for (const auto& [path, counts] : report["paths"].members()) tally.paths[path] = counts.counts();
   tally.digest = read_digest(report["digest"]);
@@ -282,7 +291,8 @@ MergedRun read_merged_run(const Node& node) {
           read_selection(node["selection"]),
           node["cases"].count(),
           node["seconds"].number(kMostSeconds),
-          node["stopped_because"].text()};
+          node["stopped_because"].text(),
+          node["fingerprints"].named_texts()};
 }
 
 void read_ending(const Node& report, RunResult& result) {
@@ -294,7 +304,9 @@ void read_ending(const Node& report, RunResult& result) {
     result.stopped_early = kStillRunning;
     result.interrupted = true;
   }
-  if (code != exit_code(result))
+  // Whether enough was judged is decided anew, since earlier versions asked for less.
+  const auto ending = [](Index exit) { return exit == kExitTooLittle ? Index{kExitPassed} : exit; };
+  if (ending(code) != ending(exit_code(result)))
     report["exit_code"].refuse(fmt::format("is {}, but the rest of the report calls for {}", code,
                                            static_cast<int>(exit_code(result))));
 }
@@ -313,6 +325,8 @@ RunResult parse_report(std::string_view text) {
   if (std::ranges::find(kCommandNames, command.text()) == kCommandNames.end())
     command.refuse(fmt::format("is {}, not gate, fuzz or replay", in_quotes(command.text())));
   result.mode = command.choice<Mode>(kCommandNames);
+  result.attncheck = report["attncheck"].text();
+  result.fingerprints = report["fingerprints"].named_texts();
   result.kernel = report.required("kernel").text();
   result.device = report["device"].text();
   for (const auto& [name, version] : report["versions"].members())
@@ -321,10 +335,17 @@ RunResult parse_report(std::string_view text) {
   result.selection = read_selection(report["selection"]);
   result.replay_options = report["replay_options"].texts();
   result.seconds = report.required("seconds").number(kMostSeconds);
+  result.planned = report["planned"].count();
   result.tally = read_tally(report);
   result.findings = read_findings(report.required("findings"));
   for (const Node& item : report["known"].items()) result.known.push_back(read_known(item));
   result.coverage = read_coverage(report["coverage"]);
+  for (const auto& [name, gap] : report["gaps"].members())
+    result.gaps[name] = {gap["tried"].count(), gap["reason"].text(), gap["beyond_chance"].flag()};
+  for (const Node& item : report["unjudged_files"].items())
+    result.unjudged_files[item.required("file").text()] = item["reason"].text();
+  result.untested = report["untested"].texts();
+  result.passed_over = report["passed_over"].texts();
   for (const Node& item : report["merged"].items()) result.merged.push_back(read_merged_run(item));
   read_ending(report, result);
   return result;

@@ -70,6 +70,27 @@ Json selection_json(const Selection& selection) {
 
 std::string digest_text(uint64_t digest) { return fmt::format("{:016x}", digest); }
 
+// Two names that differ only in bytes that are not UTF-8 would be written as one key, twice.
+template <class Pairs>
+Json texts_json(const Pairs& pairs) {
+  Json json = Json::object();
+  for (const auto& [name, text] : pairs) json[printable(name)] = text;
+  return json;
+}
+
+Json gaps_json(const std::map<std::string, Gap>& gaps) {
+  Json json = Json::object();
+  for (const auto& [name, gap] : gaps)
+    json[name] = {{"tried", gap.tried}, {"reason", gap.reason}, {"beyond_chance", gap.beyond_chance}};
+  return json;
+}
+
+Json files_json(const std::map<std::string, std::string>& reasons) {
+  Json list = Json::array();
+  for (const auto& [file, reason] : reasons) list.push_back({{"file", file}, {"reason", reason}});
+  return list;
+}
+
 Json merged_json(const std::vector<MergedRun>& runs) {
   Json list = Json::array();
   for (const MergedRun& run : runs) {
@@ -80,7 +101,8 @@ Json merged_json(const std::vector<MergedRun>& runs) {
                     {"cases", run.judged},
                     {"seconds", run.seconds},
                     {"stopped_because", run.stopped_early},
-                    {"digest", digest_text(run.digest)}});
+                    {"digest", digest_text(run.digest)},
+                    {"fingerprints", texts_json(run.fingerprints)}});
   }
   return list;
 }
@@ -107,13 +129,12 @@ Json report_json(const RunResult& result) {
   const Tally& tally = result.tally;
   Json ratios = Json::object();
   Json histograms = Json::object();
+  Json unjudged = Json::object();
   for (size_t output = 0; output < kOutputNames.size(); ++output) {
     ratios[kOutputNames[output]] = tally.error_over_bound[output];
+    unjudged[kOutputNames[output]] = tally.unjudged_share(output);
     histograms[kOutputNames[output]] = tally.error_histograms[output];
   }
-  Json versions = Json::object();
-  for (const auto& [name, version] : result.versions) versions[printable(name)] = version;
-  // Two reasons that differ only in bytes that are not UTF-8 would be written as one key, twice.
   std::map<std::string, Index> reasons;
   for (const auto& [reason, count] : tally.not_judged) reasons[printable(reason)] += count;
   Json known = Json::array();
@@ -125,11 +146,12 @@ Json report_json(const RunResult& result) {
   for (const Finding& finding : result.findings) findings.push_back(finding_json(finding, findings.size()));
 
   return {{"version", kReportFormatVersion},
-          {"attncheck", ATTNCHECK_VERSION},
+          {"attncheck", result.attncheck},
           {"command", name_of(result.mode)},
           {"kernel", result.kernel},
           {"device", result.device},
-          {"versions", versions},
+          {"versions", texts_json(result.versions)},
+          {"fingerprints", texts_json(result.fingerprints)},
           {"seed", result.seed},
           {"selection", selection_json(result.selection)},
           {"replay_options", result.replay_options},
@@ -138,18 +160,26 @@ Json report_json(const RunResult& result) {
           {"interrupted", result.interrupted},
           {"stopped_because", result.stopped_early},
           {"cases", tally.judged()},
+          {"planned", result.planned},
+          {"judged_share", tally.judged_share()},
           {"seconds", result.seconds},
           {"passed", tally.passed},
           {"failed", tally.failed},
           {"inconclusive", tally.inconclusive},
           {"unsupported", tally.unsupported},
+          {"filtered", tally.filtered},
           {"skipped", tally.skipped},
           {"not_judged", reasons},
           {"sampled", {{"cases", tally.sampled}, {"share_of_rows", tally.sampled_share()}}},
           {"error_over_bound", ratios},
           {"error_histograms", histograms},
+          {"unjudged_elements", unjudged},
+          {"untested", result.untested},
           {"paths", tally.paths},
           {"coverage", coverage_json(result.coverage)},
+          {"gaps", gaps_json(result.gaps)},
+          {"unjudged_files", files_json(result.unjudged_files)},
+          {"passed_over", result.passed_over},
           {"digest", digest_text(tally.digest)},
           {"merged", merged_json(result.merged)},
           {"missing", result.missing},

@@ -83,7 +83,7 @@ std::string junit_text(const RunResult& result) {
                   test_cases(result),
                   result.seconds,
                   {{"device", result.device}, {"seed", seeds_of(result)}},
-                  {run_sentence(result), counts_sentence(result.tally)}};
+                  {run_sentence(result), counts_sentence(result.tally), share_sentence(result)}};
   if (result.selection.shards > 1) suite.name += ", shard " + shard_name(result.selection);
   std::ranges::copy(result.versions, std::back_inserter(suite.properties));
   std::ranges::copy(warning_lines(result), std::back_inserter(suite.output));

@@ -37,7 +37,7 @@ std::string markdown_summary(const RunResult& result) {
       fmt::format("## attncheck {}: {}", name_of(result.mode), verdict_word(exit_code(result)));
   if (!result.findings.empty()) text += " with " + counted(std::ssize(result.findings), "finding");
   text += fmt::format("\n\n{}\n\n{}{}{}", markdown_text(run_sentence(result)),
-                      bullets({counts_sentence(result.tally)}),
+                      bullets({counts_sentence(result.tally), share_sentence(result)}),
                       bullets(warning_lines(result), "**Warning:** "), bullets(detail_lines(result)));
   std::vector<std::string> versions;
   versions.reserve(result.versions.size());

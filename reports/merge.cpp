@@ -23,11 +23,24 @@ WhereTexts conditions_of(const MergedRun& run) {
   return {run.selection.where.begin(), run.selection.where.end()};
 }
 
+// Whole runs may be merged across versions, but shards make a whole only if they tested the same thing.
+Fingerprints fingerprints_of(const RunResult& result) {
+  // A kernel that did not load has told nothing.
+  if (result.tally.total() == 0) return {};
+  Fingerprints prints = result.fingerprints;
+  if (!prints.contains("declaration"))
+    prints["declared features"] = fmt::format("{}", fmt::join(result.coverage.undeclared, " "));
+  if (result.selection.shards <= 1) return prints;
+  prints["version of attncheck"] = result.attncheck;
+  for (const auto& [name, version] : result.versions) prints["version of " + name] = version;
+  return prints;
+}
+
 std::vector<MergedRun> runs_in(const NamedResult& part) {
   const RunResult& result = part.result;
   if (!result.merged.empty()) return result.merged;
   return {{part.folder, result.device, result.seed, result.tally.digest, result.selection,
-           result.tally.judged(), result.seconds, result.stopped_early}};
+           result.tally.judged(), result.seconds, result.stopped_early, fingerprints_of(result)}};
 }
 
 void require_alike(const NamedResult& first, const NamedResult& other) {
@@ -86,13 +99,29 @@ std::optional<std::string> absent_shards(Index shards, const std::set<Index>& pr
                      absent > kMostNamed ? fmt::format(" and {} more", absent - kMostNamed) : "");
 }
 
-std::vector<std::string> gaps_in(Mode mode, const std::vector<MergedRun>& runs) {
+std::vector<std::string> disagreements(const std::vector<MergedRun>& runs) {
+  std::map<std::string, const MergedRun*> first;
+  std::set<std::string> told;
+  std::vector<std::string> lines;
+  for (const MergedRun& run : runs) {
+    for (const auto& [name, print] : run.fingerprints) {
+      const MergedRun& other = *first.try_emplace(name, &run).first->second;
+      if (other.fingerprints.at(name) != print && told.insert(name).second)
+        lines.push_back(
+            fmt::format("{} and {} did not test the same kernel in the same way: they differ in the {}",
+                        other.folder, run.folder, name));
+    }
+  }
+  return lines;
+}
+
+std::vector<std::string> missing_from(Mode mode, const std::vector<MergedRun>& runs) {
   std::map<std::pair<Index, WhereTexts>, std::map<uint64_t, std::set<Index>>> splits;  // shards by seed
   for (const MergedRun& run : runs) {
     if (run.selection.shards > 1)
       splits[{run.selection.shards, conditions_of(run)}][run.seed].insert(run.selection.shard);
   }
-  std::vector<std::string> gaps;
+  std::vector<std::string> gaps = disagreements(runs);
   for (const auto& [split, seeds] : splits) {
     // Without --seed, each shard of a fuzzing run draws its own.
     const bool seeds_are_fresh = mode != Mode::kGate && std::ranges::all_of(seeds, [](const auto& seed) {
@@ -126,7 +155,17 @@ void add_coverage(Coverage& sum, const Coverage& part) {
     add_new(table.unjudged, (part.*which).unjudged);
     std::erase_if(table.unjudged, [&](const std::string& name) { return table.judged.contains(name); });
   }
+  std::erase_if(sum.features.unjudged, [&](const std::string& name) { return cases_with(sum, name) > 0; });
   add_new(sum.undeclared, part.undeclared);
+}
+
+void add_gaps(RunResult& sum, const RunResult& part) {
+  for (const auto& [name, own] : part.gaps) {
+    Gap& gap = sum.gaps[name];
+    gap = {gap.tried + own.tried, own.tried > gap.tried ? own.reason : gap.reason,
+           gap.beyond_chance || own.beyond_chance};
+  }
+  std::erase_if(sum.gaps, [&](const auto& entry) { return cases_with(sum.coverage, entry.first) > 0; });
 }
 
 void add_known(std::vector<KnownEntry>& sum, const std::vector<KnownEntry>& part) {
@@ -227,7 +266,7 @@ RunResult merge_results(std::vector<NamedResult> parts) {
   sum.replay_options = first.replay_options;
   for (const NamedResult& part : parts) std::ranges::move(runs_in(part), std::back_inserter(sum.merged));
   require_disjoint(sum.mode, sum.merged);
-  sum.missing = gaps_in(sum.mode, sum.merged);
+  sum.missing = missing_from(sum.mode, sum.merged);
   if (std::ranges::all_of(sum.merged, [&](const MergedRun& run) {
         return conditions_of(run) == conditions_of(sum.merged.front());
       }))
@@ -240,9 +279,17 @@ RunResult merge_results(std::vector<NamedResult> parts) {
     sum.interrupted = sum.interrupted || part.interrupted;
     sum.tally.add(part.tally);
     add_coverage(sum.coverage, part.coverage);
+    add_gaps(sum, part);
+    sum.planned += part.planned;
+    sum.unjudged_files.insert(part.unjudged_files.begin(), part.unjudged_files.end());
+    add_new(sum.untested, part.untested);
+    add_new(sum.passed_over, part.passed_over);
     add_known(sum.known, part.known);
     add_findings(sum, part, several_seeds && part.merged.empty());
   }
+  // A plan that only some runs state would make the others' cases seem to fill it.
+  for (const auto& [folder, part] : parts)
+    sum.planned += sum.planned > 0 && part.planned == 0 ? part.tally.judged() : 0;
   describe_machines(sum, parts);
   sum.stopped_early = why_stopped(parts);
   return sum;

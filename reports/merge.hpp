@@ -10,8 +10,9 @@ struct NamedResult {
   RunResult result;
 };
 
-// The order of the parts does not matter, and a part may itself be merged. Shards that are absent are listed
-// in the result. Throws BadInput if parts overlap, or are of different kernels or commands.
+// The order of the parts does not matter, and a part may itself be merged. Shards that are absent, and runs
+// that disagree on what they tested, are listed in the result. Throws BadInput if parts overlap, or are of
+// different kernels or commands.
 RunResult merge_results(std::vector<NamedResult> parts);
 
 }  // namespace attncheck

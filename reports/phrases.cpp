@@ -3,11 +3,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <cmath>
 #include <set>
 
 #include "fuzz/cases/json_text.hpp"
-#include "fuzz/run/memory.hpp"
 #include "reference/fields.hpp"
+#include "reports/shortfalls.hpp"
 #include "reports/text.hpp"
 
 namespace attncheck {
@@ -58,12 +59,6 @@ Lines known_lines(const RunResult& result, bool stale) {
                                 shortened(entry.reason, kLongestReason), known_state(result, entry)));
   }
   return lines;
-}
-
-Index skipped_for_memory(const Tally& tally) {
-  Index cases = 0;
-  for (const auto& [reason, count] : tally.not_judged) cases += reason.starts_with(kNoMemory) ? count : 0;
-  return cases;
 }
 
 Lines path_lines(const Tally& tally) {
@@ -133,23 +128,42 @@ std::string counts_sentence(const Tally& tally) {
       tally.skipped > 0 ? fmt::format(", {} skipped by steering", with_commas(tally.skipped)) : "");
 }
 
+std::string share_sentence(const RunResult& result) {
+  // Rounded down, so that 100% means all.
+  const auto percent = [](Index part, Index whole) {
+    return whole == 0 ? 0 : std::floor(100.0 * part / whole);
+  };
+  const Index judged = result.tally.judged();
+  const Index drawn = result.tally.total();
+  if (result.planned < std::max<Index>(1, judged) || !result.missing.empty())
+    return fmt::format("judged {} of {} ({}%)", with_commas(judged), counted(drawn, "case"),
+                       percent(judged, drawn));
+  return fmt::format("judged {} of {} ({}%){}", with_commas(judged), counted(result.planned, "planned case"),
+                     percent(judged, result.planned),
+                     drawn > result.planned ? fmt::format(", and {}% of the {} that were drawn",
+                                                          percent(judged, drawn), with_commas(drawn))
+                                            : "");
+}
+
+std::string unjudged_elements_sentence(const Tally& tally) {
+  Lines shares;
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    if (const double share = tally.unjudged_share(output); share > 0)
+      shares.push_back(fmt::format("{:.2g}% of {}", 100 * share, kOutputNames[output]));
+  }
+  return shares.empty() ? "" : fmt::format("no useful bound on {}", fmt::join(shares, ", "));
+}
+
 Lines warning_lines(const RunResult& result) {
   Lines lines;
   if (!result.stopped_early.empty()) lines.push_back("stopped early, because " + result.stopped_early);
   add_first_few(result.missing, "gaps", lines);
-  if (exit_code(result) == kExitTooLittle && result.tally.passed == 0)
-    lines.emplace_back(result.tally.judged() == 0 ? "no case was judged" : "no case passed");
-  if (const Index cases = skipped_for_memory(result.tally); cases > 0)
-    lines.push_back(
-        fmt::format("skipped for lack of memory, and counted as unsupported: {}", counted(cases, "case")));
+  std::ranges::move(shortfall_lines(result), std::back_inserter(lines));
   Index unexamined = 0;
   for (const Finding& finding : result.findings) unexamined += finding.unexamined;
   if (unexamined > 0)
     lines.push_back(fmt::format("not looked into: {}. Put the findings in --known to see what else fails",
                                 counted(unexamined, "failed case")));
-  if (result.mode != Mode::kReplay && !result.coverage.features.unjudged.empty())
-    lines.push_back(
-        fmt::format("declared, but never judged: {}", fmt::join(result.coverage.features.unjudged, ", ")));
   add_first_few(known_lines(result, true), "known entries that no longer fail", lines);
   return lines;
 }
@@ -171,6 +185,9 @@ Lines detail_lines(const RunResult& result) {
   }
   if (!ratios.empty())
     lines.push_back(fmt::format("largest error over bound that passed: {}", fmt::join(ratios, ", ")));
+  if (const std::string unjudged = unjudged_elements_sentence(tally); !unjudged.empty())
+    lines.push_back("in the cases that passed, " + unjudged);
+  std::ranges::copy(result.untested, std::back_inserter(lines));
   if (tally.sampled > 0) {
     lines.push_back(fmt::format("in {}, a sample of {:.1f}% of the rows was judged",
                                 counted(tally.sampled, "large case"), 100 * tally.sampled_share()));

@@ -29,6 +29,12 @@ std::string shard_name(const Selection& selection);
 // "10 passed, 2 failed, 0 inconclusive, 1 unsupported"
 std::string counts_sentence(const Tally& tally);
 
+// "judged 66 of 3,000 planned cases (2%)"
+std::string share_sentence(const RunResult& result);
+
+// "no useful bound on 0.1% of out, 0.9% of dq", for the cases that passed; "" if there is none to tell.
+std::string unjudged_elements_sentence(const Tally& tally);
+
 // What limits the verdict, or calls for action: an early end, a missing shard, a stale known entry.
 std::vector<std::string> warning_lines(const RunResult& result);
 

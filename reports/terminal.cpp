@@ -74,8 +74,9 @@ std::string finding_text(const RunResult& result, size_t index, const TextStyle&
 }
 
 std::string summary_text(const RunResult& result, const TextStyle& style) {
-  std::string text = fmt::format("{}  {}\n  {}\n", headline(result, style), printable(run_sentence(result)),
-                                 counts_sentence(result.tally));
+  std::string text =
+      fmt::format("{}  {}\n  {}\n  {}\n", headline(result, style), printable(run_sentence(result)),
+                  counts_sentence(result.tally), share_sentence(result));
   for (const std::string& line : warning_lines(result))
     text += fmt::format("  {}\n", coloured(printable(line), fmt::fg(Colour::yellow), style));
   for (const std::string& line : detail_lines(result)) text += fmt::format("  {}\n", printable(line));

@@ -21,16 +21,20 @@ void count_timed_cases(const BenchResult& times, Tally& tally) {
 
 TimingReport::Check check_of(const BenchResult& result, size_t contestant, std::vector<Finding>& findings) {
   Index timed = 0;
+  Index lost = 0;
   std::vector<const BenchEntry*> failures;
   for (const BenchRow& row : result.rows) {
     const BenchEntry& entry = row.entries[contestant];
     timed += entry.passes.empty() ? 0 : 1;
+    lost += entry.passes.empty() && !is_filtered(entry.verdict) ? 1 : 0;
     if (entry.verdict.failed()) failures.push_back(&entry);
   }
   const std::string& name = result.names[contestant];
-  if (failures.empty())
-    return {name, "passed and was timed on " + counted(timed, "case"),
-            timed > 0 ? kExitPassed : kExitTooLittle};
+  if (failures.empty() && (timed == 0 || lost > timed)) {
+    return {name, fmt::format("was timed on only {} of {}", timed, counted(std::ssize(result.rows), "case")),
+            kExitTooLittle};
+  }
+  if (failures.empty()) return {name, "passed and was timed on " + counted(timed, "case")};
   Finding& finding = findings.emplace_back(finding_of(*failures.front()));
   finding.failures = std::ssize(failures);
   finding.source += " of " + name;
@@ -45,8 +49,19 @@ TimingReport::Check check_of(const Baseline::Comparison& comparison) {
     return {"baseline", fmt::format("slower beyond the noise: {}", fmt::join(comparison.slowdowns, "; ")),
             kExitFinding};
   }
-  return {"baseline", counted(comparison.compared, "time") + " compared, and none is slower",
-          comparison.compared > 0 ? kExitPassed : kExitTooLittle};
+  if (!comparison.gaps.empty())
+    return {"baseline", fmt::format("{}", fmt::join(comparison.gaps, "; ")), kExitTooLittle};
+  return {"baseline", counted(comparison.compared, "time") + " compared, and none is slower"};
+}
+
+// A case that the user gave must have been judged for some kernel.
+void add_unjudged_own_cases(const BenchResult& result, std::vector<TimingReport::Check>& checks) {
+  for (const BenchRow& row : result.rows) {
+    if (row.problem.pattern != kOwnCases ||
+        std::ranges::any_of(row.entries, [](const BenchEntry& entry) { return entry.verdict.judged(); }))
+      continue;
+    checks.push_back({problem_text(row.problem.subject), why_untimed(row.entries.front()), kExitTooLittle});
+  }
 }
 
 Json means_json(const BenchResult& times) {
@@ -91,6 +106,7 @@ TimingReport bench_report(const BenchResult& result, const std::optional<Baselin
   count_timed_cases(result, report.judged.tally);
   for (size_t n = 0; n < result.names.size(); ++n)
     report.checks.push_back(check_of(result, n, report.judged.findings));
+  add_unjudged_own_cases(result, report.checks);
   report.own_fields["kernels"] = result.names;
   if (comparison) {
     report.checks.push_back(check_of(*comparison));

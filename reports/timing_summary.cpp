@@ -21,8 +21,8 @@ std::string markdown_row(const std::vector<std::string>& cells) {
 
 }  // namespace
 
-const char* timing_verdict(const TimingReport& report) {
-  return report.exit_code == kExitTooLittle ? "TOO LITTLE WAS TIMED" : verdict_word(report.exit_code);
+const char* timing_verdict(ExitCode code) {
+  return code == kExitTooLittle ? "TOO LITTLE WAS TIMED" : verdict_word(code);
 }
 
 std::string timing_sentence(const TimingReport& report) {
@@ -52,8 +52,9 @@ std::vector<std::string> mean_cells(const BenchResult& times, const PatternMean&
 }
 
 std::string timing_summary(const TimingReport& report) {
-  std::string text = fmt::format("## {}: attncheck {} {}\n\n{}\n\n", timing_verdict(report), report.command,
-                                 markdown_text(report.subject), markdown_text(timing_sentence(report)));
+  std::string text =
+      fmt::format("## {}: attncheck {} {}\n\n{}\n\n", timing_verdict(report.exit_code), report.command,
+                  markdown_text(report.subject), markdown_text(timing_sentence(report)));
   for (const TimingReport::Check& check : report.checks)
     text +=
         fmt::format("- **{}**: {}\n", markdown_text(check.name), markdown_text(shortened(check.text, 2000)));
@@ -85,7 +86,8 @@ std::string timing_junit(const TimingReport& report) {
     suite.tests.push_back({check.name, ending, "", check.text, {check.text}});
   }
   if (report.exit_code == kExitTooLittle || report.exit_code == kExitAborted)
-    suite.tests.push_back({"the run", "error", "", timing_verdict(report), {timing_sentence(report)}});
+    suite.tests.push_back(
+        {"the run", "error", "", timing_verdict(report.exit_code), {timing_sentence(report)}});
   return junit_text(suite);
 }
 

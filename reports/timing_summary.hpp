@@ -5,7 +5,7 @@
 
 namespace attncheck {
 
-const char* timing_verdict(const TimingReport& report);
+const char* timing_verdict(ExitCode code);
 
 // "10 cases timed on CPU in 3.4 s."
 std::string timing_sentence(const TimingReport& report);

@@ -72,3 +72,39 @@ def test_a_peer_is_timed_on_what_it_supports(attncheck, bench):
         (peers[0], "backward", 1),
     ]
     assert "TFLOP/s" in (run.folder / "index.html").read_text()
+
+
+def test_a_case_of_the_users_that_no_kernel_was_judged_on_is_named(attncheck, bench):
+    run = bench("cpu", "--case", attncheck.case("wide.json", q_len=4, mesh=65))
+    assert run.code == 3
+    assert "mesh=65" in run.out.partition("TOO LITTLE WAS TIMED")[2]
+
+
+def test_a_kernel_that_refuses_most_cases_does_not_pass(attncheck, bench):
+    cases = [f"--case={attncheck.case(f'{n}.json', q_len=n, kv_len=7)}" for n in (1, 2)]
+    run = bench("cpu", attncheck.misbehaving("refuse"), *cases)
+    assert (run.code, "was timed on only 1 of 3 cases" in run.out) == (3, True), run.out
+
+
+def test_a_baseline_must_match_each_kernel_and_keep_its_times(attncheck, bench):
+    path = attncheck.folder / "times.json"
+    assert bench("cpu", "--save", path).code == 0
+    saved = json.loads(path.read_text())
+    peer = f"{attncheck.path.parent}/tunable.so:refuses-gradients"
+
+    def compared_with(*kernels):
+        timings = [{**t, "kernel": kernel, "seconds": 1e3} for t in saved["timings"] for kernel in kernels]
+        path.write_text(json.dumps({**saved, "timings": timings}))
+        return bench("cpu", peer, "--baseline", path)
+
+    run = compared_with("cpu")
+    assert (run.code, f"no time of {peer}" in run.out) == (3, True)
+    run = compared_with("cpu", peer)
+    assert (run.code, "has no time any more" in run.out) == (3, True)
+
+
+def test_a_run_with_a_wrong_kernel_does_not_replace_a_baseline(attncheck, bench):
+    assert bench("cpu", "--save", "times.json").code == 0
+    before = (attncheck.folder / "times.json").read_text()
+    assert bench("fault:head-dim-cap", "--save", "times.json").code == 1
+    assert (attncheck.folder / "times.json").read_text() == before

@@ -185,3 +185,69 @@ def test_nonsense_in_a_report_is_named(attncheck, old, change, cause):
     edit(attncheck, old, change)
     run = attncheck.reported("merge", "old")
     assert (run.code, "old/report.json" in run.err, cause in run.err) == (2, True, True), run.err
+
+
+def test_gates_that_were_cut_short_do_not_pass_alone_or_merged(attncheck):
+    folders = shards(attncheck, "gate", "cpu", "--cases", 10**9, "--time", "400ms")
+    for folder in folders:
+        assert json.loads((attncheck.folder / folder / "report.json").read_text())["exit_code"] == 3
+    run = attncheck.reported("merge", *folders)
+    assert (run.code, "--time ran out" in run.out, "1,000,000,000 planned" in run.out) == (3, True, True)
+
+
+def as_first_released(report):
+    for field in (
+        "planned",
+        "judged_share",
+        "filtered",
+        "fingerprints",
+        "gaps",
+        "unjudged_files",
+        "passed_over",
+        "unjudged_elements",
+        "untested",
+    ):
+        del report[field]
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "said"),
+    [
+        (lambda report: None, 0, "PASS"),
+        (lambda report: report.update(partial=True, stopped_because="--time ran out"), 3, "--time ran out"),
+        (lambda report: report.update(unsupported=900), 3, "most cases were not judged"),
+        (lambda report: report["coverage"].update(undeclared=["gqa"]), 3, "differ in the declared features"),
+    ],
+)
+def test_a_pass_in_an_older_report_is_decided_anew(attncheck, change, code, said):
+    folders = passing_shards(attncheck)
+    for folder in folders:
+        edit(attncheck, folder, as_first_released)
+    edit(attncheck, folders[1], change)
+    run = attncheck.reported("merge", *folders)
+    assert (run.code, said in run.out) == (code, True), run.out + run.err
+
+
+@pytest.mark.parametrize(
+    ("change", "what"),
+    [({"attncheck": "9.9"}, "version of attncheck"), ({"versions": {"PyTorch": "3"}}, "version of PyTorch")],
+)
+def test_shards_of_different_versions_do_not_pass(attncheck, change, what):
+    folders = passing_shards(attncheck)
+    for folder in folders:
+        edit(attncheck, folder, lambda report: report.update(versions={"PyTorch": "2"}))
+    edit(attncheck, folders[1], lambda report: report.update(change))
+    run = attncheck.reported("merge", *folders)
+    assert (run.code, f"differ in the {what}" in run.out) == (3, True)
+    assert attncheck("merge", "report", "--report", "again").code == 3
+
+
+def test_shards_of_different_builds_or_case_files_do_not_pass(attncheck):
+    library = attncheck.folder / "mine.so"
+    shutil.copy(attncheck.path.parent / "plugins" / "cpu.so", library)
+    cases = [attncheck.case(f"{n}.json", q_len=n) for n in (1, 2, 3)]
+    assert attncheck("replay", "mine.so", *cases, "--shard", "1/2", "--report", "s1").code == 0
+    library.write_bytes(library.read_bytes() + b"rebuilt")
+    assert attncheck("replay", "mine.so", *cases[::2], "--shard", "2/2", "--report", "s2").code == 0
+    run = attncheck.reported("merge", "s1", "s2")
+    assert (run.code, "in the kernel file" in run.out, "in the case files" in run.out) == (3, True, True)

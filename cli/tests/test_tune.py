@@ -113,6 +113,16 @@ def test_where_selects_configurations(tune):
     assert tune("mixed", "--where", "config=3").code == 3
 
 
+def test_a_configuration_that_was_not_judged_is_no_pass_though_the_others_are_compared(attncheck, tune):
+    run = tune("mixed", "--where", "config=2,3")
+    assert (run.code, list(dropped(run.report))) == (3, ["refuses"])
+    assert any("speedup" in mean for mean in run.report["means"])
+
+    run = tune("mixed", "--where", "config=2", "--regressions", attncheck.case("own.json", mesh=65))
+    assert (run.code, "own.json was not judged" in run.out) == (3, True)
+    assert not (run.folder / "gates/3/report.json").exists()
+
+
 def test_an_interrupted_run_says_so(attncheck):
     attncheck.case(q_len=32, head_dim=4)
     arguments = ("--case", "case.json", "--cases", 2, "--where", "head_dim=4", "--rounds", 10000)

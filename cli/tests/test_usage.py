@@ -45,6 +45,13 @@ def test_a_bad_case_file_is_named_with_its_field(attncheck):
     )
 
 
+def test_the_generated_cases_can_be_piped_to_replay(attncheck):
+    lines = attncheck("generate", "cpu", "--cases", 5, *attncheck.small).out
+    run = attncheck("replay", "cpu", "-", stdin=lines)
+    assert (run.code, "5 passed" in run.out) == (0, True), run.out + run.err
+    assert_one_line(attncheck("replay", "cpu", "-", stdin=lines + '{"q_len": 0}\n'), 2, "stdin:6: q_len")
+
+
 def test_a_failed_export_leaves_no_file(attncheck):
     run = attncheck("export", attncheck.case(), "-o", "nowhere/out.safetensors")
     assert_one_line(run, 2, "cannot write")

@@ -22,6 +22,10 @@ Bench::Bench(const std::vector<WorkerOptions>& kernels, int rounds, int threads,
     workers_.emplace_back(std::make_unique<Worker>(kernel, interrupted))->start();
 }
 
+void Bench::stop_workers() {
+  for (const auto& worker : workers_) worker->stop();
+}
+
 BenchEntry Bench::judge(const Case& wanted, const Contestant& contestant) {
   Worker& worker = *workers_[contestant.kernel];
   Case c = case_for(worker.declaration(), wanted);

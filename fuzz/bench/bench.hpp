@@ -19,6 +19,9 @@ class Bench {
 
   const Worker& worker_of(size_t kernel) const { return *workers_[kernel]; }
 
+  // They start again when needed. A GPU may admit only one process at a time.
+  void stop_workers();
+
   // The contestants take turns within each round, so that a drifting clock affects them alike.
   BenchRow measure(const BenchCase& problem, const std::vector<Contestant>& contestants);
 

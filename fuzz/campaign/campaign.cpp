@@ -1,14 +1,16 @@
 #include "fuzz/campaign/campaign.hpp"
 
 #include <fmt/format.h>
-#include <sched.h>
 
 #include "fuzz/campaign/crew.hpp"
-#include "fuzz/campaign/share.hpp"
+#include "fuzz/campaign/gaps.hpp"
+#include "fuzz/campaign/schedule.hpp"
 #include "fuzz/campaign/steering.hpp"
 #include "fuzz/campaign/triage.hpp"
 #include "fuzz/cases/generator.hpp"
+#include "fuzz/cases/json_text.hpp"
 #include "fuzz/cases/priming.hpp"
+#include "fuzz/judge/precisions.hpp"
 #include "fuzz/run/errors.hpp"
 #include "fuzz/run/memory.hpp"
 
@@ -28,11 +30,46 @@ constexpr std::chrono::seconds kOvertime{45};
 constexpr Seconds kPatienceWithHangs{300};
 constexpr Index kFewestHangsTolerated = 3;
 
+// Beyond what a pass allows, so that an unlucky start or a small shard does not end the drawing.
+constexpr Index kSpareLostCases = 64, kSpareFilteredRuns = 256;
+
 // A regression case also serves a kernel that returns less than the case asks for.
 Case regression_for(const Declaration& declaration, Case c) {
   c.backward = c.backward && declaration.attention.backward;
   c.return_lse = c.return_lse && declaration.attention.has(ATTNCHECK_LSE);
   return canonical(c);
+}
+
+CaseFile in_conventions(const Declaration& declaration, CaseFile file) {
+  file.subject = in_conventions_of(declaration, file.subject);
+  for (Case& earlier : file.after) earlier = in_conventions_of(declaration, earlier);
+  return file;
+}
+
+// Why a verdict on `judged` would not be one on the whole file, or "".
+std::string part_left_out(const Declaration& declaration, const CaseFile& file, const Case& judged) {
+  for (const Case& earlier : file.after) {
+    if (const char* field = undeclared_field(declaration, earlier))
+      return fmt::format("the kernel does not declare the {} of a call in `after`", field);
+  }
+  if (judged.backward != file.subject.backward)
+    return "it asks for gradients, which the kernel does not declare";
+  return judged.return_lse != file.subject.return_lse
+             ? "it asks for the LSE, which the kernel does not declare"
+             : "";
+}
+
+std::string fingerprint_of(Declaration declaration) {
+  declaration.versions.clear();
+  return fmt::format("{:016x}",
+                     hash_of(encode_line(Reply{.kind = Reply::Kind::kReady, .declaration = declaration})));
+}
+
+std::string fingerprint_of(const std::vector<NamedCase>& cases) {
+  std::string text;
+  for (const NamedCase& named : cases)
+    text += json_text(to_json(CaseFile{named.file.subject, named.file.after}));
+  return fmt::format("{:016x}", hash_of(text));
 }
 
 class Campaign {
@@ -46,6 +83,7 @@ class Campaign {
     result_.kernel = plan.kernel;
     result_.seed = plan.seed;
     result_.known = plan.known;
+    result_.passed_over = plan.own.passed_over;
   }
 
   RunResult run() {
@@ -57,8 +95,14 @@ class Campaign {
     scope_.declaration = worker_.declaration();
     result_.device = worker_.device_name();
     result_.versions = scope_.declaration.versions;
+    result_.fingerprints["declaration"] = fingerprint_of(scope_.declaration);
+    if (std::string text = untested_under(scope_.declaration.attention.model().precision); !text.empty())
+      result_.untested = {std::move(text)};
+    // Shards take their files by turns.
+    if (plan_.shards > 1) result_.fingerprints["case files"] = fingerprint_of(plan_.own.cases);
     worker_.stop();
-    select_work();
+    select_files();
+    plan_generated_cases();
     try {
       judge_all();
     } catch (const Cancelled&) {
@@ -76,43 +120,95 @@ class Campaign {
   // Returns whether the run is to stop.
   bool report_progress() {
     result_.seconds = Seconds(Clock::now() - started_).count();
-    observers_.progress(result_, planned_);
+    observers_.progress(result_, to_run_);
     return observers_.interrupted();
   }
 
   uint64_t run_length() const { return attncheck::run_length(scope_.declaration); }
 
-  Share share() const {
-    return {static_cast<uint64_t>(plan_.shard), static_cast<uint64_t>(plan_.shards), run_length()};
-  }
-
-  void select_work() {
+  void select_files() {
     const Declaration& declaration = scope_.declaration;
     Index number = 0;
-    for (NamedCase named : plan_.files) {
-      Case& c = named.file.subject = in_conventions_of(declaration, named.file.subject);
-      for (Case& earlier : named.file.after) earlier = in_conventions_of(declaration, earlier);
-      if (plan_.mode != Mode::kReplay) c = regression_for(declaration, c);
-      const bool wanted = plan_.mode == Mode::kReplay ? scope_.selects(c) : scope_.admits(c);
-      if (wanted && number++ % plan_.shards == plan_.shard) files_.push_back(std::move(named));
+    const auto is_ours = [&] { return number++ % plan_.shards == plan_.shard; };
+    for (const NamedCase& named : plan_.corpus) {
+      CaseFile file = in_conventions(declaration, named.file);
+      file.subject = regression_for(declaration, file.subject);
+      if (scope_.admits(file.subject) && is_ours()) files_.push_back({named.name, std::move(file)});
     }
+    from_corpus_ = files_.size();
+    for (const NamedCase& named : plan_.own.cases) {
+      if (!is_ours()) continue;
+      CaseFile file = in_conventions(declaration, named.file);
+      const Case judged =
+          plan_.mode == Mode::kReplay ? file.subject : regression_for(declaration, file.subject);
+      if (!scope_.selects(judged)) {
+        result_.unjudged_files[named.name] = "--where leaves it out";
+        ++result_.planned;
+        continue;
+      }
+      // The part that can be judged may still show a fault.
+      if (std::string lack = part_left_out(declaration, file, judged); !lack.empty())
+        result_.unjudged_files[named.name] = std::move(lack);
+      file.subject = judged;
+      unreached_.insert(files_.size());
+      files_.push_back({named.name, std::move(file)});
+    }
+  }
 
-    std::optional<Index> cases = plan_.mode == Mode::kReplay ? 0 : plan_.cases;
+  void plan_generated_cases() {
+    const Declaration& declaration = scope_.declaration;
+    std::optional<uint64_t> cases = plan_.mode == Mode::kReplay ? 0 : plan_.cases;
     if (!cases && plan_.mode == Mode::kGate)
       cases = declaration.compiles() ? kGateCasesIfCompiled
               : declaration.on_gpu   ? kGateCasesOnGpu
                                      : kGateCasesOnHost;
-    if (cases)
-      planned_ = static_cast<Index>(files_.size() + share().count_among(static_cast<uint64_t>(*cases)));
+    const Share share{static_cast<uint64_t>(plan_.shard), static_cast<uint64_t>(plan_.shards), run_length()};
+    schedule_.emplace(share, cases);
+    if (!cases) return;
+    to_run_ = static_cast<Index>(files_.size() + share.count_among(*cases));
+    result_.planned += *to_run_;
   }
 
   std::optional<NamedCase> job(uint64_t index) {
-    if (plan_.time && Clock::now() - started_ >= *plan_.time) return std::nullopt;
+    if (plan_.time && Clock::now() - started_ >= *plan_.time) {
+      out_of_time_ = true;
+      return std::nullopt;
+    }
     if (index < files_.size()) return files_[index];
-    const uint64_t number = share().case_number(index - files_.size());
+    const uint64_t number = schedule_->case_number(index - files_.size());
     const std::optional<Case> generated = generate_case(scope_, plan_.seed, number);
     if (!generated) out_of_cases_ = true;
     return generated ? std::optional(NamedCase{fmt::format("case {}", number), {*generated}}) : std::nullopt;
+  }
+
+  void replace(uint64_t index) {
+    schedule_->replace(index - files_.size());
+    pool_->extend();
+  }
+
+  // Whether the run may yet judge enough to pass.
+  bool is_worth_drawing_on() const {
+    const Tally& tally = result_.tally;
+    const Index spare_filtered = result_.planned + kSpareFilteredRuns * static_cast<Index>(run_length());
+    return tally.lost() <= result_.planned + kSpareLostCases &&
+           tally.filtered <= kMostFilteredForEachJudged * tally.judged() + spare_filtered;
+  }
+
+  void take_unjudged(const Checked& checked) {
+    const Verdict& verdict = checked.verdict;
+    const std::string reason = listed_reason(result_.tally.not_judged, verdict.detail);
+    gaps_.add(checked.job.file.subject, reason);
+    if (checked.index < from_corpus_) {
+      --result_.planned;
+    } else if (checked.index < files_.size()) {
+      result_.unjudged_files[checked.job.name] = verdict.detail;
+    } else if (to_run_ && (plan_.mode == Mode::kGate || is_filtered(verdict))) {
+      // For fuzz, --cases is a budget of calls, which a refusal in the call has spent.
+      gave_up_ = gave_up_ || !is_worth_drawing_on();
+      if (gave_up_) return;
+      replace(checked.index);
+      ++*to_run_;
+    }
   }
 
   bool is_steered_away(uint64_t index, const Case& c) const {
@@ -135,11 +231,13 @@ class Campaign {
     if (checked.skipped || is_steered_away(checked.index, c)) {
       ++result_.tally.skipped;
       if (steers) steering_.count_skipped();
-      pool_->extend();
+      replace(checked.index);
       return;
     }
+    unreached_.erase(checked.index);
     result_.tally.add(c, checked.verdict);
     coverage_.add(c, checked.verdict.judged());
+    if (!checked.verdict.judged()) take_unjudged(checked);
     if (steers && checked.verdict.judged()) steering_.learn(c, checked.verdict);
     const bool is_new = !is_known(c, checked.verdict);
     if (!checked.verdict.failed()) return;
@@ -167,13 +265,13 @@ class Campaign {
 
   void start_pool() {
     Jobs jobs{[this](uint64_t index) { return job(index); },
-              planned_ ? static_cast<uint64_t>(*planned_) : UINT64_MAX,
+              to_run_ ? static_cast<uint64_t>(*to_run_) : UINT64_MAX,
               files_.size(),
               run_length(),
               [this](uint64_t index, const Case& c) { return is_steered_away(index, c); },
               plan_.mode == Mode::kFuzz};
     pool_ = std::make_unique<Pool>(
-        spread_over_gpus(plan_.worker, workers_for(planned_.value_or(plan_.jobs)), worker_.room().gpus),
+        spread_over_gpus(plan_.worker, workers_for(to_run_.value_or(plan_.jobs)), worker_.room().gpus),
         CheckOptions{.threads = threads()}, std::move(jobs));
   }
 
@@ -211,8 +309,10 @@ class Campaign {
     if (!result_.stopped_early.empty()) return;
     if (out_of_cases_) {
       result_.stopped_early = "no case was found that the kernel declares and --where selects";
-    } else if (plan_.mode != Mode::kFuzz && result_.tally.total() < planned_) {
+    } else if (plan_.mode != Mode::kFuzz && out_of_time_) {
       result_.stopped_early = "--time ran out";
+      for (const size_t index : unreached_)
+        result_.unjudged_files[files_[index].name] = result_.stopped_early;
     }
   }
 
@@ -226,6 +326,7 @@ class Campaign {
     }
     result_.coverage =
         coverage_.summary(scope_.declaration, !plan_.where.empty() || plan_.mode == Mode::kReplay);
+    if (plan_.mode != Mode::kReplay) result_.gaps = gaps_.summary(scope_.declaration, result_);
     return std::move(result_);
   }
 
@@ -234,11 +335,16 @@ class Campaign {
   const Clock::time_point started_ = Clock::now();
   RunResult result_;
   CoverageCounter coverage_;
+  GapCounter gaps_;
   Worker worker_;  // which tells the declaration
   Scope scope_;
   std::vector<NamedCase> files_;
-  std::optional<Index> planned_;
-  std::atomic<bool> out_of_cases_ = false;
+  size_t from_corpus_ = 0;       // of those
+  std::set<size_t> unreached_;   // the others, until their verdict
+  std::optional<Index> to_run_;  // the planned cases and their replacements so far
+  std::optional<Schedule> schedule_;
+  bool gave_up_ = false;  // on replacing cases
+  std::atomic<bool> out_of_cases_ = false, out_of_time_ = false;
   Steering steering_;
   Index hangs_ = 0;
   std::unique_ptr<Pool> pool_;  // last, since its threads use the rest
@@ -248,11 +354,6 @@ class Campaign {
 
 RunResult run_campaign(const Plan& plan, const Observers& observers) {
   return Campaign(plan, observers).run();
-}
-
-int available_cores() {
-  cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? std::max(1, CPU_COUNT(&allowed)) : 1;
 }
 
 }  // namespace attncheck

@@ -13,9 +13,11 @@ struct Plan {
   WorkerOptions worker;
   int jobs = 1;
 
-  std::vector<NamedCase> files;  // they come first
+  std::vector<NamedCase>
+      corpus;     // they come first, as far as the kernel declares them and `where` selects them
+  CaseFiles own;  // they come next, and each must be judged
   uint64_t seed = 0;
-  std::optional<Index> cases;  // how many to generate, over all shards
+  std::optional<Index> cases;  // how many generated ones to judge, over all shards
   std::optional<Seconds> time;
   Index shard = 0, shards = 1;  // from 0
   std::vector<Condition> where;
@@ -35,8 +37,5 @@ struct Observers {
 
 // Throws Unavailable if the kernel does not load, and BadInput if its name is wrong.
 RunResult run_campaign(const Plan& plan, const Observers& observers = {});
-
-// The cores that this process may use.
-int available_cores();
 
 }  // namespace attncheck

@@ -339,15 +339,4 @@ SizeTests Investigator::explain(Finding& finding) {
   return tests;
 }
 
-void Investigator::write_script(Finding& finding) {
-  if (options_.scripts.empty() || !scope_.declaration.in_python) return;
-  static std::atomic<int> written = 0;
-  const std::filesystem::path path = options_.scripts / fmt::format("{}.py", ++written);
-  // The script is written before each call, so a hang need not be waited for again.
-  const bool hangs = finding.verdict.failure == Failure::kHang;
-  check_file(worker_, finding.file, {.threads = options_.threads, .script = path},
-             hangs ? kShrinkingTimeout : options_.timeout);
-  if (std::filesystem::exists(path)) finding.script = path;
-}
-
 }  // namespace attncheck

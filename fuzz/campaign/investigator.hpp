@@ -33,8 +33,6 @@ class Investigator {
   // Fills in the diagnosis.
   SizeTests explain(Finding& finding);
 
-  void write_script(Finding& finding);
-
   // Whether the case fails in a fresh worker, with no call before it.
   bool fails_alone(const Case& c);
 

@@ -10,7 +10,6 @@
 namespace attncheck {
 namespace {
 
-constexpr size_t kLargestCaseFile = 1 << 20;
 constexpr size_t kMostEarlierCalls = 4096;
 
 FieldValue field_value(const Field& field, const Json& json) {
@@ -88,10 +87,7 @@ Json to_json(const CaseFile& file) {
 
 CaseFile case_file_from(const Json& json) {
   // The version comes first: a newer file's other fields may be unknown here.
-  if (json.contains("version") && json["version"] != kCaseFormatVersion) {
-    throw BadInput(fmt::format("version is {}, but this attncheck reads case files of version {}",
-                               json_text(json["version"]).substr(0, 40), kCaseFormatVersion));
-  }
+  require_version(json, "case files", kCaseFormatVersion);
   require_known_keys(json, {"version", "origin", "note", "after"});
   CaseFile file{read_fields(json), {}, read_text(json, "origin"), read_text(json, "note")};
   if (!json.contains("after")) return file;
@@ -117,29 +113,6 @@ CaseFile load_case_file(const std::filesystem::path& path) {
   } catch (const BadInput& error) {
     throw BadInput(fmt::format("{}: {}", path.string(), error.what()));
   }
-}
-
-std::vector<NamedCase> load_case_files(const std::vector<std::string>& paths) {
-  namespace fs = std::filesystem;
-  std::vector<NamedCase> cases;
-  for (const std::string& path : paths) {
-    std::vector<fs::path> files{path};
-    std::error_code error;
-    if (fs::is_directory(path, error)) {
-      files.clear();
-      for (fs::recursive_directory_iterator entry(path, error), end; !error && entry != end;
-           entry.increment(error)) {
-        // A report folder holds report.json beside its findings.
-        if (entry->path().extension() == ".json" && entry->path().filename() != "report.json")
-          files.push_back(entry->path());
-      }
-      if (error) throw BadInput(fmt::format("{}: cannot be read: {}", path, error.message()));
-      if (files.empty()) throw BadInput(fmt::format("{}: this folder holds no case file (*.json)", path));
-      std::ranges::sort(files);
-    }
-    for (const fs::path& file : files) cases.push_back({file.string(), load_case_file(file)});
-  }
-  return cases;
 }
 
 }  // namespace attncheck

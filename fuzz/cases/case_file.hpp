@@ -13,6 +13,7 @@ namespace attncheck {
 using Json = nlohmann::ordered_json;
 
 constexpr int kCaseFormatVersion = 1;
+constexpr size_t kLargestCaseFile = 1 << 20;
 
 struct CaseFile {
   Case subject;
@@ -27,6 +28,12 @@ struct NamedCase {
   CaseFile file;
 };
 
+struct CaseFiles {
+  std::vector<NamedCase> cases;
+  std::vector<std::filesystem::path> read;
+  std::vector<std::string> passed_over;  // the folders' other files
+};
+
 // Fields that hold their default are left out, apart from the main ones.
 Json to_json(const CaseFile& file);
 
@@ -35,8 +42,9 @@ CaseFile case_file_from(const Json& json);
 CaseFile parse_case_file(std::string_view text);
 CaseFile load_case_file(const std::filesystem::path& path);
 
-// Each file, and each *.json below each folder in the order of their names.
-std::vector<NamedCase> load_case_files(const std::vector<std::string>& paths);
+// Each file, and each *.json and *.jsonl below each folder, in the order of their names and through links. A
+// file holds one case, or one on each line.
+CaseFiles load_case_files(const std::vector<std::string>& paths);
 
 // The regression cases that ship with attncheck.
 std::vector<NamedCase> regression_corpus();

@@ -108,6 +108,18 @@ Json parse_json(std::string_view text) {
   return Json::parse(clean, nullptr, true, true);
 }
 
+void require_version(const Json& json, const char* kind, int version) {
+  if (!json.contains("version") || json["version"] == version) return;
+  const std::string given = json_text(json["version"]).substr(0, 40);
+  if (json["version"].is_string())
+    throw BadInput(
+        fmt::format("version must be a number, such as {} without quotes, not the text {}", version, given));
+  if (!json["version"].is_number())
+    throw BadInput(fmt::format("version must be a number, such as {}, not {}", version, given));
+  throw BadInput(
+      fmt::format("version is {}, but this attncheck reads {} of version {}", given, kind, version));
+}
+
 std::string read_text_file(const std::filesystem::path& path, size_t limit) {
   std::error_code ignored;
   if (std::filesystem::is_directory(path, ignored)) throw BadInput("it is a folder, not a file");

@@ -13,6 +13,9 @@ using Json = nlohmann::ordered_json;
 // deeper than 16, and on all else that is not JSON.
 Json parse_json(std::string_view text);
 
+// Throws BadInput if `json` states another version. `kind` is as in "reads case files of version 1".
+void require_version(const Json& json, const char* kind, int version);
+
 // Throws BadInput if the file cannot be read, or is larger than `limit` bytes.
 std::string read_text_file(const std::filesystem::path& path, size_t limit);
 

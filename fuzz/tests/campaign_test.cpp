@@ -3,7 +3,9 @@
 
 #include <fmt/ranges.h>
 
-#include "fuzz/campaign/share.hpp"
+#include <set>
+
+#include "fuzz/campaign/schedule.hpp"
 #include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {
@@ -82,9 +84,22 @@ TEST(Campaign, AGateFailsOnADeclaredFeatureThatWasNeverJudged) {
   EXPECT_EQ(exit_code(result), kExitTooLittle);
 }
 
+TEST(Campaign, AGateReplacesRefusedCasesAlikeForAnyJobsAndShards) {
+  Plan plan = misbehaving("refuse", 100);
+  plan.mode = Mode::kGate;
+  const RunResult whole = run_campaign(plan);
+  EXPECT_EQ(whole.tally.judged(), 100);
+  EXPECT_GT(whole.tally.unsupported, 5);
+  plan.jobs = 1;
+  plan.shards = 3;
+  Tally sum;
+  for (plan.shard = 0; plan.shard < plan.shards; ++plan.shard) sum.add(run_campaign(plan).tally);
+  EXPECT_EQ(sum.digest, whole.tally.digest);
+}
+
 RunResult replayed(Plan plan, const CaseFile& file) {
   plan.mode = Mode::kReplay;
-  plan.files = {{"saved", file}};
+  plan.own.cases = {{"saved", file}};
   return run_campaign(plan);
 }
 
@@ -184,6 +199,29 @@ TEST(Share, TheShardsTakeEachCaseOnceAndKeepRunsWhole) {
     }
     EXPECT_EQ(taken, std::vector<int>(total, 1));
   }
+}
+
+TEST(Schedule, ReplacementsTakeNoCaseTwiceAndFillWholeRuns) {
+  constexpr uint64_t kShards = 3, kRun = 16, kPlanned = 200;
+  std::set<uint64_t> numbers, runs;
+  uint64_t places = 0;
+  for (uint64_t shard = 0; shard < kShards; ++shard) {
+    const Share share{shard, kShards, kRun};
+    Schedule schedule(share, kPlanned);
+    uint64_t count = share.count_among(kPlanned);
+    for (uint64_t place = 0; place < count; ++place) {
+      const uint64_t number = schedule.case_number(place);
+      numbers.insert(number);
+      runs.insert(number / kRun);
+      if (number % 3 == 0) continue;
+      schedule.replace(place);
+      ++count;
+    }
+    places += count;
+  }
+  EXPECT_GT(places, 2 * kPlanned);
+  EXPECT_EQ(numbers.size(), places);
+  EXPECT_LE(runs.size(), places / kRun + kShards);
 }
 
 TEST(Campaign, JobsChangeNeitherCasesNorFindingsAndShardsShareThemOut) {

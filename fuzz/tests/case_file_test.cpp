@@ -60,6 +60,7 @@ TEST(CaseFile, NamesTheCauseOfEachMistake) {
       {R"({"op": "rope", "causal": true})", "causal does not apply to op rope"},
       {R"({"batch": 2147483647, "heads": 2147483647, "q_len": 2147483647})", "more than 2^31 elements"},
       {R"({"version": 2, "new_field": 1})", "version is 2"},
+      {R"({"version": "1"})", "version must be a number, such as 1 without quotes"},
       {R"({"after": [{"q_len": 0}]})", "after[0]: q_len"},
       {R"({,})", "not valid JSON"},
       {"", "not valid JSON"},

@@ -118,10 +118,12 @@ Plan gate_of(const TunePlan& plan, Op op, Index config) {
   std::ranges::copy_if(plan.where, std::back_inserter(gate.where), [](const Condition& condition) {
     return condition.field->name == "dtype" || condition.field->name == "head_dim";
   });
-  for (NamedCase& named : gate.files) {
+  const auto configure = [&](NamedCase& named) {
     named.file.subject.config = config;
     for (Case& earlier : named.file.after) earlier.config = earlier.op == op ? config : earlier.config;
-  }
+  };
+  std::ranges::for_each(gate.corpus, configure);
+  std::ranges::for_each(gate.own.cases, configure);
   return gate;
 }
 

@@ -1,6 +1,7 @@
 #include "fuzz/tune/tune.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "fuzz/bench/bench.hpp"
 #include "fuzz/tune/selection.hpp"
@@ -17,9 +18,15 @@ std::string why_too_little(const RunResult& gate) {
   const auto& reasons = gate.tally.not_judged;
   const auto commonest =
       std::ranges::max_element(reasons, {}, [](const auto& reason) { return reason.second; });
-  return "the gate judged too little of it: " + (commonest != reasons.end()    ? commonest->first
-                                                 : !gate.stopped_early.empty() ? gate.stopped_early
-                                                                               : "it had no case");
+  std::vector<std::string> causes;
+  if (!gate.stopped_early.empty()) causes.push_back(gate.stopped_early);
+  if (commonest != reasons.end()) causes.push_back(commonest->first);
+  if (!gate.coverage.features.unjudged.empty())
+    causes.push_back(fmt::format("never judged: {}", fmt::join(gate.coverage.features.unjudged, ", ")));
+  for (const auto& [file, reason] : gate.unjudged_files)
+    causes.push_back(fmt::format("{} was not judged: {}", file, reason));
+  if (causes.empty()) causes.emplace_back("no case passed");
+  return fmt::format("the gate judged too little of it: {}", fmt::join(causes, "; "));
 }
 
 class Tuning {
@@ -35,6 +42,7 @@ class Tuning {
       const Declaration declaration = bench.worker_of(0).declaration();
       const TuneSelection selection = select_for_tuning(plan_, declaration);
       result_.device = bench.worker_of(0).device_name();
+      bench.stop_workers();
       result_.notes = selection.notes;
       result_.planned = std::ssize(selection.cases);
       for (const Index config : selection.configs) {
@@ -127,7 +135,9 @@ ExitCode exit_code(const TuneResult& result) {
   if (result.interrupted) return kExitAborted;
   const bool compared = std::ranges::any_of(pattern_means(result.times),
                                             [](const PatternMean& mean) { return mean.compared > 0; });
-  return compared ? kExitPassed : kExitTooLittle;
+  const bool all_stand =
+      std::ranges::all_of(result.configs, [](const TunedConfig& config) { return config.dropped.empty(); });
+  return compared && all_stand ? kExitPassed : kExitTooLittle;
 }
 
 }  // namespace attncheck

@@ -2,8 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <numeric>
-
 #include "reference/fields.hpp"
 #include "reports/html/charts.hpp"
 #include "reports/html/coverage.hpp"
@@ -74,7 +72,7 @@ Html errors(const Tally& tally) {
   Html panels;
   for (size_t output = 0; output < kOutputNames.size(); ++output) {
     const ErrorHistogram& bins = tally.error_histograms[output];
-    const Index cases = std::accumulate(bins.begin(), bins.end(), Index{0});
+    const Index cases = tally.passed_with(output);
     if (cases == 0) continue;
     panels +=
         panel("", html(R"(<h3>{} <span class="aside">{}, largest {:.3f}</span></h3>{})", kOutputNames[output],
@@ -86,6 +84,8 @@ Html errors(const Tally& tally) {
     lead += fmt::format(" In {}, a sample of {:.1f}% of the rows was judged.",
                         counted(tally.sampled, "large case"), 100 * tally.sampled_share());
   }
+  if (const std::string unjudged = unjudged_elements_sentence(tally); !unjudged.empty())
+    lead += " In these cases there was " + unjudged + ".";
   return section("Error over bound", lead, columns(panels));
 }
 
@@ -152,7 +152,9 @@ std::string run_page(const RunResult& result) {
                        run_sentence(result));
   for (const std::string& line : warning_lines(result))
     page.body += notice(Tone::kWarning, "Warning: " + line);
-  page.body += counts(result.tally) + findings(result) + known_entries(result) + errors(result.tally) +
+  for (const std::string& line : result.untested) page.body += notice(Tone::kPlain, line);
+  page.body += counts(result.tally) + notice(Tone::kPlain, "It " + share_sentence(result) + ".") +
+               findings(result) + known_entries(result) + errors(result.tally) +
                section("Coverage", "Judged cases, by what they exercise.",
                        coverage_html(result.coverage, result.mode != Mode::kReplay) +
                            paths_and_reasons(result.tally)) +

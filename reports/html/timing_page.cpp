@@ -58,7 +58,7 @@ std::string timing_page(const TimingReport& report) {
   const BenchResult& times = report.times;
   const std::vector<PatternMean> means = pattern_means(times);
   Page page = page_for(report.exit_code, report.command + " " + report.subject, timing_sentence(report));
-  page.verdict = timing_verdict(report);
+  page.verdict = timing_verdict(report.exit_code);
   for (const TimingReport::Check& check : report.checks) {
     if (check.outcome == kExitPassed) continue;
     page.body +=

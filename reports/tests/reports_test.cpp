@@ -41,6 +41,7 @@ RunResult full_result() {
   Verdict pass;
   pass.error_over_bound = {0.5};
   pass.judged_share = 0.25;
+  pass.unjudged_share = {0.125};
   pass.forward_path = "tiles";
   for (const Verdict& verdict : {pass, finding.verdict, finding.verdict, unsupported("too wide")})
     result.tally.add(finding.original, verdict);
@@ -50,6 +51,12 @@ RunResult full_result() {
   result.coverage.features = result.coverage.sizes = {{{"bf16", 3}, {"mesh", 3}}, {"causal"}};
   result.coverage.pairs = result.coverage.families = {{{"bf16+mesh", 3}}, {"bf16+causal"}};
   result.coverage.undeclared = {"bias"};
+  result.planned = 4;
+  result.untested = {"Scores are not tested."};
+  result.fingerprints = {{"declaration", "0123"}};
+  result.gaps = {{"causal", {12, "too wide", true}}};
+  result.unjudged_files = {{"mine.json", "--where leaves it out"}};
+  result.passed_over = {"notes.txt"};
   result.stopped_early = "it was interrupted";
   result.interrupted = true;
   return result;
@@ -86,7 +93,8 @@ TEST(Report, AMergeKeepsVersionsSkippedCasesAndNotes) {
   ASSERT_EQ(sum.findings.size(), 1U);
   EXPECT_EQ(sum.findings[0].failures, 4);
   for (const std::string& text : {run_page(sum), junit_text(sum), markdown_summary(sum)}) {
-    for (const char* part : {"9 and 10", "skipped by steering", "It needs unusual input."})
+    for (const char* part : {"9 and 10", "skipped by steering", "It needs unusual input.",
+                             "no useful bound on 12% of out", "Scores are not tested."})
       EXPECT_NE(text.find(part), std::string::npos) << part;
   }
 }

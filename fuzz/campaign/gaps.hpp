@@ -1,0 +1,20 @@
+// Why a declared type, feature or size class was never judged.
+#pragma once
+
+#include "fuzz/campaign/result.hpp"
+
+namespace attncheck {
+
+class GapCounter {
+ public:
+  // Of a case that was not judged.
+  void add(const Case& c, const std::string& reason) { by_reason_[reason].add(c, true); }
+
+  // One for each name in the result's `coverage.features.unjudged`.
+  std::map<std::string, Gap> summary(const Declaration& declaration, const RunResult& result) const;
+
+ private:
+  std::map<std::string, CoverageCounter> by_reason_;
+};
+
+}  // namespace attncheck
