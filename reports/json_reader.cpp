@@ -4,7 +4,6 @@
 
 #include <charconv>
 
-#include "fuzz/campaign/proposed_entries.hpp"
 #include "fuzz/cases/json_text.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
@@ -174,12 +173,11 @@ std::string read_script(const Node& node) {
 }
 
 KnownEntry read_known(const Node& node) {
-  KnownEntry entry;
-  entry.where = node["where"].texts();
-  entry.kind = node.required("kind").choice<Failure>(kFailureNames);
-  entry.reason = node["reason"].text();
+  KnownEntry entry = node.through(known_entry_from);
   entry.judged = node["judged"].count();
   entry.failures = node["failures"].count(0, entry.judged);
+  if (node["seen"]) entry.seen = node["seen"].through(symptoms_in);
+  entry.lapsed = node["lapsed"].flag();
   return entry;
 }
 
@@ -204,11 +202,7 @@ Finding read_finding(const Node& node) {
   const std::vector<Node> entries = node["known_entries"].items();
   if (entries.size() > kMostProposedEntries)
     node["known_entries"].refuse(fmt::format("must have at most {} entries", kMostProposedEntries));
-  for (const Node& item : entries) {
-    KnownEntry entry = read_known(item);
-    for (const std::string& text : entry.where) entry.conditions.push_back(parse_condition(text));
-    widen(finding.further_entries, entry);
-  }
+  for (const Node& item : entries) finding.reported_entries.push_back(read_known(item));
   finding.source = node["source"].text();
   finding.failures = node.required("failures").count(1, kLargestCount);
   finding.unexamined = node["unexamined"].count(0, finding.failures);
@@ -230,7 +224,6 @@ std::vector<Finding> read_findings(const Node& node) {
   return findings;
 }
 
-// Its conditions stay as text: a report is never matched against cases again.
 Tally read_tally(const Node& report) {
   Tally tally;
   tally.passed = report.required("passed").count();
@@ -263,7 +256,7 @@ Tally read_tally(const Node& report) {
 
 Coverage read_coverage(const Node& node) {
   const auto table = [&](const char* name) {
-    return CoverageTable{node[name]["judged"].counts(), node[name]["unjudged"].texts()};
+    return CoverageTable{node[name]["judged"].counts(), node[name]["unjudged"].texts(), node[name]["refused"].texts()};
   };
   Coverage coverage;
   coverage.features = table("features");

@@ -109,7 +109,7 @@ Json merged_json(const std::vector<MergedRun>& runs) {
 
 Json coverage_json(const Coverage& coverage) {
   const auto table = [](const CoverageTable& part) {
-    return Json{{"judged", part.judged}, {"unjudged", part.unjudged}};
+    return Json{{"judged", part.judged}, {"unjudged", part.unjudged}, {"refused", part.refused}};
   };
   return {{"features", table(coverage.features)},
           {"pairs", table(coverage.pairs)},
@@ -140,7 +140,7 @@ Json report_json(const RunResult& result) {
   Json known = Json::array();
   for (const KnownEntry& entry : result.known) {
     known.push_back(to_json(entry));
-    known.back().update({{"judged", entry.judged}, {"failures", entry.failures}});
+    known.back().update({{"judged", entry.judged}, {"failures", entry.failures}, {"seen", to_json(entry.seen)}, {"lapsed", entry.lapsed}});
   }
   Json findings = Json::array();
   for (const Finding& finding : result.findings) findings.push_back(finding_json(finding, findings.size()));

@@ -152,8 +152,10 @@ void add_coverage(Coverage& sum, const Coverage& part) {
        {&Coverage::features, &Coverage::pairs, &Coverage::sizes, &Coverage::families}) {
     CoverageTable& table = sum.*which;
     for (const auto& [name, count] : (part.*which).judged) table.judged[name] += count;
-    add_new(table.unjudged, (part.*which).unjudged);
-    std::erase_if(table.unjudged, [&](const std::string& name) { return table.judged.contains(name); });
+    for (const auto names : {&CoverageTable::unjudged, &CoverageTable::refused}) {
+      add_new(table.*names, (part.*which).*names);
+      std::erase_if(table.*names, [&](const std::string& name) { return table.judged.contains(name); });
+    }
   }
   std::erase_if(sum.features.unjudged, [&](const std::string& name) { return cases_with(sum, name) > 0; });
   add_new(sum.undeclared, part.undeclared);
@@ -169,7 +171,7 @@ void add_gaps(RunResult& sum, const RunResult& part) {
 }
 
 void add_known(std::vector<KnownEntry>& sum, const std::vector<KnownEntry>& part) {
-  const auto key = [](const KnownEntry& entry) { return std::tie(entry.where, entry.kind, entry.reason); };
+  const auto key = [](const KnownEntry& entry) { return std::tie(entry.where, entry.kind, entry.reason, entry.excused); };
   const auto earlier = std::ssize(sum);
   for (const KnownEntry& entry : part) {
     const auto same = std::find_if(sum.begin(), sum.begin() + earlier,
@@ -179,6 +181,8 @@ void add_known(std::vector<KnownEntry>& sum, const std::vector<KnownEntry>& part
     } else {
       same->judged += entry.judged;
       same->failures += entry.failures;
+      same->seen.add(entry.seen);
+      same->lapsed = same->lapsed || entry.lapsed;
     }
   }
 }

@@ -54,9 +54,21 @@ Lines known_lines(const RunResult& result, bool stale) {
                            [](const KnownEntry& entry) { return std::pair(entry.failures, entry.judged); });
   Lines lines;
   for (const KnownEntry& entry : entries) {
-    if (is_surely_stale(result, entry) != stale) continue;
+    if ((entry.lapsed || is_surely_stale(result, entry)) != stale) continue;
     lines.push_back(fmt::format("known {} ({}): {}", name_of(entry.kind),
                                 shortened(entry.reason, kLongestReason), known_state(result, entry)));
+  }
+  return lines;
+}
+
+// An entry that says nothing of the symptoms would hide any other bug on its cases.
+Lines narrowing_lines(const RunResult& result) {
+  Lines lines;
+  for (const KnownEntry& entry : result.known) {
+    if (!entry.excused.empty() || entry.seen.empty()) continue;
+    const std::string members = json_text(to_json(entry.seen.rounded_up()));
+    lines.push_back(fmt::format("known {} ({}) would excuse other bugs too; to narrow it, add {}", name_of(entry.kind),
+                                shortened(entry.reason, kLongestReason), members.substr(1, members.size() - 2)));
   }
   return lines;
 }
@@ -165,6 +177,7 @@ Lines warning_lines(const RunResult& result) {
     lines.push_back(fmt::format("not looked into: {}. Put the findings in --known to see what else fails",
                                 counted(unexamined, "failed case")));
   add_first_few(known_lines(result, true), "known entries that no longer fail", lines);
+  add_first_few(narrowing_lines(result), "known entries to narrow: see \"seen\" in report.json", lines);
   return lines;
 }
 
@@ -199,6 +212,7 @@ Lines detail_lines(const RunResult& result) {
 }
 
 std::string known_state(const RunResult& result, const KnownEntry& entry) {
+  if (entry.lapsed) return "its example no longer fails as recorded, so it excuses nothing";
   if (is_surely_stale(result, entry))
     return fmt::format("no longer fails, on the {} here with {}", counted(entry.judged, "case"),
                        entry.where.empty()

@@ -40,7 +40,7 @@ std::string too_few_sentence(const RunResult& result) {
 }
 
 void add_gap_lines(const RunResult& result, std::vector<std::string>& lines) {
-  const std::vector<std::string>& names = result.coverage.features.unjudged;
+  const std::vector<std::string> names = result.coverage.missed();
   if (result.mode == Mode::kReplay || names.empty()) return;
   lines.push_back(fmt::format("declared, but never judged: {}", fmt::join(names, ", ")));
   NamesByReason groups;

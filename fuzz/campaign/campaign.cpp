@@ -59,6 +59,12 @@ std::string part_left_out(const Declaration& declaration, const CaseFile& file, 
              : "";
 }
 
+Judging judging_of(const Verdict& verdict) {
+  if (verdict.judged()) return Judging::kJudged;
+  if (verdict.outcome == Outcome::kInconclusive) return Judging::kInconclusive;
+  return is_filtered(verdict) ? Judging::kFiltered : Judging::kRefused;
+}
+
 std::string fingerprint_of(Declaration declaration) {
   declaration.versions.clear();
   return fmt::format("{:016x}",
@@ -100,10 +106,13 @@ class Campaign {
       result_.untested = {std::move(text)};
     // Shards take their files by turns.
     if (plan_.shards > 1) result_.fingerprints["case files"] = fingerprint_of(plan_.own.cases);
-    worker_.stop();
     select_files();
     plan_generated_cases();
     try {
+      check_examples(result_.known, [this](const CaseFile& file) {
+        return check_file(worker_, file, {.threads = plan_.jobs});
+      });
+      worker_.stop();
       judge_all();
     } catch (const Cancelled&) {
       return ended("it was interrupted");
@@ -236,7 +245,7 @@ class Campaign {
     }
     unreached_.erase(checked.index);
     result_.tally.add(c, checked.verdict);
-    coverage_.add(c, checked.verdict.judged());
+    coverage_.add(c, judging_of(checked.verdict));
     if (!checked.verdict.judged()) take_unjudged(checked);
     if (steers && checked.verdict.judged()) steering_.learn(c, checked.verdict);
     const bool is_new = !is_known(c, checked.verdict);
@@ -276,7 +285,7 @@ class Campaign {
   }
 
   Triage new_triage() {
-    InvestigatorOptions options{plan_.worker.timeout, threads(), plan_.known, {}, plan_.scripts};
+    InvestigatorOptions options{plan_.worker.timeout, threads(), result_.known, {}, plan_.scripts};
     if (plan_.time)
       options.deadline = started_ + std::chrono::duration_cast<Clock::duration>(*plan_.time) + kOvertime;
     // Where a trial may take seconds, a few failures are looked into at once, with fresh workers at hand.

@@ -28,7 +28,6 @@ enum class Judging : uint8_t { kJudged, kInconclusive, kFiltered, kRefused };
 class CoverageCounter {
  public:
   void add(const Case& c, Judging judging);
-  void add(const Case& c, bool judged) { add(c, judged ? Judging::kJudged : Judging::kInconclusive); }
 
   // With `only_tried`, a feature that no case even had is not missed: --where or the files left it out.
   Coverage summary(const Declaration& declaration, bool only_tried) const;

@@ -16,7 +16,7 @@ constexpr double kMostChanceOfAGap = 1e-3;
 std::map<std::string, Gap> GapCounter::summary(const Declaration& declaration,
                                                const RunResult& result) const {
   std::map<std::string, Gap> gaps;
-  for (const std::string& name : result.coverage.features.unjudged) gaps[name] = {};
+  for (const std::string& name : result.coverage.missed()) gaps[name] = {};
   std::map<std::string, Index> commonest;
   for (const auto& [reason, counter] : by_reason_) {
     const Coverage unjudged = counter.summary(declaration, true);

@@ -8,9 +8,9 @@ namespace attncheck {
 class GapCounter {
  public:
   // Of a case that was not judged.
-  void add(const Case& c, const std::string& reason) { by_reason_[reason].add(c, true); }
+  void add(const Case& c, const std::string& reason) { by_reason_[reason].add(c, Judging::kJudged); }
 
-  // One for each name in the result's `coverage.features.unjudged`.
+  // One for each name in the result's `coverage.missed()`.
   std::map<std::string, Gap> summary(const Declaration& declaration, const RunResult& result) const;
 
  private:

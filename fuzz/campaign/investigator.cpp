@@ -53,6 +53,7 @@ Finding unexamined(const Checked& failure) {
                   failure.job.name};
   finding.diagnosis.push_back(failure.verdict.detail);
   finding.faint = is_faint(failure.verdict);
+  finding.spread.add(finding.original, failure.verdict);
   return finding;
 }
 

@@ -25,9 +25,20 @@ std::string required_text(const Json& json, const char* key) {
   return json[key].get<std::string>();
 }
 
-KnownEntry read_entry(const Json& json) {
-  require_keys(json, {"where", "kind", "reason"},
-               R"({"where": ["head_dim=33.."], "kind": "crash", "reason": "..."})");
+Example read_example(const Json& json) {
+  try {
+    constexpr const char* kShape = R"({"case": {...}, "errors": {"out": 0.48}})";
+    require_keys(json, {"case", "errors"}, kShape);
+    if (json.size() != 2) throw BadInput(fmt::format("it must be an object like {}", kShape));
+    return {case_file_from(json["case"]), symptoms_in(json)};
+  } catch (const BadInput& error) {
+    throw BadInput(fmt::format("example: {}", error.what()));
+  }
+}
+
+}  // namespace
+
+KnownEntry known_entry_from(const Json& json) {
   KnownEntry entry;
   const std::string kind = required_text(json, "kind");
   const auto* const found = std::ranges::find(kFailureNames, kind);
@@ -43,21 +54,21 @@ KnownEntry read_entry(const Json& json) {
     throw BadInput(R"(where must be a list of conditions, such as ["head_dim=33..", "causal=true"])");
   }
   for (const Json& condition : conditions) {
-    entry.conditions.push_back(parse_condition(entry.where.emplace_back(condition.get<std::string>())));
+    entry.conditions.push_back(parse_condition(entry.where.emplace_back(condition.get<std::string>()), "where"));
   }
+  entry.excused = symptoms_in(json);
+  if (json.contains("example")) entry.example = read_example(json["example"]);
   return entry;
 }
-
-}  // namespace
 
 bool KnownEntry::selects(const Case& c) const {
   return std::ranges::all_of(conditions, [&](const Condition& condition) { return condition.holds(c); });
 }
 
 bool KnownEntry::covers(const Case& c, const Verdict& verdict) const {
-  return verdict.failed() &&
+  return verdict.failed() && !lapsed &&
          (verdict.failure == kind || (kind == Failure::kWrongValues && verdict.has_wrong_results())) &&
-         selects(c);
+         excused.include(verdict) && selects(c);
 }
 
 std::vector<KnownEntry> load_known_file(const std::filesystem::path& path) {
@@ -65,20 +76,31 @@ std::vector<KnownEntry> load_known_file(const std::filesystem::path& path) {
   std::string place;
   try {
     const Json json = parse_json(read_text_file(path, kLargestKnownFile));
-    if (json.contains("version") && json["version"] != 1)
-      throw BadInput(fmt::format("version is {}, but this attncheck reads known findings of version 1",
-                                 json_text(json["version"]).substr(0, 40)));
+    require_version(json, "known findings", 1);
     require_keys(json, {"version", "known"}, R"({"version": 1, "known": [...]})");
     if (!json.contains("known") || !json["known"].is_array())
       throw BadInput("known must be a list of entries");
     for (const Json& entry : json["known"]) {
       place = fmt::format("known[{}]: ", entries.size());
-      entries.push_back(read_entry(entry));
+      require_keys(entry, {"where", "kind", "errors", "message", "example", "reason"},
+                   R"({"where": ["head_dim=33.."], "kind": "crash", "reason": "..."})");
+      entries.push_back(known_entry_from(entry));
     }
   } catch (const BadInput& error) {
     throw BadInput(fmt::format("{}: {}{}", path.string(), place, error.what()));
   }
   return entries;
+}
+
+void check_examples(std::vector<KnownEntry>& entries, const std::function<Verdict(const CaseFile&)>& replay) {
+  for (KnownEntry& entry : entries) {
+    if (!entry.example) continue;
+    const Verdict first = replay(entry.example->file);
+    if (!first.judged() || Symptoms::of(first).match(entry.example->symptoms)) continue;
+    // Results that change from call to call, as from a stray read, tell no bug from another.
+    const Verdict second = replay(entry.example->file);
+    entry.lapsed = second.judged() && Symptoms::of(second).match(Symptoms::of(first));
+  }
 }
 
 bool count_known(std::vector<KnownEntry>& entries, const Case& c, const Verdict& verdict) {
@@ -88,13 +110,21 @@ bool count_known(std::vector<KnownEntry>& entries, const Case& c, const Verdict&
     ++entry.judged;
     if (!entry.covers(c, verdict)) continue;
     ++entry.failures;
+    entry.seen.add(Symptoms::of(verdict));
     covered = true;
   }
   return covered;
 }
 
 Json to_json(const KnownEntry& entry) {
-  return {{"where", entry.where}, {"kind", name_of(entry.kind)}, {"reason", entry.reason}};
+  Json json{{"where", entry.where}, {"kind", name_of(entry.kind)}};
+  json.update(to_json(entry.excused));
+  if (entry.example) {
+    json["example"]["case"] = to_json(entry.example->file);
+    json["example"].update(to_json(entry.example->symptoms));
+  }
+  json["reason"] = entry.reason;
+  return json;
 }
 
 }  // namespace attncheck

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "fuzz/campaign/result.hpp"
 #include "fuzz/cases/neighbours.hpp"
 #include "fuzz/cases/unusual.hpp"
 #include "fuzz/diagnosis/head_count.hpp"
@@ -97,6 +98,8 @@ std::string with_values_of(const KnownEntry& b, const std::string& text, const C
   for (size_t index = 0; index < b.where.size(); ++index) {
     const Condition& theirs = b.conditions[index];
     if (implies(condition, theirs)) return b.where[index];
+    if (text.starts_with("head_dim=") && b.where[index].starts_with("head_dim=") && text.find("..") == std::string::npos)
+      return text + "," + b.where[index].substr(b.where[index].find('=') + 1);
     if (theirs.field != condition.field || theirs.field->kind != Field::Kind::kChoice) continue;
     std::vector<std::string_view> choices = condition.field->choices;
     std::erase_if(choices, [&](std::string_view choice) {
@@ -116,7 +119,66 @@ bool differ_only_in_choices(const KnownEntry& a, const KnownEntry& b) {
   });
 }
 
+// One that is faint or comes only sometimes may pass by luck, which would end the entry.
+std::optional<Example> example_of(const Finding& finding) {
+  const Verdict& verdict = finding.verdict;
+  Symptoms symptoms = Symptoms::of(verdict);
+  if (!verdict.has_wrong_results() || symptoms.empty() || !finding.confirmed || is_faint(verdict) ||
+      finding.file.subject.calls > 2 || !finding.file.after.empty())
+    return std::nullopt;
+  for (double& error : symptoms.errors) error = std::ceil(error * 1000) / 1000;
+  return Example{{finding.file.subject}, symptoms};
+}
+
+// Nothing excused is anything excused.
+Symptoms either(Symptoms one, const Symptoms& other) {
+  if (one.empty() || other.empty()) return {};
+  one.add(other);
+  return one;
+}
+
 }  // namespace
+
+void FailureSpread::add(const Case& c, const Verdict& failure) {
+  add({1, {c.dtype}, {c.head_dim}, Symptoms::of(failure)});
+}
+
+void FailureSpread::add(const FailureSpread& more) {
+  count += more.count;
+  dtypes.insert(more.dtypes.begin(), more.dtypes.end());
+  head_dims.insert(more.head_dims.begin(), more.head_dims.end());
+  symptoms.add(more.symptoms);
+}
+
+KnownEntry narrowed(KnownEntry entry, const Finding& finding) {
+  // Among so many failures, a type or one of a few head dims is not missing by chance.
+  constexpr Index kManyFailures = 24;
+  constexpr size_t kFewHeadDims = 6;
+  FailureSpread spread = finding.spread;
+  spread.add(finding.file.subject, finding.verdict);
+  entry.excused = spread.symptoms.rounded_up();
+  entry.example = example_of(finding);
+  if (spread.count <= kManyFailures) return entry;
+
+  std::vector<std::string> where = entry.where;
+  const auto confine = [&](std::string_view name, const std::vector<FieldValue>& seen) {
+    std::vector<std::string> values;
+    for (const FieldValue& value : seen) {
+      const auto allows = [&](const Condition& own) { return !own.lists_values_of(name) || own.allows(value); };
+      if (std::ranges::all_of(entry.conditions, allows)) values.push_back(to_text(value));
+    }
+    if (values.empty()) return;
+    std::erase_if(where, [&](const std::string& text) { return parse_condition(text).lists_values_of(name); });
+    where.push_back(fmt::format("{}={}", name, fmt::join(values, ",")));
+  };
+  const Field& dtype = field_named("dtype");
+  std::vector<FieldValue> types;
+  types.reserve(spread.dtypes.size());
+  for (const DType type : spread.dtypes) types.emplace_back(std::string(dtype.choices[static_cast<size_t>(type)]));
+  if (types.size() < dtype.choices.size()) confine("dtype", types);
+  if (spread.head_dims.size() <= kFewHeadDims) confine("head_dim", {spread.head_dims.begin(), spread.head_dims.end()});
+  return with_conditions(entry, where);
+}
 
 KnownEntry entry_for(const Case& c, const std::vector<std::string>& size_rules, const Verdict& verdict) {
   std::vector<std::string> where;
@@ -154,16 +216,25 @@ KnownEntry joined(const KnownEntry& a, const KnownEntry& b) {
     if (std::string text = with_values_of(b, a.where[index], a.conditions[index]); !text.empty())
       where.push_back(std::move(text));
   }
-  return with_conditions(a, where);
+  KnownEntry both = with_conditions(a, where);
+  both.excused = either(a.excused, b.excused);
+  return both;
 }
 
-void widen(std::vector<KnownEntry>& entries, const KnownEntry& more) {
-  if (std::ranges::any_of(entries, [&](const KnownEntry& entry) { return includes(entry, more); })) return;
-  std::erase_if(entries, [&](const KnownEntry& entry) { return includes(more, entry); });
+void widen(std::vector<KnownEntry>& entries, KnownEntry more) {
+  const auto wider = std::ranges::find_if(entries, [&](const KnownEntry& entry) { return includes(entry, more); });
+  if (wider != entries.end()) {
+    wider->excused = either(wider->excused, more.excused);
+    return;
+  }
+  std::erase_if(entries, [&](const KnownEntry& entry) {
+    if (includes(more, entry)) more.excused = either(more.excused, entry.excused);
+    return includes(more, entry);
+  });
   const auto twin = std::ranges::find_if(
       entries, [&](const KnownEntry& entry) { return differ_only_in_choices(entry, more); });
   if (twin == entries.end()) {
-    entries.push_back(more);
+    entries.push_back(std::move(more));
   } else {
     widen(entries, joined(*twin, more));
   }

@@ -2,7 +2,6 @@
 
 #include <numeric>
 
-#include "fuzz/campaign/proposed_entries.hpp"
 #include "fuzz/run/errors.hpp"
 #include "fuzz/run/memory.hpp"
 #include "reference/fields.hpp"
@@ -20,7 +19,7 @@ void count_reason(std::map<std::string, Index>& reasons, const std::string& reas
 // Only a whole gate is sure to draw all that is declared.
 bool has_telling_gap(const RunResult& result) {
   if (result.mode == Mode::kGate && result.selection.shards <= 1)
-    return !result.coverage.features.unjudged.empty();
+    return !result.coverage.missed().empty();
   return std::ranges::any_of(result.gaps, [](const auto& entry) { return entry.second.beyond_chance; });
 }
 
@@ -37,19 +36,28 @@ bool has_bound(const Case& c, size_t output) {
   return output == 0 || (output == 1 ? c.return_lse : c.backward);
 }
 
-}  // namespace
-
-std::vector<KnownEntry> Finding::known_entries() const {
-  std::vector entries{entry_for(file.subject, size_rules, verdict)};
-  widen(entries, entry_covering(original, *this).value_or(entry_for(original, {}, verdict)));
-  for (const KnownEntry& entry : further_entries) widen(entries, entry);
+// Before they are confined to what the failures showed.
+std::vector<KnownEntry> entries_by_trigger(const Finding& finding) {
+  std::vector entries{entry_for(finding.file.subject, finding.size_rules, finding.verdict)};
+  widen(entries, entry_covering(finding.original, finding).value_or(entry_for(finding.original, {}, finding.verdict)));
+  for (const KnownEntry& entry : finding.further_entries) widen(entries, entry);
   return entries;
 }
 
-void Finding::count(const Case& seen, const Finding& shrunk) {
+}  // namespace
+
+std::vector<KnownEntry> Finding::known_entries() const {
+  if (!reported_entries.empty()) return reported_entries;
+  std::vector<KnownEntry> entries;
+  for (const KnownEntry& entry : entries_by_trigger(*this)) entries.push_back(narrowed(entry, *this));
+  return entries;
+}
+
+void Finding::count(const Case& seen, const Verdict& failure, const Finding& shrunk) {
   ++failures;
   if (const std::optional<KnownEntry> entry = entry_covering(seen, shrunk)) {
     widen(further_entries, *entry);
+    spread.add(seen, failure);
   } else {
     ++unexamined;
   }
@@ -58,7 +66,14 @@ void Finding::count(const Case& seen, const Finding& shrunk) {
 void Finding::count(const Finding& other) {
   failures += other.failures;
   unexamined += other.unexamined;
-  for (const KnownEntry& entry : other.known_entries()) widen(further_entries, entry);
+  if (!other.reported_entries.empty()) {
+    reported_entries = known_entries();
+    for (const KnownEntry& entry : other.reported_entries) widen(reported_entries, entry);
+    return;
+  }
+  for (const KnownEntry& entry : entries_by_trigger(other)) widen(further_entries, entry);
+  spread.add(other.spread);
+  spread.add(other.file.subject, other.verdict);
 }
 
 bool is_faint(const Verdict& failure) {

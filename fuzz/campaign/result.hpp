@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "fuzz/campaign/coverage.hpp"
-#include "fuzz/campaign/known.hpp"
+#include "fuzz/campaign/proposed_entries.hpp"
 #include "fuzz/judge/verdict.hpp"
 
 namespace attncheck {
@@ -31,11 +31,13 @@ struct Finding {
 
   std::vector<std::string> size_rules{};      // of its diagnosis, as conditions: "kv_len%64!=0"
   std::vector<KnownEntry> further_entries{};  // for its other failures
+  FailureSpread spread{};
+  std::vector<KnownEntry> reported_entries{};  // if it was read from a report, which holds no spread
 
   // For a known-findings file: together they cover all its examined failures.
   std::vector<KnownEntry> known_entries() const;
   // Counts a failure, as unexamined if it lacks something that the shrunk case needs.
-  void count(const Case& seen, const Finding& shrunk);
+  void count(const Case& seen, const Verdict& failure, const Finding& shrunk);
   // Counts all of another finding's failures.
   void count(const Finding& other);
 };
@@ -144,7 +146,7 @@ struct RunResult {
 
   Coverage coverage;
   std::vector<std::string> untested;  // what the declared precisions stop testing, in words
-  std::map<std::string, Gap> gaps;    // by the names in coverage.features.unjudged
+  std::map<std::string, Gap> gaps;    // by the names in coverage.missed()
   std::map<std::string, std::string>
       unjudged_files;                    // the user's cases that were not judged in full, and why
   std::vector<std::string> passed_over;  // files in the user's folders that are not case files

@@ -95,7 +95,7 @@ bool Triage::sort(Checked& failure) {
   const bool is_in_doubt = witness != nullptr && witness->needs_earlier_call() &&
                            fresh_checks_ < kMostFreshChecks && may_investigate(failure);
   if (witness != nullptr && !is_in_doubt && !deserves_second_look(failure, *witness)) {
-    findings_[witness->finding].count(failure.job.file.subject, witness->shrunk);
+    findings_[witness->finding].count(failure.job.file.subject, failure.verdict, witness->shrunk);
     return true;
   }
   if (!may_investigate(failure)) {
@@ -151,10 +151,10 @@ void Triage::add_unexamined(const Checked& failure) {
   changed_ = true;
 }
 
-void Triage::conclude(const Case& seen, Inquiry::Outcome outcome) {
+void Triage::conclude(const Checked& seen, Inquiry::Outcome outcome) {
   if (!outcome.witness) {
     Finding& finding = findings_[outcome.finding.value_or(0)];
-    finding.count(seen, finding);
+    finding.count(seen.job.file.subject, seen.verdict, finding);
     return;
   }
   Finding shrunk = outcome.witness->shrunk;
@@ -184,7 +184,7 @@ void Triage::conclude(const Case& seen, Inquiry::Outcome outcome) {
 bool Triage::advance(Seconds patience) {
   for (const auto& inquiry : inquiries_) {
     if (!inquiry->failure()) continue;
-    const Case seen = inquiry->failure()->job.file.subject;
+    const Checked seen = *inquiry->failure();
     if (std::optional<Inquiry::Outcome> outcome =
             inquiry->take_outcome(std::exchange(patience, Seconds(0)))) {
       conclude(seen, std::move(*outcome));

@@ -40,7 +40,7 @@ class Triage {
   bool sort(Checked& failure);
   std::optional<size_t> likeliest_finding(const Checked& failure) const;
   void add_unexamined(const Checked& failure);
-  void conclude(const Case& seen, Inquiry::Outcome outcome);
+  void conclude(const Checked& seen, Inquiry::Outcome outcome);
 
   std::vector<std::unique_ptr<Inquiry>> inquiries_;
   bool grouped_;

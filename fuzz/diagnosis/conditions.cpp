@@ -310,6 +310,10 @@ class Finder {
       if (field.name == "head_dim") other = declaration_.of(c_.op).head_dims.at_most(other).value_or(size);
       if (!tried.contains(other)) attempt(other);
     }
+    if (field.name == "head_dim") {
+      const std::optional<Index> next = declaration_.of(c_.op).head_dims.at_least(size + 1);
+      if (next && !tried.contains(*next)) attempt(*next);
+    }
     // Shrinking stops where the plain values no longer show the fault, which may be above its limit.
     for (;;) {
       const auto least = std::ranges::find_if(tried, &Scan::value_type::second);

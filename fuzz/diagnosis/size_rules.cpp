@@ -66,7 +66,9 @@ SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh,
   if (!with_threshold.text.empty()) return with_threshold;
 
   const Index most = *failing.rbegin();
-  if (passing.lower_bound(most) != below || std::distance(below, passing.end()) < 3 || is_faint(most))
+  // A kernel has few head dims, and often code for each.
+  const Index least_passes = name == "head_dim" ? 1 : 3;
+  if (passing.lower_bound(most) != below || std::distance(below, passing.end()) < least_passes || is_faint(most))
     return {};
   return {
       fmt::format("{} is {}", name,

@@ -1,6 +1,7 @@
 #include "fuzz/campaign/proposed_entries.hpp"
 
 #include "fuzz/campaign/likeness.hpp"
+#include "fuzz/campaign/result.hpp"
 #include "fuzz/cases/neighbours.hpp"
 #include "fuzz/tests/support.hpp"
 
@@ -36,7 +37,7 @@ TEST(ProposedEntries, CoverAnotherFormOfTheTriggerAndNoCaseWithoutIt) {
       {{{"q_view=offset", "align=1"}, {"k_view=padded", "align=8"}, {"q_view=offset", "k_view=padded"}}}};
   for (const auto& [shrunk, later, innocent] : shrunk_later_and_innocent) {
     Finding finding = finding_on(plain_with(shrunk));
-    finding.count(plain_with(later), finding);
+    finding.count(plain_with(later), {}, finding);
     EXPECT_TRUE(excuses(finding, plain_with(shrunk)) && excuses(finding, plain_with(later))) << shrunk[0];
     EXPECT_FALSE(excuses(finding, plain_with(innocent))) << shrunk[0];
     EXPECT_EQ(finding.unexamined, 0) << shrunk[0];
@@ -51,7 +52,7 @@ TEST(ProposedEntries, AFailureWithoutTheTriggerIsUnexaminedAndWidensNothing) {
       {{{"heads=65536"}, {"batch=65536"}}}};
   for (const auto& [shrunk, later] : shrunk_and_later) {
     Finding finding = finding_on(plain_with(shrunk));
-    finding.count(plain_with(later), finding);
+    finding.count(plain_with(later), {}, finding);
     EXPECT_FALSE(excuses(finding, plain_with(later)) || excuses(finding, plain_with({}))) << shrunk[0];
     EXPECT_EQ(finding.unexamined, 1) << shrunk[0];
   }
