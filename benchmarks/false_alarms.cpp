@@ -10,12 +10,12 @@
 #include <map>
 #include <random>
 
-#include "fuzz/cases/case_file.hpp"
-#include "fuzz/cases/generator.hpp"
-#include "fuzz/cases/json_text.hpp"
+#include "fuzz/case/case_file.hpp"
+#include "fuzz/case/json_text.hpp"
+#include "fuzz/generate/generator.hpp"
 #include "fuzz/inputs/inputs.hpp"
-#include "fuzz/run/errors.hpp"
-#include "fuzz/run/runner.hpp"
+#include "fuzz/protocol/errors.hpp"
+#include "fuzz/runner/runner.hpp"
 
 namespace attncheck {
 namespace {

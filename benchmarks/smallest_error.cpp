@@ -9,10 +9,10 @@
 #include <cmath>
 #include <ranges>
 
-#include "fuzz/cases/generator.hpp"
+#include "fuzz/generate/generator.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/judge/judge.hpp"
-#include "fuzz/run/plugin.hpp"
+#include "fuzz/runner/plugin.hpp"
 #include "reference/exact.hpp"
 #include "reference/probable.hpp"
 

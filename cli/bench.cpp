@@ -1,12 +1,12 @@
-#include "fuzz/bench/bench.hpp"
+#include "tools/bench/bench.hpp"
 
 #include <fmt/format.h>
 #include <unistd.h>
 
 #include "cli/commands.hpp"
 #include "cli/kernel_names.hpp"
-#include "fuzz/cases/scope.hpp"
-#include "fuzz/run/errors.hpp"
+#include "fuzz/case/scope.hpp"
+#include "fuzz/protocol/errors.hpp"
 #include "reference/bad_input.hpp"
 #include "reports/bench_table.hpp"
 #include "reports/shortfalls.hpp"

@@ -3,7 +3,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/kernel_names.hpp"
-#include "fuzz/run/errors.hpp"
+#include "fuzz/protocol/errors.hpp"
 #include "reports/terminal.hpp"
 
 namespace attncheck {

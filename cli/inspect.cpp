@@ -3,15 +3,15 @@
 
 #include "cli/commands.hpp"
 #include "cli/kernel_names.hpp"
-#include "fuzz/cases/generator.hpp"
-#include "fuzz/cases/json_text.hpp"
-#include "fuzz/export.hpp"
-#include "fuzz/run/cores.hpp"
-#include "fuzz/run/errors.hpp"
-#include "fuzz/run/memory.hpp"
+#include "fuzz/case/json_text.hpp"
+#include "fuzz/generate/generator.hpp"
+#include "fuzz/machine/cores.hpp"
+#include "fuzz/machine/memory.hpp"
+#include "fuzz/protocol/errors.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
 #include "reports/whole_file.hpp"
+#include "tools/export/export.hpp"
 
 namespace attncheck {
 namespace {

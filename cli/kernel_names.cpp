@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-#include "fuzz/run/errors.hpp"
+#include "fuzz/protocol/errors.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
 

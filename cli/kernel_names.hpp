@@ -1,7 +1,7 @@
 // From the KERNEL argument to a library and a kernel in it.
 #pragma once
 
-#include "fuzz/run/plugin.hpp"
+#include "fuzz/runner/plugin.hpp"
 
 namespace attncheck {
 

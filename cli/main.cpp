@@ -4,11 +4,12 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/commands.hpp"
-#include "fuzz/run/errors.hpp"
+#include "fuzz/protocol/errors.hpp"
 #include "fuzz/worker/serve.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
 #include "reports/folder.hpp"
+#include "tools/worker/checker.hpp"
 
 namespace attncheck {
 namespace {
@@ -225,7 +226,7 @@ int run_command_line(int count, char** arguments) {
 
 int main(int count, char** arguments) {
   using namespace attncheck;
-  if (count == 2 && std::string_view(arguments[1]) == kWorkerArgument) serve();
+  if (count == 2 && std::string_view(arguments[1]) == kWorkerArgument) serve(load_plugin, ToolChecker());
   // Findings must reach a CI log as they are found.
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   try {

@@ -6,7 +6,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/kernel_names.hpp"
-#include "fuzz/run/cores.hpp"
+#include "fuzz/machine/cores.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
 

@@ -8,7 +8,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/kernel_names.hpp"
-#include "fuzz/run/errors.hpp"
+#include "fuzz/protocol/errors.hpp"
 #include "reports/phrases.hpp"
 #include "reports/terminal.hpp"
 #include "reports/text.hpp"

@@ -2,8 +2,8 @@
 
 #include "cli/commands.hpp"
 #include "cli/kernel_names.hpp"
-#include "fuzz/cases/json_text.hpp"
-#include "fuzz/run/errors.hpp"
+#include "fuzz/case/json_text.hpp"
+#include "fuzz/protocol/errors.hpp"
 #include "reports/folder.hpp"
 #include "reports/html/score_page.hpp"
 #include "reports/phrases.hpp"

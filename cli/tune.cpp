@@ -1,4 +1,4 @@
-#include "fuzz/tune/tune.hpp"
+#include "tools/tune/tune.hpp"
 
 #include <fmt/format.h>
 

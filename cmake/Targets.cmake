@@ -3,6 +3,12 @@
 # The command and its plug-ins, without the tests.
 add_custom_target(product)
 
+function(sources_in result)
+  list(TRANSFORM ARGN APPEND /*.cpp)
+  file(GLOB found CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${ARGN})
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()
+
 function(attncheck_library name)
   join_by_folder(sources ${name} ${ARGN})
   add_library(${name} STATIC ${sources})
@@ -24,6 +30,13 @@ if(ATTNCHECK_TESTS)
   enable_testing()
   include(GoogleTest)
 endif()
+
+# tests/NAME.cpp, which lands at NAME.so beside the executable.
+function(attncheck_test_plugin name)
+  add_library(${name} MODULE tests/${name}.cpp)
+  target_link_libraries(${name} PRIVATE attncheck_cpu_kernel)
+  set_target_properties(${name} PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endfunction()
 
 function(attncheck_test name)
   cmake_parse_arguments(test "" "" "SOURCES;LIBRARIES" ${ARGN})

@@ -1,7 +1,7 @@
 # The products decide no input bit, and their vector types have no explicit fma.
 set_source_files_properties(products.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 attncheck_library(attncheck_reference
-  attention.cpp block.cpp bounds_backward.cpp bounds_forward.cpp case.cpp equations.cpp field_table.cpp fields.cpp
+  attention.cpp block.cpp bounds_backward.cpp bounds_forward.cpp equations.cpp
   formats.cpp masks.cpp parallel.cpp probable.cpp probable_sums.cpp probable_terms.cpp problem.cpp products.cpp
   rope.cpp shards.cpp spelling.cpp tensor.cpp)
 target_link_libraries(attncheck_reference PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
@@ -13,7 +13,7 @@ if(ATTNCHECK_TESTS)
   target_link_libraries(reference_timer PRIVATE attncheck_reference)
   foreach(name false_alarms smallest_error)
     add_executable(${name} EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/benchmarks/${name}.cpp)
-    target_link_libraries(${name} PRIVATE attncheck_campaign)
+    target_link_libraries(${name} PRIVATE attncheck_campaign attncheck_worker)
     target_compile_definitions(${name} PRIVATE ATTNCHECK_PLUGINS="${PROJECT_BINARY_DIR}/plugins/")
     set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
     add_dependencies(${name} plugin_cpu plugin_variants)

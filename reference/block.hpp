@@ -36,10 +36,10 @@ class Block {
   Index row_count() const { return std::ssize(rows); }
   Index key_count() const { return std::ssize(keys); }
 
-  Operand q() const { return {problem.q.row(b, h, 0), problem.q.columns(), rows}; }
-  Operand d_out() const { return {problem.d_out.row(b, h, 0), problem.d_out.columns(), rows}; }
-  Operand k() const { return {head.k, problem.k.columns(), keys}; }
-  Operand v() const { return {head.v, problem.v.columns(), keys}; }
+  Factor q() const { return {problem.q.row(b, h, 0), problem.q.columns(), rows}; }
+  Factor d_out() const { return {problem.d_out.row(b, h, 0), problem.d_out.columns(), rows}; }
+  Factor k() const { return {head.k, problem.k.columns(), keys}; }
+  Factor v() const { return {head.v, problem.v.columns(), keys}; }
 
   // A flag for each key of the problem, of which those in `keys` are set to whether row r sees it.
   const uint8_t* seen(Index r) const { return seen_.data() + r * problem.k.rows(); }

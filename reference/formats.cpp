@@ -9,6 +9,9 @@
 namespace attncheck {
 namespace {
 
+static_assert(std::ranges::count_if(kFormats, &Format::is_floating) == 3,
+              "a new format needs its conversions here");
+
 // Without branches, so that loops vectorise.
 uint16_t to_bf16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);

@@ -1,7 +1,8 @@
-// The three floating-point formats that kernels take and return.
+// The formats of the tensors that kernels take and return.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <limits>
@@ -9,26 +10,45 @@
 
 namespace attncheck {
 
-enum class DType : uint8_t { kBf16, kFp16, kFp32 };
-
-constexpr int64_t element_bytes(DType type) { return type == DType::kFp32 ? 4 : 2; }
+// In the order of the plug-in header's bits.
+enum class DType : uint8_t { kBf16, kFp16, kFp32, kInt32, kBool };
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-// The largest relative error of rounding a normal number to nearest.
-constexpr double unit_roundoff(DType type) {
-  return type == DType::kBf16 ? 0x1p-8 : type == DType::kFp16 ? 0x1p-11 : 0x1p-24;
-}
-
-constexpr double largest_finite(DType type) {
-  return type == DType::kBf16 ? 0x1.fep127 : type == DType::kFp16 ? 65504.0 : 0x1.fffffep127;
-}
 
 // Float32 arithmetic may flush anything smaller than this to zero.
 constexpr double kFlushLimit = 0x1p-126;
 
-// The largest absolute error of rounding a tiny number. FP16's subnormals are normal in float32, and survive.
-constexpr double underflow_error(DType type) { return type == DType::kFp16 ? 0x1p-25 : kFlushLimit; }
+struct Format {
+  DType type;
+  const char* name;
+  const char* safetensors_name;
+  int64_t bytes;
+  // Of floating-point formats. The errors are the largest of rounding to nearest.
+  double unit_roundoff = 0;    // relative, of a normal number
+  double underflow_error = 0;  // absolute, of a tiny one
+  double largest_finite = 0;
+
+  constexpr bool is_floating() const { return unit_roundoff > 0; }
+};
+
+// FP16's subnormals are normal in float32, and survive a flush.
+inline constexpr auto kFormats = std::to_array<Format>({
+    {DType::kBf16, "bf16", "BF16", 2, 0x1p-8, kFlushLimit, 0x1.fep127},
+    {DType::kFp16, "fp16", "F16", 2, 0x1p-11, 0x1p-25, 65504},
+    {DType::kFp32, "fp32", "F32", 4, 0x1p-24, kFlushLimit, 0x1.fffffep127},
+    {DType::kInt32, "int32", "I32", 4},
+    {DType::kBool, "bool", "BOOL", 1},
+});
+
+static_assert(std::ranges::all_of(kFormats, [](const Format& format) {
+  return &format == &kFormats[static_cast<size_t>(format.type)];
+}));
+
+constexpr const Format& format_of(DType type) { return kFormats[static_cast<size_t>(type)]; }
+constexpr int64_t element_bytes(DType type) { return format_of(type).bytes; }
+constexpr double unit_roundoff(DType type) { return format_of(type).unit_roundoff; }
+constexpr double underflow_error(DType type) { return format_of(type).underflow_error; }
+constexpr double largest_finite(DType type) { return format_of(type).largest_finite; }
 
 // The largest error of rounding any number up to `magnitude`: half a unit in its last place.
 inline double rounding_error(DType type, double magnitude) {
@@ -38,7 +58,7 @@ inline double rounding_error(DType type, double magnitude) {
   return std::max(binade * unit_roundoff(type), underflow_error(type));
 }
 
-// Rounds to nearest, ties to even.
+// These take floating-point formats. They round to nearest, ties to even.
 float round_to(DType type, float value);
 void round_in_place(DType type, std::span<float> values);
 

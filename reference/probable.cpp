@@ -149,7 +149,7 @@ class ProbableWalk {
     const Index first_head = kv_head * problem_.group();
     const QueryErrors* const queries = job_.queries.row(b, first_head, 0);
     const Tensor<float>& factor = is_dk ? problem_.q : problem_.d_out;
-    const Operand operand{factor.row(b, first_head, 0), factor.columns(), queries_};
+    const Factor operand{factor.row(b, first_head, 0), factor.columns(), queries_};
     const auto group = static_cast<double>(problem_.group());
     const Summands all{group * static_cast<double>(problem_.q.rows()),
                        group * static_cast<double>(ceil_div(problem_.q.rows(), kSumBlock))};

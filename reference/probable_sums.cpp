@@ -14,7 +14,7 @@ constexpr double kUsualDeviations = kDeviations / 2;
 // matter.
 int group_bits(DType type) { return type == DType::kBf16 ? 7 : 10; }
 
-auto operand_row(const Operand& operand, size_t n) {
+auto operand_row(const Factor& operand, size_t n) {
   return Eigen::Array<float, 1, Eigen::Dynamic>::Map(operand.row(static_cast<Index>(n)), operand.columns)
       .cast<double>();
 }
@@ -65,7 +65,7 @@ Noise ProbableSums::noise_of(const Row& p, const Row& noise) {
 
 // Step 14: the sum, over the groups of terms whose `number` rounds alike, of the square of a group's largest
 // error.
-Row ProbableSums::grouped_squares(const Operand& operand, double Term::*number, double Term::*noise) {
+Row ProbableSums::grouped_squares(const Factor& operand, double Term::*number, double Term::*noise) {
   order_.clear();
   for (size_t n = 0; n < terms_.size(); ++n) {
     if (terms_[n].*noise != 0) order_.push_back(uint64_t{phase(terms_[n].*number)} << 32 | n);
@@ -88,7 +88,7 @@ Row ProbableSums::grouped_squares(const Operand& operand, double Term::*number, 
 }
 
 // Step 15: the most that the kernel's running sum holds, whether it takes the heads in turn or together.
-Row ProbableSums::excursion(const Operand& operand, Index head_rows) const {
+Row ProbableSums::excursion(const Factor& operand, Index head_rows) const {
   Row total = Row::Zero(operand.columns);
   RunningSum head(operand.columns);
   const Index count = std::ssize(terms_);
@@ -102,7 +102,7 @@ Row ProbableSums::excursion(const Operand& operand, Index head_rows) const {
 }
 
 // Step 16.
-Row ProbableSums::probable_error(const Sum& sum, const Operand& operand, Index head_rows) {
+Row ProbableSums::probable_error(const Sum& sum, const Factor& operand, Index head_rows) {
   const Row squares = grouped_squares(operand, &Term::p, &Term::p_noise) +
                       grouped_squares(operand, &Term::value, &Term::value_noise);
   Row drift = Row::Zero(operand.columns), shared = drift;
@@ -135,7 +135,7 @@ void ProbableSums::narrow_to(const ResultRow& result, const Row& error) const {
 
 // Step 16 sorts each row's terms. So all rows are first held against what they would err by if every error
 // were independent, which two matrix products give.
-void ProbableSums::narrow(const Operand& operand, Index head_rows, Index count, const Describe& describe) {
+void ProbableSums::narrow(const Factor& operand, Index head_rows, Index count, const Describe& describe) {
   const Index terms = std::ssize(operand.rows), channels = operand.columns;
   terms_.resize(operand.rows.size());
   squares_.reshape(count, terms);

@@ -64,13 +64,13 @@ class ProbableSums {
   using Describe = std::function<Sum(Index r, std::span<Term> terms)>;
 
   // Narrows the bounds of `count` sums over `operand`, whose rows are in heads of `head_rows`.
-  void narrow(const Operand& operand, Index head_rows, Index count, const Describe& describe);
+  void narrow(const Factor& operand, Index head_rows, Index count, const Describe& describe);
 
  private:
   uint32_t phase(double number) const;
-  Grid::Row grouped_squares(const Operand& operand, double Term::*number, double Term::*noise);
-  Grid::Row excursion(const Operand& operand, Index head_rows) const;
-  Grid::Row probable_error(const Sum& sum, const Operand& operand, Index head_rows);
+  Grid::Row grouped_squares(const Factor& operand, double Term::*number, double Term::*noise);
+  Grid::Row excursion(const Factor& operand, Index head_rows) const;
+  Grid::Row probable_error(const Sum& sum, const Factor& operand, Index head_rows);
   bool fits(const ResultRow& result, const Grid::Row& error) const;
   void narrow_to(const ResultRow& result, const Grid::Row& error) const;
 

@@ -60,6 +60,14 @@ void validate_sample(const AttentionProblem& p) {
 
 }  // namespace
 
+std::vector<Index> shown(const Dims& dims, const Shape& shape) {
+  std::vector<Index> entries;
+  for (size_t axis = 0; axis < dims.size(); ++axis) {
+    if (dims[axis] != Dim::kNone) entries.push_back(shape[axis]);
+  }
+  return entries;
+}
+
 void validate(const AttentionProblem& p) {
   require(!p.q.empty() && !p.k.empty() && !p.v.empty(), "q, k and v must not be empty");
   require(p.q.heads() % p.k.heads() == 0, "q's heads must be a multiple of k's heads");

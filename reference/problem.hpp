@@ -4,9 +4,15 @@
 #include <optional>
 #include <vector>
 
-#include "reference/case.hpp"
+#include "reference/formats.hpp"
+#include "reference/tensor.hpp"
 
 namespace attncheck {
+
+enum class Exchange : uint8_t { kAllGather, kRing, kUlysses };
+enum class ShardOrder : uint8_t { kContiguous, kZigzag, kStriped };
+enum class Rounding : uint8_t { kOrdered, kSingle, kAny };
+enum class Pairing : uint8_t { kSplit, kInterleaved };
 
 struct AttentionProblem {
   DType dtype = DType::kBf16;
@@ -53,11 +59,89 @@ struct RopeProblem {
   Pairing pairing = Pairing::kSplit;
 };
 
-// A kernel's results, or anything else with one entry for each of them. LSE is [B, H, Sq, 1].
+enum class Pass : uint8_t { kForward, kBackward };
+
+constexpr const char* name_of(Pass pass) { return pass == Pass::kForward ? "forward" : "backward"; }
+
+// What each axis of a Tensor runs over. A kernel is not shown those that are kNone.
+enum class Dim : uint8_t {
+  kNone,
+  kBatch,
+  kHeads,
+  kKvHeads,
+  kQueries,
+  kKeys,
+  kChannels,
+  kValueChannels,
+  kPairs
+};
+using Dims = std::array<Dim, 4>;
+
+constexpr Dims kLikeQ{Dim::kBatch, Dim::kHeads, Dim::kQueries, Dim::kChannels};
+constexpr Dims kLikeK{Dim::kBatch, Dim::kKvHeads, Dim::kKeys, Dim::kChannels};
+constexpr Dims kLikeV{Dim::kBatch, Dim::kKvHeads, Dim::kKeys, Dim::kValueChannels};
+constexpr Dims kLikeOut{Dim::kBatch, Dim::kHeads, Dim::kQueries, Dim::kValueChannels};
+constexpr Dims kForEachQuery{Dim::kBatch, Dim::kHeads, Dim::kQueries, Dim::kNone};
+constexpr Dims kForEachPair{Dim::kBatch, Dim::kHeads, Dim::kQueries, Dim::kKeys};
+constexpr Dims kForEachHead{Dim::kNone, Dim::kNone, Dim::kNone, Dim::kHeads};
+
+// The entries of `shape`, or of an index, on the axes that a kernel is shown.
+std::vector<Index> shown(const Dims& dims, const Shape& shape);
+
+// A kernel's results, or anything else with one entry for each of them.
 template <class T>
 struct PerOutput {
-  T out, lse, dq, dk, dv;
+  T out{}, lse{}, dq{}, dk{}, dv{};
 };
+
+// In the order of kOutputs.
+template <class T>
+auto each_output(T& outputs) {
+  return std::array{&outputs.out, &outputs.lse, &outputs.dq, &outputs.dk, &outputs.dv};
+}
+
+struct Output {
+  struct Form {
+    Shape shape;  // zeros if the problem does not ask for this output
+    DType type;
+  };
+
+  const char* name;
+  Pass pass;
+  Dims dims;
+  Form (*form)(const AttentionProblem&);
+};
+
+inline Output::Form gradient_of(const Tensor<float>& input, const AttentionProblem& p) {
+  return {p.has_gradients() ? input.shape() : Shape{}, p.dtype};
+}
+
+inline constexpr auto kOutputs = std::to_array<Output>({
+    {"out", Pass::kForward, kLikeOut,
+     [](const AttentionProblem& p) {
+       return Output::Form{p.out_shape(), p.dtype};
+     }},
+    {"lse", Pass::kForward, kForEachQuery,
+     [](const AttentionProblem& p) {
+       return Output::Form{p.lse_shape(), DType::kFp32};
+     }},
+    {"dq", Pass::kBackward, kLikeQ, [](const AttentionProblem& p) { return gradient_of(p.q, p); }},
+    {"dk", Pass::kBackward, kLikeK, [](const AttentionProblem& p) { return gradient_of(p.k, p); }},
+    {"dv", Pass::kBackward, kLikeV, [](const AttentionProblem& p) { return gradient_of(p.v, p); }},
+});
+
+static_assert(sizeof(PerOutput<char>) == kOutputs.size());
+
+constexpr size_t kOutIndex = 0, kLseIndex = 1, kDqIndex = 2, kDkIndex = 3, kDvIndex = 4;
+
+inline constexpr auto kOutputNames = [] {
+  std::array<const char*, kOutputs.size()> names{};
+  std::ranges::transform(kOutputs, names.begin(), &Output::name);
+  return names;
+}();
+
+constexpr bool is_gradient(size_t output) { return kOutputs[output].pass == Pass::kBackward; }
+constexpr bool has_query_rows(size_t output) { return kOutputs[output].dims[2] == Dim::kQueries; }
 
 // Both throw BadInput, naming the tensor that does not fit.
 void validate(const AttentionProblem& problem);

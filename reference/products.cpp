@@ -89,7 +89,7 @@ Tiling tiling_for(Index columns) {
   return columns > 4 ? Tiling{8, narrow_tile<8>} : Tiling{4, narrow_tile<4>};
 }
 
-using Form = Operand::Form;
+using Form = Factor::Form;
 using Floats = float __attribute__((vector_size(16), aligned(4), may_alias));
 using Doubles = double __attribute__((vector_size(32), aligned(8), may_alias));
 using Bits = int64_t __attribute__((vector_size(32)));
@@ -126,7 +126,7 @@ struct Place {
 // Both ways of filling a panel also fetch what a later one will read.
 template <Form kForm>
 struct Upright {
-  static void fill(double* panel, Operand b, Place at) {
+  static void fill(double* panel, Factor b, Place at) {
     const Index count = std::min(at.width, b.columns - at.j);
     const Index later = std::min(at.depth, std::ssize(b.rows) - at.k - at.depth);
     for (Index k = 0; k < later; ++k) {
@@ -145,7 +145,7 @@ struct Upright {
 
 template <Form kForm>
 struct Transposed {
-  static void fill(double* panel, Operand b, Place at) {
+  static void fill(double* panel, Factor b, Place at) {
     // Columns past the end repeat the last one, and their results are dropped.
     const auto row = [&](Index n) { return b.row(std::min(at.j + n, std::ssize(b.rows) - 1)) + at.k; };
     for (Index j = 0; j < at.width; j += 4) {
@@ -172,7 +172,7 @@ struct Transposed {
   }
 };
 
-using FillPanel = void (*)(double*, Operand, Place);
+using FillPanel = void (*)(double*, Factor, Place);
 
 template <template <Form> class Way>
 FillPanel filler(Form form) {
@@ -199,7 +199,7 @@ void multiply_cut_tile(const Tiling& tiling, const Tile& tile, Index columns) {
 }
 
 template <class ResultRow>
-void run(const Product& p, const Operand& b, FillPanel fill_panel, const ResultRow& result_row) {
+void run(const Product& p, const Factor& b, FillPanel fill_panel, const ResultRow& result_row) {
   alignas(64) double panel[kPanelDepth * kWidestPanel];
   for (Index band = 0; band < p.rows; band += kBandRows) {
     const Index band_end = std::min(p.rows, band + kBandRows);
@@ -226,26 +226,26 @@ void run(const Product& p, const Operand& b, FillPanel fill_panel, const ResultR
 
 }  // namespace
 
-void load(Grid& to, const Operand& from) {
+void load(Grid& to, const Factor& from) {
   to.reshape(std::ssize(from.rows), from.columns);
   const Place all{0, to.rows(), 0, to.pitch()};
   filler<Upright>(from.form)(to[0], from, all);
 }
 
 // A Grid's rows have room for whole vectors, so its tiles are seldom cut.
-void multiply(Grid& product, const Grid& a, const Operand& b) {
+void multiply(Grid& product, const Grid& a, const Factor& b) {
   product.reshape(a.rows(), b.columns);
   run({{a[0], a.pitch(), 1}, a.rows(), a.columns(), round_up(b.columns, 4), false}, b,
       filler<Upright>(b.form), [&](Index i) { return product[i]; });
 }
 
-void multiply_transposed(Grid& product, const Grid& a, const Operand& b) {
+void multiply_transposed(Grid& product, const Grid& a, const Factor& b) {
   product.reshape(a.rows(), std::ssize(b.rows));
   run({{a[0], a.pitch(), 1}, a.rows(), a.columns(), round_up(product.columns(), 4), false}, b,
       filler<Transposed>(b.form), [&](Index i) { return product[i]; });
 }
 
-void add_transposed_product(double* sums, std::span<const Index> rows, const Grid& a, const Operand& b) {
+void add_transposed_product(double* sums, std::span<const Index> rows, const Grid& a, const Factor& b) {
   run({{a[0], 1, a.pitch()}, a.columns(), a.rows(), b.columns, true}, b, filler<Upright>(b.form),
       [&](Index i) { return sums + rows[i] * b.columns; });
 }

@@ -6,7 +6,7 @@
 namespace attncheck {
 
 // Chosen rows of one head: the keys that a block of queries sees, or those queries.
-struct Operand {
+struct Factor {
   enum class Form : uint8_t { kPlain, kMagnitude, kSquare };
 
   const float* head;
@@ -14,18 +14,18 @@ struct Operand {
   std::span<const Index> rows;
   Form form = Form::kPlain;
 
-  Operand abs() const { return {head, columns, rows, Form::kMagnitude}; }
-  Operand square() const { return {head, columns, rows, Form::kSquare}; }
+  Factor abs() const { return {head, columns, rows, Form::kMagnitude}; }
+  Factor square() const { return {head, columns, rows, Form::kSquare}; }
   const float* row(Index n) const { return head + rows[n] * columns; }
 };
 
-void load(Grid& to, const Operand& from);
+void load(Grid& to, const Factor& from);
 
 // product = a b
-void multiply(Grid& product, const Grid& a, const Operand& b);
+void multiply(Grid& product, const Grid& a, const Factor& b);
 // product = a b'
-void multiply_transposed(Grid& product, const Grid& a, const Operand& b);
+void multiply_transposed(Grid& product, const Grid& a, const Factor& b);
 // Adds row n of a' b to row `rows[n]` of the dense matrix at `sums`.
-void add_transposed_product(double* sums, std::span<const Index> rows, const Grid& a, const Operand& b);
+void add_transposed_product(double* sums, std::span<const Index> rows, const Grid& a, const Factor& b);
 
 }  // namespace attncheck

@@ -9,7 +9,7 @@ attncheck_library(attncheck_reports
   html/charts.cpp html/coverage.cpp html/page.cpp html/pictures.cpp html/run_page.cpp html/score_page.cpp
   html/timing_page.cpp)
 target_include_directories(attncheck_reports PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(attncheck_reports PUBLIC attncheck_campaign)
+target_link_libraries(attncheck_reports PUBLIC attncheck_tools)
 
 attncheck_test(reports_test
   SOURCES tests/readers.cpp tests/readers_test.cpp tests/reports_test.cpp LIBRARIES attncheck_reports)

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "fuzz/cases/json_text.hpp"
+#include "fuzz/case/json_text.hpp"
 #include "reference/bad_input.hpp"
 #include "reports/bench_table.hpp"
 

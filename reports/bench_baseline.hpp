@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <map>
 
-#include "fuzz/bench/result.hpp"
-#include "fuzz/cases/case_file.hpp"
+#include "fuzz/case/case_file.hpp"
+#include "tools/bench/result.hpp"
 
 namespace attncheck {
 

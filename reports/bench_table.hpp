@@ -1,7 +1,7 @@
 // What `attncheck bench` prints.
 #pragma once
 
-#include "fuzz/bench/result.hpp"
+#include "tools/bench/result.hpp"
 
 namespace attncheck {
 

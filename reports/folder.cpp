@@ -7,8 +7,8 @@
 
 #include <csignal>
 
-#include "fuzz/cases/json_text.hpp"
-#include "reference/fields.hpp"
+#include "fuzz/case/fields.hpp"
+#include "fuzz/case/json_text.hpp"
 #include "reports/html/run_page.hpp"
 #include "reports/json_report.hpp"
 #include "reports/junit.hpp"

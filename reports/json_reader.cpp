@@ -4,7 +4,7 @@
 
 #include <charconv>
 
-#include "fuzz/cases/json_text.hpp"
+#include "fuzz/case/json_text.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
 #include "reports/json_report.hpp"
@@ -194,7 +194,7 @@ Finding read_finding(const Node& node) {
   finding.verdict = failed(node.required("kind").choice<Failure>(kFailureNames), node["pass"].text(),
                            finding.diagnosis.empty() ? "" : finding.diagnosis.back());
   finding.verdict.cause = node["cause"].text();
-  finding.faint = node["faint"].flag();
+  finding.marginal = node["faint"].flag();
   finding.fully_shrunk = node["fully_shrunk"].flag();
   finding.confirmed = !node["confirmed"] || node["confirmed"].flag();
   finding.size_rules = node["size_rules"].texts();
@@ -256,7 +256,8 @@ Tally read_tally(const Node& report) {
 
 Coverage read_coverage(const Node& node) {
   const auto table = [&](const char* name) {
-    return CoverageTable{node[name]["judged"].counts(), node[name]["unjudged"].texts(), node[name]["refused"].texts()};
+    return CoverageTable{node[name]["judged"].counts(), node[name]["unjudged"].texts(),
+                         node[name]["refused"].texts()};
   };
   Coverage coverage;
   coverage.features = table("features");

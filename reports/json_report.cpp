@@ -5,9 +5,9 @@
 
 #include <numeric>
 
-#include "fuzz/campaign/proposed_entries.hpp"
-#include "fuzz/cases/json_text.hpp"
-#include "reference/fields.hpp"
+#include "fuzz/case/fields.hpp"
+#include "fuzz/case/json_text.hpp"
+#include "fuzz/findings/proposed_entries.hpp"
 #include "reports/phrases.hpp"
 #include "reports/text.hpp"
 
@@ -44,7 +44,7 @@ Json finding_json(const Finding& finding, size_t index) {
       {"failures", finding.failures},
       {"unexamined", finding.unexamined},
       {"cause", finding.verdict.cause},
-      {"faint", finding.faint},
+      {"faint", finding.marginal},
       {"fully_shrunk", finding.fully_shrunk},
       {"confirmed", finding.confirmed},
       {"size_rules", finding.size_rules},
@@ -140,7 +140,10 @@ Json report_json(const RunResult& result) {
   Json known = Json::array();
   for (const KnownEntry& entry : result.known) {
     known.push_back(to_json(entry));
-    known.back().update({{"judged", entry.judged}, {"failures", entry.failures}, {"seen", to_json(entry.seen)}, {"lapsed", entry.lapsed}});
+    known.back().update({{"judged", entry.judged},
+                         {"failures", entry.failures},
+                         {"seen", to_json(entry.seen)},
+                         {"lapsed", entry.lapsed}});
   }
   Json findings = Json::array();
   for (const Finding& finding : result.findings) findings.push_back(finding_json(finding, findings.size()));

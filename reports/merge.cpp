@@ -6,9 +6,9 @@
 #include <set>
 #include <tuple>
 
-#include "fuzz/campaign/likeness.hpp"
+#include "fuzz/case/fields.hpp"
+#include "fuzz/findings/deduplication.hpp"
 #include "reference/bad_input.hpp"
-#include "reference/fields.hpp"
 #include "reports/phrases.hpp"
 
 namespace attncheck {
@@ -171,7 +171,9 @@ void add_gaps(RunResult& sum, const RunResult& part) {
 }
 
 void add_known(std::vector<KnownEntry>& sum, const std::vector<KnownEntry>& part) {
-  const auto key = [](const KnownEntry& entry) { return std::tie(entry.where, entry.kind, entry.reason, entry.excused); };
+  const auto key = [](const KnownEntry& entry) {
+    return std::tie(entry.where, entry.kind, entry.reason, entry.excused);
+  };
   const auto earlier = std::ssize(sum);
   for (const KnownEntry& entry : part) {
     const auto same = std::find_if(sum.begin(), sum.begin() + earlier,

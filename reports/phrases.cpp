@@ -6,8 +6,8 @@
 #include <cmath>
 #include <set>
 
-#include "fuzz/cases/json_text.hpp"
-#include "reference/fields.hpp"
+#include "fuzz/case/fields.hpp"
+#include "fuzz/case/json_text.hpp"
 #include "reports/shortfalls.hpp"
 #include "reports/text.hpp"
 
@@ -67,8 +67,9 @@ Lines narrowing_lines(const RunResult& result) {
   for (const KnownEntry& entry : result.known) {
     if (!entry.excused.empty() || entry.seen.empty()) continue;
     const std::string members = json_text(to_json(entry.seen.rounded_up()));
-    lines.push_back(fmt::format("known {} ({}) would excuse other bugs too; to narrow it, add {}", name_of(entry.kind),
-                                shortened(entry.reason, kLongestReason), members.substr(1, members.size() - 2)));
+    lines.push_back(fmt::format("known {} ({}) would excuse other bugs too; to narrow it, add {}",
+                                name_of(entry.kind), shortened(entry.reason, kLongestReason),
+                                members.substr(1, members.size() - 2)));
   }
   return lines;
 }

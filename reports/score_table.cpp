@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "fuzz/cases/json_text.hpp"
+#include "fuzz/case/json_text.hpp"
 #include "reports/json_report.hpp"
 #include "reports/text.hpp"
 

@@ -1,7 +1,7 @@
 // The table that `attncheck score` prints. It is Markdown, so that it can go into a page as it is.
 #pragma once
 
-#include "fuzz/score/score.hpp"
+#include "tools/score/score.hpp"
 
 namespace attncheck {
 

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "fuzz/run/memory.hpp"
+#include "fuzz/machine/memory.hpp"
 #include "reports/text.hpp"
 
 namespace attncheck {

@@ -1,10 +1,10 @@
 // The report folder of bench and of tune.
 #pragma once
 
-#include "fuzz/cases/json_text.hpp"
-#include "fuzz/tune/tune.hpp"
+#include "fuzz/case/json_text.hpp"
 #include "reports/bench_baseline.hpp"
 #include "reports/folder.hpp"
+#include "tools/tune/tune.hpp"
 
 namespace attncheck {
 

@@ -1,7 +1,7 @@
 // What `attncheck tune` prints.
 #pragma once
 
-#include "fuzz/tune/tune.hpp"
+#include "tools/tune/tune.hpp"
 
 namespace attncheck {
 

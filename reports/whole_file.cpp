@@ -5,7 +5,7 @@
 
 #include <fstream>
 
-#include "fuzz/cases/json_text.hpp"
+#include "fuzz/case/json_text.hpp"
 
 namespace attncheck {
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <ostream>
 
-#include "fuzz/cases/case_file.hpp"
+#include "fuzz/case/case_file.hpp"
 
 namespace attncheck {
 

@@ -11,10 +11,26 @@ MAY_INCLUDE = {
     "reference": set(),
     "kernels": {"plug-in header"},
     "fuzz": {"reference", "plug-in header"},
-    "reports": {"fuzz", "reference"},
-    "cli": {"reports", "fuzz", "reference"},
-    "python": {"fuzz", "reference", "plug-in header"},
+    "tools": {"fuzz", "reference", "plug-in header"},
+    "reports": {"tools", "fuzz", "reference"},
+    "cli": {"reports", "tools", "fuzz", "reference"},
+    "python": {"tools", "fuzz", "reference", "plug-in header"},
 }
+# The folders of fuzz/. Each may include those before it on its side of the pipe, and the shared ones.
+SHARED = ["case", "inputs", "machine", "protocol"]
+SIDES = [
+    [*SHARED, "device", "judge", "runner", "probe", "worker"],
+    [*SHARED, "shrink", "generate", "process", "isolate", "findings", "campaign"],
+]
+
+
+def includes_in(folder):
+    return [
+        (str(path.relative_to(ROOT)), header)
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".c", ".h", ".cpp", ".hpp", ".cu", ".cuh") and "tests" not in path.parts[-2:]
+        for header in re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', path.read_text(), re.MULTILINE)
+    ]
 
 
 def part_of(header):
@@ -24,14 +40,19 @@ def part_of(header):
 
 @pytest.mark.parametrize("part", MAY_INCLUDE)
 def test_includes_point_one_way(part):
-    includes = [
-        (str(path.relative_to(ROOT)), header)
-        for path in (ROOT / part).rglob("*")
-        if path.suffix in (".c", ".h", ".cpp", ".hpp", ".cu", ".cuh") and "tests" not in path.parts[-2:]
-        for header in re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', path.read_text(), re.MULTILINE)
-    ]
+    includes = includes_in(part)
     assert any(part_of(header) == part for _, header in includes)
     assert [pair for pair in includes if part_of(pair[1]) not in {None, part, *MAY_INCLUDE[part]}] == []
+
+
+def test_each_folder_of_the_core_is_on_one_side_and_none_is_in_a_cycle():
+    folders = {path.parts[len(ROOT.parts) + 1] for path in (ROOT / "fuzz").rglob("*.[ch]pp")}
+    assert folders - {"tests"} == {*SIDES[0], *SIDES[1]}
+    for side in SIDES:
+        for place, folder in enumerate(side):
+            allowed = tuple(f"fuzz/{earlier}/" for earlier in side[: place + 1])
+            own = [pair for pair in includes_in(f"fuzz/{folder}") if pair[1].startswith("fuzz/")]
+            assert [pair for pair in own if not pair[1].startswith(allowed)] == []
 
 
 def test_the_oracles_import_nothing_of_the_product():

@@ -2,17 +2,17 @@
 
 #include <fmt/format.h>
 
-#include "fuzz/campaign/crew.hpp"
 #include "fuzz/campaign/gaps.hpp"
 #include "fuzz/campaign/schedule.hpp"
 #include "fuzz/campaign/steering.hpp"
-#include "fuzz/campaign/triage.hpp"
-#include "fuzz/cases/generator.hpp"
-#include "fuzz/cases/json_text.hpp"
-#include "fuzz/cases/priming.hpp"
-#include "fuzz/judge/precisions.hpp"
-#include "fuzz/run/errors.hpp"
-#include "fuzz/run/memory.hpp"
+#include "fuzz/case/json_text.hpp"
+#include "fuzz/case/precisions.hpp"
+#include "fuzz/case/priming.hpp"
+#include "fuzz/findings/triage.hpp"
+#include "fuzz/generate/generator.hpp"
+#include "fuzz/machine/memory.hpp"
+#include "fuzz/process/worker_count.hpp"
+#include "fuzz/protocol/errors.hpp"
 
 namespace attncheck {
 namespace {
@@ -22,7 +22,7 @@ constexpr Index kGateCasesOnHost = 3000, kGateCasesOnGpu = 10000, kGateCasesIfCo
 
 // While so many failures wait to be looked into, no further verdict is taken.
 constexpr size_t kMostWaitingFailures = 2048;
-constexpr int kMostInquiries = 6;
+constexpr int kMostInvestigators = 6;
 // Failures are still looked into for this long after --time has run out.
 constexpr std::chrono::seconds kOvertime{45};
 
@@ -292,12 +292,13 @@ class Campaign {
     const Declaration& declaration = scope_.declaration;
     const int workers = workers_for(plan_.jobs);
     const bool slow = plan_.mode != Mode::kReplay && (declaration.in_python || declaration.compiles());
-    const int count = slow ? std::clamp(workers / 3, 1, kMostInquiries) : 1;
+    const int count = slow ? std::clamp(workers / 3, 1, kMostInvestigators) : 1;
     const size_t spares = declaration.on_gpu && workers > 2 ? 1 : 0;
-    std::vector<std::unique_ptr<Inquiry>> inquiries(plan_.investigate ? static_cast<size_t>(count) : 0);
-    for (auto& inquiry : inquiries)
-      inquiry = std::make_unique<Inquiry>(plan_.worker, scope_, options, spares);
-    return {std::move(inquiries), plan_.mode != Mode::kReplay, options.deadline, result_.findings};
+    std::vector<std::unique_ptr<BackgroundInvestigator>> investigators(
+        plan_.investigate ? static_cast<size_t>(count) : 0);
+    for (auto& investigator : investigators)
+      investigator = std::make_unique<BackgroundInvestigator>(plan_.worker, scope_, options, spares);
+    return {std::move(investigators), plan_.mode != Mode::kReplay, options.deadline, result_.findings};
   }
 
   void judge_all() {

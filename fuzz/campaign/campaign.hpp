@@ -2,8 +2,8 @@
 #pragma once
 
 #include "fuzz/campaign/result.hpp"
-#include "fuzz/cases/where.hpp"
-#include "fuzz/worker/worker.hpp"
+#include "fuzz/case/where.hpp"
+#include "fuzz/process/worker.hpp"
 
 namespace attncheck {
 

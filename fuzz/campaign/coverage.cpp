@@ -4,8 +4,8 @@
 
 #include <set>
 
-#include "fuzz/cases/generator.hpp"
-#include "reference/fields.hpp"
+#include "fuzz/case/fields.hpp"
+#include "fuzz/generate/generator.hpp"
 
 namespace attncheck {
 namespace {
@@ -23,16 +23,16 @@ std::set<Index> listed_head_dims(const Declaration& declaration) {
 }
 
 // Those that a kernel's own conditions leave room for.
-FeatureSet features_generated(const Declaration& declaration) {
+CapabilitySet capabilities_generated(const Declaration& declaration) {
   constexpr uint64_t kEnoughCases = 512;
-  FeatureSet features;
+  CapabilitySet features;
   Scope scope{declaration};
   scope.declaration.attention.compiles_on.clear();
   scope.declaration.rope.compiles_on.clear();
   for (uint64_t index = 0; index < kEnoughCases; ++index) {
     const std::optional<Case> c = generate_case(scope, 0, index);
     if (!c) break;
-    features |= features_used(*c);
+    features |= capabilities_used(*c);
   }
   return features;
 }
@@ -62,7 +62,7 @@ std::vector<std::string> Coverage::missed() const {
 }
 
 void CoverageCounter::add(const Case& c, Judging judging) {
-  const FeatureSet used = features_used(c);
+  const CapabilitySet used = capabilities_used(c);
   tried_ |= used;
   const auto way = static_cast<size_t>(judging);
   for (size_t n = 0; n < sizes_.size(); ++n) sizes_[n][way] += size_classes()[n].contains(c) ? 1 : 0;
@@ -104,13 +104,13 @@ CoverageTable CoverageCounter::size_table(const Declaration& declaration) const 
 
 Coverage CoverageCounter::summary(const Declaration& declaration, bool only_tried) const {
   Coverage coverage{{}, {}, size_table(declaration), family_table(declaration, families_), {}};
-  const std::span features = all_features();
-  const FeatureSet declared = features_declared(declaration);
+  const std::span features = all_capabilities();
+  const CapabilitySet declared = capabilities_declared(declaration);
   const bool has_conditions =
       !declaration.attention.where.texts().empty() || !declaration.rope.where.texts().empty();
-  const FeatureSet expected = only_tried       ? declared & tried_
-                              : has_conditions ? declared & (tried_ | features_generated(declaration))
-                                               : declared;
+  const CapabilitySet expected = only_tried       ? declared & tried_
+                                 : has_conditions ? declared & (tried_ | capabilities_generated(declaration))
+                                                  : declared;
   for (size_t a = 0; a < features.size(); ++a) {
     if (!declared[a] && declaration.of(features[a].op).offered)
       coverage.undeclared.emplace_back(features[a].name);

@@ -3,8 +3,8 @@
 
 #include <map>
 
-#include "fuzz/cases/features.hpp"
-#include "fuzz/cases/size_classes.hpp"
+#include "fuzz/case/capabilities.hpp"
+#include "fuzz/generate/size_classes.hpp"
 
 namespace attncheck {
 
@@ -35,7 +35,7 @@ class CoverageCounter {
  private:
   CoverageTable size_table(const Declaration& declaration) const;
 
-  FeatureSet tried_;
+  CapabilitySet tried_;
   std::map<std::pair<size_t, size_t>, Index> together_;  // a feature with itself counts it alone
   std::map<std::string, Index> families_;
   using Counts = std::array<Index, 4>;  // by Judging

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "fuzz/cases/generator.hpp"
+#include "fuzz/generate/generator.hpp"
 
 namespace attncheck {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <numeric>
 
-#include "fuzz/run/errors.hpp"
-#include "fuzz/run/memory.hpp"
-#include "reference/fields.hpp"
+#include "fuzz/case/operation.hpp"
+#include "fuzz/machine/memory.hpp"
+#include "fuzz/protocol/errors.hpp"
 
 namespace attncheck {
 namespace {
@@ -18,8 +18,7 @@ void count_reason(std::map<std::string, Index>& reasons, const std::string& reas
 
 // Only a whole gate is sure to draw all that is declared.
 bool has_telling_gap(const RunResult& result) {
-  if (result.mode == Mode::kGate && result.selection.shards <= 1)
-    return !result.coverage.missed().empty();
+  if (result.mode == Mode::kGate && result.selection.shards <= 1) return !result.coverage.missed().empty();
   return std::ranges::any_of(result.gaps, [](const auto& entry) { return entry.second.beyond_chance; });
 }
 
@@ -30,63 +29,7 @@ bool judged_too_little(const RunResult& result) {
          !result.unjudged_files.empty() || !result.missing.empty() || has_telling_gap(result);
 }
 
-// RoPE with a fixed rounding is judged bit for bit.
-bool has_bound(const Case& c, size_t output) {
-  if (c.op == Op::kRope) return output == 0 && c.rounding == Rounding::kAny;
-  return output == 0 || (output == 1 ? c.return_lse : c.backward);
-}
-
-// Before they are confined to what the failures showed.
-std::vector<KnownEntry> entries_by_trigger(const Finding& finding) {
-  std::vector entries{entry_for(finding.file.subject, finding.size_rules, finding.verdict)};
-  widen(entries, entry_covering(finding.original, finding).value_or(entry_for(finding.original, {}, finding.verdict)));
-  for (const KnownEntry& entry : finding.further_entries) widen(entries, entry);
-  return entries;
-}
-
 }  // namespace
-
-std::vector<KnownEntry> Finding::known_entries() const {
-  if (!reported_entries.empty()) return reported_entries;
-  std::vector<KnownEntry> entries;
-  for (const KnownEntry& entry : entries_by_trigger(*this)) entries.push_back(narrowed(entry, *this));
-  return entries;
-}
-
-void Finding::count(const Case& seen, const Verdict& failure, const Finding& shrunk) {
-  ++failures;
-  if (const std::optional<KnownEntry> entry = entry_covering(seen, shrunk)) {
-    widen(further_entries, *entry);
-    spread.add(seen, failure);
-  } else {
-    ++unexamined;
-  }
-}
-
-void Finding::count(const Finding& other) {
-  failures += other.failures;
-  unexamined += other.unexamined;
-  if (!other.reported_entries.empty()) {
-    reported_entries = known_entries();
-    for (const KnownEntry& entry : other.reported_entries) widen(reported_entries, entry);
-    return;
-  }
-  for (const KnownEntry& entry : entries_by_trigger(other)) widen(further_entries, entry);
-  spread.add(other.spread);
-  spread.add(other.file.subject, other.verdict);
-}
-
-bool is_faint(const Verdict& failure) {
-  constexpr double kFaintError = 8;
-  const double ratio = std::ranges::max(failure.error_over_bound);
-  return failure.failure == Failure::kWrongValues && ratio > 1 && ratio < kFaintError;
-}
-
-size_t put_ordinary_first(std::vector<Finding>& findings) {
-  const auto is_ordinary = [](const Finding& finding) { return finding.unusual_input.empty(); };
-  std::ranges::stable_sort(findings, {}, &Finding::turn);
-  return findings.size() - std::ranges::stable_partition(findings, is_ordinary).size();
-}
 
 bool is_filtered(const Verdict& verdict) {
   return verdict.outcome == Outcome::kUnsupported && (verdict.pass.empty() || verdict.pass == kSupports) &&
@@ -147,7 +90,7 @@ void Tally::add(const Case& c, const Verdict& verdict) {
   }
   for (size_t output = 0; output < kOutputNames.size() && !verdict.failed(); ++output) {
     error_over_bound[output] = std::max(error_over_bound[output], verdict.error_over_bound[output]);
-    if (!has_bound(c, output)) continue;
+    if (!operation_of(c.op).is_bounded(c, output)) continue;
     unjudged_shares[output] += verdict.unjudged_share[output];
     ErrorHistogram& histogram = error_histograms[output];
     const auto bins = static_cast<double>(histogram.size());

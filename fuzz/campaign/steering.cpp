@@ -3,7 +3,7 @@
 #include <bit>
 #include <cmath>
 
-#include "reference/fields.hpp"
+#include "fuzz/case/fields.hpp"
 
 namespace attncheck {
 namespace {

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "fuzz/campaign/known.hpp"
+#include "fuzz/findings/known.hpp"
 
 namespace attncheck {
 

@@ -1,4 +1,5 @@
-#include "fuzz/inputs/draws.hpp"
+#include "fuzz/case/draws.hpp"
+#include "fuzz/case/feature.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/inputs/parts.hpp"
 #include "reference/masks.hpp"
@@ -8,20 +9,6 @@ namespace {
 
 // Finite in FP16, and its products cannot overflow float32.
 constexpr float kLargeMaskedValue = 6e4F;
-
-void set_options(const Case& c, AttentionProblem& p) {
-  p.dtype = c.dtype;
-  p.scale = static_cast<float>(c.scale.value_or(1 / std::sqrt(static_cast<double>(c.head_dim))));
-  if (c.softcap) p.softcap = static_cast<float>(*c.softcap);
-  p.causal = c.causal;
-  p.prefix = c.prefix;
-  p.window_left = c.window_left;
-  p.window_right = c.window_right;
-  p.q_offset = c.q_offset();
-  p.mesh = c.mesh;
-  p.exchange = c.exchange;
-  p.shard_order = c.shard_order;
-}
 
 void finish(Tensor<float>& tensor, DType type, View view) {
   parallel_parts(tensor.values(), [&](std::span<float> part) { round_in_place(type, part); });
@@ -46,20 +33,8 @@ void fill_masked_keys(const Case& c, AttentionProblem& p) {
 
 }  // namespace
 
-bool has_empty_rows(const Case& c) {
-  AttentionProblem p;
-  set_options(c, p);
-  draw_side_tensors(c, p);
-  // Only their shapes are read.
-  p.q = Tensor<float>({c.batch, c.heads, c.q_len, 0});
-  p.k = Tensor<float>({c.batch, c.kv_heads, c.kv_len, 0});
-  return std::ranges::max(empty_rows(p).values()) != 0;
-}
-
 AttentionProblem build_attention(const Case& c) {
-  AttentionProblem p;
-  set_options(c, p);
-  draw_side_tensors(c, p);
+  AttentionProblem p = problem_with_features(c);
   draw_values(c, p);
   finish(p.q, c.dtype, c.q_view);
   finish(p.k, c.dtype, c.k_view);

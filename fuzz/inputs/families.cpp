@@ -1,7 +1,7 @@
 // The input families: values on which a fault is large against the bound. docs/case-files.md lists them.
 #include <bit>
 
-#include "fuzz/inputs/draws.hpp"
+#include "fuzz/case/draws.hpp"
 #include "fuzz/inputs/parts.hpp"
 #include "reference/shards.hpp"
 

@@ -1,4 +1,4 @@
-#include "fuzz/inputs/draws.hpp"
+#include "fuzz/case/draws.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/inputs/parts.hpp"
 

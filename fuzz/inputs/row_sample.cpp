@@ -1,7 +1,7 @@
 // Which query rows a large case judges.
 #include <set>
 
-#include "fuzz/inputs/draws.hpp"
+#include "fuzz/case/draws.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/inputs/parts.hpp"
 

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <tuple>
 
-#include "fuzz/judge/verdict.hpp"
+#include "fuzz/protocol/verdict.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/parallel.hpp"
 

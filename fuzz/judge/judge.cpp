@@ -14,12 +14,11 @@
 namespace attncheck {
 namespace {
 
-constexpr size_t kLse = 1;
 // LSE is a logarithm, so its errors are not relative to itself.
 constexpr double kLseScale = 1;
 
 std::string wrong_element(size_t output, const Comparison& found) {
-  const std::span at(found.at.data(), output == kLse ? 3 : 4);
+  const std::vector<Index> at = shown(kOutputs[output].dims, found.at);
   // Enough digits to show the difference.
   const double gap = std::abs(found.got - found.exact);
   const int digits = gap > 0 && gap < std::abs(found.exact)
@@ -42,7 +41,7 @@ void record(Verdict& verdict, size_t output, const Comparison& found) {
   if (found.wrong > 0 && !verdict.failed()) {
     verdict.outcome = Outcome::kFail;
     verdict.failure = std::isfinite(found.got) ? Failure::kWrongValues : Failure::kNonFinite;
-    verdict.pass = output <= kLse ? "forward" : "backward";
+    verdict.pass = name_of(kOutputs[output].pass);
     verdict.detail = wrong_element(output, found);
   } else if (!found.conclusive && verdict.outcome == Outcome::kPass) {
     verdict.outcome = Outcome::kInconclusive;
@@ -120,9 +119,9 @@ Verdict judge_attention(const AttentionProblem& problem, const PerOutput<Expecte
     const Tensor<float>& got = *each_output(results)[output];
     if (got.empty()) continue;
     record(verdict, output,
-           compare(got, *each_output(expected)[output], output == kLse ? DType::kFp32 : problem.dtype,
+           compare(got, *each_output(expected)[output], kOutputs[output].form(problem).type,
                    has_query_rows(output) ? problem.sampled_rows : std::span<const Index>(),
-                   output == kLse ? kLseScale : 0));
+                   output == kLseIndex ? kLseScale : 0));
   }
   if (!verdict.failed()) verdict = judge_unsampled(problem, expected.out, results.out).value_or(verdict);
   verdict.judged_share =

@@ -1,22 +1,13 @@
 // A problem and a kernel's results go in, and a verdict comes out.
 #pragma once
 
-#include "fuzz/judge/verdict.hpp"
+#include "fuzz/protocol/verdict.hpp"
 #include "reference/attention.hpp"
 
 namespace attncheck {
 
 // Results that the kernel did not return stay empty.
 using Results = PerOutput<Tensor<float>>;
-
-// In the order of kOutputNames.
-template <class T>
-auto each_output(T& outputs) {
-  return std::array{&outputs.out, &outputs.lse, &outputs.dq, &outputs.dk, &outputs.dv};
-}
-
-// Whether output number `output` has a row for each query, and not for each key.
-constexpr bool has_query_rows(size_t output) { return output < 3; }
 
 enum class EmptyLse : uint8_t { kAny, kMinusInf, kPlusInf };
 

@@ -1,8 +1,8 @@
 // The bound against kernels: correct ones that round in every way it must allow, and wrong ones that it must
 // catch.
 #include "fuzz/inputs/inputs.hpp"
-#include "fuzz/run/check.hpp"
 #include "fuzz/tests/support.hpp"
+#include "fuzz/worker/check.hpp"
 
 namespace attncheck::testing {
 namespace {

@@ -1,7 +1,7 @@
 #include <random>
 
-#include "fuzz/cases/generator.hpp"
-#include "fuzz/cases/json_text.hpp"
+#include "fuzz/case/json_text.hpp"
+#include "fuzz/generate/generator.hpp"
 #include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {

@@ -1,14 +1,14 @@
 // What the generators reach, and where shrinking ends.
-#include "fuzz/cases/generator.hpp"
+#include "fuzz/generate/generator.hpp"
 
 #include <rapidcheck.h>
 
 #include <set>
 
 #include "fuzz/campaign/coverage.hpp"
-#include "fuzz/cases/budget.hpp"
-#include "fuzz/cases/leaps.hpp"
-#include "fuzz/cases/neighbours.hpp"
+#include "fuzz/generate/budget.hpp"
+#include "fuzz/shrink/guesses.hpp"
+#include "fuzz/shrink/neighbours.hpp"
 #include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {
@@ -195,10 +195,10 @@ TEST(Shrinking, EndsAtTheSmallestCase) {
 TEST(Shrinking, LeapsToEachOptionWithItsDetails) {
   const Case c = case_of(
       R"("heads": 9, "q_len": 300, "k_view": "offset", "align": 4, "bias": "large", "bias_dtype": "fp32")");
-  std::vector<std::string> leaps;
-  for (const Case& leap : leaps_from(c, cpu_scope())) leaps.push_back(describe(leap));
+  std::vector<std::string> guesses;
+  for (const Case& guess : shrink_guesses(c, cpu_scope())) guesses.push_back(describe(guess));
   const std::string plain = "attention bf16 q_len=2 kv_len=2 head_dim=1";
-  EXPECT_EQ(leaps,
+  EXPECT_EQ(guesses,
             (std::vector{plain, plain + " bias=large bias_dtype=fp32", plain + " k_view=offset align=4",
                          plain + " bias=large bias_dtype=fp32 k_view=offset align=4"}));
 }

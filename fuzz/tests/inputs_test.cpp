@@ -5,9 +5,11 @@
 #include <fstream>
 #include <map>
 #include <numbers>
+#include <ranges>
 
-#include "fuzz/cases/json_text.hpp"
-#include "fuzz/inputs/draws.hpp"
+#include "fuzz/case/draws.hpp"
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/json_text.hpp"
 #include "fuzz/tests/support.hpp"
 #include "reference/parallel.hpp"
 
@@ -33,6 +35,16 @@ std::string digest_of_inputs(const Case& c) {
     absorb(digest, p.mask.values());
     absorb(digest, p.kv_lens);
     absorb(digest, p.alibi_slopes);
+    // Those that the first release did not have.
+    for (const Feature* feature : features() | std::views::drop_while([](const Feature* f) {
+                                    return f->name != "bias";
+                                  }) | std::views::drop(1)) {
+      for (const Operand& operand : feature->operands) {
+        const OperandValues values = operand.get(&p);
+        if (!operand.output)
+          absorb(digest, std::span(static_cast<const float*>(values.data), element_count(values.shape)));
+      }
+    }
     absorb(digest, p.sampled_rows);
     absorb(digest, std::array{p.scale, p.softcap.value_or(0)});
   }

@@ -1,4 +1,4 @@
-#include "fuzz/worker/last_output.hpp"
+#include "fuzz/process/last_output.hpp"
 
 #include <gtest/gtest.h>
 

@@ -5,9 +5,10 @@
 #include <fstream>
 #include <map>
 
-#include "fuzz/run/allocations.hpp"
-#include "fuzz/run/cores.hpp"
-#include "fuzz/run/memory.hpp"
+#include "fuzz/machine/allocation_errors.hpp"
+#include "fuzz/machine/cores.hpp"
+#include "fuzz/machine/memory.hpp"
+#include "fuzz/runner/allocations.hpp"
 
 namespace attncheck::testing {
 namespace {

@@ -1,8 +1,8 @@
 // A gate has the calls that models make, and says which sizes it never judged.
-#include "fuzz/cases/model_shapes.hpp"
+#include "fuzz/generate/model_shapes.hpp"
 
 #include "fuzz/campaign/coverage.hpp"
-#include "fuzz/cases/generator.hpp"
+#include "fuzz/generate/generator.hpp"
 #include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {

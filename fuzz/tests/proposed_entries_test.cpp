@@ -1,8 +1,8 @@
-#include "fuzz/campaign/proposed_entries.hpp"
+#include "fuzz/findings/proposed_entries.hpp"
 
-#include "fuzz/campaign/likeness.hpp"
 #include "fuzz/campaign/result.hpp"
-#include "fuzz/cases/neighbours.hpp"
+#include "fuzz/findings/deduplication.hpp"
+#include "fuzz/shrink/neighbours.hpp"
 #include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {

@@ -1,10 +1,10 @@
 // Views, guard bands and poison, with the test in the kernel's place.
-#include "fuzz/run/stage.hpp"
+#include "fuzz/device/stage.hpp"
 
 #include <set>
 
-#include "fuzz/inputs/draws.hpp"
-#include "fuzz/run/sparse_cache.hpp"
+#include "fuzz/case/draws.hpp"
+#include "fuzz/device/sparse_cache.hpp"
 #include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {
@@ -19,8 +19,8 @@ float& element(const attncheck_tensor& tensor, Index b, Index h, Index i, Index 
 
 struct Staged {
   explicit Staged(View view, bool exact = false) : memory(open_host(), exact) {
-    stage.input(in, {"x", kShape, ATTNCHECK_FP32, view}, values.values().data());
-    stage.output(out, {"out", kShape, ATTNCHECK_FP32, view});
+    stage.input(in, {"x", kShape, DType::kFp32, view}, values.values().data());
+    stage.output(out, {"out", kShape, DType::kFp32, view});
     stage.lay_out(false);
     workspace = static_cast<float*>(stage.allocate_workspace(40));
     stage.upload();
@@ -61,7 +61,7 @@ TEST(Stage, ReleasedMemoryServesTheNextStage) {
     {
       Stage stage(memory, 4);
       attncheck_tensor in{};
-      stage.input(in, {"x", kShape, ATTNCHECK_FP32}, values.values().data());
+      stage.input(in, {"x", kShape, DType::kFp32}, values.values().data());
       stage.lay_out(false);
       stage.upload();
       stage.download();

@@ -1,4 +1,4 @@
-#include "fuzz/diagnosis/strides.hpp"
+#include "fuzz/isolate/strides.hpp"
 
 #include <set>
 

@@ -2,9 +2,9 @@
 
 #include <gtest/gtest.h>
 
-#include "fuzz/cases/case_file.hpp"
-#include "fuzz/cases/scope.hpp"
-#include "fuzz/run/plugin.hpp"
+#include "fuzz/case/case_file.hpp"
+#include "fuzz/case/scope.hpp"
+#include "fuzz/runner/plugin.hpp"
 #include "reference/bad_input.hpp"
 
 namespace attncheck::testing {

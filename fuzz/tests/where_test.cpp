@@ -1,8 +1,8 @@
 // Conditions: how they are read, and that generating and shrinking keep to them.
 #include <set>
 
-#include "fuzz/cases/generator.hpp"
-#include "fuzz/cases/neighbours.hpp"
+#include "fuzz/generate/generator.hpp"
+#include "fuzz/shrink/neighbours.hpp"
 #include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {
@@ -104,7 +104,7 @@ TEST(Where, GeneratesVariedAndAffordableCasesThatChanceWouldMiss) {
   for (const std::vector<std::string>& where : selections) {
     const Scope scope = cpu_scope(where);
     std::set<std::pair<Index, Index>> lengths;
-    for (uint64_t index = 0; index < 100; ++index) {
+    for (uint64_t index = 0; index < 200; ++index) {
       const std::optional<Case> c = generate_case(scope, 0, index);
       if (!c) FAIL() << where[0];
       for (const std::string& text : where) ASSERT_TRUE(parse_condition(text).holds(*c)) << describe(*c);

@@ -10,11 +10,10 @@
 #include <csignal>
 #include <thread>
 
-#include "fuzz/bench/timer.hpp"
-#include "fuzz/run/allocations.hpp"
-#include "fuzz/run/errors.hpp"
-#include "fuzz/run/memory.hpp"
-#include "fuzz/worker/messages.hpp"
+#include "fuzz/machine/memory.hpp"
+#include "fuzz/protocol/errors.hpp"
+#include "fuzz/protocol/messages.hpp"
+#include "fuzz/runner/allocations.hpp"
 #include "reference/bad_input.hpp"
 
 namespace attncheck {
@@ -68,7 +67,7 @@ void prepare_process() {
   mallopt(M_TRIM_THRESHOLD, 128 << 20);
 }
 
-void serve(const Loader& load) {
+void serve(const Loader& load, const Checker& check) {
   prepare_process();
   try {
     LineReader reader;
@@ -82,7 +81,6 @@ void serve(const Loader& load) {
            .text = runner.device().name(),
            .declaration = runner.declaration(),
            .room = runner.room()});
-    Timer timer(runner);
     const double memory_at_start = memory_resident();
     for (Index judged = 0;;) {
       const Request request = decode_request(next_line(reader));
@@ -91,7 +89,7 @@ void serve(const Loader& load) {
         malloc_trim(0);
       }
       const Verdict verdict =
-          unless_starved(timer.check(request.subject, request.options), request.subject, runner.device());
+          unless_starved(check(runner, request.subject, request.options), request.subject, runner.device());
       // What bench keeps is needed for the next request.
       if (request.options.task == Task::kJudge && has_grown_too_much(memory_resident() - memory_at_start))
         runner.spoil();

@@ -1,16 +1,16 @@
 #pragma once
 
-#include "fuzz/run/plugin.hpp"
+#include "fuzz/runner/runner.hpp"
 
 namespace attncheck {
 
-// The argument that makes the executable a worker.
-constexpr const char* kWorkerArgument = "--internal-worker";
+// check_case, or something that is built on it.
+using Checker = std::function<Verdict(Runner&, const Case&, const CheckOptions&)>;
 
 // Makes a process that the campaign has started end with it, and dump no core.
 void prepare_process();
 
 // A worker's whole life: loads one kernel, and judges the cases that arrive on its channel.
-[[noreturn]] void serve(const Loader& load = load_plugin);
+[[noreturn]] void serve(const Loader& load, const Checker& check);
 
 }  // namespace attncheck

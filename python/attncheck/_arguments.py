@@ -13,9 +13,10 @@ Strided = bool | str | Mapping[str, bool | str]
 Where = str | Iterable[str] | Mapping[str, Any]
 Range = tuple[int, int, int]  # first, last, step
 
-PRECISIONS = ("q-scaled", "k-scaled", "scores", "dp", "partials", "tf32", "delta", "out-partials")
-ROUNDINGS = ("bf16-ordered", "single", "any")
-PAIRINGS = ("split", "interleaved")
+PRECISIONS = _core.precisions
+ROUNDINGS, PAIRINGS, ALIGNMENTS = (
+    _core.case_fields[name] for name in ("rounding", "pairing", "causal_align")
+)
 _STRIDE_LEVELS = ("none", "outer", "broadcast", "any")
 
 _VIEWS = tuple(name for name in _core.case_fields if name.endswith("_view"))
@@ -23,12 +24,7 @@ _VIEWS = tuple(name for name in _core.case_fields if name.endswith("_view"))
 _FIELD_GROUPS = {
     "shape": ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "v_head_dim"),
     "strides": (*_VIEWS, "align"),
-    "window": ("window_left", "window_right"),
-    "q_segments": ("segments",),
-    "kv_segments": ("segments",),
-    "alibi_slopes": ("alibi",),
-    "mask": ("mask", "mask_axes"),
-    "bias": ("bias", "bias_axes", "bias_dtype"),
+    **{name: tuple(parameter.fields) for name, parameter in _core.parameters.items()},
 }
 
 

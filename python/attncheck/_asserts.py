@@ -11,7 +11,7 @@ from attncheck._spelling import DTYPES, choice, dtype_name
 
 Tensor = Any
 
-_ALIGNMENTS = ("top-left", "bottom-right")
+_OPERANDS = _core.operands["attention"]
 # A few elements of any large tensor happen to be too ill-conditioned to judge.
 _NOTABLE_SHARE = 0.01
 
@@ -58,17 +58,45 @@ def _type_of(tensors: Mapping[str, Tensor]) -> str:
     return dtype
 
 
-def _for_each_pair(name: str, tensor: Tensor, q: Any, k: Any, dtype: str) -> Any:
+def _as_operand(operand: _core.Operand, tensor: Tensor, layout: str, pairs: tuple[int, ...]) -> Any:
+    """With four axes, as the core holds it. `pairs` is Sq and Sk, which a mask or a bias may broadcast to."""
     import numpy as np
 
+    dtype = {"int32": "int32", "bool": "uint8"}.get(operand.dtype or "", "float32")
+    if not operand.is_shared:
+        hidden = [axis for axis, dim in enumerate(operand.dims) if not dim]
+        values = np.expand_dims(_with_axes(operand.name, tensor, 4 - len(hidden), dtype), hidden)
+        return values.swapaxes(1, 2).copy() if operand.follows_layout and layout == "bshd" else values
     values = _on_host(tensor, dtype)
     values = values.reshape((1,) * (4 - values.ndim) + values.shape)
     try:
-        return np.ascontiguousarray(np.broadcast_to(values, (*values.shape[:2], q.shape[2], k.shape[2])))
+        return (
+            values
+            if operand.is_output
+            else np.ascontiguousarray(np.broadcast_to(values, (*values.shape[:2], *pairs)))
+        )
     except ValueError:
         raise ValueError(
-            f"{name}'s shape {list(tensor.shape)} does not broadcast to [B, H, Sq, Sk]"
+            f"{operand.name}'s shape {list(tensor.shape)} does not broadcast to [B, H, Sq, Sk]"
         ) from None
+
+
+def _given_operands(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    __tracebackhide__ = True
+    given = {name: arguments[name] for name in _OPERANDS if arguments.get(name, _NOT_GIVEN) is not _NOT_GIVEN}
+    for name, tensor in given.items():
+        if tensor is None and _OPERANDS[name].is_output:
+            raise AssertionError(
+                f"{name} is None, so it was never computed. To leave it unjudged, leave out the argument"
+            )
+    given = {name: tensor for name, tensor in given.items() if tensor is not None or name in ("q", "k", "v")}
+    backward = [_OPERANDS[name] for name in given if _OPERANDS[name].in_backward]
+    if backward and not ("do" in given and any(operand.is_output for operand in backward)):
+        raise TypeError("to judge gradients, give `do` and at least one of `dq`, `dk` and `dv`")
+    for operand in backward:
+        if operand.is_output and operand.name[1:] not in given:
+            raise TypeError(f"to judge {operand.name}, give `{operand.name[1:]}` too")
+    return given
 
 
 def _conclude(verdict: _core.Verdict, advice: Iterable[str], if_unjudged: str) -> None:
@@ -89,10 +117,10 @@ def _declaring(passing: list[str]) -> list[str]:
 
 def _other_conventions(options: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     windowed = (options["window_left"], options["window_right"]) != (None, None)
-    by_position = options["causal"] or windowed or options["alibi_slopes"]
+    by_position = options["causal"] or windowed or "alibi_slopes" in options
     if by_position and options["q"].shape[2] != options["k"].shape[2]:
         other = 1 - options["causal_align"]
-        yield f'causal_align="{_ALIGNMENTS[other]}"', {"causal_align": other}
+        yield f'causal_align="{read.ALIGNMENTS[other]}"', {"causal_align": other}
     if options["empty_rows"] == 0:
         yield 'empty_rows="mean"', {"empty_rows": 1}
     if "lse" in options and not options["lse_base_2"]:
@@ -168,24 +196,9 @@ def assert_attention(
     given, lies within its computed bound, and that bound is narrow enough to judge most of each. The
     tensors may be PyTorch's, JAX's or NumPy's, on any device."""
     __tracebackhide__ = True
-    for name, result in {"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv}.items():
-        if result is None:
-            raise AssertionError(
-                f"{name} is None, so it was never computed. To leave it unjudged, leave out the argument"
-            )
-    main = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "out": out,
-        "do": _NOT_GIVEN if do is None else do,
-        "dq": dq,
-        "dk": dk,
-        "dv": dv,
-    }
-    main = {name: tensor for name, tensor in main.items() if tensor is not _NOT_GIVEN}
-    if ("do" in main) != bool(main.keys() & {"dq", "dk", "dv"}):
-        raise TypeError("to judge gradients, give `do` and at least one of `dq`, `dk` and `dv`")
+    if segments is not None:
+        q_segments, kv_segments = (segments if ids is None else ids for ids in (q_segments, kv_segments))
+    given = _given_operands(locals())
     if mask is not None and dtype_name(mask.dtype) != "bool":
         raise TypeError("mask must be boolean, with True for visible; pass an additive mask as `bias`")
     if prefix and not causal:
@@ -194,28 +207,22 @@ def assert_attention(
     if min(left or 0, right or 0) < 0:
         raise ValueError("a window's sides start at 0; None is an open side")
 
-    axes = (0, 2, 1, 3) if choice("layout", layout, ("bhsd", "bshd")) == "bshd" else (0, 1, 2, 3)
-    options: dict[str, Any] = {"dtype": DTYPES.index(_type_of(main))}
-    options |= {name: _with_axes(name, tensor, 4).transpose(axes).copy() for name, tensor in main.items()}
-    for name, ids in (("q_segments", q_segments), ("kv_segments", kv_segments)):
-        if ids is not None or segments is not None:
-            options[name] = _with_axes(name, segments if ids is None else ids, 2, "int32")[:, None, None]
-    for name, pairs, dtype in (("mask", mask, "uint8"), ("bias", bias, "float32")):
-        if pairs is not None:
-            options[name] = _for_each_pair(name, pairs, options["q"], options["k"], dtype)
-    if lse is not _NOT_GIVEN:
-        options["lse"] = _with_axes("lse", lse, 3)[..., None]
+    layout = choice("layout", layout, ("bhsd", "bshd"))
+    main_type = _type_of({name: tensor for name, tensor in given.items() if _OPERANDS[name].follows_layout})
+    tokens = slice(1, 2) if layout == "bshd" else slice(2, 3)
+    pairs = (*q.shape[tokens], *k.shape[tokens])
+    options = {name: _as_operand(_OPERANDS[name], tensor, layout, pairs) for name, tensor in given.items()}
     options |= {
-        "kv_lens": [] if kv_lens is None else _with_axes("kv_lens", kv_lens, 1, "int32").tolist(),
-        "alibi_slopes": [] if alibi_slopes is None else _with_axes("alibi_slopes", alibi_slopes, 1).tolist(),
+        "dtype": DTYPES.index(main_type),
+        "bias_dtype": DTYPES.index(_type_of({"dbias": given["dbias"]}) if "dbias" in given else main_type),
         "scale": 1 / math.sqrt(max(1, q.shape[-1])) if scale is None else float(scale),
         "softcap": None if softcap is None else float(softcap),
         "causal": bool(causal),
-        "prefix": prefix or 0,
-        "window_left": left,
-        "window_right": right,
+        "prefix": int(prefix or 0),
+        "window_left": None if left is None else int(left),
+        "window_right": None if right is None else int(right),
         "mesh": mesh,
-        "causal_align": read.index_of("causal_align", causal_align, _ALIGNMENTS),
+        "causal_align": read.index_of("causal_align", causal_align, read.ALIGNMENTS),
         "empty_rows": read.index_of("empty_rows", empty_rows, ("zero", "mean")),
         "lse_base_2": read.is_base_2(lse_base),
         "precision": read.bit_set("precision", precision, read.PRECISIONS),

@@ -4,7 +4,8 @@ import ctypes
 import math
 from typing import NamedTuple
 
-ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "int32": 4, "bool": 1}
+from attncheck import _core
+
 # ctypes makes a type for each size, so there is one size.
 _ADDRESS_SPACE = ctypes.c_char * (1 << 46)
 
@@ -17,7 +18,7 @@ class Buffer(NamedTuple):
 
     @property
     def item_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype]
+        return _core.item_bytes[self.dtype]
 
     @property
     def dense_bytes(self) -> int:

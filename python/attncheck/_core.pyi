@@ -2,8 +2,29 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 __version__: str
-case_fields: tuple[str, ...]
+case_fields: dict[str, tuple[str, ...]]  # with their choices
+item_bytes: dict[str, int]  # of each number format
+precisions: tuple[str, ...]
 channel_descriptor: int
+
+class Operand:
+    name: str
+    is_output: bool
+    in_backward: bool
+    follows_layout: bool
+    is_shared: bool  # batch rows or heads may share it
+    dims: list[str]  # four; "" for an axis that a kernel is not shown
+    dtype: str | None  # unless a case chooses it
+
+class Parameter:
+    declares: int
+    fields: list[str]
+    synonyms: list[str]
+    needs: str
+    operand: str
+
+operands: dict[str, dict[str, Operand]]  # by operation
+parameters: dict[str, Parameter]
 
 def check_conditions(texts: list[str], /) -> None: ...
 def prepare_process() -> None: ...

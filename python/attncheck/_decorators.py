@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, ParamSpec
 
 from attncheck import _arguments as read
-from attncheck import _parameters
+from attncheck import _core, _parameters
 from attncheck._arguments import Sizes, Strided, Where
 from attncheck._kernel import Case, Declaration, Function, Kernel
 from attncheck._spelling import choice, unknown
@@ -16,7 +16,7 @@ Arguments = ParamSpec("Arguments")
 
 _FRAMEWORKS = ("torch", "jax", "numpy")
 _DEVICES = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
-_SHARDINGS = ("contiguous", "zigzag", "striped")
+_SHARDINGS, _LAYOUTS = _core.case_fields["shard_order"], _core.case_fields["layout"]
 _BACKWARD_TENSORS = ("do", "q", "k", "v", "out", "lse")
 # Each rank of a sharded kernel is a process.
 _USUAL_MESHES, _USUAL_RANKS = range(1, 9), range(1, 5)
@@ -129,7 +129,7 @@ def attention(
 ) -> Decorator:
     """Declares `f(q, k, v, *, ...)` to be attention. Its keyword parameters name the features to test."""
     framework = choice("framework", framework, _FRAMEWORKS)
-    layout = choice("layout", layout, ("bhsd", "bshd"))
+    layout = choice("layout", layout, _LAYOUTS)
     sharding = None if sharding is None else choice("sharding", sharding, _SHARDINGS)
     launches, conditions = read.named_configs(configs), read.declared_conditions(where)
     if backward is True and framework == "numpy":
@@ -140,13 +140,14 @@ def attention(
     def declare(function: Function) -> Kernel:
         named = _parameters.named_by(function, ("q", "k", "v"), _parameters.ATTENTION)
         _parameters.require_companions(named)
-        features = {feature for name in named for feature in _parameters.ATTENTION[name]}
         mesh_ranges = _mesh_ranges(named, meshes, sharding)
         generated = {
             **_shared(
                 framework, named, ("q", "k", "v", "do", "mask", "bias"), strided, compiles_on, launches
             ),
-            "features": [*sorted(features), *(["gqa"] if gqa else []), *(["cross"] if cross else [])],
+            "features": _parameters.features_declared_by(named),
+            "gqa": bool(gqa),
+            "cross": bool(cross),
             "dtypes": read.dtype_set("dtypes", dtypes),
             "side_dtypes": read.dtype_set("bias_dtypes", bias_dtypes),
             "head_dims": read.ranges("head_dims", head_dims),
@@ -157,9 +158,9 @@ def attention(
             "where": conditions,
             "deterministic": bool(deterministic),
             "backward": bool(backward),
-            "layouts": read.bit_set("layout", layout, ("bhsd", "bshd")),
+            "layouts": read.bit_set("layout", layout, _LAYOUTS),
             "align": read.alignment(align),
-            "causal_aligns": 1 << read.index_of("causal_align", causal_align, ("top-left", "bottom-right")),
+            "causal_aligns": 1 << read.index_of("causal_align", causal_align, read.ALIGNMENTS),
             "empty_rows": read.index_of("empty_rows", empty_rows, ("zero", "mean", "never")),
             "lse_base": int(read.is_base_2(lse_base)),
             "empty_lse": read.index_of(

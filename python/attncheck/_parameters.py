@@ -1,57 +1,24 @@
 """Like pytest's fixtures, a function's parameters say what it gets."""
 
+import functools
 import inspect
+import operator
 import sys
 from collections.abc import Collection, Sequence
 
+from attncheck import _core
 from attncheck._kernel import Function
 from attncheck._spelling import nearest, unknown
 
-# Each with the features of the plug-in header that it declares.
-ATTENTION = {
-    "scale": ("scale",),
-    "causal": ("causal",),
-    "window": ("window",),
-    "prefix": ("prefix",),
-    "segments": ("segments",),
-    "q_segments": ("segments", "cross_segments"),
-    "kv_segments": ("segments", "cross_segments"),
-    "kv_lens": ("kv_lens",),
-    "mask": ("mask",),
-    "bias": ("bias",),
-    "alibi_slopes": ("alibi",),
-    "softcap": ("softcap",),
-    "return_lse": ("lse",),
-    "mesh": (),
-    "out": (),
-    "config": (),
-    "group": (),
-    "rank": (),
-    "q_positions": (),
-    "kv_positions": (),
-}
-ROPE = ("out", "config")
 OF_ONE_RANK = ("group", "rank", "q_positions", "kv_positions")
+ROPE = ("out", "config")
+ATTENTION = (*_core.parameters, "mesh", *ROPE, *OF_ONE_RANK)
 
-_NEEDS = {
-    "prefix": "causal",
-    "q_segments": "kv_segments",
-    "kv_segments": "q_segments",
+_NEEDS = {name: parameter.needs for name, parameter in _core.parameters.items() if parameter.needs} | {
     "q_positions": "kv_positions",
     "kv_positions": "q_positions",
 }
-# What other libraries call them.
-_SYNONYMS = {
-    "is_causal": "causal",
-    "sm_scale": "scale",
-    "softmax_scale": "scale",
-    "attn_mask": "mask",
-    "attn_bias": "bias",
-    "window_size": "window",
-    "sliding_window": "window",
-    "segment_ids": "segments",
-    "alibi": "alibi_slopes",
-}
+_SYNONYMS = {other: name for name, parameter in _core.parameters.items() for other in parameter.synonyms}
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -97,3 +64,14 @@ def require_companions(named: Collection[str]) -> None:
             raise TypeError(f"the parameter {name!r} needs the parameter {companion!r} too")
     if "segments" in named and "q_segments" in named:
         raise TypeError("take either 'segments', or 'q_segments' and 'kv_segments'")
+
+
+def features_declared_by(named: Collection[str]) -> int:
+    """As bits of the plug-in header."""
+    return functools.reduce(
+        operator.or_, (p.declares for name, p in _core.parameters.items() if name in named), 0
+    )
+
+
+def operand_behind(name: str) -> str:
+    return _core.parameters[name].operand if name in _core.parameters else name

@@ -23,12 +23,14 @@ class Passes:
         self._declared = kernel.declaration
         self._framework = framework
         self._inputs: Sequence[Tensor] = ()
+        self._gradients: Sequence[str] = ()
         self._pullback: Pullback | None = None
 
     def forward(
-        self, inputs: Sequence[Tensor], features: Mapping[str, Any], gradients: bool
+        self, inputs: Sequence[Tensor], features: Mapping[str, Any], gradients: Sequence[str]
     ) -> tuple[Tensor, Tensor | None]:
-        """`features` holds a value for each of the function's parameters. Returns out and LSE."""
+        """`features` holds a value for each of the function's parameters, and `gradients` names those
+        that backward is to give. Returns out and LSE."""
         backward = self._declared.backward if gradients else False
         if callable(backward) and "return_lse" in features:
             features = {**features, "return_lse": True}
@@ -36,7 +38,7 @@ class Passes:
         def run(*tensors: Tensor) -> tuple[Tensor, Tensor | None]:
             return self._split(self._kernel.function(*tensors, **features), tensors, features)
 
-        self._inputs, self._pullback = inputs, None
+        self._inputs, self._gradients, self._pullback = inputs, gradients, None
         if backward is True:
             (out, lse), self._pullback = self._framework.differentiate(run, inputs)
         else:
@@ -47,20 +49,21 @@ class Passes:
             self._pullback = self._own_pullback(backward, features, out, lse)
         return out, lse
 
-    def backward(self, d_out: Tensor) -> Sequence[Tensor]:
+    def backward(self, incoming: Mapping[str, Tensor]) -> dict[str, Tensor]:
         assert self._pullback is not None
         pullback, self._pullback = self._pullback, None
-        gradients = pullback(d_out)
+        gradients = pullback(incoming["do"])
         if not isinstance(gradients, tuple | list) or len(gradients) != len(self._inputs):
             raise BadResult(f"the backward function returned {_kind_of(gradients)}: return (dq, dk, dv)")
         if self._declared.backward is True and all(gradient is None for gradient in gradients):
             raise BadResult(
                 "autograd cannot get from the result to q, k and v: give `backward` a function, or omit it"
             )
-        for name, gradient, like in zip(("dq", "dk", "dv"), gradients, self._inputs, strict=True):
+        named = dict(zip(self._gradients, gradients, strict=True))
+        for (name, gradient), like in zip(named.items(), self._inputs, strict=True):
             self._require(name, gradient, like.shape, like.dtype)
             self._require_device(name, gradient)
-        return gradients
+        return named
 
     def _own_pullback(
         self, backward: Function, features: Mapping[str, Any], out: Tensor, lse: Tensor | None

@@ -67,28 +67,28 @@ class Rank:
             for given, (tensor, copy) in self._inputs.items():
                 if not self._framework.same_bits(tensor, copy):
                     raise memory_fault(f"the kernel changed its input {given}", "input")
-            names = ("out", "lse") if name == "forward" else ("dq", "dk", "dv")
-            self._earlier.add(dict(zip(names, results, strict=True)))
-            return _moved(list(results), torch.device("cpu"))
+            self._earlier.add(results)
+            return _moved(results, torch.device("cpu"))
         except BaseException as error:
             problem = _shortage(error) or problem_of(error, self._framework)
             # An error on a GPU may have left its context unusable.
             return problem._replace(spoils_process=self._framework.on_gpu and problem.kind != "unsupported")
 
-    def _forward(self, mesh: int, inputs: list[Any], features: dict[str, Any], gradients: bool) -> Any:
+    def _forward(self, mesh: int, inputs: list[Any], features: dict[str, Any], gradients: list[str]) -> Any:
         own = {"group": self._groups[mesh], "rank": self._rank}
         given = {**dict(zip("qkv", inputs, strict=True)), **features}
         self._inputs = {
             n: self._framework.with_copy(t) for n, t in given.items() if isinstance(t, torch.Tensor)
         }
         self._framework.dirty_free_memory([tensor.nbytes for tensor in inputs])
-        return self._passes.forward(
+        out, lse = self._passes.forward(
             inputs, {name: own.get(name, features[name]) for name in features}, gradients
         )
+        return {"out": out, "lse": lse}
 
-    def _backward(self, d_out: Any) -> Any:
-        self._inputs["do"] = self._framework.with_copy(d_out)
-        return self._passes.backward(d_out)
+    def _backward(self, incoming: dict[str, Any]) -> Any:
+        self._inputs |= {name: self._framework.with_copy(tensor) for name, tensor in incoming.items()}
+        return self._passes.backward(incoming)
 
 
 def main() -> None:

@@ -76,7 +76,7 @@ class Ranks:
         self._exchange([(address, rank, self.backend, store) for rank in range(count)])
 
     def forward(
-        self, inputs: Sequence[Tensor], features: Mapping[str, Any], gradients: bool
+        self, inputs: Sequence[Tensor], features: Mapping[str, Any], gradients: Sequence[str]
     ) -> tuple[Tensor, Tensor | None]:
         axis, mesh = self._token_axis, features["mesh"]
         sides = {name: value for name, value in features.items() if isinstance(value, torch.Tensor)}
@@ -84,16 +84,20 @@ class Ranks:
         for shard in self.dealt({**dict(zip("qkv", inputs, strict=True)), **sides}, mesh):
             own = {name: shard.get(name, features[name]) for name in self._declared.parameters}
             requests.append(("forward", mesh, [shard[name] for name in "qkv"], own, gradients))
-        outs, lses = zip(*self._exchange(requests), strict=True)
+        outs, lses = zip(*(result.values() for result in self._exchange(requests)), strict=True)
         return _gather(outs, axis, self._queries), None if lses[0] is None else _gather(
             lses, 2, self._queries
         )
 
-    def backward(self, d_out: Tensor) -> Sequence[Tensor]:
+    def backward(self, incoming: Mapping[str, Tensor]) -> dict[str, Tensor]:
         axis = self._token_axis
-        results = self._exchange([("backward", _take(d_out, axis, queries)) for queries in self._queries])
-        positions = (self._queries, self._keys, self._keys)
-        return [_gather([result[n] for result in results], axis, positions[n]) for n in range(3)]
+        results = self._exchange(
+            [("backward", {"do": _take(incoming["do"], axis, queries)}) for queries in self._queries]
+        )
+        positions = {"dq": self._queries, "dk": self._keys, "dv": self._keys}
+        return {
+            name: _gather([result[name] for result in results], axis, positions[name]) for name in positions
+        }
 
     def _deal(self, length: int, mesh: int) -> list[Tensor]:
         plan = ShardPlan(length, mesh, order=self._declared.sharding or "")

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from attncheck import _core
 from attncheck._buffer import Buffer
 from attncheck._frameworks import Framework, Tensor, open_framework
 from attncheck._kernel import Case, Kernel, Unsupported
+from attncheck._parameters import operand_behind
 from attncheck._passes import BadResult, Passes
 from attncheck._problems import Problem, headline, problem_of, their_traceback
 from attncheck._results import EarlierResults
@@ -18,18 +20,13 @@ if TYPE_CHECKING:
 
 Call = Mapping[str, Any]  # options by the parameters' names, and tensors as the members of a Buffer
 
-_SIDE_TENSORS = {"segments": "q_segments"} | {
-    name: name for name in ("q_segments", "kv_segments", "kv_lens", "mask", "bias", "alibi_slopes")
-}
-_IN_THE_KERNELS_LAYOUT = ("q", "k", "v", "out", "do", "dq", "dk", "dv", "x")
-_GRADIENTS = ("dq", "dk", "dv")
-
 
 class Session:
     def __init__(self, kernel: Kernel, address: tuple[str, str], advice: tuple[str, ...]) -> None:
         """`advice` is added to each error."""
         self.kernel = kernel
         self.declared = kernel.declaration
+        self._operands = _core.operands[self.declared.op]
         self.processes = 1
         self._address, self._advice = address, advice
         self._passes: Any
@@ -102,7 +99,8 @@ class Session:
     def _record(self, call: Call, inputs: Sequence[str], features: Mapping[str, Any]) -> None:
         assert self._recording is not None
         sides = [name for name, value in features.items() if isinstance(value, self.framework.tensor_type)]
-        held = {name: _SIDE_TENSORS.get(name, name) for name in [*inputs, *sides, *call.keys() & {"do"}]}
+        incoming = self._present(call, is_output=False, in_backward=True)
+        held = {name: operand_behind(name) for name in [*inputs, *sides, *incoming]}
         with self._without_script_on_error():
             self._recording.add_call(
                 {name: self._tensor(call, place) for name, place in held.items()},
@@ -136,8 +134,10 @@ class Session:
             features["mesh"] = call["mesh"]
         if self._recording is not None:
             self._record(call, names, features)
-        self._dirty(call, ["out", "lse"])
-        out, lse = self._passes.forward(inputs, features, gradients="do" in call)
+        self._dirty(call, self._present(call, is_output=True, in_backward=False))
+        out, lse = self._passes.forward(
+            inputs, features, self._present(call, is_output=True, in_backward=True)
+        )
         if "out" not in features:
             self._store(out, call, "out")
         elif not (self._timed or out is features["out"] or self.framework.same_bits(out, features["out"])):
@@ -150,9 +150,11 @@ class Session:
         self._watch({"out": out, "lse": lse})
 
     def _backward(self, call: Call) -> None:
-        d_out = self._tensor(call, "do")
-        self._dirty(call, list(_GRADIENTS))
-        gradients = dict(zip(_GRADIENTS, self._passes.backward(d_out), strict=True))
+        incoming = {
+            name: self._tensor(call, name) for name in self._present(call, is_output=False, in_backward=True)
+        }
+        self._dirty(call, self._present(call, is_output=True, in_backward=True))
+        gradients = self._passes.backward(incoming)
         for name, gradient in gradients.items():
             self._store(gradient, call, name)
         self._watch(gradients)
@@ -161,17 +163,27 @@ class Session:
         if not self._timed and self.declared.sharding is None:  # each rank watches its own
             self._earlier.add(results, self._wrapped.values())
 
+    def _present(self, call: Call, is_output: bool, in_backward: bool) -> list[str]:
+        wanted = (is_output, in_backward)
+        return [
+            name
+            for name, row in self._operands.items()
+            if name in call and (row.is_output, row.in_backward) == wanted
+        ]
+
     def _feature(self, call: Call, name: str) -> Any:
-        if name in _SIDE_TENSORS or name == "out":
-            held = _SIDE_TENSORS.get(name, name)
+        if (held := operand_behind(name)) in self._operands:
             return self._tensor(call, held) if held in call else None
+        if name == "window":
+            sides = call["window_left"], call["window_right"]
+            return None if sides == (None, None) else sides
         if name == "config":
             return self.declared.configs[call["config"]]
         return self._returns_lse if name == "return_lse" else call.get(name)
 
     def _buffer(self, call: Call, name: str) -> Buffer:
         buffer = Buffer(*call[name])
-        if name not in _IN_THE_KERNELS_LAYOUT:
+        if not self._operands[name].follows_layout:
             return buffer
         if self.declared.op == "attention":
             return buffer.tokens_first() if self.declared.layout == "bshd" else buffer
@@ -187,7 +199,7 @@ class Session:
 
     def _dirty(self, call: Call, outputs: list[str]) -> None:
         if not self._timed:
-            self.framework.dirty_free_memory([Buffer(*call[n]).dense_bytes for n in outputs if n in call])
+            self.framework.dirty_free_memory([Buffer(*call[n]).dense_bytes for n in outputs])
 
     def _store(self, result: Tensor, call: Call, name: str) -> None:
         if not self._timed:

@@ -3,7 +3,9 @@
 import difflib
 from collections.abc import Collection
 
-DTYPES = ("bf16", "fp16", "fp32")
+from attncheck import _core
+
+DTYPES = _core.case_fields["dtype"]
 _DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
 
 

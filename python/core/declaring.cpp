@@ -2,7 +2,6 @@
 #include "python/core/declaring.hpp"
 
 #include <list>
-#include <map>
 
 namespace attncheck {
 namespace {
@@ -14,16 +13,9 @@ class Declarer {
 
   void fill(attncheck_attention_declaration& d) {
     fill_common(d);
-    static const std::map<std::string, uint64_t> features{
-        {"scale", ATTNCHECK_SCALE},       {"causal", ATTNCHECK_CAUSAL},
-        {"window", ATTNCHECK_WINDOW},     {"prefix", ATTNCHECK_PREFIX},
-        {"segments", ATTNCHECK_SEGMENTS}, {"cross_segments", ATTNCHECK_CROSS_SEGMENTS},
-        {"kv_lens", ATTNCHECK_KV_LENS},   {"mask", ATTNCHECK_MASK},
-        {"bias", ATTNCHECK_BIAS},         {"alibi", ATTNCHECK_ALIBI},
-        {"softcap", ATTNCHECK_SOFTCAP},   {"gqa", ATTNCHECK_GQA},
-        {"cross", ATTNCHECK_CROSS},       {"lse", ATTNCHECK_LSE}};
-    for (const std::string& name : item<std::vector<std::string>>(generated_, "features"))
-      d.features |= features.at(name);
+    d.features = item<uint64_t>(generated_, "features");
+    if (item<bool>(generated_, "gqa")) d.features |= ATTNCHECK_GQA;
+    if (item<bool>(generated_, "cross")) d.features |= ATTNCHECK_CROSS;
     d.bias_dtypes = number("side_dtypes");
     d.v_head_dims = sizes("v_head_dims");
     d.q_lengths = sizes("q_lengths");

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "fuzz/run/plugin.hpp"
+#include "fuzz/runner/plugin.hpp"
 #include "python/core/module.hpp"
 
 namespace attncheck {

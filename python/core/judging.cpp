@@ -5,9 +5,10 @@
 
 #include <thread>
 
-#include "fuzz/cases/declaration.hpp"
-#include "fuzz/diagnosis/locate.hpp"
-#include "fuzz/judge/precisions.hpp"
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/operation.hpp"
+#include "fuzz/case/precisions.hpp"
+#include "fuzz/probe/locate.hpp"
 #include "python/core/module.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/parallel.hpp"
@@ -15,16 +16,40 @@
 namespace attncheck {
 namespace {
 
-template <class T = float>
-Tensor<T> tensor_in(const nb::dict& options, const char* name) {
+// The package has given each its operand's type, with float32 for every floating-point one.
+OperandValues values_in(const nb::dict& options, const char* name) {
   if (!options.contains(name)) return {};
-  const auto array = item<nb::ndarray<const T, nb::ndim<4>, nb::c_contig, nb::device::cpu>>(options, name);
-  Shape shape{};
-  std::copy_n(array.shape_ptr(), shape.size(), shape.begin());
-  Tensor<T> tensor(shape);
-  if (tensor.empty()) throw BadInput(std::string(name) + " has no elements, so there is nothing to judge");
-  std::copy_n(array.data(), array.size(), tensor.values().begin());
-  return tensor;
+  const auto array = item<nb::ndarray<nb::ro, nb::ndim<4>, nb::c_contig, nb::device::cpu>>(options, name);
+  OperandValues values{.data = array.data()};
+  std::copy_n(array.shape_ptr(), values.shape.size(), values.shape.begin());
+  if (values.empty()) throw BadInput(std::string(name) + " has no elements, so there is nothing to judge");
+  return values;
+}
+
+Results take_operands(const nb::dict& options, Op op, AnyMutableProblem problem) {
+  Results results;
+  for (const Operand& operand : operation_of(op).operands()) {
+    const OperandValues values = values_in(options, operand.name);
+    if (values.empty()) continue;
+    if (operand.set) operand.set(problem, values);
+    if (!operand.output) continue;
+    Tensor<float>& result = *each_output(results)[*operand.output] = Tensor<float>(values.shape);
+    std::copy_n(static_cast<const float*>(values.data), element_count(values.shape), result.values().begin());
+  }
+  return results;
+}
+
+void require_shapes(const nb::dict& options, const Case& sizes, AnyProblem problem) {
+  for (const Operand& operand : operation_of(sizes.op).operands()) {
+    const OperandValues given = values_in(options, operand.name);
+    if (given.empty() || (operand.own_axes != nullptr && !operand.output)) continue;
+    const Shape wanted = operand.output ? operand.get(problem).shape : operand.whole_shape(sizes);
+    if (given.shape == wanted) continue;
+    throw BadInput(fmt::format("{}{} has the shape [{}], but must have [{}]",
+                               operand.follows_layout ? "as [B, H, S, D], " : "", operand.name,
+                               fmt::join(shown(operand.dims, given.shape), ", "),
+                               fmt::join(shown(operand.dims, wanted), ", ")));
+  }
 }
 
 template <class Enum>
@@ -32,30 +57,15 @@ Enum choice(const nb::dict& options, const char* name) {
   return static_cast<Enum>(item<int>(options, name));
 }
 
-AttentionProblem attention_problem(const nb::dict& options) {
-  AttentionProblem p;
+void take_options(const nb::dict& options, AttentionProblem& p) {
   p.dtype = choice<DType>(options, "dtype");
-  p.q = tensor_in(options, "q");
-  p.k = tensor_in(options, "k");
-  p.v = tensor_in(options, "v");
-  p.d_out = tensor_in(options, "do");
-  p.scale = item<float>(options, "scale");
-  p.softcap = item<std::optional<float>>(options, "softcap");
-  p.causal = item<bool>(options, "causal");
-  p.prefix = item<Index>(options, "prefix");
-  p.window_left = item<std::optional<Index>>(options, "window_left");
-  p.window_right = item<std::optional<Index>>(options, "window_right");
+  p.bias_dtype = choice<DType>(options, "bias_dtype");
+  for (const Feature* feature : features()) {
+    for (const Option& option : feature->options) option.set(p, item<FieldValue>(options, option.name));
+  }
   if (choice<CausalAlign>(options, "causal_align") == CausalAlign::kBottomRight)
     p.q_offset = p.k.rows() - p.q.rows();
-  p.q_segments = tensor_in<int32_t>(options, "q_segments");
-  p.kv_segments = tensor_in<int32_t>(options, "kv_segments");
-  p.kv_lens = item<std::vector<int32_t>>(options, "kv_lens");
-  p.mask = tensor_in<uint8_t>(options, "mask");
-  p.bias = tensor_in(options, "bias");
-  p.alibi_slopes = item<std::vector<float>>(options, "alibi_slopes");
   p.mesh = std::max<Index>(1, item<Index>(options, "mesh"));
-  validate(p);
-  return p;
 }
 
 // A diagnosis takes the sizes from a case.
@@ -73,22 +83,17 @@ Case case_like(DType dtype, const Tensor<float>& q, const Tensor<float>& v) {
 }
 
 Verdict judge_given_attention(const nb::dict& options) {
-  AttentionEvidence given{{}, attention_problem(options), {}, {}, {}};
-  const AttentionProblem& p = given.problem;
-  const std::array shapes{p.out_shape(), p.lse_shape(), p.q.shape(), p.k.shape(), p.v.shape()};
-  for (size_t output = 0; output < shapes.size(); ++output) {
-    const Tensor<float>& result = *each_output(given.results)[output] =
-        tensor_in(options, kOutputNames[output]);
-    if (result.empty() || result.shape() == shapes[output]) continue;
-    throw BadInput(fmt::format("as [B, H, S, D], {} has the shape [{}], but must have [{}]",
-                               kOutputNames[output], fmt::join(result.shape(), ", "),
-                               fmt::join(shapes[output], ", ")));
-  }
+  AttentionEvidence given;
+  AttentionProblem& p = given.problem;
+  given.results = take_operands(options, Op::kAttention, &p);
+  take_options(options, p);
+  validate(p);
+  given.subject = case_like(p.dtype, p.q, p.v);
+  require_shapes(options, given.subject, &p);
   OpDeclaration declared;
   declared.precision = item<uint32_t>(options, "precision");
   declared.empty_rows = item<uint32_t>(options, "empty_rows");
   given.conventions = {declared.model(), item<bool>(options, "lse_base_2")};
-  given.subject = case_like(p.dtype, p.q, p.v);
 
   const nb::gil_scoped_release unlocked;
   const auto threads = static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
@@ -101,10 +106,15 @@ Verdict judge_given_attention(const nb::dict& options) {
 
 Verdict judge_given_rope(const nb::dict& options) {
   RopeEvidence given{{},
-                     {choice<DType>(options, "dtype"), choice<DType>(options, "table_dtype"),
-                      tensor_in(options, "x"), tensor_in(options, "cos"), tensor_in(options, "sin"),
-                      choice<Rounding>(options, "rounding"), choice<Pairing>(options, "pairing")},
-                     tensor_in(options, "out")};
+                     {choice<DType>(options, "dtype"),
+                      choice<DType>(options, "table_dtype"),
+                      {},
+                      {},
+                      {},
+                      choice<Rounding>(options, "rounding"),
+                      choice<Pairing>(options, "pairing")},
+                     {}};
+  given.out = take_operands(options, Op::kRope, &given.problem).out;
   validate(given.problem);
   given.subject = case_like(given.problem.dtype, given.problem.x, given.problem.x);
   given.subject.op = Op::kRope;

@@ -1,8 +1,7 @@
 #include "python/core/module.hpp"
 
-#include "fuzz/worker/messages.hpp"
+#include "fuzz/protocol/messages.hpp"
 #include "reference/bad_input.hpp"
-#include "reference/fields.hpp"
 
 NB_MODULE(_core, module) {
   using namespace attncheck;
@@ -13,13 +12,11 @@ NB_MODULE(_core, module) {
       PyErr_SetString(PyExc_ValueError, error.what());
     }
   });
-  nb::list names;
-  for (const Field& field : case_fields()) names.append(field.name);
-  module.attr("case_fields") = nb::tuple(names);
   module.attr("__version__") = ATTNCHECK_VERSION;
   module.attr("channel_descriptor") = kChannelDescriptor;
   module.def("check_conditions",
              [](std::vector<std::string> texts) { (void)DeclaredConditions(std::move(texts)); });
+  bind_tables(module);
   bind_serving(module);
   bind_judging(module);
   bind_shard_plan(module);

@@ -6,12 +6,14 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 namespace attncheck {
 
 namespace nb = nanobind;
 
+void bind_tables(nb::module_& module);
 void bind_serving(nb::module_& module);
 void bind_judging(nb::module_& module);
 void bind_shard_plan(nb::module_& module);

@@ -1,12 +1,12 @@
 // Runs the worker's loop with a Python Session for its kernel.
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/variant.h>
 
-#include "fuzz/run/errors.hpp"
+#include "fuzz/case/feature.hpp"
+#include "fuzz/protocol/errors.hpp"
 #include "fuzz/worker/serve.hpp"
 #include "python/core/declaring.hpp"
 #include "reference/bad_input.hpp"
-#include "reference/fields.hpp"
+#include "tools/worker/checker.hpp"
 
 namespace attncheck {
 namespace {
@@ -35,53 +35,31 @@ void raise(nb::handle problem, const char* pass) {
   throw CutShort(verdict, nb::cast<bool>(problem.attr("spoils_process")));
 }
 
-void add_tensors(nb::dict& call,
-                 std::initializer_list<std::pair<const char*, const attncheck_tensor*>> tensors) {
-  constexpr std::array kTypeNames{"bf16", "fp16", "fp32", "int32", "bool"};
-  for (const auto& [name, tensor] : tensors) {
-    if (tensor->rank == 0) continue;
-    const auto axes = [rank = tensor->rank](const int64_t* sizes) {
-      return nb::tuple(nb::cast(std::vector(sizes, sizes + rank)));
+nb::dict tensors_in(const void* call, Op op) {
+  nb::dict tensors;
+  for (const Operand& operand : operation_of(op).operands()) {
+    const attncheck_tensor& tensor = operand.in_call(call);
+    if (tensor.rank == 0) continue;
+    const auto axes = [&](const int64_t* sizes) {
+      return nb::tuple(nb::cast(std::vector(sizes, sizes + tensor.rank)));
     };
-    call[name] =
-        nb::make_tuple(reinterpret_cast<uintptr_t>(tensor->data), kTypeNames[std::countr_zero(tensor->dtype)],
-                       axes(tensor->shape), axes(tensor->stride));
+    tensors[operand.name] = nb::make_tuple(reinterpret_cast<uintptr_t>(tensor.data),
+                                           kFormats[std::countr_zero(tensor.dtype)].name, axes(tensor.shape),
+                                           axes(tensor.stride));
   }
+  return tensors;
 }
 
 nb::dict described(const attncheck_attention& c) {
-  nb::dict call;
-  add_tensors(call, {{"q", &c.q},
-                     {"k", &c.k},
-                     {"v", &c.v},
-                     {"out", &c.out},
-                     {"lse", &c.lse},
-                     {"do", &c.d_out},
-                     {"dq", &c.dq},
-                     {"dk", &c.dk},
-                     {"dv", &c.dv},
-                     {"q_segments", &c.q_segments},
-                     {"kv_segments", &c.kv_segments},
-                     {"kv_lens", &c.kv_lens},
-                     {"alibi_slopes", &c.alibi_slopes},
-                     {"mask", &c.mask},
-                     {"bias", &c.bias}});
-  const auto side = [](int64_t reach) { return reach < 0 ? std::nullopt : std::optional(reach); };
-  if (c.window_left >= 0 || c.window_right >= 0)
-    call["window"] = nb::make_tuple(side(c.window_left), side(c.window_right));
-  if (c.softcap > 0) call["softcap"] = c.softcap;
-  if (c.prefix > 0) call["prefix"] = c.prefix;
-  call["scale"] = c.scale;
-  call["causal"] = c.causal != 0;
+  nb::dict call = tensors_in(&c, Op::kAttention);
+  for (const Feature* feature : features()) {
+    for (const Option& option : feature->options) call[option.name] = option.read(c);
+  }
   call["mesh"] = c.mesh;
   return call;
 }
 
-nb::dict described(const attncheck_rope& c) {
-  nb::dict call;
-  add_tensors(call, {{"x", &c.x}, {"out", &c.out}, {"cos", &c.cos}, {"sin", &c.sin}});
-  return call;
-}
+nb::dict described(const attncheck_rope& c) { return tensors_in(&c, Op::kRope); }
 
 template <class Call, bool kBackward>
 attncheck_status run_pass(const Call* call, attncheck_context* context) {
@@ -157,7 +135,7 @@ void bind_serving(nb::module_& module) {
   module.def("prepare_process", prepare_process);
   module.def("serve", [](nb::handle open) {
     const nb::gil_scoped_release unlocked;
-    serve([open](const KernelAddress& address) { return load_session(open, address); });
+    serve([open](const KernelAddress& address) { return load_session(open, address); }, ToolChecker());
   });
 }
 

@@ -1,7 +1,7 @@
 #include <nanobind/ndarray.h>
 
+#include "fuzz/case/fields.hpp"
 #include "python/core/module.hpp"
-#include "reference/fields.hpp"
 #include "reference/include/attncheck/shard_plan.hpp"
 
 namespace attncheck {

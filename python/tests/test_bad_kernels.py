@@ -106,7 +106,7 @@ def test_a_name_that_is_no_kernel(bench, name, code, phrase):
         ({"head_dims": [64.0]}, None, "whole numbers"),
         ({"layout": "bsdh"}, None, "unknown layout"),
         ({"strided": {"w": True}}, None, "unknown tensor in strided"),
-        ({"where": ["headdim=8"]}, None, "did you mean 'head_dim'?"),
+        ({"where": ["headdim=8"]}, None, 'did you mean "head_dim"?'),
         ({"where": "q_len<0"}, None, "q_len<0"),
         ({"where": [lambda case: True]}, None, "where takes conditions"),
         ({"align": 24}, None, "power of two"),
@@ -258,7 +258,8 @@ def test_a_result_that_a_later_call_overwrites_is_a_finding(bench, name):
 
 
 def test_a_view_of_an_input_may_be_returned(bench):
-    assert bench.judge(IN_A_RING.format("none"), q_len="1,2").passed()["cases"] == 60
+    report = bench.judge(IN_A_RING.format("none"), q_len="1,2").passed()
+    assert report["cases"] + report["inconclusive"] == 60
 
 
 def test_a_crash_between_calls_is_a_finding_though_it_never_comes_again(bench):

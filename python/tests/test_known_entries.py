@@ -55,7 +55,10 @@ def record(bench, bug, change=lambda entry: entry):
 )
 def test_a_second_bug_is_still_a_finding(bench, bug, others):
     record(bench, bug)
-    assert sum(entry["failures"] for entry in run_with(bench, bug, "--known", "known.json").passed()["known"]) > 0
+    assert (
+        sum(entry["failures"] for entry in run_with(bench, bug, "--known", "known.json").passed()["known"])
+        > 0
+    )
     for bugs in others:
         run = run_with(bench, bugs, "--known", "known.json", "--no-shrink")
         assert run.code == 1, run.text

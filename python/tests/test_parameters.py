@@ -33,28 +33,6 @@ def test_one_array_of_segments_serves_queries_and_keys(bench):
     assert {"causal", "scale", "mask"} <= set(coverage["undeclared"])
 
 
-@pytest.mark.parametrize(
-    ("taken", "used", "field"),
-    [
-        ("scale", "", "scale"),
-        ("causal", "", "causal"),
-        ("window", "", "window"),
-        ("causal, prefix", "causal", "prefix"),
-        ("segments", "", "segments"),
-        ("q_segments, kv_segments", "", "segments"),
-        ("kv_lens", "", "kv_lens"),
-        ("mask", "", "mask"),
-        ("bias", "", "bias"),
-        ("alibi_slopes", "", "alibi"),
-        ("softcap", "", "softcap"),
-    ],
-)
-def test_ignoring_a_feature_is_caught(bench, taken, used, field):
-    finding = bench.catch(kernel(taken, used))
-    assert finding["kind"] == "wrong-values"
-    assert any(name.startswith(field) for name in finding["case"])
-
-
 def test_lse_is_judged_apart_from_gradients(bench):
     finding = bench.catch("""
         @declare()

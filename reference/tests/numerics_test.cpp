@@ -17,19 +17,19 @@ Grid grid_of(Index rows, Index columns, Index seed) {
   return grid;
 }
 
-double element(const Operand& b, Index n, Index c) {
+double element(const Factor& b, Index n, Index c) {
   const double value = b.row(n)[c];
-  if (b.form == Operand::Form::kPlain) return value;
-  return b.form == Operand::Form::kSquare ? value * value : std::abs(value);
+  if (b.form == Factor::Form::kPlain) return value;
+  return b.form == Factor::Form::kSquare ? value * value : std::abs(value);
 }
 
-void check_products(Index rows, Index keys, Index channels, Operand::Form form) {
+void check_products(Index rows, Index keys, Index channels, Factor::Form form) {
   SCOPED_TRACE(::testing::PrintToString(std::array{rows, keys, channels}));
   const Tensor<float> head = filled({1, 1, 2 * keys, channels}, 1);
   std::vector<Index> odd_keys, even_rows;
   for (Index n = 0; n < keys; ++n) odd_keys.push_back(2 * n + 1);
   for (Index r = 0; r < rows; ++r) even_rows.push_back(2 * r);
-  const Operand b{head.values().data(), channels, odd_keys, form};
+  const Factor b{head.values().data(), channels, odd_keys, form};
   const Grid by_key = grid_of(rows, keys, 2), by_channel = grid_of(rows, channels, 3);
   const Grid transposed = grid_of(keys, rows, 4);
 
@@ -61,10 +61,10 @@ void check_products(Index rows, Index keys, Index channels, Operand::Form form) 
 
 TEST(Products, MatchThreeLoopsAtEveryEdgeOfATileAPanelAndABand) {
   for (Index size = 1; size <= 41; ++size)
-    check_products(1 + size % 13, 42 - size, size, static_cast<Operand::Form>(size % 3));
-  check_products(200, 5, 35, Operand::Form::kMagnitude);
-  check_products(7, 261, 33, Operand::Form::kSquare);
-  check_products(7, 33, 261, Operand::Form::kPlain);
+    check_products(1 + size % 13, 42 - size, size, static_cast<Factor::Form>(size % 3));
+  check_products(200, 5, 35, Factor::Form::kMagnitude);
+  check_products(7, 261, 33, Factor::Form::kSquare);
+  check_products(7, 33, 261, Factor::Form::kPlain);
 }
 
 TEST(Elementary, MatchesTheCLibraryToAFewUnitsInTheLastPlace) {

@@ -36,7 +36,7 @@ Html pairs_chart(const Coverage& coverage, bool gaps) {
     return table.judged.contains(name) || std::ranges::count(table.unjudged, name) > 0;
   };
   std::vector<std::string> names;
-  for (const Feature& feature : all_features()) {
+  for (const Capability& feature : all_capabilities()) {
     if (is_known(coverage.features, std::string(feature.name))) names.emplace_back(feature.name);
   }
   if (coverage.pairs.judged.empty() || names.size() < 2) return {};

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "fuzz/judge/picture.hpp"
+#include "fuzz/protocol/picture.hpp"
 #include "reports/html/markup.hpp"
 
 namespace attncheck {

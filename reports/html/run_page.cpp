@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "reference/fields.hpp"
+#include "fuzz/case/fields.hpp"
 #include "reports/html/charts.hpp"
 #include "reports/html/coverage.hpp"
 #include "reports/html/pictures.hpp"

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "fuzz/cases/json_text.hpp"
+#include "fuzz/case/json_text.hpp"
 #include "reference/bad_input.hpp"
 #include "reports/html/run_page.hpp"
 #include "reports/json_reader.hpp"

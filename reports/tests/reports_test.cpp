@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "fuzz/cases/json_text.hpp"
+#include "fuzz/case/json_text.hpp"
 #include "reference/bad_input.hpp"
 #include "reports/html/run_page.hpp"
 #include "reports/json_reader.hpp"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from attncheck import _core
 from attncheck._buffer import Buffer
 from attncheck._frameworks import Framework, Tensor
 from attncheck._kernel import Kernel
@@ -24,6 +25,7 @@ class Recording:
         """The script imports the kernel from that file, or else holds a copy of it."""
         self.path = path
         self._declared = kernel.declaration
+        self._operands = _core.operands[self._declared.op]
         self._framework, self._ranks = framework, ranks
         source = source_of(kernel) if imported is None else import_of(kernel, imported)
         self._recorder = Recorder(
@@ -50,7 +52,7 @@ class Recording:
         """Each is [B, H, S, D]."""
         shards: dict[int, dict[str, Array]] = {}
         for name, pair in outputs.items():
-            if rows and name in ("out", "lse", "dq"):
+            if rows and self._operands[name].dims[2] == "queries":
                 pair = on_every_row(*pair, rows, self._queries)
             for kind, array, padding in (("exact", pair[0], 0), ("bound", pair[1], np.inf)):
                 array = self._as_returned(name, array)
@@ -60,8 +62,9 @@ class Recording:
         self._recorder.add_expected(list(shards.values()))
 
     def _as_returned(self, name: str, array: Array) -> Array:
-        if name == "lse":
-            return array[..., 0]
+        operand = self._operands[name]
+        if not operand.follows_layout:
+            return array.squeeze(tuple(axis for axis, dim in enumerate(operand.dims) if not dim))
         if self._declared.op == "rope":
             return array.swapaxes(1, 2).reshape(array.shape[0], array.shape[2], -1)
         return array.swapaxes(1, 2) if self._declared.layout == "bshd" else array

@@ -1,0 +1,136 @@
+#include "fuzz/case/capabilities.hpp"
+
+#include <bit>
+
+#include "fuzz/case/feature.hpp"
+
+namespace attncheck {
+namespace {
+
+using Declared = const OpDeclaration&;
+
+template <uint64_t kFeature>
+bool declares(Declared d) {
+  return d.has(kFeature);
+}
+
+template <DType kType>
+Capability type_capability(std::string_view name, Op op) {
+  return {name, op, [](const Case& c) { return c.dtype == kType; },
+          [](Declared d) { return (d.dtypes & bit_of(kType)) != 0; }, "dtype"};
+}
+
+bool declares_mesh(Declared d) { return d.meshes.at_least(2).has_value(); }
+
+template <Exchange kExchange>
+Capability exchange_capability(std::string_view name) {
+  return {name, Op::kAttention, [](const Case& c) { return c.mesh > 1 && c.exchange == kExchange; },
+          [](Declared d) { return declares_mesh(d) && (d.exchanges & bit_of(kExchange)) != 0; }, "exchange"};
+}
+
+template <ShardOrder kOrder>
+Capability order_capability(std::string_view name) {
+  return {name, Op::kAttention, [](const Case& c) { return c.mesh > 1 && c.shard_order == kOrder; },
+          [](Declared d) { return declares_mesh(d) && (d.shard_orders & bit_of(kOrder)) != 0; },
+          "shard_order"};
+}
+
+bool uses_strides(const Case& c) {
+  return std::ranges::any_of(kViewMembers, [&](View Case::*view) { return strided_level(c.*view) > 0; });
+}
+
+bool declares_strides(Declared d) { return std::ranges::max(d.strided) > 0; }
+
+// Whether some declared main type has a declared side type that differs from it.
+bool declares_mixed_types(Declared d) {
+  return d.side_dtypes != 0 && std::popcount(d.dtypes | d.side_dtypes) > 1;
+}
+
+bool declares_other_v_head_dim(Declared d) {
+  const std::optional<Index> first = d.head_dims.at_least(1);
+  return !d.v_head_dims.ranges.empty() &&
+         (d.head_dims.at_most(kMaxHeadDim) != first || d.v_head_dims.at_least(1) != first ||
+          d.v_head_dims.at_most(kMaxHeadDim) != first);
+}
+
+std::vector<Capability> make_capabilities() {
+  constexpr Op kAttention = Op::kAttention;
+  constexpr Op kRope = Op::kRope;
+  std::vector<Capability> table{
+      type_capability<DType::kBf16>("bf16", kAttention),
+      type_capability<DType::kFp16>("fp16", kAttention),
+      type_capability<DType::kFp32>("fp32", kAttention),
+      {"backward", kAttention, [](const Case& c) { return c.backward; },
+       [](Declared d) { return d.backward; }},
+      {"lse", kAttention, [](const Case& c) { return c.return_lse; }, declares<ATTNCHECK_LSE>},
+      {"gqa", kAttention, [](const Case& c) { return c.kv_heads != c.heads; }, declares<ATTNCHECK_GQA>},
+      {"cross", kAttention, [](const Case& c) { return c.kv_len != c.q_len; }, declares<ATTNCHECK_CROSS>},
+      {"v_head_dim", kAttention, [](const Case& c) { return c.v_head_dim != c.head_dim; },
+       declares_other_v_head_dim},
+      {"bottom-right", kAttention, [](const Case& c) { return c.causal_align == CausalAlign::kBottomRight; },
+       [](Declared d) {
+         return in_set(d.causal_aligns, CausalAlign::kBottomRight) && d.has(ATTNCHECK_CROSS) &&
+                d.has(kPositionalFeatures);
+       }},
+      {"bias_dtype", kAttention, [](const Case& c) { return c.bias_dtype != c.dtype; },
+       [](Declared d) { return d.has(ATTNCHECK_BIAS) && declares_mixed_types(d); }},
+      {"mesh", kAttention, [](const Case& c) { return c.mesh > 1; }, declares_mesh},
+      exchange_capability<Exchange::kRing>("ring"),
+      exchange_capability<Exchange::kUlysses>("ulysses"),
+      order_capability<ShardOrder::kZigzag>("zigzag"),
+      order_capability<ShardOrder::kStriped>("striped"),
+      {"strided", kAttention, uses_strides, declares_strides},
+      type_capability<DType::kBf16>("rope-bf16", kRope),
+      type_capability<DType::kFp16>("rope-fp16", kRope),
+      type_capability<DType::kFp32>("rope-fp32", kRope),
+      {"rope-table_dtype", kRope, [](const Case& c) { return c.table_dtype != c.dtype; },
+       declares_mixed_types},
+      {"rope-single", kRope, [](const Case& c) { return c.rounding == Rounding::kSingle; },
+       [](Declared d) { return (d.roundings & ATTNCHECK_ROUNDING_SINGLE) != 0; }},
+      {"rope-interleaved", kRope, [](const Case& c) { return c.pairing == Pairing::kInterleaved; },
+       [](Declared d) { return (d.pairings & ATTNCHECK_PAIRING_INTERLEAVED) != 0; }},
+      {"rope-strided", kRope, uses_strides, declares_strides},
+  };
+  auto place = std::ranges::find(table, "bottom-right", &Capability::name);
+  for (const Feature* feature : features()) {
+    place = 1 + table.insert(place,
+                             {feature->name, kAttention, [=](const Case& c) { return feature->is_used(c); },
+                              [=](Declared d) { return feature->is_declared(d); }});
+  }
+  return table;
+}
+
+template <class Test>
+CapabilitySet capabilities_where(const Test& test) {
+  CapabilitySet set;
+  for (size_t n = 0; n < all_capabilities().size(); ++n) set[n] = test(all_capabilities()[n]);
+  return set;
+}
+
+}  // namespace
+
+std::span<const Capability> all_capabilities() {
+  static const std::vector<Capability> table = make_capabilities();
+  return table;
+}
+
+CapabilitySet capabilities_used(const Case& c) {
+  return capabilities_where([&](const Capability& row) { return row.op == c.op && row.used(c); });
+}
+
+CapabilitySet capabilities_declared(const Declaration& declaration) {
+  return capabilities_where([&](const Capability& row) {
+    const OpDeclaration& op = declaration.of(row.op);
+    return op.offered && row.declared(op);
+  });
+}
+
+CapabilitySet capability_named(std::string_view name) {
+  return capabilities_where([&](const Capability& row) { return row.name == name; });
+}
+
+bool can_meet(const Capability& a, const Capability& b) {
+  return a.op == b.op && (a.choice_of.empty() || a.choice_of != b.choice_of || a.name == b.name);
+}
+
+}  // namespace attncheck

@@ -1,0 +1,187 @@
+// A Case is a small plain value that fixes every input bit of one problem. docs/case-files.md explains each
+// field. Saved cases must keep their meaning: add fields and choices, but never change one.
+#pragma once
+
+#include <attncheck/plugin.h>
+
+#include <cmath>
+#include <optional>
+
+#include "reference/problem.hpp"
+
+namespace attncheck {
+
+enum class Op : uint8_t { kAttention, kRope };
+enum class CausalAlign : uint8_t { kTopLeft, kBottomRight };
+enum class Layout : uint8_t { kBhsd, kBshd };
+
+// How side tensors and values are drawn.
+enum class Segments : uint8_t { kNone, kEven, kPacked, kShuffled, kScattered, kCross };
+enum class KvLens : uint8_t { kNone, kFull, kShort, kRandom, kZero };
+enum class Mask : uint8_t { kNone, kAll, kRandom, kTopK, kBlocks, kLeftPad, kRows, kRightPad, kBand, kHoles };
+enum class Bias : uint8_t { kNone, kNormal, kLarge, kShifted, kMinusInf, kLowest };
+enum class Alibi : uint8_t { kNone, kStandard, kRandom };
+enum class Axes : uint8_t { kNone, kBatch, kHeads, kBoth };
+enum class MaskedKeys : uint8_t { kPlain, kLarge, kNan };
+enum class Tables : uint8_t { kRandom, kLtx2, kPacked };
+enum class DoValues : uint8_t { kNormal, kOneHot, kConstant, kTiny };
+enum class Values : uint8_t {
+  kNormal,
+  kOffset,
+  kPeaked,
+  kNegative,
+  kDeep,
+  kHigh,
+  kTies,
+  kReadback,
+  kSparse,
+  kAligned,
+  kEdge,
+  kRising,
+  kFalling,
+  kDominant,
+  kOutliers,
+  kTiny,
+  kHuge,
+  kShardLevels,
+  kSpread,
+  kRowLevels,
+  kFaint,
+  kZeros,
+  kKeyRuns
+};
+
+// Where a tensor's elements lie in memory.
+enum class View : uint8_t {
+  kDense,
+  kFenced,
+  kOffset,
+  kTransposed,
+  kPadded,
+  kPacked,
+  kFar,
+  kBroadcastBatch,
+  kBroadcastHeads,
+  kBroadcastRows,
+  kSpaced,
+  kChannelMajor,
+  kFlush,
+  kSliced
+};
+
+// What a priming call differs in, beside its values.
+enum class Priming : uint8_t {
+  kValues,
+  kScale,
+  kSoftcap,
+  kCausal,
+  kWindow,
+  kPrefix,
+  kOptions,
+  kSideInputs,
+  kResults,
+  kType,
+  kStrides,
+  kBatch,
+  kHeads,
+  kQLen,
+  kKvLen,
+  kHeadDim,
+  kMesh,
+  kConfig
+};
+
+struct Case {
+  Op op = Op::kAttention;
+  DType dtype = DType::kBf16;
+  Index batch = 1, heads = 1, kv_heads = 1;
+  Index q_len = 1, kv_len = 1;
+  Index head_dim = 64, v_head_dim = 64;
+
+  std::optional<double> scale, softcap;
+  bool causal = false;
+  CausalAlign causal_align = CausalAlign::kTopLeft;
+  Index prefix = 0;
+  std::optional<Index> window_left, window_right;
+  Segments segments = Segments::kNone;
+  Index segment_len = 4;
+  KvLens kv_lens = KvLens::kNone;
+  std::vector<Index> listed_kv_lens;  // in place of that recipe
+  Mask mask = Mask::kNone;
+  Axes mask_axes = Axes::kBatch;
+  Index top_k = 1, mask_block = 16;
+  Bias bias = Bias::kNone;
+  Mask bias_mask = Mask::kNone;
+  Axes bias_axes = Axes::kBoth;
+  DType bias_dtype = DType::kBf16;
+  Alibi alibi = Alibi::kNone;
+
+  Index mesh = 1, block_q = 128, block_kv = 128;
+  Exchange exchange = Exchange::kAllGather;
+  ShardOrder shard_order = ShardOrder::kContiguous;
+  bool backward = false, return_lse = false;
+
+  DType table_dtype = DType::kBf16;
+  Tables tables = Tables::kRandom;
+  Rounding rounding = Rounding::kOrdered;
+  Pairing pairing = Pairing::kSplit;
+
+  Values values = Values::kNormal;
+  Index depth = 128;
+  DoValues do_values = DoValues::kNormal;
+  MaskedKeys masked_keys = MaskedKeys::kPlain;
+
+  Layout layout = Layout::kBhsd;
+  View q_view = View::kDense, k_view = View::kDense, v_view = View::kDense, do_view = View::kDense;
+  View mask_view = View::kDense, bias_view = View::kDense;
+  View x_view = View::kDense, cos_view = View::kDense, sin_view = View::kDense;
+  View out_view = View::kDense;
+  Index align = 16;
+
+  std::optional<Index> judged_rows;
+  Index config = 0, calls = 1;
+  bool primed = false;
+  Priming primed_by = Priming::kValues;
+  Index seed = 0;
+
+  bool operator==(const Case&) const = default;
+
+  bool has_window() const { return window_left || window_right; }
+  bool has_pattern(Mask pattern) const { return mask == pattern || bias_mask == pattern; }
+  bool uses_positions() const { return causal || has_window() || alibi != Alibi::kNone; }
+  double default_scale() const { return 1 / std::sqrt(static_cast<double>(head_dim)); }
+  Index q_offset() const { return causal_align == CausalAlign::kBottomRight ? kv_len - q_len : 0; }
+};
+
+// The features of Case::uses_positions.
+constexpr uint64_t kPositionalFeatures = ATTNCHECK_CAUSAL | ATTNCHECK_WINDOW | ATTNCHECK_ALIBI;
+
+inline constexpr std::array kViewMembers{&Case::q_view,    &Case::k_view,    &Case::v_view, &Case::do_view,
+                                         &Case::mask_view, &Case::bias_view, &Case::x_view, &Case::cos_view,
+                                         &Case::sin_view,  &Case::out_view};
+
+inline bool is_ulysses(const Case& c) { return c.mesh > 1 && c.exchange == Exchange::kUlysses; }
+
+constexpr bool hides_keys(Bias bias) { return bias == Bias::kMinusInf || bias == Bias::kLowest; }
+
+constexpr bool has_depth(Values values) {
+  return values == Values::kDeep || values == Values::kHigh || values == Values::kShardLevels ||
+         values == Values::kSpread || values == Values::kRowLevels || values == Values::kFaint;
+}
+
+constexpr bool is_broadcast(View view) {
+  return view == View::kBroadcastBatch || view == View::kBroadcastHeads || view == View::kBroadcastRows;
+}
+
+constexpr bool ends_at_fence(View view) { return view == View::kFenced || view == View::kFlush; }
+
+constexpr Index kMaxHeadDim = 1024;
+constexpr Index kMaxTensorElements = Index{1} << 31;
+
+// The shape of a mask or a bias.
+Shape pair_shape(const Case& c, Axes axes);
+
+// Why the fields do not fit together, or nullptr if they do. Each field's own range is the field table's job.
+const char* contradiction(const Case& c);
+
+}  // namespace attncheck

@@ -1,0 +1,30 @@
+#include "fuzz/case/feature.hpp"
+
+namespace attncheck {
+
+void Feature::turn_off(Case& c) const {
+  for (const Field& field : fields) field.assign(c, field.fallback(c));
+}
+
+void Feature::copy(const AttentionProblem& from, AttentionProblem& to) const {
+  for (const Operand& operand : operands) {
+    if (!operand.output) operand.set(&to, operand.get(&from));
+  }
+  for (const Option& option : options) option.set(to, option.get(from));
+}
+
+AttentionProblem problem_with_features(const Case& c) {
+  AttentionProblem p;
+  p.dtype = c.dtype;
+  p.scale = static_cast<float>(c.default_scale());
+  p.q_offset = c.q_offset();
+  p.mesh = c.mesh;
+  p.exchange = c.exchange;
+  p.shard_order = c.shard_order;
+  for (const Feature* feature : features()) {
+    if (feature->is_used(c)) feature->build(c, p);
+  }
+  return p;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,72 @@
+// An optional part of attention. Its file in features/ holds all that the harness knows of it, and
+// reference/ holds its equation. docs/architecture.md has the recipe for a new one.
+#pragma once
+
+#include "fuzz/case/dice.hpp"
+#include "fuzz/case/field_builder.hpp"
+#include "fuzz/case/operand.hpp"
+
+namespace attncheck {
+
+// A Python kernel declares a feature by having a parameter of this name.
+struct Parameter {
+  std::string_view name;
+  uint64_t declares;                         // bits of the plug-in header
+  std::vector<std::string_view> fields;      // what `compiles_on` means by it
+  std::vector<std::string_view> synonyms{};  // what other libraries call it
+  std::string_view needs{};                  // another parameter
+  std::string_view operand = name;           // or option
+};
+
+struct FeatureInterface {
+  enum class Kind : uint8_t { kWeights, kVisibility, kGradient };  // what it changes
+
+  std::string_view name;
+  Kind kind;
+  uint64_t bits;  // any of which declares it
+  std::vector<Parameter> parameters;
+  std::vector<Field> fields;  // their defaults turn it off
+  std::vector<Operand> operands;
+  std::vector<Option> options;
+};
+
+class Feature : public FeatureInterface {
+ public:
+  explicit Feature(FeatureInterface interface) : FeatureInterface(std::move(interface)) {}
+  virtual ~Feature() = default;
+
+  virtual bool is_used(const Case& c) const = 0;
+
+  // Sets its fields, in about `chance` percent of the cases. It is declared, and the sizes have been drawn.
+  virtual void draw(Dice& dice, const OpDeclaration& declared, Index chance, Case& c) const = 0;
+
+  // Gives the problem its options and tensors, for a case that uses it. These bits never change.
+  virtual void build(const Case& c, AttentionProblem& problem) const = 0;
+
+  // Changes its fields, if that kind of priming call is to differ in them.
+  virtual void vary(Priming priming, Case& c) const = 0;
+
+  virtual bool is_declared(const OpDeclaration& declared) const { return declared.has(bits); }
+  // Of a case that uses it.
+  virtual const char* undeclared_field(const OpDeclaration& declared, const Case& /*c*/) const {
+    return declared.has(bits) ? nullptr : name.data();  // NOLINT(*-stringview-data-usage): a literal
+  }
+  virtual const char* contradiction(const Case& /*c*/) const { return nullptr; }
+  // What the case has of it that a model would hardly give a kernel, or "".
+  virtual std::string_view unusual_input(const Case& /*c*/) const { return {}; }
+  // Changes the fields that kernels differ on to this kernel's.
+  virtual void take_conventions(const OpDeclaration& /*declared*/, Case& /*c*/) const {}
+
+  void turn_off(Case& c) const;
+  void turn_off(AttentionProblem& problem) const { copy({}, problem); }
+  // Its inputs and options.
+  void copy(const AttentionProblem& from, AttentionProblem& to) const;
+};
+
+// In the order of their fields.
+std::span<const Feature* const> features();
+
+// The case's options and side tensors, without Q, K, V and dO.
+AttentionProblem problem_with_features(const Case& c);
+
+}  // namespace attncheck

@@ -1,0 +1,52 @@
+// The factor on q.k.
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/features/common.hpp"
+
+namespace attncheck {
+namespace {
+
+class ScaleFeature : public Feature {
+ public:
+  ScaleFeature()
+      : Feature({"scale",
+                 Kind::kWeights,
+                 ATTNCHECK_SCALE,
+                 {{"scale", ATTNCHECK_SCALE, {"scale"}, {"sm_scale", "softmax_scale"}}},
+                 {FieldBuilder("scale", &Case::scale).attention()},
+                 {},
+                 {{"scale", &AttentionProblem::scale, &attncheck_attention::scale}}}) {}
+
+  bool is_used(const Case& c) const override { return c.scale.has_value(); }
+
+  void draw(Dice& dice, const OpDeclaration& /*declared*/, Index chance, Case& c) const override {
+    if (!dice.percent(chance)) return;
+    const double near =
+        c.default_scale() * std::ldexp(1 + dice.uniform(), static_cast<int>(dice.between(-3, 1)));
+    const double tiny = std::ldexp(1 + dice.uniform(), static_cast<int>(dice.between(-40, -8)));
+    const double size =
+        dice.weighted<double>({{10, near}, {3, 1}, {2, 0}, {1, tiny}, {2, 1 + 7 * dice.uniform()}});
+    c.scale = static_cast<float>(size > 0 && dice.percent(25) ? -size : size);
+  }
+
+  void build(const Case& c, AttentionProblem& p) const override {
+    p.scale = static_cast<float>(c.scale.value_or(0));
+  }
+
+  void vary(Priming priming, Case& c) const override {
+    if (varies(priming, Priming::kScale))
+      c.scale = c.scale == 0.0 ? 1 : c.scale.value_or(c.default_scale()) / 2;
+  }
+
+  std::string_view unusual_input(const Case& c) const override {
+    return c.scale < 0.0 ? "a negative scale" : c.scale < 1e-3 ? "a scale at or near 0" : "";
+  }
+};
+
+}  // namespace
+
+const Feature& scale_feature() {
+  static const ScaleFeature feature;
+  return feature;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,48 @@
+// Scores become softcap * tanh(score / softcap).
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/features/common.hpp"
+
+namespace attncheck {
+namespace {
+
+class SoftcapFeature : public Feature {
+ public:
+  SoftcapFeature()
+      : Feature({"softcap",
+                 Kind::kWeights,
+                 ATTNCHECK_SOFTCAP,
+                 {{"softcap", ATTNCHECK_SOFTCAP, {"softcap"}}},
+                 {FieldBuilder("softcap", &Case::softcap).attention()},
+                 {},
+                 {{"softcap", &AttentionProblem::softcap, &attncheck_attention::softcap, 0}}}) {}
+
+  bool is_used(const Case& c) const override { return c.softcap.has_value(); }
+
+  void draw(Dice& dice, const OpDeclaration& /*declared*/, Index chance, Case& c) const override {
+    if (!dice.percent(chance)) return;
+    const double any = static_cast<double>(dice.log_between(4, 4095)) / 8;
+    c.softcap = dice.weighted<double>({{1, 0.5}, {2, 2}, {2, 5}, {2, 30}, {2, 50}, {1, 1000}, {3, any}});
+  }
+
+  void build(const Case& c, AttentionProblem& p) const override {
+    p.softcap = static_cast<float>(c.softcap.value_or(0));
+  }
+
+  void vary(Priming priming, Case& c) const override {
+    if (varies(priming, Priming::kSoftcap)) c.softcap = c.softcap == 1.0 ? 2 : 1;
+  }
+
+  const char* contradiction(const Case& c) const override {
+    return static_cast<float>(c.softcap.value_or(1)) > 0 ? nullptr
+                                                         : "softcap must be above 0; leave it out for none";
+  }
+};
+
+}  // namespace
+
+const Feature& softcap_feature() {
+  static const SoftcapFeature feature;
+  return feature;
+}
+
+}  // namespace attncheck

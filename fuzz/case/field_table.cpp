@@ -1,0 +1,128 @@
+// The fields of a case, in the order in which they are printed and shrunk. Each feature brings its own.
+#include "fuzz/case/feature.hpp"
+
+namespace attncheck {
+namespace {
+
+// JSON readers that hold numbers as doubles keep every integer up to here.
+constexpr Index kMaxSeed = (Index{1} << 53) - 1;
+
+bool has_mesh(const Case& c) { return c.mesh > 1; }
+bool has_backward(const Case& c) { return c.backward; }
+
+bool can_hide_keys(const Case& c) {
+  return std::ranges::any_of(features(), [&](const Feature* feature) {
+    return feature->kind == Feature::Kind::kVisibility && feature->is_used(c);
+  });
+}
+
+bool has_displaced_view(const Case& c) {
+  return std::ranges::any_of(kViewMembers, [&](View Case::*member) {
+    return c.*member == View::kOffset || c.*member == View::kPadded || c.*member == View::kPacked ||
+           c.*member == View::kFlush;
+  });
+}
+
+std::vector<Field> shape_fields() {
+  using Row = FieldBuilder;
+  return {
+      Row("op", &Case::op, {"attention", "rope"}).always_written(),
+      Row("dtype", &Case::dtype).always_written(),
+      Row("batch", &Case::batch).from(1).always_written(),
+      Row("heads", &Case::heads).from(1).always_written(),
+      Row("kv_heads", &Case::kv_heads).from(1).attention().follows(&Case::heads),
+      Row("q_len", &Case::q_len).from(1).always_written(),
+      Row("kv_len", &Case::kv_len).from(1).attention().follows(&Case::q_len).always_written(),
+      Row("head_dim", &Case::head_dim).from(1, kMaxHeadDim).always_written(),
+      Row("v_head_dim", &Case::v_head_dim).from(1, kMaxHeadDim).attention().follows(&Case::head_dim),
+  };
+}
+
+std::vector<Field> call_fields() {
+  using Row = FieldBuilder;
+  return {
+      Row("causal_align", &Case::causal_align, {"top-left", "bottom-right"}).attention([](const Case& c) {
+        return c.uses_positions() && c.q_len != c.kv_len;
+      }),
+      Row("top_k", &Case::top_k).from(1).attention([](const Case& c) { return c.has_pattern(Mask::kTopK); }),
+      Row("mask_block", &Case::mask_block).from(1).attention([](const Case& c) {
+        return c.has_pattern(Mask::kBlocks);
+      }),
+      Row("mesh", &Case::mesh).from(1, 1024).attention(),
+      Row("exchange", &Case::exchange, {"all-gather", "ring", "ulysses"}).attention(has_mesh),
+      Row("shard_order", &Case::shard_order, {"contiguous", "zigzag", "striped"}).attention(has_mesh),
+      Row("block_q", &Case::block_q).from(1, 4096).attention(has_mesh),
+      Row("block_kv", &Case::block_kv).from(1, 4096).attention(has_mesh),
+      Row("backward", &Case::backward).attention(),
+      Row("return_lse", &Case::return_lse).attention(),
+      Row("table_dtype", &Case::table_dtype).only_for(Op::kRope).follows_dtype(),
+      Row("tables", &Case::tables, {"random", "ltx2", "packed"}).only_for(Op::kRope),
+      Row("rounding", &Case::rounding, {"bf16-ordered", "single", "any"}).only_for(Op::kRope),
+      Row("pairing", &Case::pairing, {"split", "interleaved"}).only_for(Op::kRope),
+  };
+}
+
+std::vector<Field> value_fields() {
+  using Row = FieldBuilder;
+  const FieldBuilder::Choices families{
+      "normal", "offset",       "peaked", "negative",   "deep",    "high",     "ties",     "readback",
+      "sparse", "aligned",      "edge",   "rising",     "falling", "dominant", "outliers", "tiny",
+      "huge",   "shard-levels", "spread", "row-levels", "faint",   "zeros",    "key-runs"};
+  return {
+      Row("values", &Case::values, families).always_written(),
+      Row("depth", &Case::depth).from(1).attention([](const Case& c) { return has_depth(c.values); }),
+      Row("do_values", &Case::do_values, {"normal", "one-hot", "constant", "tiny"})
+          .attention(has_backward)
+          .defaults_to([](const Case& c) {
+            return std::string(c.values == Values::kSparse || c.values == Values::kAligned ? "one-hot"
+                                                                                           : "normal");
+          }),
+      Row("masked_keys", &Case::masked_keys, {"plain", "large", "nan"}).attention(can_hide_keys),
+  };
+}
+
+std::vector<Field> storage_fields() {
+  using Row = FieldBuilder;
+  return {
+      Row("layout", &Case::layout, {"bhsd", "bshd"}).attention(),
+      Row("q_view", &Case::q_view).attention(),
+      Row("k_view", &Case::k_view).attention(),
+      Row("v_view", &Case::v_view).attention(),
+      Row("do_view", &Case::do_view).attention(has_backward),
+      Row("x_view", &Case::x_view).only_for(Op::kRope),
+      Row("cos_view", &Case::cos_view).only_for(Op::kRope),
+      Row("sin_view", &Case::sin_view).only_for(Op::kRope),
+      Row("out_view", &Case::out_view),
+      Row("align", &Case::align).from(1, 256).when(has_displaced_view),
+  };
+}
+
+std::vector<Field> run_fields() {
+  using Row = FieldBuilder;
+  const FieldBuilder::Choices primings{"values",  "scale",       "softcap", "causal",   "window",  "prefix",
+                                       "options", "side-inputs", "outputs", "dtype",    "strides", "batch",
+                                       "heads",   "q-len",       "kv-len",  "head-dim", "mesh",    "config"};
+  return {
+      Row("judged_rows", &Case::judged_rows).from(1).attention(),
+      Row("config", &Case::config).from(0),
+      Row("calls", &Case::calls).from(1, 100000),
+      Row("primed", &Case::primed),
+      Row("primed_by", &Case::primed_by, primings).when([](const Case& c) { return c.primed; }),
+      Row("seed", &Case::seed).from(0, kMaxSeed).always_written(),
+  };
+}
+
+}  // namespace
+
+std::span<const Field> case_fields() {
+  static const std::vector<Field> table = [] {
+    std::vector<Field> rows = shape_fields();
+    for (const Feature* feature : features()) std::ranges::copy(feature->fields, std::back_inserter(rows));
+    for (const auto part : {call_fields, value_fields, storage_fields, run_fields})
+      std::ranges::move(part(), std::back_inserter(rows));
+    return rows;
+  }();
+  return table;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,119 @@
+// The tensors of one call on the kernel's device, among guard bands that are compared afterwards.
+#pragma once
+
+#include <attncheck/plugin.h>
+
+#include <vector>
+
+#include "fuzz/case/views.hpp"
+#include "fuzz/device/device.hpp"
+
+namespace attncheck {
+
+// Whether an output's element still holds the poison that it started with.
+bool is_poison(float value);
+
+// Memory that one case after another uses, since allocating is slow on a GPU.
+class StageMemory {
+ public:
+  // With exact allocations each tensor has its own and no guard bands, which would hide overruns from a
+  // sanitizer.
+  StageMemory(std::unique_ptr<Device> device, bool exact_allocations)
+      : device_(std::move(device)), exact_(exact_allocations) {}
+
+  Device& device() const { return *device_; }
+
+  // For a diagnosis: until the next call of this, zeros take the place of NaN in "workspace", or in the gaps,
+  // guard bands and unwritten elements of the tensor of that name.
+  void clear_only(std::string name) { cleared_ = std::move(name); }
+
+  // No stage may be using it. The next one allocates what it needs.
+  void release() { tensors_ = workspace_ = before_ = after_ = {}; }
+
+ private:
+  friend class Stage;
+
+  struct Pool {
+    Block block;
+    size_t bytes = 0;
+  };
+
+  std::unique_ptr<Device> device_;
+  bool exact_;
+  std::string cleared_;
+  Pool tensors_, workspace_, before_, after_;
+};
+
+struct TensorSpec {
+  const char* name;
+  Shape shape;
+  DType type;
+  View view = View::kDense;
+  Layout layout = Layout::kBhsd;
+  Dims dims = kLikeQ;
+};
+
+class Stage {
+ public:
+  Stage(StageMemory& memory, Index align) : memory_(memory), align_(align) {}
+
+  // First name each tensor and the place for its description. An input's values, which must outlive
+  // `lay_out`, are floats for a floating-point type.
+  void input(attncheck_tensor& tensor, TensorSpec spec, const void* values) {
+    add(tensor, std::move(spec), values);
+  }
+  void output(attncheck_tensor& tensor, TensorSpec spec) { add(tensor, std::move(spec), nullptr); }
+
+  // Allocates, and fills in the descriptions.
+  void lay_out(bool zero_outputs);
+  // It replaces an earlier one.
+  void* allocate_workspace(size_t bytes);
+
+  // These three only queue work on the device's stream.
+  void upload();
+  void dirty_workspace();
+  void download();
+
+  // After a download has finished: an output's values, and what changed that should not have ("" if nothing).
+  // Once `damage` has looked, only the outputs in `still_writable` may change again.
+  Tensor<float> read(const attncheck_tensor& output) const;
+  std::string damage(std::span<const attncheck_tensor* const> still_writable = {});
+
+ private:
+  // A stretch of device memory and its copy in the host images.
+  struct Piece {
+    std::byte* address = nullptr;
+    size_t image = 0, bytes = 0;
+    size_t first_element = 0;  // from the piece's start
+  };
+
+  struct Slot {
+    attncheck_tensor* tensor;
+    TensorSpec spec;
+    const void* values;
+    Geometry geometry;
+    bool writable;
+    std::vector<Piece> pieces{};  // one for each slab
+  };
+
+  void add(attncheck_tensor& tensor, TensorSpec spec, const void* values);
+  bool has_fence(const Slot& slot) const;
+  bool shares_pool(const Slot& slot) const;
+  void plan_pieces(Slot& slot);
+  void allocate_alone(Slot& slot);
+  void write_image(const Slot& slot, bool zero_outputs);
+  std::string describe_change(size_t image_offset) const;
+  std::byte* grown(StageMemory::Pool& pool, size_t bytes, bool staging);
+  static size_t row_in_image(const Slot& slot, Index b, Index h, Index i);
+
+  StageMemory& memory_;
+  Index align_;
+  std::vector<Slot> slots_;
+  std::vector<Piece> transfers_;
+  std::vector<Block> own_blocks_;
+  size_t image_bytes_ = 0;
+  std::byte *before_ = nullptr, *after_ = nullptr;
+  Piece workspace_;
+};
+
+}  // namespace attncheck

@@ -1,0 +1,59 @@
+#include "fuzz/findings/finding.hpp"
+
+namespace attncheck {
+namespace {
+
+// Before they are confined to what the failures showed.
+std::vector<KnownEntry> entries_by_trigger(const Finding& finding) {
+  std::vector entries{entry_for(finding.file.subject, finding.size_rules, finding.verdict)};
+  widen(entries,
+        entry_covering(finding.original, finding).value_or(entry_for(finding.original, {}, finding.verdict)));
+  for (const KnownEntry& entry : finding.further_entries) widen(entries, entry);
+  return entries;
+}
+
+}  // namespace
+
+std::vector<KnownEntry> Finding::known_entries() const {
+  if (!reported_entries.empty()) return reported_entries;
+  std::vector<KnownEntry> entries;
+  for (const KnownEntry& entry : entries_by_trigger(*this)) entries.push_back(narrowed(entry, *this));
+  return entries;
+}
+
+void Finding::count(const Case& seen, const Verdict& failure, const Finding& shrunk) {
+  ++failures;
+  if (const std::optional<KnownEntry> entry = entry_covering(seen, shrunk)) {
+    widen(further_entries, *entry);
+    spread.add(seen, failure);
+  } else {
+    ++unexamined;
+  }
+}
+
+void Finding::count(const Finding& other) {
+  failures += other.failures;
+  unexamined += other.unexamined;
+  if (!other.reported_entries.empty()) {
+    reported_entries = known_entries();
+    for (const KnownEntry& entry : other.reported_entries) widen(reported_entries, entry);
+    return;
+  }
+  for (const KnownEntry& entry : entries_by_trigger(other)) widen(further_entries, entry);
+  spread.add(other.spread);
+  spread.add(other.file.subject, other.verdict);
+}
+
+bool is_marginal(const Verdict& failure) {
+  constexpr double kMarginalError = 8;
+  const double ratio = std::ranges::max(failure.error_over_bound);
+  return failure.failure == Failure::kWrongValues && ratio > 1 && ratio < kMarginalError;
+}
+
+size_t put_ordinary_first(std::vector<Finding>& findings) {
+  const auto is_ordinary = [](const Finding& finding) { return finding.unusual_input.empty(); };
+  std::ranges::stable_sort(findings, {}, &Finding::turn);
+  return findings.size() - std::ranges::stable_partition(findings, is_ordinary).size();
+}
+
+}  // namespace attncheck

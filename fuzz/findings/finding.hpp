@@ -1,0 +1,43 @@
+// One fault of a kernel, with the smallest case that shows it.
+#pragma once
+
+#include "fuzz/findings/proposed_entries.hpp"
+
+namespace attncheck {
+
+struct Finding {
+  CaseFile file;    // shrunk
+  Verdict verdict;  // of that case
+  std::vector<std::string> diagnosis;
+  Case original;
+  std::string source;    // where the original came from: a file, or "case 17"
+  Index failures = 1;    // how many of the run's cases it accounts for
+  Index unexamined = 0;  // of those: what they need is not known, so no known entry is made for them
+  size_t turn = 0;       // when it took its place among a run's findings
+
+  bool marginal = false;  // it was never seen far outside its bound, so what it needs is partly luck
+  bool fully_shrunk = true;
+  bool confirmed = true;        // otherwise it did not come again, and says little about other failures
+  std::string script{};         // the path of one that shows it without attncheck
+  std::string unusual_input{};  // a sentence, if it takes input that a model would hardly give
+  std::vector<Picture> pictures{}, original_pictures{};
+
+  std::vector<std::string> size_rules{};      // of its diagnosis, as conditions: "kv_len%64!=0"
+  std::vector<KnownEntry> further_entries{};  // for its other failures
+  FailureSpread spread{};
+  std::vector<KnownEntry> reported_entries{};  // if it was read from a report, which holds no spread
+
+  // For a known-findings file: together they cover all its examined failures.
+  std::vector<KnownEntry> known_entries() const;
+  // Counts a failure, as unexamined if it lacks something that the shrunk case needs.
+  void count(const Case& seen, const Verdict& failure, const Finding& shrunk);
+  // Counts all of another finding's failures.
+  void count(const Finding& other);
+};
+
+bool is_marginal(const Verdict& failure);
+
+// Keeps them in turn otherwise, and returns how many are on ordinary input.
+size_t put_ordinary_first(std::vector<Finding>& findings);
+
+}  // namespace attncheck

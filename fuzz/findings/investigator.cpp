@@ -1,0 +1,345 @@
+#include "fuzz/findings/investigator.hpp"
+
+#include <fmt/format.h>
+
+#include "fuzz/case/operation.hpp"
+#include "fuzz/case/priming.hpp"
+#include "fuzz/findings/deduplication.hpp"
+#include "fuzz/isolate/conditions.hpp"
+#include "fuzz/isolate/history.hpp"
+#include "fuzz/isolate/strides.hpp"
+#include "fuzz/protocol/wording.hpp"
+#include "fuzz/shrink/guesses.hpp"
+#include "fuzz/shrink/neighbours.hpp"
+
+namespace attncheck {
+namespace {
+
+// Effort is counted in trials, not seconds, so that a gate shrinks alike on every run. A trial that waits
+// for a hang, or for a GPU context to start, counts for more.
+constexpr Index kEffort = 3000;
+constexpr Index kHangEffort = 75, kGpuStartEffort = 100;
+
+// A framework may take seconds to start or to compile, so there the clock sets a limit too.
+constexpr Seconds kPatienceWithPython{45};
+
+// Long enough for any small case. The last trial gets the full time-out.
+constexpr Seconds kShrinkingTimeout{0.5};
+
+// How many calls a failure gets in which to come again.
+constexpr Index kRepeatedCalls = 32;
+// Enough for an 8-bit counter to wrap.
+constexpr Index kManyCalls = 300;
+
+// The case cut down until many calls of it are cheap.
+Case cut_down(const Case& c, const Scope& scope) {
+  constexpr Index kMostPairs = 1 << 14;
+  Case small = c;
+  while (small.batch * small.heads * small.q_len * small.kv_len > kMostPairs) {
+    const auto pairs = [](const Case& n) { return n.batch * n.heads * n.q_len * n.kv_len; };
+    const std::vector<Case> neighbours = smaller_neighbours(small, scope);
+    const auto next =
+        std::ranges::find_if(neighbours, [&](const Case& n) { return pairs(n) < pairs(small); });
+    if (next == neighbours.end()) break;
+    small = *next;
+  }
+  return small;
+}
+
+}  // namespace
+
+Finding unexamined(const Checked& failure) {
+  Finding finding{failure.job.file, failure.verdict, failure.verdict.explanation, failure.job.file.subject,
+                  failure.job.name};
+  finding.diagnosis.push_back(failure.verdict.detail);
+  finding.marginal = is_marginal(failure.verdict);
+  finding.spread.add(finding.original, failure.verdict);
+  return finding;
+}
+
+void Investigator::allow(Index effort) {
+  effort_ = effort;
+  give_up_at_ = options_.deadline.value_or(Clock::time_point::max());
+  if (!scope_.declaration.in_python && !scope_.declaration.compiles()) return;
+  const auto patience = std::chrono::duration_cast<Clock::duration>(kPatienceWithPython * effort / kEffort);
+  give_up_at_ = std::min(give_up_at_, Clock::now() + patience);
+}
+
+bool Investigator::fails_alone(const Case& c) {
+  Verdict ignored;
+  return fails_when_fresh({with_field(c, field_named("primed"), false)}, ignored);
+}
+
+Verdict Investigator::trial(const CaseFile& file, const Verdict& like) {
+  if (fresh_trials_) worker_.stop();
+  const bool hunting_a_hang = like.failure == Failure::kHang;
+  Verdict verdict =
+      check_file(worker_, file, {.threads = options_.threads},
+                 hunting_a_hang ? std::min(options_.timeout, kShrinkingTimeout) : options_.timeout);
+  const bool restarts =
+      scope_.declaration.on_gpu && (fresh_trials_ || !file.after.empty() || !worker_.is_running());
+  const bool hung = verdict.failed() && verdict.failure == Failure::kHang;
+  effort_ -= hung ? (hunting_a_hang ? kHangEffort : kEffort / 3) : restarts ? kGpuStartEffort : 1;
+  effort_ -= file.subject.calls / kRepeatedCalls;
+  return verdict;
+}
+
+bool Investigator::fails(const CaseFile& file, const Verdict& like) {
+  if (is_spent() || (avoid_ && avoid_(file.subject))) return false;
+  const Verdict verdict = trial(file, like);
+  return same_kind(verdict, like) && std::ranges::none_of(options_.known, [&](const KnownEntry& entry) {
+           return entry.covers(file.subject, verdict);
+         });
+}
+
+// On a failure, `like` becomes the fresh verdict.
+bool Investigator::fails_when_fresh(const CaseFile& file, Verdict& like) {
+  worker_.stop();
+  const Verdict verdict = check_file(worker_, file, {.threads = options_.threads});
+  if (verdict.failed()) like = verdict;
+  return verdict.failed();
+}
+
+std::optional<CaseFile> Investigator::reproduce(const Checked& failure, Verdict& like) {
+  CaseFile file{failure.job.file.subject, failure.job.file.after};
+  if (fails_when_fresh(file, like)) return file;
+
+  CaseFile repeated = file;
+  repeated.subject.calls = std::max(file.subject.calls, kRepeatedCalls);
+  if (fails_when_fresh(repeated, like)) return repeated;
+
+  file.after.insert(file.after.begin(), failure.earlier.begin(), failure.earlier.end());
+  if (!failure.earlier.empty() && fails_when_fresh(file, like)) return file;
+
+  repeated.subject = cut_down(repeated.subject, scope_);
+  repeated.subject.calls = kManyCalls;
+  if (fails_when_fresh(repeated, like)) return repeated;
+  return std::nullopt;
+}
+
+// A cache is keyed by what two calls share, so those fields can shrink only in both at once.
+void Investigator::shrink_with_earlier_call(CaseFile& file, const Verdict& like) {
+  const auto take = [&](const Case& earlier, const Case& subject) {
+    const bool kept = scope_.admits(earlier) && fails({subject, {earlier}}, like);
+    if (kept) file = {subject, {earlier}};
+    return kept;
+  };
+  Case twin = file.subject;
+  twin.seed = file.after[0].seed;
+  if (!take(twin, file.subject)) {
+    for (const Field* field : differences(file.after[0], file.subject)) {
+      Case closer = file.after[0];
+      field->assign(closer, field->get(file.subject));
+      take(canonical(closer), file.subject);
+    }
+  }
+  shrink(Case(file.subject), scope_, [&](const Case& candidate) {
+    return take(changed_alike(file.after[0], file.subject, candidate), candidate);
+  });
+}
+
+CaseFile Investigator::smallest(CaseFile file, const Verdict& like) {
+  // Earlier calls go in ever shorter runs.
+  for (auto run = std::ssize(file.after); run > 0; run /= 2) {
+    for (Index first = 0; first + run <= std::ssize(file.after) && std::ssize(file.after) > 1;) {
+      CaseFile shorter = file;
+      shorter.after.erase(shorter.after.begin() + first, shorter.after.begin() + first + run);
+      if (!shorter.after.empty() && fails(shorter, like)) {
+        file = shorter;
+      } else {
+        first += run;
+      }
+    }
+  }
+
+  const auto shrink_part = [&](Case& part) {
+    std::map<std::string, bool> tried;
+    // A failure that comes only sometimes keeps all its chances.
+    const Index least_calls = part.calls >= kRepeatedCalls ? part.calls : 1;
+    part = shrink(Case(part), scope_, [&](const Case& candidate) {
+      if (candidate.calls < least_calls) return false;
+      const auto [known, is_new] = tried.try_emplace(describe(candidate));
+      part = candidate;
+      if (is_new) known->second = fails(file, like);
+      return known->second;
+    });
+  };
+  // Step by step, each step that still fails would cost a process or a compile.
+  const bool steps_are_costly =
+      scope_.declaration.compiles() || (scope_.declaration.starts_slowly() && !like.has_wrong_results());
+  if (steps_are_costly && file.after.empty() && file.subject.calls < kRepeatedCalls) {
+    const std::vector<Case> guesses = shrink_guesses(file.subject, scope_);
+    const auto failing =
+        std::ranges::find_if(guesses, [&](const Case& guess) { return fails({guess}, like); });
+    if (failing != guesses.end()) file.subject = *failing;
+  }
+  if (file.after.size() == 1) shrink_with_earlier_call(file, like);
+  shrink_part(file.subject);
+  for (Case& earlier : file.after) shrink_part(earlier);
+  if (!file.after.empty()) shrink_part(file.subject);
+  // What then still differs is what the kernel keeps.
+  if (file.after.size() == 1) shrink_with_earlier_call(file, like);
+  return file;
+}
+
+// The case may fail without the priming call, or that call may be the one that crashes.
+void Investigator::drop_needless_priming(CaseFile& file, Verdict& like) {
+  CaseFile alone = file;
+  alone.subject = with_field(file.subject, field_named("primed"), false);
+  if (fails_when_fresh(alone, like)) {
+    file = alone;
+    return;
+  }
+  alone.subject = priming_case(file.subject, scope_.declaration);
+  if (!like.has_wrong_results() && scope_.admits(alone.subject) && fails_when_fresh(alone, like))
+    file = alone;
+}
+
+Finding Investigator::reduce(const Checked& failure, CaseTest avoid) {
+  avoid_ = std::move(avoid);
+  Finding finding = unexamined(failure);
+  finding.diagnosis.clear();
+  fresh_trials_ = false;
+  std::optional<CaseFile> reproduced = reproduce(failure, finding.verdict);
+  if (!reproduced) {
+    finding.confirmed = false;
+    finding.file.subject.calls = std::max(finding.original.calls, kRepeatedCalls);
+    finding.diagnosis.push_back(fmt::format("This case failed once, and not again in {} more calls.",
+                                            finding.original.calls + finding.file.subject.calls));
+    return finding;
+  }
+
+  if (reproduced->subject.primed) drop_needless_priming(*reproduced, finding.verdict);
+  const Verdict confirmed = finding.verdict;
+  // If a shrunk case passes in a fresh worker, earlier trials had left something behind.
+  for (const bool fresh : {false, true}) {
+    if (!fresh && reproduced->subject.primed) continue;
+    fresh_trials_ = fresh;
+    allow(kEffort);
+    finding.file = smallest(*reproduced, confirmed);
+    finding.fully_shrunk = Clock::now() <= give_up_at_;
+    if (finding.file != *reproduced && !fails_when_fresh(finding.file, finding.verdict)) continue;
+    finding.marginal = finding.marginal && is_marginal(finding.verdict);
+    return finding;
+  }
+  finding.file = *reproduced;
+  return finding;
+}
+
+std::string Investigator::observed_rate(const CaseFile& file, const Verdict& like) {
+  CaseFile once = file;
+  once.subject.calls = 1;
+  fresh_trials_ = false;
+  worker_.stop();
+  const Index planned = file.subject.calls > kRepeatedCalls ? 2 * kManyCalls : kRepeatedCalls;
+  std::vector<Index> failed_calls;
+  Index calls = 0;
+  while (calls < planned && !is_spent()) {
+    ++calls;
+    if (fails(once, like)) failed_calls.push_back(calls);
+  }
+  return rate_sentence(failed_calls, calls);
+}
+
+Probe Investigator::probe_for(const Finding& finding) {
+  return [this, &finding](const Case& c) -> std::optional<Trial> {
+    if (is_spent() || contradiction(c) != nullptr || undeclared_field(scope_.declaration, c) != nullptr)
+      return std::nullopt;
+    const Verdict verdict = trial({c, finding.file.after}, finding.verdict);
+    if (!verdict.judged()) return std::nullopt;
+    const double ratio = std::ranges::max(verdict.error_over_bound);
+    const bool by_degree = !verdict.failed() || (verdict.failure == Failure::kWrongValues && ratio > 1);
+    return Trial{verdict.failed(), same_kind(verdict, finding.verdict), by_degree ? ratio : kInfinity};
+  };
+}
+
+// The lines on the calls that the failure needs before it.
+std::vector<std::string> Investigator::history_of(const Finding& finding) {
+  const auto& [subject, after] = std::tie(finding.file.subject, finding.file.after);
+  if (subject.calls >= kRepeatedCalls)
+    return finding.diagnosis.empty() ? std::vector{observed_rate(finding.file, finding.verdict)}
+                                     : std::vector<std::string>();
+  std::vector<std::string> lines;
+  if (after.size() == 1) lines.push_back(kept_state_sentence(after[0], subject));
+  for (size_t n = 0; n < after.size() && after.size() > 1; ++n)
+    lines.push_back("It fails only after an earlier call in the same process: " + describe(after[n]));
+  // Shrinking may have run out of effort before it tried to do without.
+  const auto passes_without = [&](const char* field, const FieldValue& none) {
+    worker_.stop();
+    return check_file(worker_, {with_field(subject, field_named(field), none), after},
+                      {.threads = options_.threads})
+               .outcome == Outcome::kPass;
+  };
+  if (subject.primed && passes_without("primed", false))
+    lines.push_back(kept_state_sentence(priming_case(subject, scope_.declaration), subject));
+  if (subject.calls > 1 && finding.verdict.failure == Failure::kNondeterministic) {
+    lines.emplace_back(
+        "Each call is within bounds, so only the roundings differ, as when atomics add in another order. If "
+        "that is meant, declare deterministic=False.");
+  } else if (subject.calls > 1 && passes_without("calls", Index{1})) {
+    lines.emplace_back("The first call passes, and a later one on the same inputs fails.");
+  }
+  return lines;
+}
+
+SizeTests Investigator::explain(Finding& finding) {
+  allow(kEffort / 3);
+  avoid_ = {};
+  SizeTests tests;
+  const CaseFile& file = finding.file;
+  const bool has_history = file.subject.primed || file.subject.calls > 1 || !file.after.empty();
+  std::vector<std::string> lines = finding.verdict.explanation;
+  if (finding.verdict.has_wrong_results()) {
+    worker_.stop();
+    const Verdict probed = check_file(
+        worker_, file,
+        {.explain = true, .draw = true, .threads = options_.threads, .unshrunk = finding.original});
+    if (same_kind(probed, finding.verdict)) {
+      lines = probed.explanation;
+      finding.verdict.cause = probed.cause;
+    }
+    finding.pictures = probed.pictures;
+  }
+  // What the worker made of the values is chance, once they are known to come from the wrong place or call.
+  const auto keep_only_the_location = [&] {
+    if (!finding.verdict.has_wrong_results()) return;
+    lines.resize(std::min<size_t>(1, lines.size()));
+    finding.verdict.cause.clear();
+  };
+  const auto name_cause = [&](const std::string& cause) {
+    std::erase(lines, kUnknownCause);
+    lines.push_back(cause);
+    if (finding.verdict.cause.empty() && finding.verdict.failure != Failure::kError)
+      finding.verdict.cause = cause;
+  };
+  if (!file.after.empty()) keep_only_the_location();
+  std::ranges::move(history_of(finding), std::back_inserter(lines));
+
+  // With an earlier call of a fixed shape, every other shape would pass.
+  if (file.subject.calls < kRepeatedCalls && file.after.empty()) {
+    fresh_trials_ = fresh_trials_ || has_history;
+    const Probe probe = probe_for(finding);
+    if (const std::string cause = has_history ? "" : stride_cause(file.subject, scope_.declaration, probe);
+        !cause.empty()) {
+      keep_only_the_location();
+      name_cause(cause);
+    }
+    const Conditions conditions = find_conditions(file.subject, scope_.declaration, probe);
+    lines.insert(lines.end(), conditions.lines.begin(), conditions.lines.end());
+    if (!conditions.cause.empty()) name_cause(conditions.cause);
+    tests = conditions.tests;
+    finding.size_rules = conditions.size_rules;
+  }
+  if (!finding.fully_shrunk) lines.emplace_back("Shrinking ran out of time, so a simpler case may fail too.");
+  lines.insert(lines.end(), finding.diagnosis.begin(), finding.diagnosis.end());
+  lines.push_back(finding.verdict.detail);
+  finding.diagnosis = lines;
+  // Tiles and shards show better in the larger case.
+  if (!finding.pictures.empty() && finding.original != file.subject &&
+      plain_work(finding.original, 16) <= Picture::kMostWork)
+    finding.original_pictures =
+        worker_.check({finding.original, {.draw = true, .threads = options_.threads}}).pictures;
+  return tests;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,214 @@
+#include "fuzz/findings/triage.hpp"
+
+#include "fuzz/case/unusual.hpp"
+#include "fuzz/findings/deduplication.hpp"
+#include "fuzz/findings/proposed_entries.hpp"
+
+namespace attncheck {
+namespace {
+
+// After this many, only a failure whose symptom has had few is looked into, up to as many again.
+constexpr size_t kMostInvestigations = 32, kFewInvestigations = 6;
+constexpr size_t kMostFreshChecks = 64, kMostSecondLooks = 16;
+
+// If so, what is learnt of one will probably account for the other.
+bool look_alike(const Checked& a, const Checked& b) {
+  return same_kind(a.verdict, b.verdict) && a.verdict.failure == b.verdict.failure &&
+         (!a.verdict.has_wrong_results() ||
+          (a.verdict.pass == b.verdict.pass &&
+           unusual_inputs(a.job.file.subject) == unusual_inputs(b.job.file.subject)));
+}
+
+bool tells_more(const Finding& one, const Finding& other) {
+  const auto worth = [](const Finding& finding) {
+    return std::pair(finding.unusual_input.empty(), finding.confirmed);
+  };
+  return worth(one) > worth(other) && (one.confirmed || !other.confirmed);
+}
+
+}  // namespace
+
+size_t Triage::busy() const {
+  return static_cast<size_t>(std::ranges::count_if(
+      investigators_, [](const auto& investigator) { return investigator->failure().has_value(); }));
+}
+
+// One that needs no earlier call is the surer, and then one that needs nothing that this case lacks.
+const Reproducer* Triage::reproducer_for(const Checked& failure) const {
+  const Case& c = failure.job.file.subject;
+  const Reproducer* found = nullptr;
+  for (const Reproducer& reproducer : reproducers_) {
+    if (!reproducer.accounts_for(c, failure.verdict)) continue;
+    if (!reproducer.needs_earlier_call() && entry_covering(c, reproducer.shrunk)) return &reproducer;
+    if (found == nullptr || found->needs_earlier_call()) found = &reproducer;
+  }
+  return found;
+}
+
+// It has a trigger of its own, which a known entry must name. A look at a crash would cost many processes.
+bool Triage::deserves_second_look(const Checked& failure, const Reproducer& reproducer) const {
+  return (failure.verdict.failure == Failure::kError || failure.verdict.has_wrong_results()) &&
+         !reproducer.needs_earlier_call() && second_looks_.size() < kMostSecondLooks &&
+         second_looks_.count(reproducer.finding) < kFewInvestigations && may_investigate(failure) &&
+         !entry_covering(failure.job.file.subject, reproducer.shrunk);
+}
+
+Triage::Symptom Triage::symptom_of(const Checked& failure) {
+  const Verdict& verdict = failure.verdict;
+  return {failure.job.file.subject.op, verdict.failure, verdict.pass,
+          verdict.failure == Failure::kError ? verdict.cause : ""};
+}
+
+size_t Triage::investigations_like(const Checked& failure) const {
+  return investigated_.count(symptom_of(failure));
+}
+
+bool Triage::may_investigate(const Checked& failure) const {
+  const size_t allowed = (investigations_like(failure) < kFewInvestigations ? 2 : 1) * kMostInvestigations;
+  return !investigators_.empty() && !is_out_of_time() && (!grouped_ || investigated_.size() < allowed);
+}
+
+// There may be no time for them all. A plain case with a neglected symptom is the likeliest to show a new
+// cause.
+void Triage::put_promising_first() {
+  std::multimap<std::pair<size_t, size_t>, Checked> ranked;
+  for (Checked& failure : waiting_) {
+    const std::pair rank(investigations_like(failure), intricacy(failure.job.file.subject));
+    ranked.emplace(rank, std::move(failure));
+  }
+  waiting_.clear();
+  for (auto& [rank, failure] : ranked) waiting_.push_back(std::move(failure));
+}
+
+BackgroundInvestigator* Triage::investigator_for(const Checked& failure) const {
+  BackgroundInvestigator* idle = nullptr;
+  for (const auto& investigator : investigators_) {
+    if (!investigator->failure() && idle == nullptr) idle = investigator.get();
+    if (grouped_ && investigator->failure() && look_alike(*investigator->failure(), failure)) return nullptr;
+  }
+  return idle;
+}
+
+bool Triage::sort(Checked& failure) {
+  const Reproducer* const reproducer = reproducer_for(failure);
+  // Kept state can spoil any case, so it would otherwise account for every other fault.
+  const bool is_in_doubt = reproducer != nullptr && reproducer->needs_earlier_call() &&
+                           fresh_checks_ < kMostFreshChecks && may_investigate(failure);
+  if (reproducer != nullptr && !is_in_doubt && !deserves_second_look(failure, *reproducer)) {
+    findings_[reproducer->finding].count(failure.job.file.subject, failure.verdict, reproducer->shrunk);
+    return true;
+  }
+  if (!may_investigate(failure)) {
+    if (busy() == 0) add_unexamined(failure);
+    return busy() == 0;
+  }
+  BackgroundInvestigator* const investigator = investigator_for(failure);
+  if (investigator == nullptr) return false;
+  if (is_in_doubt) {
+    ++fresh_checks_;
+  } else if (reproducer != nullptr) {
+    second_looks_.insert(reproducer->finding);
+  } else {
+    investigated_.insert(symptom_of(failure));
+  }
+  investigator->start(std::move(failure), reproducers_,
+                      is_in_doubt ? std::optional(reproducer->finding) : std::nullopt);
+  return true;
+}
+
+// A failure that lacks what each examined one needs has another cause, so it must not vanish among them.
+std::optional<size_t> Triage::likeliest_finding(const Checked& failure) const {
+  const Case& c = failure.job.file.subject;
+  const auto is_alike = [&](const Finding& finding) {
+    return finding.file.subject.op == c.op && same_kind(finding.verdict, failure.verdict) &&
+           finding.verdict.pass == failure.verdict.pass;
+  };
+  for (const Reproducer& reproducer : reproducers_) {
+    const Finding& shrunk = reproducer.shrunk;
+    if (is_alike(shrunk) && (!shrunk.confirmed || has_features_of(c, shrunk.file.subject)))
+      return reproducer.finding;
+  }
+  for (const size_t index : unexamined_) {
+    if (is_alike(findings_[index])) return index;
+  }
+  return std::nullopt;
+}
+
+void Triage::add_unexamined(const Checked& failure) {
+  if (const std::optional<size_t> index = grouped_ ? likeliest_finding(failure) : std::nullopt) {
+    ++findings_[*index].failures;
+    ++findings_[*index].unexamined;
+    return;
+  }
+  unexamined_.push_back(findings_.size());
+  Finding& finding = findings_.emplace_back(unexamined(failure));
+  finding.turn = ++turns_;
+  if (!investigated_.empty()) {
+    finding.fully_shrunk = false;
+    finding.diagnosis.emplace_back("No time was left to shrink or explain it.");
+    finding.unusual_input = unusual_sentence(finding);
+  }
+  changed_ = true;
+}
+
+void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outcome) {
+  if (!outcome.reproducer) {
+    Finding& finding = findings_[outcome.finding.value_or(0)];
+    finding.count(seen.job.file.subject, seen.verdict, finding);
+    return;
+  }
+  Finding shrunk = outcome.reproducer->shrunk;
+  const bool has_diagnosis = !outcome.finding;
+  const auto owner = std::ranges::find_if(reproducers_, [&](const Reproducer& reproducer) {
+    return reproducer.has_cause_of(*outcome.reproducer) ||
+           (!reproducer.needs_earlier_call() && reproducer.accounts_for(shrunk.file.subject, shrunk.verdict));
+  });
+  const size_t index =
+      outcome.finding.value_or(owner != reproducers_.end() ? owner->finding : findings_.size());
+  if (index == findings_.size()) {
+    findings_.emplace_back(std::move(shrunk)).turn = ++turns_;
+    changed_ = true;
+  } else {
+    Finding& finding = findings_[index];
+    if (has_diagnosis && tells_more(shrunk, finding)) {
+      // The findings on ordinary input have been shown, so one that becomes such goes after them.
+      shrunk.turn = finding.unusual_input.empty() ? finding.turn : ++turns_;
+      std::swap(finding, shrunk);
+      changed_ = true;
+    }
+    finding.count(shrunk);
+  }
+  if (grouped_) reproducers_.emplace_back(std::move(*outcome.reproducer)).finding = index;
+}
+
+bool Triage::advance(Seconds patience) {
+  for (const auto& investigator : investigators_) {
+    if (!investigator->failure()) continue;
+    const Checked seen = *investigator->failure();
+    if (std::optional<BackgroundInvestigator::Outcome> outcome =
+            investigator->take_outcome(std::exchange(patience, Seconds(0)))) {
+      conclude(seen, std::move(*outcome));
+      if (investigators_.size() > 1) put_promising_first();
+      put_off_ = 0;
+    }
+  }
+  while (put_off_ < waiting_.size() && (investigators_.size() > 1 || busy() == 0)) {
+    if (sort(waiting_[put_off_])) {
+      waiting_.erase(waiting_.begin() + static_cast<ptrdiff_t>(put_off_));
+    } else {
+      ++put_off_;
+    }
+  }
+  return std::exchange(changed_, false);
+}
+
+void Triage::abandon() {
+  for (const auto& investigator : investigators_) {
+    if (investigator->failure()) waiting_.push_front(*investigator->failure());
+  }
+  investigators_.clear();
+  for (Checked& failure : waiting_) sort(failure);
+  waiting_.clear();
+}
+
+}  // namespace attncheck

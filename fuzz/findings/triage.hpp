@@ -1,0 +1,62 @@
+// Sorts a run's failures into one finding for each cause.
+#pragma once
+
+#include <set>
+
+#include "fuzz/findings/background.hpp"
+
+namespace attncheck {
+
+class Triage {
+ public:
+  // Without investigators, failures stay as they were seen. With one, they are taken strictly in order, so
+  // the findings do not depend on timing. Without `grouped`, each is its own finding.
+  Triage(std::vector<std::unique_ptr<BackgroundInvestigator>> investigators, bool grouped,
+         std::optional<Clock::time_point> deadline, std::vector<Finding>& findings)
+      : investigators_(std::move(investigators)),
+        grouped_(grouped),
+        deadline_(deadline),
+        findings_(findings) {}
+
+  void add(Checked failure) { waiting_.push_back(std::move(failure)); }
+  size_t unsorted() const { return waiting_.size() + busy(); }
+
+  // Does what can be done within `patience`. Returns whether the findings changed in more than a count.
+  bool advance(Seconds patience);
+
+  // Leaves the unsorted failures as they were seen.
+  void abandon();
+
+ private:
+  using Symptom = std::tuple<Op, Failure, std::string, std::string>;
+
+  static Symptom symptom_of(const Checked& failure);
+  size_t busy() const;
+  bool is_out_of_time() const { return deadline_ && Clock::now() > *deadline_; }
+  const Reproducer* reproducer_for(const Checked& failure) const;
+  bool deserves_second_look(const Checked& failure, const Reproducer& reproducer) const;
+  size_t investigations_like(const Checked& failure) const;
+  bool may_investigate(const Checked& failure) const;
+  void put_promising_first();
+  BackgroundInvestigator* investigator_for(const Checked& failure) const;
+  // Returns false if it has to wait.
+  bool sort(Checked& failure);
+  std::optional<size_t> likeliest_finding(const Checked& failure) const;
+  void add_unexamined(const Checked& failure);
+  void conclude(const Checked& seen, BackgroundInvestigator::Outcome outcome);
+
+  std::vector<std::unique_ptr<BackgroundInvestigator>> investigators_;
+  bool grouped_;
+  std::optional<Clock::time_point> deadline_;
+  std::vector<Finding>& findings_;
+  std::vector<Reproducer> reproducers_;
+  std::vector<size_t> unexamined_;  // the findings that have no reproducer
+  std::deque<Checked> waiting_;
+  size_t put_off_ = 0;  // of those, since an investigator last ended
+  std::multiset<Symptom> investigated_;
+  std::multiset<size_t> second_looks_;  // by finding
+  size_t fresh_checks_ = 0, turns_ = 0;
+  bool changed_ = false;
+};
+
+}  // namespace attncheck

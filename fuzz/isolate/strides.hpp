@@ -1,0 +1,11 @@
+// What a kernel assumes of a tensor's place in memory: found by giving it the same case in every view.
+#pragma once
+
+#include "fuzz/isolate/trials.hpp"
+
+namespace attncheck {
+
+// "" unless the case passes with that tensor dense.
+std::string stride_cause(const Case& failing, const Declaration& declaration, const Probe& probe);
+
+}  // namespace attncheck

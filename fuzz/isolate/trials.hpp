@@ -1,0 +1,19 @@
+// How the campaign asks a worker about the relatives of a failing case.
+#pragma once
+
+#include <functional>
+
+#include "fuzz/case/declaration.hpp"
+
+namespace attncheck {
+
+struct Trial {
+  bool failed = false;
+  bool same_kind = false;       // as the finding
+  double error_over_bound = 0;  // infinite for a failure that is no matter of degree
+};
+
+// Nothing if the case is not declared or not judged, or if no effort is left.
+using Probe = std::function<std::optional<Trial>(const Case&)>;
+
+}  // namespace attncheck

@@ -1,0 +1,97 @@
+#include "fuzz/probe/enlargements.hpp"
+
+#include "fuzz/case/fields.hpp"
+
+namespace attncheck {
+namespace {
+
+// Adds to some sizes.
+Enlargement adding(Index step, const std::vector<Index Case::*>& sizes, bool for_each_rank = false) {
+  return [=](Case& c) {
+    for (Index Case::*size : sizes) c.*size += step * (for_each_rank ? c.mesh : 1);
+  };
+}
+
+}  // namespace
+
+// The later steps of a list keep the remainder by a tile.
+std::vector<std::vector<Enlargement>> enlargements() {
+  const auto steps = [](std::initializer_list<Index> amounts, const std::vector<Index Case::*>& sizes,
+                        bool for_each_rank) {
+    std::vector<Enlargement> ways;
+    for (const Index amount : amounts) ways.push_back(adding(amount, sizes, for_each_rank));
+    return ways;
+  };
+  const auto widen = [](std::optional<Index> Case::*side) -> Enlargement {
+    return [=](Case& c) { c.*side = (c.*side) && *(c.*side) < c.kv_len ? *(c.*side) + 2 : c.*side; };
+  };
+  const Enlargement next_seed = [](Case& c) { c.seed = c.seed % 1000 + 1; };
+  // Just past a limit on the keys, the few that are beyond it barely show. Channels speed up reading them
+  // back.
+  const auto well_past = [](Index channels) -> Enlargement {
+    return [=](Case& c) {
+      if (c.kv_len <= 256) return;
+      c.kv_len += round_up(c.kv_len / 4, 256);
+      c.head_dim += channels;
+      c.v_head_dim += channels;
+    };
+  };
+  return {{well_past(32), well_past(0)},
+          steps({6, 8, 16, 64}, {&Case::head_dim, &Case::v_head_dim}, false),
+          steps({6, 8, 16, 64}, {&Case::q_len, &Case::kv_len}, true),
+          steps({3, 16, 64}, {&Case::kv_len}, true),
+          steps({5, 16, 64}, {&Case::q_len}, true),
+          {[](Case& c) {
+            c.heads += 2 * (c.heads / c.kv_heads);
+            c.kv_heads += 2;
+          }},
+          {adding(2, {&Case::batch})},
+          steps({34, 32}, {&Case::head_dim, &Case::v_head_dim}, false),
+          {[](Case& c) { c.mesh += c.mesh > 1 ? 2 : 0; }, [](Case& c) { c.mesh += c.mesh > 1 ? 1 : 0; }},
+          steps({1, 2}, {&Case::q_len}, false),
+          steps({1, 2}, {&Case::kv_len}, false),
+          {[](Case& c) { c.heads += c.heads > c.kv_heads ? 2 * c.kv_heads : 0; }},
+          {widen(&Case::window_left)},
+          {widen(&Case::window_right)},
+          {[](Case& c) { c.prefix += c.prefix > 0 && c.prefix < c.kv_len ? 2 : 0; }},
+          {[](Case& c) { c.scale = c.scale ? std::optional(*c.scale * 0.375) : c.scale; }},
+          {[](Case& c) { c.kv_lens = c.kv_lens == KvLens::kShort ? KvLens::kRandom : c.kv_lens; }},
+          {next_seed},
+          {next_seed},
+          steps({70, 64}, {&Case::q_len, &Case::kv_len}, false)};
+}
+
+std::vector<Enlargement> other_values() {
+  std::vector<Enlargement> list;
+  for (const char* values : {"normal", "peaked", "edge", "ties", "offset", "rising"})
+    list.emplace_back([=](Case& c) { c = with_field(c, field_named("values"), std::string(values)); });
+  return list;
+}
+
+std::vector<Enlargement> contrasts() {
+  const auto far_scores = [](Values values) -> Enlargement {
+    return [=](Case& c) {
+      c.values = values;
+      c.depth = 200;
+    };
+  };
+  return {[](Case& c) { c.causal = !c.causal; },
+          [](Case& c) { c.scale = c.scale && *c.scale <= 0 ? std::nullopt : c.scale; },
+          // A few large scores show any rounding before the softmax.
+          [](Case& c) {
+            c.q_len = c.kv_len = 8 * c.mesh;
+            c.values = Values::kNegative;
+          },
+          [](Case& c) { c.mesh = 1; }, [](Case& c) { c.masked_keys = MaskedKeys::kPlain; },
+          far_scores(Values::kDeep),
+          // A mesh's padding and a bias move the scores too.
+          [](Case& c) { c.bias = Bias::kNone; },
+          [=](Case& c) {
+            c.mesh = 1;
+            c.bias = Bias::kNone;
+            far_scores(Values::kDeep)(c);
+          },
+          far_scores(Values::kHigh)};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,22 @@
+// A shrunk case is so plain that many computations agree on it. Larger relatives tell them apart.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "fuzz/case/case.hpp"
+
+namespace attncheck {
+
+using Enlargement = std::function<void(Case&)>;
+
+// Ways to make a case less special. Of each list, the first that still fails is to be kept.
+std::vector<std::vector<Enlargement>> enlargements();
+
+// The input families that stress a case most, each to be tried on the largest relative.
+std::vector<Enlargement> other_values();
+
+// Changes that may bring in another fault. They count only if the case then passes.
+std::vector<Enlargement> contrasts();
+
+}  // namespace attncheck

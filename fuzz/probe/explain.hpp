@@ -1,0 +1,14 @@
+// Says in plain words what a kernel did wrong, from its behaviour alone.
+#pragma once
+
+#include "fuzz/probe/evidence.hpp"
+#include "fuzz/runner/runner.hpp"
+
+namespace attncheck {
+
+// The first line says where the results are wrong, and the second why, or that this is unknown.
+std::vector<std::string> explain_attention(Runner& runner, AttentionEvidence failure,
+                                           const std::optional<Case>& unshrunk);
+std::vector<std::string> explain_rope(Runner& runner, RopeEvidence failure);
+
+}  // namespace attncheck

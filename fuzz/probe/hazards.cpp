@@ -1,0 +1,209 @@
+#include "fuzz/probe/hazards.hpp"
+
+#include <numeric>
+
+#include "fuzz/judge/compare.hpp"
+#include "reference/shards.hpp"
+
+namespace attncheck {
+namespace {
+
+struct Row {
+  bool half = false;  // whether weights are rounded to FP16
+  bool negative_scale = false, zero_scale = false;
+  bool first_key_hidden = false, very_low_bias = false;
+  bool own_shard_hidden = false;                           // on a ring
+  double top = -kInfinity, bottom = kInfinity, first = 0;  // of the visible scores
+  double top_hidden = -kInfinity;  // of those that a mask hides, and of a mesh's padding
+  double top_dot = 0, top_tanh_argument = 0;
+  double gain = 0;  // the log of the most by which dS exceeds a weight
+  bool wrong = false, non_finite = false, zero = false;
+
+  bool empty() const { return top == -kInfinity; }
+  // How far below 1 a weight starts to lose bits, and how far above 1 it overflows, in units of a score.
+  double underflow() const { return half ? 9 : 85; }
+  double overflow() const { return half ? 11 : 85; }
+};
+
+// All of float32's range, from 1 down.
+constexpr double kTotalUnderflow = 110;
+
+void note_scores(Row& row, const AttentionProblem& p, const Tensor<uint8_t>& visible, Index b, Index h,
+                 Index i) {
+  row.half = p.dtype == DType::kFp16;
+  row.negative_scale = p.scale < 0;
+  row.zero_scale = p.scale == 0;
+  row.first_key_hidden = visible(b, h, i, 0) == 0;
+  for (Index n = 0; n < visible.columns(); ++n) {
+    const Terms terms = terms_of(p, b, h, i, n);
+    const double score = terms.score();
+    if (visible(b, h, i, n) == 0) {
+      row.top_hidden = std::max(row.top_hidden, score);
+      continue;
+    }
+    if (row.empty()) row.first = score;
+    row.very_low_bias = row.very_low_bias || terms.bias < -1e3;
+    row.top = std::max(row.top, score);
+    row.bottom = std::min(row.bottom, score);
+    row.top_dot = std::max(row.top_dot, std::abs(terms.dot));
+    if (terms.cap > 0)
+      row.top_tanh_argument = std::max(row.top_tanh_argument, std::abs(terms.scale * terms.dot / terms.cap));
+  }
+}
+
+void note_gain(Row& row, const AttentionProblem& p, Index b, Index h, Index i) {
+  const float* const d_out = p.d_out.row(b, h, i);
+  double top_dp = 0;
+  for (Index n = 0; n < p.v.rows(); ++n) {
+    const double dp = std::inner_product(d_out, d_out + p.v.columns(), p.v.row(b, h / p.group(), n), 0.0);
+    top_dp = std::max(top_dp, std::abs(dp));
+  }
+  row.gain = std::log(std::max(1.0, 2 * top_dp * std::max(1.0F, std::abs(p.scale))));
+}
+
+void note_shards(Row& row, const Case& c, const uint8_t* visible, Index i) {
+  if (c.mesh == 1) return;
+  const ShardPlan keys(c.kv_len, c.mesh, c.block_kv, c.shard_order);
+  if (c.mesh * keys.block_padded_length() > c.kv_len) row.top_hidden = std::max(row.top_hidden, 0.0);
+  const Index rank = ShardPlan(c.q_len, c.mesh, 1, c.shard_order).locate(i).rank;
+  row.own_shard_hidden =
+      c.exchange == Exchange::kRing &&
+      std::ranges::none_of(keys.positions(rank), [&](int32_t key) { return key >= 0 && visible[key] != 0; });
+}
+
+std::vector<Row> rows_of(const AttentionEvidence& evidence, size_t output) {
+  const AttentionProblem& p = evidence.problem;
+  const Tensor<uint8_t> visible = visibility(p);
+  const Expected& expected = *each_output(evidence.expected)[output];
+  std::vector<Row> rows;
+  for_each_row(expected.exact.shape(), [&](Index b, Index h, Index r) {
+    const Index i = p.sampled_rows.empty() ? r : p.sampled_rows[r];
+    Row& row = rows.emplace_back();
+    note_scores(row, p, visible, b, h, i);
+    if (output == kDqIndex) note_gain(row, p, b, h, i);
+    note_shards(row, evidence.subject, visible.row(b, h, i), i);
+    row.zero = true;
+    for (Index c = 0; c < expected.exact.columns(); ++c) {
+      const float got = (*each_output(evidence.results)[output])(b, h, i, c);
+      row.zero = row.zero && got == 0;
+      if (within_bound(got, expected.exact(b, h, r, c), expected.bound(b, h, r, c))) continue;
+      row.wrong = true;
+      row.non_finite = row.non_finite || !std::isfinite(got);
+    }
+  });
+  return rows;
+}
+
+using RowTest = bool (*)(const Row&);
+
+struct Hazard {
+  const char* text;
+  RowTest symptom;  // of some wrong row
+  RowTest exposed;
+  RowTest doomed = [](const Row&) { return false; };  // such rows are seldom right
+};
+
+bool is_non_finite(const Row& row) { return row.non_finite; }
+bool is_lost(const Row& row) { return row.non_finite || (row.zero && !row.empty()); }
+
+// In either pass.
+constexpr Hazard kNegativeScale{
+    "A negative scale gives NaN, as when hidden and padding keys get -inf before scores are scaled.",
+    is_non_finite, [](const Row& r) { return r.negative_scale; }};
+constexpr Hazard kZeroScale{
+    "A scale of 0 gives NaN, as when hidden and padding keys get -inf before scores are scaled.",
+    is_non_finite, [](const Row& r) { return r.zero_scale; }};
+
+std::vector<Hazard> forward_hazards() {
+  return {
+      {"An empty row is not guarded against: it computes 0 / 0 or exp(-inf + inf).", is_non_finite,
+       [](const Row& r) { return r.empty(); }},
+      {"The softcap's tanh overflows for a large argument, as a quotient of exponentials does.",
+       is_non_finite, [](const Row& r) { return r.top_tanh_argument > (r.half ? 5 : 40); }},
+      {"q.k overflows FP16 before it is scaled.", is_non_finite,
+       [](const Row& r) { return r.half && r.top_dot > largest_finite(DType::kFp16); }},
+      {"With a negative scale the weights overflow, as when the maximum is taken before scaling.",
+       is_non_finite, [](const Row& r) { return r.negative_scale && r.top - r.bottom > r.overflow(); }},
+      kNegativeScale,
+      kZeroScale,
+      {"Rows whose scores all lie far below 0 underflow, as when the running maximum starts at 0.", is_lost,
+       [](const Row& r) { return !r.empty() && r.top < -r.underflow(); },
+       [](const Row& r) { return !r.empty() && r.top < -kTotalUnderflow; }},
+      {"Scores far from 0 overflow or underflow, as when the row's maximum is not subtracted.", is_lost,
+       [](const Row& r) { return !r.empty() && std::abs(r.top) > std::min(r.underflow(), 75.0); },
+       [](const Row& r) { return !r.empty() && std::abs(r.top) > kTotalUnderflow; }},
+      {"The visible keys underflow beside a hidden one with a high score, as when the maximum is taken "
+       "before masking.",
+       is_lost,
+       [](const Row& r) { return r.top_hidden - r.top > r.underflow() && r.top > -1e3 && !r.empty(); }},
+      {"Hidden keys outweigh very low scores, as when they are masked with a finite value, not -inf.",
+       [](const Row&) { return true; },
+       [](const Row& r) { return r.top < -1e3 && r.top_hidden > -kInfinity && !r.empty(); }},
+      {"A row is lost under a very low bias, as when such a bias is taken for -inf.", is_lost,
+       [](const Row& r) { return r.very_low_bias; }},
+      {"A row turns NaN when its first keys are hidden, as from exp(-inf + inf) in the running softmax.",
+       is_non_finite, [](const Row& r) { return r.first_key_hidden; }},
+      {"Weights overflow FP16 when a later score is more than 11 above the first, as when rescaling is "
+       "put off.",
+       is_non_finite, [](const Row& r) { return r.half && r.top - r.first > r.overflow(); }},
+      {"A row turns NaN when it sees no key of its own rank, with which the ring starts: merging empty "
+       "partial results gives exp(-inf + inf).",
+       is_non_finite, [](const Row& r) { return r.own_shard_hidden; }},
+      {"A row whose scores lie far apart overflows, as when a rescale or a merge takes exp of a difference "
+       "that can be positive.",
+       is_lost, [](const Row& r) { return r.top - r.bottom > 75; }}};
+}
+
+std::vector<Hazard> backward_hazards() {
+  return {{"The backward pass does not guard against an empty row: it computes exp(-inf + inf).",
+           is_non_finite, [](const Row& r) { return r.empty(); }},
+          {"exp(-LSE) overflows in the backward pass, as when padding keys with score 0 are not masked.",
+           is_non_finite,
+           [](const Row& r) { return !r.empty() && r.gain - r.top > std::min(r.overflow(), 75.0); }},
+          {"A hidden key with a high score overflows in the backward pass, as when P is masked by a product "
+           "with 0.",
+           is_non_finite, [](const Row& r) { return r.gain + r.top_hidden - r.top > r.overflow(); }},
+          kNegativeScale,
+          kZeroScale};
+}
+
+bool accounts_for(const Hazard& hazard, const std::vector<Row>& rows) {
+  return std::ranges::all_of(rows, [&](const Row& row) { return !row.wrong || hazard.exposed(row); }) &&
+         std::ranges::count_if(rows, std::not_fn(hazard.exposed)) >= kSeveralRows;
+}
+
+bool shows_its_symptom(const Hazard& hazard, const std::vector<Row>& rows) {
+  return std::ranges::any_of(
+      rows, [&](const Row& row) { return row.wrong && hazard.exposed(row) && hazard.symptom(row); });
+}
+
+// Another fault can spoil a row, but cannot save one.
+bool spares_the_doomed(const Hazard& hazard, const std::vector<Row>& rows) {
+  return std::ranges::count_if(rows, [&](const Row& row) { return hazard.doomed(row) && !row.wrong; }) >=
+         kSeveralRows;
+}
+
+}  // namespace
+
+std::string hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t first_wrong_output) {
+  if (first_wrong_output > kDqIndex) return {};
+  const bool backward = first_wrong_output == kDqIndex;
+  const auto add_rows = [&](const std::vector<AttentionEvidence>& pieces, std::vector<Row>& rows) {
+    for (const AttentionEvidence& piece : pieces)
+      std::ranges::move(rows_of(piece, backward ? kDqIndex : kOutIndex), std::back_inserter(rows));
+  };
+  std::vector<Row> rows;
+  add_rows(relatives.failing, rows);
+  add_rows(relatives.passing, rows);
+  if (std::ranges::none_of(rows, &Row::wrong)) return {};
+  std::vector<Row> all_rows = rows;
+  add_rows(relatives.doubtful, all_rows);
+  for (const Hazard& hazard : backward ? backward_hazards() : forward_hazards()) {
+    if (accounts_for(hazard, rows) && shows_its_symptom(hazard, all_rows) &&
+        !spares_the_doomed(hazard, all_rows))
+      return hazard.text;
+  }
+  return {};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,100 @@
+#include "fuzz/probe/misplaced.hpp"
+
+#include <fmt/format.h>
+
+#include "fuzz/judge/compare.hpp"
+#include "fuzz/protocol/wording.hpp"
+#include "reference/shards.hpp"
+
+namespace attncheck {
+namespace {
+
+using Place = std::array<Index, 3>;  // batch, head and row
+
+struct Move {
+  const AttentionEvidence* piece;
+  Place at, home;
+};
+
+bool holds_row(const Tensor<float>& got, const Place& at, const Expected& expected, const Place& home) {
+  for (Index c = 0; c < got.columns(); ++c) {
+    if (!within_bound(got(at[0], at[1], at[2], c), expected.exact(home[0], home[1], home[2], c),
+                      expected.bound(home[0], home[1], home[2], c)))
+      return false;
+  }
+  return true;
+}
+
+// Returns false if a wrong row belongs nowhere. One that comes from padding is blank.
+bool find_moves(const AttentionEvidence& piece, size_t output, std::vector<Move>& moves) {
+  const Tensor<float>& got = *each_output(piece.results)[output];
+  const Expected& expected = *each_output(piece.expected)[output];
+  bool all_found = true;
+  for_each_row(got.shape(), [&](Index b, Index h, Index i) {
+    const Place at{b, h, i};
+    const bool blank = std::all_of(got.row(b, h, i), got.row(b, h, i) + got.columns(),
+                                   [](float value) { return value == 0 || std::isnan(value); });
+    if (!all_found || blank || holds_row(got, at, expected, at)) return;
+    std::vector<Place> homes;
+    for_each_row(got.shape(), [&](Index home_b, Index home_h, Index home_i) {
+      if (holds_row(got, at, expected, {home_b, home_h, home_i})) homes.push_back({home_b, home_h, home_i});
+    });
+    all_found = !homes.empty();
+    if (homes.size() == 1) moves.push_back({&piece, at, homes[0]});
+  });
+  return all_found;
+}
+
+// How the moves look from the ranks' side.
+std::string rank_pattern(std::span<const Move> moves, size_t output) {
+  const auto all_come_from = [&](const std::function<bool(Index rank, Index home, Index mesh)>& related) {
+    return std::ranges::all_of(moves, [&](const Move& move) {
+      const Case& c = move.piece->subject;
+      const ShardPlan plan(has_query_rows(output) ? c.q_len : c.kv_len, c.mesh, 1, c.shard_order);
+      const sharding::Place at = plan.locate(move.at[2]);
+      const sharding::Place home = plan.locate(move.home[2]);
+      return at.slot == home.slot && at.rank != home.rank && related(at.rank, home.rank, c.mesh);
+    });
+  };
+  if (all_come_from([](Index rank, Index home, Index mesh) { return home == (rank + 1) % mesh; }))
+    return " Each rank holds those of the next rank in the ring.";
+  if (all_come_from([](Index rank, Index home, Index mesh) { return rank == (home + 1) % mesh; }))
+    return " Each rank holds those of the rank before it in the ring.";
+  if (all_come_from([](Index rank, Index home, Index mesh) { return rank + home == mesh - 1; }))
+    return " They come from the same slots of the mirrored rank.";
+  return {};
+}
+
+}  // namespace
+
+std::string misplaced_results(std::span<const AttentionEvidence> failing, size_t output) {
+  // With fewer channels, queries or keys, rows are alike by chance.
+  constexpr Index kFewest = 4;
+  constexpr Index kMostRows = 4096;
+  std::vector<Move> moves;
+  for (const AttentionEvidence& piece : failing) {
+    const Case& c = piece.subject;
+    const Shape shape = each_output(piece.results)[output]->shape();
+    const bool telling = std::min({shape[3], c.q_len, c.kv_len}) >= kFewest && c.values == Values::kNormal &&
+                         piece.problem.sampled_rows.empty() && shape[0] * shape[1] * shape[2] <= kMostRows;
+    if (telling && !find_moves(piece, output, moves)) return {};
+  }
+  if (std::ssize(moves) < 4 * kFewest) return {};
+
+  const std::array<const char*, 3> nouns{"batch", "head", has_query_rows(output) ? "row" : "key"};
+  std::vector<std::string> at, home;
+  for (size_t axis = 0; axis < nouns.size(); ++axis) {
+    if (std::ranges::all_of(moves, [&](const Move& move) { return move.at[axis] == move.home[axis]; }))
+      continue;
+    at.push_back(fmt::format("{} {}", nouns[axis], moves[0].at[axis]));
+    home.push_back(fmt::format("{} {}", nouns[axis], moves[0].home[axis]));
+  }
+  const Case& c = moves[0].piece->subject;
+  return fmt::format(
+      "The results are right, but in the wrong place (with q_len={} kv_len={}, {} of {} holds what belongs "
+      "in "
+      "{}).{}",
+      c.q_len, c.kv_len, listed(at), kOutputNames[output], listed(home), rank_pattern(moves, output));
+}
+
+}  // namespace attncheck

@@ -1,0 +1,113 @@
+#include "fuzz/process/pool.hpp"
+
+#include "fuzz/machine/memory.hpp"
+
+namespace attncheck {
+namespace {
+
+// How far the workers may run ahead of a slow case. It keeps memory flat.
+constexpr uint64_t kLookahead = 4096;
+constexpr Seconds kPatience{0.05};
+
+}  // namespace
+
+Verdict check_file(Worker& worker, const CaseFile& file, const CheckOptions& options,
+                   std::optional<Seconds> timeout) {
+  const GpuTurns::Turn turn = worker.take_turn();
+  if (!file.after.empty()) worker.stop();
+  const CheckOptions plain{
+      .threads = options.threads, .script = options.script, .copy_source = options.copy_source};
+  for (const Case& earlier : file.after) worker.check({earlier, plain}, timeout);
+  return worker.check({file.subject, options}, timeout);
+}
+
+Pool::Pool(const std::vector<WorkerOptions>& workers, const CheckOptions& checks, Jobs jobs)
+    : jobs_(std::move(jobs)) {
+  threads_.reserve(workers.size());
+  for (const WorkerOptions& options : workers)
+    threads_.emplace_back([this, options, checks] { work(options, checks); });
+}
+
+Pool::~Pool() {
+  {
+    const std::lock_guard lock(mutex_);
+    closing_ = true;
+  }
+  room_ready_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+std::pair<uint64_t, uint64_t> Pool::claim() {
+  std::unique_lock lock(mutex_);
+  room_ready_.wait(lock,
+                   [&] { return closing_ || claimed_ < std::min(jobs_.count, delivered_ + kLookahead); });
+  if (closing_ || exhausted_) return {};
+  const uint64_t first = claimed_;
+  const uint64_t length = first < jobs_.singles ? 1 : jobs_.run - (first - jobs_.singles) % jobs_.run;
+  claimed_ = std::min(jobs_.count, first + length);
+  return {first, claimed_};
+}
+
+std::optional<Checked> Pool::check(Worker& worker, uint64_t index, const CheckOptions& checks, bool skip) {
+  std::optional<NamedCase> job = jobs_.source(index);
+  if (!job) return std::nullopt;
+  Checked checked{std::move(*job), {}, {}, index};
+  const CaseFile& file = checked.job.file;
+  checked.skipped = skip || jobs_.skips(index, file.subject);
+  if (checked.skipped) return checked;
+  std::unique_lock alone(large_case_, std::defer_lock);
+  if (is_large(file.subject)) alone.lock();
+  checked.verdict = check_file(worker, file, checks);
+  if (checked.verdict.failed()) checked.earlier = worker.suspects();
+  return checked;
+}
+
+void Pool::work(const WorkerOptions& options, const CheckOptions& checks) {
+  try {
+    Worker worker(options, [this] { return closing_.load(); });
+    for (auto run = claim(); run.first < run.second; run = claim()) {
+      bool skip = false;
+      for (uint64_t index = run.first; index < run.second; ++index) {
+        const GpuTurns::Turn turn = worker.take_turn();
+        std::optional<Checked> checked = check(worker, index, checks, skip);
+        skip = skip || (jobs_.skips_rest_of_costly_run && checked && checked->verdict.failed() &&
+                        !worker.is_running());
+        const std::lock_guard lock(mutex_);
+        exhausted_ = exhausted_ || !checked;
+        done_.emplace(index, std::move(checked));
+        verdict_ready_.notify_one();
+      }
+    }
+  } catch (const Cancelled&) {  // NOLINT(bugprone-empty-catch): the pool is closing, and wants no more
+  } catch (...) {
+    const std::lock_guard lock(mutex_);
+    if (!failure_) failure_ = std::current_exception();
+    verdict_ready_.notify_one();
+  }
+}
+
+std::optional<Checked> Pool::poll() {
+  std::unique_lock lock(mutex_);
+  verdict_ready_.wait_for(lock, kPatience,
+                          [&] { return failure_ || all_delivered() || done_.contains(delivered_); });
+  auto next = done_.extract(delivered_);
+  if (next.empty()) {
+    if (failure_) std::rethrow_exception(failure_);
+    return std::nullopt;
+  }
+  if (claimed_ >= delivered_++ + kLookahead) room_ready_.notify_all();
+  return std::move(next.mapped());
+}
+
+bool Pool::finished() {
+  const std::lock_guard lock(mutex_);
+  return all_delivered();
+}
+
+void Pool::extend() {
+  const std::lock_guard lock(mutex_);
+  if (jobs_.count < UINT64_MAX) ++jobs_.count;
+  room_ready_.notify_one();
+}
+
+}  // namespace attncheck

@@ -1,0 +1,173 @@
+#include "fuzz/protocol/messages.hpp"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "fuzz/case/case_file.hpp"
+#include "fuzz/case/json_text.hpp"
+#include "fuzz/protocol/errors.hpp"
+
+namespace attncheck {
+namespace {
+
+// Both ends are one build, so a struct travels as the list of its members.
+template <class T>
+auto members(T& value) {
+  using Plain = std::remove_const_t<T>;
+  if constexpr (std::is_same_v<Plain, SizeSet>) {
+    return std::tie(value.ranges);
+  } else if constexpr (std::is_same_v<Plain, OpDeclaration>) {
+    return std::tie(value.offered, value.backward, value.features, value.dtypes, value.side_dtypes,
+                    value.head_dims, value.v_head_dims, value.q_lengths, value.kv_lengths, value.meshes,
+                    value.layouts, value.causal_aligns, value.roundings, value.pairings, value.exchanges,
+                    value.shard_orders, value.strided, value.align, value.empty_rows, value.empty_lse,
+                    value.lse_base, value.precision, value.sharding, value.configs, value.compiles_on,
+                    value.lengths_divide, value.merged_heads, value.where);
+  } else if constexpr (std::is_same_v<Plain, Declaration>) {
+    return std::tie(value.name, value.description, value.on_gpu, value.deterministic, value.zeroed_outputs,
+                    value.attention, value.rope, value.in_python, value.processes, value.versions);
+  } else if constexpr (std::is_same_v<Plain, GpuRoom>) {
+    return std::tie(value.gpus, value.free_bytes, value.exclusive);
+  } else if constexpr (std::is_same_v<Plain, CheckOptions>) {
+    return std::tie(value.task, value.explain, value.draw, value.peer_rules, value.threads,
+                    value.copy_source);
+  } else if constexpr (std::is_same_v<Plain, Picture>) {
+    return std::tie(value.kind, value.output, value.batch, value.head, value.rows, value.columns,
+                    value.row_step, value.column_step, value.row_shard, value.column_shard, value.cells,
+                    value.fits);
+  } else if constexpr (std::is_same_v<Plain, Verdict>) {
+    return std::tie(value.outcome, value.failure, value.pass, value.detail, value.explanation, value.cause,
+                    value.pictures, value.error_over_bound, value.judged_share, value.forward_path,
+                    value.backward_path, value.seconds, value.peer_rejections, value.unjudged_share,
+                    value.relative_error);
+  }
+}
+
+template <class T>
+constexpr bool kHasMembers = !std::is_void_v<decltype(members(std::declval<T&>()))>;
+
+template <class T>
+Json pack(const T& value) {
+  if constexpr (kHasMembers<T>) {
+    return std::apply([](const auto&... member) { return Json::array({pack(member)...}); }, members(value));
+  } else if constexpr (std::is_same_v<T, std::vector<Picture>>) {
+    Json items = Json::array();
+    for (const Picture& item : value) items.push_back(pack(item));
+    return items;
+  } else if constexpr (std::is_same_v<T, DeclaredConditions>) {
+    return value.texts();
+  } else {
+    return value;
+  }
+}
+
+template <class T>
+void unpack(const Json& json, T& value) {
+  if constexpr (kHasMembers<T>) {
+    size_t n = 0;
+    std::apply([&](auto&... member) { (unpack(json.at(n++), member), ...); }, members(value));
+  } else if constexpr (std::is_same_v<T, std::vector<Picture>>) {
+    for (const Json& item : json) unpack(item, value.emplace_back());
+  } else if constexpr (std::is_same_v<T, DeclaredConditions>) {
+    value = DeclaredConditions(json.get<std::vector<std::string>>());
+  } else {
+    json.get_to(value);
+  }
+}
+
+// A path need not be UTF-8, which JSON text must be.
+std::vector<uint8_t> as_bytes(const std::string& text) { return {text.begin(), text.end()}; }
+
+std::string as_text(const Json& bytes) {
+  const auto values = bytes.get<std::vector<uint8_t>>();
+  return {values.begin(), values.end()};
+}
+
+std::string line_of(const Json& json) { return json_text(json) + "\n"; }
+
+}  // namespace
+
+std::string encode_line(const Setup& setup) {
+  return line_of({{"library", as_bytes(setup.kernel.library)},
+                  {"name", as_bytes(setup.kernel.name)},
+                  {"in_python", setup.kernel.in_python},
+                  {"exact", setup.exact_allocations},
+                  {"gpus", setup.visible_gpus},
+                  {"version", ATTNCHECK_VERSION}});
+}
+
+Setup decode_setup(std::string_view line) {
+  const Json json = Json::parse(line);
+  if (json.at("version") != ATTNCHECK_VERSION) {
+    throw Unavailable("this Python has attncheck " ATTNCHECK_VERSION ", but the command is version " +
+                      json["version"].get<std::string>() + ": run the command that came with the package");
+  }
+  return {{as_text(json.at("library")), as_text(json.at("name")), json.at("in_python").get<bool>()},
+          json.at("exact").get<bool>(),
+          json.at("gpus").get<std::string>()};
+}
+
+std::string encode_line(const Request& request) {
+  Json json{{"case", to_json(CaseFile{request.subject})}, {"options", pack(request.options)}};
+  if (request.options.unshrunk) json["unshrunk"] = to_json(CaseFile{*request.options.unshrunk});
+  if (!request.options.script.empty()) json["script"] = as_bytes(request.options.script);
+  return line_of(json);
+}
+
+Request decode_request(std::string_view line) {
+  const Json json = Json::parse(line);
+  Request request{case_file_from(json.at("case")).subject};
+  unpack(json.at("options"), request.options);
+  if (json.contains("unshrunk")) request.options.unshrunk = case_file_from(json["unshrunk"]).subject;
+  if (json.contains("script")) request.options.script = as_text(json["script"]);
+  return request;
+}
+
+std::string encode_line(const Reply& reply) {
+  Json json{{"kind", reply.kind},
+            {"text", reply.text},
+            {"spoiled", reply.spoiled},
+            {"may_compile", reply.may_compile}};
+  if (reply.kind == Reply::Kind::kReady)
+    json.update({{"declaration", pack(reply.declaration)}, {"room", pack(reply.room)}});
+  if (reply.kind != Reply::Kind::kInKernel) json["verdict"] = pack(reply.verdict);
+  return line_of(json);
+}
+
+Reply decode_reply(std::string_view line) {
+  const Json json = Json::parse(line);
+  Reply reply{.kind = json.at("kind").get<Reply::Kind>(),
+              .text = json.at("text").get<std::string>(),
+              .spoiled = json.at("spoiled").get<bool>(),
+              .may_compile = json.at("may_compile").get<bool>()};
+  if (json.contains("room")) unpack(json["room"], reply.room);
+  if (json.contains("declaration")) unpack(json["declaration"], reply.declaration);
+  if (json.contains("verdict")) unpack(json["verdict"], reply.verdict);
+  return reply;
+}
+
+bool send_line(int descriptor, std::string_view line) {
+  while (!line.empty()) {
+    const ssize_t sent = send(descriptor, line.data(), line.size(), MSG_NOSIGNAL);
+    if (sent < 0 && errno != EINTR) return false;
+    line.remove_prefix(static_cast<size_t>(std::max<ssize_t>(sent, 0)));
+  }
+  return true;
+}
+
+bool LineReader::read_from(int descriptor) {
+  std::array<char, 1 << 14> chunk;
+  const ssize_t count = read(descriptor, chunk.data(), chunk.size());
+  if (count > 0) pending_.append(chunk.data(), static_cast<size_t>(count));
+  return count > 0 || (count < 0 && errno == EINTR);
+}
+
+std::optional<std::string> LineReader::next_line() {
+  const size_t end = pending_.find('\n');
+  if (end == std::string::npos) return std::nullopt;
+  std::string line = pending_.substr(0, end);
+  pending_.erase(0, end + 1);
+  return line;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,218 @@
+#include "fuzz/runner/plugin.hpp"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+
+#include <bit>
+#include <cstring>
+
+#include "fuzz/case/fields.hpp"
+#include "fuzz/protocol/errors.hpp"
+#include "reference/bad_input.hpp"
+#include "reference/spelling.hpp"
+
+namespace attncheck {
+namespace {
+
+using GetKernel = decltype(&attncheck_get_kernel);
+
+constexpr uint32_t kFloatTypes = ATTNCHECK_BF16 | ATTNCHECK_FP16 | ATTNCHECK_FP32;
+// A function that ignores its index would otherwise list kernels forever.
+constexpr uint32_t kMostKernels = 1000;
+constexpr size_t kLargestStruct = 1 << 16;
+constexpr const char* kIfNewer =
+    "They would go untested: if it was built with a newer plugin.h, judge it with a newer attncheck";
+
+void require(bool holds, std::string_view rule) {
+  if (!holds) throw Unavailable(fmt::format("the kernel's declaration is not valid: {}", rule));
+}
+
+void require_known(uint64_t bits, uint64_t last_known, std::string_view name) {
+  const uint64_t unknown = bits & ~(2 * last_known - 1);
+  require(unknown == 0, fmt::format("{} holds the unknown bits {:#x}. {}", name, unknown, kIfNewer));
+}
+
+// A struct from an older or newer header. Zero is the default of any field that we do not know.
+template <class Struct>
+Struct at_own_size(const Struct* theirs, std::string_view name) {
+  Struct ours{};
+  if (theirs == nullptr) return ours;
+  require(theirs->size > 0, fmt::format("set size to sizeof({})", name));
+  require(theirs->size <= kLargestStruct, fmt::format("set size to sizeof({})", name));
+  const std::span bytes(reinterpret_cast<const unsigned char*>(theirs), theirs->size);
+  require(std::ranges::all_of(bytes.subspan(std::min(bytes.size(), sizeof ours)),
+                              [](unsigned char byte) { return byte == 0; }),
+          fmt::format("{} sets fields past the {} bytes that are known. {}", name, sizeof ours, kIfNewer));
+  std::memcpy(&ours, theirs, std::min(theirs->size, sizeof ours));
+  return ours;
+}
+
+SizeSet read_sizes(const attncheck_sizes& sizes, std::string_view name, Index most, SizeSet fallback) {
+  if (sizes.count == 0) return fallback;
+  require(sizes.ranges != nullptr, fmt::format("{} has a count but no ranges", name));
+  SizeSet set;
+  for (const attncheck_range& range : std::span(sizes.ranges, sizes.count)) {
+    require(range.first >= 1 && range.first <= range.last && range.step >= 0,
+            fmt::format("{} needs ranges with 1 <= first <= last", name));
+    require(range.first <= most,
+            fmt::format("{} holds {}, which would go untested: the largest is {}", name, range.first, most));
+    set.ranges.push_back({range.first, std::min(range.last, most), std::clamp<Index>(range.step, 1, most)});
+  }
+  return set;
+}
+
+uint32_t read_set(uint32_t set, uint32_t all, std::string_view name) {
+  require_known(set, std::bit_floor(all), name);
+  return set == 0 ? 1 : set;
+}
+
+void require_known_views(const OpDeclaration& op) {
+  require(std::ranges::max(op.strided) <= ATTNCHECK_STRIDED_ANY, "a strided_ field holds an unknown level");
+}
+
+template <class Struct>
+OpDeclaration read_common(const Struct& d, uint32_t side_dtypes) {
+  require(d.dtypes != 0 && ((d.dtypes | side_dtypes) & ~kFloatTypes) == 0,
+          "dtypes must hold ATTNCHECK_BF16, ATTNCHECK_FP16 or ATTNCHECK_FP32");
+  require(d.align == 0 || (std::has_single_bit(d.align) && d.align <= 256),
+          "align must be a power of two, up to 256");
+  OpDeclaration op;
+  op.offered = true;
+  op.dtypes = d.dtypes;
+  op.side_dtypes = side_dtypes;
+  op.align = std::max<Index>(1, d.align);
+  for (const char* const* name = d.configs; name != nullptr && *name != nullptr; ++name)
+    op.configs.emplace_back(*name);
+  for (const char* const* name = d.compiles_on; name != nullptr && *name != nullptr; ++name) {
+    try {
+      op.compiles_on.emplace_back(field_named(*name).name);
+    } catch (const BadInput& error) {
+      require(false, fmt::format("compiles_on: {}", error.what()));
+    }
+  }
+  std::vector<std::string> conditions;
+  for (const char* const* text = d.where; text != nullptr && *text != nullptr; ++text)
+    conditions.emplace_back(*text);
+  try {
+    op.where = DeclaredConditions(std::move(conditions));
+  } catch (const BadInput& error) {
+    require(false, error.what());
+  }
+  return op;
+}
+
+OpDeclaration read_attention(const attncheck_attention_declaration& d) {
+  require(d.forward != nullptr, "attention needs a forward function");
+  require(d.empty_rows <= ATTNCHECK_EMPTY_ROWS_NEVER && d.empty_lse <= ATTNCHECK_EMPTY_LSE_PLUS_INF &&
+              d.lse_base <= ATTNCHECK_LSE_BASE_2 && d.sharding <= ATTNCHECK_SHARDING_STRIPED,
+          "empty_rows, empty_lse, lse_base or sharding holds an unknown value");
+  require_known(d.features, ATTNCHECK_NAN_IN_MASKED_KEYS, "features");
+  require_known(d.precision, ATTNCHECK_PRECISION_OUT_PARTIALS, "precision");
+  const bool sharded = d.sharding != ATTNCHECK_SHARDING_NONE;
+  OpDeclaration op = read_common(d, d.bias_dtypes);
+  op.backward = d.backward != nullptr;
+  op.features = d.features;
+  op.head_dims = read_sizes(d.head_dims, "head_dims", kMaxHeadDim, {{{1, kMaxHeadDim, 1}}});
+  op.v_head_dims = read_sizes(d.v_head_dims, "v_head_dims", kMaxHeadDim, {});
+  op.q_lengths = read_sizes(d.q_lengths, "q_lengths", INT32_MAX, SizeSet::any());
+  op.kv_lengths = read_sizes(d.kv_lengths, "kv_lengths", INT32_MAX, SizeSet::any());
+  op.meshes = read_sizes(d.meshes, "meshes", 1024, {{{1, sharded ? 16 : 1, 1}}});
+  require(!sharded || (d.exchanges == 0 && d.shard_orders == 0),
+          "with sharding, leave exchanges and shard_orders at 0");
+  op.exchanges = read_set(
+      d.exchanges, ATTNCHECK_EXCHANGE_ALL_GATHER | ATTNCHECK_EXCHANGE_RING | ATTNCHECK_EXCHANGE_ULYSSES,
+      "exchanges");
+  op.shard_orders =
+      read_set(d.shard_orders, ATTNCHECK_ORDER_CONTIGUOUS | ATTNCHECK_ORDER_ZIGZAG | ATTNCHECK_ORDER_STRIPED,
+               "shard_orders");
+  if (sharded) op.shard_orders = 1U << (d.sharding - ATTNCHECK_SHARDING_CONTIGUOUS);
+  op.layouts = read_set(d.layouts, ATTNCHECK_LAYOUT_BHSD | ATTNCHECK_LAYOUT_BSHD, "layouts");
+  op.causal_aligns =
+      read_set(d.causal_aligns, ATTNCHECK_ALIGN_TOP_LEFT | ATTNCHECK_ALIGN_BOTTOM_RIGHT, "causal_aligns");
+  op.strided = {d.strided_q, d.strided_k, d.strided_v, d.strided_d_out, d.strided_mask, d.strided_bias,
+                0,           0,           0,           d.strided_out};
+  require_known_views(op);
+  // A padded shard is a copy, and its padding rows differ from the others.
+  if (sharded)
+    std::ranges::for_each(
+        op.strided, [](uint32_t& level) { level = std::min<uint32_t>(level, ATTNCHECK_STRIDED_OUTER); });
+  op.empty_rows = d.empty_rows;
+  op.empty_lse = d.empty_lse;
+  op.lse_base = d.lse_base;
+  op.precision = d.precision;
+  op.sharding = d.sharding;
+  return op;
+}
+
+OpDeclaration read_rope(const attncheck_rope_declaration& d) {
+  require(d.rope != nullptr, "RoPE needs a rope function");
+  OpDeclaration op = read_common(d, d.table_dtypes);
+  op.head_dims = read_sizes(d.head_dims, "head_dims", kMaxHeadDim, {{{2, kMaxHeadDim, 2}}});
+  op.roundings =
+      read_set(d.roundings, ATTNCHECK_ROUNDING_ORDERED | ATTNCHECK_ROUNDING_SINGLE | ATTNCHECK_ROUNDING_ANY,
+               "roundings");
+  op.pairings = read_set(d.pairings, ATTNCHECK_PAIRING_SPLIT | ATTNCHECK_PAIRING_INTERLEAVED, "pairings");
+  op.strided = {0, 0, 0, 0, 0, 0, d.strided_x, d.strided_tables, d.strided_tables, d.strided_out};
+  require_known_views(op);
+  return op;
+}
+
+// The library stays loaded until the process ends.
+GetKernel open_library(const std::string& library) {
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) throw Unavailable(fmt::format("the kernel did not load: {}", dlerror()));
+  const auto get = reinterpret_cast<GetKernel>(dlsym(handle, "attncheck_get_kernel"));
+  if (get == nullptr)
+    throw Unavailable(fmt::format("{} is not a plug-in: it does not export attncheck_get_kernel", library));
+  if (get(0) == nullptr)
+    throw Unavailable(fmt::format("{} has no kernel: attncheck_get_kernel(0) is NULL", library));
+  return get;
+}
+
+}  // namespace
+
+Plugin read_plugin(const attncheck_kernel* theirs) {
+  Plugin plugin;
+  const attncheck_kernel& kernel = plugin.kernel = at_own_size(theirs, "attncheck_kernel");
+  if (kernel.abi_version != ATTNCHECK_ABI_VERSION) {
+    throw Unavailable(fmt::format("the kernel's abi_version is {}, but this attncheck takes {}",
+                                  kernel.abi_version, ATTNCHECK_ABI_VERSION));
+  }
+  require(kernel.attention != nullptr || kernel.rope != nullptr, "it offers neither attention nor RoPE");
+  require(kernel.device <= ATTNCHECK_DEVICE_CUDA, "device holds an unknown value");
+  require_known(kernel.flags, ATTNCHECK_ZEROED_OUTPUTS, "flags");
+  plugin.attention = at_own_size(kernel.attention, "attncheck_attention_declaration");
+  plugin.rope = at_own_size(kernel.rope, "attncheck_rope_declaration");
+
+  Declaration& declaration = plugin.declaration;
+  declaration.name = kernel.name != nullptr ? kernel.name : "";
+  declaration.description = kernel.description != nullptr ? kernel.description : "";
+  declaration.on_gpu = kernel.device == ATTNCHECK_DEVICE_CUDA;
+  declaration.deterministic = (kernel.flags & ATTNCHECK_DETERMINISTIC) != 0;
+  declaration.zeroed_outputs = (kernel.flags & ATTNCHECK_ZEROED_OUTPUTS) != 0;
+  if (kernel.attention != nullptr) declaration.attention = read_attention(plugin.attention);
+  if (kernel.rope != nullptr) declaration.rope = read_rope(plugin.rope);
+  return plugin;
+}
+
+Plugin load_plugin(const KernelAddress& address) {
+  const GetKernel get = open_library(address.library);
+  std::vector<std::string_view> names;
+  for (uint32_t index = 0; index < kMostKernels && get(index) != nullptr; ++index) {
+    const attncheck_kernel* kernel = get(index);
+    names.emplace_back(kernel->name != nullptr ? kernel->name : "");
+    if (address.name.empty() || address.name == names.back()) return read_plugin(kernel);
+  }
+  throw BadInput(fmt::format("{}: {}", address.library, unknown_name("kernel", address.name, names)));
+}
+
+std::vector<Declaration> declarations_in(const std::string& library) {
+  const GetKernel get = open_library(library);
+  std::vector<Declaration> declarations;
+  for (uint32_t index = 0; index < kMostKernels && get(index) != nullptr; ++index) {
+    declarations.push_back(read_plugin(get(index)).declaration);
+  }
+  return declarations;
+}
+
+}  // namespace attncheck

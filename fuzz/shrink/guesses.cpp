@@ -1,0 +1,47 @@
+#include "fuzz/shrink/guesses.hpp"
+
+#include "fuzz/shrink/neighbours.hpp"
+
+namespace attncheck {
+namespace {
+
+// Of a view's place and a tensor's contents, which mean nothing without it.
+bool is_detail(const Field& field) { return field.condition && !field.name.ends_with("_view"); }
+
+}  // namespace
+
+std::vector<Case> shrink_guesses(const Case& c, const Scope& scope) {
+  // Two queries and two keys, since one of each leaves most masks and strides without effect.
+  const Case plain = shrink(c, scope, [&](const Case& smaller) {
+    return smaller.q_len >= std::min<Index>(c.q_len, 2) && smaller.kv_len >= std::min<Index>(c.kv_len, 2);
+  });
+  std::vector<const Field*> options;
+  for (const Field& field : case_fields()) {
+    if (field.matters(c) && !is_shape_field(field) && !is_detail(field) && field.get(c) != field.get(plain) &&
+        field.name != "seed" && field.name != "judged_rows")
+      options.push_back(&field);
+  }
+
+  std::vector<Case> guesses;
+  const auto add = [&](std::span<const Field* const> kept) {
+    Case guess = plain;
+    for (const Field& field : case_fields()) {
+      if (std::ranges::count(kept, &field) > 0 ||
+          (is_detail(field) && !field.matters(plain) && !field.is_default(c)))
+        guess = with_field(guess, field, field.get(c));
+    }
+    guess = canonical(guess);
+    if (guess != c && scope.admits(guess) && std::ranges::count(guesses, guess) == 0)
+      guesses.push_back(guess);
+  };
+  add({});
+  for (const Field* const option : options) add(std::array{option});
+  // Each might take a compile.
+  for (size_t a = 0; a < options.size() && !scope.declaration.compiles(); ++a) {
+    for (size_t b = 0; b < a; ++b) add(std::array{options[a], options[b]});
+  }
+  add(options);
+  return guesses;
+}
+
+}  // namespace attncheck

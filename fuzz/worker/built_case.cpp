@@ -1,0 +1,109 @@
+#include "fuzz/worker/built_case.hpp"
+
+#include "fuzz/inputs/inputs.hpp"
+#include "fuzz/judge/suspect_rows.hpp"
+#include "fuzz/probe/explain.hpp"
+#include "fuzz/probe/pictures.hpp"
+#include "reference/masks.hpp"
+
+namespace attncheck {
+namespace {
+
+class BuiltAttention : public BuiltCase {
+ public:
+  BuiltAttention(Runner& runner, const Case& c, int threads)
+      : runner_(runner), threads_(threads), seen_{c, build_attention(c), runner.conventions(), {}, {}} {}
+
+  AnyProblem problem() const override { return &seen_.problem; }
+  std::vector<Index> sampled_rows() const override { return seen_.problem.sampled_rows; }
+
+  std::string refusal() const override {
+    const bool is_forbidden = seen_.conventions.model.empty_rows == EmptyRows::kNever &&
+                              std::ranges::max(empty_rows(seen_.problem).values()) != 0;
+    return is_forbidden ? "a query sees no key, and the kernel declares that none does" : "";
+  }
+
+  KernelRun call(const Case& placement, bool late) override {
+    return runner_.attention(placement, seen_.problem, late);
+  }
+
+  Verdict judge(const Results& results) override {
+    add_suspect_rows(seen_.problem, results);
+    return judge_attention(seen_.problem, expected(results), results);
+  }
+
+  // Only a returned LSE and a larger sample change it.
+  const PerOutput<Expected>& expected(const Results& results) override {
+    const Tensor<double>& known = seen_.expected.out.exact;
+    const Index rows = seen_.problem.sampled_rows.empty() ? seen_.subject.q_len : std::ssize(sampled_rows());
+    if (known.rows() != rows || results.lse != returned_lse_) {
+      returned_lse_ = results.lse;
+      seen_.expected = expect(seen_.problem, seen_.conventions, results.lse, threads_);
+    }
+    return seen_.expected;
+  }
+
+  std::vector<std::string> explain(const Results& results, const std::optional<Case>& unshrunk) override {
+    return explain_attention(runner_, evidence(results), unshrunk);
+  }
+
+  std::vector<Picture> draw(const Results& results) override {
+    std::vector<Picture> pictures = draw_errors(evidence(results));
+    std::ranges::move(draw_masks(runner_, seen_), std::back_inserter(pictures));
+    return pictures;
+  }
+
+ private:
+  const AttentionEvidence& evidence(const Results& results) {
+    expected(results);
+    seen_.results = results;
+    return seen_;
+  }
+
+  Runner& runner_;
+  int threads_;
+  AttentionEvidence seen_;
+  Tensor<float> returned_lse_;
+};
+
+class BuiltRope : public BuiltCase {
+ public:
+  BuiltRope(Runner& runner, const Case& c) : runner_(runner), subject_(c), problem_(build_rope(c)) {}
+
+  AnyProblem problem() const override { return &problem_; }
+  KernelRun call(const Case& placement, bool late) override {
+    return runner_.rope(placement, problem_, late);
+  }
+  Verdict judge(const Results& results) override { return judge_rope(problem_, results.out); }
+
+  const PerOutput<Expected>& expected(const Results& results) override {
+    expected_.out = expect(problem_, results.out);
+    return expected_;
+  }
+
+  std::vector<std::string> explain(const Results& results, const std::optional<Case>& /*unshrunk*/) override {
+    return explain_rope(runner_, {subject_, problem_, results.out});
+  }
+
+  std::vector<Picture> draw(const Results& results) override {
+    return draw_errors(RopeEvidence{subject_, problem_, results.out});
+  }
+
+ private:
+  Runner& runner_;
+  Case subject_;
+  RopeProblem problem_;
+  PerOutput<Expected> expected_;
+};
+
+}  // namespace
+
+std::unique_ptr<BuiltCase> build_case(Runner& runner, const Case& c, int threads) {
+  switch (c.op) {
+    case Op::kRope: return std::make_unique<BuiltRope>(runner, c);
+    case Op::kAttention: break;
+  }
+  return std::make_unique<BuiltAttention>(runner, c, threads);
+}
+
+}  // namespace attncheck

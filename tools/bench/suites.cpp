@@ -1,0 +1,146 @@
+#include "tools/bench/suites.hpp"
+
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/fields.hpp"
+#include "fuzz/case/scope.hpp"
+#include "reference/bad_input.hpp"
+#include "reference/masks.hpp"
+#include "reference/spelling.hpp"
+
+namespace attncheck {
+namespace {
+
+// Enough to find a kernel that is wrong at this size, in about the time that the inputs take to draw.
+constexpr Index kJudgedRows = 16;
+
+Case attention(Index batch, Index heads, Index queries, Index keys, Index dim) {
+  Case c;
+  c.batch = batch;
+  c.heads = c.kv_heads = heads;
+  c.q_len = queries;
+  c.kv_len = keys;
+  c.head_dim = c.v_head_dim = dim;
+  c.backward = true;
+  c.judged_rows = kJudgedRows;
+  return c;
+}
+
+Case causal(Case c) {
+  c.causal = true;
+  return c;
+}
+
+std::vector<BenchCase> dense() {
+  std::vector<Case> shapes;
+  for (const Index dim : {64, 128, 256}) {
+    for (const Index length : {1024, 4096, 16384})
+      shapes.push_back(attention(16384 / length, 2048 / dim, length, length, dim));
+  }
+  shapes.push_back(attention(1, 32, 6144, 6144, 128));
+  std::vector<BenchCase> cases;
+  for (const Case& shape : shapes) cases.insert(cases.end(), {{"full", shape}, {"causal", causal(shape)}});
+  return cases;
+}
+
+std::vector<BenchCase> ltx2() {
+  return {{"video", attention(1, 32, 6144, 6144, 128)},
+          {"text", attention(1, 32, 6144, 1024, 128)},
+          {"cross-modal", attention(1, 32, 6144, 126, 64)},
+          {"cross-modal", attention(1, 32, 126, 6144, 64)},
+          {"audio", attention(1, 32, 126, 126, 64)}};
+}
+
+std::vector<BenchCase> rope() {
+  std::vector<BenchCase> cases;
+  for (const DType tables : {DType::kBf16, DType::kFp32}) {
+    for (const Index tokens : {126, 6144, 24576}) {
+      Case c = attention(1, 32, tokens, tokens, tokens == 126 ? 64 : 128);
+      c.op = Op::kRope;
+      c.table_dtype = tables;
+      cases.push_back({tables == DType::kBf16 ? "bf16 tables" : "fp32 tables", canonical(c)});
+    }
+  }
+  return cases;
+}
+
+// The 320 cases by which ROCm/pytorch PR 2957 chose its launch configuration.
+std::vector<BenchCase> sweep() {
+  std::vector<BenchCase> cases;
+  for (const Index batch : {1, 2, 4, 8}) {
+    for (const Index heads : {16, 32}) {
+      for (const Index length : {512, 1024, 2048, 4096}) {
+        const Case full = attention(batch, heads, length, length, 128);
+        Case alibi = causal(full);
+        alibi.alibi = Alibi::kStandard;
+        cases.insert(cases.end(), {{"full", full}, {"causal", causal(full)}, {"alibi", alibi}});
+        for (Index reach = 128; reach < length; reach *= 2) {
+          Case window = causal(full);
+          Case prefix = causal(full);
+          window.window_left = prefix.prefix = reach;
+          cases.insert(cases.end(), {{"window", window}, {"prefix", prefix}});
+        }
+      }
+    }
+  }
+  return cases;
+}
+
+}  // namespace
+
+std::vector<BenchCase> bench_suite(std::string_view name) {
+  const std::vector<std::string_view> names{"dense", "ltx2", "rope", "sweep"};
+  constexpr std::array kSuites{dense, ltx2, rope, sweep};
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) throw BadInput(unknown_name("suite", name, names));
+  return kSuites[static_cast<size_t>(found - names.begin())]();
+}
+
+std::vector<BenchCase> moved_to(const std::vector<BenchCase>& cases, const Field& field,
+                                const std::vector<FieldValue>& values) {
+  std::vector<BenchCase> moved;
+  for (const FieldValue& value : values) {
+    for (const auto& [pattern, subject] : cases) {
+      const Case c = canonical(with_field(subject, field, value));
+      if (contradiction(c) == nullptr) moved.push_back({pattern, c});
+    }
+  }
+  return moved;
+}
+
+std::vector<BenchCase> bench_suite(std::string_view name, const std::vector<Condition>& where) {
+  std::vector<BenchCase> cases = bench_suite(name);
+  for (const Condition& condition : where) {
+    const bool movable = condition.lists_values_of("dtype") || condition.lists_values_of("head_dim");
+    if (!movable ||
+        std::ranges::any_of(cases, [&](const BenchCase& c) { return condition.holds(c.subject); }))
+      continue;
+    std::vector<FieldValue> values;
+    for (const Condition::Span& span : condition.spans) {
+      if (span.first == span.last) values.push_back(span.first);
+    }
+    cases = moved_to(cases, *condition.field, values);
+  }
+  const Scope scope{{}, where};
+  std::erase_if(cases, [&](const BenchCase& c) { return !scope.selects(c.subject); });
+  return cases;
+}
+
+double work_of(const Case& c) {
+  const auto heads = static_cast<double>(c.batch * c.heads);
+  if (c.op == Op::kRope)
+    return heads * static_cast<double>(c.q_len * c.head_dim *
+                                       (2 * element_bytes(c.dtype) + element_bytes(c.table_dtype)));
+  Case by_position = c;
+  for (const Feature* feature : features()) {
+    if (!feature->operands.empty()) feature->turn_off(by_position);
+  }
+  AttentionProblem p = problem_with_features(by_position);
+  Index pairs = 0;
+  for (Index i = 0; i < c.q_len; ++i) {
+    const KeyRange reach = positions_in_reach(p, 0, i);
+    pairs += std::max<Index>(0, std::min(reach.end, c.kv_len) - reach.first);
+  }
+  return 2 * heads * static_cast<double>(pairs) * static_cast<double>(c.head_dim + c.v_head_dim);
+}
+
+}  // namespace attncheck

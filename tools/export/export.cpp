@@ -1,0 +1,149 @@
+#include "tools/export/export.hpp"
+
+#include <fmt/format.h>
+
+#include <cstring>
+
+#include "fuzz/case/case_file.hpp"
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/json_text.hpp"
+#include "fuzz/case/operation.hpp"
+#include "fuzz/inputs/inputs.hpp"
+#include "fuzz/judge/judge.hpp"
+#include "reference/rope.hpp"
+
+namespace attncheck {
+namespace {
+
+using Sizes = std::vector<Index>;
+
+// An 8-byte length, a JSON header, and the tensors' bytes one after another.
+class Safetensors {
+ public:
+  template <class T>
+  void add(const std::string& name, const char* dtype, const Sizes& dims, std::span<const T> values) {
+    if (!values.empty())
+      std::memcpy(reserve(name, dtype, dims, values.size_bytes()), values.data(), values.size_bytes());
+  }
+
+  void add(const std::string& name, const Sizes& dims, const OperandValues& values) {
+    if (values.empty()) return;
+    const Format& format = format_of(values.type);
+    const auto count = static_cast<size_t>(element_count(values.shape));
+    const size_t bytes = count * static_cast<size_t>(format.bytes);
+    char* const place = reserve(name, format.safetensors_name, dims, bytes);
+    if (format.is_floating()) {
+      encode(values.type, {static_cast<const float*>(values.data), count}, place);
+    } else {
+      std::memcpy(place, values.data, bytes);
+    }
+  }
+
+  void add(const std::string& name, DType type, const Sizes& dims, const Tensor<float>& tensor) {
+    add(name, dims, {tensor.shape(), type, tensor.values().data()});
+  }
+
+  void note(const std::string& key, const std::string& text) { metadata_[key] = text; }
+
+  void write(std::ostream& file) const {
+    Json header{{"__metadata__", metadata_}};
+    size_t offset = 0;
+    for (const Entry& entry : entries_) {
+      header[entry.name] = {{"dtype", entry.dtype},
+                            {"shape", entry.dims},
+                            {"data_offsets", {offset, offset + entry.bytes.size()}}};
+      offset += entry.bytes.size();
+    }
+    std::string text = json_text(header);
+    text.resize(static_cast<size_t>(round_up(std::ssize(text), 8)), ' ');
+    const auto length = std::bit_cast<std::array<char, 8>>(static_cast<uint64_t>(text.size()));
+    file.write(length.data(), length.size()) << text;
+    for (const Entry& entry : entries_) file.write(entry.bytes.data(), std::ssize(entry.bytes));
+  }
+
+ private:
+  struct Entry {
+    std::string name, dtype;
+    Sizes dims;
+    std::vector<char> bytes;
+    size_t element_size;
+  };
+
+  // Wider types come first, which keeps every tensor aligned.
+  char* reserve(const std::string& name, const char* dtype, const Sizes& dims, size_t bytes) {
+    size_t element_size = bytes;
+    for (const Index size : dims) element_size /= static_cast<size_t>(size);
+    const auto place =
+        std::ranges::find_if(entries_, [&](const Entry& entry) { return entry.element_size < element_size; });
+    return entries_.insert(place, {name, dtype, dims, std::vector<char>(bytes), element_size})->bytes.data();
+  }
+
+  Json metadata_ = Json::object();
+  std::vector<Entry> entries_;
+};
+
+void add_expected(Safetensors& file, const std::string& name, const Expected& expected, const Sizes& dims) {
+  file.add(name, "F64", dims, expected.exact.values());
+  file.add(name + "_bound", "F64", dims, expected.bound.values());
+}
+
+void add_attention(Safetensors& file, const Case& c, int threads) {
+  const AttentionProblem p = build_attention(c);
+  for (const Feature* feature : features()) {
+    for (const Option& option : feature->options) {
+      // The case has the others exactly.
+      if (std::holds_alternative<double>(option.get(p))) file.note(option.name, to_text(option.get(p)));
+    }
+  }
+  for (const Operand& operand : attention_operation().operands()) {
+    const OperandValues values = operand.get(&p);
+    if (!operand.output) file.add(operand.name, shown(operand.dims, values.shape), values);
+  }
+  file.add("rows", "I64", {std::ssize(p.sampled_rows)}, std::span(p.sampled_rows));
+
+  const PerOutput<Expected> expected = expect_attention(p, {}, threads);
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    const Expected& tensors = *each_output(expected)[output];
+    add_expected(file, kOutputNames[output], tensors, shown(kOutputs[output].dims, tensors.exact.shape()));
+  }
+}
+
+// From [B, H, T, D] to [B, T, H * D], as RoPE kernels take x.
+template <class T>
+Tensor<T> tokens_first(const Tensor<T>& by_head) {
+  Tensor<T> by_token({by_head.batch(), by_head.rows(), by_head.heads(), by_head.columns()});
+  for_each_row(by_head.shape(), [&](Index b, Index h, Index t) {
+    std::copy_n(by_head.row(b, h, t), by_head.columns(), by_token.row(b, t, h));
+  });
+  return by_token;
+}
+
+void add_rope(Safetensors& file, const Case& c) {
+  const RopeProblem p = build_rope(c);
+  const Sizes dims{c.batch, c.q_len, c.heads * c.head_dim};
+  file.add("x", c.dtype, dims, tokens_first(p.x));
+  file.add("cos", c.table_dtype, shown(kLikeQ, p.cos.shape()), p.cos);
+  file.add("sin", c.table_dtype, shown(kLikeQ, p.sin.shape()), p.sin);
+  if (c.rounding == Rounding::kAny) {
+    const Expected expected = expect_rope(p);
+    return add_expected(file, "out", {tokens_first(expected.exact), tokens_first(expected.bound)}, dims);
+  }
+  constexpr std::array kNames{"out", "out_unfused", "out_cos_fused"};
+  for (const Fusion fusion : allowed_fusions(p)) {
+    file.add(kNames[static_cast<size_t>(fusion)], c.dtype, dims, tokens_first(rotate(p, fusion)));
+  }
+}
+
+}  // namespace
+
+void export_case(const Case& c, std::ostream& file, int threads) {
+  Safetensors tensors;
+  tensors.note("case", json_text(to_json(CaseFile{c})));
+  switch (c.op) {
+    case Op::kAttention: add_attention(tensors, c, threads); break;
+    case Op::kRope: add_rope(tensors, c); break;
+  }
+  tensors.write(file);
+}
+
+}  // namespace attncheck
