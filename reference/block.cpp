@@ -83,7 +83,7 @@ void Block::select(Index batch, Index query_head, std::span<const Index> query_r
     k_sums[column] = head.k_sum[key];
     v_sums[column] = head.v_sum[key];
   });
-  if (problem.alibi_slopes.empty()) return;
+  if (!problem.changes_dots()) return;
   key_positions.resize(key_count());
   for (Index n = 0; n < key_count(); ++n)
     key_positions[n] = static_cast<double>(key_position(problem, keys[n]));

@@ -64,7 +64,7 @@ class Block {
   Index b = 0, h = 0;
   std::span<const Index> rows;
   std::vector<Index> keys;  // ascending
-  // For each of `keys`: the head's k_sum and v_sum and, under ALiBi, its position.
+  // For each of `keys`: the head's k_sum and v_sum and, if the problem changes the dots, its position.
   Grid::Row k_sums, v_sums, key_positions;
   Column visible;  // how many keys each row sees
 

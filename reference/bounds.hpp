@@ -30,17 +30,33 @@ struct ForwardBounds {
   // Root mean squares, under P, of the relative errors of the weights and of their rounding.
   Column weight_spread, rounding_spread;
   Column dot_error;  // the largest error of a score before its bias is added
-  Grid q_magnitude, rounded_values, mean_square;
-  Grid squared_error;  // one row: weight_error^2 / P
+  Grid q_magnitude;
+  Grid dot_magnitude;   // |Q| |K|'
+  Grid rounded_values;  // weight_rounding |V|
+  Grid mean_square;     // P V^2
+
+  // Of the row at hand.
+  Grid::Row score_error;
+  Grid::Row eta;            // the error of the logarithm of each weight
+  Grid::Row squared_error;  // weight_error^2 / P
 };
 
 struct BackwardBounds {
   Grid dq;
 
-  Grid d_out_magnitude, dq_weights, mean_key;
-  Grid size;    // one row: of dS
-  Grid floors;  // two rows: the sizes of dS and of P, added up over the block
+  Grid d_out_magnitude, dp_error;
+  // The error that each pair passes on to a gradient, for each unit of |K|, |Q| or |dO|.
+  Grid dq_weights, dk_weights, dv_weights;
+  Grid sloped_p;  // P times the softcap's slope, when there is a softcap
+  Grid mean_key;  // that times K
   Column delta_error, dq_floor;
+
+  // Of the row at hand.
+  Grid::Row p_error;   // of the P that is computed again
+  Grid::Row ds_error;  // without P times Delta's error, which the row shares
+  Grid::Row ds_size;   // the most that |dS| can be
+
+  Grid::Row ds_size_sums, p_size_sums;  // for each key, over the block
 };
 
 // The errors of one head's dK and dV, before their final rounding.
@@ -62,10 +78,9 @@ void bound_unrounded_weights(const Block& block, const Roundings& roundings, con
 void bound_dp(const Block& block, const Roundings& roundings, Index r, const Grid& d_out_magnitude,
               const Grid& dp, Grid& error);
 
-// `queries` are the rows, over the whole group of heads, that add to one key's gradient. The grids
-// of `forward_bounds` are used up.
+// `queries` are the rows, over the whole group of heads, that add to one key's gradient.
 void bound_backward(const Block& block, const Roundings& roundings, Summands queries, const Forward& forward,
-                    const Backward& backward, ForwardBounds& forward_bounds, BackwardBounds& bounds,
+                    const Backward& backward, const ForwardBounds& forward_bounds, BackwardBounds& bounds,
                     KeyErrors& key_errors);
 
 // `error` plus what rounding the computed value to `type` adds.

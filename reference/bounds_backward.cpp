@@ -3,15 +3,10 @@
 namespace attncheck {
 namespace {
 
-// The result for each pair is the error that it passes on to a gradient, for each unit of |dO|, |K| or |Q|.
-// On long rows memory is slower than arithmetic, so each of those three grids takes the place of another:
-//   weight_error     becomes the error of the recomputed P, then dv_weights
-//   weight_rounding  becomes dk_weights
-//   |dO| |V|'        becomes the error of dP, then that of dS, then dq_weights
 class BackwardAnalysis {
  public:
   BackwardAnalysis(const Block& block, const Roundings& roundings, Summands queries, const Forward& forward,
-                   const Backward& backward, ForwardBounds& forward_bounds, BackwardBounds& bounds)
+                   const Backward& backward, const ForwardBounds& forward_bounds, BackwardBounds& bounds)
       : block_(block),
         r_(roundings),
         f_(forward),
@@ -25,30 +20,29 @@ class BackwardAnalysis {
 
   void run(KeyErrors& key_errors) {
     const Index rows = block_.row_count();
-    b_.size.reshape(1, keys_);
-    b_.floors.reshape(2, keys_);
-    b_.floors.row(0) = b_.floors.row(1).setZero();
+    for (Grid* grid : {&b_.dq_weights, &b_.dk_weights, &b_.dv_weights}) grid->reshape(rows, keys_);
+    if (capped_) b_.sloped_p.reshape(rows, keys_);
+    for (Grid::Row* row : {&b_.p_error, &b_.ds_error, &b_.ds_size, &b_.ds_size_sums, &b_.p_size_sums})
+      row->setZero(keys_);
     b_.delta_error.setZero(rows);
     b_.dq_floor.setZero(rows);
     load(b_.d_out_magnitude, block_.d_out().abs());
-    multiply_transposed(b_.dq_weights, b_.d_out_magnitude, block_.v().abs());
+    multiply_transposed(b_.dp_error, b_.d_out_magnitude, block_.v().abs());
     for (Index r = 0; r < rows; ++r) bound_row(r, key_errors);
     bound_dq();
 
     // Step 12 for the keys.
     if (!key_errors.dk_may_be_nan) {
-      add_transposed_product(key_errors.sums.dk, block_.keys, dk_weights(), block_.q().abs());
-      key_errors.dk_floor(block_.keys) += r_.operand_floor() * b_.floors.row(0).transpose();
+      add_transposed_product(key_errors.sums.dk, block_.keys, b_.dk_weights, block_.q().abs());
+      key_errors.dk_floor(block_.keys) += r_.operand_floor() * b_.ds_size_sums.transpose();
     }
     if (!key_errors.dv_may_be_nan) {
-      add_transposed_product(key_errors.sums.dv, block_.keys, dv_weights(), block_.d_out().abs());
-      key_errors.dv_floor(block_.keys) += kFlushLimit * b_.floors.row(1).transpose();
+      add_transposed_product(key_errors.sums.dv, block_.keys, b_.dv_weights, block_.d_out().abs());
+      key_errors.dv_floor(block_.keys) += kFlushLimit * b_.p_size_sums.transpose();
     }
   }
 
  private:
-  Grid& dk_weights() { return fb_.weight_rounding; }
-  Grid& dv_weights() { return fb_.weight_error; }
   double either_scale() const { return std::max(1.0, r_.scale); }
 
   // Steps 8 to 11 for one row. An overflow takes the bounds of only those results that it can reach.
@@ -60,20 +54,20 @@ class BackwardAnalysis {
     if (fb_.weight_ceiling[r] > 0 && !(b_.d_out_magnitude.row(r) == 0).all()) {
       for (Index n = 0; n < keys_; ++n) key_errors.unresolved[block_.keys[n]] |= f_.scores[r][n] > -kInfinity;
     }
-    bound_dp(block_, r_, r, b_.d_out_magnitude, g_.dp, b_.dq_weights);
+    bound_dp(block_, r_, r, b_.d_out_magnitude, g_.dp, b_.dp_error);
     const double delta = delta_error(r, recompute_weights(r));
     if (overflows(r, delta)) {
       give_up_ds(r, key_errors);
     } else if (block_.visible[r] == 0) {
-      b_.dq_weights.row(r) = dk_weights().row(r).setZero();
+      b_.dq_weights.row(r) = b_.dk_weights.row(r).setZero();
     } else {
       ds_error(r, delta);
+      if (capped_) slope_ds(r);
       round_ds(r, delta);
       note_overflowing_ds(r, key_errors);
     }
-    auto p_error = dv_weights().row(r);
-    b_.floors.row(1) += f_.p.row(r) + p_error;
-    p_error += dv_sum_ * (f_.p.row(r) + p_error);
+    b_.p_size_sums += f_.p.row(r) + b_.p_error;
+    b_.dv_weights.row(r) = b_.p_error + dv_sum_ * (f_.p.row(r) + b_.p_error);
   }
 
   // Whether O, Delta or dP can overflow. Autograd multiplies a hidden key's dP by zero, so every key counts.
@@ -95,10 +89,10 @@ class BackwardAnalysis {
   // One dS that overflows reaches its own query and its own key.
   void note_overflowing_ds(Index r, KeyErrors& key_errors) {
     const double largest_size = largest_finite(r_.type) / either_scale();
-    if (b_.size.row(0).maxCoeff() <= largest_size) return;
+    if (b_.ds_size.maxCoeff() <= largest_size) return;
     b_.dq_floor[r] = kInfinity;
     for (Index n = 0; n < keys_; ++n) {
-      if (b_.size[0][n] > largest_size) key_errors.dk_floor[block_.keys[n]] = kInfinity;
+      if (b_.ds_size[n] > largest_size) key_errors.dk_floor[block_.keys[n]] = kInfinity;
     }
   }
 
@@ -114,9 +108,9 @@ class BackwardAnalysis {
             ? kStep
             : std::expm1(fb_.lse[r] + kStep * (std::abs(f_.lse[r]) + 3 * (f_.lse[r] - f_.max[r])));
     const double operand = r_.operand, underflow = r_.underflow, delta = g_.delta[r];
-    const double *const p = f_.p[r], *const dp = g_.dp[r], *const dp_error = b_.dq_weights[r];
-    const double* const rounding = fb_.weight_rounding[r];
-    double* const error = fb_.weight_error[r];
+    const double *const p = f_.p[r], *const dp = g_.dp[r], *const dp_error = b_.dp_error[r];
+    const double *const error = fb_.weight_error[r], *const rounding = fb_.weight_rounding[r];
+    double* const p_error = b_.p_error.data();
     double weights_centred = 0, rounding_plain = 0, rounding_centred = 0, dp_errors = 0;
 #pragma omp simd reduction(+ : weights_centred, rounding_plain, rounding_centred, dp_errors)
     for (Index n = 0; n < keys_; ++n) {
@@ -127,7 +121,7 @@ class BackwardAnalysis {
       rounding_plain += rounding[n] * std::abs(dp[n]);
       rounding_centred += rounding[n] * centred;
       dp_errors += highest * dp_error[n];
-      error[n] = highest - p[n];
+      p_error[n] = highest - p[n];
     }
     return {weights_centred, rounding_plain, rounding_centred, dp_errors};
   }
@@ -161,31 +155,32 @@ class BackwardAnalysis {
   // shared by the row.
   void ds_error(Index r, double delta_error) {
     const double delta = g_.delta[r];
-    const double *const p = f_.p[r], *const p_error = fb_.weight_error[r], *const dp = g_.dp[r];
-    double *const error = b_.dq_weights[r], *const size = b_.size[0];
+    const double *const p = f_.p[r], *const p_error = b_.p_error.data();
+    const double *const dp = g_.dp[r], *const dp_error = b_.dp_error[r];
+    double *const error = b_.ds_error.data(), *const size = b_.ds_size.data();
 #pragma omp simd
     for (Index n = 0; n < keys_; ++n) {
       const double reach = std::abs(dp[n] - delta) + delta_error;
-      const double dp_error = error[n];
-      error[n] = p_error[n] * (reach + dp_error) + p[n] * dp_error;
+      error[n] = p_error[n] * (reach + dp_error[n]) + p[n] * dp_error[n];
       size[n] = p[n] * reach + error[n];
     }
-    if (!capped_) return;
+  }
 
-    const double* const tanh = f_.tanh[r];
-    double* const tanh_error = fb_.tanh_error[r];
+  // dS is multiplied by the softcap's slope.
+  void slope_ds(Index r) {
+    const double *const p = f_.p[r], *const tanh = f_.tanh[r], *const tanh_error = fb_.tanh_error[r];
+    double *const error = b_.ds_error.data(), *const size = b_.ds_size.data(), *const sloped = b_.sloped_p[r];
 #pragma omp simd
     for (Index n = 0; n < keys_; ++n) {
       const double gain = 1 - tanh[n] * tanh[n];
       const double of_gain = gain_error(tanh[n], tanh_error[n]);
       error[n] = error[n] * gain + size[n] * of_gain;
       size[n] *= gain + of_gain;
-      tanh_error[n] = p[n] * gain;
+      sloped[n] = p[n] * gain;
     }
   }
 
-  // P times the softcap's slope, which has taken the place of tanh_error.
-  const Grid& sloped_p() const { return capped_ ? fb_.tanh_error : f_.p; }
+  const Grid& sloped_p() const { return capped_ ? b_.sloped_p : f_.p; }
 
   // dS is scaled and rounded, in either order.
   void round_ds(Index r, double delta_error) {
@@ -195,14 +190,16 @@ class BackwardAnalysis {
     const Summands terms = block_.terms(r);
     const double scale = r_.scale, dq_sum = r_.product(SumOf::kGradient, terms, r_.prescaled),
                  dk_sum = dk_sum_;
-    const double *const size = b_.size[0], *const p = sloped_p()[r];
-    double *const dq = b_.dq_weights[r], *const dk = dk_weights()[r], *const key_sizes = b_.floors[0];
+    const double *const ds_error = b_.ds_error.data(), *const size = b_.ds_size.data(),
+                        *const p = sloped_p()[r];
+    double *const dq = b_.dq_weights[r], *const dk = b_.dk_weights[r],
+                  *const key_sizes = b_.ds_size_sums.data();
     double row_size = 0;
 #pragma omp simd reduction(+ : row_size)
     for (Index n = 0; n < keys_; ++n) {
       const double scaled = scale * size[n];
       const double rounding = relative * scaled + std::min(scaled, underflow);
-      const double error = scale * dq[n] + rounding;
+      const double error = scale * ds_error[n] + rounding;
       dq[n] = error + dq_sum * (scaled + rounding);
       dk[n] = error + dk_sum * (scaled + rounding) + scale * delta_error * p[n];
       row_size += size[n];
@@ -235,7 +232,7 @@ class BackwardAnalysis {
   const Roundings& r_;
   const Forward& f_;
   const Backward& g_;
-  ForwardBounds& fb_;
+  const ForwardBounds& fb_;
   BackwardBounds& b_;
   const Index keys_;
   const bool capped_;
@@ -255,7 +252,7 @@ void bound_dp(const Block& block, const Roundings& roundings, Index r, const Gri
 }
 
 void bound_backward(const Block& block, const Roundings& roundings, Summands queries, const Forward& forward,
-                    const Backward& backward, ForwardBounds& forward_bounds, BackwardBounds& bounds,
+                    const Backward& backward, const ForwardBounds& forward_bounds, BackwardBounds& bounds,
                     KeyErrors& key_errors) {
   BackwardAnalysis(block, roundings, queries, forward, backward, forward_bounds, bounds).run(key_errors);
 }

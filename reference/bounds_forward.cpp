@@ -3,7 +3,6 @@
 namespace attncheck {
 namespace {
 
-// Steps 1 to 4 work in place on a row of weight_error, which starts as |q|.|k|.
 class ForwardAnalysis {
  public:
   ForwardAnalysis(const Block& block, const Roundings& roundings, const Forward& forward,
@@ -18,7 +17,9 @@ class ForwardAnalysis {
   void start() {
     const Index rows = block_.row_count();
     b_.weight_rounding.reshape(rows, keys_);
-    b_.squared_error.reshape(1, keys_);
+    b_.weight_error.reshape(rows, keys_);
+    b_.eta.resize(keys_);
+    b_.squared_error.resize(keys_);
     if (problem_.softcap) b_.tanh_error.reshape(rows, keys_);
     b_.out.reshape(rows, f_.out.columns());
     b_.channel_error.reshape(rows, f_.out.columns());
@@ -27,7 +28,7 @@ class ForwardAnalysis {
       column->setZero(rows);
 
     load(b_.q_magnitude, block_.q().abs());
-    multiply_transposed(b_.weight_error, b_.q_magnitude, block_.k().abs());
+    multiply_transposed(b_.dot_magnitude, b_.q_magnitude, block_.k().abs());
   }
 
   void run_to_step_4() {
@@ -42,7 +43,7 @@ class ForwardAnalysis {
       if (!overflows(r) && (bound_weights(r) || cap_weights(r))) continue;
       b_.lse[r] = b_.weight_ceiling[r] = kInfinity;
       b_.out.row(r).setConstant(kInfinity);
-      b_.weight_rounding.row(r).setZero();
+      b_.weight_error.row(r) = b_.weight_rounding.row(r).setZero();
     }
     multiply(b_.rounded_values, b_.weight_rounding, block_.v().abs());
     multiply(b_.mean_square, f_.p, block_.v().square());
@@ -57,7 +58,7 @@ class ForwardAnalysis {
 
  private:
   // At a hidden key this may be anything.
-  auto dot(Index r) const { return changes_dots(problem_) ? f_.dot.row(r) : f_.scores.row(r); }
+  auto dot(Index r) const { return problem_.changes_dots() ? f_.dot.row(r) : f_.scores.row(r); }
 
   auto sees(Index r) const { return f_.scores.row(r) > -kInfinity; }
 
@@ -77,7 +78,7 @@ class ForwardAnalysis {
     const double largest = largest_finite(r_.type);
     if (r_.precision.q_scaled && r_.scale * b_.q_magnitude.row(r).maxCoeff() > largest) return true;
     if (r_.precision.k_scaled && r_.scale * block_.head.largest_k > largest) return true;
-    return r_.precision.scores && std::max(1.0, r_.scale) * largest_seen(r, b_.weight_error[r]) > largest;
+    return r_.precision.scores && std::max(1.0, r_.scale) * largest_seen(r, b_.dot_magnitude[r]) > largest;
   }
 
   // Step 1: the error of scale * q.k.
@@ -88,8 +89,9 @@ class ForwardAnalysis {
     const double flushed = kFlushLimit * std::max(1.0, r_.scale);
     const double per_q = flushed + (r_.precision.k_scaled ? r_.underflow : 0);
     const double per_k = flushed + (r_.precision.q_scaled ? r_.underflow : 0);
-    auto error = b_.weight_error.row(r);
-    error = relative * r_.scale * error + (per_q * q.sum() + flushed * terms) + per_k * block_.k_sums;
+    Grid::Row& error = b_.score_error;
+    error = relative * r_.scale * b_.dot_magnitude.row(r) + (per_q * q.sum() + flushed * terms) +
+            per_k * block_.k_sums;
     // Rounded before and after the scale.
     if (r_.precision.scores)
       error += compound(2, r_.unit) * (dot(r).abs() + error) + r_.underflow * (1 + r_.scale);
@@ -101,7 +103,7 @@ class ForwardAnalysis {
     const double relative =
         (r_.type == DType::kFp32 ? 0 : kFastTanhError) + (r_.precision.scores ? 3 * r_.unit : 0);
     const double *const dots = f_.dot[r], *const tanh = f_.tanh[r];
-    double *const error = b_.weight_error[r], *const tanh_error = b_.tanh_error[r];
+    double *const error = b_.score_error.data(), *const tanh_error = b_.tanh_error[r];
 #pragma omp simd
     for (Index n = 0; n < keys_; ++n) {
       const double argument = (error[n] + 2 * kStep * std::abs(dots[n])) / cap;
@@ -117,7 +119,7 @@ class ForwardAnalysis {
     const double addends = (problem_.bias.empty() ? 0 : 1) + (problem_.alibi_slopes.empty() ? 0 : 2);
     const double steps = 4 * kStep + (r_.precision.scores ? addends * r_.unit : 0);
     const Index i = block_.rows[r];
-    auto error = b_.weight_error.row(r);
+    Grid::Row& error = b_.score_error;
     error += steps * problem_.softcap.value_or(1) * (problem_.softcap ? f_.tanh.row(r) : dot(r)).abs();
     if (!problem_.alibi_slopes.empty()) {
       // Causal kernels add slope * j alone, so the positions count, not just their distance.
@@ -142,23 +144,23 @@ class ForwardAnalysis {
     const double per_depth = 3 * kStep + (r_.precision.scores ? r_.unit : 0);
     const double rescales = block_.visible[r] * r_.rescale;
     const double shared = kStep * std::abs(max) + kExpError + rescales;
-    const double* const scores = f_.scores[r];
-    double* const eta = b_.weight_error[r];
+    const double *const scores = f_.scores[r], *const score_error = b_.score_error.data();
+    double* const eta = b_.eta.data();
 #pragma omp simd
     for (Index n = 0; n < keys_; ++n) {
-      const double sum = eta[n] + per_depth * (max - scores[n]) + shared;
+      const double sum = score_error[n] + per_depth * (max - scores[n]) + shared;
       eta[n] = scores[n] > -kInfinity ? sum : 0.0;
     }
-    return b_.weight_error.row(r).maxCoeff();
+    return b_.eta.maxCoeff();
   }
 
   // Step 4: from eta to the error of each weight.
   void weight_error(Index r) {
     const double largest_eta = log_weight_error(r);
-    const double* const p = f_.p[r];
-    double *const error = b_.weight_error[r], *const squared = b_.squared_error[0];
+    const double *const p = f_.p[r], *const eta = b_.eta.data();
+    double *const error = b_.weight_error[r], *const squared = b_.squared_error.data();
     const auto from_small_eta = [=](Index n) {
-      const double relative = error[n] * (1 + error[n]);  // at least expm1(eta), up to eta = 1
+      const double relative = eta[n] * (1 + eta[n]);  // at least expm1(eta), up to eta = 1
       error[n] = p[n] * relative;
       squared[n] = error[n] * relative;
     };
@@ -168,11 +170,10 @@ class ForwardAnalysis {
       return;
     }
     for (Index n = 0; n < keys_; ++n) {
-      const double eta = error[n];
       from_small_eta(n);
-      if (eta <= 1) continue;
-      error[n] = std::exp(f_.scores[r][n] - f_.lse[r] + eta);
-      squared[n] = std::exp(f_.scores[r][n] - f_.lse[r] + 2 * eta);
+      if (eta[n] <= 1) continue;
+      error[n] = std::exp(f_.scores[r][n] - f_.lse[r] + eta[n]);
+      squared[n] = std::exp(f_.scores[r][n] - f_.lse[r] + 2 * eta[n]);
     }
   }
 
@@ -184,7 +185,8 @@ class ForwardAnalysis {
 
     const double growth = 1 / (1 - sum_error);
     const double operand = r_.operand, underflow = r_.underflow;
-    const double *const p = f_.p[r], *const error = b_.weight_error[r], *const squared = b_.squared_error[0];
+    const double *const p = f_.p[r], *const error = b_.weight_error[r],
+                        *const squared = b_.squared_error.data();
     double* const rounding = b_.weight_rounding[r];
     double rounded_sum = 0, weight_variance = 0, rounding_variance = 0;
 #pragma omp simd reduction(+ : rounded_sum, weight_variance, rounding_variance)

@@ -16,7 +16,7 @@ void score_row(const Block& block, Index r, Forward& f) {
   const Index i = block.rows[r];
   double* const scores = f.scores[r];
   f.scores.row(r) *= problem.scale;
-  if (changes_dots(problem)) f.dot.row(r) = f.scores.row(r);
+  if (problem.changes_dots()) f.dot.row(r) = f.scores.row(r);
   if (problem.softcap) {
     const double cap = *problem.softcap;
     double* const tanh = f.tanh[r];
@@ -66,7 +66,7 @@ void score(const Block& block, Forward& f) {
   const Index rows = block.row_count();
   const Index keys = block.key_count();
   f.p.reshape(rows, keys);
-  if (changes_dots(block.problem)) f.dot.reshape(rows, keys);
+  if (block.problem.changes_dots()) f.dot.reshape(rows, keys);
   if (block.problem.softcap) f.tanh.reshape(rows, keys);
   f.max.setZero(rows);
   f.lse.setConstant(rows, -kInfinity);

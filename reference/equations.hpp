@@ -8,7 +8,7 @@ namespace attncheck {
 struct Forward {
   Grid q;
   Grid scores;  // -inf where hidden
-  Grid dot;     // scale * q.k, when a softcap, a bias or ALiBi makes the scores differ from it
+  Grid dot;     // scale * q.k, when the scores differ from it
   Grid tanh;    // tanh(dot / softcap), when there is a softcap
   Column max, lse;
   Grid p, out;
@@ -25,10 +25,6 @@ struct Backward {
 struct KeySums {
   double *dk, *dv;
 };
-
-inline bool changes_dots(const AttentionProblem& problem) {
-  return problem.softcap || !problem.bias.empty() || !problem.alibi_slopes.empty();
-}
 
 // Two steps of `attend`: the scores, and one row's p = exp(scores - max).
 void score(const Block& block, Forward& forward);

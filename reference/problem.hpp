@@ -45,6 +45,8 @@ struct AttentionProblem {
   std::vector<Index> sampled_rows;
 
   bool has_gradients() const { return !d_out.empty(); }
+  // Whether a score can be other than scale * q.k.
+  bool changes_dots() const { return softcap || !bias.empty() || !alibi_slopes.empty(); }
   Index group() const { return q.heads() / k.heads(); }
   Shape out_shape() const { return {q.batch(), q.heads(), q.rows(), v.columns()}; }
   Shape lse_shape() const { return {q.batch(), q.heads(), q.rows(), 1}; }

@@ -45,7 +45,7 @@ double bytes_for(const Operand& operand, const Case& c, bool on_gpu) {
 // Each of its threads has some grids of up to 96 rows, and a few single rows.
 double reference_bytes(const Case& c, int threads) {
   const Index rows =
-      std::min<Index>(judged_row_count(c), 96) * ((c.backward ? 7 : 4) + (c.softcap ? 3 : 1)) + 12;
+      std::min<Index>(judged_row_count(c), 96) * ((c.backward ? 11 : 5) + (c.softcap ? 4 : 1)) + 12;
   const Index busy = c.backward ? std::min<Index>(threads, c.batch * c.kv_heads) : threads;
   return elements({busy, rows, operation_of(c.op).terms(c), sizeof(double)});
 }
