@@ -31,6 +31,9 @@ class Problem:
     mask: Flags | None = None  # [B or 1, H or 1, Sq, Sk]
     bias: Reals | None = None  # the same
     alibi_slopes: Reals | None = None  # [H]
+    sinks: Reals | None = None  # [H]
+    sink_in_lse: bool = True
+    wants_dsinks: bool = True  # given sinks and d_out
 
     @property
     def group(self) -> int:
@@ -113,6 +116,13 @@ def scores(problem: Problem) -> Reals:
     return np.where(visible(problem), s, -np.inf)
 
 
+def logits(problem: Problem) -> Reals:
+    """[B, H, Sq, Sk + 1]: the scores and then the sink, which is -inf where there is none."""
+    s = scores(problem)
+    sinks = -np.inf if problem.sinks is None else problem.sinks[:, None, None]
+    return np.concatenate([s, np.broadcast_to(sinks, (*s.shape[:3], 1))], axis=-1)
+
+
 def softmax(s: Reals) -> tuple[Reals, Reals]:
     """The probabilities and the LSE along the last axis. A row of -inf gives zeros and -inf."""
     highest = s.max(axis=-1, keepdims=True)
@@ -123,15 +133,19 @@ def softmax(s: Reals) -> tuple[Reals, Reals]:
 
 
 def attend(problem: Problem) -> dict[str, Reals]:
-    """out and lse; with d_out, also dq, dk and dv."""
+    """out and lse; with d_out, also dq, dk and dv, and the other gradients that are wanted."""
     k, v = problem.by_query_head(problem.k), problem.by_query_head(problem.v)
-    p, lse = softmax(scores(problem))
-    results = {"out": p @ v, "lse": lse}
+    weights, lse = softmax(logits(problem))
+    p, p_sink = weights[..., :-1], weights[..., -1:]
+    results = {"out": p @ v, "lse": lse if problem.sink_in_lse else softmax(scores(problem))[1]}
     if problem.d_out is None:
         return results
 
     dp = problem.d_out @ v.mT
-    ds = p * (dp - (p * dp).sum(axis=-1, keepdims=True))
+    delta = (p * dp).sum(axis=-1, keepdims=True)
+    ds = p * (dp - delta)
+    if problem.sinks is not None and problem.wants_dsinks:
+        results["dsinks"] = -(p_sink * delta).sum(axis=(0, 2, 3))
     if problem.softcap is not None:
         ds = ds * (1 - np.tanh(scaled_products(problem) / problem.softcap) ** 2)
     return results | {

@@ -62,6 +62,8 @@ def whole_problem(export: Export) -> Problem:
         mask=optional("mask", np.bool_),
         bias=optional("bias", np.float64),
         alibi_slopes=optional("alibi_slopes", np.float64),
+        sinks=optional("sinks", np.float64),
+        wants_dsinks=case.get("dsinks", False),
     )
 
 

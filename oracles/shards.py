@@ -68,6 +68,8 @@ def attend_all_gather(problem: Problem, mesh: Mesh) -> dict[str, Reals]:
         parts = [rank[name] for rank in by_rank]
         if name in ("dk", "dv"):
             results[name] = _trimmed(np.sum(parts, axis=0), kv_shards)
+        elif name == "dsinks":
+            results[name] = np.sum(parts, axis=0)
         else:
             results[name] = _trimmed(np.concatenate(parts, axis=2), q_shards)
     return results
@@ -76,10 +78,13 @@ def attend_all_gather(problem: Problem, mesh: Mesh) -> dict[str, Reals]:
 def attend_ring(problem: Problem, mesh: Mesh) -> dict[str, Reals]:
     """Each rank meets one shard of keys at a time, and merges by LSE. The results are out and lse."""
     q_shards, kv_shards = _shards(problem, mesh)
-    forward = replace(problem, d_out=None)
+    forward = replace(problem, d_out=None, sinks=None)
     outs, lses = [], []
     for rank, queries in enumerate(q_shards):
         steps = [attend(forward.select(queries, kv_shards[rank - step])) for step in range(mesh.ranks)]
+        if problem.sinks is not None:  # they count once, as a step whose output is zero
+            sinks = np.broadcast_to(problem.sinks[:, None], steps[0]["lse"].shape)
+            steps.append({"out": np.zeros_like(steps[0]["out"]), "lse": sinks})
         weights, lse = softmax(np.stack([step["lse"] for step in steps], axis=-1))
         outs.append(np.einsum("bhis,sbhic->bhic", weights, np.stack([step["out"] for step in steps])))
         lses.append(lse)

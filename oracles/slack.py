@@ -1,9 +1,11 @@
 """How far two float64 evaluations of attention may differ, to first order, whatever order they sum in."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from oracles.arrays import Reals
-from oracles.attention import Problem, scores, softmax, visible
+from oracles.attention import Problem, logits, softmax, visible
 
 # Twice the unit roundoff, since both evaluations round. A sum of n terms errs by n * EPS of their magnitudes.
 EPS = float(np.finfo(np.float64).eps)
@@ -37,25 +39,34 @@ def attention_slack(problem: Problem) -> dict[str, Reals]:
     """For each element of each result of `attend`."""
     queries, keys = len(problem.q_tokens), len(problem.kv_tokens)
     k, v = np.abs(problem.by_query_head(problem.k)), np.abs(problem.by_query_head(problem.v))
-    p, lse = softmax(scores(problem))
+    weights, lse = softmax(logits(problem))
+    p, p_sink = weights[..., :-1], weights[..., -1:]
+    sink_error = 0 if problem.sinks is None else 3 * EPS * np.abs(problem.sinks[:, None, None])
     score_error = _score_error(problem)
     lse_size = np.where(np.isfinite(lse), np.abs(lse), 0)[..., None]
-    lse_error = _row_sums(p * score_error) + EPS * (keys + 2 * CALL + lse_size)
+    lse_error = _row_sums(p * score_error) + p_sink * (sink_error + EPS) + EPS * (keys + 2 * CALL + lse_size)
     # With the sum that P then enters.
     p_error = p * (score_error + lse_error + EPS * (keys + CALL)) + NEGLIGIBLE * visible(problem)
     slack = {"out": p_error @ v, "lse": lse_error[..., 0]}
+    if problem.sinks is not None and not problem.sink_in_lse:
+        slack["lse"] = attention_slack(replace(problem, sinks=None, d_out=None))["lse"]
     if problem.d_out is None:
         return slack
 
     d_out = np.abs(problem.d_out)
     dp_size = d_out @ v.mT
-    difference_size = dp_size + _row_sums(p * dp_size)  # of dP - Delta
+    delta_size, delta_error = _row_sums(p * dp_size), _row_sums(p_error * dp_size)
+    difference_size = dp_size + delta_size  # of dP - Delta
+    if problem.sinks is not None and problem.wants_dsinks:
+        summing = EPS * (v.shape[3] + len(v) * queries + CALL)
+        p_sink_error = p_sink * (sink_error + lse_error + summing) + NEGLIGIBLE
+        slack["dsinks"] = (p_sink_error * delta_size + p_sink * delta_error).sum(axis=(0, 2, 3))
     # dP sums over channels, and dK and dV over all the queries of a group.
     relative: Reals | float = EPS * (v.shape[3] + queries * problem.group + CALL)
     dv_error = (p_error + p * relative).mT @ d_out
     if problem.softcap is not None:
         relative = relative + 2 * (_product_error(problem) / problem.softcap + EPS * CALL)  # of 1 - tanh^2
-    ds_error = (p_error + p * relative) * difference_size + p * _row_sums(p_error * dp_size)
+    ds_error = (p_error + p * relative) * difference_size + p * delta_error
     ds_error = abs(problem.scale) * ds_error
     return slack | {
         "dq": ds_error @ k,

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <numeric>
+#include <utility>
 
 #include "reference/bad_input.hpp"
 #include "reference/bounds.hpp"
@@ -55,8 +56,8 @@ class KeyGradient {
   void end_head(const Column& key_floors, double floor, bool last) const {
     const DType type = type_;
     const Index columns = whole_.exact.columns();
-    const Index count = key_floors.size() * columns;
-    for (Index n = 0; n < key_floors.size(); ++n) {
+    const Index count = whole_.exact.rows() * columns;
+    for (Index n = 0; n < whole_.exact.rows(); ++n) {
       const double added = key_floors[n] + floor;
 #pragma omp simd
       for (Index at = n * columns; at < (n + 1) * columns; ++at)
@@ -80,6 +81,34 @@ class KeyGradient {
   double *total_exact_ = nullptr, *total_error_ = nullptr;
   std::vector<double> own_;
 };
+
+// A gradient that adds up those of some scores.
+class ScoreSum {
+ public:
+  // `relative` is the error of the sum, over that of its terms' magnitudes.
+  ScoreSum(DType type, double relative, double floor) : type_(type), relative_(relative), floor_(floor) {}
+
+  void add(double& sum_error, double term, double error) const {
+    const bool bounded = has_bound(sum_error) && has_bound(error);
+    sum_error =
+        bounded ? sum_error + error + relative_ * (std::abs(term) + error) : std::max(sum_error, error);
+  }
+
+  void finish(Expected& sums) const {
+    for (size_t n = 0; n < sums.bound.values().size(); ++n) {
+      double& bound = sums.bound.values()[n];
+      if (has_bound(bound)) bound = with_final_rounding(type_, sums.exact.values()[n], bound + floor_);
+    }
+  }
+
+ private:
+  DType type_;
+  double relative_, floor_;
+};
+
+ScoreSum sum_of_scores(const Roundings& r, DType type, Summands terms) {
+  return {type, r.product(SumOf::kGradient, terms), r.product_floor(SumOf::kGradient, terms)};
+}
 
 // What all threads share.
 struct Job {
@@ -105,6 +134,28 @@ struct Job {
     expected.dq = per_query(problem.q.columns());
     expected.dk = allocate(problem.k.shape());
     expected.dv = allocate(problem.v.shape());
+    // For each batch row, until the walk ends, so that threads share no sum.
+    if (problem.wants_dsinks && !problem.sinks.empty())
+      expected.dsinks = allocate({problem.q.batch(), 1, 1, problem.q.heads()});
+  }
+
+  ScoreSum sink_sum() const {
+    return sum_of_scores(roundings, DType::kFp32, terms_of_group(rows, problem.q.batch()));
+  }
+
+  void add_up_batch_rows_of_dsinks() {
+    const Expected by_row = std::exchange(expected.dsinks, {});
+    const Shape shape{1, 1, 1, problem.q.heads()};
+    Expected& sums =
+        expected.dsinks = {Tensor<double>(shape), bounded ? Tensor<double>(shape) : Tensor<double>()};
+    for (Index b = 0; b < problem.q.batch(); ++b) {
+      for (Index h = 0; h < problem.q.heads(); ++h) {
+        sums.exact(0, 0, 0, h) += by_row.exact(b, 0, 0, h);
+        // The terms have paid for the whole sum.
+        if (bounded) ScoreSum(DType::kFp32, 0, 0).add(sums.bound(0, 0, 0, h), 0, by_row.bound(b, 0, 0, h));
+      }
+    }
+    sink_sum().finish(sums);
   }
 
   const AttentionProblem& problem;
@@ -123,6 +174,7 @@ class Walk {
         problem_(job.problem),
         expected_(job.expected),
         queries_(terms_of_group(job.rows, problem_.group())),
+        sink_sum_(job.sink_sum()),
         block_(problem_, job.model, head_),
         dk_(expected_.dk, problem_.dtype, problem_.group() > 1),
         dv_(expected_.dv, problem_.dtype, problem_.group() > 1) {}
@@ -132,7 +184,7 @@ class Walk {
     head_.load(problem_, b, kv_head, job_.model.precision);
     const Index end = (kv_head + 1) * problem_.group();
     const Index rows = std::ssize(job_.rows);
-    if (problem_.has_gradients()) key_errors_.unresolved.setConstant(problem_.k.rows(), false);
+    if (problem_.has_gradients()) key_errors_.unresolved.setConstant(problem_.k.rows() + 1, false);
     for (Index h = kv_head * problem_.group(); h < end; ++h) {
       if (problem_.has_gradients()) start_key_gradients(b, kv_head);
       for (Index first = part * block_rows(problem_); first < rows; first += parts * block_rows(problem_)) {
@@ -140,6 +192,7 @@ class Walk {
                       std::span(job_.rows).subspan(first, std::min(block_rows(problem_), rows - first)));
         forward_pass(first);
         if (problem_.has_gradients()) backward_pass(first);
+        if (block_.null_score && !expected_.dsinks.exact.empty()) add_to_dsinks();
       }
       if (problem_.has_gradients() && job_.bounded) end_key_gradients(b, kv_head, h == end - 1);
     }
@@ -175,9 +228,20 @@ class Walk {
     }
   }
 
+  void add_to_dsinks() {
+    const Index sink = block_.key_count() - 1;
+    for (Index r = 0; r < block_.row_count(); ++r) {
+      const double term = backward_.d_scores[r][sink];
+      expected_.dsinks.exact(block_.b, 0, 0, block_.h) += term;
+      if (job_.bounded)
+        sink_sum_.add(expected_.dsinks.bound(block_.b, 0, 0, block_.h), term,
+                      backward_bounds_.d_scores[r][sink]);
+    }
+  }
+
   void narrow_to_returned_lse() {
     const Tensor<double>& returned = job_.model.returned_lse;
-    for (Index r = 0; r < block_.row_count() && !returned.empty(); ++r) {
+    for (Index r = 0; r < block_.row_count() && !returned.empty() && problem_.sink_in_lse; ++r) {
       const double seen = std::abs(returned(block_.b, block_.h, block_.rows[r], 0) - forward_.lse[r]);
       const double allowed = forward_bounds_.lse_rounding[r];
       if (seen < allowed) forward_bounds_.lse[r] -= allowed - seen;
@@ -188,17 +252,18 @@ class Walk {
     dk_.start_head(b, kv_head);
     dv_.start_head(b, kv_head);
     key_errors_.sums = {dk_.error, dv_.error};
-    key_errors_.dk_floor.setZero(problem_.k.rows());
-    key_errors_.dv_floor.setZero(problem_.k.rows());
+    key_errors_.dk_floor.setZero(problem_.k.rows() + 1);
+    key_errors_.dv_floor.setZero(problem_.k.rows() + 1);
     key_errors_.dk_may_be_nan = key_errors_.dv_may_be_nan = false;
   }
 
   void end_key_gradients(Index b, Index kv_head, bool last) const {
     const Roundings& r = job_.roundings;
     const double floor = r.product_floor(SumOf::kGradient, queries_, r.prescaled + r.by_rank * r.mesh);
+    const double lost_d_out = r.d_out_scaled * r.underflow * queries_.count;
     dk_.end_head(key_errors_.dk_floor, key_errors_.dk_may_be_nan ? kInfinity : floor * std::max(1.0, r.scale),
                  last);
-    dv_.end_head(key_errors_.dv_floor, key_errors_.dv_may_be_nan ? kInfinity : floor, last);
+    dv_.end_head(key_errors_.dv_floor, key_errors_.dv_may_be_nan ? kInfinity : floor + lost_d_out, last);
     for (Index n = 0; n < problem_.k.rows() && last; ++n) {
       if (!key_errors_.unresolved[n]) continue;
       keep_only_finiteness(expected_.dk.bound.row(b, kv_head, n), problem_.k.columns());
@@ -210,6 +275,7 @@ class Walk {
   const AttentionProblem& problem_;
   PerOutput<Expected>& expected_;
   const Summands queries_;
+  const ScoreSum sink_sum_;
   KvHead head_;
   Block block_;
   Forward forward_;
@@ -239,6 +305,13 @@ PerOutput<Expected> walk(const AttentionProblem& problem, const Model& model, bo
   run_tasks(heads * parts, threads, [&](Index task, int thread) {
     walks[thread].visit_kv_head(task / parts / kv_heads, task / parts % kv_heads, task % parts, parts);
   });
+  if (!job.expected.dsinks.exact.empty()) job.add_up_batch_rows_of_dsinks();
+  if (!problem.sinks.empty() && !problem.sink_in_lse) {
+    AttentionProblem keys_alone = problem;
+    keys_alone.sinks.clear();
+    keys_alone.d_out = {};
+    job.expected.lse = walk(keys_alone, {model.precision, model.empty_rows}, with_bounds, threads).lse;
+  }
   return std::move(job.expected);
 }
 
@@ -251,8 +324,10 @@ PerOutput<Expected> expect_attention(const AttentionProblem& problem, const Mode
 PerOutput<Tensor<double>> exact_attention(const AttentionProblem& problem, EmptyRows empty_rows,
                                           int threads) {
   PerOutput<Expected> all = walk(problem, {.precision = {}, .empty_rows = empty_rows}, false, threads);
-  return {std::move(all.out.exact), std::move(all.lse.exact), std::move(all.dq.exact),
-          std::move(all.dk.exact), std::move(all.dv.exact)};
+  PerOutput<Tensor<double>> exact;
+  for (size_t output = 0; output < kOutputs.size(); ++output)
+    *each_output(exact)[output] = std::move(each_output(all)[output]->exact);
+  return exact;
 }
 
 }  // namespace attncheck

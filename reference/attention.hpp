@@ -15,6 +15,7 @@ struct Precision {
   bool tf32 = false;
   bool delta = false;
   bool out_partials = false;
+  bool do_scaled = false;
 
   bool operator==(const Precision&) const = default;
 };

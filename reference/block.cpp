@@ -18,11 +18,20 @@ void sum_magnitudes(Column& sums, const float* head, Index rows, Index columns) 
   }
 }
 
-const float* without_rows(const float* head, Index rows, Index columns, const std::vector<Index>& dropped,
-                          std::vector<float>& copy) {
+// A copy with those rows zeroed, and one more row of zeros.
+const float* with_zero_rows(const float* head, Index rows, Index columns, const std::vector<Index>& zeroed,
+                            std::vector<float>& copy) {
   copy.assign(head, head + rows * columns);
-  for (const Index n : dropped) std::fill_n(copy.begin() + n * columns, columns, 0.0F);
+  copy.resize(static_cast<size_t>((rows + 1) * columns));
+  for (const Index n : zeroed) std::fill_n(copy.begin() + n * columns, columns, 0.0F);
   return copy.data();
+}
+
+// A sink is a null key. One of -inf is none.
+std::optional<double> sink_of(const AttentionProblem& problem, Index h) {
+  if (problem.sinks.empty() || problem.sinks[h] == -kInfinity) return std::nullopt;
+  if (!std::isfinite(problem.sinks[h])) throw BadInput("sinks must hold neither NaN nor +inf");
+  return problem.sinks[h];
 }
 
 KeyRange joined(KeyRange a, KeyRange b) {
@@ -44,9 +53,9 @@ void KvHead::load(const AttentionProblem& problem, Index b, Index kv_head, const
     non_finite_keys.push_back(n);
     k_sum[n] = v_sum[n] = 0;
   }
-  if (!non_finite_keys.empty()) {
-    k = without_rows(k, keys, problem.k.columns(), non_finite_keys, finite_k_);
-    v = without_rows(v, keys, problem.v.columns(), non_finite_keys, finite_v_);
+  if (!non_finite_keys.empty() || !problem.sinks.empty()) {
+    k = with_zero_rows(k, keys, problem.k.columns(), non_finite_keys, own_k_);
+    v = with_zero_rows(v, keys, problem.v.columns(), non_finite_keys, own_v_);
   }
   if (precision.k_scaled) largest_k = Eigen::ArrayXf::Map(k, keys * problem.k.columns()).abs().maxCoeff();
   if (precision.dp)
@@ -58,7 +67,9 @@ void Block::select(Index batch, Index query_head, std::span<const Index> query_r
   b = batch;
   h = query_head;
   rows = query_rows;
-  const bool takes_mean = model_.empty_rows == EmptyRows::kMean;
+  null_score = sink_of(problem, h);
+  const bool takes_mean = model_.empty_rows == EmptyRows::kMean && !null_score;
+  if (part) null_score.reset();
   const KeyRange all = part.value_or(KeyRange{0, problem.k.rows()});
   KeyRange reach;
   for (const Index i : rows) reach = joined(reach, common_keys(keys_in_reach(problem, b, i), all));
@@ -74,25 +85,35 @@ void Block::select(Index batch, Index query_head, std::span<const Index> query_r
   } else {
     list_keys(span);
   }
+  describe_keys();
+}
+
+void Block::describe_keys() {
   keys.resize(std::accumulate(runs_.begin(), runs_.end(), size_t{0},
                               [](size_t count, KeyRange run) { return count + run.size(); }));
   for_each_key([list = keys.data()](Index column, Index key) { list[column] = key; });
-  k_sums.resize(key_count());
-  v_sums.resize(key_count());
+  if (null_score) {
+    keys.push_back(problem.k.rows());
+    visible += 1;
+  }
+  k_sums.setZero(key_count());
+  v_sums.setZero(key_count());
   for_each_key([this](Index column, Index key) {
     k_sums[column] = head.k_sum[key];
     v_sums[column] = head.v_sum[key];
   });
   if (!problem.changes_dots()) return;
-  key_positions.resize(key_count());
-  for (Index n = 0; n < key_count(); ++n)
-    key_positions[n] = static_cast<double>(key_position(problem, keys[n]));
+  key_positions.setZero(key_count());
+  for_each_key([this](Index column, Index key) {
+    key_positions[column] = static_cast<double>(key_position(problem, key));
+  });
 }
 
 Summands Block::terms(Index r) const {
   if (visible[r] == 0) return terms_at(keys);
   if (!model_.precision.partials && !model_.precision.out_partials) return {visible[r], 0};
-  return terms_among(keys, [flags = seen(r)](Index key) { return flags[key] != 0; });
+  return {visible[r],
+          terms_among(real_keys(), [flags = seen(r)](Index key) { return flags[key] != 0; }).blocks};
 }
 
 // Returns the range that holds all keys that a row sees.

@@ -13,17 +13,18 @@ class KvHead {
  public:
   void load(const AttentionProblem& problem, Index b, Index kv_head, const Precision& precision);
 
-  const float *k = nullptr, *v = nullptr;
-  Column k_sum, v_sum;                 // of each row's magnitudes
-  double largest_k = 0;                // of all magnitudes, under `k-scaled`
-  double longest_v = 0;                // of the rows' Euclidean norms, under `dp`
-  std::vector<Index> non_finite_keys;  // zeroed in k and v; no query may see them
+  const float *k = nullptr, *v = nullptr;  // with a last row of zeros, if blocks may have a null key
+  Column k_sum, v_sum;                     // of each row's magnitudes
+  double largest_k = 0;                    // of all magnitudes, under `k-scaled`
+  double longest_v = 0;                    // of the rows' Euclidean norms, under `dp`
+  std::vector<Index> non_finite_keys;      // zeroed in k and v; no query may see them
 
  private:
-  std::vector<float> finite_k_, finite_v_;
+  std::vector<float> own_k_, own_v_;
 };
 
 // Grids over a block's pairs have a column for each of its `keys`, so a key that no row sees costs nothing.
+// The last may be a null key: every row sees it, its K and V are zero, and its score is given.
 class Block {
  public:
   Block(const AttentionProblem& whole, const Model& model, const KvHead& kv_head)
@@ -35,6 +36,7 @@ class Block {
 
   Index row_count() const { return std::ssize(rows); }
   Index key_count() const { return std::ssize(keys); }
+  std::span<const Index> real_keys() const { return {keys.begin(), keys.end() - (null_score ? 1 : 0)}; }
 
   Factor q() const { return {problem.q.row(b, h, 0), problem.q.columns(), rows}; }
   Factor d_out() const { return {problem.d_out.row(b, h, 0), problem.d_out.columns(), rows}; }
@@ -48,7 +50,7 @@ class Block {
   // they matter, under `partials` or `out-partials`.
   Summands terms(Index r) const;
 
-  // Calls visit(column, key) for each of `keys`. The calls must not depend on each other.
+  // Calls visit(column, key) for each of the real keys. The calls must not depend on each other.
   template <class Visit>
   void for_each_key(const Visit& visit) const {
     Index column = 0;
@@ -64,6 +66,7 @@ class Block {
   Index b = 0, h = 0;
   std::span<const Index> rows;
   std::vector<Index> keys;  // ascending
+  std::optional<double> null_score;
   // For each of `keys`: the head's k_sum and v_sum and, if the problem changes the dots, its position.
   Grid::Row k_sums, v_sums, key_positions;
   Column visible;  // how many keys each row sees
@@ -71,6 +74,7 @@ class Block {
  private:
   KeyRange find_seen(KeyRange among);
   void list_keys(KeyRange among);
+  void describe_keys();
 
   const Model& model_;
   std::vector<uint8_t> seen_, seen_by_any_;

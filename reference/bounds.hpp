@@ -43,6 +43,7 @@ struct ForwardBounds {
 
 struct BackwardBounds {
   Grid dq;
+  Grid d_scores;  // only if it is wanted; before any sum or final rounding
 
   Grid d_out_magnitude, dp_error;
   // The error that each pair passes on to a gradient, for each unit of |K|, |Q| or |dO|.
@@ -62,7 +63,7 @@ struct BackwardBounds {
 // The errors of one head's dK and dV, before their final rounding.
 struct KeyErrors {
   KeySums sums;
-  Column dk_floor, dv_floor;          // for each key: what all its channels have besides
+  Column dk_floor, dv_floor;          // for each key, the null key too: what all its channels have besides
   Eigen::ArrayX<bool> unresolved;     // for each key: a row with a weight ceiling adds to it
   bool dk_may_be_nan, dv_may_be_nan;  // at any key, since a zero weight does not stop NaN
 };

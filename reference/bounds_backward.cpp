@@ -15,12 +15,14 @@ class BackwardAnalysis {
         b_(bounds),
         keys_(block.key_count()),
         capped_(block.problem.softcap.has_value()),
+        bounds_d_scores_(block.problem.wants_score_gradients()),
         dk_sum_(r_.product(SumOf::kGradient, queries, r_.prescaled + r_.by_rank)),
-        dv_sum_(r_.product(SumOf::kGradient, queries, r_.by_rank)) {}
+        dv_sum_(r_.product(SumOf::kGradient, queries, r_.by_rank + r_.d_out_scaled)) {}
 
   void run(KeyErrors& key_errors) {
     const Index rows = block_.row_count();
     for (Grid* grid : {&b_.dq_weights, &b_.dk_weights, &b_.dv_weights}) grid->reshape(rows, keys_);
+    if (bounds_d_scores_) b_.d_scores.reshape(rows, keys_);
     if (capped_) b_.sloped_p.reshape(rows, keys_);
     for (Grid::Row* row : {&b_.p_error, &b_.ds_error, &b_.ds_size, &b_.ds_size_sums, &b_.p_size_sums})
       row->setZero(keys_);
@@ -33,11 +35,11 @@ class BackwardAnalysis {
 
     // Step 12 for the keys.
     if (!key_errors.dk_may_be_nan) {
-      add_transposed_product(key_errors.sums.dk, block_.keys, b_.dk_weights, block_.q().abs());
+      add_transposed_product(key_errors.sums.dk, block_.real_keys(), b_.dk_weights, block_.q().abs());
       key_errors.dk_floor(block_.keys) += r_.operand_floor() * b_.ds_size_sums.transpose();
     }
     if (!key_errors.dv_may_be_nan) {
-      add_transposed_product(key_errors.sums.dv, block_.keys, b_.dv_weights, block_.d_out().abs());
+      add_transposed_product(key_errors.sums.dv, block_.real_keys(), b_.dv_weights, block_.d_out().abs());
       key_errors.dv_floor(block_.keys) += kFlushLimit * b_.p_size_sums.transpose();
     }
   }
@@ -60,8 +62,10 @@ class BackwardAnalysis {
       give_up_ds(r, key_errors);
     } else if (block_.visible[r] == 0) {
       b_.dq_weights.row(r) = b_.dk_weights.row(r).setZero();
+      if (bounds_d_scores_) b_.d_scores.row(r).setZero();
     } else {
       ds_error(r, delta);
+      if (bounds_d_scores_) bound_d_scores(r, delta);
       if (capped_) slope_ds(r);
       round_ds(r, delta);
       note_overflowing_ds(r, key_errors);
@@ -84,6 +88,7 @@ class BackwardAnalysis {
     b_.dq_floor[r] = kInfinity;
     b_.dq_weights.row(r).setZero();
     key_errors.dk_may_be_nan = true;
+    if (bounds_d_scores_) b_.d_scores.row(r).setConstant(kInfinity);
   }
 
   // One dS that overflows reaches its own query and its own key.
@@ -164,6 +169,23 @@ class BackwardAnalysis {
       error[n] = p_error[n] * (reach + dp_error[n]) + p[n] * dp_error[n];
       size[n] = p[n] * reach + error[n];
     }
+    if (!r_.precision.do_scaled) return;
+    // Where the scaled dO underflows, it meets weights that add up to 1.
+    const auto lost = r_.underflow * (block_.v_sums + block_.v_sums.maxCoeff()) *
+                      (f_.scores.row(r) > -kInfinity).cast<double>();
+    b_.ds_error += lost;
+    b_.ds_size += lost;
+  }
+
+  // The gradient of a score is dS before the slope and the scale. It may be rounded as dS is.
+  void bound_d_scores(Index r, double delta_error) {
+    const double steps = 1 + r_.ds_roundings(false);
+    const double relative = std::expm1(steps * r_.operand + 2 * kStep);
+    auto error = b_.d_scores.row(r);
+    error = b_.ds_error + delta_error * f_.p.row(r) + relative * b_.ds_size +
+            b_.ds_size.min(steps * r_.underflow);
+    if (fb_.weight_ceiling[r] > 0) error = (b_.ds_size > 0).select(kAnyFinite, error);
+    error = (b_.ds_size <= largest_finite(r_.type)).select(error, kInfinity);
   }
 
   // dS is multiplied by the softcap's slope.
@@ -235,7 +257,7 @@ class BackwardAnalysis {
   const ForwardBounds& fb_;
   BackwardBounds& b_;
   const Index keys_;
-  const bool capped_;
+  const bool capped_, bounds_d_scores_;
   const double dk_sum_, dv_sum_;  // the relative errors of the sums over queries
 };
 
@@ -246,8 +268,9 @@ void bound_dp(const Block& block, const Roundings& roundings, Index r, const Gri
   const auto d_out = d_out_magnitude.row(r);
   const auto terms = static_cast<double>((d_out != 0).count());
   auto row = error.row(r);
-  row = std::expm1((terms + 1) * kStep + 2 * roundings.input) * row +
-        kFlushLimit * (block.v_sums + (d_out.sum() + terms));
+  row =
+      std::expm1((terms + 1) * kStep + 2 * roundings.input + roundings.d_out_scaled * roundings.unit) * row +
+      kFlushLimit * (block.v_sums + (d_out.sum() + terms));
   if (roundings.precision.dp) row += roundings.unit * (dp.row(r).abs() + row) + roundings.underflow;
 }
 

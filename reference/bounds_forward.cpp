@@ -244,8 +244,8 @@ class ForwardAnalysis {
     const double weight_spread = b_.weight_spread[r], rounding_spread = b_.rounding_spread[r];
     // P |V| is at most rounded_values times the last factor.
     const double summing = (r_.product(SumOf::kOut, terms) + std::expm1(merges)) * (1 / r_.operand + 1);
-    const double floor = r_.product_floor(SumOf::kOut, {terms.count + 1, terms.blocks});
-    const double dividing = compound(terms.count + 3, kStep);
+    const double floor = r_.product_floor(SumOf::kOut, {terms.count + 1, terms.blocks}, r_.renormalised);
+    const double dividing = std::expm1((terms.count + 3) * kStep + r_.renormalised * r_.unit);
     const double growth = 1 / (1 - rounded_sum);
 
     const DType type = r_.type;

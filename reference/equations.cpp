@@ -34,6 +34,8 @@ void score_row(const Block& block, Index r, Forward& f) {
     const double slope = problem.alibi_slopes[block.h];
     f.scores.row(r) -= slope * (block.key_positions - static_cast<double>(query_position(problem, i))).abs();
   }
+  // A sink is neither scaled nor capped.
+  if (block.null_score) scores[keys - 1] = f.dot[r][keys - 1] = *block.null_score;
   if (block.visible[r] == static_cast<double>(keys)) return;
   const uint8_t* const seen = block.seen(r);
   block.for_each_key([=](Index n, Index key) { scores[n] = seen[key] != 0 ? scores[n] : -kInfinity; });
@@ -92,19 +94,23 @@ void attend(const Block& block, EmptyRows empty_rows, Forward& f) {
 void differentiate(const Block& block, const Forward& f, Backward& g, const KeySums& sums) {
   g.delta.resize(block.row_count());
   g.ds.reshape(block.row_count(), block.key_count());
+  const bool keeps_d_scores = block.problem.wants_score_gradients();
+  if (keeps_d_scores) g.d_scores.reshape(block.row_count(), block.key_count());
 
   load(g.d_out, block.d_out());
   multiply_transposed(g.dp, g.d_out, block.v());
   for (Index r = 0; r < block.row_count(); ++r) {
     // An empty row's weights do not depend on its scores, whatever the convention makes them.
-    const double scale = block.visible[r] > 0 ? block.problem.scale : 0;
+    const double has_scores = block.visible[r] > 0 ? 1 : 0;
     g.delta[r] = (f.p.row(r) * g.dp.row(r)).sum();
-    g.ds.row(r) = f.p.row(r) * (g.dp.row(r) - g.delta[r]) * scale;
+    const auto d_scores = f.p.row(r) * (g.dp.row(r) - g.delta[r]);
+    if (keeps_d_scores) g.d_scores.row(r) = d_scores * has_scores;
+    g.ds.row(r) = d_scores * (has_scores * block.problem.scale);
     if (block.problem.softcap) g.ds.row(r) *= 1 - f.tanh.row(r).square();
   }
   multiply(g.dq, g.ds, block.k());
-  add_transposed_product(sums.dk, block.keys, g.ds, block.q());
-  add_transposed_product(sums.dv, block.keys, f.p, block.d_out());
+  add_transposed_product(sums.dk, block.real_keys(), g.ds, block.q());
+  add_transposed_product(sums.dv, block.real_keys(), f.p, block.d_out());
 }
 
 }  // namespace attncheck

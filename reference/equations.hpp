@@ -18,7 +18,9 @@ struct Backward {
   Grid d_out;
   Grid dp;
   Column delta;
-  Grid ds, dq;
+  Grid d_scores;  // only if it is wanted
+  Grid ds;        // the gradient of q.k
+  Grid dq;
 };
 
 // Where the blocks of one head add up their shares of dK and dV, or of those errors: [Sk, D] and [Sk, Dv].

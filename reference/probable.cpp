@@ -28,6 +28,7 @@ struct Narrowing {
   Roundings roundings;
   std::vector<Index> rows;
   Tensor<QueryErrors> queries;
+  Tensor<PairErrors> sink_pairs;  // if their gradient is to be judged
 };
 
 ResultRow result_row(const Tensor<float>& got, Expected& expected, Index b, Index h, Index row) {
@@ -56,6 +57,8 @@ class ProbableWalk {
         errors_.compute(job_.model.empty_rows);
         for (Index r = 0; r < block_.row_count(); ++r)
           job_.queries(b, h, first + r, 0) = errors_.query(r, job_.results.out.row(b, h, first + r), sums_);
+        for (Index r = 0; r < block_.row_count() && block_.null_score && !job_.sink_pairs.empty(); ++r)
+          job_.sink_pairs(b, h, first + r, 0) = errors_.pair(r, block_.key_count() - 1, query(r));
         narrow_out_and_lse();
         if (!job_.results.dq.empty()) narrow_dq();
       }
@@ -95,12 +98,13 @@ class ProbableWalk {
                  own.row_sum,
                  own.steps,
                  r_.partial_roundings(SumOf::kOut, keys),
-                 r_.product_floor(SumOf::kOut, {keys.count + 1, keys.blocks}),
+                 r_.product_floor(SumOf::kOut, {keys.count + 1, keys.blocks}, r_.renormalised),
                  true};
     });
     for (Index r = 0; r < block_.row_count(); ++r) {
       double& bound = job_.expected.lse.bound(block_.b, block_.h, block_.rows[r], 0);
-      if (query(r).resolved && bound != kInfinity) bound = std::min(bound, query(r).lse_error);
+      if (query(r).resolved && bound != kInfinity && (problem_.sink_in_lse || !block_.null_score))
+        bound = std::min(bound, query(r).lse_error);
     }
   }
 
@@ -189,6 +193,39 @@ class ProbableWalk {
   std::vector<std::vector<PairErrors>> pairs_;  // for each key, with each of those
 };
 
+// A sink's gradient is like the dK of its null key, with no scale and with queries that are all 1.
+void narrow_dsinks(Narrowing& job) {
+  const AttentionProblem& problem = job.problem;
+  Roundings r = job.roundings;
+  r.scale = 1;
+  r.prescaled = 0;
+  const Index length = problem.q.rows(), count = problem.q.batch() * length;
+  const std::vector<float> ones(static_cast<size_t>(count), 1);
+  std::vector<Index> rows(ones.size());
+  std::iota(rows.begin(), rows.end(), Index{0});
+  const Summands all = terms_at(rows);
+  ProbableSums(r).narrow({ones.data(), 1, rows}, length, problem.q.heads(),
+                         [&](Index h, std::span<Term> terms) {
+                           Expected& expected = job.expected.dsinks;
+                           const ResultRow result{&job.results.dsinks(0, 0, 0, h),
+                                                  &expected.exact(0, 0, 0, h), &expected.bound(0, 0, 0, h)};
+                           Sum sum{result,
+                                   0,
+                                   all.count,
+                                   r.partial_roundings(SumOf::kGradient, all),
+                                   r.product_floor(SumOf::kGradient, all),
+                                   has_bound(*result.bound)};
+                           for (const Index n : rows) {
+                             const QueryErrors& query = job.queries(n / length, h, n % length, 0);
+                             PairErrors pair = job.sink_pairs(n / length, h, n % length, 0);
+                             pair.gain_error = 0;
+                             terms[n] = ds_term(r, 1, r.ds_roundings(false), Over::kQueries, query, pair);
+                             sum.relative = std::max(sum.relative, query.recomputed);
+                           }
+                           return sum;
+                         });
+}
+
 }  // namespace
 
 void narrow_to_probable(const AttentionProblem& problem, const Model& model,
@@ -198,7 +235,7 @@ void narrow_to_probable(const AttentionProblem& problem, const Model& model,
   };
   if (!problem.sampled_rows.empty() || results.out.shape() != problem.out_shape() ||
       misfits(results.dq, expected.dq) || misfits(results.dk, expected.dk) ||
-      misfits(results.dv, expected.dv))
+      misfits(results.dv, expected.dv) || misfits(results.dsinks, expected.dsinks))
     throw BadInput("the probable bound needs every row of each result");
 
   Narrowing job{problem,
@@ -207,7 +244,8 @@ void narrow_to_probable(const AttentionProblem& problem, const Model& model,
                 expected,
                 Roundings(problem, model.precision),
                 std::vector<Index>(static_cast<size_t>(problem.q.rows())),
-                Tensor<QueryErrors>(problem.lse_shape())};
+                Tensor<QueryErrors>(problem.lse_shape()),
+                Tensor<PairErrors>(results.dsinks.empty() ? Shape{} : problem.lse_shape())};
   std::iota(job.rows.begin(), job.rows.end(), Index{0});
   job.roundings.rescale = 0;  // they are counted among the steps
   threads = std::max(1, threads);
@@ -222,6 +260,7 @@ void narrow_to_probable(const AttentionProblem& problem, const Model& model,
     });
   };
   visit_all(&ProbableWalk::visit_queries, ceil_div(problem.q.rows(), kQueriesInBlock));
+  if (!results.dsinks.empty()) narrow_dsinks(job);
   if (!results.dk.empty() || !results.dv.empty())
     visit_all(&ProbableWalk::visit_keys, ceil_div(problem.k.rows(), keys_in_block(problem)));
 }

@@ -73,7 +73,7 @@ QueryErrors BlockErrors::query(Index r, const float* kernel_out, ProbableSums& s
   // A rescale costs a whole step for its exponential, and half of one for its product.
   query.steps = block_.terms(r).count + 3 * count_rescales(f_.scores[r], block_.key_count());
   const double log_row_sum = -std::log1p(-omega) - std::log1p(-tau) + query.steps * kStepBias;
-  query.row_sum = std::expm1(log_row_sum + 3 * kStep);
+  query.row_sum = std::expm1(log_row_sum + 3 * kStep + r_.renormalised * r_.unit);
   query.recomputed = kStep;
   if (query.empty) return query;
 
@@ -98,8 +98,9 @@ void BlockErrors::add_delta(QueryErrors& query, Index r, const float* kernel_out
   const Grid::Row of_out =
       d_out.abs() * out.unaryExpr([&](double x) { return rounding_error(r_.type, std::abs(x)); });
   Noise noise = sums.noise_of(f_.p.row(r), rounding * dp_.row(r));
-  noise.worst += of_out.sum();
-  noise.squares += of_out.square().sum();
+  // An earlier rounding of O is relative, so it can be twice as large.
+  noise.worst += (1 + 2 * r_.renormalised) * of_out.sum();
+  noise.squares += (1 + 4 * r_.renormalised) * of_out.square().sum();
   const double of_row_sum = query.recomputed * std::abs(query.delta);
   query.delta_noise = std::sqrt(noise.squares) + of_row_sum;
 

@@ -81,7 +81,7 @@ inline Term dv_term(const Roundings& r, const QueryErrors& query, const PairErro
   return {.value = pair.p,
           .p = pair.p,
           .p_noise = rounding_of(highest, r.unit, r.underflow) + query.recomputed * pair.p,
-          .drift = pair.p_error * (1 + query.recomputed) + 2 * r.input * highest};
+          .drift = pair.p_error * (1 + query.recomputed) + (2 * r.input + r.d_out_scaled * r.unit) * highest};
 }
 
 enum class Over : uint8_t { kKeys, kQueries };

@@ -34,6 +34,9 @@ struct AttentionProblem {
   Tensor<float> bias;                       // the same
   DType bias_dtype = DType::kBf16;
   std::vector<float> alibi_slopes;  // [H]
+  std::vector<float> sinks;         // [H]: a logit that joins the denominator alone
+  bool sink_in_lse = true;
+  bool wants_dsinks = false;
 
   // Only in a shard: each token's place in the whole sequence, or -1 for padding.
   std::vector<int32_t> q_positions, kv_positions;
@@ -46,7 +49,9 @@ struct AttentionProblem {
 
   bool has_gradients() const { return !d_out.empty(); }
   // Whether a score can be other than scale * q.k.
-  bool changes_dots() const { return softcap || !bias.empty() || !alibi_slopes.empty(); }
+  bool changes_dots() const { return softcap || !bias.empty() || !alibi_slopes.empty() || !sinks.empty(); }
+  // Whether a gradient is wanted that is a sum of those of the scores.
+  bool wants_score_gradients() const { return has_gradients() && wants_dsinks; }
   Index group() const { return q.heads() / k.heads(); }
   Shape out_shape() const { return {q.batch(), q.heads(), q.rows(), v.columns()}; }
   Shape lse_shape() const { return {q.batch(), q.heads(), q.rows(), 1}; }
@@ -93,13 +98,13 @@ std::vector<Index> shown(const Dims& dims, const Shape& shape);
 // A kernel's results, or anything else with one entry for each of them.
 template <class T>
 struct PerOutput {
-  T out{}, lse{}, dq{}, dk{}, dv{};
+  T out{}, lse{}, dq{}, dk{}, dv{}, dsinks{};
 };
 
 // In the order of kOutputs.
 template <class T>
 auto each_output(T& outputs) {
-  return std::array{&outputs.out, &outputs.lse, &outputs.dq, &outputs.dk, &outputs.dv};
+  return std::array{&outputs.out, &outputs.lse, &outputs.dq, &outputs.dk, &outputs.dv, &outputs.dsinks};
 }
 
 struct Output {
@@ -130,11 +135,16 @@ inline constexpr auto kOutputs = std::to_array<Output>({
     {"dq", Pass::kBackward, kLikeQ, [](const AttentionProblem& p) { return gradient_of(p.q, p); }},
     {"dk", Pass::kBackward, kLikeK, [](const AttentionProblem& p) { return gradient_of(p.k, p); }},
     {"dv", Pass::kBackward, kLikeV, [](const AttentionProblem& p) { return gradient_of(p.v, p); }},
+    {"dsinks", Pass::kBackward, kForEachHead,
+     [](const AttentionProblem& p) {
+       return Output::Form{{1, 1, 1, p.has_gradients() && p.wants_dsinks ? std::ssize(p.sinks) : 0},
+                           DType::kFp32};
+     }},
 });
 
 static_assert(sizeof(PerOutput<char>) == kOutputs.size());
 
-constexpr size_t kOutIndex = 0, kLseIndex = 1, kDqIndex = 2, kDkIndex = 3, kDvIndex = 4;
+constexpr size_t kOutIndex = 0, kLseIndex = 1, kDqIndex = 2, kDkIndex = 3, kDvIndex = 4, kDsinksIndex = 5;
 
 inline constexpr auto kOutputNames = [] {
   std::array<const char*, kOutputs.size()> names{};

@@ -246,7 +246,7 @@ void multiply_transposed(Grid& product, const Grid& a, const Factor& b) {
 }
 
 void add_transposed_product(double* sums, std::span<const Index> rows, const Grid& a, const Factor& b) {
-  run({{a[0], 1, a.pitch()}, a.columns(), a.rows(), b.columns, true}, b, filler<Upright>(b.form),
+  run({{a[0], 1, a.pitch()}, std::ssize(rows), a.rows(), b.columns, true}, b, filler<Upright>(b.form),
       [&](Index i) { return sums + rows[i] * b.columns; });
 }
 

@@ -25,7 +25,7 @@ void load(Grid& to, const Factor& from);
 void multiply(Grid& product, const Grid& a, const Factor& b);
 // product = a b'
 void multiply_transposed(Grid& product, const Grid& a, const Factor& b);
-// Adds row n of a' b to row `rows[n]` of the dense matrix at `sums`.
+// Adds row n of a' b to row `rows[n]` of the dense matrix at `sums`, for as many as `rows` names.
 void add_transposed_product(double* sums, std::span<const Index> rows, const Grid& a, const Factor& b);
 
 }  // namespace attncheck

@@ -34,6 +34,8 @@ struct Roundings {
         input(declared.tf32 && type == DType::kFp32 ? kTf32Error : 0),
         operand(std::max(unit, input)),
         prescaled((declared.q_scaled ? 1 : 0) + (declared.k_scaled ? 1 : 0)),
+        renormalised(problem.sinks.empty() ? 0 : 1),
+        d_out_scaled(declared.do_scaled ? 1 : 0),
         by_rank(problem.mesh == 1      ? 0
                 : problem.group() == 1 ? 1
                                        : 2) {}
@@ -65,12 +67,15 @@ struct Roundings {
   DType type;
   Precision precision;
   double mesh;
-  double scale;            // its magnitude
-  double unit;             // relative, of rounding to the input type
-  double underflow;        // absolute, of the same
-  double input;            // relative, of Q, K, V or dO entering a matrix product
-  double operand;          // relative, of P or dS entering one
-  double prescaled;        // how many of Q and K are scaled in their own type
+  double scale;      // its magnitude
+  double unit;       // relative, of rounding to the input type
+  double underflow;  // absolute, of the same
+  double input;      // relative, of Q, K, V or dO entering a matrix product
+  double operand;    // relative, of P or dS entering one
+  double prescaled;  // how many of Q and K are scaled in their own type
+  double
+      renormalised;  // how often O is rounded before its last time: a sink may be applied to the finished O
+  double d_out_scaled;     // how often dO is scaled in its own type
   double rescale = kStep;  // what each key may add to a weight's error, by a rescale
   double by_rank;  // how often a rank rounds its share of dK and dV: for each query head, then their sum
 };

@@ -21,6 +21,7 @@ enum class KvLens : uint8_t { kNone, kFull, kShort, kRandom, kZero };
 enum class Mask : uint8_t { kNone, kAll, kRandom, kTopK, kBlocks, kLeftPad, kRows, kRightPad, kBand, kHoles };
 enum class Bias : uint8_t { kNone, kNormal, kLarge, kShifted, kMinusInf, kLowest };
 enum class Alibi : uint8_t { kNone, kStandard, kRandom };
+enum class Sinks : uint8_t { kNone, kNormal, kExtreme };
 enum class Axes : uint8_t { kNone, kBatch, kHeads, kBoth };
 enum class MaskedKeys : uint8_t { kPlain, kLarge, kNan };
 enum class Tables : uint8_t { kRandom, kLtx2, kPacked };
@@ -115,6 +116,8 @@ struct Case {
   Axes bias_axes = Axes::kBoth;
   DType bias_dtype = DType::kBf16;
   Alibi alibi = Alibi::kNone;
+  Sinks sinks = Sinks::kNone;
+  bool sink_in_lse = true, dsinks = false;
 
   Index mesh = 1, block_q = 128, block_kv = 128;
   Exchange exchange = Exchange::kAllGather;

@@ -4,6 +4,7 @@
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/operation.hpp"
+#include "fuzz/case/precisions.hpp"
 
 namespace attncheck {
 namespace {
@@ -53,12 +54,10 @@ std::optional<Index> SizeSet::at_most(Index size) const {
 }
 
 Model OpDeclaration::model() const {
-  const auto declared = [&](uint32_t rounding) { return (precision & rounding) != 0; };
-  return {{declared(ATTNCHECK_PRECISION_Q_SCALED), declared(ATTNCHECK_PRECISION_K_SCALED),
-           declared(ATTNCHECK_PRECISION_SCORES), declared(ATTNCHECK_PRECISION_DP),
-           declared(ATTNCHECK_PRECISION_PARTIALS), declared(ATTNCHECK_PRECISION_TF32),
-           declared(ATTNCHECK_PRECISION_DELTA), declared(ATTNCHECK_PRECISION_OUT_PARTIALS)},
-          static_cast<EmptyRows>(empty_rows)};
+  Model model{{}, static_cast<EmptyRows>(empty_rows)};
+  for (size_t bit = 0; bit < kDeclarableRoundings.size(); ++bit)
+    model.precision.*kDeclarableRoundings[bit].flag = (precision >> bit & 1) != 0;
+  return model;
 }
 
 const OpDeclaration& Declaration::of(Op op) const {

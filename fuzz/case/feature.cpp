@@ -8,7 +8,7 @@ void Feature::turn_off(Case& c) const {
 
 void Feature::copy(const AttentionProblem& from, AttentionProblem& to) const {
   for (const Operand& operand : operands) {
-    if (!operand.output) operand.set(&to, operand.get(&from));
+    if (operand.set) operand.set(&to, operand.get(&from));
   }
   for (const Option& option : options) option.set(to, option.get(from));
 }

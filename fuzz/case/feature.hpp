@@ -28,6 +28,9 @@ struct FeatureInterface {
   std::vector<Field> fields;  // their defaults turn it off
   std::vector<Operand> operands;
   std::vector<Option> options;
+  std::vector<std::pair<const char*, uint64_t>>
+      flags{};               // further bits, which a decorator's arguments declare
+  std::string_view needs{};  // in words: what else a kernel must declare
 };
 
 class Feature : public FeatureInterface {

@@ -58,6 +58,13 @@ OperandBuilder& OperandBuilder::when(bool (*is_used)(const Case&)) {
   return *this;
 }
 
+OperandBuilder& OperandBuilder::wanted_by(bool AttentionProblem::*flag) {
+  operand_.set = [=](AnyMutableProblem any, const OperandValues& values) {
+    std::get<AttentionProblem*>(any)->*flag = !values.empty();
+  };
+  return *this;
+}
+
 OperandBuilder& OperandBuilder::in_backward() {
   operand_.pass = Pass::kBackward;
   return *this;

@@ -34,7 +34,8 @@ struct Operand {
   bool follows_layout = false;
 
   std::function<OperandValues(AnyProblem)> get{};
-  std::function<void(AnyMutableProblem, const OperandValues&)> set{};  // of an input: copies the values
+  std::function<void(AnyMutableProblem, const OperandValues&)>
+      set{};  // copies an input, or asks for an output
 
   // At the case's sizes, and not shared.
   Shape whole_shape(const Case& c) const;
@@ -81,6 +82,7 @@ class OperandBuilder {
   OperandBuilder(size_t output, size_t place, std::variant<DType, DType Case::*> type = &Case::dtype);
 
   OperandBuilder& when(bool (*is_used)(const Case&));
+  OperandBuilder& wanted_by(bool AttentionProblem::*flag);
   OperandBuilder& in_backward();
   OperandBuilder& shared_but_for(Axes Case::*own_axes);
   OperandBuilder& viewed(View Case::*view);

@@ -16,7 +16,7 @@ struct DeclarableRounding {
 };
 
 // In the order of the plug-in header's bits.
-inline constexpr std::array<DeclarableRounding, 8> kDeclarableRoundings{
+inline constexpr std::array<DeclarableRounding, 9> kDeclarableRoundings{
     {{"q-scaled", &Precision::q_scaled, "Q is scaled in its own type",
       "small errors of the scale or the scores"},
      {"k-scaled", &Precision::k_scaled, "K is scaled in its own type",
@@ -31,7 +31,8 @@ inline constexpr std::array<DeclarableRounding, 8> kDeclarableRoundings{
      {"delta", &Precision::delta, "Delta = rowsum(dO * O) is computed in the input type",
       "small errors of dQ and dK"},
      {"out-partials", &Precision::out_partials, "partial sums of O are rounded to the input type",
-      "errors of O, and through it of dQ and dK, up to one rounding for every 32 keys"}}};
+      "errors of O, and through it of dQ and dK, up to one rounding for every 32 keys"},
+     {"do-scaled", &Precision::do_scaled, "dO is scaled in its own type", "small errors of the gradients"}}};
 
 // "\"dp\" stops testing ...." for each declared rounding; "" if there is none.
 inline std::string untested_under(const Precision& declared) {

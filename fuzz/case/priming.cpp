@@ -20,7 +20,11 @@ class Primer {
   Primer(const Case& c, const Declaration& declaration) : c_(c), declaration_(declaration) {}
 
   Case changed_in(Priming priming) {
-    for (const Feature* feature : features()) attempt([&](Case& c) { feature->vary(priming, c); });
+    for (const Feature* feature : features())
+      attempt([&](Case& c) {
+        feature->vary(priming, c);
+        feature->take_conventions(declaration_.of(c.op), c);
+      });
     change_tensors(priming);
     change_size(priming);
     return c_;

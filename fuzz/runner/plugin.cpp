@@ -6,7 +6,8 @@
 #include <bit>
 #include <cstring>
 
-#include "fuzz/case/fields.hpp"
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/precisions.hpp"
 #include "fuzz/protocol/errors.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
@@ -106,8 +107,10 @@ OpDeclaration read_attention(const attncheck_attention_declaration& d) {
   require(d.empty_rows <= ATTNCHECK_EMPTY_ROWS_NEVER && d.empty_lse <= ATTNCHECK_EMPTY_LSE_PLUS_INF &&
               d.lse_base <= ATTNCHECK_LSE_BASE_2 && d.sharding <= ATTNCHECK_SHARDING_STRIPED,
           "empty_rows, empty_lse, lse_base or sharding holds an unknown value");
-  require_known(d.features, ATTNCHECK_NAN_IN_MASKED_KEYS, "features");
-  require_known(d.precision, ATTNCHECK_PRECISION_OUT_PARTIALS, "precision");
+  uint64_t known = ATTNCHECK_NAN_IN_MASKED_KEYS;
+  for (const Feature* feature : features()) known |= feature->bits;
+  require_known(d.features, std::bit_floor(known), "features");
+  require_known(d.precision, uint64_t{1} << (kDeclarableRoundings.size() - 1), "precision");
   const bool sharded = d.sharding != ATTNCHECK_SHARDING_NONE;
   OpDeclaration op = read_common(d, d.bias_dtypes);
   op.backward = d.backward != nullptr;
@@ -141,6 +144,12 @@ OpDeclaration read_attention(const attncheck_attention_declaration& d) {
   op.lse_base = d.lse_base;
   op.precision = d.precision;
   op.sharding = d.sharding;
+  for (const Feature* feature : features()) {
+    if (feature->kind != Feature::Kind::kGradient || !op.has(feature->bits)) continue;
+    require(op.backward && !sharded,
+            fmt::format("{} needs a backward pass, and is not judged with sharding", feature->name));
+    require(feature->is_declared(op), fmt::format("{} needs {}", feature->name, feature->needs));
+  }
   return op;
 }
 

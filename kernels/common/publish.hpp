@@ -8,8 +8,12 @@
 
 namespace attncheck::kernels {
 
-// Every feature, type, head dim, layout and stride, and every exchange and order on meshes of 1 to 64.
-// Narrow a copy to declare less.
+// A kernel declares these only if it asks to, with `also_declaring`.
+constexpr uint64_t kSinkFeatures = ATTNCHECK_SINKS | ATTNCHECK_D_SINKS;
+constexpr uint64_t kOptionalFeatures = kSinkFeatures;
+
+// Every other feature, every type, head dim, layout and stride, and every exchange and order on meshes of 1
+// to 64. Narrow a copy to declare less.
 attncheck_attention_declaration full_attention_declaration();
 attncheck_rope_declaration full_rope_declaration();
 
@@ -25,6 +29,11 @@ struct Listing {
   attncheck_rope_declaration rope_declaration = full_rope_declaration();
   void (*require_machine)() = nullptr;  // throws Unsupported on a machine that cannot run the kernel
 };
+
+inline Listing also_declaring(uint64_t features, Listing listing) {
+  listing.attention_declaration.features |= features;
+  return listing;
+}
 
 // The kernels of one library.
 class Catalogue {

@@ -76,6 +76,10 @@ struct Pair {
   float dot, p, dp;
 };
 
+inline bool is_padding_query(const Call& call, int64_t i) {
+  return present(call.q_positions) && integer_at(call.q_positions, i) < 0;
+}
+
 // to += weight * from
 void add_scaled(std::span<float> to, float weight, std::span<const float> from);
 
@@ -146,6 +150,15 @@ class Flash : public AttentionKernel {
                                 const KvHead& head, KvHead& sums) const;
   virtual void backward_head(const Call& call, int64_t b, int64_t h, const KvHead& head, KvHead& sums) const;
   virtual void store_key_gradients(const Call& call, int64_t b, int64_t kv_head, const KvHead& sums) const;
+
+  // Sinks: flash_sinks.cpp.
+  virtual float sink(const Query& query) const;
+  virtual void add_sink(const Query& query, Running& running) const;
+  // One query's term of d_sinks.
+  virtual float sink_gradient(const Query& query, const QueryGradient& gradient) const;
+  // Takes the sum of one head's terms, for each batch row in order.
+  virtual void add_to_d_sinks(const Call& call, int64_t b, int64_t h, float sum) const;
+  void backward_sinks(const Call& call) const;
 };
 
 }  // namespace attncheck::kernels

@@ -92,6 +92,7 @@ void Flash::backward(const Call& call, attncheck_context& /*context*/) const {
       store_key_gradients(call, b, kv_head, sums);
     }
   }
+  if (present(call.d_sinks)) backward_sinks(call);
 }
 
 }  // namespace attncheck::kernels

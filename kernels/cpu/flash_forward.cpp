@@ -47,6 +47,7 @@ float Flash::log_sum_exp(const Running& running) const {
 
 void Flash::finish(const Query& query, Running& running) const {
   const Call& call = query.call;
+  if (present(call.sinks)) add_sink(query, running);
   const float inverse = running.sum == 0 ? 0 : 1 / running.sum;
   for (float& value : running.out) value *= inverse;
   store_row(call.out, query.b, query.h, query.i, running.out);

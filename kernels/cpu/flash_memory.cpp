@@ -62,8 +62,7 @@ KvHead Flash::load_kv_head(const Call& call, int64_t b, int64_t kv_head) const {
 
 Query Flash::place_query(const Call& call, int64_t b, int64_t h, int64_t i) const {
   Query query{call, b, h, i, query_position(call, i)};
-  const bool padding = present(call.q_positions) && integer_at(call.q_positions, i) < 0;
-  if (!padding) query.reach = reach(query);
+  if (!is_padding_query(call, i)) query.reach = reach(query);
   return query;
 }
 

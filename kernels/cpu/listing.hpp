@@ -21,7 +21,7 @@ struct PartFor<Base, First, Rest...>
 
 }  // namespace detail
 
-// The whole CPU kernel, with its full declaration. A fault or a variant swaps one part for a subclass.
+// The whole CPU kernel, less its optional features. A fault or a variant swaps one part for a subclass.
 template <class... Parts>
 Listing cpu_listing(const char* name, const char* description) {
   using Local = typename detail::PartFor<Flash, Parts...>::type;

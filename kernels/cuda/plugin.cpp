@@ -47,9 +47,11 @@ Listing hopper_listing() {
 
 Catalogue cuda_kernels() {
   Catalogue kernels;
-  kernels.add(listing<FastestAttention, FastestRope>("cuda", "the fastest CUDA kernel that takes each call"));
-  kernels.add(listing<portable::Attention, portable::Rope>(portable::kName,
-                                                           "every feature, on any GPU from sm_80 on"));
+  kernels.add(also_declaring(kOptionalFeatures, listing<FastestAttention, FastestRope>(
+                                                    "cuda", "the fastest CUDA kernel that takes each call")));
+  kernels.add(
+      also_declaring(kOptionalFeatures, listing<portable::Attention, portable::Rope>(
+                                            portable::kName, "every feature, on any GPU from sm_80 on")));
   kernels.add(hopper_listing());
   return kernels;
 }

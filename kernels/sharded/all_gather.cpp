@@ -30,7 +30,8 @@ class AllGather : public Exchange {
   void differentiate() override {
     gather_keys();
     for (int64_t rank = 0; rank < ranks_; ++rank) {
-      take_turn(&AttentionKernel::backward, rank);
+      const Call call = take_turn(&AttentionKernel::backward, rank);
+      add_d_sinks(call);
       mover_.add(dk_sum_.by_rank(), dk_sum_.places_in(all_dk_), stream());
       mover_.add(dv_sum_.by_rank(), dv_sum_.places_in(all_dv_), stream());
     }
@@ -55,10 +56,11 @@ class AllGather : public Exchange {
     return with_pairs(call);
   }
 
-  void take_turn(Pass pass, int64_t rank) const {
+  Call take_turn(Pass pass, int64_t rank) const {
     const Call call = turn_of(rank);
     deal_pairs(call, whole_.mask, whole_.bias, queries_.part(queries_.tokens(), rank), keys_.tokens());
     run(pass, call);
+    return call;
   }
 
   attncheck_tensor all_k_{}, all_v_{}, all_segments_{}, all_dk_{}, all_dv_{};

@@ -26,6 +26,7 @@ Exchange::Exchange(const Mesh& mesh, const Call& whole, Blocks q_blocks, Blocks 
   kv_segments_ = shard(whole.kv_segments, keys_);
   dk_sum_ = shard(as_float32(whole.dk), keys_);
   dv_sum_ = shard(as_float32(whole.dv), keys_);
+  if (present(whole.d_sinks)) d_sinks_ = arena.take(ATTNCHECK_FP32, {whole.d_sinks.shape[0]});
 }
 
 std::string Exchange::refusal() const {
@@ -49,6 +50,7 @@ void Exchange::backward(attncheck_context& context) {
   deal(d_out_, whole_.d_out, queries_);
   mover_.zero(dk_sum_.all(), stream());
   mover_.zero(dv_sum_.all(), stream());
+  if (present(whole_.d_sinks)) mover_.zero(whole_.d_sinks, stream());
   differentiate();
   collect(whole_.dq, dq_, queries_);
   collect(whole_.dk, dk_sum_, keys_);
@@ -91,6 +93,7 @@ attncheck_attention Exchange::call_of(int64_t rank, int64_t count) const {
   call.lse = as_lse(lse_.of(rank, count));
   call.d_out = d_out_.of(rank, count);
   call.dq = dq_.of(rank, count);
+  call.d_sinks = d_sinks_;
   return call;
 }
 
@@ -154,6 +157,10 @@ void Exchange::run(Pass pass, const Call& call) const {
   inner.workspace_bytes = scratch_bytes_;
   (mesh_.local().*pass)(call, inner);
   report_path(*context_, inner.path);
+}
+
+void Exchange::add_d_sinks(const Call& call) const {
+  if (present(call.d_sinks)) mover_.add(whole_.d_sinks, call.d_sinks, stream());
 }
 
 }  // namespace attncheck::kernels

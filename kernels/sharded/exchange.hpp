@@ -52,6 +52,8 @@ class Exchange {
   // The all-gather: every rank's shard, one after another.
   void join(const attncheck_tensor& joined, const ShardedTensor& shards) const;
   void run(Pass pass, const Call& call) const;
+  // The all-reduce of d_sinks, for the call that has just run.
+  void add_d_sinks(const Call& call) const;
   void* stream() const { return context_->stream; }
 
   const Mesh& mesh_;
@@ -68,6 +70,7 @@ class Exchange {
   void collect(const attncheck_tensor& whole, const ShardedTensor& shards, const Split& split) const;
 
   attncheck_tensor mask_{}, block_map_{}, bias_{};
+  attncheck_tensor d_sinks_{};  // of one local call
   std::vector<Call> samples_;
   void* scratch_ = nullptr;
   size_t scratch_bytes_ = 0;

@@ -65,12 +65,14 @@ class Mesh : public AttentionKernel {
   // False only if none of the queries sees any of the keys.
   virtual bool meets(const attncheck_attention& call, const ShardExtent& queries,
                      const ShardExtent& keys) const;
+  // Whether the sinks join this step's keys. They must count once.
+  virtual bool takes_sinks(int64_t step) const { return step == 0; }
 
   // Ulysses.
 
   virtual int64_t heads_per_rank(int64_t heads, int64_t ranks) const;
   virtual int64_t kv_head_of(const attncheck_attention& call, int64_t head) const;
-  // A rank's share of the ALiBi slopes, the mask or the bias.
+  // A rank's share of the ALiBi slopes, the sinks, the mask or the bias.
   virtual attncheck_tensor heads_of(const attncheck_tensor& tensor, int axis, int64_t first,
                                     int64_t count) const;
 

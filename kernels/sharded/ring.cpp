@@ -46,8 +46,14 @@ class Ring : public Exchange {
     // The ranks that hold queries come first, in every order.
     while (busy_ < ranks_ && queries_.extent(busy_).valid > 0) ++busy_;
     take_shard_pairs(arena, keys_.slots(), ranks_);
-    const Turn widest{0, 0, mesh.local().takes_positions_by_batch() ? ranks_ : 1};
-    take_scratch(arena, {step_of(Direction::kForward, widest), step_of(Direction::kBackward, widest)});
+    std::vector<Call> samples;
+    for (const bool with_sinks : {false, true}) {
+      if (with_sinks && !present(whole.sinks)) continue;
+      const Turn widest{0, 0, mesh.local().takes_positions_by_batch() ? ranks_ : 1, with_sinks};
+      samples.push_back(step_of(Direction::kForward, widest));
+      samples.push_back(step_of(Direction::kBackward, widest));
+    }
+    take_scratch(arena, std::move(samples));
   }
 
  private:
@@ -60,6 +66,7 @@ class Ring : public Exchange {
   // Consecutive ranks, which hold the keys of consecutive visitors.
   struct Turn {
     int64_t rank, visitor, count;
+    bool with_sinks;
   };
 
   void attend() override {
@@ -126,6 +133,7 @@ class Ring : public Exchange {
     call.dq = own(step_dq_);
     call.dk = own(step_dk_);
     call.dv = own(step_dv_);
+    if (!turn.with_sinks) call.sinks = call.d_sinks = {};
     if (direction == Direction::kForward) {
       call.out = own(step_out_);
       call.lse = as_lse(own(step_lse_));
@@ -135,12 +143,13 @@ class Ring : public Exchange {
 
   std::vector<Turn> turns_at(int64_t step) const {
     std::vector<Turn> turns;
+    const bool with_sinks = present(whole_.sinks) && mesh_.takes_sinks(step);
     for (int64_t rank = 0; rank < busy_; ++rank) {
       const int64_t visitor = mesh_.visitor(rank, step, ranks_);
-      if (!mesh_.meets(whole_, queries_.extent(rank), keys_.extent(visitor))) continue;
+      if (!with_sinks && !mesh_.meets(whole_, queries_.extent(rank), keys_.extent(visitor))) continue;
       const bool follows = !turns.empty() && rank == turns.back().rank + turns.back().count &&
                            visitor == turns.back().visitor + turns.back().count;
-      if (!follows) turns.push_back({rank, visitor, 0});
+      if (!follows) turns.push_back({rank, visitor, 0, with_sinks});
       ++turns.back().count;
     }
     return turns;
@@ -155,8 +164,11 @@ class Ring : public Exchange {
                  queries_.parts(queries_.tokens(), turn.rank, turn.count),
                  keys_.parts(keys_.tokens(), turn.visitor, turn.count));
       const int64_t at_once = mesh_.local().takes_positions_by_batch() ? turn.count : 1;
-      for (int64_t n = 0; n < turn.count; n += at_once)
-        run(pass, step_of(direction, {turn.rank + n, turn.visitor + n, at_once}));
+      for (int64_t n = 0; n < turn.count; n += at_once) {
+        const Call call = step_of(direction, {turn.rank + n, turn.visitor + n, at_once, turn.with_sinks});
+        run(pass, call);
+        if (direction == Direction::kBackward) add_d_sinks(call);
+      }
     }
   }
 

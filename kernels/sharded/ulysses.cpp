@@ -34,6 +34,7 @@ class Ulysses : public Exchange {
  private:
   static constexpr std::array kByQuery{&Call::q, &Call::out, &Call::lse, &Call::d_out, &Call::dq};
   static constexpr std::array kByKey{&Call::k, &Call::v, &Call::dk, &Call::dv};
+  static constexpr std::array kByHead{&Call::alibi_slopes, &Call::sinks, &Call::d_sinks};
 
   void attend() override {
     gather_segments();
@@ -73,7 +74,7 @@ class Ulysses : public Exchange {
     call.kv_positions = keys_.positions();
     call.q_valid = queries_.valid();
     call.kv_valid = keys_.valid();
-    call.alibi_slopes = mesh_.heads_of(whole_.alibi_slopes, 0, rank * share_, heads);
+    for (const auto member : kByHead) call.*member = mesh_.heads_of(whole_.*member, 0, rank * share_, heads);
     return with_pairs(call);
   }
 

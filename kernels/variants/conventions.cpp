@@ -30,7 +30,7 @@ struct EmptyRowsMean : RowByRow {
   Running attend_row(const Query& query, const KvHead& head) const override {
     const int64_t keys = query.call.k.shape[2];
     Running running = attend_keys(query, head, {0, keys});
-    if (running.sum != 0) return running;
+    if (running.sum != 0 || present(query.call.sinks)) return running;
     for (int64_t n = 0; n < keys; ++n) add_scaled(running.out, 1, head.v[n]);
     running.sum = static_cast<float>(keys);
     return running;
@@ -48,7 +48,7 @@ Listing one_rank(const char* name, const char* description, uint32_t sharding) {
   Listing listing{.name = name, .description = description, .attention = std::make_shared<Flash>()};
   listing.attention_declaration.sharding = sharding;
   listing.attention_declaration.exchanges = listing.attention_declaration.shard_orders = 0;
-  return listing;
+  return also_declaring(ATTNCHECK_SINKS, listing);
 }
 
 }  // namespace

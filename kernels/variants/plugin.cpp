@@ -9,6 +9,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_tensor_core_variants(variants);
     add_declared_variants(variants);
     add_convention_variants(variants);
+    add_sink_variants(variants);
     return variants;
   }();
   return catalogue.at(index);

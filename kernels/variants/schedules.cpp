@@ -65,6 +65,7 @@ struct FoldedExp2 : Flash {
     const float value = factor * (capped ? std::tanh(dot * (call.scale / call.softcap)) : dot);
     return present(call.alibi_slopes) ? value - log2e_v<float> * alibi(query, n) : value;
   }
+  float sink(const Query& query) const override { return log2e_v<float> * Flash::sink(query); }
   float exponential(float x) const override { return std::exp2(x); }
   float log_sum_exp(const Running& running) const override {
     return (running.max + std::log2(running.sum)) * ln2_v<float>;

@@ -10,11 +10,12 @@ void add_rounding_variants(Catalogue& catalogue);
 void add_tensor_core_variants(Catalogue& catalogue);
 void add_declared_variants(Catalogue& catalogue);
 void add_convention_variants(Catalogue& catalogue);
+void add_sink_variants(Catalogue& catalogue);
 
 // Attention alone, so that every case exercises the changed step.
 template <class Kernel>
 Listing attention_variant(const char* name, const char* description, uint32_t precision = 0) {
-  Listing listing = cpu_listing<Kernel>(name, description);
+  Listing listing = also_declaring(kOptionalFeatures, cpu_listing<Kernel>(name, description));
   listing.rope = nullptr;
   listing.attention_declaration.precision = precision;
   return listing;

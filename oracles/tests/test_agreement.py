@@ -8,7 +8,20 @@ import pytest
 from oracles.agreement import disagreements
 from oracles.exports import DTYPES, Export
 
-OPTIONS = ["causal", "prefix", "softcap", "scale", "segments", "kv_lens", "mask", "bias", "alibi", "mesh"]
+OPTIONS = [
+    "causal",
+    "prefix",
+    "softcap",
+    "scale",
+    "segments",
+    "kv_lens",
+    "mask",
+    "bias",
+    "alibi",
+    "mesh",
+    "sinks",
+    "dsinks",
+]
 
 
 def attention_features(export: Export) -> dict[str, bool]:

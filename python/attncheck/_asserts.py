@@ -125,6 +125,8 @@ def _other_conventions(options: Mapping[str, Any]) -> Iterator[tuple[str, dict[s
         yield 'empty_rows="mean"', {"empty_rows": 1}
     if "lse" in options and not options["lse_base_2"]:
         yield "lse_base=2", {"lse_base_2": True}
+    if "lse" in options and "sinks" in options:
+        yield f"sink_in_lse={not options['sink_in_lse']}", {"sink_in_lse": not options["sink_in_lse"]}
 
 
 def _attention_advice(options: dict[str, Any]) -> Iterator[str]:
@@ -139,7 +141,7 @@ def _attention_advice(options: dict[str, Any]) -> Iterator[str]:
     declared = options["precision"]
     # The others change nothing here.
     moot = {"tf32"} if DTYPES[options["dtype"]] != "fp32" else set()
-    moot |= set() if "do" in options else {"dp", "delta", "partials"}
+    moot |= set() if "do" in options else {"dp", "delta", "partials", "do-scaled"}
     bits = {name: 1 << n for n, name in enumerate(read.PRECISIONS) if name not in moot}
     bits = {
         name: bit
@@ -180,15 +182,18 @@ def assert_attention(
     bias: Tensor = None,
     alibi_slopes: Tensor = None,
     softcap: float | None = None,
+    sinks: Tensor = None,
     lse: Tensor = _NOT_GIVEN,
     do: Tensor = None,
     dq: Tensor = _NOT_GIVEN,
     dk: Tensor = _NOT_GIVEN,
     dv: Tensor = _NOT_GIVEN,
+    dsinks: Tensor = _NOT_GIVEN,
     layout: str = "bhsd",
     causal_align: str = "top-left",
     empty_rows: str = "zero",
     lse_base: str | float = "e",
+    sink_in_lse: bool = True,
     precision: str | Iterable[str] = (),
     mesh: int = 1,
 ) -> None:
@@ -222,6 +227,7 @@ def assert_attention(
         "window_left": None if left is None else int(left),
         "window_right": None if right is None else int(right),
         "mesh": mesh,
+        "sink_in_lse": bool(sink_in_lse),
         "causal_align": read.index_of("causal_align", causal_align, read.ALIGNMENTS),
         "empty_rows": read.index_of("empty_rows", empty_rows, ("zero", "mean")),
         "lse_base_2": read.is_base_2(lse_base),

@@ -25,6 +25,7 @@ class Parameter:
 
 operands: dict[str, dict[str, Operand]]  # by operation
 parameters: dict[str, Parameter]
+feature_bits: dict[str, int]  # of the plug-in header
 
 def check_conditions(texts: list[str], /) -> None: ...
 def prepare_process() -> None: ...

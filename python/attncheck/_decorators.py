@@ -18,6 +18,7 @@ _FRAMEWORKS = ("torch", "jax", "numpy")
 _DEVICES = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
 _SHARDINGS, _LAYOUTS = _core.case_fields["shard_order"], _core.case_fields["layout"]
 _BACKWARD_TENSORS = ("do", "q", "k", "v", "out", "lse")
+_DIFFERENTIABLE = [name for name in _core.parameters if f"d{name}" in _core.operands["attention"]]
 # Each rank of a sharded kernel is a process.
 _USUAL_MESHES, _USUAL_RANKS = range(1, 9), range(1, 5)
 _MOST_RANKS = 1024
@@ -82,6 +83,18 @@ def _backward_parameters(backward: Function, forward: Collection[str]) -> tuple[
     return tuple(sorted({*named, *offered})) if _parameters.takes_any_keyword(backward) else named
 
 
+def _gradients(given: object, named: Collection[str], can_give: bool) -> tuple[str, ...]:
+    """Sinks are always learnt, so theirs is judged by default."""
+    if given is None:
+        return ("sinks",) if "sinks" in named and can_give else ()
+    chosen = {choice("name in gradients", name, _DIFFERENTIABLE) for name in read.as_list(given)}
+    if chosen and not can_give:
+        raise ValueError("`gradients` needs `backward`, and is not judged with `sharding`")
+    for name in chosen - set(named):
+        raise TypeError(f"`gradients` names {name!r}, which is not a parameter of the function")
+    return tuple(sorted(chosen))
+
+
 def _mesh_ranges(named: Collection[str], meshes: Sizes | None, sharding: str | None) -> list[read.Range]:
     if sharding is not None:
         if "group" not in named or "out" in named:
@@ -115,6 +128,7 @@ def attention(
     where: Where = (),
     supports: Callable[[Case], object] | None = None,
     backward: bool | Function = False,
+    gradients: str | Iterable[str] | None = None,
     layout: str = "bhsd",
     strided: Strided = False,
     align: int | None = None,
@@ -122,6 +136,7 @@ def attention(
     empty_rows: str = "zero",
     lse_base: str | float = "e",
     empty_lse: str | float = "any",
+    sink_in_lse: bool = True,
     precision: str | Iterable[str] = (),
     compiles_on: Iterable[str] | None = None,
     configs: Iterable[Any] | None = None,
@@ -140,12 +155,15 @@ def attention(
     def declare(function: Function) -> Kernel:
         named = _parameters.named_by(function, ("q", "k", "v"), _parameters.ATTENTION)
         _parameters.require_companions(named)
+        judged = _gradients(gradients, named, bool(backward) and sharding is None)
+        flags = [*(f"d{name}" for name in judged), *([] if sink_in_lse else ["sink_outside_lse"])]
         mesh_ranges = _mesh_ranges(named, meshes, sharding)
         generated = {
             **_shared(
                 framework, named, ("q", "k", "v", "do", "mask", "bias"), strided, compiles_on, launches
             ),
-            "features": _parameters.features_declared_by(named),
+            "features": _parameters.features_declared_by(named)
+            | sum(_core.feature_bits[flag] for flag in flags),
             "gqa": bool(gqa),
             "cross": bool(cross),
             "dtypes": read.dtype_set("dtypes", dtypes),
@@ -186,6 +204,7 @@ def attention(
             _backward_parameters(backward, named) if callable(backward) else (),
             tuple(sorted(sizes or {1})),
             sharding,
+            judged,
         )
         return Kernel(function, declaration)
 

@@ -34,6 +34,7 @@ class Declaration:
     backward_parameters: tuple[str, ...] = ()
     meshes: tuple[int, ...] = (1,)
     sharding: str | None = None
+    differentiated: tuple[str, ...] = ()  # the parameters beside q, k and v that backward gives gradients of
 
 
 class Kernel:

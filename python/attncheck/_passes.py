@@ -23,7 +23,7 @@ class Passes:
         self._declared = kernel.declaration
         self._framework = framework
         self._inputs: Sequence[Tensor] = ()
-        self._gradients: Sequence[str] = ()
+        self._leaves: dict[str, Tensor] = {}  # what backward is to give gradients of
         self._pullback: Pullback | None = None
 
     def forward(
@@ -35,14 +35,18 @@ class Passes:
         if callable(backward) and "return_lse" in features:
             features = {**features, "return_lse": True}
 
-        def run(*tensors: Tensor) -> tuple[Tensor, Tensor | None]:
-            return self._split(self._kernel.function(*tensors, **features), tensors, features)
+        extras = [name for name in self._declared.differentiated if f"d{name}" in gradients]
+        self._leaves = dict(zip("qkv", inputs, strict=True)) | {name: features[name] for name in extras}
 
-        self._inputs, self._gradients, self._pullback = inputs, gradients, None
+        def run(*tensors: Tensor) -> tuple[Tensor, Tensor | None]:
+            given = {**features, **dict(zip(extras, tensors[3:], strict=True))}
+            return self._split(self._kernel.function(*tensors[:3], **given), tensors, given)
+
+        self._inputs, self._pullback = inputs, None
         if backward is True:
-            (out, lse), self._pullback = self._framework.differentiate(run, inputs)
+            (out, lse), self._pullback = self._framework.differentiate(run, list(self._leaves.values()))
         else:
-            out, lse = self._framework.call(lambda: run(*inputs))
+            out, lse = self._framework.call(lambda: run(*self._leaves.values()))
         self._require_device("out", out)
         self._require_device("lse", lse)
         if callable(backward):
@@ -53,14 +57,26 @@ class Passes:
         assert self._pullback is not None
         pullback, self._pullback = self._pullback, None
         gradients = pullback(incoming["do"])
-        if not isinstance(gradients, tuple | list) or len(gradients) != len(self._inputs):
-            raise BadResult(f"the backward function returned {_kind_of(gradients)}: return (dq, dk, dv)")
+        is_own = callable(self._declared.backward)
+        names = [*"qkv", *self._declared.differentiated] if is_own else list(self._leaves)
+        if not isinstance(gradients, tuple | list) or len(gradients) != len(names):
+            advice = (
+                ", or leave out the last ones with `gradients=()`" if self._declared.differentiated else ""
+            )
+            wanted = ", ".join(f"d{name}" for name in names)
+            raise BadResult(
+                f"the backward function returned {_kind_of(gradients)}: return ({wanted}){advice}"
+            )
         if self._declared.backward is True and all(gradient is None for gradient in gradients):
             raise BadResult(
                 "autograd cannot get from the result to q, k and v: give `backward` a function, or omit it"
             )
-        named = dict(zip(self._gradients, gradients, strict=True))
-        for (name, gradient), like in zip(named.items(), self._inputs, strict=True):
+        named = {
+            f"d{name}": gradient
+            for name, gradient in zip(names, gradients, strict=True)
+            if name in self._leaves
+        }
+        for (name, gradient), like in zip(named.items(), self._leaves.values(), strict=True):
             self._require(name, gradient, like.shape, like.dtype)
             self._require_device(name, gradient)
         return named

@@ -47,12 +47,15 @@ void bind_parameters(nb::module_& module) {
       .def_ro("synonyms", &Parameter::synonyms)
       .def_ro("needs", &Parameter::needs)
       .def_ro("operand", &Parameter::operand);
-  nb::dict by_name;
+  nb::dict by_name, bits;
   for (const Feature* feature : features()) {
+    bits[nb::cast(feature->name)] = feature->bits;
+    for (const auto& [name, bit] : feature->flags) bits[name] = bit;
     for (const Parameter& parameter : feature->parameters) by_name[nb::cast(parameter.name)] = parameter;
   }
   by_name["return_lse"] = Parameter{"return_lse", ATTNCHECK_LSE, {"return_lse"}};
   module.attr("parameters") = by_name;
+  module.attr("feature_bits") = bits;
 }
 
 }  // namespace

@@ -40,6 +40,10 @@ class ForwardPass {
     out_.make_zeros(v_.width(), block_.lanes());
     max_.fill(all_lanes(kMinusInfinity));
     sum_ = {};
+    if (!present(call_.sinks)) return;
+    // The sink comes first, as a key with a value of zero.
+    max_.fill(all_lanes(load_element(call_.sinks, block_.queries()[0].h)));
+    sum_.fill(all_lanes(1));
   }
 
   void add_tile(Keys keys) {
@@ -203,6 +207,7 @@ void VectorFlash::walk(const Call& call) const {
 void VectorFlash::forward(const Call& call, attncheck_context& /*context*/) const { walk<ForwardPass>(call); }
 void VectorFlash::backward(const Call& call, attncheck_context& /*context*/) const {
   walk<BackwardPass>(call);
+  if (present(call.d_sinks)) backward_sinks(call);
 }
 
 }  // namespace attncheck::kernels

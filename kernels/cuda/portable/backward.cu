@@ -25,6 +25,28 @@ __global__ void delta_kernel(const attncheck_tensor out, const attncheck_tensor 
   if (threadIdx.x % kWarpSize == 0) deltas[row] = delta;
 }
 
+// d_sinks = -sum(P[sink] * delta), one block for each head.
+__global__ void sink_gradient_kernel(const __grid_constant__ attncheck_attention call, const float* deltas) {
+  __shared__ float by_warp[kThreads / kWarpSize];
+  const int64_t head = blockIdx.x;
+  const int64_t q_len = call.q.shape[2];
+  const float sink = element<float>(call.sinks, head);
+  float sum = 0.0F;
+  for (int64_t n = threadIdx.x; n < call.q.shape[0] * q_len; n += kThreads) {
+    const Pair pair{n / q_len, head, n % q_len, 0};
+    if (query_position(call, pair) < 0) continue;  // padding's LSE may be anything
+    const int64_t row = row_of(call, pair);
+    sum -= expf(sink - element<float>(call.lse, row)) * deltas[row];
+  }
+  sum = sum_over_lanes(sum, kWarpSize);
+  if (threadIdx.x % kWarpSize == 0) by_warp[threadIdx.x / kWarpSize] = sum;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  float total = 0.0F;
+  for (const float part : by_warp) total += part;
+  element<float>(call.d_sinks, head) = total;
+}
+
 // Adds what one tile of pairs, from `corner` on, gives to the gradient. For dK and dV its rows are keys.
 template <Gradient kGradient>
 __device__ void add_tile(const attncheck_attention& call, const float* deltas, Operands& shared, Slab& sums,
@@ -127,6 +149,10 @@ void Attention::backward(const attncheck_attention& call, attncheck_context& con
   launch_gradient<Gradient::kQ>(on_device, call.dq, deltas, stream);
   launch_gradient<Gradient::kK>(on_device, call.dk, deltas, stream);
   launch_gradient<Gradient::kV>(on_device, call.dv, deltas, stream);
+  if (present(call.d_sinks)) {
+    sink_gradient_kernel<<<grid_of(call.q.shape[1]), kThreads, 0, stream>>>(on_device, deltas);
+    check_launch("the portable pass for d_sinks");
+  }
 }
 
 }  // namespace attncheck::kernels::cuda::portable

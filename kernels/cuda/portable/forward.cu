@@ -34,6 +34,10 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
   const int64_t kv_len = call.k.shape[2];
 
   RunningRow rows[kOwned];
+  if (call.sinks.rank > 0) {
+    // The sink comes first, as a key with a value of zero.
+    for (RunningRow& row : rows) row = {element<float>(call.sinks, share.head), 1.0F};
+  }
   Slab out{};
   const int64_t key_end = has_tokens(call.q_positions, share.batch, share.first_row, q_len) ? kv_len : 0;
   for (int64_t first_key = 0; first_key < key_end; first_key += kTile) {

@@ -104,6 +104,13 @@ typedef struct attncheck_attention {
 
   /* On a mesh: one of the declared `exchanges`, and one of the declared `shard_orders`. */
   uint32_t exchange, shard_order;
+
+  /* A sink is a logit for each query head, neither scaled nor capped, that joins the denominator alone:
+   * P[j] = exp(s[j]) / (exp(sink) + sum(exp(s))). A query that sees no key then has O = 0, whatever
+   * `empty_rows` says. With Delta = rowsum(dO * O), d_sinks is -sum(P[sink] * Delta) over batch and queries.
+   * Both are float32 [H], dense. d_sinks is present, in both passes, when it is asked for. */
+  attncheck_tensor sinks, d_sinks;
+  int32_t sink_in_lse; /* always set: 1, or 0 with ATTNCHECK_SINK_OUTSIDE_LSE */
 } attncheck_attention;
 
 /* ---- RoPE: the call ---- */
@@ -147,7 +154,10 @@ enum { /* features */
        ATTNCHECK_GQA = 1 << 11,
        ATTNCHECK_CROSS = 1 << 12, /* Sq != Sk */
        ATTNCHECK_LSE = 1 << 13,
-       ATTNCHECK_NAN_IN_MASKED_KEYS = 1 << 14 /* keys that no query sees may hold NaN */
+       ATTNCHECK_NAN_IN_MASKED_KEYS = 1 << 14, /* keys that no query sees may hold NaN */
+       ATTNCHECK_SINKS = 1 << 15,
+       ATTNCHECK_SINK_OUTSIDE_LSE = 1 << 16, /* LSE is over the keys alone, for `backward` too */
+       ATTNCHECK_D_SINKS = 1 << 17           /* not with `sharding` */
 };
 
 enum { /* roundings beyond the flash model */
@@ -158,7 +168,8 @@ enum { /* roundings beyond the flash model */
        ATTNCHECK_PRECISION_PARTIALS = 1 << 4,
        ATTNCHECK_PRECISION_TF32 = 1 << 5,
        ATTNCHECK_PRECISION_DELTA = 1 << 6,
-       ATTNCHECK_PRECISION_OUT_PARTIALS = 1 << 7 /* partial sums of O; PARTIALS is those of the gradients */
+       ATTNCHECK_PRECISION_OUT_PARTIALS = 1 << 7, /* partial sums of O; PARTIALS is those of the gradients */
+       ATTNCHECK_PRECISION_DO_SCALED = 1 << 8
 };
 
 enum {                                  /* which views a tensor may be; each level includes those before it */

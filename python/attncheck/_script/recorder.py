@@ -48,17 +48,23 @@ class Recorder:
         self._expected: Shards = ()
 
     def add_call(
-        self, shards: Shards, buffers: Mapping[str, Buffer], options: Mapping[str, Any], ranks: int
+        self,
+        shards: Shards,
+        buffers: Mapping[str, Buffer],
+        options: Mapping[str, Any],
+        ranks: int,
+        differentiated: Sequence[str],
     ) -> None:
         places = {name: self._place(array, buffers.get(name)) for name, array in shards[0].items()}
         if (
             self._calls
-            and (self._places[-1], self._calls[-1].options) == (places, options)
+            and (self._places[-1], self._calls[-1].options, self._calls[-1].differentiated)
+            == (places, options, differentiated)
             and _same(self._inputs[-1], shards)
         ):
             self._calls[-1].repeats += 1
         else:
-            self._calls.append(Call({}, options, ranks))
+            self._calls.append(Call({}, options, ranks, differentiated))
             self._places.append(places)
             self._inputs.append(shards)
         self._write()

@@ -46,7 +46,10 @@ class Recording:
         on_host = [
             {name: self._framework.to_numpy(tensor) for name, tensor in shard.items()} for shard in shards
         ]
-        self._recorder.add_call(on_host, buffers if self._ranks is None else {}, options, mesh)
+        differentiated = [name for name in self._declared.differentiated if f"d{name}" in call]
+        self._recorder.add_call(
+            on_host, buffers if self._ranks is None else {}, options, mesh, differentiated
+        )
 
     def add_expected(self, outputs: Mapping[str, tuple[Array, Array]], rows: Sequence[int]) -> None:
         """Each is [B, H, S, D]."""

@@ -15,6 +15,7 @@ class Call:
     tensors: Mapping[str, str]  # for each parameter, and `do`: the arguments of the script's `given`
     options: Mapping[str, Any]
     ranks: int = 1
+    differentiated: Sequence[str] = ()  # the parameters beside q, k and v
     repeats: int = 1
 
 
@@ -47,35 +48,40 @@ def _passes(declared: Declaration, source: Source, call: Call, keeps_results: bo
     if declared.framework != "jax":
         yield f"dirty_free_memory({inputs}{', do' if backward else ''})"
 
-    forward = f"kernel({inputs}, **features)"
+    leaves = ", ".join(["q", "k", "v", *call.differentiated])
+    wanted = [f"d{name}" for name in leaves.split(", ")]
+    gradients = ", ".join(wanted)
+    as_leaves = "".join(f", {name}={name}" for name in call.differentiated)
+    forward = f"kernel({inputs}, **{f'dict(features{as_leaves})' if as_leaves else 'features'})"
     if backward is True and declared.framework == "jax":
         has_lse = returned != "out"
         yield (
             f"out, pullback{', lse' if has_lse else ''} ="
-            f" jax.vjp(lambda {inputs}: {forward}, {inputs}, has_aux={has_lse})"
+            f" jax.vjp(lambda {leaves}: {forward}, {leaves}, has_aux={has_lse})"
         )
-        yield "dq, dk, dv = pullback(jax.device_put(do, out.sharding))"
+        yield f"{gradients} = pullback(jax.device_put(do, out.sharding))"
     else:
         if declared.framework == "torch":
             yield f"torch.set_grad_enabled({backward is True})"
         if backward is True:
-            yield "q, k, v = (tensor.detach().requires_grad_() for tensor in (q, k, v))"
+            yield f"{leaves} = (tensor.detach().requires_grad_() for tensor in ({leaves}))"
         yield f"{returned} = {forward}"
         if "out" in call.tensors:
             yield pieces.CHECKING_OUT
         if keeps_results:
             yield _keeping(returned)
         if backward is True:
-            yield "dq, dk, dv = torch.autograd.grad(out, (q, k, v), do, materialize_grads=True)"
+            yield f"{gradients} = torch.autograd.grad(out, ({leaves}), do, materialize_grads=True)"
     if callable(backward):
         keywords = "".join(
             f", {name}=features" + ("" if name == "features" else f'["{name}"]')
             for name in declared.backward_parameters
         )
-        yield f"dq, dk, dv = backward(do, q, k, v, out, {'None' if returned == 'out' else 'lse'}{keywords})"
+        returned_gradients = ", ".join(f"d{name}" for name in (*"qkv", *declared.differentiated))
+        yield f"{returned_gradients} = backward(do, q, k, v, out, {'None' if returned == 'out' else 'lse'}{keywords})"
     if backward and keeps_results:
-        yield _keeping("dq, dk, dv")
-    names = ["out", *["lse"] * bool(call.options.get("return_lse")), *["dq", "dk", "dv"] * bool(backward)]
+        yield _keeping(gradients)
+    names = ["out", *["lse"] * bool(call.options.get("return_lse")), *wanted * bool(backward)]
     yield "results = dict({})".format(", ".join(f"{name}={name}" for name in names))
 
 

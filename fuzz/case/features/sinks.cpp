@@ -1,0 +1,115 @@
+// A logit for each query head that joins the softmax's denominator alone, and its gradient.
+#include "fuzz/case/draws.hpp"
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/features/common.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr Stream kSinkStream{16};
+
+bool has_sinks(const Case& c) { return c.sinks != Sinks::kNone; }
+
+// The usual ones lie from 0 to about the LSE of a whole row, so that they hold a share of some rows' weight.
+float draw_sink(const Case& c, Index h) {
+  const Draw draw = Draw(c.seed, kSinkStream)[h];
+  if (c.sinks == Sinks::kExtreme)
+    return std::array{-1e4F, -100.0F, 100.0F, 1e4F}[draw[0].below(4)] + draw.normal();
+  const float whole_row = 0.7F * static_cast<float>(std::bit_width(static_cast<uint64_t>(c.kv_len)));
+  return draw.normal() + (draw[0].one_in(4) ? 0 : whole_row);
+}
+
+class SinksFeature : public Feature {
+ public:
+  SinksFeature()
+      : Feature({"sinks",
+                 Kind::kWeights,
+                 ATTNCHECK_SINKS,
+                 {{"sinks", ATTNCHECK_SINKS, {"sinks"}, {"s_aux", "learnable_sink", "attn_sink"}}},
+                 {FieldBuilder("sinks", &Case::sinks, {"none", "normal", "extreme"}).attention(),
+                  FieldBuilder("sink_in_lse", &Case::sink_in_lse).attention(has_sinks)},
+                 {OperandBuilder("sinks", kForEachHead, offsetof(attncheck_attention, sinks),
+                                 &AttentionProblem::sinks, DType::kFp32)
+                      .when(has_sinks)},
+                 {{"sink_in_lse", &AttentionProblem::sink_in_lse, &attncheck_attention::sink_in_lse}},
+                 {{"sink_outside_lse", ATTNCHECK_SINK_OUTSIDE_LSE}}}) {}
+
+  bool is_used(const Case& c) const override { return has_sinks(c); }
+
+  const char* undeclared_field(const OpDeclaration& d, const Case& c) const override {
+    return !d.has(bits)                                         ? "sinks"
+           : c.sink_in_lse == d.has(ATTNCHECK_SINK_OUTSIDE_LSE) ? "sink_in_lse"
+                                                                : nullptr;
+  }
+
+  void take_conventions(const OpDeclaration& d, Case& c) const override {
+    if (has_sinks(c)) c.sink_in_lse = !d.has(ATTNCHECK_SINK_OUTSIDE_LSE);
+  }
+
+  void draw(Dice& dice, const OpDeclaration& d, Index chance, Case& c) const override {
+    if (dice.percent(chance)) c.sinks = dice.percent(85) ? Sinks::kNormal : Sinks::kExtreme;
+    c.sink_in_lse = !d.has(ATTNCHECK_SINK_OUTSIDE_LSE);
+  }
+
+  void build(const Case& c, AttentionProblem& p) const override {
+    for (Index h = 0; h < c.heads; ++h) p.sinks.push_back(draw_sink(c, h));
+    p.sink_in_lse = c.sink_in_lse;
+  }
+
+  void vary(Priming priming, Case& c) const override { toggle_side_tensor(priming, c.sinks, Sinks::kNormal); }
+
+  std::string_view unusual_input(const Case& c) const override {
+    return c.sinks == Sinks::kExtreme ? "sinks far from the scores" : "";
+  }
+};
+
+class SinkGradientFeature : public Feature {
+ public:
+  SinkGradientFeature()
+      : Feature({"dsinks",
+                 Kind::kGradient,
+                 ATTNCHECK_D_SINKS,
+                 {},
+                 {FieldBuilder("dsinks", &Case::dsinks).attention([](const Case& c) {
+                   return c.backward && has_sinks(c);
+                 })},
+                 {OperandBuilder(kDsinksIndex, offsetof(attncheck_attention, d_sinks), DType::kFp32)
+                      .when([](const Case& c) { return c.dsinks; })
+                      .wanted_by(&AttentionProblem::wants_dsinks)},
+                 {},
+                 {},
+                 "sinks"}) {}
+
+  bool is_used(const Case& c) const override { return c.dsinks; }
+  bool is_declared(const OpDeclaration& d) const override { return d.has(bits) && d.has(ATTNCHECK_SINKS); }
+
+  void draw(Dice& dice, const OpDeclaration& /*declared*/, Index /*chance*/, Case& c) const override {
+    c.dsinks = c.backward && has_sinks(c) && dice.percent(75);
+    // It adds up every query of a head, so in a large case its terms must be few, or must not cancel.
+    constexpr Index kFewPairs = 512;
+    if (!c.dsinks || c.batch * c.q_len <= kFewPairs / c.kv_len) return;
+    const bool adds_up = c.kv_len > 2048 || dice.percent(50);
+    if (adds_up) c.values = Values::kOffset;
+    c.do_values = adds_up ? DoValues::kConstant : DoValues::kOneHot;
+  }
+
+  void build(const Case& /*c*/, AttentionProblem& p) const override { p.wants_dsinks = true; }
+
+  void vary(Priming priming, Case& c) const override {
+    if (priming == Priming::kResults) c.dsinks = !c.dsinks;
+  }
+};
+
+}  // namespace
+
+const Feature& sinks_feature() {
+  static const SinksFeature feature;
+  return feature;
+}
+
+const Feature& sink_gradient_feature() {
+  static const SinkGradientFeature feature;
+  return feature;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,80 @@
+// Mistakes with attention sinks and their gradient.
+#include "kernels/faults/faults.hpp"
+#include "kernels/variants/row_by_row.hpp"
+
+namespace attncheck::kernels {
+namespace {
+
+struct SinkScaled : Flash {
+  float sink(const Query& query) const override { return scale(query.call) * Flash::sink(query); }
+};
+
+struct SinkByKvHead : Flash {
+  float sink(const Query& query) const override {
+    return load_element(query.call.sinks, kv_head_of(query.call, query.h));
+  }
+};
+
+struct SinkInEverySplit : SplitKv {
+  Partial attend_split(const Query& query, const KvHead& head, KeyTile split) const override {
+    if (!present(query.call.sinks)) return SplitKv::attend_split(query, head, split);
+    Running running = attend_keys(query, head, split);
+    Flash::add_sink(query, running);
+    for (float& value : running.out) value /= running.sum;
+    return {running.out, log_sum_exp(running)};
+  }
+  void add_sink(const Query& /*query*/, Running& /*running*/) const override {}
+};
+
+struct SinkAtEveryStep : Mesh {
+  using Mesh::Mesh;
+  bool takes_sinks(int64_t /*step*/) const override { return true; }
+};
+
+struct SinkOnlyScalesOutput : Flash {
+  void add_sink(const Query& query, Running& running) const override {
+    const float sigmoid = 1 / (1 + exponential(sink(query) - log_sum_exp(running)));
+    for (float& value : running.out) value *= sigmoid;
+  }
+};
+
+struct SinkMissingFromMax : Flash {
+  void add_sink(const Query& query, Running& running) const override {
+    if (running.sum == 0) return Flash::add_sink(query, running);
+    running.sum += exponential(sink(query) - running.max);
+  }
+};
+
+struct SinkSkippedInEmptyRows : Flash {
+  void add_sink(const Query& query, Running& running) const override {
+    if (running.sum != 0) Flash::add_sink(query, running);
+  }
+};
+
+struct SinkGradientOverwritten : Flash {
+  void add_to_d_sinks(const Call& call, int64_t /*b*/, int64_t h, float sum) const override {
+    store_element(call.d_sinks, h, sum);
+  }
+};
+
+}  // namespace
+
+void add_sink_faults(Catalogue& catalogue) {
+  const auto add = [&](const Listing& fault) { catalogue.add(also_declaring(kSinkFeatures, fault)); };
+  add(cpu_listing<SinkScaled>("sink-scaled", "the sink is multiplied by the scale, as q.k is"));
+  add(cpu_listing<SinkByKvHead>("sink-by-kv-head", "the sinks are indexed by the KV head"));
+  add(cpu_listing<SinkInEverySplit>("sink-in-every-split", "each split of the keys counts the sink"));
+  add(cpu_listing<SinkAtEveryStep>("sink-at-every-ring-step", "a ring counts the sink once for each rank"));
+  add(cpu_listing<SinkOnlyScalesOutput>(
+      "sink-missing-from-lse", "the sink scales O, but is left out of the LSE that both passes use"));
+  add(cpu_listing<SinkMissingFromMax>(
+      "sink-missing-from-max",
+      "the maximum is over the keys alone, so a far higher sink overflows the row sum"));
+  add(cpu_listing<SinkSkippedInEmptyRows>(
+      "sink-skipped-in-empty-rows",
+      "a row with no visible key leaves early, with an LSE of -inf and not the sink"));
+  add(cpu_listing<SinkGradientOverwritten>("dsinks-last-batch-row",
+                                           "each batch row stores its d_sinks over that of the one before"));
+}
+
+}  // namespace attncheck::kernels
