@@ -21,6 +21,7 @@ compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     gqa=True,
     cross=True,
     backward=True,
+    gradients={"sinks", "bias"},
     precision={"scores", "dp"},
 )
 def eager(q: Tensor, k: Tensor, v: Tensor, *, scale: float, bias: Tensor | None, sinks: Tensor | None) -> Any:

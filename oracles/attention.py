@@ -34,6 +34,7 @@ class Problem:
     sinks: Reals | None = None  # [H]
     sink_in_lse: bool = True
     wants_dsinks: bool = True  # given sinks and d_out
+    wants_dbias: bool = True  # given a bias and d_out
 
     @property
     def group(self) -> int:
@@ -132,6 +133,11 @@ def softmax(s: Reals) -> tuple[Reals, Reals]:
     return weights / total, (highest + np.log(total))[..., 0]
 
 
+def summed_like(pairs: Reals, bias: Reals) -> Reals:
+    """Over the axes that the bias broadcasts."""
+    return np.asarray(pairs.sum(axis=tuple(axis for axis in (0, 1) if bias.shape[axis] == 1), keepdims=True))
+
+
 def attend(problem: Problem) -> dict[str, Reals]:
     """out and lse; with d_out, also dq, dk and dv, and the other gradients that are wanted."""
     k, v = problem.by_query_head(problem.k), problem.by_query_head(problem.v)
@@ -146,6 +152,8 @@ def attend(problem: Problem) -> dict[str, Reals]:
     ds = p * (dp - delta)
     if problem.sinks is not None and problem.wants_dsinks:
         results["dsinks"] = -(p_sink * delta).sum(axis=(0, 2, 3))
+    if problem.bias is not None and problem.wants_dbias:
+        results["dbias"] = summed_like(ds, problem.bias)
     if problem.softcap is not None:
         ds = ds * (1 - np.tanh(scaled_products(problem) / problem.softcap) ** 2)
     return results | {

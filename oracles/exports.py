@@ -64,6 +64,7 @@ def whole_problem(export: Export) -> Problem:
         alibi_slopes=optional("alibi_slopes", np.float64),
         sinks=optional("sinks", np.float64),
         wants_dsinks=case.get("dsinks", False),
+        wants_dbias=case.get("dbias", False),
     )
 
 

@@ -72,6 +72,8 @@ def attend_all_gather(problem: Problem, mesh: Mesh) -> dict[str, Reals]:
             results[name] = np.sum(parts, axis=0)
         else:
             results[name] = _trimmed(np.concatenate(parts, axis=2), q_shards)
+    if "dbias" in results:
+        results["dbias"] = _trimmed(results["dbias"].mT, kv_shards).mT
     return results
 
 

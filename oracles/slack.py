@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from oracles.arrays import Reals
-from oracles.attention import Problem, logits, softmax, visible
+from oracles.attention import Problem, logits, softmax, summed_like, visible
 
 # Twice the unit roundoff, since both evaluations round. A sum of n terms errs by n * EPS of their magnitudes.
 EPS = float(np.finfo(np.float64).eps)
@@ -61,6 +61,10 @@ def attention_slack(problem: Problem) -> dict[str, Reals]:
         summing = EPS * (v.shape[3] + len(v) * queries + CALL)
         p_sink_error = p_sink * (sink_error + lse_error + summing) + NEGLIGIBLE
         slack["dsinks"] = (p_sink_error * delta_size + p_sink * delta_error).sum(axis=(0, 2, 3))
+    if problem.bias is not None and problem.wants_dbias:
+        summing = EPS * (v.shape[3] + len(v) * v.shape[1] + CALL)
+        term_error = (p_error + p * summing) * difference_size + p * delta_error
+        slack["dbias"] = summed_like(term_error, problem.bias)
     # dP sums over channels, and dK and dV over all the queries of a group.
     relative: Reals | float = EPS * (v.shape[3] + queries * problem.group + CALL)
     dv_error = (p_error + p * relative).mT @ d_out

@@ -107,7 +107,10 @@ class ScoreSum {
 };
 
 ScoreSum sum_of_scores(const Roundings& r, DType type, Summands terms) {
-  return {type, r.product(SumOf::kGradient, terms), r.product_floor(SumOf::kGradient, terms)};
+  // Each term may be stored in the sum's type first.
+  const double stored = terms.count > 1 ? 1 : 0;
+  return {type, r.product(SumOf::kGradient, terms) + stored * unit_roundoff(type),
+          r.product_floor(SumOf::kGradient, terms) + stored * terms.count * underflow_error(type)};
 }
 
 // What all threads share.
@@ -134,9 +137,24 @@ struct Job {
     expected.dq = per_query(problem.q.columns());
     expected.dk = allocate(problem.k.shape());
     expected.dv = allocate(problem.v.shape());
+    if (problem.wants_dbias && !problem.bias.empty())
+      expected.dbias =
+          allocate({problem.bias.batch(), problem.bias.heads(), std::ssize(rows), problem.k.rows()});
     // For each batch row, until the walk ends, so that threads share no sum.
     if (problem.wants_dsinks && !problem.sinks.empty())
       expected.dsinks = allocate({problem.q.batch(), 1, 1, problem.q.heads()});
+  }
+
+  // How many heads of the whole batch add to one element of dbias.
+  Index bias_sharers() const {
+    return expected.dbias.exact.empty()
+               ? 1
+               : problem.q.batch() * problem.q.heads() / (problem.bias.batch() * problem.bias.heads());
+  }
+
+  ScoreSum bias_sum() const {
+    const auto sharers = static_cast<double>(bias_sharers());
+    return sum_of_scores(roundings, problem.bias_dtype, {sharers, sharers});
   }
 
   ScoreSum sink_sum() const {
@@ -175,6 +193,7 @@ class Walk {
         expected_(job.expected),
         queries_(terms_of_group(job.rows, problem_.group())),
         sink_sum_(job.sink_sum()),
+        bias_sum_(job.bias_sum()),
         block_(problem_, job.model, head_),
         dk_(expected_.dk, problem_.dtype, problem_.group() > 1),
         dv_(expected_.dv, problem_.dtype, problem_.group() > 1) {}
@@ -193,6 +212,7 @@ class Walk {
         forward_pass(first);
         if (problem_.has_gradients()) backward_pass(first);
         if (block_.null_score && !expected_.dsinks.exact.empty()) add_to_dsinks();
+        if (!expected_.dbias.exact.empty()) add_to_dbias(first);
       }
       if (problem_.has_gradients() && job_.bounded) end_key_gradients(b, kv_head, h == end - 1);
     }
@@ -239,6 +259,20 @@ class Walk {
     }
   }
 
+  void add_to_dbias(Index first) {
+    for (Index r = 0; r < block_.row_count(); ++r) {
+      const double* const terms = backward_.d_scores[r];
+      double* const exact = expected_.dbias.exact.row(block_.b, block_.h, first + r);
+      block_.for_each_key([=](Index n, Index key) { exact[key] += terms[n]; });
+      if (!job_.bounded) continue;
+      const double* const errors = backward_bounds_.d_scores[r];
+      double* const bounds = expected_.dbias.bound.row(block_.b, block_.h, first + r);
+      // A zero weight does not stop NaN, even at a key outside the block.
+      if (backward_bounds_.dq_floor[r] == kInfinity) std::fill_n(bounds, problem_.k.rows(), kInfinity);
+      block_.for_each_key([=, this](Index n, Index key) { bias_sum_.add(bounds[key], terms[n], errors[n]); });
+    }
+  }
+
   void narrow_to_returned_lse() {
     const Tensor<double>& returned = job_.model.returned_lse;
     for (Index r = 0; r < block_.row_count() && !returned.empty() && problem_.sink_in_lse; ++r) {
@@ -275,7 +309,7 @@ class Walk {
   const AttentionProblem& problem_;
   PerOutput<Expected>& expected_;
   const Summands queries_;
-  const ScoreSum sink_sum_;
+  const ScoreSum sink_sum_, bias_sum_;
   KvHead head_;
   Block block_;
   Forward forward_;
@@ -292,6 +326,7 @@ PerOutput<Expected> walk(const AttentionProblem& problem, const Model& model, bo
   if (!model.returned_lse.empty() && model.returned_lse.shape() != problem.lse_shape())
     throw BadInput("lse must be [B, H, Sq]");
   Job job(problem, model, with_bounds);
+  if (job.bias_sharers() > 1) threads = 1;  // which fixes the order of those sums
   std::deque<Walk> walks;
   for (int thread = 0; thread < std::max(1, threads); ++thread) walks.emplace_back(job);
 
@@ -305,6 +340,7 @@ PerOutput<Expected> walk(const AttentionProblem& problem, const Model& model, bo
   run_tasks(heads * parts, threads, [&](Index task, int thread) {
     walks[thread].visit_kv_head(task / parts / kv_heads, task / parts % kv_heads, task % parts, parts);
   });
+  job.bias_sum().finish(job.expected.dbias);
   if (!job.expected.dsinks.exact.empty()) job.add_up_batch_rows_of_dsinks();
   if (!problem.sinks.empty() && !problem.sink_in_lse) {
     AttentionProblem keys_alone = problem;

@@ -33,6 +33,7 @@ struct AttentionProblem {
   Tensor<uint8_t> mask;                     // [B or 1, H or 1, Sq, Sk]
   Tensor<float> bias;                       // the same
   DType bias_dtype = DType::kBf16;
+  bool wants_dbias = false;
   std::vector<float> alibi_slopes;  // [H]
   std::vector<float> sinks;         // [H]: a logit that joins the denominator alone
   bool sink_in_lse = true;
@@ -51,7 +52,7 @@ struct AttentionProblem {
   // Whether a score can be other than scale * q.k.
   bool changes_dots() const { return softcap || !bias.empty() || !alibi_slopes.empty() || !sinks.empty(); }
   // Whether a gradient is wanted that is a sum of those of the scores.
-  bool wants_score_gradients() const { return has_gradients() && wants_dsinks; }
+  bool wants_score_gradients() const { return has_gradients() && (wants_dsinks || wants_dbias); }
   Index group() const { return q.heads() / k.heads(); }
   Shape out_shape() const { return {q.batch(), q.heads(), q.rows(), v.columns()}; }
   Shape lse_shape() const { return {q.batch(), q.heads(), q.rows(), 1}; }
@@ -98,13 +99,14 @@ std::vector<Index> shown(const Dims& dims, const Shape& shape);
 // A kernel's results, or anything else with one entry for each of them.
 template <class T>
 struct PerOutput {
-  T out{}, lse{}, dq{}, dk{}, dv{}, dsinks{};
+  T out{}, lse{}, dq{}, dk{}, dv{}, dsinks{}, dbias{};
 };
 
 // In the order of kOutputs.
 template <class T>
 auto each_output(T& outputs) {
-  return std::array{&outputs.out, &outputs.lse, &outputs.dq, &outputs.dk, &outputs.dv, &outputs.dsinks};
+  return std::array{&outputs.out, &outputs.lse,    &outputs.dq,   &outputs.dk,
+                    &outputs.dv,  &outputs.dsinks, &outputs.dbias};
 }
 
 struct Output {
@@ -140,11 +142,16 @@ inline constexpr auto kOutputs = std::to_array<Output>({
        return Output::Form{{1, 1, 1, p.has_gradients() && p.wants_dsinks ? std::ssize(p.sinks) : 0},
                            DType::kFp32};
      }},
+    {"dbias", Pass::kBackward, kForEachPair,
+     [](const AttentionProblem& p) {
+       return Output::Form{p.has_gradients() && p.wants_dbias ? p.bias.shape() : Shape{}, p.bias_dtype};
+     }},
 });
 
 static_assert(sizeof(PerOutput<char>) == kOutputs.size());
 
-constexpr size_t kOutIndex = 0, kLseIndex = 1, kDqIndex = 2, kDkIndex = 3, kDvIndex = 4, kDsinksIndex = 5;
+constexpr size_t kOutIndex = 0, kLseIndex = 1, kDqIndex = 2, kDkIndex = 3, kDvIndex = 4, kDsinksIndex = 5,
+                 kDbiasIndex = 6;
 
 inline constexpr auto kOutputNames = [] {
   std::array<const char*, kOutputs.size()> names{};

@@ -115,6 +115,7 @@ struct Case {
   Mask bias_mask = Mask::kNone;
   Axes bias_axes = Axes::kBoth;
   DType bias_dtype = DType::kBf16;
+  bool dbias = false;
   Alibi alibi = Alibi::kNone;
   Sinks sinks = Sinks::kNone;
   bool sink_in_lse = true, dsinks = false;

@@ -152,7 +152,7 @@ double elements(const Case& c) {
   };
   return rows * real(c.head_dim + c.v_head_dim) * (c.backward ? 2 : 1) +
          (c.mask == Mask::kNone ? 0 : pairs(c.mask_axes) / 2) +
-         (c.bias == Bias::kNone ? 0 : pairs(c.bias_axes));
+         (c.bias == Bias::kNone ? 0 : pairs(c.bias_axes) * (c.dbias ? 3 : 1));
 }
 
 double milliseconds(const Case& c, const Declaration& declaration) {

@@ -40,6 +40,24 @@ struct KvHead {
   Rows k, v;
 };
 
+// Float32 sums with the shape of d_bias. The batch rows or heads that share a row of the bias share one here.
+class BiasSums {
+ public:
+  explicit BiasSums(const attncheck_tensor& d_bias)
+      : batch_(d_bias.shape[0]),
+        heads_(d_bias.shape[1]),
+        queries_(d_bias.shape[2]),
+        rows_(present(d_bias) ? batch_ * heads_ * queries_ : 0, d_bias.shape[3]) {}
+
+  std::span<float> row(int64_t b, int64_t h, int64_t i) {
+    return rows_[(b % batch_ * heads_ + h % heads_) * queries_ + i];
+  }
+
+ private:
+  int64_t batch_, heads_, queries_;
+  Rows rows_;
+};
+
 // The keys from `first` up to `end`.
 struct KeyTile {
   int64_t first, end;
@@ -159,6 +177,13 @@ class Flash : public AttentionKernel {
   // Takes the sum of one head's terms, for each batch row in order.
   virtual void add_to_d_sinks(const Call& call, int64_t b, int64_t h, float sum) const;
   void backward_sinks(const Call& call) const;
+
+  // The bias's gradient: flash_bias_gradient.cpp.
+  virtual float bias_gradient(const Query& query, const QueryGradient& gradient, const Pair& pair) const;
+  virtual void add_bias_row(const Query& query, const KvHead& head, std::span<float> sums) const;
+  virtual void store_bias_row(const Query& query, std::span<const float> sums) const;
+  void store_bias_gradient(const Call& call, BiasSums& sums) const;
+  void backward_bias(const Call& call) const;
 };
 
 }  // namespace attncheck::kernels

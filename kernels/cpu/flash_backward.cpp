@@ -93,6 +93,7 @@ void Flash::backward(const Call& call, attncheck_context& /*context*/) const {
     }
   }
   if (present(call.d_sinks)) backward_sinks(call);
+  if (present(call.d_bias)) backward_bias(call);
 }
 
 }  // namespace attncheck::kernels

@@ -109,6 +109,23 @@ void HostMover::scatter(const attncheck_tensor& to, const attncheck_tensor& from
   });
 }
 
+void HostMover::scatter_add(const attncheck_tensor& to, const attncheck_tensor& from,
+                            const attncheck_tensor& rows, const attncheck_tensor& columns,
+                            void* /*stream*/) const {
+  const int64_t batch = batch_of_rank(from, rows);
+  for_each_row(from, [&](int64_t b, int64_t h, int64_t i) {
+    const int64_t rank = b / batch;
+    const int64_t row = integer_at(rows, rank * from.shape[2] + i);
+    if (row < 0) return;
+    const Row sums{to, row_start(to, b % batch, h, row)};
+    const Row terms{from, row_start(from, b, h, i)};
+    for (int64_t c = 0; c < from.shape[3]; ++c) {
+      const int64_t column = integer_at(columns, rank * from.shape[3] + c);
+      if (column >= 0) sums.bits<float>(column) += terms.bits<float>(c);
+    }
+  });
+}
+
 void HostMover::merge(const PartialAttention& merged, const PartialAttention& part, void* /*stream*/) const {
   const auto channels = static_cast<size_t>(merged.out.shape[3]);
   const auto floats = [](const attncheck_tensor& tensor) { return static_cast<float*>(tensor.data); };

@@ -12,6 +12,8 @@ class HostMover : public Mover {
               const attncheck_tensor& columns, void* stream) const override;
   void scatter(const attncheck_tensor& to, const attncheck_tensor& from, const attncheck_tensor& rows,
                void* stream) const override;
+  void scatter_add(const attncheck_tensor& to, const attncheck_tensor& from, const attncheck_tensor& rows,
+                   const attncheck_tensor& columns, void* stream) const override;
   void merge(const PartialAttention& merged, const PartialAttention& part, void* stream) const override;
   void fill(const attncheck_tensor& to, float value, void* stream) const override;
   void zero(const attncheck_tensor& to, void* stream) const override;

@@ -20,6 +20,7 @@ void add_rope_faults(Catalogue& catalogue);
 void add_shortcut_faults(Catalogue& catalogue);
 void add_model_size_faults(Catalogue& catalogue);
 void add_sink_faults(Catalogue& catalogue);
+void add_bias_gradient_faults(Catalogue& catalogue);
 
 // A fault in the launcher, which hands wrong arguments to a correct kernel.
 struct Launcher : Flash {

@@ -19,6 +19,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_shortcut_faults(faults);
     add_model_size_faults(faults);
     add_sink_faults(faults);
+    add_bias_gradient_faults(faults);
     return faults;
   }();
   return catalogue.at(index);

@@ -32,6 +32,7 @@ class AllGather : public Exchange {
     for (int64_t rank = 0; rank < ranks_; ++rank) {
       const Call call = take_turn(&AttentionKernel::backward, rank);
       add_d_sinks(call);
+      add_d_bias(call, d_bias_sum_, queries_.part(queries_.tokens(), rank), keys_.tokens());
       mover_.add(dk_sum_.by_rank(), dk_sum_.places_in(all_dk_), stream());
       mover_.add(dv_sum_.by_rank(), dv_sum_.places_in(all_dv_), stream());
     }

@@ -27,6 +27,7 @@ Exchange::Exchange(const Mesh& mesh, const Call& whole, Blocks q_blocks, Blocks 
   dk_sum_ = shard(as_float32(whole.dk), keys_);
   dv_sum_ = shard(as_float32(whole.dv), keys_);
   if (present(whole.d_sinks)) d_sinks_ = arena.take(ATTNCHECK_FP32, {whole.d_sinks.shape[0]});
+  d_bias_sum_ = take_like(arena, as_float32(whole.d_bias), whole.d_bias.shape[1], whole.d_bias.shape[2]);
 }
 
 std::string Exchange::refusal() const {
@@ -51,10 +52,12 @@ void Exchange::backward(attncheck_context& context) {
   mover_.zero(dk_sum_.all(), stream());
   mover_.zero(dv_sum_.all(), stream());
   if (present(whole_.d_sinks)) mover_.zero(whole_.d_sinks, stream());
+  if (present(d_bias_sum_)) mover_.zero(d_bias_sum_, stream());
   differentiate();
   collect(whole_.dq, dq_, queries_);
   collect(whole_.dk, dk_sum_, keys_);
   collect(whole_.dv, dv_sum_, keys_);
+  if (present(d_bias_sum_)) mover_.copy(whole_.d_bias, d_bias_sum_, stream());
 }
 
 void Exchange::deal_inputs(attncheck_context& context) {
@@ -103,6 +106,7 @@ void Exchange::take_pairs(Arena& arena, const PairSizes& sizes) {
     return arena.take(like.dtype, {batch, std::min(like.shape[1], sizes.heads), height, width});
   };
   if (present(whole_.bias)) bias_ = take(whole_.bias, sizes.rows, sizes.columns);
+  if (present(d_bias_sum_)) d_bias_ = take(d_bias_sum_, sizes.rows, sizes.columns);
   if (!present(whole_.mask)) return;
   mask_ = take(whole_.mask, sizes.mask_rows, sizes.columns);
   block_map_ = take(whole_.mask, sizes.mask_rows / whole_.block_q, sizes.columns / whole_.block_kv);
@@ -118,6 +122,7 @@ attncheck_attention Exchange::with_pairs(Call call) const {
   const int64_t heads = call.q.shape[1];
   const int64_t rows = call.q.shape[2];
   call.bias = dense_with_heads(bias_, heads);
+  call.d_bias = dense_with_heads(d_bias_, heads);
   if (!present(mask_)) return call;
   call.mask = slice(dense_with_heads(mask_, heads), 2, 0, rows);
   call.block_map = dense_with_heads(block_map_, heads);
@@ -138,6 +143,11 @@ void Exchange::deal_pairs(const Call& call, const attncheck_tensor& mask, const 
   mover_.zero(padded, stream());
   mover_.gather(call.mask, mask, rows, columns, stream());
   mover_.classify_blocks(call.block_map, padded, whole_.block_q, whole_.block_kv, stream());
+}
+
+void Exchange::add_d_bias(const Call& call, const attncheck_tensor& sums, const attncheck_tensor& rows,
+                          const attncheck_tensor& columns) const {
+  if (present(sums)) mover_.scatter_add(sums, call.d_bias, rows, columns, stream());
 }
 
 void Exchange::take_scratch(Arena& arena, std::vector<Call> samples) {

@@ -27,7 +27,7 @@ class Exchange {
 
   // From the ranks' inputs to out_ and lse_.
   virtual void attend() = 0;
-  // From those and d_out_ to dq_, and to dk_sum_ and dv_sum_, which start at zero.
+  // From those and d_out_ to dq_, and to dk_sum_, dv_sum_ and d_bias_sum_, which start at zero.
   virtual void differentiate() = 0;
 
   struct PairSizes {
@@ -37,7 +37,7 @@ class Exchange {
 
   // The call's options and one rank's query side. The tensors of `count` ranks are stacked.
   Call call_of(int64_t rank, int64_t count = 1) const;
-  // Buffers for the mask, its block map and the bias of a local call.
+  // Buffers for the mask, its block map, the bias and d_bias of a local call.
   void take_pairs(Arena& arena, const PairSizes& sizes);
   // The same for one shard's queries.
   void take_shard_pairs(Arena& arena, int64_t columns, int64_t ranks = 1);
@@ -46,6 +46,9 @@ class Exchange {
   // Fills the call's own with the given rows and columns of a whole mask and bias.
   void deal_pairs(const Call& call, const attncheck_tensor& mask, const attncheck_tensor& bias,
                   const attncheck_tensor& rows, const attncheck_tensor& columns) const;
+  // The reverse, for the d_bias of a call that has run. `sums` is d_bias_sum_, or the call's heads of it.
+  void add_d_bias(const Call& call, const attncheck_tensor& sums, const attncheck_tensor& rows,
+                  const attncheck_tensor& columns) const;
   // Room for the local kernel's workspace. There must be a sample of each shape of call.
   void take_scratch(Arena& arena, std::vector<Call> samples);
 
@@ -63,13 +66,14 @@ class Exchange {
   const Split queries_, keys_;
   ShardedTensor q_, q_segments_, out_, lse_, d_out_, dq_;
   ShardedTensor k_, v_, kv_segments_, dk_sum_, dv_sum_;
+  attncheck_tensor d_bias_sum_{};  // whole, in float32
 
  private:
   void deal_inputs(attncheck_context& context);
   void deal(const ShardedTensor& shards, const attncheck_tensor& whole, const Split& split) const;
   void collect(const attncheck_tensor& whole, const ShardedTensor& shards, const Split& split) const;
 
-  attncheck_tensor mask_{}, block_map_{}, bias_{};
+  attncheck_tensor mask_{}, block_map_{}, bias_{}, d_bias_{};
   attncheck_tensor d_sinks_{};  // of one local call
   std::vector<Call> samples_;
   void* scratch_ = nullptr;

@@ -30,7 +30,7 @@ enum class Cargo : uint8_t { kKeys, kValues, kSegments, kPositions, kGradients }
 class Mesh : public AttentionKernel {
  public:
   // For a ring, `local` must take a float32 `out` and `dq` with inputs of any type, and give LSE in base e
-  // with -inf for an empty row.
+  // with -inf for an empty row. For every exchange, it must take a float32 `d_bias`.
   Mesh(std::shared_ptr<const AttentionKernel> local, std::shared_ptr<const Mover> mover)
       : local_(std::move(local)), mover_(std::move(mover)) {}
 

@@ -35,6 +35,11 @@ class Mover {
   // `from`, as in gather's `to`.
   virtual void scatter(const attncheck_tensor& to, const attncheck_tensor& from, const attncheck_tensor& rows,
                        void* stream) const = 0;
+  // The reverse of a gather with columns: to[b, h, rows[i], columns[c]] += from[b, h, i, c], in float32. A
+  // batch of 1 in `to` gets the sum. No row or column may be listed twice.
+  virtual void scatter_add(const attncheck_tensor& to, const attncheck_tensor& from,
+                           const attncheck_tensor& rows, const attncheck_tensor& columns,
+                           void* stream) const = 0;
   // Makes `merged` the attention over the keys of both.
   virtual void merge(const PartialAttention& merged, const PartialAttention& part, void* stream) const = 0;
   // `to` is dense float32.

@@ -120,7 +120,7 @@ class Ring : public Exchange {
       return turn.count > 1 ? as_segments(own(shards)) : flattened(slice(own(shards), 0, 0, 1));
     };
     Call call = with_pairs(call_of(turn.rank, turn.count));
-    for (attncheck_tensor* pairs : {&call.mask, &call.block_map, &call.bias}) {
+    for (attncheck_tensor* pairs : {&call.mask, &call.block_map, &call.bias, &call.d_bias}) {
       if (present(*pairs)) *pairs = slice(*pairs, 0, turn.rank * batch(), turn.count * batch());
     }
     call.k = own(k_);
@@ -160,15 +160,17 @@ class Ring : public Exchange {
     const Pass pass =
         direction == Direction::kForward ? &AttentionKernel::forward : &AttentionKernel::backward;
     for (const Turn& turn : turns_at(step)) {
-      deal_pairs(step_of(direction, turn), whole_.mask, whole_.bias,
-                 queries_.parts(queries_.tokens(), turn.rank, turn.count),
-                 keys_.parts(keys_.tokens(), turn.visitor, turn.count));
+      const Call stacked = step_of(direction, turn);
+      const attncheck_tensor rows = queries_.parts(queries_.tokens(), turn.rank, turn.count);
+      const attncheck_tensor columns = keys_.parts(keys_.tokens(), turn.visitor, turn.count);
+      deal_pairs(stacked, whole_.mask, whole_.bias, rows, columns);
       const int64_t at_once = mesh_.local().takes_positions_by_batch() ? turn.count : 1;
       for (int64_t n = 0; n < turn.count; n += at_once) {
         const Call call = step_of(direction, {turn.rank + n, turn.visitor + n, at_once, turn.with_sinks});
         run(pass, call);
         if (direction == Direction::kBackward) add_d_sinks(call);
       }
+      if (direction == Direction::kBackward) add_d_bias(stacked, d_bias_sum_, rows, columns);
     }
   }
 

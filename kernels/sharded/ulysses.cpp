@@ -57,6 +57,7 @@ class Ulysses : public Exchange {
       send_heads(dq_, call.dq, rank);
       add_kv_heads(dk_sum_, call.dk, rank);
       add_kv_heads(dv_sum_, call.dv, rank);
+      add_d_bias(call, pairs_of(d_bias_sum_, rank), queries_.tokens(), keys_.tokens());
     }
   }
 
@@ -86,15 +87,17 @@ class Ulysses : public Exchange {
     join(own_.kv_segments, kv_segments_);
   }
 
+  attncheck_tensor pairs_of(const attncheck_tensor& whole, int64_t rank) const {
+    return mesh_.heads_of(whole, 1, rank * share_, head_count(rank));
+  }
+
   Call receive_inputs(int64_t rank) const {
     const Call call = turn_of(rank);
     receive_heads(call.q, q_, rank);
     receive_kv_heads(call.k, k_, rank);
     receive_kv_heads(call.v, v_, rank);
-    const auto own = [&](const attncheck_tensor& pairs) {
-      return mesh_.heads_of(pairs, 1, rank * share_, head_count(rank));
-    };
-    deal_pairs(call, own(whole_.mask), own(whole_.bias), queries_.tokens(), keys_.tokens());
+    deal_pairs(call, pairs_of(whole_.mask, rank), pairs_of(whole_.bias, rank), queries_.tokens(),
+               keys_.tokens());
     return call;
   }
 

@@ -21,6 +21,7 @@ OPTIONS = [
     "mesh",
     "sinks",
     "dsinks",
+    "dbias",
 ]
 
 

@@ -58,3 +58,13 @@ def test_a_sink_outside_lse_changes_lse_alone():
 
 def test_gradients_with_sinks():
     assert_differentiates(small_problem(sinks=SINKS), "q", "k", "v", "sinks")
+
+
+@pytest.mark.parametrize("sinks", [None, SINKS], ids=["plain", "sinks"])
+@pytest.mark.parametrize("leading", [(1, 1), (2, 1), (1, 4), (2, 4)], ids=str)
+def test_the_gradient_of_a_bias(leading, sinks):
+    bias = np.random.default_rng(1).normal(size=(*leading, 5, 3))
+    bias[..., 4, 0] = -np.inf
+    problem = small_problem(bias=bias, sinks=sinks)
+    assert_differentiates(problem, "bias")
+    assert not attend(problem)["dbias"][..., [0, 1, 4], 0].any()

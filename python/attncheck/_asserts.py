@@ -188,6 +188,7 @@ def assert_attention(
     dq: Tensor = _NOT_GIVEN,
     dk: Tensor = _NOT_GIVEN,
     dv: Tensor = _NOT_GIVEN,
+    dbias: Tensor = _NOT_GIVEN,
     dsinks: Tensor = _NOT_GIVEN,
     layout: str = "bhsd",
     causal_align: str = "top-left",

@@ -20,7 +20,7 @@ KERNEL = """
         return (out, {lse}) if return_lse else out
 """
 SETTINGS = {"bias": "none,normal,large", "backward": "true"}
-GRADIENTS = ["sinks"]
+GRADIENTS = ["sinks", "bias"]
 
 
 def kernel(change="", lse="scores.logsumexp(-1)"):
@@ -36,6 +36,7 @@ def test_autograd_gives_each(bench):
     ("source", "field"),
     [
         (kernel("sinks = None if sinks is None else sinks.detach()"), "dsinks"),
+        (kernel("bias = None if bias is None else bias.detach()"), "dbias"),
     ],
     ids=GRADIENTS,
 )
@@ -69,7 +70,7 @@ def called(length):
     scores = torch.cat([scores, sinks[:, None, None].expand(2, 4, length, 1)], -1)
     out, lse = (scores.softmax(-1)[..., :-1] @ v.float()).bfloat16(), scores.logsumexp(-1)
     out.backward(do)
-    gradients = {f"d{name}": tensor.grad for name, tensor in given.items() if name != "bias"}
+    gradients = {f"d{name}": tensor.grad for name, tensor in given.items()}
     return {**given, **gradients, "out": out, "lse": lse, "do": do}
 
 

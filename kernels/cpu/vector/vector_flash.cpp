@@ -98,7 +98,8 @@ class ForwardPass {
 
 class BackwardPass {
  public:
-  BackwardPass(const Call& call, const QueryBlock& block) : call_(call), block_(block) {}
+  BackwardPass(const Call& call, const QueryBlock& block, BiasSums& bias_sums)
+      : call_(call), block_(block), bias_sums_(bias_sums) {}
 
   void begin_head(int64_t b, int64_t kv_head) {
     load_head(call_.k, b, kv_head, k_);
@@ -125,7 +126,9 @@ class BackwardPass {
   void add_tile(Keys keys) {
     multiply(p_, k_, keys, q_);
     multiply(ds_, v_, keys, d_out_);
+    if (present(call_.d_bias)) d_bias_.reshape(p_.rows(), block_.lanes());
     for (int64_t lane = 0; lane < block_.lanes(); lane += kLanes) differentiate(lane);
+    if (present(call_.d_bias)) add_to_bias_sums(keys);
     add_transposed_product(dq_, k_, keys, ds_);
     add_product(dk_, keys, ds_, q_rows_);
     add_product(dv_, keys, p_, d_out_rows_);
@@ -152,19 +155,30 @@ class BackwardPass {
   // Turns q.k into P, and dP into dS.
   void differentiate(int64_t lane) {
     const Lanes lse = lse_[lane / kLanes], delta = delta_[lane / kLanes];
+    const bool wants_d_bias = present(call_.d_bias);
     for (int64_t n = 0; n < p_.rows(); ++n) {
       Lanes slope = all_lanes(call_.scale);
       const Lanes weight = exp_of(block_.scores(p_.at(n, lane), n, lane, slope) - lse);
-      const Lanes ds = weight * (ds_.at(n, lane) - delta) * slope;
+      const Lanes d_score = weight * (ds_.at(n, lane) - delta);
       const LaneIntegers counts = block_.sees(n, lane) & (lse != kMinusInfinity);
       p_.set(n, lane, rounded(call_.q.dtype, counts ? weight : Lanes{}));
-      ds_.set(n, lane, rounded(call_.q.dtype, counts ? ds : Lanes{}));
+      ds_.set(n, lane, rounded(call_.q.dtype, counts ? d_score * slope : Lanes{}));
+      if (wants_d_bias) d_bias_.set(n, lane, counts ? d_score : Lanes{});
+    }
+  }
+
+  void add_to_bias_sums(Keys keys) {
+    for (int64_t lane = 0; const Query& query : block_.queries()) {
+      const std::span<float> sums = bias_sums_.row(query.b, query.h, query.i);
+      for (int64_t n = 0; n < std::ssize(keys); ++n) sums[keys[n]] += d_bias_[n][lane];
+      ++lane;
     }
   }
 
   const Call& call_;
   const QueryBlock& block_;
-  Panel k_, v_, dk_, dv_, rows_, q_rows_, d_out_rows_, q_, d_out_, p_, ds_, dq_;
+  BiasSums& bias_sums_;
+  Panel k_, v_, dk_, dv_, rows_, q_rows_, d_out_rows_, q_, d_out_, p_, ds_, dq_, d_bias_;
   PerLane lse_{}, delta_{};
 };
 
@@ -183,11 +197,11 @@ void VectorFlash::walk_block(QueryBlock& block, Pass& pass) const {
   pass.end_block();
 }
 
-template <class Pass>
-void VectorFlash::walk(const Call& call) const {
+template <class Pass, class... Sums>
+void VectorFlash::walk(const Call& call, Sums&... sums) const {
   const int64_t length = call.q.shape[2], group = call.q.shape[1] / call.k.shape[1];
   QueryBlock block;
-  Pass pass(call, block);
+  Pass pass(call, block, sums...);
   std::vector<Query> queries;
   for (int64_t b = 0; b < call.q.shape[0]; ++b) {
     for (int64_t h = 0; h < call.q.shape[1]; ++h) {
@@ -206,8 +220,10 @@ void VectorFlash::walk(const Call& call) const {
 
 void VectorFlash::forward(const Call& call, attncheck_context& /*context*/) const { walk<ForwardPass>(call); }
 void VectorFlash::backward(const Call& call, attncheck_context& /*context*/) const {
-  walk<BackwardPass>(call);
+  BiasSums bias_sums(call.d_bias);
+  walk<BackwardPass>(call, bias_sums);
   if (present(call.d_sinks)) backward_sinks(call);
+  if (present(call.d_bias)) store_bias_gradient(call, bias_sums);
 }
 
 }  // namespace attncheck::kernels

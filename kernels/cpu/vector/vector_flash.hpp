@@ -15,8 +15,8 @@ class VectorFlash final : public Flash {
 
  private:
   // Takes a pass through each KV head, each block of its queries, and each tile of keys that they see.
-  template <class Pass>
-  void walk(const Call& call) const;
+  template <class Pass, class... Sums>
+  void walk(const Call& call, Sums&... sums) const;
   template <class Pass>
   void walk_block(QueryBlock& block, Pass& pass) const;
 };

@@ -64,6 +64,26 @@ void launch_transfer(Transfer transfer, void* stream) {
   check_launch("copying a tensor");
 }
 
+// One thread for each element of `from`. Where `to` has one batch row, the threads of a rank's first add
+// those of all, so that no sum depends on timing.
+__global__ void scatter_add_kernel(const attncheck_tensor to, const attncheck_tensor from,
+                                   const int32_t* rows, const int32_t* columns, int64_t batch_of_rank) {
+  int64_t index = thread_in_grid();
+  const int64_t column = take_coordinate(index, from.shape[3]);
+  const int64_t row = take_coordinate(index, from.shape[2]);
+  const int64_t head = take_coordinate(index, from.shape[1]);
+  const int64_t rank = index / batch_of_rank;
+  const int64_t batch = index % batch_of_rank;
+  if (index >= from.shape[0] || batch >= to.shape[0]) return;
+  const int64_t to_row = looked_up(rows, rank, from.shape[2], row);
+  const int64_t to_column = looked_up(columns, rank, from.shape[3], column);
+  if (to_row < 0 || to_column < 0) return;
+  float sum = 0.0F;
+  for (int64_t n = 0; n < batch_of_rank / to.shape[0]; ++n)
+    sum += element<float>(from, offset_of(from, index + n, head, row, column));
+  element<float>(to, offset_of(to, batch, head, to_row, to_column)) += sum;
+}
+
 __global__ void fill_kernel(float* to, int64_t count, float value) {
   if (thread_in_grid() < count) to[thread_in_grid()] = value;
 }
@@ -141,6 +161,15 @@ void DeviceMover::scatter(const attncheck_tensor& to, const attncheck_tensor& fr
                           const attncheck_tensor& rows, void* stream) const {
   launch_transfer(
       {.to = to, .from = from, .to_rows = list_in(rows), .batch_of_rank = batch_of_rank(from, rows)}, stream);
+}
+
+void DeviceMover::scatter_add(const attncheck_tensor& to, const attncheck_tensor& from,
+                              const attncheck_tensor& rows, const attncheck_tensor& columns,
+                              void* stream) const {
+  scatter_add_kernel<<<grid_of(ceil_div(element_count(from), kThreads)), kThreads, 0,
+                       static_cast<cudaStream_t>(stream)>>>(to, from, list_in(rows), list_in(columns),
+                                                            batch_of_rank(from, rows));
+  check_launch("adding to a tensor's rows and columns");
 }
 
 void DeviceMover::merge(const PartialAttention& merged, const PartialAttention& part, void* stream) const {

@@ -7,7 +7,7 @@
 namespace attncheck::kernels::cuda::portable {
 namespace {
 
-enum class Gradient { kQ, kK, kV };
+enum class Gradient { kQ, kK, kV, kBias };
 
 // delta = rowsum(dO * O), one warp for each query.
 __global__ void delta_kernel(const attncheck_tensor out, const attncheck_tensor d_out, float* deltas) {
@@ -48,10 +48,11 @@ __global__ void sink_gradient_kernel(const __grid_constant__ attncheck_attention
 }
 
 // Adds what one tile of pairs, from `corner` on, gives to the gradient. For dK and dV its rows are keys.
-template <Gradient kGradient>
-__device__ void add_tile(const attncheck_attention& call, const float* deltas, Operands& shared, Slab& sums,
-                         const Pair& corner, int64_t first_channel) {
-  constexpr bool kRowsAreQueries = kGradient == Gradient::kQ;
+// `sums` is a Slab, or for d_bias a Tile.
+template <Gradient kGradient, class Sums>
+__device__ void add_tile(const attncheck_attention& call, const float* deltas, Operands& shared, Sums& sums,
+                         const Pair& corner, [[maybe_unused]] int64_t first_channel) {
+  constexpr bool kRowsAreQueries = kGradient == Gradient::kQ || kGradient == Gradient::kBias;
   const auto pair_at = [&](int r, int c) {
     return Pair{corner.batch, corner.head, corner.query + (kRowsAreQueries ? owned_row(r) : owned_column(c)),
                 corner.key + (kRowsAreQueries ? owned_column(c) : owned_row(r))};
@@ -66,7 +67,7 @@ __device__ void add_tile(const attncheck_attention& call, const float* deltas, O
   const Rows v{call.v, corner.batch, kv_head, corner.key};
   const Tile dots = kRowsAreQueries ? dot_products(shared, q, k) : dot_products(shared, k, q);
   Tile d_p{};
-  if constexpr (kGradient == Gradient::kQ) d_p = dot_products(shared, d_out, v);
+  if constexpr (kRowsAreQueries) d_p = dot_products(shared, d_out, v);
   if constexpr (kGradient == Gradient::kK) d_p = dot_products(shared, v, d_out);
 
   Tile weights{};  // P for dV, and otherwise dS
@@ -75,10 +76,16 @@ __device__ void add_tile(const attncheck_attention& call, const float* deltas, O
     const int64_t row = row_of(call, pair_at(r, c));
     const Score score = score_of(call, pair_at(r, c), dots.at[r][c]);
     const float p = weight_of(score.value, element<float>(call.lse, row));
-    weights.at[r][c] = kGradient == Gradient::kV ? p : p * (d_p.at[r][c] - deltas[row]) * score.cap_slope;
+    const float slope =
+        kGradient == Gradient::kBias ? 1.0F : score.cap_slope;  // the bias follows the softcap
+    weights.at[r][c] = kGradient == Gradient::kV ? p : p * (d_p.at[r][c] - deltas[row]) * slope;
   });
-  add_weighted_rows(shared, sums, weights, kRowsAreQueries ? k : (kGradient == Gradient::kK ? q : d_out),
-                    first_channel);
+  if constexpr (kGradient == Gradient::kBias) {
+    for_owned([&](int r, int c) { sums.at[r][c] += weights.at[r][c]; });
+  } else {
+    add_weighted_rows(shared, sums, weights, kRowsAreQueries ? k : (kGradient == Gradient::kK ? q : d_out),
+                      first_channel);
+  }
 }
 
 template <Gradient kGradient>
@@ -111,6 +118,30 @@ __global__ void __launch_bounds__(kThreads)
   }
   const float factor = kGradient == Gradient::kV ? 1.0F : call.scale;
   store_slab(gradient, share, sums, [&](int /*r*/, float sum) { return factor * sum; });
+}
+
+// A block owns one tile of d_bias, and walks the batch rows and heads that share it.
+__global__ void __launch_bounds__(kThreads)
+    bias_gradient_kernel(const __grid_constant__ attncheck_attention call, const float* deltas) {
+  __shared__ Operands shared;
+  const attncheck_tensor& d_bias = call.d_bias;
+  int64_t batch = blockIdx.x;
+  const int64_t first_key = take_coordinate(batch, (d_bias.shape[3] + kTile - 1) / kTile) * kTile;
+  const int64_t first_query = take_coordinate(batch, (d_bias.shape[2] + kTile - 1) / kTile) * kTile;
+  const int64_t head = take_coordinate(batch, d_bias.shape[1]);
+
+  Tile sums{};
+  // An axis of d_bias is whole or of size 1, so each loop takes one step or all.
+  for (int64_t b = batch; b < call.q.shape[0]; b += d_bias.shape[0]) {
+    for (int64_t h = head; h < call.q.shape[1]; h += d_bias.shape[1])
+      add_tile<Gradient::kBias>(call, deltas, shared, sums, {b, h, first_query, first_key}, 0);
+  }
+  for_owned([&](int r, int c) {
+    const int64_t query = first_query + owned_row(r);
+    const int64_t key = first_key + owned_column(c);
+    if (query < d_bias.shape[2] && key < d_bias.shape[3])
+      store_float(d_bias, offset_of(d_bias, batch, head, query, key), sums.at[r][c]);
+  });
 }
 
 template <Gradient kGradient>
@@ -152,6 +183,13 @@ void Attention::backward(const attncheck_attention& call, attncheck_context& con
   if (present(call.d_sinks)) {
     sink_gradient_kernel<<<grid_of(call.q.shape[1]), kThreads, 0, stream>>>(on_device, deltas);
     check_launch("the portable pass for d_sinks");
+  }
+  if (present(call.d_bias)) {
+    const int64_t* shape = call.d_bias.shape;
+    const unsigned tiles =
+        grid_of(shape[0] * shape[1] * ceil_div(shape[2], kTile) * ceil_div(shape[3], kTile));
+    bias_gradient_kernel<<<tiles, kThreads, 0, stream>>>(on_device, deltas);
+    check_launch("the portable pass for d_bias");
   }
 }
 

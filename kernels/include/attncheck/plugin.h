@@ -111,6 +111,10 @@ typedef struct attncheck_attention {
    * Both are float32 [H], dense. d_sinks is present, in both passes, when it is asked for. */
   attncheck_tensor sinks, d_sinks;
   int32_t sink_in_lse; /* always set: 1, or 0 with ATTNCHECK_SINK_OUTSIDE_LSE */
+
+  /* P * (dP - Delta), summed over the axes that the bias broadcasts, and 0 at hidden pairs. Dense, with the
+   * bias's shape and type; write every element. Present, in both passes, when it is asked for. */
+  attncheck_tensor d_bias;
 } attncheck_attention;
 
 /* ---- RoPE: the call ---- */
@@ -157,7 +161,8 @@ enum { /* features */
        ATTNCHECK_NAN_IN_MASKED_KEYS = 1 << 14, /* keys that no query sees may hold NaN */
        ATTNCHECK_SINKS = 1 << 15,
        ATTNCHECK_SINK_OUTSIDE_LSE = 1 << 16, /* LSE is over the keys alone, for `backward` too */
-       ATTNCHECK_D_SINKS = 1 << 17           /* not with `sharding` */
+       ATTNCHECK_D_SINKS = 1 << 17,          /* not with `sharding` */
+       ATTNCHECK_D_BIAS = 1 << 18            /* not with `sharding` */
 };
 
 enum { /* roundings beyond the flash model */

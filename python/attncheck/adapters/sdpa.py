@@ -69,7 +69,7 @@ def asking(can_use: Callable[[cuda.SDPAParams], bool]) -> Callable[[attncheck.Ca
         q = shaped(case.heads, case.q_len, case.head_dim)
         k, v = (shaped(case.kv_heads, case.kv_len, width) for width in (case.head_dim, case.v_head_dim))
         has_mask = (case.mask, case.bias) != ("none", "none")
-        mask = shaped(case.heads, case.q_len, case.kv_len, gradients=False) if has_mask else None
+        mask = shaped(case.heads, case.q_len, case.kv_len, gradients=case.dbias) if has_mask else None
         grouped = case.heads != case.kv_heads
         return is_documented(case) and can_use(cuda.SDPAParams(q, k, v, mask, 0.0, case.causal, grouped))
 
@@ -88,7 +88,14 @@ FUSED_VIEWS = {
 }
 
 
-@declare(dtypes=ALL_TYPES, bias_dtypes=ALL_TYPES, v_head_dims=ANY_HEAD_DIM, gqa=True, strided=True)
+@declare(
+    dtypes=ALL_TYPES,
+    bias_dtypes=ALL_TYPES,
+    v_head_dims=ANY_HEAD_DIM,
+    gqa=True,
+    strided=True,
+    gradients="bias",
+)
 def math(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None, bias: Tensor | None
 ) -> Tensor:
@@ -120,6 +127,7 @@ def cudnn(
     head_dims=range(4, 1025, 4),
     v_head_dims=range(4, 1025, 4),
     supports=asking(cuda.can_use_efficient_attention),
+    gradients="bias",
     strided=FUSED_VIEWS,
 )
 def efficient(

@@ -1,0 +1,45 @@
+// Mistakes in the bias's gradient.
+#include <algorithm>
+
+#include "kernels/faults/faults.hpp"
+
+namespace attncheck::kernels {
+namespace {
+
+struct BiasGradientScaled : Flash {
+  float bias_gradient(const Query& query, const QueryGradient& gradient, const Pair& pair) const override {
+    return Flash::bias_gradient(query, gradient, pair) * score_slope(query, pair.dot);
+  }
+};
+
+struct BiasGradientOverwritten : Flash {
+  void add_bias_row(const Query& query, const KvHead& head, std::span<float> sums) const override {
+    std::ranges::fill(sums, 0.0F);
+    Flash::add_bias_row(query, head, sums);
+  }
+};
+
+struct BiasGradientOfSkippedTiles : Flash {
+  void store_bias_row(const Query& query, std::span<const float> sums) const override {
+    for (const KeyTile& tile : key_tiles(query.call)) {
+      if (skips(query, tile)) continue;
+      const int64_t keys = tile.end - tile.first;
+      store_row(slice(query.call.d_bias, 3, tile.first, keys), query.b, query.h, query.i,
+                sums.subspan(tile.first, keys));
+    }
+  }
+};
+
+}  // namespace
+
+void add_bias_gradient_faults(Catalogue& catalogue) {
+  const auto add = [&](const Listing& fault) { catalogue.add(also_declaring(ATTNCHECK_D_BIAS, fault)); };
+  add(cpu_listing<BiasGradientScaled>(
+      "dbias-scaled", "d_bias is the dS of dQ and dK, with the scale and the softcap's slope in it"));
+  add(cpu_listing<BiasGradientOverwritten>(
+      "dbias-not-summed", "the batch rows and heads that share a bias store over each other's d_bias"));
+  add(cpu_listing<BiasGradientOfSkippedTiles>(
+      "dbias-skipped-tiles-unwritten", "d_bias is left unwritten in the tiles of keys that a query skips"));
+}
+
+}  // namespace attncheck::kernels
