@@ -67,8 +67,9 @@ def _option_disagreements(export: Export) -> list[str]:
 def _attention_disagreements(export: Export) -> list[str]:
     problem, tensors = judged_problem(export), export.tensors
     lines = _option_disagreements(export)
-    if "rows" in tensors and "do" in tensors and np.delete(tensors["do"], tensors["rows"], axis=2).any():
-        lines.append("do is not zero outside the sampled rows, so dk and dv depend on other rows")
+    for name in ("do", "dlse"):
+        if "rows" in tensors and name in tensors and np.delete(tensors[name], tensors["rows"], axis=2).any():
+            lines.append(f"{name} is not zero outside the sampled rows, so dk and dv depend on other rows")
     return lines + beyond_slack(tensors, attend(problem), attention_slack(problem))
 
 

@@ -35,6 +35,7 @@ class Problem:
     sink_in_lse: bool = True
     wants_dsinks: bool = True  # given sinks and d_out
     wants_dbias: bool = True  # given a bias and d_out
+    d_lse: Reals | None = None  # [B, H, Sq]; needs d_out, and the sink in LSE
 
     @property
     def group(self) -> int:
@@ -67,6 +68,7 @@ class Problem:
             q_tokens=np.where(queries == PADDING, PADDING, self.q_tokens[queries]),
             kv_tokens=np.where(keys == PADDING, PADDING, self.kv_tokens[keys]),
             d_out=pick(self.d_out, 2, queries),
+            d_lse=pick(self.d_lse, 2, queries),
             q_segments=pick(self.q_segments, 1, queries),
             kv_segments=pick(self.kv_segments, 1, keys),
             mask=pick(pick(self.mask, 2, queries), 3, keys),
@@ -149,6 +151,8 @@ def attend(problem: Problem) -> dict[str, Reals]:
 
     dp = problem.d_out @ v.mT
     delta = (p * dp).sum(axis=-1, keepdims=True)
+    if problem.d_lse is not None:
+        delta = delta - problem.d_lse[..., None]
     ds = p * (dp - delta)
     if problem.sinks is not None and problem.wants_dsinks:
         results["dsinks"] = -(p_sink * delta).sum(axis=(0, 2, 3))

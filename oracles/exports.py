@@ -65,6 +65,7 @@ def whole_problem(export: Export) -> Problem:
         sinks=optional("sinks", np.float64),
         wants_dsinks=case.get("dsinks", False),
         wants_dbias=case.get("dbias", False),
+        d_lse=optional("dlse", np.float64),
     )
 
 

@@ -56,6 +56,8 @@ def attention_slack(problem: Problem) -> dict[str, Reals]:
     d_out = np.abs(problem.d_out)
     dp_size = d_out @ v.mT
     delta_size, delta_error = _row_sums(p * dp_size), _row_sums(p_error * dp_size)
+    if problem.d_lse is not None:
+        delta_size = delta_size + np.abs(problem.d_lse[..., None])
     difference_size = dp_size + delta_size  # of dP - Delta
     if problem.sinks is not None and problem.wants_dsinks:
         summing = EPS * (v.shape[3] + len(v) * queries + CALL)

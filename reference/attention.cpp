@@ -243,7 +243,7 @@ class Walk {
                    key_errors_);
     store(expected_.dq.bound, block_, first, backward_bounds_.dq);
     for (Index r = 0; r < block_.row_count(); ++r) {
-      if (forward_bounds_.weight_ceiling[r] > 0 && !(backward_.d_out.row(r) == 0).all())
+      if (forward_bounds_.weight_ceiling[r] > 0 && has_gradient(block_, backward_, r))
         keep_only_finiteness(expected_.dq.bound.row(block_.b, block_.h, first + r), problem_.q.columns());
     }
   }

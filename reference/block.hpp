@@ -40,6 +40,7 @@ class Block {
 
   Factor q() const { return {problem.q.row(b, h, 0), problem.q.columns(), rows}; }
   Factor d_out() const { return {problem.d_out.row(b, h, 0), problem.d_out.columns(), rows}; }
+  double d_lse(Index r) const { return problem.d_lse.empty() ? 0 : problem.d_lse(b, h, rows[r], 0); }
   Factor k() const { return {head.k, problem.k.columns(), keys}; }
   Factor v() const { return {head.v, problem.v.columns(), keys}; }
 

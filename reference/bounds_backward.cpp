@@ -53,7 +53,7 @@ class BackwardAnalysis {
       key_errors.dv_may_be_nan = true;
       return give_up_ds(r, key_errors);
     }
-    if (fb_.weight_ceiling[r] > 0 && !(b_.d_out_magnitude.row(r) == 0).all()) {
+    if (fb_.weight_ceiling[r] > 0 && has_gradient(block_, g_, r)) {
       for (Index n = 0; n < keys_; ++n) key_errors.unresolved[block_.keys[n]] |= f_.scores[r][n] > -kInfinity;
     }
     bound_dp(block_, r_, r, b_.d_out_magnitude, g_.dp, b_.dp_error);
@@ -153,19 +153,21 @@ class BackwardAnalysis {
       error += r_.unit * (delta_magnitude(r) + from_sum) + channels * r_.underflow;
       error += r_.unit * (std::abs(g_.delta[r]) + error) + r_.underflow;
     }
+    if (block_.d_lse(r) != 0) error += r_.through_lse(std::abs(g_.delta[r]) + error, block_.d_lse(r));
     return error;
   }
 
   // Step 11: the error and the size of dS = P (dP - Delta), leaving out P times Delta's error, which is
   // shared by the row.
   void ds_error(Index r, double delta_error) {
-    const double delta = g_.delta[r];
+    // Autograd adds P dLSE apart, so it need not cancel against the rest.
+    const double delta = g_.delta[r], beside = delta_error + std::abs(block_.d_lse(r));
     const double *const p = f_.p[r], *const p_error = b_.p_error.data();
     const double *const dp = g_.dp[r], *const dp_error = b_.dp_error[r];
     double *const error = b_.ds_error.data(), *const size = b_.ds_size.data();
 #pragma omp simd
     for (Index n = 0; n < keys_; ++n) {
-      const double reach = std::abs(dp[n] - delta) + delta_error;
+      const double reach = std::abs(dp[n] - delta) + beside;
       error[n] = p_error[n] * (reach + dp_error[n]) + p[n] * dp_error[n];
       size[n] = p[n] * reach + error[n];
     }

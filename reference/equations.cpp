@@ -103,7 +103,7 @@ void differentiate(const Block& block, const Forward& f, Backward& g, const KeyS
     // An empty row's weights do not depend on its scores, whatever the convention makes them.
     const double has_scores = block.visible[r] > 0 ? 1 : 0;
     g.delta[r] = (f.p.row(r) * g.dp.row(r)).sum();
-    const auto d_scores = f.p.row(r) * (g.dp.row(r) - g.delta[r]);
+    const auto d_scores = f.p.row(r) * (g.dp.row(r) - (g.delta[r] - block.d_lse(r)));
     if (keeps_d_scores) g.d_scores.row(r) = d_scores * has_scores;
     g.ds.row(r) = d_scores * (has_scores * block.problem.scale);
     if (block.problem.softcap) g.ds.row(r) *= 1 - f.tanh.row(r).square();

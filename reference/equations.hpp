@@ -33,6 +33,10 @@ void score(const Block& block, Forward& forward);
 void exponentiate_row(Index r, Forward& forward);
 
 void attend(const Block& block, EmptyRows empty_rows, Forward& forward);
+inline bool has_gradient(const Block& block, const Backward& backward, Index r) {
+  return block.d_lse(r) != 0 || !(backward.d_out.row(r) == 0).all();
+}
+
 void differentiate(const Block& block, const Forward& forward, Backward& backward, const KeySums& sums);
 
 }  // namespace attncheck

@@ -59,6 +59,7 @@ QueryErrors BlockErrors::query(Index r, const float* kernel_out, ProbableSums& s
   query.max = f_.max[r];
   query.top_weight = p.maxCoeff();
   query.lse = f_.lse[r];
+  query.d_lse = block_.d_lse(r);
   query.delta = block_.problem.has_gradients() ? (p * dp_.row(r)).sum() : 0;
 
   const double omega = p_error.sum();
@@ -116,6 +117,8 @@ void BlockErrors::add_delta(QueryErrors& query, Index r, const float* kernel_out
         r_.unit * (1 + r_.unit) * (magnitude + std::abs(query.delta) + std::abs(query.delta_seen)) +
         static_cast<double>(channels + 1) * r_.underflow;
   }
+  if (query.d_lse != 0)
+    query.delta_drift += r_.through_lse(std::abs(query.delta) + std::abs(query.delta_seen), query.d_lse);
   query.delta_error = std::abs(query.delta_seen) + noise.probable() + of_row_sum + query.delta_drift;
 }
 

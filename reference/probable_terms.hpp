@@ -10,7 +10,7 @@ namespace attncheck {
 struct QueryErrors {
   bool empty;
   bool resolved;  // its weights have a relative bound; if not, the errors below are left at 0
-  double max, top_weight, lse, delta;
+  double max, top_weight, lse, delta, d_lse;
 
   double steps;    // float32 operations on each of its running sums
   double merges;   // the relative error of a weight from merging by LSE
@@ -90,10 +90,11 @@ enum class Over : uint8_t { kKeys, kQueries };
 inline Term ds_term(const Roundings& r, double scale, double more_roundings, Over over,
                     const QueryErrors& query, const PairErrors& pair) {
   if (query.empty) return {};
-  const double value = scale * pair.gain * pair.p * (pair.dp - query.delta);
+  const double value = scale * pair.gain * pair.p * (pair.dp - query.delta + query.d_lse);
   const double highest = (pair.p + pair.p_error) * (1 + query.recomputed);
   const double rounding = rounding_of(highest, r.unit, r.underflow);
-  const double reach = std::abs(pair.dp - query.delta) + pair.dp_error + query.delta_error;
+  const double reach =
+      std::abs(pair.dp - query.delta) + std::abs(query.d_lse) + pair.dp_error + query.delta_error;
   const double slope = r.scale * pair.gain;
   const double size = r.scale * (pair.gain + pair.gain_error) * (highest + rounding) * reach;
   const double underflow = r.underflow * std::max(1.0, r.scale);

@@ -53,8 +53,9 @@ void validate_sample(const AttentionProblem& p) {
   parallel_rows(p.d_out.shape(), [&](Index b, Index h, Index i) {
     if (std::ranges::binary_search(rows, i)) return;
     const float* const row = p.d_out.row(b, h, i);
-    require(std::count(row, row + p.d_out.columns(), 0.0F) == p.d_out.columns(),
-            "d_out must be zero outside the sampled rows");
+    require(std::count(row, row + p.d_out.columns(), 0.0F) == p.d_out.columns() &&
+                (p.d_lse.empty() || p.d_lse(b, h, i, 0) == 0),
+            "d_out and d_lse must be zero outside the sampled rows");
   });
 }
 
@@ -75,6 +76,7 @@ void validate(const AttentionProblem& p) {
   require_shape("k", p.k.shape(), {batch, p.k.heads(), p.k.rows(), p.q.columns()});
   require_shape("v", p.v.shape(), {batch, p.k.heads(), p.k.rows(), p.v.columns()});
   if (p.has_gradients()) require_shape("d_out", p.d_out.shape(), p.out_shape());
+  if (!p.d_lse.empty()) require_shape("d_lse", p.d_lse.shape(), p.lse_shape());
   if (!p.q_segments.empty() || !p.kv_segments.empty()) {
     require_shape("q_segments", p.q_segments.shape(), {batch, 1, 1, p.q.rows()});
     require_shape("kv_segments", p.kv_segments.shape(), {batch, 1, 1, p.k.rows()});
@@ -87,9 +89,11 @@ void validate(const AttentionProblem& p) {
   require_length("kv_positions", p.kv_positions.size(), p.k.rows());
   require(std::isfinite(p.scale), "scale must be finite");
   require(!p.softcap || (*p.softcap > 0 && std::isfinite(*p.softcap)), "softcap must be finite and above 0");
-  for (const std::span<const float> values : {p.q.values(), p.d_out.values(), std::span(p.alibi_slopes)}) {
+  for (const std::span<const float> values :
+       {p.q.values(), p.d_out.values(), p.d_lse.values(), std::span(p.alibi_slopes)}) {
     require_each(
-        values, [](float value) { return std::isfinite(value); }, "q, d_out and alibi_slopes must be finite");
+        values, [](float value) { return std::isfinite(value); },
+        "q, d_out, d_lse and alibi_slopes must be finite");
   }
   require_each(
       p.bias.values(), [](float value) { return value < INFINITY; }, "bias must hold neither NaN nor +inf");

@@ -20,6 +20,7 @@ struct AttentionProblem {
   Tensor<float> k;      // [B, Hkv, Sk, D]
   Tensor<float> v;      // [B, Hkv, Sk, Dv]
   Tensor<float> d_out;  // [B, H, Sq, Dv], when gradients are wanted
+  Tensor<float> d_lse;  // [B, H, Sq, 1], if one flows in through LSE too
 
   float scale = 1;
   std::optional<float> softcap;
@@ -45,7 +46,7 @@ struct AttentionProblem {
   Index mesh = 1;
   Exchange exchange = Exchange::kAllGather;
   ShardOrder shard_order = ShardOrder::kContiguous;
-  // The query rows to judge, ascending; empty means all. d_out must be zero on the other rows.
+  // The query rows to judge, ascending; empty means all. d_out and d_lse must be zero on the other rows.
   std::vector<Index> sampled_rows;
 
   bool has_gradients() const { return !d_out.empty(); }

@@ -61,6 +61,11 @@ struct Roundings {
   // Q or K, as the other operand of dS, may be flushed, or underflow when it is scaled.
   double operand_floor() const { return kFlushLimit * std::max(1.0, scale) + prescaled * underflow; }
 
+  // What subtracting dLSE adds to the error of Delta, which is at most `delta`.
+  double through_lse(double delta, double d_lse) const {
+    return (2 * kStep + (precision.delta ? unit : 0)) * (delta + std::abs(d_lse));
+  }
+
   // How often dS is rounded besides: rounded scores have rounded gradients at each step too.
   double ds_roundings(bool capped) const { return precision.scores ? (capped ? 5 : 2) : 0; }
 

@@ -34,6 +34,7 @@ AttentionProblem rank_problem(const AttentionProblem& whole, const ShardPlan& qu
   const Positions gathered = part.kv_positions = keys.gathered_positions();
   part.q = take(whole.q, own, {});
   part.d_out = take(whole.d_out, own, {});
+  part.d_lse = take(whole.d_lse, own, {});
   part.k = take(whole.k, gathered, {});
   part.v = take(whole.v, gathered, {});
   part.q_segments = take(whole.q_segments, {}, own);

@@ -123,7 +123,7 @@ struct Case {
   Index mesh = 1, block_q = 128, block_kv = 128;
   Exchange exchange = Exchange::kAllGather;
   ShardOrder shard_order = ShardOrder::kContiguous;
-  bool backward = false, return_lse = false;
+  bool backward = false, return_lse = false, dlse = false;
 
   DType table_dtype = DType::kBf16;
   Tables tables = Tables::kRandom;
@@ -156,6 +156,9 @@ struct Case {
   double default_scale() const { return 1 / std::sqrt(static_cast<double>(head_dim)); }
   Index q_offset() const { return causal_align == CausalAlign::kBottomRight ? kv_len - q_len : 0; }
 };
+
+// Those under which LSE leaves out a part of the denominator.
+constexpr uint64_t kPartialLse = ATTNCHECK_SINK_OUTSIDE_LSE;
 
 // The features of Case::uses_positions.
 constexpr uint64_t kPositionalFeatures = ATTNCHECK_CAUSAL | ATTNCHECK_WINDOW | ATTNCHECK_ALIBI;

@@ -45,10 +45,12 @@ AttentionProblem build_attention(const Case& c) {
   p.sampled_rows = sample_rows(c);
   if (!p.sampled_rows.empty()) {
     // dK and dV then depend on the sampled rows alone.
-    parallel_rows(p.d_out.shape(), [&](Index b, Index h, Index i) {
-      if (!std::ranges::binary_search(p.sampled_rows, i))
-        std::fill_n(p.d_out.row(b, h, i), c.v_head_dim, 0.0F);
-    });
+    for (Tensor<float>* incoming : {&p.d_out, &p.d_lse}) {
+      parallel_rows(incoming->shape(), [&](Index b, Index h, Index i) {
+        if (!std::ranges::binary_search(p.sampled_rows, i))
+          std::fill_n(incoming->row(b, h, i), incoming->columns(), 0.0F);
+      });
+    }
   }
   return p;
 }

@@ -10,7 +10,7 @@ namespace attncheck::kernels {
 
 // A kernel declares these only if it asks to, with `also_declaring`.
 constexpr uint64_t kSinkFeatures = ATTNCHECK_SINKS | ATTNCHECK_D_SINKS;
-constexpr uint64_t kOptionalFeatures = kSinkFeatures | ATTNCHECK_D_BIAS;
+constexpr uint64_t kOptionalFeatures = kSinkFeatures | ATTNCHECK_D_BIAS | ATTNCHECK_D_LSE;
 
 // Every other feature, every type, head dim, layout and stride, and every exchange and order on meshes of 1
 // to 64. Narrow a copy to declare less.

@@ -154,6 +154,8 @@ class Flash : public AttentionKernel {
   virtual void forward_head(const Call& call, int64_t b, int64_t h) const;
 
   // The backward pass: flash_backward.cpp.
+  // 0 where the call has no d_lse.
+  virtual float lse_gradient(const Query& query) const;
   virtual QueryGradient start_gradient(const Query& query) const;
   virtual float probability(const Query& query, const QueryGradient& gradient, int64_t n, float dot) const;
   // The derivative of a score by q.k.

@@ -5,13 +5,18 @@
 
 namespace attncheck::kernels {
 
+float Flash::lse_gradient(const Query& query) const {
+  const attncheck_tensor& d_lse = query.call.d_lse;
+  return present(d_lse) ? load_element(d_lse, row_start(d_lse, query.b, query.h, query.i)) : 0;
+}
+
 QueryGradient Flash::start_gradient(const Query& query) const {
   const Call& call = query.call;
   std::vector<float> out(static_cast<size_t>(call.out.shape[3]));
   std::vector<float> d_out(out.size());
   load_row(call.out, query.b, query.h, query.i, out);
   load_row(call.d_out, query.b, query.h, query.i, d_out);
-  const float delta = dot(d_out, out);
+  const float delta = dot(d_out, out) - lse_gradient(query);
   const float lse = load_element(call.lse, row_start(call.lse, query.b, query.h, query.i));
   return {std::move(d_out), std::vector<float>(query.q.size()), lse, delta};
 }

@@ -21,6 +21,7 @@ void add_shortcut_faults(Catalogue& catalogue);
 void add_model_size_faults(Catalogue& catalogue);
 void add_sink_faults(Catalogue& catalogue);
 void add_bias_gradient_faults(Catalogue& catalogue);
+void add_lse_gradient_faults(Catalogue& catalogue);
 
 // A fault in the launcher, which hands wrong arguments to a correct kernel.
 struct Launcher : Flash {

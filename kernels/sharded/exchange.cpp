@@ -20,6 +20,7 @@ Exchange::Exchange(const Mesh& mesh, const Call& whole, Blocks q_blocks, Blocks 
   out_ = shard(whole.out, queries_);
   lse_ = shard(whole.lse, queries_);
   d_out_ = shard(whole.d_out, queries_);
+  d_lse_ = shard(whole.d_lse, queries_);
   dq_ = shard(whole.dq, queries_);
   k_ = shard(whole.k, keys_);
   v_ = shard(whole.v, keys_);
@@ -49,6 +50,7 @@ void Exchange::backward(attncheck_context& context) {
   deal(out_, whole_.out, queries_);
   deal(lse_, whole_.lse, queries_);
   deal(d_out_, whole_.d_out, queries_);
+  deal(d_lse_, whole_.d_lse, queries_);
   mover_.zero(dk_sum_.all(), stream());
   mover_.zero(dv_sum_.all(), stream());
   if (present(whole_.d_sinks)) mover_.zero(whole_.d_sinks, stream());
@@ -95,6 +97,7 @@ attncheck_attention Exchange::call_of(int64_t rank, int64_t count) const {
   call.out = out_.of(rank, count);
   call.lse = as_lse(lse_.of(rank, count));
   call.d_out = d_out_.of(rank, count);
+  call.d_lse = as_lse(d_lse_.of(rank, count));
   call.dq = dq_.of(rank, count);
   call.d_sinks = d_sinks_;
   return call;

@@ -27,7 +27,7 @@ class Exchange {
 
   // From the ranks' inputs to out_ and lse_.
   virtual void attend() = 0;
-  // From those and d_out_ to dq_, and to dk_sum_, dv_sum_ and d_bias_sum_, which start at zero.
+  // From those, d_out_ and d_lse_ to dq_, and to dk_sum_, dv_sum_ and d_bias_sum_, which start at zero.
   virtual void differentiate() = 0;
 
   struct PairSizes {
@@ -64,7 +64,7 @@ class Exchange {
   const Call& whole_;
   const int64_t ranks_;
   const Split queries_, keys_;
-  ShardedTensor q_, q_segments_, out_, lse_, d_out_, dq_;
+  ShardedTensor q_, q_segments_, out_, lse_, d_out_, d_lse_, dq_;
   ShardedTensor k_, v_, kv_segments_, dk_sum_, dv_sum_;
   attncheck_tensor d_bias_sum_{};  // whole, in float32
 

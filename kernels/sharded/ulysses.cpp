@@ -32,7 +32,8 @@ class Ulysses : public Exchange {
   }
 
  private:
-  static constexpr std::array kByQuery{&Call::q, &Call::out, &Call::lse, &Call::d_out, &Call::dq};
+  static constexpr std::array kByQuery{&Call::q,     &Call::out,   &Call::lse,
+                                       &Call::d_out, &Call::d_lse, &Call::dq};
   static constexpr std::array kByKey{&Call::k, &Call::v, &Call::dk, &Call::dv};
   static constexpr std::array kByHead{&Call::alibi_slopes, &Call::sinks, &Call::d_sinks};
 
@@ -53,6 +54,7 @@ class Ulysses : public Exchange {
       receive_heads(call.out, out_, rank);
       receive_heads(call.lse, lse_, rank);
       receive_heads(call.d_out, d_out_, rank);
+      if (d_lse_) receive_heads(call.d_lse, d_lse_, rank);
       run(&AttentionKernel::backward, call);
       send_heads(dq_, call.dq, rank);
       add_kv_heads(dk_sum_, call.dk, rank);
@@ -69,6 +71,7 @@ class Ulysses : public Exchange {
     for (const auto member : kByQuery) call.*member = dense_with_heads(own_.*member, heads);
     for (const auto member : kByKey) call.*member = dense_with_heads(own_.*member, heads / group_);
     call.lse = as_lse(call.lse);
+    call.d_lse = as_lse(call.d_lse);
     call.q_segments = as_segments(own_.q_segments);
     call.kv_segments = as_segments(own_.kv_segments);
     call.q_positions = queries_.positions();

@@ -56,7 +56,7 @@ Listing one_rank(const char* name, const char* description, uint32_t sharding) {
 void add_convention_variants(Catalogue& catalogue) {
   Listing base2 = attention_variant<LseBase2>("lse-base-2", "LSE is in base 2");
   base2.attention_declaration.lse_base = ATTNCHECK_LSE_BASE_2;
-  catalogue.add(without_ring(base2));
+  catalogue.add(without_ring(without_d_lse(base2)));
 
   Listing plus_infinity =
       attention_variant<EmptyLsePlusInfinity>("empty-lse-plus-inf", "an empty row's LSE is +inf");

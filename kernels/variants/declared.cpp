@@ -68,7 +68,7 @@ struct RoundedDelta : Flash {
     load_row(query.call.out, query.b, query.h, query.i, out);
     float sum = 0;
     for (size_t c = 0; c < out.size(); ++c) sum += narrowed(query.call, out[c] * gradient.d_out[c]);
-    gradient.delta = narrowed(query.call, sum);
+    gradient.delta = narrowed(query.call, sum) - lse_gradient(query);
     return gradient;
   }
 };

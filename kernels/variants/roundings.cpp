@@ -61,7 +61,7 @@ struct DeltaFromP : Flash {
     for (int64_t i = first; i < end; ++i) {
       const Query query = load_query(call, b, h, i);
       QueryGradient gradient = start_gradient(query);
-      gradient.delta = 0;
+      gradient.delta = -lse_gradient(query);
       for (int64_t n = 0; n < keys; ++n) {
         if (!sees(query, n)) continue;
         const float p = probability(query, gradient, n, dot(query.q, head.k[n]));

@@ -43,7 +43,7 @@ void add_sink_variants(Catalogue& catalogue) {
       "sink-afterwards", "the rounded O is multiplied by sigmoid(LSE - sink), and rounded again"));
 
   Listing outside = attention_variant<SinkOutsideLse>("sink-outside-lse", "LSE is over the keys alone");
-  catalogue.add(without_ring(also_declaring(ATTNCHECK_SINK_OUTSIDE_LSE, outside)));
+  catalogue.add(without_ring(also_declaring(ATTNCHECK_SINK_OUTSIDE_LSE, without_d_lse(outside))));
 }
 
 }  // namespace attncheck::kernels

@@ -27,6 +27,12 @@ inline Listing without_ring(Listing listing) {
   return listing;
 }
 
+// A gradient flows in only through an LSE that is in base e and holds the sink.
+inline Listing without_d_lse(Listing listing) {
+  listing.attention_declaration.features &= ~uint64_t{ATTNCHECK_D_LSE};
+  return listing;
+}
+
 inline Listing only_for_types(uint32_t dtypes, Listing listing) {
   listing.attention_declaration.dtypes = dtypes;
   return listing;

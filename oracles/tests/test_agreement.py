@@ -22,6 +22,7 @@ OPTIONS = [
     "sinks",
     "dsinks",
     "dbias",
+    "dlse",
 ]
 
 

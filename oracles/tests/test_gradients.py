@@ -32,14 +32,18 @@ FEATURES = [
 
 
 def central_differences(problem: Problem, name: str, step: float) -> np.ndarray:
-    """Of sum(dO * O), by each element of one input."""
+    """Of sum(dO * O) + sum(dLSE * LSE), by each element of one input."""
     tensor, forward = getattr(problem, name), replace(problem, d_out=None)
     slopes = np.empty_like(tensor)
     for index in np.ndindex(tensor.shape):
         nudge = np.zeros_like(tensor)
         nudge[index] = step
-        above, below = (attend(replace(forward, **{name: tensor + move}))["out"] for move in (nudge, -nudge))
-        slopes[index] = np.sum(problem.d_out * (above - below)) / (2 * step)
+        above, below = (attend(replace(forward, **{name: tensor + move})) for move in (nudge, -nudge))
+        change = np.sum(problem.d_out * (above["out"] - below["out"]))
+        if problem.d_lse is not None:
+            seen = np.isfinite(above["lse"])
+            change += np.sum(problem.d_lse[seen] * (above["lse"][seen] - below["lse"][seen]))
+        slopes[index] = change / (2 * step)
     return slopes
 
 
@@ -48,7 +52,10 @@ def test_gradients_match_finite_differences(attncheck, feature):
     telling = set()
     for export in attncheck.generated(6, seed=3, **(SMALL | feature)):
         problem = judged_problem(export)
-        rounding = np.sum(np.abs(problem.d_out) * attention_slack(problem)["out"]) / STEP
+        slack = attention_slack(problem)
+        rounding = np.sum(np.abs(problem.d_out) * slack["out"]) / STEP
+        if problem.d_lse is not None:
+            rounding += np.sum(np.abs(problem.d_lse) * slack["lse"]) / STEP
         for name in "qkv":
             exported = export.tensors[f"d{name}"]
             fine, coarse = (central_differences(problem, name, step) for step in (STEP, 2 * STEP))

@@ -25,7 +25,10 @@ SINKS = np.array([-1.0, 0.0, 0.5, 2.0])
 
 def loss(problem: Problem) -> float:
     results = attend(replace(problem, d_out=None))
-    return np.sum(problem.d_out * results["out"])
+    total = np.sum(problem.d_out * results["out"])
+    if problem.d_lse is None:
+        return total
+    return total + np.sum(problem.d_lse * np.where(np.isfinite(results["lse"]), results["lse"], 0))
 
 
 def assert_differentiates(problem: Problem, *names: str) -> None:
@@ -68,3 +71,10 @@ def test_the_gradient_of_a_bias(leading, sinks):
     problem = small_problem(bias=bias, sinks=sinks)
     assert_differentiates(problem, "bias")
     assert not attend(problem)["dbias"][..., [0, 1, 4], 0].any()
+
+
+@pytest.mark.parametrize("sinks", [None, SINKS], ids=["plain", "sinks"])
+def test_a_gradient_that_flows_in_through_lse(sinks):
+    normal = np.random.default_rng(2).normal
+    problem = small_problem(d_lse=normal(size=(2, 4, 5)), bias=normal(size=(1, 4, 5, 3)), sinks=sinks)
+    assert_differentiates(problem, "q", "k", "v", "bias", *([] if sinks is None else ["sinks"]))

@@ -185,6 +185,7 @@ def assert_attention(
     sinks: Tensor = None,
     lse: Tensor = _NOT_GIVEN,
     do: Tensor = None,
+    dlse: Tensor = None,
     dq: Tensor = _NOT_GIVEN,
     dk: Tensor = _NOT_GIVEN,
     dv: Tensor = _NOT_GIVEN,

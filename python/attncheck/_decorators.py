@@ -18,7 +18,7 @@ _FRAMEWORKS = ("torch", "jax", "numpy")
 _DEVICES = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
 _SHARDINGS, _LAYOUTS = _core.case_fields["shard_order"], _core.case_fields["layout"]
 _BACKWARD_TENSORS = ("do", "q", "k", "v", "out", "lse")
-_DIFFERENTIABLE = [name for name in _core.parameters if f"d{name}" in _core.operands["attention"]]
+_DIFFERENTIABLE = [name for name in _core.parameters if f"d{name}" in _core.operands["attention"]] + ["lse"]
 # Each rank of a sharded kernel is a process.
 _USUAL_MESHES, _USUAL_RANKS = range(1, 9), range(1, 5)
 _MOST_RANKS = 1024
@@ -76,7 +76,9 @@ def _shared(
 
 def _backward_parameters(backward: Function, forward: Collection[str]) -> tuple[str, ...]:
     offered = [name for name in forward if name not in ("out", "return_lse")]
-    named = _parameters.named_by(backward, _BACKWARD_TENSORS, [*_parameters.ATTENTION, "features"])
+    named = _parameters.named_by(backward, _BACKWARD_TENSORS, [*_parameters.ATTENTION, "features", "dlse"])
+    if ("dlse" in named) != ("dlse" in forward) and not _parameters.takes_any_keyword(backward):
+        raise TypeError("'lse' in `gradients` and the backward function's parameter 'dlse' go together")
     for name in named:
         if name not in offered and name != "features":
             raise TypeError(f"the backward function takes {name!r}, which the forward function does not")
@@ -90,8 +92,9 @@ def _gradients(given: object, named: Collection[str], can_give: bool) -> tuple[s
     chosen = {choice("name in gradients", name, _DIFFERENTIABLE) for name in read.as_list(given)}
     if chosen and not can_give:
         raise ValueError("`gradients` needs `backward`, and is not judged with `sharding`")
-    for name in chosen - set(named):
-        raise TypeError(f"`gradients` names {name!r}, which is not a parameter of the function")
+    for name in chosen:
+        if (parameter := "return_lse" if name == "lse" else name) not in named:
+            raise TypeError(f"`gradients` names {name!r}, which needs the parameter {parameter!r}")
     return tuple(sorted(chosen))
 
 
@@ -201,10 +204,12 @@ def attention(
             tuple(launches.values()),
             layout,
             backward,
-            _backward_parameters(backward, named) if callable(backward) else (),
+            _backward_parameters(backward, [*named, *(["dlse"] if "lse" in judged else [])])
+            if callable(backward)
+            else (),
             tuple(sorted(sizes or {1})),
             sharding,
-            judged,
+            tuple(name for name in judged if name != "lse"),
         )
         return Kernel(function, declaration)
 

@@ -30,7 +30,7 @@ class Passes:
         self, inputs: Sequence[Tensor], features: Mapping[str, Any], gradients: Sequence[str]
     ) -> tuple[Tensor, Tensor | None]:
         """`features` holds a value for each of the function's parameters, and `gradients` names those
-        that backward is to give. Returns out and LSE."""
+        that backward is to take or give. Returns out and LSE."""
         backward = self._declared.backward if gradients else False
         if callable(backward) and "return_lse" in features:
             features = {**features, "return_lse": True}
@@ -44,7 +44,9 @@ class Passes:
 
         self._inputs, self._pullback = inputs, None
         if backward is True:
-            (out, lse), self._pullback = self._framework.differentiate(run, list(self._leaves.values()))
+            (out, lse), self._pullback = self._framework.differentiate(
+                run, list(self._leaves.values()), through_lse="dlse" in gradients
+            )
         else:
             out, lse = self._framework.call(lambda: run(*self._leaves.values()))
         self._require_device("out", out)
@@ -56,7 +58,7 @@ class Passes:
     def backward(self, incoming: Mapping[str, Tensor]) -> dict[str, Tensor]:
         assert self._pullback is not None
         pullback, self._pullback = self._pullback, None
-        gradients = pullback(incoming["do"])
+        gradients = pullback(incoming["do"], incoming.get("dlse"))
         is_own = callable(self._declared.backward)
         names = [*"qkv", *self._declared.differentiated] if is_own else list(self._leaves)
         if not isinstance(gradients, tuple | list) or len(gradients) != len(names):
@@ -84,11 +86,12 @@ class Passes:
     def _own_pullback(
         self, backward: Function, features: Mapping[str, Any], out: Tensor, lse: Tensor | None
     ) -> Pullback:
-        offered = {**features, "features": features}
-        keywords = {name: offered[name] for name in self._declared.backward_parameters}
-        return lambda d_out: self._framework.call(
-            lambda: backward(d_out, *self._inputs, out, lse, **keywords)
-        )
+        def pullback(d_out: Tensor, d_lse: Tensor | None) -> Any:
+            offered = {**features, "features": features, "dlse": d_lse}
+            keywords = {name: offered[name] for name in self._declared.backward_parameters}
+            return self._framework.call(lambda: backward(d_out, *self._inputs, out, lse, **keywords))
+
+        return pullback
 
     def _split(
         self, result: Any, inputs: Sequence[Tensor], features: Mapping[str, Any]

@@ -136,7 +136,9 @@ class Session:
             self._record(call, names, features)
         self._dirty(call, self._present(call, is_output=True, in_backward=False))
         out, lse = self._passes.forward(
-            inputs, features, self._present(call, is_output=True, in_backward=True)
+            inputs,
+            features,
+            [name for name, row in self._operands.items() if row.in_backward and name in call],
         )
         if "out" not in features:
             self._store(out, call, "out")

@@ -20,7 +20,7 @@ KERNEL = """
         return (out, {lse}) if return_lse else out
 """
 SETTINGS = {"bias": "none,normal,large", "backward": "true"}
-GRADIENTS = ["sinks", "bias"]
+GRADIENTS = ["sinks", "bias", "lse"]
 
 
 def kernel(change="", lse="scores.logsumexp(-1)"):
@@ -37,6 +37,7 @@ def test_autograd_gives_each(bench):
     [
         (kernel("sinks = None if sinks is None else sinks.detach()"), "dsinks"),
         (kernel("bias = None if bias is None else bias.detach()"), "dbias"),
+        (kernel(lse="scores.logsumexp(-1).detach()"), "dlse"),
     ],
     ids=GRADIENTS,
 )
@@ -69,9 +70,10 @@ def called(length):
     scores = q.float() @ k.float().mT / 4 + bias.float()
     scores = torch.cat([scores, sinks[:, None, None].expand(2, 4, length, 1)], -1)
     out, lse = (scores.softmax(-1)[..., :-1] @ v.float()).bfloat16(), scores.logsumexp(-1)
-    out.backward(do)
+    dlse = torch.randn_like(lse)
+    torch.autograd.backward([out, lse], [do, dlse])
     gradients = {f"d{name}": tensor.grad for name, tensor in given.items()}
-    return {**given, **gradients, "out": out, "lse": lse, "do": do}
+    return {**given, **gradients, "out": out, "lse": lse, "do": do, "dlse": dlse}
 
 
 @pytest.mark.parametrize("name", GRADIENTS)

@@ -15,13 +15,14 @@ const Feature& bias_feature();
 const Feature& bias_gradient_feature();
 const Feature& sinks_feature();
 const Feature& sink_gradient_feature();
+const Feature& lse_gradient_feature();
 
 std::span<const Feature* const> features() {
-  static const std::array table{&scale_feature(),        &softcap_feature(),       &causal_feature(),
-                                &prefix_feature(),       &window_feature(),        &alibi_feature(),
-                                &segments_feature(),     &kv_lens_feature(),       &mask_feature(),
-                                &bias_feature(),         &bias_gradient_feature(), &sinks_feature(),
-                                &sink_gradient_feature()};
+  static const std::array table{&scale_feature(),         &softcap_feature(),       &causal_feature(),
+                                &prefix_feature(),        &window_feature(),        &alibi_feature(),
+                                &segments_feature(),      &kv_lens_feature(),       &mask_feature(),
+                                &bias_feature(),          &bias_gradient_feature(), &sinks_feature(),
+                                &sink_gradient_feature(), &lse_gradient_feature()};
   return table;
 }
 

@@ -145,7 +145,10 @@ class BackwardPass {
     Lanes products{};
     for (int64_t c = 0; c < rows_.width(); c += kLanes) products += rows_.at(n, c) * d_out_rows_.at(n, c);
     lse_[n / kLanes][n % kLanes] = lse;
-    delta_[n / kLanes][n % kLanes] = sum_of(products);
+    float delta = sum_of(products);
+    if (present(call_.d_lse))
+      delta -= load_element(call_.d_lse, row_start(call_.d_lse, query.b, query.h, query.i));
+    delta_[n / kLanes][n % kLanes] = delta;
     if (lse != kMinusInfinity && query.reach.lowest <= query.reach.highest) return;
     // Padding may hold anything, and its weights of 0 would not stop a NaN.
     std::ranges::fill(q_rows_.row(n), 0.0F);

@@ -235,6 +235,7 @@ std::string Attention::refusal(const attncheck_attention& call) const {
   if (std::max(call.q.shape[3], call.v.shape[3]) > kMaxHeadDim) return "head dims must be at most 256";
   if (present(call.sinks)) return "there must be no sinks";
   if (present(call.d_bias)) return "the bias must need no gradient";
+  if (present(call.d_lse)) return "no gradient may flow in through LSE";
   if (call.config < 0 || call.config >= kConfigCount)
     return "this build has configurations 0 to " + std::to_string(kConfigCount - 1);
   if (element_count(call.q) == 0 || element_count(call.v) == 0) return "the tensors must not be empty";

@@ -9,8 +9,9 @@ namespace {
 
 enum class Gradient { kQ, kK, kV, kBias };
 
-// delta = rowsum(dO * O), one warp for each query.
-__global__ void delta_kernel(const attncheck_tensor out, const attncheck_tensor d_out, float* deltas) {
+// delta = rowsum(dO * O) - d_lse, one warp for each query.
+__global__ void delta_kernel(const attncheck_tensor out, const attncheck_tensor d_out,
+                             const attncheck_tensor d_lse, float* deltas) {
   const int64_t row = thread_in_grid() / kWarpSize;
   int64_t batch = row;
   const int64_t query = take_coordinate(batch, out.shape[2]);
@@ -22,6 +23,7 @@ __global__ void delta_kernel(const attncheck_tensor out, const attncheck_tensor 
              load_float(d_out, offset_of(d_out, batch, head, query, channel));
   }
   delta = sum_over_lanes(delta, kWarpSize);
+  if (d_lse.rank > 0) delta -= element<float>(d_lse, row);
   if (threadIdx.x % kWarpSize == 0) deltas[row] = delta;
 }
 
@@ -173,7 +175,7 @@ void Attention::backward(const attncheck_attention& call, attncheck_context& con
   Arena arena(context);
   float* deltas = take_deltas(arena, call);
   const unsigned blocks = grid_of(ceil_div(row_count(call), kThreads / kWarpSize));
-  delta_kernel<<<blocks, kThreads, 0, stream>>>(call.out, call.d_out, deltas);
+  delta_kernel<<<blocks, kThreads, 0, stream>>>(call.out, call.d_out, call.d_lse, deltas);
   check_launch("the portable delta pass");
 
   const attncheck_attention on_device = with_broadcast_strides(call);

@@ -115,6 +115,11 @@ typedef struct attncheck_attention {
   /* P * (dP - Delta), summed over the axes that the bias broadcasts, and 0 at hidden pairs. Dense, with the
    * bias's shape and type; write every element. Present, in both passes, when it is asked for. */
   attncheck_tensor d_bias;
+
+  /* An input: the gradient that flows in through LSE; float32 [B, H, Sq], dense. Delta becomes
+   * rowsum(dO * O) - d_lse in every gradient. Without a sink, an empty row ignores it. Present, in both
+   * passes, in some of the calls with gradients. */
+  attncheck_tensor d_lse;
 } attncheck_attention;
 
 /* ---- RoPE: the call ---- */
@@ -162,7 +167,8 @@ enum { /* features */
        ATTNCHECK_SINKS = 1 << 15,
        ATTNCHECK_SINK_OUTSIDE_LSE = 1 << 16, /* LSE is over the keys alone, for `backward` too */
        ATTNCHECK_D_SINKS = 1 << 17,          /* not with `sharding` */
-       ATTNCHECK_D_BIAS = 1 << 18            /* not with `sharding` */
+       ATTNCHECK_D_BIAS = 1 << 18,           /* not with `sharding` */
+       ATTNCHECK_D_LSE = 1 << 19             /* not with `sharding`; needs LSE, in base e and with the sink */
 };
 
 enum { /* roundings beyond the flash model */

@@ -9,7 +9,7 @@ from attncheck._buffer import Buffer
 from attncheck._kernel import Declaration
 
 Tensor = Any
-Pullback = Callable[[Tensor], Sequence[Tensor]]
+Pullback = Callable[[Tensor, Tensor | None], Sequence[Tensor]]  # from the gradients of out and of LSE
 
 # How many blocks of each output's size are left dirty for the kernel to be given.
 DIRTY_COPIES = 3
@@ -56,8 +56,10 @@ class Framework(ABC):
         """Calls it with no gradients to follow."""
         return function()
 
-    def differentiate(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Pullback]:
-        """The function returns (out, anything), and the pullback takes the gradient of out."""
+    def differentiate(
+        self, function: Callable[..., Any], inputs: Sequence[Tensor], through_lse: bool
+    ) -> tuple[Any, Pullback]:
+        """The function returns (out, lse)."""
         raise NotImplementedError
 
     def wait(self) -> None:  # noqa: B027

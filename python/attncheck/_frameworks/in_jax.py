@@ -63,14 +63,20 @@ class Jax(Framework):
     def call(self, function: Callable[[], Any]) -> Any:
         return jax.block_until_ready(function())
 
-    def differentiate(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Pullback]:
-        out, pullback, rest = jax.vjp(function, *inputs, has_aux=True)
+    def differentiate(
+        self, function: Callable[..., Any], inputs: Sequence[Tensor], through_lse: bool
+    ) -> tuple[Any, Pullback]:
+        first, pullback, *rest = jax.vjp(function, *inputs, has_aux=not through_lse)
 
-        def gradients(d_out: Tensor) -> Any:
+        def gradients(d_out: Tensor, d_lse: Tensor | None) -> Any:
             # A gradient must be sharded as its result is.
-            return jax.block_until_ready(pullback(jax.device_put(d_out, out.sharding)))
+            incoming = (d_out, d_lse) if through_lse else d_out
+            placed = jax.tree.map(
+                lambda given, result: jax.device_put(given, result.sharding), incoming, first
+            )
+            return jax.block_until_ready(pullback(placed))
 
-        return jax.block_until_ready((out, rest)), gradients
+        return jax.block_until_ready(first if through_lse else (first, *rest)), gradients
 
 
 def open_for(declaration: Declaration) -> Framework:

@@ -113,16 +113,20 @@ class Torch(Framework):
         with torch.no_grad():
             return _always_compiled(function)
 
-    def differentiate(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Pullback]:
+    def differentiate(
+        self, function: Callable[..., Any], inputs: Sequence[Tensor], through_lse: bool
+    ) -> tuple[Any, Pullback]:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         with torch.enable_grad():
             result = _always_compiled(lambda: function(*leaves))
 
-        def pullback(d_out: Tensor) -> Sequence[Tensor]:
+        def pullback(d_out: Tensor, d_lse: Tensor | None) -> Sequence[Tensor]:
             if not result[0].requires_grad:
                 return [None] * len(leaves)
+            # An LSE that is detached passes nothing on, and the gradients then show it.
+            count = 2 if through_lse and result[1].requires_grad else 1
             gradients: Sequence[Tensor] = torch.autograd.grad(
-                result[0], leaves, d_out, materialize_grads=True
+                result[:count], leaves, [d_out, d_lse][:count], materialize_grads=True
             )
             return gradients
 

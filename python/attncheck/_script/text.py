@@ -53,7 +53,11 @@ def _passes(declared: Declaration, source: Source, call: Call, keeps_results: bo
     gradients = ", ".join(wanted)
     as_leaves = "".join(f", {name}={name}" for name in call.differentiated)
     forward = f"kernel({inputs}, **{f'dict(features{as_leaves})' if as_leaves else 'features'})"
-    if backward is True and declared.framework == "jax":
+    through_lse = "dlse" in call.tensors
+    if backward is True and declared.framework == "jax" and through_lse:
+        yield f"(out, lse), pullback = jax.vjp(lambda {leaves}: tuple({forward}), {leaves})"
+        yield f"{gradients} = pullback(jax.device_put((do, dlse), (out.sharding, lse.sharding)))"
+    elif backward is True and declared.framework == "jax":
         has_lse = returned != "out"
         yield (
             f"out, pullback{', lse' if has_lse else ''} ="
@@ -71,14 +75,19 @@ def _passes(declared: Declaration, source: Source, call: Call, keeps_results: bo
         if keeps_results:
             yield _keeping(returned)
         if backward is True:
-            yield f"{gradients} = torch.autograd.grad(out, ({leaves}), do, materialize_grads=True)"
+            results, incoming = (
+                ("(out, lse.requires_grad_())", "(do, dlse)") if through_lse else ("out", "do")
+            )
+            arguments = f"{results}, ({leaves}), {incoming}"
+            yield f"{gradients} = torch.autograd.grad({arguments}, materialize_grads=True)"
     if callable(backward):
+        own = {"features": "features", "dlse": "dlse" if through_lse else "None"}
         keywords = "".join(
-            f", {name}=features" + ("" if name == "features" else f'["{name}"]')
-            for name in declared.backward_parameters
+            f", {name}=" + own.get(name, f'features["{name}"]') for name in declared.backward_parameters
         )
         returned_gradients = ", ".join(f"d{name}" for name in (*"qkv", *declared.differentiated))
-        yield f"{returned_gradients} = backward(do, q, k, v, out, {'None' if returned == 'out' else 'lse'}{keywords})"
+        lse = "None" if returned == "out" else "lse"
+        yield f"{returned_gradients} = backward(do, q, k, v, out, {lse}{keywords})"
     if backward and keeps_results:
         yield _keeping(gradients)
     names = ["out", *["lse"] * bool(call.options.get("return_lse")), *wanted * bool(backward)]

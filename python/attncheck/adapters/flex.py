@@ -27,11 +27,11 @@ compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     strided=True,
     empty_lse="-inf",
     backward=ON_GPU,
-    gradients=["bias"] if ON_GPU else [],
+    gradients=["bias", "lse"] if ON_GPU else [],
     where=() if ON_GPU else "return_lse=false",
     compiles_on=(
         *("dtype", "shape", "strides", "scale", "softcap", "causal", "prefix", "window", "segments"),
-        *("kv_lens", "mask", "bias", "alibi", "return_lse", "dbias"),
+        *("kv_lens", "mask", "bias", "alibi", "return_lse", "dbias", "dlse"),
     ),
 )
 def flex(
