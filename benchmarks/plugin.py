@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes as c
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,10 @@ class _Attention(c.Structure):
         *_fields(_Tensor, "q_positions kv_positions"),
         *_fields(c.c_int64, "q_valid kv_valid"),
         ("block_map", _Tensor),
+        *_fields(c.c_uint32, "exchange shard_order"),
+        *_fields(_Tensor, "sinks d_sinks"),
+        ("sink_in_lse", c.c_int32),
+        *_fields(_Tensor, "d_bias d_lse"),
     )
 
 
@@ -99,12 +104,14 @@ def _fill(call: c.Structure, fields: dict[str, Any]) -> None:
 
 
 class Plugin:
-    """A library's first kernel. The functions it returns keep their tensors alive."""
+    """A library's kernel of this name, or its first. The functions it returns keep their tensors alive."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, name: str | None = None) -> None:
         self._library = c.CDLL(str(path.resolve()))
         self._library.attncheck_get_kernel.restype = c.POINTER(_Kernel)
-        self._kernel = self._library.attncheck_get_kernel(0).contents
+        listed = itertools.takewhile(bool, map(self._library.attncheck_get_kernel, itertools.count()))
+        kernels = {kernel.contents.name.decode(): kernel.contents for kernel in listed}
+        self._kernel = kernels[name or next(iter(kernels))]
 
     def attention(self, **fields: Any) -> tuple[Callable[[], None], Callable[[], None]]:
         """The forward and the backward pass of one call, given as the fields of attncheck_attention."""

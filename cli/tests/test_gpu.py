@@ -1,5 +1,6 @@
 """The CUDA kernels. Without a GPU these are skipped."""
 
+import runpy
 import shutil
 import subprocess
 
@@ -30,14 +31,95 @@ def test_the_gate_passes_with_many_cases_on_the_hopper_path(attncheck):
     assert run.report["passed"] >= 5000
     assert run.report["paths"]["cuda-hopper"]["forward"] >= 2000
     assert run.report["paths"]["cuda-hopper"]["forward_on_mesh"] >= 500
+    assert run.report["paths"]["cuda-hopper-decode"]["forward"] >= 100
 
 
-@pytest.mark.parametrize("kernel", ["cuda-portable", "cuda-hopper", "variant:cuda-simple"])
-def test_each_kernel_passes_alone(attncheck, kernel):
-    if kernel == "cuda-hopper":
-        needs_hopper(attncheck)
-    run = attncheck("gate", kernel, "--cases", 3000)
+def plain_cases(*conditions):
+    """Options that keep to the features of the plain form."""
+    off = [f"{feature}=none" for feature in ("segments", "mask", "bias", "alibi", "softcap")]
+    return [
+        word for condition in ("mesh=1", "dtype!=fp32", *off, *conditions) for word in ("--where", condition)
+    ]
+
+
+@pytest.mark.parametrize("keys", ["1..512", "513.."])
+def test_decode_passes_over_one_split_and_many(attncheck, keys):
+    needs_hopper(attncheck)
+    where = plain_cases("q_len=1..8", f"kv_len={keys}", "head_dim=1..256", "v_head_dim=1..256")
+    run = attncheck.reported("fuzz", "cuda", "--seed", 1, "--cases", 1000, *where)
     assert run.code == 0, run.out
+    assert run.report["paths"]["cuda-hopper-decode"]["forward"] >= 700
+
+
+def invariant_kernel(attncheck):
+    plugin = runpy.run_path(attncheck.root / "benchmarks" / "plugin.py")["Plugin"]
+    return plugin(attncheck.path.parent / "plugins" / "cuda.so", "cuda-hopper-invariant")
+
+
+@pytest.mark.parametrize(("tokens", "dim"), [(1, 128), (4, 64), (8, 192), (3, 256)])
+def test_invariant_decode_gives_a_sequence_the_same_bits_alone_and_in_a_batch(attncheck, tokens, dim):
+    needs_hopper(attncheck)
+    torch = pytest.importorskip("torch")
+    kernel = invariant_kernel(attncheck)
+
+    def decode(q, k, v, **fields):
+        out, lse = torch.full_like(q, torch.nan), torch.empty(q.shape[:3], device="cuda")
+        forward, _ = kernel.attention(q=q, k=k, v=v, out=out, lse=lse, scale=dim**-0.5, **fields)
+        forward()
+        return torch.cat([out.float(), lse[..., None]], dim=3)
+
+    lengths = [1, 100, 512, 513, 1025, 3000, 9000, 40000]
+    q = torch.randn(len(lengths), 8, tokens, dim, dtype=torch.bfloat16, device="cuda")
+    k, v = torch.randn(2, len(lengths), 2, max(lengths), dim, dtype=torch.bfloat16, device="cuda")
+    together = decode(q, k, v, kv_lens=torch.tensor(lengths, dtype=torch.int32, device="cuda"))
+    for n, length in enumerate(lengths):
+        alone = decode(q[n, None], k[n, None, :, :length], v[n, None, :, :length])
+        assert torch.equal(alone[0], together[n]), length
+
+
+def test_the_invariant_kernel_gives_a_sequence_the_same_gradients_alone_and_in_a_batch(attncheck):
+    needs_hopper(attncheck)
+    torch = pytest.importorskip("torch")
+    kernel = invariant_kernel(attncheck)
+
+    def train(q, k, v, d_out):
+        results = {name: torch.full_like(q, torch.nan) for name in ("out", "dq", "dk", "dv")}
+        lse = torch.empty(q.shape[:3], device="cuda")
+        for run_pass in kernel.attention(q=q, k=k, v=v, d_out=d_out, lse=lse, scale=0.1, causal=1, **results):
+            run_pass()
+        return torch.stack(list(results.values()))
+
+    inputs = torch.randn(4, 16, 4, 2048, 128, dtype=torch.bfloat16, device="cuda")
+    assert torch.equal(train(*inputs[:, :1]), train(*inputs)[:, :1])
+
+
+def test_the_fused_backward_pass_serves_large_cases(attncheck):
+    needs_hopper(attncheck)
+    where = plain_cases(
+        "backward=true",
+        "q_len=512..700",
+        "kv_len=512..700",
+        "batch=5..6",
+        "heads=10..20",
+        "kv_heads=10..12",
+        "head_dim=1..128",
+        "v_head_dim=1..128",
+    )
+    run = attncheck.reported("fuzz", "cuda", "--seed", 1, "--cases", 20, *where)
+    assert run.code == 0, run.out
+    assert run.report["paths"]["cuda-hopper-fused"]["backward"] >= 12
+
+
+@pytest.mark.parametrize(
+    "kernel", ["cuda-portable", "cuda-hopper", "cuda-hopper-invariant", "variant:cuda-simple"]
+)
+def test_each_kernel_passes_alone(attncheck, kernel):
+    if kernel.startswith("cuda-hopper"):
+        needs_hopper(attncheck)
+    run = attncheck.reported("gate", kernel, "--cases", 3000)
+    assert run.code == 0, run.out
+    if kernel == "cuda-hopper":  # its configuration "fused" takes that pass at small sizes too
+        assert run.report["paths"]["cuda-hopper-fused"]["backward"] >= 10
 
 
 @pytest.mark.parametrize("folder", ["examples/ltx2", "fuzz/regressions"])

@@ -10,16 +10,17 @@ namespace attncheck::kernels::cuda {
 namespace {
 
 template <class Attention, class Rope>
-Listing listing(const char* name, const char* description) {
+Listing listing(const char* name, const char* description, const Attention& attention = Attention()) {
   return {.name = name,
           .description = description,
           .device = ATTNCHECK_DEVICE_CUDA,
-          .attention = std::make_shared<Mesh>(std::make_shared<Attention>(), std::make_shared<DeviceMover>()),
+          .attention =
+              std::make_shared<Mesh>(std::make_shared<Attention>(attention), std::make_shared<DeviceMover>()),
           .rope = std::make_shared<Rope>(),
           .require_machine = require_sm80};
 }
 
-Listing hopper_listing() {
+Listing hopper_listing(const char* name, const char* description, hopper::Batching batching) {
   static constexpr attncheck_range kHeadDims{1, hopper::kMaxHeadDim, 1};
   static constexpr attncheck_range kRopeHeadDims{16, 1024, 16};
   static constexpr auto kConfigNames = [] {
@@ -27,8 +28,7 @@ Listing hopper_listing() {
     for (int n = 0; n < hopper::kConfigCount; ++n) names[n] = hopper::kLaunchConfigs[n].name;
     return names;
   }();
-  Listing listed =
-      listing<hopper::Attention, hopper::Rope>(hopper::kName, "wgmma and TMA, for BF16 and FP16 on sm_90");
+  Listing listed = listing<hopper::Attention, hopper::Rope>(name, description, hopper::Attention(batching));
   listed.require_machine = [] {
     require_sm80();
     if (const std::string reason = hopper::machine_refusal(); !reason.empty()) throw Unsupported(reason);
@@ -52,7 +52,11 @@ Catalogue cuda_kernels() {
   kernels.add(
       also_declaring(kOptionalFeatures, listing<portable::Attention, portable::Rope>(
                                             portable::kName, "every feature, on any GPU from sm_80 on")));
-  kernels.add(hopper_listing());
+  kernels.add(
+      hopper_listing(hopper::kName, "wgmma and TMA, for BF16 and FP16 on sm_90", hopper::Batching::kFastest));
+  kernels.add(hopper_listing(hopper::kInvariantName,
+                             "the same, with a sequence's bits independent of its batch",
+                             hopper::Batching::kInvariant));
   return kernels;
 }
 

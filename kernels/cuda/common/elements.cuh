@@ -15,6 +15,14 @@ constexpr unsigned kAllLanes = 0xffffffffU;
 
 __device__ inline int64_t thread_in_grid() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
+// Tells the compiler that all lanes hold one value, so that it may use uniform registers and branches.
+template <class Value>
+__device__ Value warp_uniform(Value value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
 // Peels the fastest-moving coordinate off a flat index.
 template <class Index, class Size>
 __device__ Index take_coordinate(Index& index, Size size) {

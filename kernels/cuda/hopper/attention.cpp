@@ -6,6 +6,7 @@
 #include "kernels/common/arena.hpp"
 #include "kernels/cuda/common/mover.hpp"
 #include "kernels/cuda/common/runtime.hpp"
+#include "kernels/cuda/hopper/decode/plan.hpp"
 #include "kernels/cuda/hopper/hopper.hpp"
 #include "kernels/cuda/hopper/launch.hpp"
 #include "kernels/cuda/hopper/layouts.hpp"
@@ -13,20 +14,16 @@
 namespace attncheck::kernels::cuda::hopper {
 namespace {
 
+constexpr const char* kFusedPath = "cuda-hopper-fused";
 constexpr int64_t kSizeLimit = int64_t{1} << 30;   // keeps indices, and differences of them, within an int
 constexpr int64_t kReachLimit = int64_t{1} << 40;  // no window or prefix needs more, and sums cannot overflow
 constexpr int kMaskBlock = 64;
 constexpr int64_t kTallLength =
     3072;  // below it, taller tiles waste more at edges and diagonals than they gain
+constexpr int64_t kFusedLength = 512;
 constexpr int64_t kSectionBytes = int64_t{16} << 20;  // streamed operands that stay in L2 together
 
 enum class Direction { kForward, kBackward };
-
-std::vector<Pass> passes_of(Direction direction, int head_dim) {
-  if (direction == Direction::kForward) return {Pass::kForward};
-  if (fuses_dk_dv(head_dim)) return {Pass::kDq, Pass::kDkDv};
-  return {Pass::kDq, Pass::kDk, Pass::kDv};
-}
 
 bool scales_first(const attncheck_attention& call) {
   const bool moderate = call.scale >= 0x1p-20F && call.scale <= 0x1p20F;
@@ -38,18 +35,25 @@ bool is_general(const attncheck_attention& call) {
          present(call.q_positions) || present(call.kv_positions);
 }
 
+bool is_decode(const attncheck_attention& call, Direction direction) {
+  return direction == Direction::kForward && call.q.shape[2] <= decode::kMaxTokens && !is_general(call);
+}
+
+attncheck_attention with_limited_reach(attncheck_attention call) {
+  for (int64_t* reach : {&call.prefix, &call.window_left, &call.window_right})
+    *reach = std::min(*reach, kReachLimit);
+  return call;
+}
+
 // One call's launches. The constructor only lays the workspace out, so it also measures it.
 class Plan {
  public:
-  Plan(const attncheck_attention& call, Direction direction, Arena& arena)
-      : call_(call),
+  Plan(const attncheck_attention& call, Direction direction, Batching batching, Arena& arena)
+      : call_(with_limited_reach(call)),
         direction_(direction),
-        head_dim_(padded_head_dim(static_cast<int>(std::max(call.q.shape[3], call.v.shape[3])))),
         general_(is_general(call)),
+        head_dim_(padded_head_dim(static_cast<int>(std::max(call.q.shape[3], call.v.shape[3])), general_)),
         multiprocessors_(std::max(1, device_attribute(cudaDevAttrMultiProcessorCount))) {
-    for (int64_t* reach : {&call_.prefix, &call_.window_left, &call_.window_right}) {
-      *reach = std::min(*reach, kReachLimit);
-    }
     repack_views(arena);
     if (present(call.mask) && !present(call.block_map)) {
       const int64_t* shape = call.mask.shape;
@@ -58,15 +62,19 @@ class Plan {
           arena.take(ATTNCHECK_UINT8,
                      {shape[0], shape[1], ceil_div(shape[2], kMaskBlock), ceil_div(shape[3], kMaskBlock)});
     }
-    const std::vector<Pass> passes = passes_of(direction, head_dim_);
-    counters_ = arena.take(ATTNCHECK_INT32, {std::ssize(passes)});
+    const std::vector<Pass> passes = choose_passes(batching);
+    counters_ =
+        arena.take(ATTNCHECK_INT32, {std::ssize(passes) + (passes[0] == Pass::kFused ? query_tiles() : 0)});
     for (const Pass pass : passes) add_pass(pass, arena);
     if (direction == Direction::kBackward) add_statistics(arena);
+    if (is_fused()) add_dq_sums(arena);
   }
+
+  const char* path() const { return is_fused() ? kFusedPath : kName; }
 
   void run(cudaStream_t stream) {
     const DeviceMover mover;
-    for (const Repacked& input : inputs_) mover.copy(input.packed, input.original, stream);
+    repacking_.pack_inputs(stream);
     if (present(own_block_map_))
       mover.classify_blocks(own_block_map_, call_.mask, kMaskBlock, kMaskBlock, stream);
     if (uses_counters_) mover.zero(counters_, stream);
@@ -80,34 +88,48 @@ class Plan {
     for (const auto& [launch, target] : passes_) {
       (direction_ == Direction::kForward ? launch_forward : launch_backward)(launch, target);
     }
-    for (const Repacked& output : outputs_) mover.copy(output.original, output.packed, stream);
+    if (is_fused()) launch_dq_rounding(passes_[0].launch, passes_[0].target);
+    repacking_.unpack_outputs(stream);
   }
 
  private:
-  struct Repacked {
-    attncheck_tensor original, packed;
-  };
-
   struct PlannedPass {
     Launch launch;
     Target target;
   };
 
-  // A view that cannot be addressed in place goes through a copy whose rows are padded to whole vectors.
-  static void repack(attncheck_tensor& tensor, std::vector<Repacked>& copies, Arena& arena) {
-    if (fits_tensor_map(tensor)) return;
-    const int64_t* shape = tensor.shape;
-    const attncheck_tensor padded =
-        arena.take(tensor.dtype, {shape[0], shape[1], shape[2], round_up(shape[3], kVectorChannels)});
-    copies.push_back({tensor, slice(padded, 3, 0, shape[3])});
-    tensor = copies.back().packed;
-  }
+  bool is_fused() const { return passes_[0].target.pass == Pass::kFused; }
 
   void repack_views(Arena& arena) {
-    for (attncheck_tensor* input : {&call_.q, &call_.k, &call_.v}) repack(*input, inputs_, arena);
-    if (direction_ == Direction::kForward) return repack(call_.out, outputs_, arena);
-    for (attncheck_tensor* input : {&call_.out, &call_.d_out}) repack(*input, inputs_, arena);
-    for (attncheck_tensor* output : {&call_.dq, &call_.dk, &call_.dv}) repack(*output, outputs_, arena);
+    for (attncheck_tensor* input : {&call_.q, &call_.k, &call_.v}) repacking_.add_input(*input, arena);
+    if (direction_ == Direction::kForward) return repacking_.add_output(call_.out, arena);
+    for (attncheck_tensor* input : {&call_.out, &call_.d_out}) repacking_.add_input(*input, arena);
+    for (attncheck_tensor* output : {&call_.dq, &call_.dk, &call_.dv}) repacking_.add_output(*output, arena);
+  }
+
+  std::vector<Pass> choose_passes(Batching batching) const {
+    if (direction_ == Direction::kForward) return {Pass::kForward};
+    if (!fuses_dk_dv(head_dim_)) return {Pass::kDq, Pass::kDk, Pass::kDv};
+    if (batching == Batching::kFastest && fuses_dq()) return {Pass::kFused};
+    return {Pass::kDq, Pass::kDkDv};
+  }
+
+  // Short sequences do not repay the float32 sums, and with few tiles of keys, dQ's own pass runs on
+  // multiprocessors that would be idle.
+  bool fuses_dq() const {
+    const LaunchConfig& config = kLaunchConfigs[call_.config];
+    if (general_ || (head_dim_ == kTunedHeadDim && (config.dq || config.dk_dv))) return false;
+    const int64_t* keys = call_.k.shape;
+    const int64_t items = keys[0] * keys[1] * ceil_div(keys[2], fused_tiling().rows());
+    return config.always_fused || (std::min(call_.q.shape[2], keys[2]) >= kFusedLength &&
+                                   2 * items >= int64_t{3} * multiprocessors_);
+  }
+
+  Tiling fused_tiling() const { return usual_tiling(Pass::kFused, head_dim_, Form::kPlain); }
+
+  // Of the fused pass, over all batches and heads.
+  int64_t query_tiles() const {
+    return call_.q.shape[0] * call_.q.shape[1] * ceil_div(call_.q.shape[2], fused_tiling().columns);
   }
 
   int token_batches() const {
@@ -130,15 +152,21 @@ class Plan {
 
   // Where all items are alike, head follows head. Causal items differ in length, and are sorted within
   // sections that fit in L2, yet have enough short items to even out the blocks' finishing times.
-  Schedule schedule_of(const Launch& launch, int block_slots) const {
+  Schedule schedule_of(const Launch& launch, Pass pass, int block_slots) const {
     const int64_t heads = call_.q.shape[0] * launch.rows.heads;
     int64_t section = 1;
     if (call_.causal != 0) {
       const int64_t head_bytes =
           int64_t{launch.columns.length} * head_dim_ * 2 * element_bytes(call_.q.dtype);
       section = std::max(kSectionBytes / head_bytes, ceil_div(int64_t{2} * block_slots, launch.rows.tiles));
-      section = std::min(section, heads);
     }
+    if (pass == Pass::kFused) {
+      // Enough heads that an item starts about two steps after the one whose shares of dQ it waits for.
+      constexpr int64_t kFewestHeads = 4;
+      const int64_t steps = int64_t{launch.columns.tiles} * launch.group;
+      section = std::max({section, kFewestHeads, ceil_div(int64_t{2} * block_slots, steps)});
+    }
+    section = std::min(section, heads);
     return {static_cast<unsigned>(heads * launch.rows.tiles),
             static_cast<unsigned>((heads - 1) % section + 1), static_cast<unsigned>(section), nullptr};
   }
@@ -146,7 +174,7 @@ class Plan {
   Form form_of(Pass pass) const {
     if (general_) return Form::kGeneral;
     const bool is_long = call_.q.shape[2] >= kTallLength && call_.window_left < 0;
-    return is_long && has_tall_form(pass, head_dim_) ? Form::kTall : Form::kPlain;
+    return is_long && has_form(pass, head_dim_, Form::kTall) ? Form::kTall : Form::kPlain;
   }
 
   void add_pass(Pass pass, Arena& arena) {
@@ -161,9 +189,9 @@ class Plan {
     launch.scales_first = scales_first(call_);
     launch.alibi_unit = launch.scales_first ? 1.0F : 1.0F / call_.scale;
     launch.inverse_softcap = call_.softcap == 0.0F ? 0.0F : 1.0F / call_.softcap;
-    launch.schedule = schedule_of(launch, block_slots);
+    launch.schedule = schedule_of(launch, pass, block_slots);
     const unsigned blocks = std::min<unsigned>(launch.schedule.items, block_slots);
-    if (launch.schedule.items > blocks) {
+    if (launch.schedule.items > blocks || pass == Pass::kFused) {
       launch.schedule.claimed = static_cast<unsigned*>(counters_.data) + passes_.size();
       uses_counters_ = true;
     }
@@ -184,6 +212,14 @@ class Plan {
     for (PlannedPass& planned : passes_) planned.launch.statistics = statistics;
   }
 
+  // The turns follow the pass's counter, and are zeroed with it.
+  void add_dq_sums(Arena& arena) {
+    Launch& launch = passes_[0].launch;
+    const attncheck_tensor tiles =
+        arena.take(ATTNCHECK_FP32, {query_tiles(), launch.columns.tile, head_dim_});
+    launch.dq_sums = {static_cast<float4*>(tiles.data), static_cast<int*>(counters_.data) + 1};
+  }
+
   void map_operands(Launch& launch, Pass pass) const {
     const bool by_query = rows_are_queries(pass);
     CUtensorMap* of_queries = by_query ? launch.resident : launch.streamed;
@@ -198,27 +234,37 @@ class Plan {
 
   attncheck_attention call_;
   const Direction direction_;
-  const int head_dim_;
   const bool general_;
+  const int head_dim_;
   const int multiprocessors_;
-  std::vector<Repacked> inputs_, outputs_;
+  Repacking repacking_;
   std::vector<PlannedPass> passes_;
   attncheck_tensor own_block_map_{}, counters_{};
   bool uses_counters_ = false;
 };
 
-size_t measure(const attncheck_attention& call, Direction direction) {
+size_t measure(const attncheck_attention& call, Direction direction, Batching batching) {
   Arena arena;
-  const Plan measured(call, direction, arena);
+  if (is_decode(call, direction)) {
+    const decode::Plan measured(with_limited_reach(call), batching, arena);
+  } else {
+    const Plan measured(call, direction, batching, arena);
+  }
   return arena.used();
 }
 
-void run(const Attention& kernel, const attncheck_attention& call, Direction direction,
+void run(const Attention& kernel, const attncheck_attention& call, Direction direction, Batching batching,
          attncheck_context& context) {
   if (const std::string reason = kernel.refusal(call); !reason.empty()) throw Unsupported(reason);
-  report_path(context, kName);
   Arena arena(context);
-  Plan(call, direction, arena).run(stream_of(context));
+  if (is_decode(call, direction)) {
+    report_path(context, decode::kPath);
+    decode::Plan(with_limited_reach(call), batching, arena).run(stream_of(context));
+  } else {
+    Plan plan(call, direction, batching, arena);
+    report_path(context, plan.path());
+    plan.run(stream_of(context));
+  }
 }
 
 }  // namespace
@@ -249,16 +295,17 @@ std::string Attention::refusal(const attncheck_attention& call) const {
 
 size_t Attention::workspace_bytes(const attncheck_attention& call) const {
   if (!refusal(call).empty()) return 0;
-  const size_t forward_bytes = measure(call, Direction::kForward);
-  return present(call.d_out) ? std::max(forward_bytes, measure(call, Direction::kBackward)) : forward_bytes;
+  const size_t forward_bytes = measure(call, Direction::kForward, batching_);
+  return present(call.d_out) ? std::max(forward_bytes, measure(call, Direction::kBackward, batching_))
+                             : forward_bytes;
 }
 
 void Attention::forward(const attncheck_attention& call, attncheck_context& context) const {
-  run(*this, call, Direction::kForward, context);
+  run(*this, call, Direction::kForward, batching_, context);
 }
 
 void Attention::backward(const attncheck_attention& call, attncheck_context& context) const {
-  run(*this, call, Direction::kBackward, context);
+  run(*this, call, Direction::kBackward, batching_, context);
 }
 
 }  // namespace attncheck::kernels::cuda::hopper

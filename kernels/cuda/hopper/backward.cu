@@ -1,6 +1,8 @@
-// The Hopper backward pass. One launch gives dQ, and another dK and dV. Each computes P and dS for itself,
-// which costs seven products where five would do, but no gradient leaves registers before it is complete:
-// there are no atomics, and the bits repeat.
+// The Hopper backward pass, in two arrangements whose bits both repeat.
+//
+// In the first, one launch gives dQ, and another dK and dV. Each computes P and dS for itself, which costs
+// seven products where five would do, but no gradient leaves registers before it is complete. In the second,
+// the fused pass, the launch over keys also adds its shares to dQ (dq_sums.cuh).
 //
 //   rows      resident   streamed   dots          sums
 //   queries   Q, dO      K, V       S, dP         dQ += dS @ K
@@ -16,16 +18,19 @@ template <class C>
 class Backward {
  public:
   __device__ Backward(const Launch& launch, Shared<C>& shared, int warpgroup)
-      : launch_(launch), shared_(shared), pipe_(shared, warpgroup), rules_(launch, shared) {}
+      : launch_(launch),
+        shared_(shared),
+        pipe_(shared, warpgroup),
+        dq_shares_(shared, warpgroup),
+        rules_(launch, shared) {}
 
   __device__ __forceinline__ void run() {
     gradient_.clear();
     dv_.clear();
-    for (Place slot;; slot = slot.next()) {
-      const unsigned flags = pipe_.await_step(slot);
-      if ((flags & kStop) != 0) break;
-      step(slot, flags);
-    }
+    Place slot;
+    for (unsigned flags = pipe_.await_step(slot); (flags & kStop) == 0; slot = slot.next())
+      flags = step(slot, flags);
+    if constexpr (C::kFused) dq_shares_.stop(slot);
   }
 
  private:
@@ -36,31 +41,23 @@ class Backward {
   // The operands, named for the dot products that they enter.
   static constexpr int kOfScores = 0;
   static constexpr int kOfDp = 1;
-  // Reading the LSE under the products hides its latency, where there are registers to hold it.
+  // Reading the LSE early hides its latency, where there are registers to hold it.
   static constexpr bool kEarlyLse = !C::kGeneral && C::kColumns <= 96;
+  // So does starting dV before dS is made.
+  static constexpr bool kEarlyDv = C::kFused && C::kColumns <= 64;
   // A statistic for each of this thread's rows, or for each of its columns.
   static constexpr int kOwnQueries = C::kRowsAreQueries ? 2 : Scores::kOwnColumns;
 
-  __device__ __forceinline__ void step(Place slot, unsigned flags) {
+  // Returns the next step's flags.
+  __device__ __forceinline__ unsigned step(Place slot, unsigned flags) {
     const uint32_t stage = slot.stage();
     if ((flags & kFirstOfItem) != 0) begin_item(shared_.steps[stage].item);
     pipe_.await_rows_if_first(flags);
-    pipe_.await(kOfDp, slot);
-
-    // dP starts from -delta, so that its product leaves dP - delta.
     Scores p;
     Scores d_p;
-    if constexpr (C::kComputesDs) {
-      read_columns(minus_delta_, shared_.minus_delta[stage]);
-      d_p.for_each([&](float& value, int r, int c) { value = minus_delta_[query_at(r, c)]; });
-      pin(d_p.values);
-    }
-    pipe_.take_turn();
-    pipe_.start_dots(p, kOfScores, slot);
-    if constexpr (C::kComputesDs) pipe_.start_dots(d_p, kOfDp, slot, true);
-    pipe_.pass_turn();
+    start_dots(p, d_p, slot);
     rules_.prepare(stage, flags);
-    if constexpr (kEarlyLse) read_columns(lse_, shared_.lse[stage]);
+    if constexpr (kEarlyLse && !C::kFused) read_columns(lse_, shared_.lse[stage]);
 
     // P. A softcap's derivative goes into dP as the scores are made.
     wait_for_products<C::kComputesDs && !C::kGeneral ? 1 : 0>();
@@ -73,28 +70,61 @@ class Backward {
     p.for_each([&](float& score, int r, int c) { score = probability(score, lse_[query_at(r, c)]); });
 
     // dS, and the sums.
-    wait_for_products<0>();
-    pipe_.release_rows_if_last(flags);
-    if constexpr (!C::kComputesDv) pipe_.release(kOfDp, slot);
     Weights rounded_p;
     Weights rounded_ds;
+    if constexpr (kEarlyDv) {
+      rounded_p.round_from(p);
+      pipe_.start_weighted_sum(dv_, rounded_p, kOfDp, slot);
+    }
+    wait_for_products<kEarlyDv ? 1 : 0>();
+    if constexpr (!C::kFused) pipe_.release_rows_if_last(flags);
+    if constexpr (!C::kComputesDv) pipe_.release(kOfDp, slot);
     if constexpr (C::kComputesDs) {
       pin(d_p.values);
       d_p.for_each([&](float& value, int r, int c) { value *= p.at(r, c); });
       rounded_ds.round_from(d_p);
     }
-    if constexpr (C::kComputesDv) {
+    if constexpr (C::kComputesDv && !kEarlyDv) {
       rounded_p.round_from(p);
       pipe_.start_weighted_sum(dv_, rounded_p, kOfDp, slot);
     }
+    if constexpr (C::kFused) dq_shares_.offer_ds(rounded_ds, slot);
     if constexpr (C::kComputesDs) pipe_.start_weighted_sum(gradient_, rounded_ds, kOfScores, slot);
 
     const Item item = shared_.steps[stage].item;
     if constexpr (!C::kComputesDs) pipe_.release(kOfScores, slot);
+    unsigned next_flags = 0;
+    if constexpr (C::kFused) {  // under the products, which hide these slow reads of shared memory
+      dq_shares_.note_step(slot);
+      next_flags = pipe_.await_step(slot.next());
+    }
     wait_for_products<0>();
     if constexpr (C::kComputesDv) pipe_.release(kOfDp, slot);
     if constexpr (C::kComputesDs) pipe_.release(kOfScores, slot);
+    if constexpr (C::kFused) {
+      dq_shares_.multiply_if_own(slot);
+      pipe_.release_rows_if_last(flags);
+    }
     if ((flags & kLastOfItem) != 0) store(item);
+    return C::kFused ? next_flags : pipe_.await_step(slot.next());
+  }
+
+  // dP starts from -delta, so that its product leaves dP - delta. The fused pass reads delta under S.
+  __device__ __forceinline__ void start_dots(Scores& scores, Scores& d_p, Place slot) {
+    if constexpr (C::kFused) {
+      if constexpr (kEarlyLse) read_columns(lse_, shared_.lse[slot.stage()]);
+      pipe_.start_dots(scores, kOfScores, slot);
+    }
+    pipe_.await(kOfDp, slot);
+    if constexpr (C::kComputesDs) {
+      read_columns(minus_delta_, shared_.minus_delta[slot.stage()]);
+      d_p.for_each([&](float& value, int r, int c) { value = minus_delta_[query_at(r, c)]; });
+      pin(d_p.values);
+    }
+    pipe_.take_turn();
+    if constexpr (!C::kFused) pipe_.start_dots(scores, kOfScores, slot);
+    if constexpr (C::kComputesDs) pipe_.start_dots(d_p, kOfDp, slot, true);
+    pipe_.pass_turn();
   }
 
   __device__ __forceinline__ void begin_item(const Item& item) {
@@ -131,17 +161,18 @@ class Backward {
     const attncheck_attention& call = launch_.call;
     if constexpr (C::kComputesDs) {
       pin(gradient_.values);
-      drain<C>(gradient_, {call.scale, call.scale}, C::kRowsAreQueries ? call.dq : call.dk, item);
+      store_rows<C>(gradient_, {call.scale, call.scale}, C::kRowsAreQueries ? call.dq : call.dk, item);
     }
     if constexpr (C::kComputesDv) {
       pin(dv_.values);
-      drain<C>(dv_, {1.0F, 1.0F}, call.dv, item);
+      store_rows<C>(dv_, {1.0F, 1.0F}, call.dv, item);
     }
   }
 
   const Launch& launch_;
   const Shared<C>& shared_;
   Pipe pipe_;
+  DqShares<C> dq_shares_;
   ScoreRules<C> rules_;
   float lse_[kOwnQueries], minus_delta_[kOwnQueries];
   typename Pipe::Sums gradient_;  // dQ or dK
@@ -152,6 +183,7 @@ template <int kHeadDim>
 void launch_at_head_dim(const Launch& launch, const Target& target) {
   if (target.pass == Pass::kDq) return launch_variant<Backward, Pass::kDq, kHeadDim>(launch, target);
   if constexpr (fuses_dk_dv(kHeadDim)) {
+    if (target.pass == Pass::kFused) return launch_variant<Backward, Pass::kFused, kHeadDim>(launch, target);
     launch_variant<Backward, Pass::kDkDv, kHeadDim>(launch, target);
   } else if (target.pass == Pass::kDk) {
     launch_variant<Backward, Pass::kDk, kHeadDim>(launch, target);
@@ -163,9 +195,7 @@ void launch_at_head_dim(const Launch& launch, const Target& target) {
 }  // namespace
 
 void launch_backward(const Launch& launch, const Target& target) {
-  if (target.head_dim == 64) return launch_at_head_dim<64>(launch, target);
-  if (target.head_dim == 128) return launch_at_head_dim<128>(launch, target);
-  launch_at_head_dim<256>(launch, target);
+  with_head_dim(target.head_dim, [&]<int kHeadDim>() { launch_at_head_dim<kHeadDim>(launch, target); });
 }
 
 }  // namespace attncheck::kernels::cuda::hopper

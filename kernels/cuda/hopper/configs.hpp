@@ -1,4 +1,5 @@
-// The launch configurations that `attncheck tune` compares. They differ at head dim 128, where its cases lie.
+// The launch configurations that `attncheck tune` compares. Their tilings differ at head dim 128, where its
+// cases lie.
 #pragma once
 
 #include <array>
@@ -13,6 +14,7 @@ constexpr int kTunedHeadDim = 128;
 struct LaunchConfig {
   const char* name;
   std::optional<Tiling> forward, dq, dk_dv;  // none: the usual one
+  bool always_fused = false;  // at every head dim that has a fused pass, even where two passes are faster
 };
 
 // A saved case holds an index into this list, so add to its end only.
@@ -25,13 +27,14 @@ inline constexpr std::array kLaunchConfigs{
     LaunchConfig{"96-columns", Tiling{2, 96, 3}, Tiling{2, 96, 3}, {}},
     LaunchConfig{"3-stages", Tiling{2, 128, 3}, {}, Tiling{2, 64, 3}},
 #endif
+    LaunchConfig{"fused", {}, {}, {}, true},
 };
 
 constexpr int kConfigCount = static_cast<int>(kLaunchConfigs.size());
 
 constexpr Tiling tiling_of(Pass pass, int head_dim, Form form, int config) {
   const Tiling usual = usual_tiling(pass, head_dim, form);
-  if (head_dim != kTunedHeadDim) return usual;
+  if (head_dim != kTunedHeadDim || pass == Pass::kFused) return usual;
   const LaunchConfig& chosen = kLaunchConfigs[config];
   const Tiling tiling =
       (pass == Pass::kForward ? chosen.forward : (pass == Pass::kDq ? chosen.dq : chosen.dk_dv))

@@ -1,39 +1,9 @@
 // A consumer warpgroup's side of the pipeline: waiting for tiles, multiplying by them, and handing them back.
 #pragma once
 
-#include "kernels/cuda/hopper/fragments.cuh"
-#include "kernels/cuda/hopper/ptx/wgmma.cuh"
+#include "kernels/cuda/hopper/pipeline.cuh"
 
 namespace attncheck::kernels::cuda::hopper {
-
-// Describes a SharedTile to wgmma, from any 16 channels or any 16 tokens on.
-template <int kTokens>
-class TileDescriptor {
- public:
-  __device__ explicit TileDescriptor(const void* tile) : start_(shared_address(tile) / kUnit) {}
-
-  __device__ uint64_t channels(int step) const {
-    constexpr int kStepsInPanel = kPanelChannels / 16;
-    return at(step / kStepsInPanel * kPanelBytes + step % kStepsInPanel * 32);
-  }
-
-  __device__ uint64_t tokens(int step) const { return at(step * 16 * kRowBytes); }
-
- private:
-  static constexpr uint32_t kUnit = 16;
-  static constexpr uint32_t kRowBytes = 2 * kPanelChannels;
-  static constexpr uint32_t kPanelBytes = kTokens * kRowBytes;
-  // The leading offset steps from panel to panel, and the stride offset over 8 tokens.
-  static constexpr uint32_t kLeadingOffset = kPanelBytes / kUnit << 16;
-  static constexpr uint64_t kStrideOffset = uint64_t{8 * kRowBytes / kUnit} << 32;
-  static constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-
-  __device__ uint64_t at(uint32_t bytes) const {
-    return kSwizzle128 | kStrideOffset | (start_ + (kLeadingOffset + bytes / kUnit));
-  }
-
-  uint32_t start_;
-};
 
 template <class C>
 class Consumer {
@@ -65,7 +35,9 @@ class Consumer {
 
   // Call it once a step's products with the rows have finished.
   __device__ void release_rows_if_last(unsigned flags) {
-    if ((flags & kLastOfItem) != 0) shared_.resident_empty[warpgroup_].arrive();
+    if ((flags & kLastOfItem) == 0) return;
+    shared_.resident_empty[warpgroup_].arrive();
+    if constexpr (C::kFused) shared_.resident_empty[warpgroup_ ^ 1].arrive();  // dQ reads all keys
   }
 
   // The warpgroups issue their products in turn, so that one's exponentials run under another's products.
@@ -78,30 +50,13 @@ class Consumer {
       named_barrier_arrive(1 + (warpgroup_ + 1) % C::kWarpgroups, 2 * kWarpgroupThreads);
   }
 
-  // Starts dots = resident @ streamed', or += with `accumulate`, as one commit.
   __device__ void start_dots(Scores& dots, int operand, Place slot, bool accumulate = false) {
-    const TileDescriptor<kWarpgroupRows> rows(&shared_.resident[warpgroup_][operand]);
-    const TileDescriptor<C::kColumns> columns(&shared_.streamed[operand][slot.stage()]);
-    begin_products();
-#pragma unroll
-    for (int step = 0; step < C::kHeadDim / 16; ++step) {
-      Wgmma<Element, C::kColumns>::from_shared(dots.values, rows.channels(step), columns.channels(step),
-                                               accumulate || step > 0);
-    }
-    commit_products();
+    hopper::start_dots<Element>(dots, shared_.resident[warpgroup_][operand],
+                                shared_.streamed[operand][slot.stage()], accumulate);
   }
 
-  // Starts sums += weights @ streamed, as one commit.
   __device__ void start_weighted_sum(Sums& sums, const Weights& weights, int operand, Place slot) {
-    const TileDescriptor<C::kColumns> columns(&shared_.streamed[operand][slot.stage()]);
-    pin(sums.values);
-    begin_products();
-#pragma unroll
-    for (int step = 0; step < C::kColumns / 16; ++step) {
-      Wgmma<Element, C::kHeadDim>::from_registers(sums.values, &weights.pairs[4 * step],
-                                                  columns.tokens(step));
-    }
-    commit_products();
+    hopper::start_weighted_sum(sums, weights, shared_.streamed[operand][slot.stage()]);
   }
 
  private:
@@ -112,5 +67,21 @@ class Consumer {
   const int warpgroup_;
   uint32_t item_parity_ = 0;
 };
+
+// Stores factors[r] times each row, and clears the accumulator for the next item. `output` is in the input
+// type, or, for a ring's partial O and dQ, in float32.
+template <class C, int N>
+__device__ void store_rows(Accumulator<N>& sums, const float (&factors)[2], const attncheck_tensor& output,
+                           const Item& item) {
+  const auto place = [&](int r) { return Row{item.batch, item.head, item.first_row + own_row(r)}; };
+  if (C::kGeneral && C::kRowsAreQueries && output.dtype == ATTNCHECK_FP32) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) store_float32_row(sums, r, factors[r], output, place(r));
+  } else {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) store_row<typename C::Element>(sums, r, factors[r], output, place(r));
+  }
+  sums.clear();
+}
 
 }  // namespace attncheck::kernels::cuda::hopper

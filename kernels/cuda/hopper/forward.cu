@@ -80,7 +80,7 @@ class Forward {
     pipe_.release(kValues, slot.previous());
     weights_.round_from(scores);
     if (new_item) {
-      drain<C>(out_, normaliser, launch_.call.out, previous_item);
+      store_rows<C>(out_, normaliser, launch_.call.out, previous_item);
     } else if (shrinks) {
       out_.for_each([&](float& sum, int r, int) { sum *= shrink[r]; });
     }
@@ -94,7 +94,7 @@ class Forward {
     finish_rows(normaliser);
     wait_for_products<0>();
     pin(out_.values);
-    drain<C>(out_, normaliser, launch_.call.out, item_);
+    store_rows<C>(out_, normaliser, launch_.call.out, item_);
   }
 
   __device__ __forceinline__ void begin_item(Place slot) {
@@ -137,9 +137,8 @@ class Forward {
 }  // namespace
 
 void launch_forward(const Launch& launch, const Target& target) {
-  if (target.head_dim == 64) return launch_variant<Forward, Pass::kForward, 64>(launch, target);
-  if (target.head_dim == 128) return launch_variant<Forward, Pass::kForward, 128>(launch, target);
-  launch_variant<Forward, Pass::kForward, 256>(launch, target);
+  with_head_dim(target.head_dim,
+                [&]<int kHeadDim>() { launch_variant<Forward, Pass::kForward, kHeadDim>(launch, target); });
 }
 
 }  // namespace attncheck::kernels::cuda::hopper

@@ -5,18 +5,18 @@
 
 #include <type_traits>
 
-#include "kernels/cuda/hopper/pipeline.cuh"
+#include "kernels/cuda/common/elements.cuh"
+#include "kernels/cuda/hopper/tiling.hpp"
 
 namespace attncheck::kernels::cuda::hopper {
 
 constexpr int kQuad = 4;  // the lanes that share a row
 
-// The first of this thread's rows, within the block's tile. Warpgroup 0 is the producer's.
-__device__ inline int own_first_row() {
-  return static_cast<int>(threadIdx.x - kWarpgroupThreads) / kWarpSize * 16 + lane_index() / kQuad;
+// Where a thread's row r lies, with the warpgroups' matrices stacked and `thread` counted over them.
+__device__ inline int row_of_thread(int thread, int r) {
+  return thread / kWarpSize * 16 + lane_index() / kQuad + 8 * r;
 }
 
-__device__ inline int own_row(int r) { return own_first_row() + 8 * r; }
 __device__ inline int own_first_column() { return 2 * (lane_index() % kQuad); }
 
 // How far a thread's column c lies beyond its first.
@@ -42,6 +42,21 @@ struct Accumulator {
 
   __device__ void clear() {
     for_each([](float& value, int, int) { value = 0.0F; });
+  }
+
+  // In memory, the warpgroup's threads take 16 bytes in turn. `own` is this thread's first.
+  __device__ void store_interleaved(float4* own) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kOwnColumns; i += 4)
+      own[i / 4 * kWarpgroupThreads] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+  }
+
+  __device__ void load_interleaved(const float4* own) {
+#pragma unroll
+    for (int i = 0; i < 2 * kOwnColumns; i += 4) {
+      const float4 four = own[i / 4 * kWarpgroupThreads];
+      values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+    }
   }
 };
 
@@ -90,55 +105,46 @@ __device__ inline void transpose_in_quad(uint32_t (&words)[kQuad]) {
   }
 }
 
-// A ring's partial results are not rounded.
+// A row of a [B, H, S, D] tensor. From token S on, nothing is stored.
+struct Row {
+  int batch, head, token;
+};
+
 template <int N>
-__device__ void drain_as_float32(Accumulator<N>& sums, const float (&factors)[2],
-                                 const attncheck_tensor& output, const Item& item) {
+__device__ void store_float32_row(Accumulator<N>& sums, int r, float factor, const attncheck_tensor& output,
+                                  const Row& row) {
+  const int channels =
+      row.token < output.shape[2] ? static_cast<int>(output.shape[3]) - own_first_column() : 0;
+  float* own =
+      &element<float>(output, offset_of(output, row.batch, row.head, row.token) + own_first_column());
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const int row = item.first_row + own_row(r);
-    const int channels = row < output.shape[2] ? static_cast<int>(output.shape[3]) - own_first_column() : 0;
-    float* own = &element<float>(output, offset_of(output, item.batch, item.head, row) + own_first_column());
-#pragma unroll
-    for (int c = 0; c < Accumulator<N>::kOwnColumns; c += 2) {
-      if (column_step(c) < channels)
-        *reinterpret_cast<float2*>(own + column_step(c)) = {sums.at(r, c) * factors[r],
-                                                            sums.at(r, c + 1) * factors[r]};
-    }
+  for (int c = 0; c < Accumulator<N>::kOwnColumns; c += 2) {
+    if (column_step(c) < channels)
+      *reinterpret_cast<float2*>(own + column_step(c)) = {sums.at(r, c) * factor, sums.at(r, c + 1) * factor};
   }
-  sums.clear();
 }
 
-// Stores factors[r] times each row, 16 bytes a lane, and clears the accumulator for the next item.
-// Rows of `output` have room for a whole last vector. It is in the input type, or, for the O and dQ of a
-// general kernel, in float32.
-template <class C, int N>
-__device__ void drain(Accumulator<N>& sums, const float (&factors)[2], const attncheck_tensor& output,
-                      const Item& item) {
-  using Element = typename C::Element;
-  if constexpr (C::kGeneral && C::kRowsAreQueries) {
-    if (output.dtype == ATTNCHECK_FP32) return drain_as_float32(sums, factors, output, item);
-  }
+// Stores `factor` times row r, 16 bytes a lane. The whole warp calls it. Rows of `output` have room for a
+// whole last vector.
+template <class Element, int N>
+__device__ void store_row(Accumulator<N>& sums, int r, float factor, const attncheck_tensor& output,
+                          const Row& row) {
+  static_assert(N % (kQuad * kVectorChannels) == 0);
   const int first_channel = lane_index() % kQuad * kVectorChannels;
+  const int channels = row.token < output.shape[2] ? static_cast<int>(output.shape[3]) - first_channel : 0;
+  auto* vectors = reinterpret_cast<uint4*>(
+      &element<Element>(output, offset_of(output, row.batch, row.head, row.token) + first_channel));
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const int row = item.first_row + own_row(r);
-    const int channels = row < output.shape[2] ? static_cast<int>(output.shape[3]) - first_channel : 0;
-    auto* vectors = reinterpret_cast<uint4*>(
-        &element<Element>(output, offset_of(output, item.batch, item.head, row) + first_channel));
+  for (int vector = 0; vector < N / kVectorChannels; vector += kQuad) {
+    uint32_t words[kQuad];
 #pragma unroll
-    for (int vector = 0; vector < N / kVectorChannels; vector += kQuad) {
-      uint32_t words[kQuad];
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) {
-        const int c = 2 * (vector + i);
-        words[i] = pack<Element>(sums.at(r, c) * factors[r], sums.at(r, c + 1) * factors[r]);
-      }
-      transpose_in_quad(words);
-      if (vector * kVectorChannels < channels) vectors[vector] = {words[0], words[1], words[2], words[3]};
+    for (int i = 0; i < kQuad; ++i) {
+      const int c = 2 * (vector + i);
+      words[i] = pack<Element>(sums.at(r, c) * factor, sums.at(r, c + 1) * factor);
     }
+    transpose_in_quad(words);
+    if (vector * kVectorChannels < channels) vectors[vector] = {words[0], words[1], words[2], words[3]};
   }
-  sums.clear();
 }
 
 }  // namespace attncheck::kernels::cuda::hopper

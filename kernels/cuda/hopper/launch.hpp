@@ -9,7 +9,6 @@
 
 namespace attncheck::kernels::cuda::hopper {
 
-constexpr float kLog2E = 1.4426950408889634F;
 constexpr int kStatisticsGranule = 32;
 
 struct Token {
@@ -44,7 +43,13 @@ struct Statistics {
 struct Schedule {
   unsigned items;
   unsigned first_section_heads, section_heads;
-  unsigned* claimed;  // how many items were taken after each block's first; null if there are no more
+  unsigned* claimed;  // how many items were claimed; null if each block has only the item of its index
+};
+
+// The fused pass's running sums of dQ, by [B, H, tile of queries].
+struct DqSums {
+  float4* tiles;  // each 64 queries lie as a warpgroup's registers hold them
+  int* turns;     // 1 + the last tile of keys that has added its share, or 0
 };
 
 struct Launch {
@@ -55,6 +60,7 @@ struct Launch {
   int group;          // query heads for each KV head
   int token_batches;  // B where segments or positions differ by batch row, and otherwise 1
   Statistics statistics;
+  DqSums dq_sums;
   Schedule schedule;
   // Whether q.k is scaled at once. Otherwise the scale, which is then positive, waits for the exponential.
   bool scales_first;
@@ -76,5 +82,6 @@ void launch_token_survey(const Launch& launch, const Target& target);
 void launch_statistics(const Launch& launch, const Target& target);
 void launch_forward(const Launch& launch, const Target& target);
 void launch_backward(const Launch& launch, const Target& target);
+void launch_dq_rounding(const Launch& launch, const Target& target);
 
 }  // namespace attncheck::kernels::cuda::hopper

@@ -1,5 +1,6 @@
 #include "kernels/cuda/hopper/layouts.hpp"
 
+#include "kernels/cuda/common/mover.hpp"
 #include "kernels/cuda/common/runtime.hpp"
 #include "kernels/cuda/hopper/tiling.hpp"
 
@@ -65,6 +66,23 @@ CUtensorMap tensor_map_of(const attncheck_tensor& tensor, int tokens) {
   if (result != CUDA_SUCCESS)
     throw std::runtime_error("cuTensorMapEncodeTiled returned " + std::to_string(result));
   return map;
+}
+
+void Repacking::add(attncheck_tensor& tensor, std::vector<Copy>& copies, Arena& arena) {
+  if (fits_tensor_map(tensor)) return;
+  const int64_t* shape = tensor.shape;
+  const attncheck_tensor padded =
+      arena.take(tensor.dtype, {shape[0], shape[1], shape[2], round_up(shape[3], kVectorChannels)});
+  copies.push_back({tensor, slice(padded, 3, 0, shape[3])});
+  tensor = copies.back().packed;
+}
+
+void Repacking::pack_inputs(void* stream) const {
+  for (const Copy& input : inputs_) DeviceMover().copy(input.packed, input.original, stream);
+}
+
+void Repacking::unpack_outputs(void* stream) const {
+  for (const Copy& output : outputs_) DeviceMover().copy(output.original, output.packed, stream);
 }
 
 }  // namespace attncheck::kernels::cuda::hopper

@@ -1,9 +1,8 @@
 // One compiled kernel's constants, and the shared memory through which its producer feeds its consumers.
 #pragma once
 
-#include "kernels/cuda/common/elements.cuh"
 #include "kernels/cuda/hopper/launch.hpp"
-#include "kernels/cuda/hopper/ptx/barriers.cuh"
+#include "kernels/cuda/hopper/shared_tile.cuh"
 
 namespace attncheck::kernels::cuda::hopper {
 
@@ -25,7 +24,8 @@ struct Config {
 
   static constexpr bool kRowsAreQueries = rows_are_queries(kPass);
   static constexpr bool kComputesDs = kPass != Pass::kForward && kPass != Pass::kDv;
-  static constexpr bool kComputesDv = kPass == Pass::kDkDv || kPass == Pass::kDv;
+  static constexpr bool kFused = kPass == Pass::kFused;
+  static constexpr bool kComputesDv = kPass == Pass::kDkDv || kPass == Pass::kDv || kFused;
   static constexpr int kResidents = kComputesDs ? 2 : 1;
 
   // The block's registers, dealt out again once the roles part.
@@ -35,20 +35,15 @@ struct Config {
                 65536);
 };
 
-// kTokens tokens, as the copy engine leaves them: in each 128-byte row of a panel, 16-byte chunk c is stored
-// at c ^ (row % 8).
-template <int kTokens, int kHeadDim>
-struct alignas(1024) SharedTile {
-  static constexpr int kPanels = kHeadDim / kPanelChannels;
-  static_assert(kTokens % 16 == 0);
-
-  uint16_t panels[kPanels][kTokens][kPanelChannels];
-};
-
 // Where a tile of rows lies.
 struct Item {
   int batch, head, first_row;
 };
+
+// Where a consumer's row r lies within the block's tile. Warpgroup 0 is the producer's.
+__device__ inline int own_row(int r) {
+  return row_of_thread(static_cast<int>(threadIdx.x - kWarpgroupThreads), r);
+}
 
 enum StepFlag : unsigned { kFirstOfItem = 1, kLastOfItem = 2, kPartial = 4, kStop = 8 };
 
@@ -62,8 +57,26 @@ struct Step {
   unsigned flags;
 };
 
+// Of the fused pass, with a buffer for each consumer warpgroup. A buffer holds a step's dS', and then the
+// share of dQ that is made from it.
+constexpr int kDqBuffers = 2;
+
 template <class C>
-struct Shared {
+union DqBuffer {
+  SharedTile<C::kRows, C::kColumns> ds;
+  float4 share[C::kColumns * C::kHeadDim / 4];
+};
+
+template <class C, bool = C::kFused>
+struct DqBuffers {};
+
+template <class C>
+struct DqBuffers<C, true> {
+  DqBuffer<C> dq[kDqBuffers];
+};
+
+template <class C>
+struct Shared : DqBuffers<C> {
   SharedTile<kWarpgroupRows, C::kHeadDim> resident[C::kWarpgroups][C::kResidents];
   SharedTile<C::kColumns, C::kHeadDim> streamed[2][C::kStages];
 
@@ -76,11 +89,14 @@ struct Shared {
   Barrier resident_full[C::kWarpgroups], resident_empty[C::kWarpgroups];
   Barrier full[2][C::kStages], empty[2][C::kStages];
 
+  Step dq_steps[kDqBuffers];
+  Barrier ds_full[kDqBuffers], dq_full[kDqBuffers], dq_empty[kDqBuffers];
+
   // One thread fills a buffer, and each thread that reads it releases it.
   __device__ void init_barriers() {
     for (int warpgroup = 0; warpgroup < C::kWarpgroups; ++warpgroup) {
       resident_full[warpgroup].init(1);
-      resident_empty[warpgroup].init(kWarpgroupThreads);
+      resident_empty[warpgroup].init(kWarpgroupThreads * (C::kFused ? C::kWarpgroups : 1));
     }
     for (int operand = 0; operand < 2; ++operand) {
       for (int stage = 0; stage < C::kStages; ++stage) {
@@ -88,7 +104,12 @@ struct Shared {
         empty[operand][stage].init(kWarpgroupThreads * C::kWarpgroups);
       }
     }
-    publish_barriers();
+    for (int buffer = 0; C::kFused && buffer < kDqBuffers; ++buffer) {
+      ds_full[buffer].init(kWarpgroupThreads * C::kWarpgroups);
+      dq_full[buffer].init(kWarpgroupThreads);
+      dq_empty[buffer].init(1);
+    }
+    publish_shared_memory();
   }
 };
 
@@ -102,13 +123,5 @@ struct Slot {
   __device__ Slot next() const { return {count + 1}; }
   __device__ Slot previous() const { return {count - 1}; }
 };
-
-// Tells the compiler that all lanes hold one value, so that it may use uniform registers and branches.
-template <class Value>
-__device__ Value warp_uniform(Value value) {
-  return __shfl_sync(kAllLanes, value, 0);
-}
-
-__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 }  // namespace attncheck::kernels::cuda::hopper

@@ -12,7 +12,7 @@ class Producer {
   __device__ Producer(const Launch& launch, Shared<C>& shared) : launch_(launch), shared_(shared) {}
 
   __device__ void run() {
-    for (unsigned index = blockIdx.x; index < launch_.schedule.items;) {
+    for (unsigned index = first_item<C>(launch_.schedule); index < launch_.schedule.items;) {
       const Item item = item_at<C>(launch_, index);
       index = warp_uniform(feed(item));
     }
@@ -27,7 +27,7 @@ class Producer {
  private:
   // The forward pass multiplies by a tile's values one step after its keys.
   static constexpr bool kDefersValues = C::kPass == Pass::kForward;
-  static constexpr int kPanels = C::kHeadDim / kPanelChannels;
+  static constexpr int kPanels = SharedTile<C::kColumns, C::kHeadDim>::kPanels;
 
   struct Origin {
     int batch, head, token;
@@ -48,7 +48,7 @@ class Producer {
       if (visit.partial) flags |= kPartial;
       if (following.tile < 0) {
         flags |= kLastOfItem;
-        next_index = claim_item(launch_.schedule);
+        next_index = claim_item<C>(launch_.schedule);
       }
       const Origin origin{item.batch, C::kRowsAreQueries ? kv_head : visit.query_head,
                           visit.tile * C::kColumns};

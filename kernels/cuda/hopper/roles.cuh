@@ -1,6 +1,8 @@
 // The frame of every pass: a persistent block whose first warp produces and whose later warpgroups consume.
+// In the fused pass, the next two warps add the shares of dQ.
 #pragma once
 
+#include "kernels/cuda/hopper/dq_sums.cuh"
 #include "kernels/cuda/hopper/overlap.cuh"
 #include "kernels/cuda/hopper/producer.cuh"
 
@@ -23,6 +25,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
       Producer<C>(launch, shared).run();
       // Later work on the stream waits for this grid alone, so this grid must outlast the one it overlaps.
       wait_for_previous_grid();
+    } else if constexpr (C::kFused) {
+      if (warp <= kDqBuffers && elect_one()) add_dq_shares(launch, shared, warp - 1);
     }
   } else {
     grow_registers<C::kConsumerRegisters>();
@@ -39,8 +43,8 @@ void launch_pass(const Launch& launch, const Target& target) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<C>)),
         "reserving shared memory");
   // dK and dV follow dQ and read nothing of it, so they start on each multiprocessor as it comes free.
-  launch_grid(kernel, {target.blocks, C::kThreads, sizeof(Shared<C>), !C::kRowsAreQueries}, target.stream,
-              launch);
+  constexpr bool kFollowsDq = !C::kRowsAreQueries && !C::kFused;
+  launch_grid(kernel, {target.blocks, C::kThreads, sizeof(Shared<C>), kFollowsDq}, target.stream, launch);
 }
 
 // Configurations that give a pass the same tiling share its compiled kernel.
@@ -57,20 +61,34 @@ void launch_config(const Launch& launch, const Target& target) {
   }
 }
 
+// Does nothing unless the target has this form.
+template <template <class> class Computation, class Element, Pass kPass, int kHeadDim, Form kForm>
+void launch_form(const Launch& launch, const Target& target) {
+  if constexpr (has_form(kPass, kHeadDim, kForm)) {
+    if (target.form == kForm) launch_config<Computation, Element, kPass, kHeadDim, kForm>(launch, target);
+  }
+}
+
 // Launches the kernel for the call's type, features and configuration.
 template <template <class> class Computation, Pass kPass, int kHeadDim>
 void launch_variant(const Launch& launch, const Target& target) {
   const auto launch_as = [&]<class Element>() {
-    if (target.form == Form::kGeneral) {
-      launch_config<Computation, Element, kPass, kHeadDim, Form::kGeneral>(launch, target);
-    } else if (target.form == Form::kPlain) {
-      launch_config<Computation, Element, kPass, kHeadDim, Form::kPlain>(launch, target);
-    } else if constexpr (has_tall_form(kPass, kHeadDim)) {
-      launch_config<Computation, Element, kPass, kHeadDim, Form::kTall>(launch, target);
-    }
+    launch_form<Computation, Element, kPass, kHeadDim, Form::kPlain>(launch, target);
+    launch_form<Computation, Element, kPass, kHeadDim, Form::kTall>(launch, target);
+    launch_form<Computation, Element, kPass, kHeadDim, Form::kGeneral>(launch, target);
   };
   if (launch.call.q.dtype == ATTNCHECK_FP16) return launch_as.template operator()<__half>();
   launch_as.template operator()<__nv_bfloat16>();
+}
+
+// Calls body<kHeadDim>() for a compiled head dim.
+template <class Body>
+void with_head_dim(int head_dim, const Body& body) {
+  if (head_dim == 64) return body.template operator()<64>();
+  if (head_dim == 96) return body.template operator()<96>();
+  if (head_dim == 128) return body.template operator()<128>();
+  if (head_dim == 192) return body.template operator()<192>();
+  body.template operator()<256>();
 }
 
 }  // namespace attncheck::kernels::cuda::hopper

@@ -26,9 +26,16 @@ __device__ Item item_at(const Launch& launch, unsigned index) {
 }
 
 // The index of this block's next item, in lane 0. From schedule.items on, there is none.
-__device__ inline unsigned claim_item(const Schedule& schedule) {
+template <class C>
+__device__ unsigned claim_item(const Schedule& schedule) {
   if (schedule.claimed == nullptr || lane_index() != 0) return schedule.items;
-  return gridDim.x + atomicAdd(schedule.claimed, 1U);
+  return (C::kFused ? 0 : gridDim.x) + atomicAdd(schedule.claimed, 1U);
+}
+
+// An item of the fused pass waits for earlier ones, so none may belong to a block that has not started.
+template <class C>
+__device__ unsigned first_item(const Schedule& schedule) {
+  return C::kFused ? warp_uniform(claim_item<C>(schedule)) : blockIdx.x;
 }
 
 struct Visit {
@@ -51,10 +58,18 @@ class TileWalk {
   }
 
   __device__ Visit next() {
+    if constexpr (C::kFused) {
+      if (visit_.tile >= 0 && ++visit_.query_head < head_ + launch_.group) return visit_;
+    }
+    return visit_ = next_tile();
+  }
+
+ private:
+  __device__ Visit next_tile() {
     while (pending_ == 0) {
       if (first_classed_ + kWarpSize < launch_.columns.tiles) {
         first_classed_ += kWarpSize;
-      } else if (head_ + 1 < (item_.head + 1) * heads_walked()) {
+      } else if (!C::kFused && head_ + 1 < (item_.head + 1) * heads_walked()) {
         ++head_;
         first_classed_ = 0;
       } else {
@@ -72,10 +87,13 @@ class TileWalk {
     return {head_, tile_at(first_classed_ + lane), (full_ >> lane & 1U) == 0};
   }
 
- private:
   // Under causal ALiBi the last keys score highest. Taken first, they leave the softmax nothing to rescale.
+  // The fused pass starts from the last queries, which all causal items see, and takes a tile's heads
+  // together. An item then reaches each tile no sooner than the item before it, whose share of dQ comes
+  // first.
   __device__ int tile_at(int place) const {
-    const bool backwards = C::kGeneral && C::kPass == Pass::kForward && launch_.call.alibi_slopes.rank > 0;
+    const bool backwards =
+        C::kFused || (C::kGeneral && C::kPass == Pass::kForward && launch_.call.alibi_slopes.rank > 0);
     return backwards ? launch_.columns.tiles - 1 - place : place;
   }
 
@@ -86,6 +104,7 @@ class TileWalk {
   const Item item_;
   const int kv_len_;
   int head_;
+  Visit visit_{0, -1, false};
   int first_classed_ = -kWarpSize;
   unsigned pending_ = 0;
   unsigned full_ = 0;

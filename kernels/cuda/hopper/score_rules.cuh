@@ -1,7 +1,6 @@
 // From a tile of dot products to a tile of scores: the softcap, the bias, ALiBi and the masks.
 #pragma once
 
-#include "kernels/cuda/hopper/fragments.cuh"
 #include "kernels/cuda/hopper/visibility.cuh"
 
 namespace attncheck::kernels::cuda::hopper {

@@ -45,6 +45,7 @@ class OnlineSoftmax {
   struct Totals {
     float normaliser[2];  // 0 for an empty row
     float lse[2];
+    float reference[2], sum[2];  // what a merge needs in place of the LSE, which is rounded more
   };
 
   // Ends the rows and starts new ones.
@@ -53,6 +54,8 @@ class OnlineSoftmax {
     for (int r = 0; r < 2; ++r) {
       const float sum = sum_over_lanes(sum_[r], kQuad);
       totals.normaliser[r] = sum == 0.0F ? 0.0F : __fdividef(1.0F, sum);
+      totals.reference[r] = reference_[r];
+      totals.sum[r] = sum;
       totals.lse[r] = fmaf(reference_[r], scale_, __logf(sum));
     }
     restart();

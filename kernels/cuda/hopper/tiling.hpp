@@ -6,7 +6,8 @@
 
 namespace attncheck::kernels::cuda::hopper {
 
-enum class Pass { kForward, kDq, kDkDv, kDk, kDv };
+// The fused pass is that of dK and dV, and also adds each tile of keys' share to dQ.
+enum class Pass { kForward, kDq, kDkDv, kDk, kDv, kFused };
 
 constexpr bool rows_are_queries(Pass pass) { return pass == Pass::kForward || pass == Pass::kDq; }
 
@@ -15,11 +16,11 @@ constexpr int kWarpgroupRows = 64;
 constexpr int kPanelChannels = 64;  // a tile is stored as panels whose rows are 128 bytes, the swizzle's span
 constexpr int kVectorChannels = 8;  // 16 bytes
 constexpr int kMaxHeadDim = 256;
+constexpr float kLog2E = 1.4426950408889634F;
 
-// The compiled head dim that serves `channels`. The copy engine fills the rest with zeros.
-constexpr int padded_head_dim(int channels) { return channels <= 64 ? 64 : (channels <= 128 ? 128 : 256); }
+constexpr int panels_of(int channels) { return (channels + kPanelChannels - 1) / kPanelChannels; }
 
-// At head dim 256, dK and dV do not fit in a warpgroup's registers together.
+// Above head dim 128, dK and dV do not fit in a warpgroup's registers together.
 constexpr bool fuses_dk_dv(int head_dim) { return head_dim <= 128; }
 
 enum class Form {
@@ -28,8 +29,20 @@ enum class Form {
   kGeneral  // every feature
 };
 
-// At head dim 64 the exponentials take as long as the products, and two warpgroups cannot hide them.
-constexpr bool has_tall_form(Pass pass, int head_dim) { return head_dim == 64 && rows_are_queries(pass); }
+// The compiled head dim that serves `channels`. The copy engine fills the rest with zeros.
+constexpr int padded_head_dim(int channels, bool general) {
+  if (channels <= 64) return 64;
+  if (channels <= 128) return channels <= 96 && !general ? 96 : 128;
+  return channels <= 192 && !general ? 192 : 256;
+}
+
+constexpr bool has_form(Pass pass, int head_dim, Form form) {
+  // At small head dims the exponentials take nearly as long as the products, and two warpgroups cannot hide
+  // them.
+  if (form == Form::kTall)
+    return (head_dim == 64 && rows_are_queries(pass)) || (head_dim == 96 && pass == Pass::kForward);
+  return form == Form::kPlain || (pass != Pass::kFused && padded_head_dim(head_dim, true) == head_dim);
+}
 
 struct Tiling {
   int warpgroups;  // that compute; one more loads
@@ -45,9 +58,12 @@ struct Tiling {
 // bandwidth.
 constexpr Tiling usual_tiling(Pass pass, int head_dim, Form form) {
   const bool general = form == Form::kGeneral;
+  if (form == Form::kTall && head_dim == 96) return {3, 96, 3};
   if (form == Form::kTall) return {3, pass == Pass::kForward ? 128 : 96, 4};
+  if (pass == Pass::kFused) return {2, head_dim == 64 ? 128 : 64, 3};
   if (head_dim == 64) return {2, general && pass == Pass::kDkDv ? 64 : 128, 4};
-  if (head_dim == 128) return pass == Pass::kDkDv ? Tiling{2, 64, 4} : Tiling{2, 128, 2};
+  if (head_dim <= 128) return pass == Pass::kDkDv ? Tiling{2, 64, 4} : Tiling{2, 128, 2};
+  if (head_dim == 192) return {2, pass == Pass::kDq || pass == Pass::kDk ? 80 : 96, 2};
   if (pass == Pass::kDq || pass == Pass::kDk) return {2, 48, 2};
   return {2, general ? 64 : 80, 2};
 }

@@ -41,8 +41,10 @@ class Barrier {
   uint64_t state_;
 };
 
-// Shows initialised barriers to the copy engine.
-__device__ inline void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Shows this thread's writes to the copy engine and to wgmma.
+__device__ inline void publish_shared_memory() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Named barrier 0 belongs to __syncthreads.
 __device__ inline void named_barrier_sync(int id, int threads) {
@@ -51,6 +53,18 @@ __device__ inline void named_barrier_sync(int id, int threads) {
 
 __device__ inline void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// A turn in global memory, by which blocks order their writes.
+__device__ inline void await_turn(const int& turn, int expected) {
+  int seen = 0;
+  do {
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(&turn) : "memory");
+  } while (seen != expected);
+}
+
+__device__ inline void give_turn(int& turn, int next) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(&turn), "r"(next) : "memory");
 }
 
 // True in one lane. The whole warp calls it.

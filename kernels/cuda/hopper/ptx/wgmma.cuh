@@ -25,9 +25,9 @@ __device__ void pin(float (&registers)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-// from_shared takes descriptors of A and B, whose rows in memory run along the 16.
-// from_registers always accumulates. It takes four registers of A, and a B whose rows run along N. Give it a
-// fresh A each time: ptxas 13.0 was seen to overwrite one that had to last through a loop.
+// from_shared takes descriptors of A and B, whose rows in memory run along the 16, or across it if
+// transposed. from_registers always accumulates. It takes four registers of A, and a B whose rows run along
+// N. Give it a fresh A each time: ptxas 13.0 was seen to overwrite one that had to last through a loop.
 template <class Element, int N>
 struct Wgmma;
 
@@ -73,12 +73,13 @@ struct Wgmma;
 #define ATTNCHECK_WGMMA_OF(Element, type, n, count, i0, i1, i2, i3, i4) \
   template <> \
   struct Wgmma<Element, n> { \
+    template <bool kTransposed = false> \
     __device__ static void from_shared(float (&d)[count], uint64_t a, uint64_t b, bool accumulate) { \
       asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i2 ", 0;" \
                    "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-                   " {" ATTNCHECK_TEXT_##count "}, %" #i0 ", %" #i1 ", p, 1, 1, 0, 0; }" \
+                   " {" ATTNCHECK_TEXT_##count "}, %" #i0 ", %" #i1 ", p, 1, 1, %" #i3 ", %" #i3 "; }" \
                    : ATTNCHECK_OPERANDS_##count \
-                   : "l"(a), "l"(b), "r"(int{accumulate})); \
+                   : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{kTransposed})); \
     } \
     __device__ static void from_registers(float (&d)[count], const uint32_t* a, uint64_t b) { \
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
@@ -92,11 +93,13 @@ struct Wgmma;
   ATTNCHECK_WGMMA_OF(__nv_bfloat16, "bf16", __VA_ARGS__) \
   ATTNCHECK_WGMMA_OF(__half, "f16", __VA_ARGS__)
 
+ATTNCHECK_WGMMA(32, 16, 16, 17, 18, 19, 20)
 ATTNCHECK_WGMMA(48, 24, 24, 25, 26, 27, 28)
 ATTNCHECK_WGMMA(64, 32, 32, 33, 34, 35, 36)
 ATTNCHECK_WGMMA(80, 40, 40, 41, 42, 43, 44)
 ATTNCHECK_WGMMA(96, 48, 48, 49, 50, 51, 52)
 ATTNCHECK_WGMMA(128, 64, 64, 65, 66, 67, 68)
+ATTNCHECK_WGMMA(192, 96, 96, 97, 98, 99, 100)
 ATTNCHECK_WGMMA(256, 128, 128, 129, 130, 131, 132)
 // clang-format on
 
