@@ -1,6 +1,6 @@
 """Times the CUDA kernels beside PyTorch's, in one run, and prints Markdown tables.
 
-    python benchmarks/against_pytorch.py build/plugins/cuda.so [--suite dense|patterns|rope]...
+    python benchmarks/against_pytorch.py build/plugins/cuda.so [--suite NAME]...
 
 Every output is checked before it is timed. Ratios are the peer's time over ours, so above 1 is a win.
 """
@@ -19,15 +19,14 @@ from typing import Any
 
 import torch
 import torch._functorch.config
+from gpu_timing import Work, flushed_seconds, sustained_seconds
 from plugin import Plugin
 from torch import Tensor
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
-Work = Callable[[], object]
 Shape = tuple[int, int, int, int]
 
 OURS = "ours"
-ROUNDS = 21
 LARGEST_ERROR = 1e-2  # over a head's norm. BF16 rounding gives about 3e-3; `attncheck gate` is the real test
 DENSE_SHAPES: list[Shape] = [
     *(
@@ -37,6 +36,24 @@ DENSE_SHAPES: list[Shape] = [
     ),
     (1, 32, 6144, 128),
 ]
+HEAD_DIM_SHAPES: list[Shape] = [
+    (16384 // length, 16, length, dim) for dim in (80, 96, 192) for length in (1024, 4096)
+]
+DECODE_HEADS, DECODE_KV_HEADS = 32, 8
+DECODE_SHAPES: list[list[Shape]] = [  # batch, keys, tokens, head dim; each list has its own mean
+    [(1, 32768, 1, 128), (16, 8192, 1, 128), (128, 2048, 1, 128), (256, 256, 1, 128)],
+    [
+        (1, 2048, 1, 128),
+        (7, 5000, 1, 128),
+        (16, 8192, 4, 128),
+        (48, 3000, 8, 128),
+        (64, 2048, 1, 64),
+        (64, 2048, 1, 256),
+    ],
+]
+CUDNN = {"cuDNN": SDPBackend.CUDNN_ATTENTION}
+FLASH = {"FlashAttention-2": SDPBackend.FLASH_ATTENTION}
+INVARIANT_KERNEL = "cuda-hopper-invariant"
 
 
 @dataclass
@@ -62,34 +79,6 @@ class Contender:
     forward: Work
     backward: Work
     results: Sequence[Tensor]  # O, dQ, dK, dV
-
-
-def as_graph(work: Work, calls: int) -> torch.cuda.CUDAGraph:
-    """Replaying a graph leaves out the host's time, which in PyTorch can outweigh the kernel's."""
-    work()
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    for _ in range(calls):
-        work()
-    graph.capture_end()
-    return graph
-
-
-def median_seconds(works: dict[str, Work], calls: int = 2) -> dict[str, float]:
-    """Turns come in random order, since each heats the card for the next. An untimed replay opens each."""
-    samples: dict[str, list[float]] = {name: [] for name in works}
-    turns = [(name, as_graph(work, calls)) for name, work in works.items()]
-    for _ in range(ROUNDS):
-        random.shuffle(turns)
-        for name, graph in turns:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            graph.replay()
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            samples[name].append(start.elapsed_time(end) / 1e3 / calls)
-    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def print_row(cells: Iterable[object]) -> None:
@@ -177,8 +166,8 @@ def attention_table(
             name: autograd_attention(peer(pattern, length), inputs) for name, peer in peers.items()
         }
         check_last_head(contenders, inputs, pattern)
-        forward = median_seconds({name: each.forward for name, each in contenders.items()})
-        backward = median_seconds({name: each.backward for name, each in contenders.items()})
+        forward = sustained_seconds({name: each.forward for name, each in contenders.items()})
+        backward = sustained_seconds({name: each.backward for name, each in contenders.items()})
         teraflop = 4 * batch * heads * int(pattern.mask(length).sum()) * dim / 1e12
         rates = (
             f"{teraflop / forward[name]:.0f} / {2.5 * teraflop / backward[name]:.0f}" for name in contenders
@@ -190,9 +179,8 @@ def attention_table(
     print_row(["geometric mean", "", "", *("" for _ in peers), "**{:.2f} / {:.2f}**".format(*means)])
 
 
-def dense_suite(plugin: Plugin) -> None:
-    cases = [(shape, pattern) for shape in DENSE_SHAPES for pattern in (FULL, CAUSAL)]
-    backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
+def dense_suite(plugin: Plugin, shapes: Sequence[Shape], backends: dict[str, SDPBackend]) -> None:
+    cases = [(shape, pattern) for shape in shapes for pattern in (FULL, CAUSAL)]
     attention_table(plugin, cases, {name: partial(sdpa, backend) for name, backend in backends.items()})
 
 
@@ -211,6 +199,53 @@ def pattern_cases() -> list[tuple[Shape, Pattern]]:
         ),
     ]
     return [(shape, pattern) for pattern in patterns]
+
+
+def decode_row(plugins: dict[str, Plugin], shape: Shape) -> list[float]:
+    """Prints a row, and returns each plug-in's ratio."""
+    batch, keys, tokens, dim = shape
+    q = torch.randn(batch, DECODE_HEADS, tokens, dim, dtype=torch.bfloat16, device="cuda")
+    cache = torch.randn(2, batch, DECODE_KV_HEADS, keys, dim, dtype=torch.bfloat16, device="cuda")
+    k, v = cache
+    packed = q.view(batch, DECODE_KV_HEADS, -1, dim)
+
+    def ours(plugin: Plugin) -> Callable[[], Tensor]:
+        out = torch.full_like(q, torch.nan)
+        forward, _ = plugin.attention(q=q, k=k, v=v, out=out, scale=dim**-0.5)
+
+        def work() -> Tensor:
+            forward()
+            return out
+
+        return work
+
+    def cudnn(queries: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return torch.nn.functional.scaled_dot_product_attention(queries, k, v, enable_gqa=True)
+
+    works = {name: ours(plugin) for name, plugin in plugins.items()}
+    works |= {"cuDNN": partial(cudnn, q), "cuDNN, packed": partial(cudnn, packed)}
+    exact = (packed.float() @ k.float().mT * dim**-0.5).softmax(3) @ v.float()
+    for name, work in works.items():
+        error = float(((work().reshape(exact.shape) - exact).norm(dim=3) / exact.norm(dim=3)).max())
+        if not error <= LARGEST_ERROR:
+            raise SystemExit(f"{name}: O is wrong at {shape}: {error:.2g}")
+    seconds = flushed_seconds({**works, "read": cache.view(torch.float32).sum})
+    ratios = [min(seconds["cuDNN"], seconds["cuDNN, packed"]) / seconds[name] for name in plugins]
+    times = (f"{time * 1e6:.1f}" for time in seconds.values())
+    rate = f"{cache.nbytes / seconds[OURS] / 1e12:.2f}"
+    print_row([str(shape)[1:-1], *times, rate, " / ".join(f"{ratio:.2f}" for ratio in ratios)])
+    return ratios
+
+
+def decode_suite(plugins: dict[str, Plugin]) -> None:
+    """Microseconds. cuDNN also gets each group of heads packed as one; its better time counts."""
+    columns = [*plugins, "cuDNN", "cuDNN, packed", "a plain read", "ours, TB/s"]
+    print_header(["B, keys, tokens, D", *columns, "ratios to cuDNN"])
+    for shapes in DECODE_SHAPES:
+        ratios = [decode_row(plugins, shape) for shape in shapes]
+        means = " / ".join(f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))
+        print_row(["geometric mean", *("" for _ in columns), f"**{means}**"])
 
 
 def ordered_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -240,7 +275,7 @@ def rope_row(
         expected.append(peer(x.flatten(2), cos, sin).view(shape))
     if not all(torch.equal(out, other) for other in expected):
         raise SystemExit(f"RoPE differs at {shape} with {table_type} tables")
-    seconds = median_seconds(works, calls=40)
+    seconds = sustained_seconds(works, calls=40)
     cells = (f"{time * 1e6:.2f}" for time in seconds.values())
     ratios = (f"{time / seconds[OURS]:.2f}" for name, time in seconds.items() if name != OURS)
     print_row([str(shape)[1:-1], str(table_type).removeprefix("torch."), *cells, *ratios])
@@ -266,14 +301,21 @@ def main() -> None:
     )
     parser.add_argument("library", type=Path, help="a plug-in, whose first kernel is timed")
     parser.add_argument(
-        "--suite", action="append", choices=["dense", "patterns", "rope"], help="default: all"
+        "--suite",
+        action="append",
+        choices=["dense", "head-dims", "patterns", "decode", "rope"],
+        help="default: all",
     )
     parser.add_argument("--rope-peer", metavar="FILE.py:FUNCTION", help="another f(x, cos, sin) to time")
     options = parser.parse_args()
     plugin = Plugin(options.library)
     suites: dict[str, Work] = {
-        "dense": lambda: dense_suite(plugin),
+        "dense": lambda: dense_suite(plugin, DENSE_SHAPES, CUDNN | FLASH),
+        "head-dims": lambda: dense_suite(plugin, HEAD_DIM_SHAPES, CUDNN),
         "patterns": lambda: attention_table(plugin, pattern_cases(), {"FlexAttention": flex}),
+        "decode": lambda: decode_suite(
+            {OURS: plugin, "invariant": Plugin(options.library, INVARIANT_KERNEL)}
+        ),
         "rope": lambda: rope_suite(plugin, options.rope_peer),
     }
     print(
