@@ -36,9 +36,11 @@ def test_the_gate_passes_with_many_cases_on_the_hopper_path(attncheck):
 
 def plain_cases(*conditions):
     """Options that keep to the features of the plain form."""
-    off = [f"{feature}=none" for feature in ("segments", "mask", "bias", "alibi", "softcap")]
+    off = [f"{feature}=none" for feature in ("segments", "mask", "bias", "alibi", "softcap", "sinks")]
     return [
-        word for condition in ("mesh=1", "dtype!=fp32", *off, *conditions) for word in ("--where", condition)
+        word
+        for condition in ("mesh=1", "dtype!=fp32", "dlse=false", *off, *conditions)
+        for word in ("--where", condition)
     ]
 
 
