@@ -24,7 +24,7 @@ attncheck_library(attncheck_campaign ${sources} ${CMAKE_CURRENT_BINARY_DIR}/corp
 target_link_libraries(attncheck_campaign PUBLIC attncheck_shared rapidcheck Threads::Threads)
 
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} tests/*_test.cpp)
-attncheck_test(fuzz_test SOURCES ${test_sources} LIBRARIES attncheck_campaign attncheck_worker)
+attncheck_test(fuzz_test SOURCES ${test_sources} LIBRARIES attncheck_campaign attncheck_worker attncheck_wording)
 if(ATTNCHECK_TESTS)
   attncheck_test_plugin(misbehaving)
   add_library(mock_driver MODULE tests/mock_driver.c)

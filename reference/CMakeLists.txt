@@ -3,7 +3,7 @@ set_source_files_properties(products.cpp PROPERTIES COMPILE_OPTIONS -ffp-contrac
 attncheck_library(attncheck_reference
   attention.cpp block.cpp bounds_backward.cpp bounds_forward.cpp equations.cpp
   formats.cpp masks.cpp parallel.cpp probable.cpp probable_sums.cpp probable_terms.cpp problem.cpp products.cpp
-  rope.cpp shards.cpp spelling.cpp tensor.cpp)
+  rope.cpp scores.cpp shards.cpp spelling.cpp tensor.cpp)
 target_link_libraries(attncheck_reference PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
 
 if(ATTNCHECK_TESTS)

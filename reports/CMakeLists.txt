@@ -2,6 +2,11 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/page.css)
 file(READ html/page.css style_sheet)
 file(CONFIGURE OUTPUT page.css.inc CONTENT "R\"css(@style_sheet@)css\"\n" @ONLY)
 
+# Apart, since the Python package words a location too, and must stay free of RapidCheck.
+sources_in(sources wording)
+attncheck_library(attncheck_wording ${sources})
+target_link_libraries(attncheck_wording PUBLIC fmt::fmt)
+
 attncheck_library(attncheck_reports
   bench_baseline.cpp bench_table.cpp timing_report.cpp timing_summary.cpp tune_table.cpp
   folder.cpp json_reader.cpp json_report.cpp junit.cpp markdown.cpp merge.cpp own_files.cpp phrases.cpp
@@ -9,7 +14,7 @@ attncheck_library(attncheck_reports
   html/charts.cpp html/coverage.cpp html/page.cpp html/pictures.cpp html/run_page.cpp html/score_page.cpp
   html/timing_page.cpp)
 target_include_directories(attncheck_reports PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(attncheck_reports PUBLIC attncheck_tools)
+target_link_libraries(attncheck_reports PUBLIC attncheck_tools attncheck_wording)
 
 attncheck_test(reports_test
   SOURCES tests/readers.cpp tests/readers_test.cpp tests/reports_test.cpp LIBRARIES attncheck_reports)

@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "fuzz/case/json_text.hpp"
+#include "fuzz/protocol/statement_json.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
 #include "reports/json_report.hpp"
@@ -187,18 +188,22 @@ Finding read_finding(const Node& node) {
   finding.original =
       node["original"] ? node["original"].through(case_file_from).subject : finding.file.subject;
   const std::string diagnosis = node.required("diagnosis").text();
+  std::string line;
   for (size_t start = 0, end = 0; start < diagnosis.size(); start = end + 1) {
     end = std::min(diagnosis.find('\n', start), diagnosis.size());
-    finding.diagnosis.push_back(diagnosis.substr(start, end - start));
+    line = diagnosis.substr(start, end - start);
+    finding.diagnosis.push_back(verbatim(line));
   }
-  finding.verdict = failed(node.required("kind").choice<Failure>(kFailureNames), node["pass"].text(),
-                           finding.diagnosis.empty() ? "" : finding.diagnosis.back());
-  finding.verdict.cause = node["cause"].text();
+  finding.verdict = failed(node.required("kind").choice<Failure>(kFailureNames), node["pass"].text(), line);
+  finding.verdict.cause =
+      node["cause_data"] ? node["cause_data"].through(statement_from) : verbatim(node["cause"].text());
   finding.marginal = node["faint"].flag();
   finding.fully_shrunk = node["fully_shrunk"].flag();
   finding.confirmed = !node["confirmed"] || node["confirmed"].flag();
   finding.size_rules = node["size_rules"].texts();
-  parse_conditions(finding.size_rules);
+  for (const Condition& rule : parse_conditions(finding.size_rules))
+    finding.tests.emplace_back([rule](const Case& c) { return rule.holds(c); });
+  finding.least_sizes = node["least_sizes"].counts();
   const std::vector<Node> entries = node["known_entries"].items();
   if (entries.size() > kMostProposedEntries)
     node["known_entries"].refuse(fmt::format("must have at most {} entries", kMostProposedEntries));
@@ -207,7 +212,7 @@ Finding read_finding(const Node& node) {
   finding.failures = node.required("failures").count(1, kLargestCount);
   finding.unexamined = node["unexamined"].count(0, finding.failures);
   finding.script = read_script(node["script"]);
-  finding.unusual_input = node["unusual_input"].text();
+  finding.unusual_input = verbatim(node["unusual_input"].text());
   for (const Node& item : node["pictures"].items()) finding.pictures.push_back(read_picture(item));
   for (const Node& item : node["original_pictures"].items())
     finding.original_pictures.push_back(read_picture(item));

@@ -8,8 +8,10 @@
 #include "fuzz/case/fields.hpp"
 #include "fuzz/case/json_text.hpp"
 #include "fuzz/findings/proposed_entries.hpp"
+#include "fuzz/protocol/statement_json.hpp"
 #include "reports/phrases.hpp"
 #include "reports/text.hpp"
+#include "reports/wording/wording.hpp"
 
 namespace attncheck {
 namespace {
@@ -35,25 +37,28 @@ Json pictures_json(const std::vector<Picture>& pictures) {
 
 Json finding_json(const Finding& finding, size_t index) {
   const std::vector<KnownEntry> entries = finding.known_entries();
+  const Statement& cause = finding.verdict.cause;
   Json json{
       {"kind", name_of(finding.verdict.failure)},
       {"pass", finding.verdict.pass},
       {"case", to_json(finding.file)},
-      {"diagnosis", fmt::format("{}", fmt::join(finding.diagnosis, "\n"))},
+      {"diagnosis", fmt::format("{}", fmt::join(sentences_of(finding.diagnosis), "\n"))},
       {"file", finding_path(finding, index)},
       {"failures", finding.failures},
       {"unexamined", finding.unexamined},
-      {"cause", finding.verdict.cause},
+      {"cause", sentence_of(with_remedy(cause, ""))},
       {"faint", finding.marginal},
       {"fully_shrunk", finding.fully_shrunk},
       {"confirmed", finding.confirmed},
       {"size_rules", finding.size_rules},
+      {"least_sizes", finding.least_sizes},
       {"source", finding.source},
       {"original", to_json(CaseFile{finding.original})},
       {"known_entry", to_json(std::accumulate(entries.begin(), entries.end(), entries.front(), joined))}};
   for (const KnownEntry& entry : entries) json["known_entries"].push_back(to_json(entry));
   if (!finding.script.empty()) json["script"] = finding.script;
-  if (!finding.unusual_input.empty()) json["unusual_input"] = finding.unusual_input;
+  if (finding.unusual_input) json["unusual_input"] = sentence_of(finding.unusual_input);
+  if (cause && !cause.is("verbatim"_id)) json["cause_data"] = statement_json(cause);
   if (index < kMostPicturedFindings) {
     json["pictures"] = pictures_json(finding.pictures);
     json["original_pictures"] = pictures_json(finding.original_pictures);

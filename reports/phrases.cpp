@@ -10,6 +10,7 @@
 #include "fuzz/case/json_text.hpp"
 #include "reports/shortfalls.hpp"
 #include "reports/text.hpp"
+#include "reports/wording/wording.hpp"
 
 namespace attncheck {
 namespace {
@@ -229,8 +230,8 @@ std::string finding_title(const Finding& finding) {
 }
 
 Lines finding_lines(const Finding& finding) {
-  Lines lines = finding.diagnosis;
-  if (!finding.unusual_input.empty()) lines.push_back(finding.unusual_input);
+  Lines lines = sentences_of(finding.diagnosis);
+  if (finding.unusual_input) lines.push_back(sentence_of(finding.unusual_input));
   const std::string before = sizes_before_shrinking(finding);
   lines.push_back(
       fmt::format("Found in {}{}{}.", finding.source, before.empty() ? "" : ", and shrunk from", before));

@@ -2,6 +2,7 @@
 that were labelled, and the label. docs/score.md has the rule."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ SAMPLE = [
     "lse-in-base-2",
     "empty-row-averages",
     "undeclared-tf32",
-    "narrow-row-sum",
+    "sum-plus-epsilon",
     "output-truncated",
     "lazy-rescale-overflows",
     "ring-ids-stay",
@@ -54,6 +55,20 @@ def test_the_label_still_holds_for(attncheck, fault):
     diagnosis = diagnosis_of(attncheck, f"fault:{fault}", **LABELLED[fault]["case"])
     for sentence in LABELLED[fault]["says"]:
         assert sentence in diagnosis
+
+
+def test_each_statement_has_one_sentence_and_each_sentence_a_statement(attncheck):
+    sources = [path.read_text() for path in (attncheck.root / "fuzz").rglob("*.[ch]pp")]
+    said = {name for source in sources for name in re.findall(r'"([^"]+)"_id\b', source)}
+    table = (attncheck.root / "reports/wording/sentences.cpp").read_text()
+    assert sorted(re.findall(r'\{"([^"]+)",\s+"', table)) == sorted(said)
+
+
+def test_a_report_holds_the_cause_as_data(attncheck):
+    case = attncheck.case(**LABELLED["lse-in-base-2"]["case"])
+    (finding,) = attncheck.reported("replay", "fault:lse-in-base-2", case).report["findings"]
+    assert finding["cause"] == "LSE is in base 2."
+    assert finding["cause_data"] == {"id": "lse-base", "parameters": ["2"], "remedy": "lse_base=2"}
 
 
 def test_a_loose_bound_lends_no_convention_to_a_fault(attncheck):

@@ -6,15 +6,19 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PUBLIC_HEADERS = {"attncheck/plugin.h": "plug-in header", "attncheck/shard_plan.hpp": "reference"}
+PUBLIC_HEADERS = {
+    "attncheck/plugin.h": "plug-in header",
+    "attncheck/shard_plan.hpp": "reference",
+    "reports/wording/wording.hpp": "wording",
+}
 MAY_INCLUDE = {
     "reference": set(),
     "kernels": {"plug-in header"},
     "fuzz": {"reference", "plug-in header"},
     "tools": {"fuzz", "reference", "plug-in header"},
-    "reports": {"tools", "fuzz", "reference"},
+    "reports": {"wording", "tools", "fuzz", "reference"},
     "cli": {"reports", "tools", "fuzz", "reference"},
-    "python": {"tools", "fuzz", "reference", "plug-in header"},
+    "python": {"wording", "tools", "fuzz", "reference", "plug-in header"},
 }
 # The folders of fuzz/. Each may include those before it on its side of the pipe, and the shared ones.
 SHARED = ["case", "inputs", "machine", "protocol"]

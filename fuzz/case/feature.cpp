@@ -6,6 +6,10 @@ void Feature::turn_off(Case& c) const {
   for (const Field& field : fields) field.assign(c, field.fallback(c));
 }
 
+void Feature::make_neutral(AttentionProblem& problem) const {
+  for (const Operand& operand : operands) change_values(operand, problem, [](float) { return 0.0F; });
+}
+
 void Feature::copy(const AttentionProblem& from, AttentionProblem& to) const {
   for (const Operand& operand : operands) {
     if (operand.set) operand.set(&to, operand.get(&from));

@@ -4,7 +4,7 @@
 
 #include "fuzz/case/dice.hpp"
 #include "fuzz/case/field_builder.hpp"
-#include "fuzz/case/operand.hpp"
+#include "fuzz/case/mistake.hpp"
 
 namespace attncheck {
 
@@ -49,6 +49,10 @@ class Feature : public FeatureInterface {
   // Changes its fields, if that kind of priming call is to differ in them.
   virtual void vary(Priming priming, Case& c) const = 0;
 
+  // How kernels get it wrong, for a case that uses it. fuzz/probe/mistakes.cpp adds what any feature invites:
+  // to be ignored, stale, rounded or scaled, or indexed by the wrong batch or head.
+  virtual Mistakes mistakes(const Case& c) const = 0;
+
   virtual bool is_declared(const OpDeclaration& declared) const { return declared.has(bits); }
   // Of a case that uses it.
   virtual const char* undeclared_field(const OpDeclaration& declared, const Case& /*c*/) const {
@@ -59,6 +63,8 @@ class Feature : public FeatureInterface {
   virtual std::string_view unusual_input(const Case& /*c*/) const { return {}; }
   // Changes the fields that kernels differ on to this kernel's.
   virtual void take_conventions(const OpDeclaration& /*declared*/, Case& /*c*/) const {}
+  // For probes: gives its tensors values under which equal scores give equal weights, that sum to 1.
+  virtual void make_neutral(AttentionProblem& problem) const;
 
   void turn_off(Case& c) const;
   void turn_off(AttentionProblem& problem) const { copy({}, problem); }

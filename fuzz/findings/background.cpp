@@ -1,19 +1,9 @@
 #include "fuzz/findings/background.hpp"
 
-#include <fmt/format.h>
-
-#include "fuzz/case/unusual.hpp"
+#include "fuzz/findings/deduplication.hpp"
 #include "fuzz/findings/script.hpp"
-#include "fuzz/protocol/wording.hpp"
 
 namespace attncheck {
-
-std::string unusual_sentence(const Finding& finding) {
-  const std::vector<std::string_view> kinds = unusual_inputs(finding.file.subject);
-  if (kinds.empty()) return {};
-  return fmt::format("{} unusual input: {}.", finding.fully_shrunk ? "It takes" : "It has",
-                     listed({kinds.begin(), kinds.end()}));
-}
 
 BackgroundInvestigator::BackgroundInvestigator(const WorkerOptions& worker, const Scope& scope,
                                                InvestigatorOptions options, size_t spares)
@@ -42,23 +32,24 @@ BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked&
   const auto owner_of = [&](const Case& c, const Verdict& verdict) {
     return std::ranges::find_if(known, [&](const Reproducer& reproducer) {
       // One error may be raised at sizes that obey different rules.
-      return !reproducer.needs_earlier_call() && reproducer.accounts_for(c, verdict) &&
-             (verdict.failure != Failure::kError || reproducer.passes_tests(c));
+      return !reproducer.shrunk.needs_earlier_call() && accounts_for(reproducer.shrunk, c, verdict) &&
+             (verdict.failure != Failure::kError || reproducer.shrunk.passes_tests(c));
     });
   };
   // Shrinking must not slip into the sizes at which another fault shows.
   Finding reduced = investigator_.reduce(failure, [&](const Case& c) {
     const auto owner = owner_of(c, failure.verdict);
-    return owner != known.end() && !owner->tests.empty();
+    return owner != known.end() && !owner->shrunk.tests.empty();
   });
   if (const auto owner = owner_of(reduced.file.subject, reduced.verdict); owner != known.end()) {
     reduced.size_rules = owner->shrunk.size_rules;
-    return {Reproducer{std::move(reduced), owner->tests}, owner->finding};
+    reduced.tests = owner->shrunk.tests;
+    return {std::move(reduced), owner->finding};
   }
-  SizeTests tests = investigator_.explain(reduced);
-  reduced.unusual_input = unusual_sentence(reduced);
+  investigator_.explain(reduced);
+  reduced.note_unusual_input();
   if (!scripts_.empty()) reduced.script = script_that_reproduces(worker_, reduced, scripts_);
-  return {Reproducer{std::move(reduced), std::move(tests)}, std::nullopt};
+  return {std::move(reduced), std::nullopt};
 }
 
 std::optional<BackgroundInvestigator::Outcome> BackgroundInvestigator::take_outcome(Seconds patience) {

@@ -4,18 +4,20 @@
 #include <future>
 
 #include "fuzz/findings/investigator.hpp"
-#include "fuzz/findings/reproducer.hpp"
 
 namespace attncheck {
 
-// "" if its case is ordinary.
-std::string unusual_sentence(const Finding& finding);
+// A shrunk failure that belongs to a finding, and tells which other failures do.
+struct Reproducer {
+  Finding shrunk;
+  size_t finding = 0;
+};
 
 class BackgroundInvestigator {
  public:
   struct Outcome {
-    std::optional<Reproducer> reproducer;  // none if the failure does not come without earlier calls
-    std::optional<size_t> finding;         // if it was known before a diagnosis was made
+    std::optional<Finding> shrunk;  // none if the failure does not come without earlier calls
+    std::optional<size_t> finding;  // if it was known before a diagnosis was made
   };
 
   BackgroundInvestigator(const WorkerOptions& worker, const Scope& scope, InvestigatorOptions options,

@@ -2,6 +2,7 @@
 
 #include "fuzz/case/capabilities.hpp"
 #include "fuzz/case/unusual.hpp"
+#include "fuzz/isolate/head_count.hpp"
 
 namespace attncheck {
 namespace {
@@ -13,8 +14,26 @@ CapabilitySet telling_features(const Case& c) {
   return capabilities_used(c) & ~incidental;
 }
 
-std::array<Index, 6> sizes_of(const Case& c) {
-  return {c.batch, c.heads, c.q_len, c.kv_len, std::max(c.head_dim, c.v_head_dim), c.mesh};
+// A finer type may only make an error show.
+CapabilitySet features_but_type(const Case& c) {
+  static const CapabilitySet types = capability_named("fp16") | capability_named("fp32") |
+                                     capability_named("rope-fp16") | capability_named("rope-fp32");
+  return telling_features(c) & ~types;
+}
+
+std::map<std::string, Index> sizes_of(const Case& c) {
+  return {{"batch", c.batch},
+          {"heads", c.heads},
+          {"q_len", c.q_len},
+          {"kv_len", c.kv_len},
+          {"head_dim", std::max(c.head_dim, c.v_head_dim)},
+          {"mesh", c.mesh}};
+}
+
+// `least` overrides the sizes of the shrunk case.
+bool is_as_large(const Case& c, const Case& shrunk, std::map<std::string, Index> least = {}) {
+  least.merge(sizes_of(shrunk));
+  return std::ranges::all_of(sizes_of(c), [&](const auto& size) { return size.second >= least[size.first]; });
 }
 
 bool has_awkward_inputs_of(const Case& c, const Case& shrunk) {
@@ -24,22 +43,34 @@ bool has_awkward_inputs_of(const Case& c, const Case& shrunk) {
                              [&](std::string_view kind) { return std::ranges::count(own, kind) > 0; });
 }
 
-// Whether two shrunk cases need the same features, and one needs to be large or unusual in no way that the
-// other does not. A marginal failure shows either on long sums or on special values.
-bool alike(const Case& a, const Case& b, bool marginal) {
-  static const CapabilitySet types = capability_named("fp16") | capability_named("fp32") |
-                                     capability_named("rope-fp16") | capability_named("rope-fp32");
-  // Where one needs special values, the other may get the like of them from an option.
-  static const CapabilitySet moving_scores =
-      capability_named("scale") | capability_named("bias") | capability_named("alibi");
-  const CapabilitySet aside = a.values == b.values ? types : types | moving_scores;
-  const auto needs_no_more = [marginal](const Case& one, const Case& other) {
-    return (marginal || has_awkward_inputs_of(other, one)) &&
-           std::ranges::equal(sizes_of(one), sizes_of(other),
-                              [](Index own, Index theirs) { return own <= 8 || theirs > 8; });
+// Shrinking has tried each simpler kind of tensor and view, and found that it passes.
+bool has_choices_of(const Case& c, const Case& shrunk) {
+  const auto is_no_simpler = [&](const Field& field) {
+    const auto place = [&](const Case& one) {
+      return std::ranges::find(field.choices, to_text(field.get(one)));
+    };
+    return !field.fills_a_tensor() || place(c) >= place(shrunk);
   };
-  return ((telling_features(a) ^ telling_features(b)) & ~aside).none() &&
-         (needs_no_more(a, b) || needs_no_more(b, a));
+  return std::ranges::all_of(case_fields(), is_no_simpler) &&
+         std::ranges::all_of(kViewMembers, [&](View Case::*view) { return c.*view >= shrunk.*view; });
+}
+
+// Whether the case meets what the diagnosis found of when the other fails.
+bool meets_conditions_of(const Case& c, const Finding& other) {
+  const Case& shrunk = other.file.subject;
+  return (features_but_type(shrunk) & ~features_but_type(c)).none() && has_awkward_inputs_of(c, shrunk) &&
+         is_as_large(c, shrunk, other.least_sizes) && other.passes_tests(c);
+}
+
+// Numbers and examples differ from case to case.
+bool same_but_for_numbers(const Statement& a, const Statement& b) {
+  const auto same = [](const Statement::Value& one, const Statement::Value& other) {
+    if (one.index() != other.index()) return false;
+    if (const auto* list = std::get_if<Statements>(&one))
+      return std::ranges::equal(*list, std::get<Statements>(other), same_but_for_numbers);
+    return !std::holds_alternative<std::string>(one) || one == other;
+  };
+  return a.id == b.id && (a.is("example"_id) || std::ranges::equal(a.parameters, b.parameters, same));
 }
 
 }  // namespace
@@ -55,39 +86,45 @@ bool has_features_of(const Case& c, const Case& shrunk) {
 }
 
 bool contains(const Case& c, const Case& shrunk) {
-  return has_features_of(c, shrunk) &&
-         std::ranges::equal(sizes_of(c), sizes_of(shrunk), std::greater_equal{}) &&
+  return has_features_of(c, shrunk) && is_as_large(c, shrunk) &&
          (shrunk.values == Values::kNormal || shrunk.values == c.values);
-}
-
-// Shrinking has tried each simpler choice, and found that it passes.
-bool has_options_of(const Case& c, const Case& shrunk) {
-  return c.mask >= shrunk.mask && c.bias >= shrunk.bias && c.bias_mask >= shrunk.bias_mask &&
-         c.segments >= shrunk.segments && c.kv_lens >= shrunk.kv_lens &&
-         std::ranges::all_of(kViewMembers, [&](View Case::*view) { return c.*view >= shrunk.*view; });
 }
 
 size_t intricacy(const Case& c) { return telling_features(c).count() + unusual_inputs(c).size(); }
 
-bool name_one_cause(const Finding& a, const Finding& b) {
-  return !a.verdict.cause.empty() && a.verdict.cause == b.verdict.cause;
+bool accounts_for(const Finding& shrunk, const Case& c, const Verdict& verdict) {
+  Case least = shrunk.file.subject;
+  if (!shrunk.confirmed || least.op != c.op || !same_kind(shrunk.verdict, verdict)) return false;
+  // An error names its own place.
+  if (verdict.failure == Failure::kError && verdict.cause) return true;
+  if (has_head_count_rule(shrunk.size_rules)) {
+    if (!shrunk.passes_tests(c)) return false;
+    least.batch = least.heads = least.kv_heads = 1;
+  }
+  if (!contains(c, least)) return false;
+  if (shrunk.marginal || is_marginal(verdict)) return true;
+  // A crash says little of its cause, and each look at one costs a process.
+  return shrunk.passes_tests(c) &&
+         (!verdict.has_wrong_results() || (has_choices_of(c, least) && verdict.pass == shrunk.verdict.pass));
 }
 
 bool same_cause(const Finding& a, const Finding& b) {
   const Case& one = a.file.subject;
   const Case& other = b.file.subject;
   if (one.op != other.op || !same_kind(a.verdict, b.verdict)) return false;
-  if (name_one_cause(a, b)) return true;
+  // A report without ids holds its causes as text, which can only be compared with text.
+  const Statement &own = a.verdict.cause, &theirs = b.verdict.cause;
+  if (own && theirs && own.is("verbatim"_id) == theirs.is("verbatim"_id))
+    return same_but_for_numbers(own, theirs);
   // Failures that never come again cannot be told apart.
   if (!a.confirmed || !b.confirmed) return a.confirmed == b.confirmed;
-  const bool causes_differ =
-      a.verdict.has_wrong_results() && !a.verdict.cause.empty() && !b.verdict.cause.empty();
   // Errors at the rounding level show wherever the values are unlucky.
-  if (a.marginal && b.marginal && !causes_differ) return true;
-  // Then shrinking may have ended anywhere, and what the case still has says little.
-  if (a.marginal || b.marginal || !a.fully_shrunk || !b.fully_shrunk)
-    return contains(one, other) || contains(other, one) || alike(one, other, true);
-  return !causes_differ && a.verdict.pass == b.verdict.pass && alike(one, other, false);
+  if (a.marginal && b.marginal) return true;
+  const bool are_minimal = !a.marginal && !b.marginal && a.fully_shrunk && b.fully_shrunk;
+  const bool need_the_same = a.verdict.pass == b.verdict.pass &&
+                             features_but_type(one) == features_but_type(other) &&
+                             a.needs_earlier_call() == b.needs_earlier_call();
+  return (need_the_same || !are_minimal) && (meets_conditions_of(one, b) || meets_conditions_of(other, a));
 }
 
 }  // namespace attncheck

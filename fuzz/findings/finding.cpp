@@ -1,5 +1,7 @@
 #include "fuzz/findings/finding.hpp"
 
+#include "fuzz/case/unusual.hpp"
+
 namespace attncheck {
 namespace {
 
@@ -13,6 +15,17 @@ std::vector<KnownEntry> entries_by_trigger(const Finding& finding) {
 }
 
 }  // namespace
+
+bool Finding::passes_tests(const Case& c) const {
+  return std::ranges::all_of(tests, [&](const auto& test) { return test(c); });
+}
+
+void Finding::note_unusual_input() {
+  Statements kinds;
+  for (const std::string_view kind : unusual_inputs(file.subject)) kinds.emplace_back("value"_id, kind);
+  if (!kinds.empty())
+    unusual_input = {fully_shrunk ? "takes-unusual-input"_id : "has-unusual-input"_id, kinds};
+}
 
 std::vector<KnownEntry> Finding::known_entries() const {
   if (!reported_entries.empty()) return reported_entries;
@@ -51,7 +64,7 @@ bool is_marginal(const Verdict& failure) {
 }
 
 size_t put_ordinary_first(std::vector<Finding>& findings) {
-  const auto is_ordinary = [](const Finding& finding) { return finding.unusual_input.empty(); };
+  const auto is_ordinary = [](const Finding& finding) { return !finding.unusual_input; };
   std::ranges::stable_sort(findings, {}, &Finding::turn);
   return findings.size() - std::ranges::stable_partition(findings, is_ordinary).size();
 }

@@ -1,14 +1,17 @@
 // One fault of a kernel, with the smallest case that shows it.
 #pragma once
 
+#include <map>
+
 #include "fuzz/findings/proposed_entries.hpp"
+#include "fuzz/isolate/trials.hpp"
 
 namespace attncheck {
 
 struct Finding {
   CaseFile file;    // shrunk
   Verdict verdict;  // of that case
-  std::vector<std::string> diagnosis;
+  Statements diagnosis;
   Case original;
   std::string source;    // where the original came from: a file, or "case 17"
   Index failures = 1;    // how many of the run's cases it accounts for
@@ -17,15 +20,21 @@ struct Finding {
 
   bool marginal = false;  // it was never seen far outside its bound, so what it needs is partly luck
   bool fully_shrunk = true;
-  bool confirmed = true;        // otherwise it did not come again, and says little about other failures
-  std::string script{};         // the path of one that shows it without attncheck
-  std::string unusual_input{};  // a sentence, if it takes input that a model would hardly give
+  bool confirmed = true;      // otherwise it did not come again, and says little about other failures
+  std::string script{};       // the path of one that shows it without attncheck
+  Statement unusual_input{};  // if it takes input that a model would hardly give
   std::vector<Picture> pictures{}, original_pictures{};
 
-  std::vector<std::string> size_rules{};      // of its diagnosis, as conditions: "kv_len%64!=0"
-  std::vector<KnownEntry> further_entries{};  // for its other failures
+  std::vector<std::string> size_rules{};       // of its diagnosis, as conditions: "kv_len%64!=0"
+  SizeTests tests{};                           // those, and rules that no condition can say
+  std::map<std::string, Index> least_sizes{};  // at which it was seen to fail; by default, the case's own
+  std::vector<KnownEntry> further_entries{};   // for its other failures
   FailureSpread spread{};
   std::vector<KnownEntry> reported_entries{};  // if it was read from a report, which holds no spread
+
+  bool passes_tests(const Case& c) const;
+  bool needs_earlier_call() const { return file.subject.primed || !file.after.empty(); }
+  void note_unusual_input();
 
   // For a known-findings file: together they cover all its examined failures.
   std::vector<KnownEntry> known_entries() const;

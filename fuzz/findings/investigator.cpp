@@ -1,14 +1,11 @@
 #include "fuzz/findings/investigator.hpp"
 
-#include <fmt/format.h>
-
 #include "fuzz/case/operation.hpp"
 #include "fuzz/case/priming.hpp"
 #include "fuzz/findings/deduplication.hpp"
 #include "fuzz/isolate/conditions.hpp"
 #include "fuzz/isolate/history.hpp"
 #include "fuzz/isolate/strides.hpp"
-#include "fuzz/protocol/wording.hpp"
 #include "fuzz/shrink/guesses.hpp"
 #include "fuzz/shrink/neighbours.hpp"
 
@@ -51,7 +48,7 @@ Case cut_down(const Case& c, const Scope& scope) {
 Finding unexamined(const Checked& failure) {
   Finding finding{failure.job.file, failure.verdict, failure.verdict.explanation, failure.job.file.subject,
                   failure.job.name};
-  finding.diagnosis.push_back(failure.verdict.detail);
+  finding.diagnosis.push_back(verbatim(failure.verdict.detail));
   finding.marginal = is_marginal(failure.verdict);
   finding.spread.add(finding.original, failure.verdict);
   return finding;
@@ -204,8 +201,7 @@ Finding Investigator::reduce(const Checked& failure, CaseTest avoid) {
   if (!reproduced) {
     finding.confirmed = false;
     finding.file.subject.calls = std::max(finding.original.calls, kRepeatedCalls);
-    finding.diagnosis.push_back(fmt::format("This case failed once, and not again in {} more calls.",
-                                            finding.original.calls + finding.file.subject.calls));
+    finding.diagnosis.emplace_back("failed-once"_id, finding.original.calls + finding.file.subject.calls);
     return finding;
   }
 
@@ -226,7 +222,7 @@ Finding Investigator::reduce(const Checked& failure, CaseTest avoid) {
   return finding;
 }
 
-std::string Investigator::observed_rate(const CaseFile& file, const Verdict& like) {
+Statement Investigator::observed_rate(const CaseFile& file, const Verdict& like) {
   CaseFile once = file;
   once.subject.calls = 1;
   fresh_trials_ = false;
@@ -238,7 +234,7 @@ std::string Investigator::observed_rate(const CaseFile& file, const Verdict& lik
     ++calls;
     if (fails(once, like)) failed_calls.push_back(calls);
   }
-  return rate_sentence(failed_calls, calls);
+  return failure_rate(failed_calls, calls);
 }
 
 Probe Investigator::probe_for(const Finding& finding) {
@@ -254,15 +250,15 @@ Probe Investigator::probe_for(const Finding& finding) {
 }
 
 // The lines on the calls that the failure needs before it.
-std::vector<std::string> Investigator::history_of(const Finding& finding) {
+Statements Investigator::history_of(const Finding& finding) {
   const auto& [subject, after] = std::tie(finding.file.subject, finding.file.after);
   if (subject.calls >= kRepeatedCalls)
     return finding.diagnosis.empty() ? std::vector{observed_rate(finding.file, finding.verdict)}
-                                     : std::vector<std::string>();
-  std::vector<std::string> lines;
-  if (after.size() == 1) lines.push_back(kept_state_sentence(after[0], subject));
+                                     : Statements();
+  Statements lines;
+  if (after.size() == 1) lines.push_back(kept_state(after[0], subject));
   for (size_t n = 0; n < after.size() && after.size() > 1; ++n)
-    lines.push_back("It fails only after an earlier call in the same process: " + describe(after[n]));
+    lines.emplace_back("after-call"_id, describe(after[n]));
   // Shrinking may have run out of effort before it tried to do without.
   const auto passes_without = [&](const char* field, const FieldValue& none) {
     worker_.stop();
@@ -271,24 +267,21 @@ std::vector<std::string> Investigator::history_of(const Finding& finding) {
                .outcome == Outcome::kPass;
   };
   if (subject.primed && passes_without("primed", false))
-    lines.push_back(kept_state_sentence(priming_case(subject, scope_.declaration), subject));
+    lines.push_back(kept_state(priming_case(subject, scope_.declaration), subject));
   if (subject.calls > 1 && finding.verdict.failure == Failure::kNondeterministic) {
-    lines.emplace_back(
-        "Each call is within bounds, so only the roundings differ, as when atomics add in another order. If "
-        "that is meant, declare deterministic=False.");
+    lines.push_back(with_remedy("roundings-vary"_id, "deterministic=False"));
   } else if (subject.calls > 1 && passes_without("calls", Index{1})) {
-    lines.emplace_back("The first call passes, and a later one on the same inputs fails.");
+    lines.emplace_back("later-call-fails"_id);
   }
   return lines;
 }
 
-SizeTests Investigator::explain(Finding& finding) {
+void Investigator::explain(Finding& finding) {
   allow(kEffort / 3);
   avoid_ = {};
-  SizeTests tests;
   const CaseFile& file = finding.file;
   const bool has_history = file.subject.primed || file.subject.calls > 1 || !file.after.empty();
-  std::vector<std::string> lines = finding.verdict.explanation;
+  Statements lines = finding.verdict.explanation;
   if (finding.verdict.has_wrong_results()) {
     worker_.stop();
     const Verdict probed = check_file(
@@ -304,13 +297,12 @@ SizeTests Investigator::explain(Finding& finding) {
   const auto keep_only_the_location = [&] {
     if (!finding.verdict.has_wrong_results()) return;
     lines.resize(std::min<size_t>(1, lines.size()));
-    finding.verdict.cause.clear();
+    finding.verdict.cause = {};
   };
-  const auto name_cause = [&](const std::string& cause) {
-    std::erase(lines, kUnknownCause);
+  const auto name_cause = [&](const Statement& cause) {
+    std::erase(lines, Statement("unknown-cause"_id));
     lines.push_back(cause);
-    if (finding.verdict.cause.empty() && finding.verdict.failure != Failure::kError)
-      finding.verdict.cause = cause;
+    if (!finding.verdict.cause && finding.verdict.failure != Failure::kError) finding.verdict.cause = cause;
   };
   if (!file.after.empty()) keep_only_the_location();
   std::ranges::move(history_of(finding), std::back_inserter(lines));
@@ -319,27 +311,27 @@ SizeTests Investigator::explain(Finding& finding) {
   if (file.subject.calls < kRepeatedCalls && file.after.empty()) {
     fresh_trials_ = fresh_trials_ || has_history;
     const Probe probe = probe_for(finding);
-    if (const std::string cause = has_history ? "" : stride_cause(file.subject, scope_.declaration, probe);
-        !cause.empty()) {
+    if (const Statement cause =
+            has_history ? Statement() : stride_cause(file.subject, scope_.declaration, probe)) {
       keep_only_the_location();
       name_cause(cause);
     }
     const Conditions conditions = find_conditions(file.subject, scope_.declaration, probe);
     lines.insert(lines.end(), conditions.lines.begin(), conditions.lines.end());
-    if (!conditions.cause.empty()) name_cause(conditions.cause);
-    tests = conditions.tests;
+    if (conditions.cause) name_cause(conditions.cause);
+    finding.tests = conditions.tests;
+    finding.least_sizes = conditions.least_sizes;
     finding.size_rules = conditions.size_rules;
   }
-  if (!finding.fully_shrunk) lines.emplace_back("Shrinking ran out of time, so a simpler case may fail too.");
+  if (!finding.fully_shrunk) lines.emplace_back("shrinking-unfinished"_id);
   lines.insert(lines.end(), finding.diagnosis.begin(), finding.diagnosis.end());
-  lines.push_back(finding.verdict.detail);
+  lines.push_back(verbatim(finding.verdict.detail));
   finding.diagnosis = lines;
   // Tiles and shards show better in the larger case.
   if (!finding.pictures.empty() && finding.original != file.subject &&
       plain_work(finding.original, 16) <= Picture::kMostWork)
     finding.original_pictures =
         worker_.check({finding.original, {.draw = true, .threads = options_.threads}}).pictures;
-  return tests;
 }
 
 }  // namespace attncheck

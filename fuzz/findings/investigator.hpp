@@ -3,7 +3,6 @@
 
 #include "fuzz/case/scope.hpp"
 #include "fuzz/findings/finding.hpp"
-#include "fuzz/isolate/conditions.hpp"
 #include "fuzz/process/pool.hpp"
 
 namespace attncheck {
@@ -31,7 +30,7 @@ class Investigator {
   Finding reduce(const Checked& failure, CaseTest avoid = {});
 
   // Fills in the diagnosis.
-  SizeTests explain(Finding& finding);
+  void explain(Finding& finding);
 
   // Whether the case fails in a fresh worker, with no call before it.
   bool fails_alone(const Case& c);
@@ -46,8 +45,8 @@ class Investigator {
   void drop_needless_priming(CaseFile& file, Verdict& like);
   void shrink_with_earlier_call(CaseFile& file, const Verdict& like);
   CaseFile smallest(CaseFile file, const Verdict& like);
-  std::string observed_rate(const CaseFile& file, const Verdict& like);
-  std::vector<std::string> history_of(const Finding& finding);
+  Statement observed_rate(const CaseFile& file, const Verdict& like);
+  Statements history_of(const Finding& finding);
   Probe probe_for(const Finding& finding);
 
   Worker& worker_;

@@ -21,7 +21,7 @@ bool look_alike(const Checked& a, const Checked& b) {
 
 bool tells_more(const Finding& one, const Finding& other) {
   const auto worth = [](const Finding& finding) {
-    return std::pair(finding.unusual_input.empty(), finding.confirmed);
+    return std::pair(!finding.unusual_input, finding.confirmed);
   };
   return worth(one) > worth(other) && (one.confirmed || !other.confirmed);
 }
@@ -38,9 +38,9 @@ const Reproducer* Triage::reproducer_for(const Checked& failure) const {
   const Case& c = failure.job.file.subject;
   const Reproducer* found = nullptr;
   for (const Reproducer& reproducer : reproducers_) {
-    if (!reproducer.accounts_for(c, failure.verdict)) continue;
-    if (!reproducer.needs_earlier_call() && entry_covering(c, reproducer.shrunk)) return &reproducer;
-    if (found == nullptr || found->needs_earlier_call()) found = &reproducer;
+    if (!accounts_for(reproducer.shrunk, c, failure.verdict)) continue;
+    if (!reproducer.shrunk.needs_earlier_call() && entry_covering(c, reproducer.shrunk)) return &reproducer;
+    if (found == nullptr || found->shrunk.needs_earlier_call()) found = &reproducer;
   }
   return found;
 }
@@ -48,19 +48,19 @@ const Reproducer* Triage::reproducer_for(const Checked& failure) const {
 // It has a trigger of its own, which a known entry must name. A look at a crash would cost many processes.
 bool Triage::deserves_second_look(const Checked& failure, const Reproducer& reproducer) const {
   return (failure.verdict.failure == Failure::kError || failure.verdict.has_wrong_results()) &&
-         !reproducer.needs_earlier_call() && second_looks_.size() < kMostSecondLooks &&
+         !reproducer.shrunk.needs_earlier_call() && second_looks_.size() < kMostSecondLooks &&
          second_looks_.count(reproducer.finding) < kFewInvestigations && may_investigate(failure) &&
          !entry_covering(failure.job.file.subject, reproducer.shrunk);
 }
 
-Triage::Symptom Triage::symptom_of(const Checked& failure) {
-  const Verdict& verdict = failure.verdict;
-  return {failure.job.file.subject.op, verdict.failure, verdict.pass,
-          verdict.failure == Failure::kError ? verdict.cause : ""};
-}
-
+// Of the same operation, kind and pass.
 size_t Triage::investigations_like(const Checked& failure) const {
-  return investigated_.count(symptom_of(failure));
+  const Verdict& own = failure.verdict;
+  return static_cast<size_t>(std::ranges::count_if(investigated_, [&](const auto& earlier) {
+    const auto& [op, verdict] = earlier;
+    return op == failure.job.file.subject.op && same_kind(verdict, own) && verdict.failure == own.failure &&
+           verdict.pass == own.pass;
+  }));
 }
 
 bool Triage::may_investigate(const Checked& failure) const {
@@ -92,7 +92,7 @@ BackgroundInvestigator* Triage::investigator_for(const Checked& failure) const {
 bool Triage::sort(Checked& failure) {
   const Reproducer* const reproducer = reproducer_for(failure);
   // Kept state can spoil any case, so it would otherwise account for every other fault.
-  const bool is_in_doubt = reproducer != nullptr && reproducer->needs_earlier_call() &&
+  const bool is_in_doubt = reproducer != nullptr && reproducer->shrunk.needs_earlier_call() &&
                            fresh_checks_ < kMostFreshChecks && may_investigate(failure);
   if (reproducer != nullptr && !is_in_doubt && !deserves_second_look(failure, *reproducer)) {
     findings_[reproducer->finding].count(failure.job.file.subject, failure.verdict, reproducer->shrunk);
@@ -109,7 +109,7 @@ bool Triage::sort(Checked& failure) {
   } else if (reproducer != nullptr) {
     second_looks_.insert(reproducer->finding);
   } else {
-    investigated_.insert(symptom_of(failure));
+    investigated_.emplace_back(failure.job.file.subject.op, failure.verdict);
   }
   investigator->start(std::move(failure), reproducers_,
                       is_in_doubt ? std::optional(reproducer->finding) : std::nullopt);
@@ -145,24 +145,22 @@ void Triage::add_unexamined(const Checked& failure) {
   finding.turn = ++turns_;
   if (!investigated_.empty()) {
     finding.fully_shrunk = false;
-    finding.diagnosis.emplace_back("No time was left to shrink or explain it.");
-    finding.unusual_input = unusual_sentence(finding);
+    finding.diagnosis.emplace_back("unexamined"_id);
+    finding.note_unusual_input();
   }
   changed_ = true;
 }
 
 void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outcome) {
-  if (!outcome.reproducer) {
+  if (!outcome.shrunk) {
     Finding& finding = findings_[outcome.finding.value_or(0)];
     finding.count(seen.job.file.subject, seen.verdict, finding);
     return;
   }
-  Finding shrunk = outcome.reproducer->shrunk;
+  Finding shrunk = *outcome.shrunk;
   const bool has_diagnosis = !outcome.finding;
-  const auto owner = std::ranges::find_if(reproducers_, [&](const Reproducer& reproducer) {
-    return reproducer.has_cause_of(*outcome.reproducer) ||
-           (!reproducer.needs_earlier_call() && reproducer.accounts_for(shrunk.file.subject, shrunk.verdict));
-  });
+  const auto owner = std::ranges::find_if(
+      reproducers_, [&](const Reproducer& reproducer) { return same_cause(reproducer.shrunk, shrunk); });
   const size_t index =
       outcome.finding.value_or(owner != reproducers_.end() ? owner->finding : findings_.size());
   if (index == findings_.size()) {
@@ -172,13 +170,13 @@ void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outco
     Finding& finding = findings_[index];
     if (has_diagnosis && tells_more(shrunk, finding)) {
       // The findings on ordinary input have been shown, so one that becomes such goes after them.
-      shrunk.turn = finding.unusual_input.empty() ? finding.turn : ++turns_;
+      shrunk.turn = finding.unusual_input ? ++turns_ : finding.turn;
       std::swap(finding, shrunk);
       changed_ = true;
     }
     finding.count(shrunk);
   }
-  if (grouped_) reproducers_.emplace_back(std::move(*outcome.reproducer)).finding = index;
+  if (grouped_) reproducers_.push_back({std::move(*outcome.shrunk), index});
 }
 
 bool Triage::advance(Seconds patience) {

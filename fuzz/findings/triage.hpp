@@ -28,9 +28,6 @@ class Triage {
   void abandon();
 
  private:
-  using Symptom = std::tuple<Op, Failure, std::string, std::string>;
-
-  static Symptom symptom_of(const Checked& failure);
   size_t busy() const;
   bool is_out_of_time() const { return deadline_ && Clock::now() > *deadline_; }
   const Reproducer* reproducer_for(const Checked& failure) const;
@@ -53,7 +50,7 @@ class Triage {
   std::vector<size_t> unexamined_;  // the findings that have no reproducer
   std::deque<Checked> waiting_;
   size_t put_off_ = 0;  // of those, since an investigator last ended
-  std::multiset<Symptom> investigated_;
+  std::vector<std::pair<Op, Verdict>> investigated_;
   std::multiset<size_t> second_looks_;  // by finding
   size_t fresh_checks_ = 0, turns_ = 0;
   bool changed_ = false;

@@ -1,13 +1,11 @@
 #include "fuzz/isolate/conditions.hpp"
 
-#include <fmt/format.h>
-
+#include <set>
 #include "fuzz/case/fields.hpp"
 #include "fuzz/isolate/head_count.hpp"
 #include "fuzz/isolate/length_order.hpp"
 #include "fuzz/isolate/size_rules.hpp"
 #include "fuzz/protocol/verdict.hpp"
-#include "fuzz/protocol/wording.hpp"
 #include "fuzz/shrink/neighbours.hpp"
 
 namespace attncheck {
@@ -45,7 +43,7 @@ class Finder {
       : c_(failing), declaration_(declaration), probe_(probe) {}
 
   Conditions find() {
-    std::vector<std::string> needs;
+    Statements needs;
     for (const Field& field : case_fields()) {
       // The finding speaks of earlier calls in its own words.
       if (field.name == "op" || field.name == "seed" || field.name == "calls" ||
@@ -53,17 +51,16 @@ class Finder {
           field.is_default(c_))
         continue;
       if (fails(with_field(c_, field, field.fallback(c_))) == false)
-        needs.push_back(fmt::format("{}={}", field.name, to_text(field.get(c_))));
+        needs.emplace_back("setting"_id, field.name, to_text(field.get(c_)));
     }
     add_shape_needs(needs);
-    std::vector<std::string>& lines = found_.lines;
-    if (!needs.empty()) lines.push_back(fmt::format("Passes without {}.", listed(needs, "or")));
-    std::vector<std::string> rules = size_rules();
+    Statements& lines = found_.lines;
+    if (!needs.empty()) lines.emplace_back("passes-without"_id, needs);
+    Statements rules = size_rules();
     add_window_rule("window_left", &Case::window_left, rules);
     add_window_rule("window_right", &Case::window_right, rules);
-    if (!rules.empty()) lines.push_back(fmt::format("Fails when {}.", listed(rules)));
-    if (lines.empty() && failures_ > 0 && passes_ == 0)
-      lines.emplace_back("Fails at every size that was tried.");
+    if (!rules.empty()) lines.emplace_back("fails-when"_id, rules);
+    if (lines.empty() && failures_ > 0 && passes_ == 0) lines.emplace_back("fails-at-every-size"_id);
     return found_;
   }
 
@@ -125,22 +122,24 @@ class Finder {
   }
 
   // Returns whether the order of the lengths decides.
-  bool add_order_rule(std::vector<std::string>& rules) {
+  bool add_order_rule(Statements& rules) {
     if (is_costly(c_)) return false;
     std::string rule =
         length_order_rule(c_, declaration_.attention, [this](const Case& c) { return fails(c); });
     if (rule.empty()) return false;
-    rules.push_back(rule);
+    rules.emplace_back("value"_id, rule);
+    found_.least_sizes["q_len"] = found_.least_sizes["kv_len"] = 1;
     std::erase(rule, ' ');
     require(rule);
     return true;
   }
 
   // Returns whether batch and heads count only by their product.
-  bool add_head_count_rule(std::vector<std::string>& rules) {
+  bool add_head_count_rule(Statements& rules) {
     const std::optional<Index> limit = head_count_limit(c_, [this](const Case& c) { return fails(c); });
     if (!limit || is_marginal(c_)) return false;
-    rules.push_back(fmt::format("batch * heads > {}", *limit));
+    rules.emplace_back("above"_id, "batch * heads", *limit);
+    found_.least_sizes["batch"] = found_.least_sizes["heads"] = 1;
     require(head_count_rule(*limit));
     note_limit("batch * heads", *limit, {c_.q_len});
     return true;
@@ -170,7 +169,7 @@ class Finder {
   }
 
   // Each mesh is tried with the same lengths, and with shards of the same length.
-  void add_mesh_rule(std::vector<std::string>& rules) {
+  void add_mesh_rule(Statements& rules) {
     if (c_.mesh <= 2 || is_costly(c_) || declaration_.starts_slowly()) return;
     Scan tried;
     for (const Index mesh : {2, 3, 4, 5, 6, 7, 8, 16}) {
@@ -189,24 +188,25 @@ class Finder {
       });
     };
     if (count(true, true) == 0 && count(true, false) >= 3 && count(false, true) >= 3)
-      rules.emplace_back("mesh is not a power of two");
+      rules.emplace_back("not-a-power-of-two"_id, "mesh");
   }
 
-  std::vector<std::string> size_rules() {
-    std::vector<std::string> rules;
+  Statements size_rules() {
+    Statements rules;
     const auto add = [&](const char* name, const Field& field, bool both_lengths) {
       const Scan tried = scan(field, both_lengths);
-      if (std::ranges::all_of(tried, &Scan::value_type::second)) return;
       const Index least = std::ranges::find_if(tried, &Scan::value_type::second)->first;
+      found_.least_sizes.emplace(field.name, least);
+      if (both_lengths) found_.least_sizes.emplace("kv_len", least);
       const bool sharded = field.name.ends_with("_len") || (field.name == "heads" && is_ulysses(c_));
       const SizeRule rule = rule_for(name, tried, sharded ? c_.mesh : 1, [&](Index size) {
         return is_marginal(resized(field, size, both_lengths));
       });
-      if (rule.text.empty()) return;
+      if (!rule.what) return;
       if (rule.passes_from &&
           fails_among_larger(resized(field, *rule.passes_from, both_lengths), field, both_lengths))
         return;
-      rules.push_back(rule.text);
+      rules.push_back(rule.what);
       if (rule.holds) {
         found_.tests.emplace_back([&field, holds = rule.holds](const Case& c) {
           return holds(std::get<Index>(field.get(c)), c.mesh);
@@ -222,7 +222,7 @@ class Finder {
     if (cross && !ordered) add("kv_len", field_named("kv_len"), false);
     if (!attention || (cross && !ordered)) add("q_len", field_named("q_len"), false);
     if (attention && (ordered || rules.empty()) && c_.q_len == c_.kv_len)
-      add("the length", field_named("q_len"), true);
+      add("length", field_named("q_len"), true);
     add("head_dim", field_named("head_dim"), false);
     if (!add_head_count_rule(rules)) {
       for (const char* name : {"heads", "batch"}) add(name, field_named(name), false);
@@ -233,42 +233,33 @@ class Finder {
 
   void note_limit(const char* name, Index largest_passing, std::initializer_list<Index> other_sizes) {
     for (Index tile = 16; tile <= 128; tile *= 2) {
-      if (largest_passing == UINT8_MAX * tile)
-        found_.cause =
-            fmt::format("The limit on {} is 255 tiles of {}, the most that 8 bits count.", name, tile);
+      if (largest_passing == UINT8_MAX * tile) found_.cause = {"tile-count-8-bit"_id, name, tile};
     }
     for (const Index other : other_sizes) {
       constexpr Index kLargestFactor = 8;  // with more, the limit is as likely a tile's
       if (other == 1 || other > kLargestFactor ||
           (largest_passing != UINT16_MAX / other && largest_passing != (UINT16_MAX + 1) / other))
         continue;
-      found_.cause = fmt::format(
-          "The limit on {} times another size is that of a grid's y or z axis, or of a 16-bit integer.",
-          name);
+      found_.cause = {"product-limit-16-bit"_id, name};
       return;
     }
     if (largest_passing == INT16_MAX || largest_passing == INT16_MAX + 1)
-      found_.cause = fmt::format("The limit on {} is that of a signed 16-bit integer.", name);
+      found_.cause = {"limit-15-bit"_id, name};
     if (largest_passing == UINT16_MAX || largest_passing == UINT16_MAX + 1)
-      found_.cause =
-          fmt::format("The limit on {} is that of a grid's y or z axis, or of a 16-bit integer.", name);
+      found_.cause = {"limit-16-bit"_id, name};
   }
 
   // The ends of a window's range: 0 is often taken for "none", and "none" is often passed as INT32_MAX.
-  void add_window_rule(const char* name, std::optional<Index> Case::*side, std::vector<std::string>& rules) {
+  void add_window_rule(const char* name, std::optional<Index> Case::*side, Statements& rules) {
     constexpr Index kAmple = 1 << 24;
     if (!(c_.*side) || is_costly(c_)) return;
     Case other = c_;
     if (*(c_.*side) > INT32_MAX - kAmple) {
       other.*side = kAmple;
-      if (fails(other) == false)
-        found_.cause = fmt::format(
-            "A sum with {} overflows 32 bits: a window of 2^24 covers the same keys, and passes.", name);
+      if (fails(other) == false) found_.cause = {"window-sum-overflows"_id, name};
     } else if (*(c_.*side) > std::max<Index>(INT8_MAX, c_.q_len + c_.kv_len)) {
       other.*side = c_.q_len + c_.kv_len;
-      if (fails(other) == false)
-        found_.cause = fmt::format(
-            "{} is held in too few bits: a smaller window that covers the same keys passes.", name);
+      if (fails(other) == false) found_.cause = {"window-too-few-bits"_id, name};
     } else if (*(c_.*side) == 0) {
       other.q_len += 8;
       other.kv_len += 8;
@@ -277,17 +268,18 @@ class Finder {
         return fails(other) == false;
       };
       if (fails(other) == true && passes_at(1) && passes_at(2) && passes_at(3))
-        rules.push_back(fmt::format("{} is 0", name));
+        rules.emplace_back("is-zero"_id, name);
     }
   }
 
-  void add_shape_needs(std::vector<std::string>& needs) {
+  void add_shape_needs(Statements& needs) {
     Case ungrouped = c_;
     ungrouped.kv_heads = c_.heads;
-    if (ungrouped != c_ && fails(ungrouped) == false) needs.emplace_back("grouped heads (kv_heads < heads)");
+    if (ungrouped != c_ && fails(ungrouped) == false) needs.emplace_back("grouped-heads"_id);
     Case one_head_dim = c_;
     one_head_dim.v_head_dim = one_head_dim.head_dim = std::max(c_.head_dim, c_.v_head_dim);
-    if (one_head_dim != c_ && fails(one_head_dim) == false) needs.emplace_back("v_head_dim != head_dim");
+    if (one_head_dim != c_ && fails(one_head_dim) == false)
+      needs.emplace_back("value"_id, "v_head_dim != head_dim");
   }
 
   Case resized(const Field& field, Index size, bool both_lengths) const {

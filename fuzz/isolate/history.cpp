@@ -1,9 +1,5 @@
 #include "fuzz/isolate/history.hpp"
 
-#include <fmt/format.h>
-
-#include "fuzz/protocol/wording.hpp"
-
 namespace attncheck {
 
 std::vector<const Field*> differences(const Case& earlier, const Case& later) {
@@ -27,26 +23,22 @@ Case changed_alike(Case earlier, const Case& before, const Case& after) {
   return canonical(earlier);
 }
 
-std::string kept_state_sentence(const Case& earlier, const Case& later) {
-  std::vector<std::string> changes;
+Statement kept_state(const Case& earlier, const Case& later) {
+  Statements changes;
   for (const Field* field : differences(earlier, later))
-    changes.push_back(fmt::format("{}={}", field->name, to_text(field->get(earlier))));
-  return fmt::format("It fails only after an earlier call with {}: something is kept from that call.",
-                     changes.empty() ? "the same shapes and other values" : listed(changes));
+    changes.emplace_back("setting"_id, field->name, to_text(field->get(earlier)));
+  if (changes.empty()) changes.emplace_back("other-values"_id);
+  return {"kept-state"_id, changes};
 }
 
-std::string rate_sentence(std::span<const Index> failed_calls, Index calls) {
-  std::string text = fmt::format("It does not fail on every call: {} of {} single calls failed.",
-                                 failed_calls.size(), calls);
-  if (failed_calls.size() < 2) return text;
-  const Index period = failed_calls[1] - failed_calls[0];
+Statement failure_rate(std::span<const Index> failed_calls, Index calls) {
+  const Index period = failed_calls.size() < 2 ? 0 : failed_calls[1] - failed_calls[0];
   bool periodic = period > 1 && failed_calls.front() <= period && failed_calls.back() + period > calls &&
                   (failed_calls.size() > 3 || failed_calls.front() == period);
   for (size_t n = 1; n < failed_calls.size(); ++n)
     periodic = periodic && failed_calls[n] - failed_calls[n - 1] == period;
-  if (periodic)
-    text += fmt::format(" They are {} calls apart, as when a counter or a ring of buffers wraps.", period);
-  return text;
+  return {"failure-rate"_id, std::ssize(failed_calls), calls,
+          periodic ? Statement("periodic"_id, period) : Statement()};
 }
 
 }  // namespace attncheck

@@ -5,6 +5,7 @@
 
 #include "fuzz/case/declaration.hpp"
 #include "fuzz/case/fields.hpp"
+#include "fuzz/case/statement.hpp"
 
 namespace attncheck {
 
@@ -14,10 +15,10 @@ std::vector<const Field*> differences(const Case& earlier, const Case& later);
 // `earlier` with each change from `before` to `after` made too, in the fields that it shared with `before`.
 Case changed_alike(Case earlier, const Case& before, const Case& after);
 
-// "It fails only after a call that differs in scale: ..."
-std::string kept_state_sentence(const Case& earlier, const Case& later);
+// That the later call fails only after the earlier one, and how that differs.
+Statement kept_state(const Case& earlier, const Case& later);
 
 // What the numbers of the failed calls, from 1, say about a failure that does not come on every call.
-std::string rate_sentence(std::span<const Index> failed_calls, Index calls);
+Statement failure_rate(std::span<const Index> failed_calls, Index calls);
 
 }  // namespace attncheck

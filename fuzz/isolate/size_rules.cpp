@@ -11,29 +11,31 @@ namespace {
 std::vector<SizeRule> periodic_rules(std::string_view name, Index failing, bool on_mesh) {
   std::vector<SizeRule> rules;
   if (on_mesh) {
-    rules.push_back({fmt::format("{} is not a multiple of mesh", name),
-                     [](Index size, Index mesh) { return size % mesh != 0; }, "%mesh!=0"});
-    rules.push_back({fmt::format("{} is not a multiple of 2 * mesh", name),
+    rules.push_back({{"not-a-multiple"_id, name, "mesh"},
+                     [](Index size, Index mesh) { return size % mesh != 0; },
+                     "%mesh!=0"});
+    rules.push_back({{"not-a-multiple"_id, name, "2 * mesh"},
                      [](Index size, Index mesh) { return size % (2 * mesh) != 0; }});
   }
   for (Index tile = 2; tile <= 256; tile *= 2) {
-    rules.push_back({fmt::format("{} is not a multiple of {}", name, tile),
-                     [=](Index size, Index) { return size % tile != 0; }, fmt::format("%{}!=0", tile)});
-    rules.push_back({fmt::format("{} % {} = {}", name, tile, failing % tile),
+    rules.push_back({{"not-a-multiple"_id, name, tile},
+                     [=](Index size, Index) { return size % tile != 0; },
+                     fmt::format("%{}!=0", tile)});
+    rules.push_back({{"remainder-is"_id, name, tile, failing % tile},
                      [=](Index size, Index) { return size % tile == failing % tile; },
                      fmt::format("%{}={}", tile, failing % tile)});
   }
-  rules.push_back({fmt::format("{} is not a power of two", name),
-                   [](Index size, Index) { return (size & (size - 1)) != 0; }});
+  rules.push_back(
+      {{"not-a-power-of-two"_id, name}, [](Index size, Index) { return (size & (size - 1)) != 0; }});
   return rules;
 }
 
-std::string threshold_for(std::string_view name, Index passing, Index failing, bool marginal) {
+Statement threshold_for(std::string_view name, Index passing, Index failing, bool marginal) {
   constexpr Index kTile = 32, kLarge = 256;
   const bool adjacent = passing == failing - 1;
   if (marginal && !(adjacent && passing % kTile == 0))
-    return failing < kLarge ? "" : fmt::format("{} is large", name);
-  return adjacent ? fmt::format("{} > {}", name, passing) : fmt::format("{} >= {}", name, failing);
+    return failing < kLarge ? Statement() : Statement("size-is-large"_id, name);
+  return adjacent ? Statement("above"_id, name, passing) : Statement("at-least"_id, name, failing);
 }
 
 }  // namespace
@@ -49,8 +51,9 @@ SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh,
         scan, [&](const auto& tried) { return tried.second == (tried.first >= least && rule(tried.first)); });
   };
   const auto below = passing.lower_bound(least);
-  std::string threshold =
-      below == passing.begin() ? "" : threshold_for(name, *std::prev(below), least, is_marginal(least));
+  Statement threshold = below == passing.begin()
+                            ? Statement()
+                            : threshold_for(name, *std::prev(below), least, is_marginal(least));
   if (agrees([](Index) { return true; })) return {threshold};
 
   // A rule that needs no threshold is the plainer one. It must rest on several sizes of each kind.
@@ -59,11 +62,11 @@ SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh,
   for (const SizeRule& rule : periodic_rules(name, least, mesh > 1)) {
     const auto holds = [&](Index size) { return rule.holds(size, mesh); };
     if (!enough || !agrees(holds)) continue;
-    if (threshold.empty() || std::none_of(passing.begin(), below, holds)) return rule;
-    if (with_threshold.text.empty())
-      with_threshold = {fmt::format("{} and {}", threshold, rule.text), rule.holds, rule.where};
+    if (!threshold || std::none_of(passing.begin(), below, holds)) return rule;
+    if (!with_threshold.what)
+      with_threshold = {{"all-of"_id, Statements{threshold, rule.what}}, rule.holds, rule.where};
   }
-  if (!with_threshold.text.empty()) return with_threshold;
+  if (with_threshold.what) return with_threshold;
 
   const Index most = *failing.rbegin();
   // A kernel has few head dims, and often code for each.
@@ -72,8 +75,7 @@ SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh,
       is_marginal(most))
     return {};
   return {
-      fmt::format("{} is {}", name,
-                  least == most ? std::to_string(least) : fmt::format("from {} to about {}", least, most)),
+      least == most ? Statement("size-is"_id, name, least) : Statement("size-between"_id, name, least, most),
       [next_passing = *below](Index size, Index) { return size < next_passing; }, fmt::format("<{}", *below),
       *below};
 }

@@ -1,28 +1,27 @@
 #include "fuzz/isolate/strides.hpp"
 
-#include <fmt/format.h>
-
-#include "fuzz/case/fields.hpp"
+#include "fuzz/case/operation.hpp"
 #include "fuzz/case/views.hpp"
 
 namespace attncheck {
 namespace {
 
-struct Placed {
-  const char* name;
-  View Case::*view;
-};
+// One tensor for each view that a case has.
+std::vector<const Operand*> viewed_tensors(Op op) {
+  std::vector<const Operand*> tensors;
+  for (const Operand& operand : operation_of(op).operands()) {
+    if (operand.view != nullptr && std::ranges::count(tensors, operand.view, &Operand::view) == 0)
+      tensors.push_back(&operand);
+  }
+  return tensors;
+}
 
-constexpr std::array<Placed, kViewMembers.size()> kTensors{{{"q", &Case::q_view},
-                                                            {"k", &Case::k_view},
-                                                            {"v", &Case::v_view},
-                                                            {"dO", &Case::do_view},
-                                                            {"the mask", &Case::mask_view},
-                                                            {"the bias", &Case::bias_view},
-                                                            {"x", &Case::x_view},
-                                                            {"cos", &Case::cos_view},
-                                                            {"sin", &Case::sin_view},
-                                                            {"an output", &Case::out_view}}};
+// Outputs share their view.
+Statement tensor_named(const Operand& tensor, bool among_gradients) {
+  if (tensor.output && among_gradients) return {"tensor"_id, "output"};
+  if (tensor.view == &Case::do_view) return {"value"_id, "dO"};
+  return {tensor.follows_layout ? "value"_id : "tensor"_id, tensor.name};
+}
 
 // One tensor's place in one trial.
 struct Sample {
@@ -36,63 +35,48 @@ struct Sample {
   bool adjacent_channels() const { return !differs(3); }
 };
 
-Sample sample_of(const Case& c, View Case::*view) {
-  Sample s{{c.batch, c.heads, c.q_len, c.head_dim}, element_bytes(c.dtype), c.*view, {}, {}};
-  Layout layout = c.op == Op::kRope ? Layout::kBshd : c.layout;
-  if (view == &Case::k_view || view == &Case::v_view) s.shape = {c.batch, c.kv_heads, c.kv_len, c.head_dim};
-  if (view == &Case::v_view || view == &Case::do_view || view == &Case::out_view) s.shape[3] = c.v_head_dim;
-  if (view == &Case::mask_view || view == &Case::bias_view) {
-    s.shape = pair_shape(c, view == &Case::mask_view ? c.mask_axes : c.bias_axes);
-    s.element = view == &Case::mask_view ? 1 : element_bytes(c.bias_dtype);
-    layout = Layout::kBhsd;
-  }
-  if (view == &Case::cos_view || view == &Case::sin_view) {
-    s.shape[3] = c.head_dim / 2;
-    s.element = element_bytes(c.table_dtype);
-    layout = Layout::kBhsd;
-  }
+Sample sample_of(const Case& c, const Operand& tensor) {
+  Sample s{tensor.shape_in(c), element_bytes(tensor.type_in(c)), tensor.view_in(c), {}, {}};
+  const Layout layout = tensor.follows_layout ? operation_of(c.op).layout(c) : Layout::kBhsd;
   s.geometry = geometry_of(s.shape, s.element, s.view, layout, c.align);
   s.dense = geometry_of(s.shape, s.element, View::kDense, layout, c.align);
   return s;
 }
 
 struct Assumption {
-  std::string text;  // with {} for the tensor
+  Statement what;
   std::function<bool(const Sample&)> broken_by;
 };
 
 // The narrowest come first.
-std::vector<Assumption> assumptions() {
-  constexpr std::array kAxes{"batch", "head", "row", "last"};
+std::vector<Assumption> assumptions(const Statement& name) {
+  constexpr std::array kAxes{"batch", "head", "row"};
   std::vector<Assumption> list{
-      {"An offset into {} overflows 32 bits.", [](const Sample& s) { return s.geometry.slabs > 1; }}};
+      {{"offset-overflows"_id, name}, [](const Sample& s) { return s.geometry.slabs > 1; }}};
   for (int axis = 0; axis < 3; ++axis) {
-    list.push_back({fmt::format("A {} stride of 0 in {{}} is not taken for a broadcast.", kAxes[axis]),
+    list.push_back({{"zero-stride"_id, name, kAxes[axis]},
                     [=](const Sample& s) { return s.shape[axis] > 1 && s.geometry.stride[axis] == 0; }});
   }
-  list.push_back(
-      {"The kernel takes the last stride of {} to be 1.", [](const Sample& s) { return s.differs(3); }});
+  list.push_back({{"last-stride"_id, name}, [](const Sample& s) { return s.differs(3); }});
   for (const Index bytes : {4, 8, 16, 32, 64, 128, 256}) {
-    list.push_back({fmt::format("The kernel takes {{}} to start at a multiple of {} bytes.", bytes),
+    list.push_back({{"start-aligned"_id, name, bytes},
                     [=](const Sample& s) { return s.geometry.lead_bytes % bytes != 0; }});
-    list.push_back(
-        {fmt::format("The kernel takes the row stride of {{}} to be a multiple of {} bytes.", bytes),
-         [=](const Sample& s) { return s.shape[2] > 1 && s.geometry.stride[2] * s.element % bytes != 0; }});
-    list.push_back(
-        {fmt::format("The kernel takes each row of {{}} to start at a multiple of {} bytes.", bytes),
-         [=](const Sample& s) {
-           return s.geometry.lead_bytes % bytes != 0 || s.geometry.stride[2] * s.element % bytes != 0;
-         }});
+    list.push_back({{"row-stride-aligned"_id, name, bytes}, [=](const Sample& s) {
+                      return s.shape[2] > 1 && s.geometry.stride[2] * s.element % bytes != 0;
+                    }});
+    list.push_back({{"rows-aligned"_id, name, bytes}, [=](const Sample& s) {
+                      return s.geometry.lead_bytes % bytes != 0 ||
+                             s.geometry.stride[2] * s.element % bytes != 0;
+                    }});
   }
-  list.push_back({"The kernel takes each row of {} to follow the one before, whatever the row stride.",
-                  [](const Sample& s) {
+  list.push_back({{"rows-adjacent"_id, name}, [](const Sample& s) {
                     return s.shape[2] > 1 && s.geometry.stride[2] != s.shape[3] * s.geometry.stride[3];
                   }});
   for (int axis = 0; axis < 3; ++axis) {
-    list.push_back({fmt::format("The kernel takes the {} stride of {{}} to be the dense one.", kAxes[axis]),
-                    [=](const Sample& s) { return s.differs(axis); }});
+    list.push_back(
+        {{"stride-dense"_id, name, kAxes[axis]}, [=](const Sample& s) { return s.differs(axis); }});
   }
-  list.push_back({"The kernel takes {} to be dense, whatever its strides.", [](const Sample& s) {
+  list.push_back({{"all-dense"_id, name}, [](const Sample& s) {
                     return s.differs(0) || s.differs(1) || s.differs(2) || s.differs(3);
                   }});
   return list;
@@ -101,42 +85,34 @@ std::vector<Assumption> assumptions() {
 class Examiner {
  public:
   Examiner(const Case& failing, const Declaration& declaration, const Probe& probe)
-      : c_(failing), declaration_(declaration), probe_(probe) {}
+      : c_(failing), declaration_(declaration), probe_(probe), tensors_(viewed_tensors(failing.op)) {}
 
-  std::string cause() {
+  Statement cause() {
     move_layout_into_a_view();
-    const auto suspect =
-        std::ranges::find_if(kTensors, [&](const Placed& tensor) { return needs(c_, tensor); });
-    if (suspect == kTensors.end()) return {};
-    const char* name = c_.backward || suspect->view != &Case::out_view ? suspect->name : "out";
-    if (only_at_fence(*suspect)) {
-      return fmt::format(
-          "The kernel reads past the end of {}, which shows only where unmapped memory follows.", name);
-    }
+    const auto found =
+        std::ranges::find_if(tensors_, [&](const Operand* tensor) { return needs(c_, *tensor); });
+    if (found == tensors_.end()) return {};
+    const Operand* const suspect = *found;
+    const Statement name = tensor_named(*suspect, c_.backward);
+    if (only_at_fence(*suspect)) return {"reads-past-end"_id, name};
     give_every_axis_a_stride(*suspect);
-    if (const Placed* twin = shares_strides_with(*suspect)) {
-      const auto [first, second] = std::minmax({&*suspect, twin});
-      return fmt::format("The kernel uses one set of strides for both {} and {}.", first->name,
-                         second->view == &Case::out_view ? "out" : second->name);
+    if (const Operand* twin = shares_strides_with(*suspect)) {
+      const auto [first, second] = std::minmax({suspect, twin});
+      return {"shared-strides"_id, tensor_named(*first, false), tensor_named(*second, false)};
     }
-    if (only_with_far_batches(*suspect)) {
-      return fmt::format(
-          "The batch stride of {} is mishandled: it is derived from the other axes, or its offset overflows "
-          "32 bits.",
-          name);
-    }
+    if (only_with_far_batches(*suspect)) return {"batch-stride"_id, name};
 
     const std::vector<Sample> samples = in_every_view(*suspect);
-    std::string unspecific = fmt::format("The kernel mishandles the strides or the alignment of {}.", name);
+    Statement unspecific{"some-stride"_id, name};
     // If the probe ran out on the way, too few samples are left to rule an assumption out.
     if (fails(c_) != true) return unspecific;
     // Vector loads have a path of their own, which other channel strides do not take.
     for (const bool all_samples : {true, false}) {
-      for (const Assumption& assumption : assumptions()) {
+      for (const Assumption& assumption : assumptions(name)) {
         const auto agrees = [&](const Sample& s) {
           return s.failed == (assumption.broken_by(s) && (all_samples || s.adjacent_channels()));
         };
-        if (std::ranges::all_of(samples, agrees)) return fmt::format(fmt::runtime(assumption.text), name);
+        if (std::ranges::all_of(samples, agrees)) return assumption.what;
       }
     }
     return unspecific;
@@ -149,13 +125,13 @@ class Examiner {
     return trial ? std::optional(trial->failed) : std::nullopt;
   }
 
-  static Case with_view(Case c, const Placed& tensor, View view) {
+  static Case with_view(Case c, const Operand& tensor, View view) {
     c.*tensor.view = view;
     return c;
   }
 
   // A broadcast also changes the values, and those alone may let a marginal failure pass.
-  bool needs(const Case& c, const Placed& tensor) const {
+  bool needs(const Case& c, const Operand& tensor) const {
     if (c.*tensor.view == View::kDense) return false;
     Case dense = with_view(c, tensor, View::kDense);
     for (int tries = is_broadcast(c.*tensor.view) ? 8 : 1; tries > 0; --tries, ++dense.seed) {
@@ -165,7 +141,7 @@ class Examiner {
   }
 
   // A flush view may also be misaligned.
-  bool only_at_fence(const Placed& tensor) const {
+  bool only_at_fence(const Operand& tensor) const {
     Case misaligned = with_view(c_, tensor, View::kOffset);
     misaligned.align = declaration_.of(c_.op).align;
     return c_.*tensor.view == View::kFenced ||
@@ -173,8 +149,8 @@ class Examiner {
   }
 
   // No other view has a gap after each batch, so such a failure need not come from the gap's size.
-  bool only_with_far_batches(const Placed& tensor) const {
-    if (c_.*tensor.view != View::kFar || sample_of(c_, tensor.view).geometry.slab_axis != 0) return false;
+  bool only_with_far_batches(const Operand& tensor) const {
+    if (c_.*tensor.view != View::kFar || sample_of(c_, tensor).geometry.slab_axis != 0) return false;
     Case one_batch = c_;
     one_batch.batch = 1;
     return fails(one_batch) == false && fails(with_view(c_, tensor, View::kBroadcastBatch)) != true &&
@@ -186,8 +162,8 @@ class Examiner {
     Case plain = c_;
     plain.layout = Layout::kBhsd;
     if (plain == c_ || fails(plain) != false) return;
-    for (const Placed& tensor : kTensors) {
-      const Case one = with_view(plain, tensor, View::kTransposed);
+    for (const Operand* tensor : tensors_) {
+      const Case one = with_view(plain, *tensor, View::kTransposed);
       if (canonical(one) == plain || fails(one) != true) continue;
       c_ = one;
       return;
@@ -195,7 +171,7 @@ class Examiner {
   }
 
   // The stride of an axis of size 1 is never used.
-  void give_every_axis_a_stride(const Placed& tensor) {
+  void give_every_axis_a_stride(const Operand& tensor) {
     const auto attempt = [&](const std::function<void(Case&)>& change) {
       Case larger = c_;
       change(larger);
@@ -218,24 +194,24 @@ class Examiner {
     attempt([](Case& c) { c.mask_axes = c.bias_axes = Axes::kBoth; });
   }
 
-  const Placed* shares_strides_with(const Placed& tensor) const {
+  const Operand* shares_strides_with(const Operand& tensor) const {
     const View view = c_.*tensor.view == View::kPadded ? View::kPacked : View::kPadded;
     const Case alone = with_view(c_, tensor, view);
     if (fails(alone) != true) return nullptr;
-    for (const Placed& other : kTensors) {
-      const Case both = canonical(with_view(alone, other, view));
-      if (both != canonical(alone) && fails(both) == false) return &other;
+    for (const Operand* other : tensors_) {
+      const Case both = canonical(with_view(alone, *other, view));
+      if (both != canonical(alone) && fails(both) == false) return other;
     }
     return nullptr;
   }
 
-  std::vector<Sample> in_every_view(const Placed& tensor) const {
+  std::vector<Sample> in_every_view(const Operand& tensor) const {
     std::vector<Sample> samples;
     const auto add = [&](Case c) {
       c = canonical(c);
       const std::optional<bool> failed = fails(c);
       if (!failed) return;
-      samples.push_back(sample_of(c, tensor.view));
+      samples.push_back(sample_of(c, tensor));
       samples.back().failed = *failed;
     };
     for (int view = 0; view <= static_cast<int>(View::kChannelMajor); ++view)
@@ -252,11 +228,12 @@ class Examiner {
   Case c_;
   const Declaration& declaration_;
   const Probe& probe_;
+  std::vector<const Operand*> tensors_;
 };
 
 }  // namespace
 
-std::string stride_cause(const Case& failing, const Declaration& declaration, const Probe& probe) {
+Statement stride_cause(const Case& failing, const Declaration& declaration, const Probe& probe) {
   return Examiner(failing, declaration, probe).cause();
 }
 

@@ -5,7 +5,7 @@
 
 namespace attncheck {
 
-// "" unless the case passes with that tensor dense.
-std::string stride_cause(const Case& failing, const Declaration& declaration, const Probe& probe);
+// None unless the case passes with that tensor dense.
+Statement stride_cause(const Case& failing, const Declaration& declaration, const Probe& probe);
 
 }  // namespace attncheck

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "fuzz/case/declaration.hpp"
+#include "fuzz/case/statement.hpp"
 
 namespace attncheck {
 
@@ -15,5 +16,8 @@ struct Trial {
 
 // Nothing if the case is not declared or not judged, or if no effort is left.
 using Probe = std::function<std::optional<Trial>(const Case&)>;
+
+// What a case must meet to fail in the same way, beyond being large enough.
+using SizeTests = std::vector<std::function<bool(const Case&)>>;
 
 }  // namespace attncheck

@@ -1,21 +1,17 @@
 #include "fuzz/probe/evidence.hpp"
 
-#include <numeric>
-
 #include "fuzz/judge/compare.hpp"
 #include "reference/bad_input.hpp"
-#include "reference/masks.hpp"
 
 namespace attncheck {
 
-std::array<bool, kOutputNames.size()> wrong_outputs(const AttentionEvidence& evidence) {
-  std::array<bool, kOutputNames.size()> wrong{};
+OutputSet wrong_outputs(const AttentionEvidence& evidence) {
+  OutputSet wrong{};
   for (size_t output = 0; output < wrong.size(); ++output) {
     const Tensor<float>& got = *each_output(evidence.results)[output];
-    const auto rows = has_query_rows(output) ? evidence.problem.sampled_rows : std::span<const Index>();
-    wrong[output] =
-        !got.empty() &&
-        compare(got, *each_output(evidence.expected)[output], evidence.problem.dtype, rows).wrong > 0;
+    wrong[output] = !got.empty() && compare(got, *each_output(evidence.expected)[output],
+                                            evidence.problem.dtype, judged_rows(evidence.problem, output))
+                                            .wrong > 0;
   }
   return wrong;
 }
@@ -46,7 +42,7 @@ Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other) 
   other.d_out = {};
   try {
     const PerOutput<Expected> expected = expect(other, evidence.conventions);
-    const Outcome fit = judge_fit(other, expected, {evidence.results.out, evidence.results.lse, {}, {}, {}});
+    const Outcome fit = judge_fit(other, expected, {evidence.results.out, evidence.results.lse});
     // Anything fits where there is no bound.
     const auto unbounded = [](const Expected& out) {
       return std::ranges::count_if(out.bound.values(), std::not_fn(has_bound));
@@ -59,54 +55,13 @@ Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other) 
   }
 }
 
-void remove_masks(AttentionProblem& p) {
-  p.causal = false;
-  p.window_left = p.window_right = std::nullopt;
-  p.q_segments = p.kv_segments = {};
-  p.kv_lens.clear();
-  p.mask = {};
-}
-
-Tensor<uint8_t> visibility(const AttentionProblem& p) {
-  Tensor<uint8_t> visible({p.q.batch(), p.q.heads(), p.q.rows(), p.k.rows()});
-  for_each_row(visible.shape(), [&](Index b, Index h, Index i) {
-    visible_keys(p, b, h, i, {visible.row(b, h, i), static_cast<size_t>(visible.columns())});
-  });
-  return visible;
-}
-
-Terms terms_of(const AttentionProblem& p, Index b, Index h, Index i, Index n) {
-  const float* q = p.q.row(b, h, i);
-  return {std::inner_product(q, q + p.q.columns(), p.k.row(b, h / p.group(), n), 0.0, std::plus{},
-                             std::multiplies<double>{}),
-          p.scale,
-          p.softcap.value_or(0),
-          p.bias.empty() ? 0 : p.bias(b, h, i, n),
-          p.alibi_slopes.empty() ? 0 : p.alibi_slopes[h],
-          static_cast<double>(query_position(p, i) - key_position(p, n))};
-}
-
-Tensor<double> visible_scores(const AttentionProblem& p) {
-  const Tensor<uint8_t> visible = visibility(p);
-  Tensor<double> scores(visible.shape());
-  for_each_row(scores.shape(), [&](Index b, Index h, Index i) {
-    for (Index n = 0; n < scores.columns(); ++n)
-      scores(b, h, i, n) = visible(b, h, i, n) != 0 ? terms_of(p, b, h, i, n).score() : -kInfinity;
-  });
-  return scores;
-}
-
-void set_scores(AttentionProblem& p, const std::function<double(const Terms&)>& score) {
-  const Tensor<uint8_t> visible = visibility(p);
-  Tensor<float> bias(visible.shape());
-  for_each_row(bias.shape(), [&](Index b, Index h, Index i) {
-    for (Index n = 0; n < bias.columns(); ++n) {
-      const Terms terms = terms_of(p, b, h, i, n);
-      const double rest = terms.capped(terms.scale * terms.dot) - terms.alibi();
-      bias(b, h, i, n) = static_cast<float>(visible(b, h, i, n) != 0 ? score(terms) - rest : -kInfinity);
-    }
-  });
-  p.bias = bias;
+void take_kv_heads(AttentionProblem& p, const std::function<Index(Index)>& kv_head) {
+  for (Tensor<float>* tensor : {&p.k, &p.v}) {
+    *tensor = with_rows_from(*tensor, {tensor->batch(), p.q.heads(), tensor->rows(), tensor->columns()},
+                             [&](Index b, Index h, Index n) {
+                               return std::array{b, kv_head(h), n};
+                             });
+  }
 }
 
 }  // namespace attncheck

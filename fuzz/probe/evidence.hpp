@@ -5,7 +5,7 @@
 #include <cmath>
 #include <functional>
 
-#include "fuzz/case/case.hpp"
+#include "fuzz/case/mistake.hpp"
 #include "fuzz/judge/judge.hpp"
 
 namespace attncheck {
@@ -32,13 +32,30 @@ struct Relatives {
   std::vector<Evidence> doubtful;  // failing, but perhaps by another fault
 };
 
+struct Diagnosis {
+  Statements lines;
+  Statement cause;  // none if the lines name none
+
+  Diagnosis() = default;
+  Diagnosis(const Statement& named) : cause(named) {  // NOLINT(google-explicit-constructor)
+    if (named) lines.push_back(named);
+  }
+};
+
 // So many rows are not all right by chance.
 constexpr Index kSeveralRows = 8;
 
-// Which outputs hold a wrong element, in the order of kOutputNames.
-std::array<bool, kOutputNames.size()> wrong_outputs(const AttentionEvidence& evidence);
-// kOutputNames.size() if none does.
+using OutputSet = std::array<bool, kOutputs.size()>;
+
+// Which outputs hold a wrong element.
+OutputSet wrong_outputs(const AttentionEvidence& evidence);
+// kOutputs.size() if none does.
 size_t first_wrong_output(const AttentionEvidence& evidence);
+
+// The row of an output for each of its expected rows; empty if they correspond.
+inline std::span<const Index> judged_rows(const AttentionProblem& problem, size_t output) {
+  return has_query_rows(output) ? problem.sampled_rows : std::span<const Index>();
+}
 
 // How many times its bound the largest error is; infinite for a result that is not finite.
 double error_over_bound(const AttentionEvidence& evidence);
@@ -59,9 +76,9 @@ Outcome judge_fit(const AttentionProblem& problem, const PerOutput<Expected>& ex
 Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other);
 
 // A copy of a tensor in which row (b, h, i) is the row that source(b, h, i) names.
-template <class T, class Source>
-Tensor<T> with_rows_from(const Tensor<T>& tensor, const Shape& shape, const Source& source) {
-  Tensor<T> copy(shape);
+template <class Source>
+Tensor<float> with_rows_from(const Tensor<float>& tensor, const Shape& shape, const Source& source) {
+  Tensor<float> copy(shape);
   for_each_row(shape, [&](Index b, Index h, Index i) {
     const auto [from_b, from_h, from_i] = source(b, h, i);
     std::copy_n(tensor.row(from_b, from_h, from_i), shape[3], copy.row(b, h, i));
@@ -69,45 +86,19 @@ Tensor<T> with_rows_from(const Tensor<T>& tensor, const Shape& shape, const Sour
   return copy;
 }
 
-// A copy in which every index along `axis` holds what index 0 does.
-template <class T>
-Tensor<T> with_first_repeated(const Tensor<T>& tensor, int axis) {
-  return with_rows_from(tensor, tensor.shape(), [axis](Index b, Index h, Index i) {
-    return std::array{axis == 0 ? 0 : b, axis == 1 ? 0 : h, axis == 2 ? 0 : i};
-  });
-}
+// Gives each query head a copy of the KV head that `kv_head` names.
+void take_kv_heads(AttentionProblem& problem, const std::function<Index(Index)>& kv_head);
 
-// A head's index on the rank that Ulysses gives it to.
-inline Index local_head(const AttentionProblem& p, Index h) { return h % ceil_div(p.q.heads(), p.mesh); }
+// The multiple of a direction that comes nearest to the errors, each measured in its bound.
+struct LeastSquares {
+  double along = 0, length = 0;
 
-template <class T>
-Tensor<T> by_local_head(const AttentionProblem& p, const Tensor<T>& tensor) {
-  return with_rows_from(tensor, tensor.shape(), [&](Index b, Index h, Index i) {
-    return std::array{b, local_head(p, h), i};
-  });
-}
-
-// Drops every condition on visibility but a bias of -inf.
-void remove_masks(AttentionProblem& problem);
-
-// [B, H, Sq, Sk]: whether the query sees the key.
-Tensor<uint8_t> visibility(const AttentionProblem& problem);
-
-// The parts of one score.
-struct Terms {
-  double dot, scale, cap, bias, slope, distance;
-
-  double capped(double score) const { return cap > 0 ? cap * std::tanh(score / cap) : score; }
-  double alibi() const { return slope * std::abs(distance); }
-  double score() const { return capped(scale * dot) + bias - alibi(); }
+  void add(double error, double direction, double bound) {
+    if (!(bound > 0) || !std::isfinite(error * direction)) return;
+    along += error * direction / (bound * bound);
+    length += direction * direction / (bound * bound);
+  }
+  double multiple() const { return length > 0 ? along / length : 0; }
 };
-
-Terms terms_of(const AttentionProblem& problem, Index b, Index h, Index i, Index n);
-
-// [B, H, Sq, Sk], with -inf for a hidden key.
-Tensor<double> visible_scores(const AttentionProblem& problem);
-
-// Makes the scores of the visible keys what `score` says, through the bias.
-void set_scores(AttentionProblem& problem, const std::function<double(const Terms&)>& score);
 
 }  // namespace attncheck

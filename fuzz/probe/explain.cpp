@@ -5,23 +5,16 @@
 #include "fuzz/case/fields.hpp"
 #include "fuzz/case/priming.hpp"
 #include "fuzz/inputs/inputs.hpp"
-#include "fuzz/probe/hazards.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/locate.hpp"
-#include "fuzz/probe/loosened.hpp"
-#include "fuzz/probe/misplaced.hpp"
-#include "fuzz/probe/precision.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/relatives.hpp"
-#include "fuzz/probe/stray_reads.hpp"
+#include "fuzz/probe/signs.hpp"
 #include "fuzz/protocol/errors.hpp"
-#include "fuzz/protocol/wording.hpp"
 #include "reference/masks.hpp"
 
 namespace attncheck {
 namespace {
-
-using Lines = std::vector<std::string>;
 
 // Larger cases would meet other stale state than this one did.
 bool has_history(const Case& c) { return c.primed || c.calls > 1; }
@@ -88,19 +81,14 @@ class Compiles {
   std::set<std::string> keys_;
 };
 
-std::string with_remedy(const std::string& text, const std::string& remedy) {
-  return remedy.empty() ? text : fmt::format("{} If that is meant, {}.", text, remedy);
-}
-
 // The members of a family are told as one.
 template <class Evidence>
-Lines sentences_for(const std::vector<const Hypothesis<Evidence>*>& fitting, bool with_remedies) {
-  Lines lines;
+Statements statements_of(const std::vector<const Hypothesis<Evidence>*>& fitting) {
+  Statements lines;
   for (const Hypothesis<Evidence>* hypothesis : fitting) {
-    const bool has_kin = !hypothesis->family.empty() &&
+    const bool has_kin = hypothesis->family &&
                          std::ranges::count(fitting, hypothesis->family, &Hypothesis<Evidence>::family) > 1;
-    const std::string line =
-        has_kin ? hypothesis->family : with_remedy(hypothesis->text, with_remedies ? hypothesis->remedy : "");
+    const Statement& line = has_kin ? hypothesis->family : hypothesis->what;
     if (std::ranges::count(lines, line) == 0) lines.push_back(line);
   }
   return lines;
@@ -109,21 +97,37 @@ Lines sentences_for(const std::vector<const Hypothesis<Evidence>*>& fitting, boo
 // Those that fit every relative are the better explanation. The others hold only where the kernel fails, so
 // no declaration would cover them, and a marginal failure would fit them by chance.
 template <class Evidence>
-Lines causes_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
-                   const Relatives<Evidence>& relatives) {
+Diagnosis causes_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
+                       const Relatives<Evidence>& relatives) {
   std::vector<const Hypothesis<Evidence>*> always, sometimes;
   for (const Hypothesis<Evidence>& hypothesis : hypotheses) {
     if (test_on(hypothesis, relatives.failing) != Outcome::kPass) continue;
     (test_on(hypothesis, relatives.passing) != Outcome::kFail ? always : sometimes).push_back(&hypothesis);
   }
   if (!any_gross(relatives.failing)) sometimes.clear();
-  Lines causes = sentences_for(always.empty() ? sometimes : always, !always.empty());
+  Statements rivals = statements_of(always.empty() ? sometimes : always);
   // Many fits mean that the results cannot tell them apart, as when they are all zero.
   constexpr size_t kMostRivals = 3;
-  if (causes.empty() || causes.size() > kMostRivals) return {};
-  if (always.empty()) causes[0].insert(0, kWhereItFails);
-  for (size_t n = 1; n < causes.size(); ++n) causes[n].insert(0, "Or, with the same results: ");
-  return causes;
+  if (rivals.empty() || rivals.size() > kMostRivals) return {};
+  for (Statement& rival : rivals) rival.remedy = always.empty() ? "" : rival.remedy;
+  Diagnosis found = rivals[0];
+  if (always.empty()) found.lines[0] = {"where-it-fails"_id, rivals[0]};
+  for (size_t n = 1; n < rivals.size(); ++n)
+    found.lines.push_back(with_remedy({"or"_id, with_remedy(rivals[n], "")}, rivals[n].remedy));
+  return found;
+}
+
+bool holds_everywhere(const Diagnosis& found) {
+  return found.cause && !found.lines[0].is("where-it-fails"_id);
+}
+
+bool has_remedy(const Diagnosis& found) {
+  return std::ranges::any_of(found.lines, [](const Statement& line) { return !line.remedy.empty(); });
+}
+
+void append(Diagnosis& found, Diagnosis more) {
+  if (!found.cause) found.cause = std::move(more.cause);
+  std::ranges::move(more.lines, std::back_inserter(found.lines));
 }
 
 // The shrunk case, with the largest sizes that its relatives have.
@@ -136,34 +140,63 @@ Case at_largest_sizes(const std::vector<AttentionEvidence>& failing) {
   return c;
 }
 
+void add_mistakes(const Mistakes& mistakes, size_t output, AttentionHypotheses& list) {
+  std::ranges::transform(mistakes, std::back_inserter(list),
+                         is_gradient(output) ? differentiates_instead : solves_instead);
+}
+
 AttentionHypotheses hypotheses_for(const std::vector<AttentionEvidence>& failing, size_t output) {
   const Case c = at_largest_sizes(failing);
   AttentionHypotheses all = result_hypotheses(c, failing.front().conventions, output);
   if (is_gradient(output)) std::ranges::move(gradient_hypotheses(c), std::back_inserter(all));
-  for (const auto& list : {other_masks, other_scores}) {
-    for (const OtherProblem& other : list(c))
-      all.push_back(!is_gradient(output) ? solves_instead(other) : differentiates_instead(other));
-  }
+  add_mistakes(usual_mistakes(c), output, all);
   return all;
 }
 
-Lines conventions_that_fit_roughly(AttentionHypotheses hypotheses,
-                                   const Relatives<AttentionEvidence>& relatives) {
-  std::erase_if(hypotheses, [](const auto& hypothesis) { return hypothesis.remedy.empty(); });
-  const std::optional loose = loosened(relatives);
-  Lines causes = loose ? causes_among(hypotheses, *loose) : Lines();
-  // Under so loose a bound, a fit to the failing relatives alone may be chance.
-  if (causes.empty() || causes.front().starts_with(kWhereItFails)) return {};
-  causes.emplace_back("That fits only roughly, so the kernel may also round more coarsely than declared.");
-  return causes;
+AttentionEvidence with_plain_roundings(AttentionEvidence piece) {
+  Precision& precision = piece.conventions.model.precision;
+  precision.q_scaled = precision.scores = precision.dp = precision.tf32 = true;
+  piece.expected = expect(piece.problem, piece.conventions, piece.results.lse);
+  return piece;
 }
 
-Lines stale_cause(const Runner& runner, const AttentionEvidence& failure, size_t output) {
-  const AttentionProblem earlier = build_attention(earlier_call(failure.subject, runner));
-  for (const Hypothesis<AttentionEvidence>& hypothesis : stale_hypotheses(earlier, output)) {
-    if (hypothesis.test(failure) == Outcome::kPass) return {hypothesis.text};
+// An undeclared rounding keeps a convention from fitting, so conventions get a second try with it allowed. So
+// loose a bound fits a marginal error, or the failing relatives alone, by chance.
+Diagnosis conventions_that_fit_roughly(AttentionHypotheses hypotheses,
+                                       const Relatives<AttentionEvidence>& relatives) {
+  Relatives<AttentionEvidence> loose;
+  for (const AttentionEvidence& failure : relatives.failing) {
+    AttentionEvidence piece = with_plain_roundings(failure);
+    const bool fails = first_wrong_output(piece) < kOutputs.size();
+    if (!fails && loose.failing.empty()) return {};
+    (fails ? loose.failing : loose.passing).push_back(std::move(piece));
   }
-  return {};
+  if (!any_gross(loose.failing)) return {};
+  std::ranges::transform(relatives.passing, std::back_inserter(loose.passing), with_plain_roundings);
+  std::erase_if(hypotheses, [](const auto& hypothesis) { return hypothesis.what.remedy.empty(); });
+  Diagnosis found = causes_among(hypotheses, loose);
+  if (!holds_everywhere(found)) return {};
+  found.lines.emplace_back("fits-roughly"_id);
+  return found;
+}
+
+Statement stale_cause(const Runner& runner, const AttentionEvidence& failure, size_t output) {
+  const AttentionProblem earlier = build_attention(earlier_call(failure.subject, runner));
+  const PerOutput<Expected> before = expect(earlier, failure.conventions);
+  const Expected& kept = *each_output(before)[output];
+  AttentionHypotheses list;
+  if (kept.exact.shape() == each_output(failure.expected)[output]->exact.shape()) {
+    list.push_back(returns_instead({"added-to-earlier"_id, kOutputNames[output]}, output,
+                                   [&](const AttentionEvidence&, size_t n, double& exact, double& bound) {
+                                     exact += kept.exact.values()[n];
+                                     bound += kept.bound.values()[n] +
+                                              rounding_error(earlier.dtype, std::abs(exact));
+                                   }));
+  }
+  add_mistakes(stale_inputs(earlier), output, list);
+  const auto fitting = std::ranges::find_if(
+      list, [&](const auto& hypothesis) { return hypothesis.test(failure) == Outcome::kPass; });
+  return fitting == list.end() ? Statement() : fitting->what;
 }
 
 // No computation fits a large, plainly wrong result by chance.
@@ -177,12 +210,12 @@ bool rules_out_chance(const std::vector<AttentionEvidence>& failing) {
 
 // In a kernel with several faults, a larger relative may run into another one, which would refute the true
 // cause. So the case is grown again, only in those ways that an explanation of the shrunk case survives.
-Lines cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
-                          const std::vector<AttentionEvidence>& failing, size_t output) {
+Diagnosis cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
+                              const std::vector<AttentionEvidence>& failing, size_t output) {
   const AttentionEvidence& shrunk = failing.front();
   AttentionHypotheses left = hypotheses_for(failing, output);
   std::erase_if(left, [&](const auto& hypothesis) { return hypothesis.test(shrunk) != Outcome::kPass; });
-  Lines causes;
+  Diagnosis causes;
   if (!left.empty()) {
     const Relatives relatives = gatherer.around(shrunk, [&](const AttentionEvidence& piece) {
       AttentionHypotheses fitting = left;
@@ -197,208 +230,161 @@ Lines cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>& gat
     const std::optional<ObservedMask> mask = observe_mask(runner, piece);
     return mask && mask->fits;
   };
-  if (causes.empty() && !is_gradient(output) && is_masked_wrongly(shrunk)) {
+  if (causes.lines.empty() && !is_gradient(output) && is_masked_wrongly(shrunk)) {
     const Relatives relatives = gatherer.around(shrunk, is_masked_wrongly);
     if (rules_out_chance(relatives.failing)) causes = read_mask_back(runner, relatives.failing);
   }
-  if (!causes.empty())
-    causes.emplace_back("Some larger cases are wrong in another way too, so there may be a second fault.");
+  if (!causes.lines.empty()) causes.lines.emplace_back("second-fault"_id);
   return causes;
 }
 
-// The kernel's row sum shows only in its LSE.
-std::string row_sum_cause(const Observe& observe, const std::vector<AttentionEvidence>& failing) {
-  std::vector<AttentionEvidence> with_lse;
-  for (const AttentionEvidence* piece : {&failing.front(), &failing.back()}) {
-    Case c = piece->subject;
-    c.return_lse = true;
-    c.batch = std::max<Index>(c.batch, 32 / (c.heads * c.q_len));
-    if (std::optional<AttentionEvidence> observed = observe(c)) with_lse.push_back(std::move(*observed));
-  }
-  return test_on(narrow_row_sum(), with_lse) == Outcome::kPass ? narrow_row_sum().text : "";
-}
-
 // Each way is tried only if those before it have found nothing: they go from exact fits to mere signs.
-Lines attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
-                       const Relatives<AttentionEvidence>& relatives, size_t output,
-                       const std::optional<Case>& unshrunk) {
+Diagnosis attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
+                           const Relatives<AttentionEvidence>& relatives, size_t output,
+                           const std::optional<Case>& unshrunk) {
   const std::vector<AttentionEvidence>& failing = relatives.failing;
   const bool forward = !is_gradient(output);
   const Observe observe = [&](const Case& c) { return observe_attention(runner, c); };
   const AttentionHypotheses hypotheses = hypotheses_for(failing, output);
-  Lines causes = causes_among(hypotheses, relatives);
-  if (causes.empty()) causes = conventions_that_fit_roughly(hypotheses, relatives);
-  if (forward && (causes.empty() || causes.front().starts_with(kWhereItFails)))
-    std::ranges::move(unless_cut_short(runner, [&] { return read_mask_back(runner, failing); }),
-                      std::back_inserter(causes));
-  const auto otherwise = [&](bool applies, const std::function<std::string()>& way) {
-    if (!applies || !causes.empty()) return;
-    if (std::string cause = unless_cut_short(runner, way); !cause.empty()) causes.push_back(std::move(cause));
+  Diagnosis found = causes_among(hypotheses, relatives);
+  if (!found.cause) found = conventions_that_fit_roughly(hypotheses, relatives);
+  if (forward && !holds_everywhere(found))
+    append(found, unless_cut_short(runner, [&] { return read_mask_back(runner, failing); }));
+  const auto otherwise = [&](bool applies, const std::function<Diagnosis()>& way) {
+    if (applies && found.lines.empty()) found = unless_cut_short(runner, way);
   };
   otherwise(!forward, [&] { return read_gradient_mask_back(runner, failing); });
   otherwise(forward, [&] { return read_heads_back(runner, failing); });
-  otherwise(output != kLseIndex, [&] { return misplaced_results(failing, output); });
+  otherwise(true, [&] { return misplaced_results(failing, output); });
   otherwise(forward, [&] { return read_bias_type_back(runner, failing); });
   otherwise(true, [&] { return hazard_behind(relatives, output); });
-  if (causes.empty()) causes = causes_among(fitted_hypotheses(failing, output), relatives);
-  if (causes.empty())
-    causes = unless_cut_short(runner, [&] { return cause_among_several(runner, gatherer, failing, output); });
-  otherwise(output == kOutIndex, [&] { return row_sum_cause(observe, failing); });
+  otherwise(true, [&] { return causes_among(fitted_hypotheses(failing, output), relatives); });
+  otherwise(true, [&] { return cause_among_several(runner, gatherer, failing, output); });
   otherwise(forward, [&] { return read_weights_back(runner, failing); });
-  otherwise(!forward, [&] { return shows_rounded_delta(failing) ? "" : wrong_row_statistic(failing); });
+  otherwise(!forward,
+            [&] { return shows_rounded_delta(failing) ? Statement() : wrong_row_statistic(failing); });
   otherwise(true, [&] {
-    // A shrunk case is often the faintest failure, so a looser model must also cover the unshrunk one.
+    // A shrunk case is often the most marginal failure, so a looser model must also cover the unshrunk one.
     std::vector<AttentionEvidence> all = failing;
     std::optional<AttentionEvidence> original = unshrunk ? observe(*unshrunk) : std::nullopt;
     if (original) all.insert(all.begin() + 1, std::move(*original));
     return looser_precision(all, observe);
   });
-  return causes;
+  return found;
 }
 
 // RoPE is judged bit for bit, so an undeclared rounding would hide whatever else differs.
-Lines causes_beside_a_rounding(Relatives<RopeEvidence> relatives) {
+Diagnosis causes_beside_a_rounding(Relatives<RopeEvidence> relatives) {
   const Case c = relatives.failing.front().subject;
   for (const Rounding rounding : {Rounding::kOrdered, Rounding::kSingle, Rounding::kAny}) {
     if (rounding == c.rounding) continue;
     for (auto* pieces : {&relatives.failing, &relatives.passing}) {
       for (RopeEvidence& piece : *pieces) piece.problem.rounding = rounding;
     }
-    Lines causes = causes_among(other_rotations(c), relatives);
-    if (causes.empty()) continue;
+    Diagnosis found = causes_among(other_rotations(c), relatives);
+    if (!found.cause) continue;
     const std::string_view name = field_named("rounding").choices[static_cast<size_t>(rounding)];
-    causes.push_back(
-        with_remedy("It also rounds in another way.", fmt::format("declare rounding=\"{}\"", name)));
-    return causes;
+    found.lines.push_back(with_remedy("also-other-rounding"_id, fmt::format("rounding=\"{}\"", name)));
+    return found;
   }
   return {};
 }
 
-void reword_unwritten(Location& location, std::string_view wording) {
-  constexpr std::string_view kUnwritten = "never written";
-  if (const size_t at = location.text.find(kUnwritten); at != std::string::npos)
-    location.text.replace(at, kUnwritten.size(), wording);
+Diagnosis rope_causes(Runner& runner, const Relatives<RopeEvidence>& relatives) {
+  Diagnosis found = causes_among(rope_hypotheses(relatives.failing.front().subject), relatives);
+  const bool only_rounding = std::ranges::none_of(relatives.failing, [](RopeEvidence piece) {
+    piece.problem.rounding = Rounding::kAny;
+    return judge_rope(piece.problem, piece.out).failed();
+  });
+  if (only_rounding && found.cause.remedy.empty())
+    append(found, with_remedy("other-rounding"_id, "rounding=\"any\""));
+  if (!found.cause) found = causes_beside_a_rounding(relatives);
+  if (!found.cause)
+    found = unless_cut_short(runner, [&] { return read_tables_back(runner, relatives.failing); });
+  return found;
 }
 
 // On the CPU, PyTorch's NaN in BF16 has the bits of the poison. In the other types it does not.
 template <class Evidence>
 Location location_of(const Runner& runner, const Evidence& failure, const Gatherer<Evidence>& gatherer) {
   const Declaration& declaration = runner.declaration();
-  Location location = locate(failure, declaration.zeroed_outputs);
+  Location location = locate(failure, declaration.zeroed_outputs ? Unwritten::kZero : Unwritten::kPoison);
   if (!location.poisoned || !declaration.in_python || declaration.on_gpu ||
       failure.subject.dtype != DType::kBf16)
     return location;
-  std::string_view wording = "NaN or never written";
   for (const char* type : {"fp32", "fp16"}) {
     const Case other = with_field(failure.subject, field_named("dtype"), std::string(type));
     const std::optional<Evidence> piece = small_enough(other) ? gatherer.observe(other) : std::nullopt;
-    if (!piece || gatherer.resemblance(*piece) != Outcome::kFail) continue;
-    if (locate(*piece, false).poisoned) return location;
-    wording = "NaN";
-    break;
+    if (piece && gatherer.resemblance(*piece) == Outcome::kFail)
+      return locate(*piece).poisoned ? location : locate(failure, Unwritten::kNever);
   }
-  reword_unwritten(location, wording);
-  location.unwritten = false;
-  return location;
+  return locate(failure, Unwritten::kPoisonOrNan);
 }
 
-// The location, then what was found.
-Lines explanation_of(Location location, const StrayRead& stray, const std::function<Lines()>& causes) {
-  if (stray.of_output) reword_unwritten(location, "NaN");
-  Lines lines{location.text};
-  if (!stray.text.empty()) lines.push_back(stray.text);
-  if (!stray.text.empty() || location.unwritten) return lines;
-  std::ranges::move(causes(), std::back_inserter(lines));
-  if (lines.size() == 1) lines.emplace_back(kUnknownCause);
-  return lines;
+Diagnosis located(const Location& location, Diagnosis found = {}) {
+  found.lines.insert(found.lines.begin(), location.where);
+  return found;
+}
+
+template <class Evidence>
+Diagnosis diagnose(Runner& runner, const Location& location, const std::vector<Evidence>& failing,
+                   const std::function<Diagnosis()>& causes) {
+  const Statement stray = unless_cut_short(runner, [&] { return find_stray_read(runner, failing); });
+  // What looks unwritten was then written, with its own poison.
+  if (stray.is("reads-output"_id)) return located(locate(failing.front(), Unwritten::kNever), stray);
+  if (stray || location.unwritten) return located(location, stray);
+  Diagnosis found = causes();
+  if (found.lines.empty()) found.lines.emplace_back("unknown-cause"_id);
+  return located(location, found);
 }
 
 }  // namespace
 
-Hypothesis<AttentionEvidence> solves_instead(const OtherProblem& other) {
-  return {other.text,
-          [change = other.change](const AttentionEvidence& evidence) {
-            AttentionProblem changed = evidence.problem;
-            change(changed);
-            return forward_fits(evidence, std::move(changed));
-          },
-          other.remedy, other.family};
-}
-
-Lines explain_attention(Runner& runner, AttentionEvidence failure, const std::optional<Case>& unshrunk) {
+Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std::optional<Case>& unshrunk) {
   const size_t output = first_wrong_output(failure);
-  if (output == kOutputNames.size()) return {"A row outside the sample is not finite."};
+  if (output == kOutputs.size()) return located({"unsampled-row"_id});
   Compiles compiles(runner, failure.subject);
   const Gatherer<AttentionEvidence> gatherer{
       [&](const Case& c) { return compiles.allow(c) ? observe_attention(runner, c) : std::nullopt; },
       [&](const AttentionEvidence& piece) {
         const size_t wrong = first_wrong_output(piece);
-        if (wrong == kOutputNames.size()) return Outcome::kPass;
+        if (wrong == kOutputs.size()) return Outcome::kPass;
         return is_gradient(wrong) == is_gradient(output) ? Outcome::kFail : Outcome::kInconclusive;
       }};
   const Location location = location_of(runner, failure, gatherer);
-  if (!small_enough(failure.subject)) return {location.text};
-  if (has_history(failure.subject)) {
-    Lines lines = stale_cause(runner, failure, output);
-    lines.insert(lines.begin(), location.text);
-    return lines;
-  }
+  if (!small_enough(failure.subject)) return located(location);
+  if (has_history(failure.subject)) return located(location, stale_cause(runner, failure, output));
 
   const Relatives<AttentionEvidence> relatives = gatherer.around(std::move(failure));
-  const bool only_empty_rows = std::ranges::all_of(relatives.failing, [&](const AttentionEvidence& piece) {
-    return locate(piece, false).only_empty_rows;
-  });
-  const StrayRead stray =
-      unless_cut_short(runner, [&] { return find_stray_read(runner, relatives.failing); });
-  Lines lines = explanation_of(
-      location, stray, [&] { return attention_causes(runner, gatherer, relatives, output, unshrunk); });
-  if (only_empty_rows && std::ranges::none_of(lines, [](const std::string& line) {
-        return line.find("declare") != std::string::npos;
-      }))
-    lines.emplace_back("If every query always sees a key, declare empty_rows=\"never\".");
-  return lines;
+  Diagnosis found = diagnose(runner, location, relatives.failing,
+                             [&] { return attention_causes(runner, gatherer, relatives, output, unshrunk); });
+  const auto in_empty_rows = [](const AttentionEvidence& piece) { return locate(piece).only_empty_rows; };
+  if (!has_remedy(found) && std::ranges::all_of(relatives.failing, in_empty_rows))
+    found.lines.emplace_back("no-empty-rows"_id);
+  return found;
 }
 
-Lines explain_rope(Runner& runner, RopeEvidence failure) {
+Diagnosis explain_rope(Runner& runner, RopeEvidence failure) {
   Compiles compiles(runner, failure.subject);
   const Gatherer<RopeEvidence> gatherer{
       [&](const Case& c) { return compiles.allow(c) ? observe_rope(runner, c) : std::nullopt; },
       [](const RopeEvidence& piece) { return judge_rope(piece.problem, piece.out).outcome; }};
   const Location location = location_of(runner, failure, gatherer);
-  const Case c = failure.subject;
-  if (!small_enough(c)) return {location.text};
-  if (has_history(c)) {
-    RopeProblem stale = build_rope(earlier_call(c, runner));
+  if (!small_enough(failure.subject)) return located(location);
+  if (has_history(failure.subject)) {
+    RopeProblem stale = build_rope(earlier_call(failure.subject, runner));
     const bool same_shape = stale.x.shape() == failure.problem.x.shape();
     stale.x = failure.problem.x;
-    if (same_shape && judge_rope(stale, failure.out).outcome == Outcome::kPass)
-      return {location.text, "The results are those of the earlier call's tables."};
-    return {location.text};
+    const bool fits = same_shape && judge_rope(stale, failure.out).outcome == Outcome::kPass;
+    return located(location, fits ? Statement("stale"_id, "tables") : Statement());
   }
 
   const Relatives<RopeEvidence> relatives = gatherer.around(std::move(failure));
   // Every arithmetic fits values that are right.
   if (std::ranges::all_of(relatives.failing,
-                          [](const RopeEvidence& piece) { return locate(piece, false).only_signs; }))
-    return {location.text,
-            "A zero gets the other sign, as when a product is negated by subtracting it from 0."};
-  const StrayRead stray =
-      unless_cut_short(runner, [&] { return find_stray_read(runner, relatives.failing); });
-  return explanation_of(location, stray, [&] {
-    Lines causes = causes_among(rope_hypotheses(c), relatives);
-    const bool only_rounding = std::ranges::none_of(relatives.failing, [](RopeEvidence piece) {
-      piece.problem.rounding = Rounding::kAny;
-      return judge_rope(piece.problem, piece.out).failed();
-    });
-    if (only_rounding && (causes.empty() || causes.front().find("declare") == std::string::npos))
-      causes.push_back(with_remedy("The rotation is right, but it is rounded in another way.",
-                                   "declare rounding=\"any\""));
-    if (causes.empty()) causes = causes_beside_a_rounding(relatives);
-    if (!causes.empty()) return causes;
-    const std::string tables =
-        unless_cut_short(runner, [&] { return read_tables_back(runner, relatives.failing); });
-    return tables.empty() ? Lines() : Lines{tables};
-  });
+                          [](const RopeEvidence& piece) { return locate(piece).only_signs; }))
+    return located(location, Statement("zero-sign"_id));
+  return diagnose(runner, location, relatives.failing, [&] { return rope_causes(runner, relatives); });
 }
 
 }  // namespace attncheck

@@ -1,4 +1,4 @@
-// Says in plain words what a kernel did wrong, from its behaviour alone.
+// Finds what a kernel did wrong, from its behaviour alone.
 #pragma once
 
 #include "fuzz/probe/evidence.hpp"
@@ -6,9 +6,8 @@
 
 namespace attncheck {
 
-// The first line says where the results are wrong, and the second why, or that this is unknown.
-std::vector<std::string> explain_attention(Runner& runner, AttentionEvidence failure,
-                                           const std::optional<Case>& unshrunk);
-std::vector<std::string> explain_rope(Runner& runner, RopeEvidence failure);
+// The first line says where the results are wrong, and the others why, or that this is unknown.
+Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std::optional<Case>& unshrunk);
+Diagnosis explain_rope(Runner& runner, RopeEvidence failure);
 
 }  // namespace attncheck

@@ -1,23 +1,19 @@
 // Scores or results that are off by a factor that no list foresees.
-#include <fmt/format.h>
-
 #include "fuzz/probe/hypotheses.hpp"
-#include "fuzz/probe/least_squares.hpp"
 
 namespace attncheck {
 namespace {
 
 using Evidence = AttentionEvidence;
 
-std::string factor_text(double factor) {
-  const int digits = 2 + static_cast<int>(std::clamp(-std::log10(std::abs(factor - 1)), 1.0, 6.0));
-  return fmt::format("{:.{}g}", factor, digits);
-}
-
 Expected out_with_scores_times(const Evidence& evidence, double factor) {
   AttentionProblem other = evidence.problem;
   other.d_out = {};
-  set_scores(other, [=](const Terms& t) { return factor * t.score(); });
+  const Tensor<double> scores = scores_of(other).whole;
+  add_to_scores(other, [&](auto... at) {
+    // The bias must stay within float32.
+    return std::abs(scores(at...)) < 1e30 ? (factor - 1) * scores(at...) : 0;
+  });
   return expect(other, evidence.conventions).out;
 }
 
@@ -54,40 +50,30 @@ double result_factor(std::span<const Evidence> failing, size_t output) {
 
 }  // namespace
 
-AttentionHypotheses fitted_hypotheses(const std::vector<Evidence>& failing, size_t first_wrong_output) {
+AttentionHypotheses fitted_hypotheses(const std::vector<Evidence>& failing, size_t output) {
   // A free factor fits any few numbers.
-  constexpr size_t kFewestPieces = 4;
-  const size_t output = first_wrong_output;
+  constexpr Index kFewestPieces = 4;
   AttentionHypotheses list;
-  if (failing.size() < kFewestPieces) return list;
+  if (std::ssize(failing) < kFewestPieces) return list;
 
   // A factor within a few roundings of 1 is only the mean of some bias.
   const double factor = result_factor(failing, output);
-  if (std::abs(factor) > 0x1p-20 && std::abs(factor - 1) > 0x1p-5) {
-    list.push_back(
-        {fmt::format("{} is {} times what it should be.", kOutputNames[output], factor_text(factor)),
-         [=](const Evidence& evidence) {
-           PerOutput<Expected> other = evidence.expected;
-           Expected& changed = *each_output(other)[output];
-           for (double& exact : changed.exact.values()) exact *= factor;
-           for (double& bound : changed.bound.values()) bound *= 2 * std::abs(factor);
-           Results judged{evidence.results.out, {}, {}, {}, {}};
-           *each_output(judged)[output] = *each_output(evidence.results)[output];
-           return judge_fit(evidence.problem, other, judged);
-         }});
+  if (std::abs(factor) > 0x1p-20 && std::abs(factor - 1) > 0x1p-5 && std::isfinite(factor)) {
+    list.push_back(returns_instead({"result-times"_id, kOutputNames[output], factor}, output,
+                                   [=](const Evidence&, size_t, double& exact, double& bound) {
+                                     exact *= factor;
+                                     bound *= 2 * std::abs(factor);
+                                   }));
   }
   const auto out_is_wrong = [](const Evidence& piece) { return wrong_outputs(piece)[kOutIndex]; };
-  if (is_gradient(output) || std::ranges::count_if(failing, out_is_wrong) < static_cast<Index>(kFewestPieces))
-    return list;
+  if (is_gradient(output) || std::ranges::count_if(failing, out_is_wrong) < kFewestPieces) return list;
 
   const double on_scores = score_factor(failing);
-  list.push_back(
-      {fmt::format("The scores are {} times what they should be, as from {}.", factor_text(on_scores),
-                   std::abs(on_scores - 1) < 0.01 ? "an inexact constant such as log2(e)" : "a wrong scale"),
-       [=](const Evidence& evidence) {
-         return judge_fit(evidence.problem, {out_with_scores_times(evidence, on_scores), {}, {}, {}, {}},
-                          {evidence.results.out, {}, {}, {}, {}});
-       }});
+  list.push_back({{std::abs(on_scores - 1) < 0.01 ? "inexact-constant"_id : "wrong-scale"_id, on_scores},
+                  [=](const Evidence& evidence) {
+                    return judge_fit(evidence.problem, {out_with_scores_times(evidence, on_scores)},
+                                     {evidence.results.out});
+                  }});
   return list;
 }
 

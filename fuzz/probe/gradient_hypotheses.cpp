@@ -1,12 +1,10 @@
 // Other gradients that a kernel might compute from a right forward pass.
-#include <fmt/format.h>
-
-#include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "fuzz/probe/hypotheses.hpp"
-#include "fuzz/probe/least_squares.hpp"
-#include "reference/masks.hpp"
+#include "fuzz/probe/signs.hpp"
+#include "reference/bad_input.hpp"
 #include "reference/roundings.hpp"
 #include "reference/shards.hpp"
 
@@ -17,41 +15,43 @@ using Evidence = AttentionEvidence;
 
 double inner(const float* a, const auto* b, Index count) { return std::inner_product(a, a + count, b, 0.0); }
 
-// All that one query and one key add to the gradients. A hypothesis changes it.
+// All that one query and one key add to dQ, dK and dV. A hypothesis changes it.
 struct Share {
   const AttentionProblem& problem;
   Index b, h, i, n;
   double dp, delta, lse;
-  Terms terms;
-  bool capped_slope;  // whether dS has the softcap's derivative
-  double times;       // how often it is counted
-  std::span<const float> d_out;
-  const double* out;
-  const Tensor<double>& lses;
+  double score, tanh, scale;
+  double times;  // how often it is counted
 
-  double p() const { return times > 0 && lse > -kInfinity ? times * std::exp(terms.score() - lse) : 0; }
-  double gain() const {
-    const double tanh = terms.cap > 0 && capped_slope ? terms.capped(terms.scale * terms.dot) / terms.cap : 0;
-    return p() * terms.scale * (1 - tanh * tanh);
-  }
+  double p() const { return times > 0 && lse > -kInfinity ? times * std::exp(score - lse) : 0; }
+  double gain() const { return p() * scale * (1 - tanh * tanh); }
   double ds() const { return gain() * (dp - delta); }
-  double delta_over(Index channels) const {
-    return inner(d_out.data(), out, std::min(channels, std::ssize(d_out)));
+  void take(const Scores& scores, const Tensor<uint8_t>& visible) {
+    score = scores.whole(b, h, i, n);
+    tanh = scores.tanh(b, h, i, n);
+    times = visible(b, h, i, n);
   }
-  ShardPlan queries() const { return {problem.q.rows(), problem.mesh, 1, problem.shard_order}; }
-  Index query_rank() const { return queries().locate(i).rank; }
-  Index key_rank() const {
-    return ShardPlan(problem.k.rows(), problem.mesh, 1, problem.shard_order).locate(n).rank;
+  Index rank_of(Index token, Index length) const {
+    return ShardPlan(length, problem.mesh, 1, problem.shard_order).locate(token).rank;
   }
+  Index query_rank() const { return rank_of(i, problem.q.rows()); }
 };
 
 using Change = std::function<void(Share&)>;
 
+OutputSet only(std::initializer_list<size_t> outputs) {
+  OutputSet set{};
+  for (const size_t output : outputs) set[output] = true;
+  return set;
+}
+
 // Moves the expected gradients by what the change makes of each share. The bound grows by the roundings of
 // the difference: those of P, Delta, dS and the result.
-void apply_change(const Evidence& evidence, const Change& change, PerOutput<Expected>& expected) {
+PerOutput<Expected> changed_by(const Evidence& evidence, const Change& change) {
   const AttentionProblem& p = evidence.problem;
+  PerOutput<Expected> expected = evidence.expected;
   const Tensor<uint8_t> visible = visibility(p);
+  const Scores scores = scores_of(p);
   const double rounding = compound(4, unit_roundoff(p.dtype)) + kExpError;
   const auto move = [&](Expected& gradient, Index b, Index h, Index row, double weight, double size,
                         const float* operand) {
@@ -60,31 +60,18 @@ void apply_change(const Evidence& evidence, const Change& change, PerOutput<Expe
       gradient.bound(b, h, row, c) += rounding * std::abs(size * operand[c]);
     }
   };
-  Tensor<double> lses = expected.lse.exact;
-  for (double& lse : lses.values())
-    lse = std::isinf(lse) ? -kInfinity : evidence.conventions.lse_in_base_2 ? lse * std::log(2.0) : lse;
   for_each_row(p.q.shape(), [&](Index b, Index h, Index i) {
     const Index kv_head = h / p.group();
     const float* d_out = p.d_out.row(b, h, i);
+    const double d_lse = p.d_lse.empty() ? 0 : p.d_lse(b, h, i, 0);
     const double delta = inner(d_out, expected.out.exact.row(b, h, i), p.v.columns());
     const double delta_size =
         std::inner_product(d_out, d_out + p.v.columns(), expected.out.bound.row(b, h, i), 0.0, std::plus{},
                            [&](double x, double bound) { return std::abs(x) * bound / rounding; });
     for (Index n = 0; n < p.k.rows(); ++n) {
-      const Share right{p,
-                        b,
-                        h,
-                        i,
-                        n,
-                        inner(d_out, p.v.row(b, kv_head, n), p.v.columns()),
-                        delta,
-                        lses(b, h, i, 0),
-                        terms_of(p, b, h, i, n),
-                        true,
-                        visible(b, h, i, n) != 0 ? 1.0 : 0.0,
-                        {d_out, static_cast<size_t>(p.v.columns())},
-                        expected.out.exact.row(b, h, i),
-                        lses};
+      const double dp = inner(d_out, p.v.row(b, kv_head, n), p.v.columns()) + d_lse;
+      Share right{p, b, h, i, n, dp, delta, scores.lse(b, h, i, 0), 0, 0, p.scale, 0};
+      right.take(scores, visible);
       Share other = right;
       change(other);
       const double ds = other.ds() - right.ds();
@@ -94,46 +81,52 @@ void apply_change(const Evidence& evidence, const Change& change, PerOutput<Expe
       move(expected.dv, b, kv_head, n, other.p() - right.p(), other.p() - right.p(), d_out);
     }
   });
+  return expected;
 }
 
-// The change may have reached only some of the gradients, so only the `judged` ones are held against it.
-Outcome gradients_fit(const Evidence& evidence, const Change& change,
-                      const std::array<bool, kOutputNames.size()>& judged) {
-  if (!evidence.problem.sampled_rows.empty()) return Outcome::kInconclusive;
-  PerOutput<Expected> other = evidence.expected;
-  apply_change(evidence, change, other);
-  Results results = evidence.results;
-  for (size_t output = kLseIndex; output < judged.size(); ++output) {
-    if (!judged[output]) *each_output(results)[output] = {};
+// A mistake may have reached only some of the gradients, so only the `judged` ones are held against it.
+Outcome gradients_fit(const Evidence& evidence, PerOutput<Expected> other, const OutputSet& judged) {
+  other.out = evidence.expected.out;
+  Results results{evidence.results.out};
+  for (size_t output = 0; output < judged.size(); ++output) {
+    if (!judged[output] || !is_gradient(output)) continue;
+    if (each_output(other)[output]->exact.shape() != each_output(evidence.expected)[output]->exact.shape())
+      return Outcome::kFail;
+    *each_output(results)[output] = *each_output(evidence.results)[output];
   }
   return judge_fit(evidence.problem, other, results);
 }
 
-// The wrong gradients are held against a change. If all are right, any of them may refute it.
-Outcome wrong_gradients_fit(const Evidence& evidence, const Change& change) {
-  std::array judged = wrong_outputs(evidence);
-  if (std::ranges::count(judged, true) == 0) std::fill(judged.begin() + kDqIndex, judged.end(), true);
-  return gradients_fit(evidence, change, judged);
+// If all are right, any of them may refute a hypothesis.
+OutputSet wrong_or_all(const Evidence& evidence) {
+  OutputSet judged = wrong_outputs(evidence);
+  if (std::ranges::count(judged, true) == 0) judged.fill(true);
+  return judged;
+}
+
+// Shares say nothing of any other gradient.
+Outcome shares_fit(const Evidence& evidence, const Change& change, OutputSet judged) {
+  std::ranges::transform(judged, only({kDqIndex, kDkIndex, kDvIndex}), judged.begin(), std::logical_and{});
+  if (!evidence.problem.sampled_rows.empty() || judged == OutputSet{}) return Outcome::kInconclusive;
+  return gradients_fit(evidence, changed_by(evidence, change), judged);
 }
 
 // Whether dQ fits once each row gets the amount of `change` that suits it best. The change must be linear.
-bool fits_row_by_row(const Evidence& evidence, const std::function<void(Share&, double)>& change,
-                     double least_amount) {
-  PerOutput<Expected> moved = evidence.expected;
-  apply_change(
-      evidence, [&](Share& s) { change(s, 1); }, moved);
+bool fits_row_by_row(const Evidence& evidence, void (*change)(Share&, double), double least_amount) {
+  if (!evidence.problem.sampled_rows.empty()) return true;
+  const Expected moved = changed_by(evidence, [&](Share& s) { change(s, 1); }).dq;
   const Expected& dq = evidence.expected.dq;
   Tensor<double> amounts(evidence.problem.lse_shape());
   for_each_row(amounts.shape(), [&](Index b, Index h, Index i) {
     LeastSquares fit;
     for (Index c = 0; c < dq.exact.columns(); ++c) {
       fit.add(evidence.results.dq(b, h, i, c) - dq.exact(b, h, i, c),
-              moved.dq.exact(b, h, i, c) - dq.exact(b, h, i, c), dq.bound(b, h, i, c));
+              moved.exact(b, h, i, c) - dq.exact(b, h, i, c), dq.bound(b, h, i, c));
     }
     amounts(b, h, i, 0) = std::max(fit.multiple(), least_amount);
   });
-  return gradients_fit(evidence, [&](Share& s) { change(s, amounts(s.b, s.h, s.i, 0)); },
-                       {false, false, true, false, false}) != Outcome::kFail;
+  const auto by_row = [&](Share& s) { change(s, amounts(s.b, s.h, s.i, 0)); };
+  return shares_fit(evidence, by_row, only({kDqIndex})) != Outcome::kFail;
 }
 
 // The squared errors of dQ, in units of its bound, against a Delta that is made from the kernel's own out.
@@ -148,69 +141,59 @@ double misfit_of_dq(const Evidence& evidence, bool rounds_products, bool rounds_
     }
     deltas(b, h, i, 0) = rounds_sum ? round_to(type, sum) : sum;
   });
-  PerOutput<Expected> moved = evidence.expected;
-  apply_change(
-      evidence, [&](Share& s) { s.delta = deltas(s.b, s.h, s.i, 0); }, moved);
+  const Expected moved = changed_by(evidence, [&](Share& s) { s.delta = deltas(s.b, s.h, s.i, 0); }).dq;
   double misfit = 0;
-  for (size_t n = 0; n < moved.dq.exact.values().size(); ++n) {
+  for (size_t n = 0; n < moved.exact.values().size(); ++n) {
     const double bound = evidence.expected.dq.bound.values()[n];
     if (bound > 0 && bound < kInfinity)
-      misfit += std::pow((evidence.results.dq.values()[n] - moved.dq.exact.values()[n]) / bound, 2);
+      misfit += std::pow((evidence.results.dq.values()[n] - moved.exact.values()[n]) / bound, 2);
   }
   return misfit;
 }
 
-void add_mesh_changes(const std::function<void(std::string, Change)>& add) {
-  for (const bool last : {true, false}) {
-    add(fmt::format("The backward pass uses the LSE of the {} rank on every rank.", last ? "last" : "first"),
-        [=](Share& s) {
-          const int32_t token =
-              s.queries().positions(last ? s.problem.mesh - 1 : 0)[s.queries().locate(s.i).slot];
-          s.lse = token < 0 ? -kInfinity : s.lses(s.b, s.h, token, 0);
-        });
-  }
-  add("A rank without queries adds the dK and dV of the rank before it again.", [](Share& s) {
-    const double once = s.times;
-    for (Index rank = s.query_rank() + 1; rank < s.problem.mesh && s.queries().valid_length(rank) == 0;
-         ++rank)
-      s.times += once;
-  });
+Outcome differentiates(const Evidence& evidence, const AttentionProblem& other) {
+  const AttentionProblem& own = evidence.problem;
+  // The shares still go to the rows of this problem.
+  if (other.k.shape() != own.k.shape()) return Outcome::kFail;
+  const Scores scores = scores_of(other);
+  // Other scores meet the LSE of the right ones, which is no problem that the reference solves.
+  if (scores.whole == scores_of(own).whole)
+    return gradients_fit(evidence, expect(other, evidence.conventions, evidence.results.lse),
+                         wrong_or_all(evidence));
+  const Tensor<uint8_t> visible = visibility(other);
+  const auto take_scores = [&](Share& s) {
+    s.take(scores, visible);
+    s.scale = other.scale;
+  };
+  return shares_fit(evidence, take_scores, wrong_or_all(evidence));
 }
 
 }  // namespace
 
 Outcome gradient_fits_mask(const Evidence& evidence, size_t output, const Tensor<uint8_t>& visible) {
-  std::array<bool, kOutputNames.size()> judged{};
-  judged[output] = true;
-  return gradients_fit(
-      evidence,
-      [&](Share& s) {
-        s.times = visible(s.b, s.h, s.i, s.n);
-        if (std::isinf(s.terms.bias)) s.terms.bias = 0;
-      },
-      judged);
+  AttentionProblem open = evidence.problem;
+  std::ranges::replace(open.bias.values(), -kInfinity, 0.0F);
+  const Scores scores = unmasked_scores(open);
+  return shares_fit(
+      evidence, [&](Share& s) { s.take(scores, visible); }, only({output}));
 }
 
-Hypothesis<Evidence> differentiates_instead(const OtherProblem& other) {
-  return {"In the backward pass: " + other.text,
-          [change = other.change](const Evidence& evidence) {
-            const AttentionProblem& own = evidence.problem;
-            AttentionProblem changed = own;
-            change(changed);
-            // The shares still go to the rows of this problem.
-            if (changed.k.shape() != own.k.shape()) return Outcome::kFail;
-            const Tensor<uint8_t> visible = visibility(changed);
-            const auto take_scores = [&](Share& s) {
-              s.terms = terms_of(changed, s.b, s.h, s.i, s.n);
-              s.times = visible(s.b, s.h, s.i, s.n);
-            };
-            return wrong_gradients_fit(evidence, take_scores);
+Hypothesis<Evidence> differentiates_instead(const Mistake& mistake) {
+  return {{"in-backward"_id, with_remedy(mistake.what, "")},
+          [change = mistake.change](const Evidence& evidence) {
+            AttentionProblem other = evidence.problem;
+            change(other);
+            try {
+              return differentiates(evidence, other);
+            } catch (const BadInput&) {
+              return Outcome::kFail;  // the other computation has no finite result
+            }
           },
-          "", other.family.empty() ? "" : "In the backward pass: " + other.family};
+          mistake.family ? Statement("in-backward"_id, mistake.family) : Statement()};
 }
 
-std::string wrong_row_statistic(std::span<const Evidence> failing) {
-  // One free number for each row fits a few channels or keys, and any faint error.
+Statement wrong_row_statistic(std::span<const Evidence> failing) {
+  // One free number for each row fits a few channels or keys, and any marginal error.
   const bool telling = std::ranges::any_of(failing, [](const Evidence& piece) {
     const Case& c = piece.subject;
     return std::min({c.head_dim, c.q_len, c.kv_len}) >= 6 && piece.problem.sampled_rows.empty() &&
@@ -229,9 +212,7 @@ std::string wrong_row_statistic(std::span<const Evidence> failing) {
                      piece, [](Share& s, double more) { s.delta += more; }, -kInfinity);
   });
   if (!fits) return {};
-  return lse ? "Each row of dq is right but for a factor of its own, as when the backward pass has a wrong "
-               "LSE."
-             : "Delta = rowsum(dO * O) is wrong or too coarse: another Delta for each row accounts for dq.";
+  return lse ? "backward-wrong-lse"_id : "wrong-delta"_id;
 }
 
 bool shows_rounded_delta(std::span<const Evidence> failing) {
@@ -247,63 +228,30 @@ bool shows_rounded_delta(std::span<const Evidence> failing) {
 
 AttentionHypotheses gradient_hypotheses(const Case& c) {
   AttentionHypotheses list;
-  const auto add = [&](bool applies, std::string text, Change change) {
-    if (!applies) return;
-    list.push_back({std::move(text), [change = std::move(change)](const Evidence& evidence) {
-                      return wrong_gradients_fit(evidence, change);
-                    }});
+  const auto add = [&](bool applies, StatementId id, const Change& change) {
+    if (applies)
+      list.push_back(
+          {id, [=](const Evidence& piece) { return shares_fit(piece, change, wrong_or_all(piece)); }});
   };
-  const auto leaves_out = [&](bool applies, const std::string& what,
-                              const std::function<bool(const Share&)>& left_out) {
-    add(applies, fmt::format("The wrong gradients leave out {}.", what),
-        [=](Share& s) { s.times = left_out(s) ? 0 : s.times; });
-  };
-  add(true, "Delta = rowsum(dO * O) is left out of dS.", [](Share& s) { s.delta = 0; });
-  add(c.softcap.has_value(), "The softcap's derivative is left out of dS.",
-      [](Share& s) { s.capped_slope = false; });
-  for (const Index channels : {16, 32, 64, 128, 256, 512}) {
-    add(c.v_head_dim > channels,
-        fmt::format("Delta = rowsum(dO * O) covers only the first {} channels.", channels),
-        [=](Share& s) { s.delta = s.delta_over(channels); });
-  }
-  add(c.v_head_dim > c.head_dim, "Delta = rowsum(dO * O) covers head_dim channels, not v_head_dim.",
-      [](Share& s) { s.delta = s.delta_over(s.problem.q.columns()); });
-  add(c.dtype != DType::kFp32, "The backward pass rounds LSE to the input type.",
+  add(true, "delta-missing"_id, [](Share& s) { s.delta = 0; });
+  add(c.softcap.has_value(), "softcap-derivative-missing"_id, [](Share& s) { s.tanh = 0; });
+  add(c.dtype != DType::kFp32, "backward-lse-rounded"_id,
       [](Share& s) { s.lse = round_to(s.problem.dtype, static_cast<float>(s.lse)); });
-  add(true, "The backward pass takes LSE for one in base 2.", [](Share& s) { s.lse *= std::log(2.0); });
-  add(true, "The backward pass takes an LSE in base 2 for one in base e.",
-      [](Share& s) { s.lse /= std::log(2.0); });
-  if (c.mesh > 1)
-    add_mesh_changes([&](std::string text, Change change) { add(true, std::move(text), std::move(change)); });
+  add(true, "backward-lse-as-base-2"_id, [](Share& s) { s.lse *= std::numbers::ln2; });
+  add(true, "backward-lse-as-base-e"_id, [](Share& s) { s.lse /= std::numbers::ln2; });
 
-  leaves_out(true, "the last query", [](const Share& s) { return s.i == s.problem.q.rows() - 1; });
-  leaves_out(true, "the last key", [](const Share& s) { return s.n == s.problem.k.rows() - 1; });
-  leaves_out(c.causal, "the causal diagonal",
-             [](const Share& s) { return s.n == query_position(s.problem, s.i); });
-  leaves_out(c.window_left.has_value(), "the window's leftmost key", [](const Share& s) {
-    return s.n == query_position(s.problem, s.i) - s.problem.window_left.value_or(0);
-  });
-  leaves_out(c.window_right.has_value(), "the window's rightmost key", [](const Share& s) {
-    return s.n == query_position(s.problem, s.i) + s.problem.window_right.value_or(0);
-  });
+  // Sums over heads and ranks. Which queries and keys are left out is read back with probes.
+  const auto sums_only = [&](bool applies, StatementId id, bool (*counts)(const Share&)) {
+    add(applies, id, [=](Share& s) { s.times = counts(s) ? s.times : 0; });
+  };
   const bool grouped = c.kv_heads != c.heads;
-  leaves_out(grouped, "every query head of a group but the last",
-             [](const Share& s) { return (s.h + 1) % s.problem.group() != 0; });
-  leaves_out(grouped, "every query head of a group but the first",
-             [](const Share& s) { return s.h % s.problem.group() != 0; });
-  leaves_out(c.mesh > 1, "every rank but the last",
-             [](const Share& s) { return s.query_rank() != s.problem.mesh - 1; });
-  leaves_out(c.mesh > 1, "every rank but the first", [](const Share& s) { return s.query_rank() != 0; });
-  leaves_out(c.mesh > 1, "what other ranks add to a rank's keys",
-             [](const Share& s) { return s.query_rank() != s.key_rank(); });
-  for (const Index tile : {16, 32, 64, 128}) {
-    leaves_out(c.q_len > tile, fmt::format("the queries after the last multiple of {}", tile),
-               [=](const Share& s) { return s.i >= s.problem.q.rows() / tile * tile; });
-    leaves_out(c.kv_len > tile, fmt::format("the keys after the last multiple of {}", tile),
-               [=](const Share& s) { return s.n >= s.problem.k.rows() / tile * tile; });
-    leaves_out(true, fmt::format("the last key of each tile of {}", tile),
-               [=](const Share& s) { return s.n % tile == tile - 1; });
-  }
+  sums_only(grouped, "last-head-only"_id, [](const Share& s) { return (s.h + 1) % s.problem.group() == 0; });
+  sums_only(grouped, "first-head-only"_id, [](const Share& s) { return s.h % s.problem.group() == 0; });
+  sums_only(c.mesh > 1, "last-rank-only"_id,
+            [](const Share& s) { return s.query_rank() == s.problem.mesh - 1; });
+  sums_only(c.mesh > 1, "first-rank-only"_id, [](const Share& s) { return s.query_rank() == 0; });
+  sums_only(c.mesh > 1, "own-rank-only"_id,
+            [](const Share& s) { return s.query_rank() == s.rank_of(s.n, s.problem.k.rows()); });
   return list;
 }
 

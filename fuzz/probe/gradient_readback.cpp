@@ -1,8 +1,6 @@
 // With equal scores and a one-hot operand, a gradient holds one number for each query and key.
-#include <fmt/format.h>
 
 #include "fuzz/probe/hypotheses.hpp"
-#include "fuzz/probe/mask_differences.hpp"
 #include "fuzz/probe/readback.hpp"
 
 namespace attncheck {
@@ -82,11 +80,12 @@ class GradientProbe {
 
 }  // namespace
 
-std::string read_gradient_mask_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+Diagnosis read_gradient_mask_back(Runner& runner, std::span<const AttentionEvidence> failing) {
   // dV needs no scale and no second key, so it tells the most.
   const bool dv_is_wrong = std::ranges::any_of(
       failing, [](const AttentionEvidence& piece) { return wrong_outputs(piece)[kDvIndex]; });
   const size_t output = dv_is_wrong ? kDvIndex : first_wrong_output(failing.front());
+  if (output != kDqIndex && output != kDkIndex && output != kDvIndex) return {};
   std::vector<MaskReading> readings;
   for (const AttentionEvidence& piece : failing) {
     if (!piece.problem.sampled_rows.empty()) continue;
@@ -95,10 +94,7 @@ std::string read_gradient_mask_back(Runner& runner, std::span<const AttentionEvi
     if (gradient_fits_mask(piece, output, reading->applied) == Outcome::kFail) return {};
     readings.push_back(std::move(*reading));
   }
-  const std::string difference = mask_difference(readings);
-  if (difference.empty()) return {};
-  return fmt::format("The mask of the backward pass, read back from {} with probes: {}.",
-                     kOutputNames[output], difference);
+  return mask_difference(readings, {"backward-mask"_id, kOutputNames[output]});
 }
 
 }  // namespace attncheck

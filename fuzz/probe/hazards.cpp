@@ -1,8 +1,8 @@
-#include "fuzz/probe/hazards.hpp"
-
+// Overflow and underflow are told by which rows they strike.
 #include <numeric>
 
 #include "fuzz/judge/compare.hpp"
+#include "fuzz/probe/signs.hpp"
 #include "reference/shards.hpp"
 
 namespace attncheck {
@@ -28,26 +28,25 @@ struct Row {
 // All of float32's range, from 1 down.
 constexpr double kTotalUnderflow = 110;
 
-void note_scores(Row& row, const AttentionProblem& p, const Tensor<uint8_t>& visible, Index b, Index h,
-                 Index i) {
+void note_scores(Row& row, const AttentionProblem& p, const Scores& scores, const Tensor<uint8_t>& visible,
+                 Index b, Index h, Index i) {
   row.half = p.dtype == DType::kFp16;
   row.negative_scale = p.scale < 0;
   row.zero_scale = p.scale == 0;
   row.first_key_hidden = visible(b, h, i, 0) == 0;
   for (Index n = 0; n < visible.columns(); ++n) {
-    const Terms terms = terms_of(p, b, h, i, n);
-    const double score = terms.score();
+    const double score = scores.whole(b, h, i, n);
     if (visible(b, h, i, n) == 0) {
       row.top_hidden = std::max(row.top_hidden, score);
       continue;
     }
     if (row.empty()) row.first = score;
-    row.very_low_bias = row.very_low_bias || terms.bias < -1e3;
+    row.very_low_bias = row.very_low_bias || (!p.bias.empty() && p.bias(b, h, i, n) < -1e3);
     row.top = std::max(row.top, score);
     row.bottom = std::min(row.bottom, score);
-    row.top_dot = std::max(row.top_dot, std::abs(terms.dot));
-    if (terms.cap > 0)
-      row.top_tanh_argument = std::max(row.top_tanh_argument, std::abs(terms.scale * terms.dot / terms.cap));
+    const double dot = std::abs(scores.dot(b, h, i, n));
+    if (p.scale != 0) row.top_dot = std::max(row.top_dot, dot / std::abs(p.scale));
+    if (p.softcap) row.top_tanh_argument = std::max(row.top_tanh_argument, dot / *p.softcap);
   }
 }
 
@@ -74,12 +73,13 @@ void note_shards(Row& row, const Case& c, const uint8_t* visible, Index i) {
 std::vector<Row> rows_of(const AttentionEvidence& evidence, size_t output) {
   const AttentionProblem& p = evidence.problem;
   const Tensor<uint8_t> visible = visibility(p);
+  const Scores scores = unmasked_scores(p);
   const Expected& expected = *each_output(evidence.expected)[output];
   std::vector<Row> rows;
   for_each_row(expected.exact.shape(), [&](Index b, Index h, Index r) {
     const Index i = p.sampled_rows.empty() ? r : p.sampled_rows[r];
     Row& row = rows.emplace_back();
-    note_scores(row, p, visible, b, h, i);
+    note_scores(row, p, scores, visible, b, h, i);
     if (output == kDqIndex) note_gain(row, p, b, h, i);
     note_shards(row, evidence.subject, visible.row(b, h, i), i);
     row.zero = true;
@@ -97,7 +97,7 @@ std::vector<Row> rows_of(const AttentionEvidence& evidence, size_t output) {
 using RowTest = bool (*)(const Row&);
 
 struct Hazard {
-  const char* text;
+  StatementId id;
   RowTest symptom;  // of some wrong row
   RowTest exposed;
   RowTest doomed = [](const Row&) { return false; };  // such rows are seldom right
@@ -107,62 +107,44 @@ bool is_non_finite(const Row& row) { return row.non_finite; }
 bool is_lost(const Row& row) { return row.non_finite || (row.zero && !row.empty()); }
 
 // In either pass.
-constexpr Hazard kNegativeScale{
-    "A negative scale gives NaN, as when hidden and padding keys get -inf before scores are scaled.",
-    is_non_finite, [](const Row& r) { return r.negative_scale; }};
-constexpr Hazard kZeroScale{
-    "A scale of 0 gives NaN, as when hidden and padding keys get -inf before scores are scaled.",
-    is_non_finite, [](const Row& r) { return r.zero_scale; }};
+constexpr Hazard kNegativeScale{"negative-scale-nan"_id, is_non_finite,
+                                [](const Row& r) { return r.negative_scale; }};
+constexpr Hazard kZeroScale{"zero-scale-nan"_id, is_non_finite, [](const Row& r) { return r.zero_scale; }};
 
 std::vector<Hazard> forward_hazards() {
   return {
-      {"An empty row is not guarded against: it computes 0 / 0 or exp(-inf + inf).", is_non_finite,
-       [](const Row& r) { return r.empty(); }},
-      {"The softcap's tanh overflows for a large argument, as a quotient of exponentials does.",
-       is_non_finite, [](const Row& r) { return r.top_tanh_argument > (r.half ? 5 : 40); }},
-      {"q.k overflows FP16 before it is scaled.", is_non_finite,
+      {"empty-row-nan"_id, is_non_finite, [](const Row& r) { return r.empty(); }},
+      {"tanh-overflows"_id, is_non_finite,
+       [](const Row& r) { return r.top_tanh_argument > (r.half ? 5 : 40); }},
+      {"dots-overflow"_id, is_non_finite,
        [](const Row& r) { return r.half && r.top_dot > largest_finite(DType::kFp16); }},
-      {"With a negative scale the weights overflow, as when the maximum is taken before scaling.",
-       is_non_finite, [](const Row& r) { return r.negative_scale && r.top - r.bottom > r.overflow(); }},
+      {"max-before-scale"_id, is_non_finite,
+       [](const Row& r) { return r.negative_scale && r.top - r.bottom > r.overflow(); }},
       kNegativeScale,
       kZeroScale,
-      {"Rows whose scores all lie far below 0 underflow, as when the running maximum starts at 0.", is_lost,
-       [](const Row& r) { return !r.empty() && r.top < -r.underflow(); },
+      {"low-scores-underflow"_id, is_lost, [](const Row& r) { return !r.empty() && r.top < -r.underflow(); },
        [](const Row& r) { return !r.empty() && r.top < -kTotalUnderflow; }},
-      {"Scores far from 0 overflow or underflow, as when the row's maximum is not subtracted.", is_lost,
+      {"max-not-subtracted"_id, is_lost,
        [](const Row& r) { return !r.empty() && std::abs(r.top) > std::min(r.underflow(), 75.0); },
        [](const Row& r) { return !r.empty() && std::abs(r.top) > kTotalUnderflow; }},
-      {"The visible keys underflow beside a hidden one with a high score, as when the maximum is taken "
-       "before masking.",
-       is_lost,
+      {"max-before-mask"_id, is_lost,
        [](const Row& r) { return r.top_hidden - r.top > r.underflow() && r.top > -1e3 && !r.empty(); }},
-      {"Hidden keys outweigh very low scores, as when they are masked with a finite value, not -inf.",
-       [](const Row&) { return true; },
+      {"hidden-outweigh"_id, [](const Row&) { return true; },
        [](const Row& r) { return r.top < -1e3 && r.top_hidden > -kInfinity && !r.empty(); }},
-      {"A row is lost under a very low bias, as when such a bias is taken for -inf.", is_lost,
-       [](const Row& r) { return r.very_low_bias; }},
-      {"A row turns NaN when its first keys are hidden, as from exp(-inf + inf) in the running softmax.",
-       is_non_finite, [](const Row& r) { return r.first_key_hidden; }},
-      {"Weights overflow FP16 when a later score is more than 11 above the first, as when rescaling is "
-       "put off.",
-       is_non_finite, [](const Row& r) { return r.half && r.top - r.first > r.overflow(); }},
-      {"A row turns NaN when it sees no key of its own rank, with which the ring starts: merging empty "
-       "partial results gives exp(-inf + inf).",
-       is_non_finite, [](const Row& r) { return r.own_shard_hidden; }},
-      {"A row whose scores lie far apart overflows, as when a rescale or a merge takes exp of a difference "
-       "that can be positive.",
-       is_lost, [](const Row& r) { return r.top - r.bottom > 75; }}};
+      {"low-bias-hides"_id, is_lost, [](const Row& r) { return r.very_low_bias; }},
+      {"first-keys-hidden"_id, is_non_finite, [](const Row& r) { return r.first_key_hidden; }},
+      {"late-rescale"_id, is_non_finite,
+       [](const Row& r) { return r.half && r.top - r.first > r.overflow(); }},
+      {"own-shard-hidden"_id, is_non_finite, [](const Row& r) { return r.own_shard_hidden; }},
+      {"rescale-overflows"_id, is_lost, [](const Row& r) { return r.top - r.bottom > 75; }}};
 }
 
 std::vector<Hazard> backward_hazards() {
-  return {{"The backward pass does not guard against an empty row: it computes exp(-inf + inf).",
-           is_non_finite, [](const Row& r) { return r.empty(); }},
-          {"exp(-LSE) overflows in the backward pass, as when padding keys with score 0 are not masked.",
-           is_non_finite,
+  return {{"backward-empty-row-nan"_id, is_non_finite, [](const Row& r) { return r.empty(); }},
+          {"backward-padding-overflows"_id, is_non_finite,
            [](const Row& r) { return !r.empty() && r.gain - r.top > std::min(r.overflow(), 75.0); }},
-          {"A hidden key with a high score overflows in the backward pass, as when P is masked by a product "
-           "with 0.",
-           is_non_finite, [](const Row& r) { return r.gain + r.top_hidden - r.top > r.overflow(); }},
+          {"backward-hidden-overflows"_id, is_non_finite,
+           [](const Row& r) { return r.gain + r.top_hidden - r.top > r.overflow(); }},
           kNegativeScale,
           kZeroScale};
 }
@@ -185,9 +167,9 @@ bool spares_the_doomed(const Hazard& hazard, const std::vector<Row>& rows) {
 
 }  // namespace
 
-std::string hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t first_wrong_output) {
-  if (first_wrong_output > kDqIndex) return {};
-  const bool backward = first_wrong_output == kDqIndex;
+Statement hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t output) {
+  const bool backward = is_gradient(output);
+  if (backward && output != kDqIndex) return {};
   const auto add_rows = [&](const std::vector<AttentionEvidence>& pieces, std::vector<Row>& rows) {
     for (const AttentionEvidence& piece : pieces)
       std::ranges::move(rows_of(piece, backward ? kDqIndex : kOutIndex), std::back_inserter(rows));
@@ -201,7 +183,7 @@ std::string hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t 
   for (const Hazard& hazard : backward ? backward_hazards() : forward_hazards()) {
     if (accounts_for(hazard, rows) && shows_its_symptom(hazard, all_rows) &&
         !spares_the_doomed(hazard, all_rows))
-      return hazard.text;
+      return hazard.id;
   }
   return {};
 }

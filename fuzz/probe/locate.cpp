@@ -1,13 +1,7 @@
 #include "fuzz/probe/locate.hpp"
 
-#include <fmt/format.h>
-
-#include <cmath>
-
-#include "fuzz/case/fields.hpp"
 #include "fuzz/device/stage.hpp"
 #include "fuzz/judge/compare.hpp"
-#include "fuzz/protocol/wording.hpp"
 #include "reference/masks.hpp"
 #include "reference/shards.hpp"
 
@@ -15,16 +9,19 @@ namespace attncheck {
 namespace {
 
 struct WrongElements {
-  std::array<std::set<Index>, 4> indices;  // along each axis
-  std::vector<std::array<Index, 3>> rows;
+  Shape judged;
+  std::array<std::set<Index>, 4> indices{};  // along each axis
+  std::vector<std::array<Index, 3>> rows{};
   Index count = 0, poisoned = 0, nan = 0, infinite = 0, zero = 0;
 
-  bool unwritten(bool zeroed) const { return (zeroed ? zero : poisoned) == count; }
+  bool all_unwritten(Unwritten unwritten) const {
+    return count == (unwritten == Unwritten::kZero ? zero : unwritten == Unwritten::kPoison ? poisoned : -1);
+  }
 };
 
 WrongElements find_wrong(const Tensor<float>& got, const Expected& expected, std::span<const Index> sampled) {
-  WrongElements wrong;
-  for_each_row(expected.exact.shape(), [&](Index b, Index h, Index r) {
+  WrongElements wrong{expected.exact.shape()};
+  for_each_row(wrong.judged, [&](Index b, Index h, Index r) {
     const Index i = sampled.empty() ? r : sampled[r];
     const Index before = wrong.count;
     for (Index c = 0; c < got.columns(); ++c) {
@@ -44,108 +41,122 @@ WrongElements find_wrong(const Tensor<float>& got, const Expected& expected, std
   return wrong;
 }
 
-const char* state_of(const WrongElements& wrong, bool zeroed) {
-  if (wrong.poisoned == wrong.count) return "never written";
-  if (wrong.nan == wrong.count) return "NaN";
-  if (wrong.infinite == wrong.count) return "infinite";
-  if (wrong.zero == wrong.count) return zeroed ? "left at zero" : "zero";
-  if (wrong.poisoned > 0) return "wrong, and in part never written";
-  return wrong.nan + wrong.infinite > 0 ? "wrong, and in part not finite" : "wrong";
+Statement state_of(const WrongElements& wrong, Unwritten unwritten) {
+  const StatementId poison = unwritten == Unwritten::kNever         ? "nan"_id
+                             : unwritten == Unwritten::kPoisonOrNan ? "nan-or-unwritten"_id
+                                                                    : "unwritten"_id;
+  if (wrong.poisoned == wrong.count) return poison;
+  if (wrong.nan == wrong.count) return "nan"_id;
+  if (wrong.infinite == wrong.count) return "infinite"_id;
+  if (wrong.zero == wrong.count) return unwritten == Unwritten::kZero ? "left-at-zero"_id : "zero"_id;
+  if (wrong.poisoned > 0) return {"in-part"_id, poison};
+  return wrong.nan + wrong.infinite > 0 ? Statement("in-part"_id, "not-finite"_id) : "wrong"_id;
 }
 
-// "Channels 32 to 63 of out are never written, in head 1." An axis that is wrong throughout goes unnamed.
-std::string sentence(const char* name, const char* row_noun, const Shape& judged, const WrongElements& wrong,
-                     bool zeroed) {
-  const std::array<const char*, 4> nouns{"batch", "head", row_noun, "channel"};
-  std::vector<std::string> parts;
+// An axis that is wrong throughout goes unnamed.
+Statement wrong_part(const char* name, const std::array<const char*, 4>& axes, const WrongElements& wrong,
+                     Unwritten unwritten) {
+  Statements parts;
   bool plural = false;
   for (int axis = 3; axis >= 0; --axis) {
-    if (std::ssize(wrong.indices[axis]) == judged[axis]) continue;
+    if (std::ssize(wrong.indices[axis]) == wrong.judged[axis]) continue;
     if (parts.empty()) plural = wrong.indices[axis].size() > 1;
-    parts.push_back(named_ranges(nouns[axis], wrong.indices[axis]));
+    parts.push_back(indices_on(axes[axis], wrong.indices[axis]));
   }
-  const char* state = state_of(wrong, zeroed);
-  if (parts.empty()) {
-    if (element_count(judged) == 1) return fmt::format("The one element of {} is {}.", name, state);
-    if (wrong.count == element_count(judged)) return fmt::format("All of {} is {}.", name, state);
-    return fmt::format("{} of {} elements of {} are {}.", wrong.count, element_count(judged), name, state);
+  const Statement state = state_of(wrong, unwritten);
+  const Index all = element_count(wrong.judged);
+  if (!parts.empty()) {
+    const Statements others(parts.begin() + 1, parts.end());
+    return {plural ? "parts-are"_id : "part-is"_id, name, state, parts.front(),
+            others.empty() ? Statement() : Statement("within"_id, others)};
   }
-  std::string subject = parts.front();
-  subject[0] = static_cast<char>(std::toupper(subject[0]));
-  parts.erase(parts.begin());
-  return fmt::format("{} of {} {} {}{}{}.", subject, name, plural ? "are" : "is", state,
-                     parts.empty() ? "" : ", in ", listed(parts));
+  if (wrong.count < all) return {"elements-are"_id, name, state, wrong.count, all};
+  return {all == 1 ? "the-element-is"_id : "all-is"_id, name, state};
 }
 
-// Ulysses holds the tokens by rank, as the other exchanges do, but computes by head.
-std::string computing_ranks_note(const Case& c, const WrongElements& wrong, bool query_rows) {
-  const Index share = ceil_div(c.heads, c.mesh);
-  const Index group = query_rows ? 1 : c.heads / c.kv_heads;
-  std::set<Index> ranks;
-  for (const Index head : wrong.indices[1]) {
-    for (Index h = head * group; h < (head + 1) * group; ++h) ranks.insert(h / share);
-  }
-  return fmt::format(" With {} head{} a rank, Ulysses computes them on {}.", share, share == 1 ? "" : "s",
-                     named_ranges("rank", ranks));
-}
-
-std::string rank_note(const Case& c, const WrongElements& wrong, bool query_rows) {
-  if (c.mesh == 1) return {};
-  const ShardPlan plan(query_rows ? c.q_len : c.kv_len, c.mesh, 1, c.shard_order);
+void add_ranks(const Case& c, const Dims& dims, const WrongElements& wrong, Statements& notes) {
+  if (c.mesh == 1 || (dims[2] != Dim::kQueries && dims[2] != Dim::kKeys)) return;
+  const ShardPlan plan(dims[2] == Dim::kQueries ? c.q_len : c.kv_len, c.mesh, 1, c.shard_order);
   std::set<Index> ranks;
   for (const Index row : wrong.indices[2]) ranks.insert(plan.locate(row).rank);
   const Index first = *wrong.indices[2].begin();
   const sharding::Place place = plan.locate(first);
-  return fmt::format(
-      " With {} shards, the wrong {} are on {}; global position {} is local position {} of rank {}.{}",
-      to_text(field_named("shard_order").get(c)), query_rows ? "rows" : "keys", named_ranges("rank", ranks),
-      first, place.slot, place.rank,
-      c.exchange == Exchange::kUlysses ? computing_ranks_note(c, wrong, query_rows) : "");
+  notes.emplace_back("held-by-ranks"_id, to_text(field_named("shard_order").get(c)), axis_name(dims[2]),
+                     indices_on("rank", ranks), first, place.slot, place.rank);
+  if (!is_ulysses(c)) return;
+  // Ulysses holds the tokens by rank, as the other exchanges do, but computes by head.
+  const Index share = ceil_div(c.heads, c.mesh);
+  ranks.clear();
+  for (Index h = 0; h < c.heads; ++h) {
+    if (wrong.indices[1].contains(h / (c.heads / wrong.judged[1]))) ranks.insert(h / share);
+  }
+  notes.emplace_back("computed-by-ranks"_id, share, indices_on("rank", ranks));
 }
 
-std::string emptiness_note(const AttentionProblem& problem, const WrongElements& wrong, bool query_rows) {
-  const Tensor<uint8_t> flags = query_rows ? empty_rows(problem) : keys_in_use(problem);
-  const bool all_idle = std::ranges::all_of(wrong.rows, [&](const std::array<Index, 3>& row) {
-    return query_rows ? flags(row[0], row[1], row[2], 0) != 0 : flags(row[0], row[1], 0, row[2]) == 0;
-  });
-  if (!all_idle) return {};
-  return query_rows ? " Only empty rows are wrong: queries that see no key."
-                    : " Only keys that no query sees are wrong.";
+// Whether the wrong rows are all of queries that see no key, or of keys that no query sees.
+bool only_idle_rows(const AttentionProblem& problem, Dim rows, const WrongElements& wrong) {
+  if (rows != Dim::kQueries && rows != Dim::kKeys) return false;
+  const Tensor<uint8_t> flags = rows == Dim::kQueries ? empty_rows(problem) : keys_in_use(problem);
+  return flags.batch() == wrong.judged[0] && flags.heads() == wrong.judged[1] &&
+         std::ranges::all_of(wrong.rows, [&](const std::array<Index, 3>& row) {
+           return rows == Dim::kQueries ? flags(row[0], row[1], row[2], 0) != 0
+                                        : flags(row[0], row[1], 0, row[2]) == 0;
+         });
 }
 
 }  // namespace
 
-Location locate(const AttentionEvidence& evidence, bool zeroed) {
+Statement indices_on(std::string_view axis, const std::set<Index>& indices) {
+  constexpr size_t kMostRuns = 6;
+  Statements runs;
+  for (auto next = indices.begin(); next != indices.end();) {
+    if (runs.size() == kMostRuns) {
+      runs.emplace_back("more"_id, std::distance(next, indices.end()));
+      break;
+    }
+    const Index first = *next++;
+    Index last = first;
+    // Two in a row read better as a list.
+    while (indices.contains(first + 2) && next != indices.end() && *next == last + 1) last = *next++;
+    runs.push_back(last == first ? Statement("value"_id, first) : Statement("run"_id, first, last));
+  }
+  return {indices.size() == 1 ? "index"_id : "indices"_id, axis, runs};
+}
+
+Location locate(const AttentionEvidence& evidence, Unwritten unwritten) {
   Location location;
-  std::vector<std::string> right, also_wrong;
-  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+  Statements notes, right, also_wrong;
+  for (size_t output = 0; output < kOutputs.size(); ++output) {
     const Tensor<float>& got = *each_output(evidence.results)[output];
     if (got.empty()) continue;
-    const Expected& expected = *each_output(evidence.expected)[output];
-    const bool queries = has_query_rows(output);
+    const char* name = kOutputs[output].name;
+    const Dims& dims = kOutputs[output].dims;
     const WrongElements wrong =
-        find_wrong(got, expected, queries ? evidence.problem.sampled_rows : std::span<const Index>());
-    if (wrong.count == 0 || !location.text.empty()) {
-      (wrong.count == 0 ? right : also_wrong).emplace_back(kOutputNames[output]);
+        find_wrong(got, *each_output(evidence.expected)[output], judged_rows(evidence.problem, output));
+    if (wrong.count == 0 || !notes.empty()) {
+      (wrong.count == 0 ? right : also_wrong).emplace_back("value"_id, name);
       continue;
     }
-    const std::string emptiness = emptiness_note(evidence.problem, wrong, queries);
-    location = {
-        sentence(kOutputNames[output], queries ? "row" : "key", expected.exact.shape(), wrong, zeroed) +
-            emptiness + rank_note(evidence.subject, wrong, queries),
-        wrong.unwritten(zeroed), wrong.poisoned > 0, queries && !emptiness.empty()};
+    std::array<const char*, 4> axes{};
+    std::ranges::transform(dims, axes.begin(), axis_name);
+    notes.push_back(wrong_part(name, axes, wrong, unwritten));
+    const bool idle = only_idle_rows(evidence.problem, dims[2], wrong);
+    location = {{}, wrong.all_unwritten(unwritten), wrong.poisoned > 0, idle && has_query_rows(output)};
+    if (idle) notes.emplace_back(location.only_empty_rows ? "only-empty-rows"_id : "only-unseen-keys"_id);
+    add_ranks(evidence.subject, dims, wrong, notes);
   }
-  if (!also_wrong.empty()) location.text += fmt::format(" Also wrong: {}.", listed(also_wrong));
-  if (!right.empty() && !location.text.empty())
-    location.text += fmt::format(" Within bounds: {}.", listed(right));
+  if (notes.empty()) return {};
+  if (!also_wrong.empty()) notes.emplace_back("also-wrong"_id, also_wrong);
+  if (!right.empty()) notes.emplace_back("within-bounds"_id, right);
+  location.where = {"together"_id, notes};
   return location;
 }
 
-Location locate(const RopeEvidence& evidence, bool zeroed) {
+Location locate(const RopeEvidence& evidence, Unwritten unwritten) {
   const WrongElements wrong = find_wrong(evidence.out, expect(evidence.problem, evidence.out), {});
-  if (wrong.count == 0) return {.text = "Only the signs of zeros are wrong.", .only_signs = true};
-  return {sentence("out", "token", evidence.out.shape(), wrong, zeroed), wrong.unwritten(zeroed),
-          wrong.poisoned > 0};
+  if (wrong.count == 0) return {.where = "only-signs"_id, .only_signs = true};
+  return {wrong_part("out", {"batch", "head", "token", "channel"}, wrong, unwritten),
+          wrong.all_unwritten(unwritten), wrong.poisoned > 0};
 }
 
 }  // namespace attncheck

@@ -1,20 +1,32 @@
 // Where the results are wrong, and in what way.
 #pragma once
 
+#include <set>
+
 #include "fuzz/probe/evidence.hpp"
 
 namespace attncheck {
 
+// How an element that the kernel never wrote is told.
+enum class Unwritten : uint8_t {
+  kPoison,       // by the NaN that outputs start with
+  kZero,         // by the zero that they start with
+  kPoisonOrNan,  // the kernel's own NaN has those bits too
+  kNever         // whatever has those bits was written
+};
+
 struct Location {
-  std::string text;        // empty if no judged element is wrong
+  Statement where;         // none if no judged element is wrong
   bool unwritten = false;  // all that is wrong was never written, which needs no further explanation
   bool poisoned = false;   // some of it has the bits that outputs start with
   bool only_empty_rows = false;
   bool only_signs = false;  // of zeros
 };
 
-// `zeroed` says that the outputs started at zero, and not poisoned.
-Location locate(const AttentionEvidence& evidence, bool zeroed);
-Location locate(const RopeEvidence& evidence, bool zeroed);
+Location locate(const AttentionEvidence& evidence, Unwritten unwritten = Unwritten::kPoison);
+Location locate(const RopeEvidence& evidence, Unwritten unwritten = Unwritten::kPoison);
+
+// Some indices along an axis, as runs. A long list is cut short.
+Statement indices_on(std::string_view axis, const std::set<Index>& indices);
 
 }  // namespace attncheck

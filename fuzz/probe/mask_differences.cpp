@@ -1,83 +1,66 @@
-#include "fuzz/probe/mask_differences.hpp"
-
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
-#include "fuzz/protocol/wording.hpp"
+// Finds the rule by which a mask that was read back differs from the one asked for.
+#include <map>
+#include "fuzz/case/feature.hpp"
+#include "fuzz/probe/locate.hpp"
+#include "fuzz/probe/readback.hpp"
 #include "reference/masks.hpp"
 #include "reference/shards.hpp"
 
 namespace attncheck {
 namespace {
 
-using sharding::BlockClass;
-
-// Where a reading's tokens lie on the mesh.
-struct Shards {
-  explicit Shards(const Case& c)
+// What the traits need to know of a reading, beyond its two masks.
+struct Layers {
+  Layers(const Case& c, const AttentionProblem& p)
       : queries(c.q_len, c.mesh, c.block_q, c.shard_order),
         keys(c.kv_len, c.mesh, c.block_kv, c.shard_order) {
-    for (Index rank = 0; rank < c.mesh && c.mesh > 1; ++rank) {
-      query_tokens.push_back(queries.positions(rank));
-      key_tokens.push_back(keys.positions(rank));
+    for (Index rank = 0; rank < c.mesh && c.mesh > 1; ++rank) key_tokens.push_back(keys.positions(rank));
+    for (const Feature* feature : features()) {
+      if (!feature->is_used(c)) continue;
+      AttentionProblem without = p;
+      feature->turn_off(without);
+      visible_without[feature] = visibility(without);
     }
   }
 
   ShardPlan queries, keys;
-  std::vector<std::vector<int32_t>> query_tokens, key_tokens;
+  std::vector<std::vector<int32_t>> key_tokens;
+  std::map<const Feature*, Tensor<uint8_t>> visible_without;
 };
 
 // Query i and key j.
 struct Pair {
   const MaskReading* reading;
-  const Shards* shards;
+  const Layers* layers;
   Index b, h, i, j;
 
   const AttentionProblem& p() const { return reading->evidence->problem; }
   Index offset() const { return j - query_position(p(), i); }
-  Index query_rank() const { return shards->queries.locate(i).rank; }
-  Index key_rank() const { return shards->keys.locate(j).rank; }
+  Index query_rank() const { return layers->queries.locate(i).rank; }
+  Index key_rank() const { return layers->keys.locate(j).rank; }
   Index gathered_slot() const {
-    return key_rank() * shards->keys.block_padded_length() + shards->keys.locate(j).slot;
+    return key_rank() * layers->keys.block_padded_length() + layers->keys.locate(j).slot;
   }
   int32_t key_id(Index key) const { return p().kv_segments(b, 0, 0, std::min(key, p().k.rows() - 1)); }
-
-  // Of the pair's block of the mask, in that batch and head; or of its four corners alone.
-  BlockClass block_class(Index batch, Index head, bool corners) const {
-    const auto block_of = [](const ShardPlan& plan, const auto& tokens, Index token) {
-      const sharding::Place place = plan.locate(token);
-      return std::span(tokens[place.rank]).subspan(place.slot / plan.block() * plan.block(), plan.block());
-    };
-    const std::span rows = block_of(shards->queries, shards->query_tokens, i);
-    const std::span columns = block_of(shards->keys, shards->key_tokens, j);
-    const auto step = [&](auto tokens) { return corners ? std::max<size_t>(1, tokens.size() - 1) : 1; };
-    bool shown = false, hidden = false;
-    for (size_t r = 0; r < rows.size() && !(shown && hidden); r += step(rows)) {
-      for (size_t c = 0; c < columns.size(); c += step(columns))
-        (rows[r] >= 0 && columns[c] >= 0 && p().mask(batch, head, rows[r], columns[c]) != 0 ? shown
-                                                                                            : hidden) = true;
-    }
-    return !shown ? BlockClass::kEmpty : hidden ? BlockClass::kPartial : BlockClass::kFull;
-  }
 };
 
 struct Trait {
-  std::string text;
+  Statement what;
   std::function<bool(const Pair&)> holds;
-  std::string by_itself{};  // the whole sentence, if this trait alone picks out the pairs
+  Statement by_itself{};  // the whole rule, if this trait alone picks out the pairs
 };
+
+StatementId verb_for(bool extra) { return extra ? "also-sees"_id : "does-not-see"_id; }
 
 class Traits {
  public:
-  Traits(std::span<const Pair> differing, bool extra)
-      : first_(differing.front()), extra_(extra), verb_(extra ? "also sees" : "does not see") {
+  Traits(std::span<const Pair> differing, bool extra) : first_(differing.front()), extra_(extra) {
     add_edges();
     if (extra) add_hiders();
     add_limits(differing);
     add_tiles(differing);
     if (!first_.p().kv_segments.empty()) add_segments();
     if (first_.p().mesh > 1) add_ranks();
-    if (first_.p().mesh > 1 && !first_.p().mask.empty()) add_blocks();
     std::erase_if(list_, [&](const Trait& trait) { return !std::ranges::all_of(differing, trait.holds); });
   }
 
@@ -85,84 +68,55 @@ class Traits {
   const std::vector<Trait>& shared() const { return list_; }
 
  private:
-  void add(std::string text, std::function<bool(const Pair&)> holds, std::string by_itself = {}) {
-    list_.push_back({std::move(text), std::move(holds), std::move(by_itself)});
+  void add(Statement what, std::function<bool(const Pair&)> holds, Statement by_itself = {}) {
+    list_.push_back({std::move(what), std::move(holds), std::move(by_itself)});
   }
 
   void add_edges() {
     const AttentionProblem& p = first_.p();
     const Index step = extra_ ? 1 : 0;
-    const auto window = [&](const char* side) {
-      return fmt::format(
-          "the window is one too {0} on the {1}. Both ends of a window count here, so if that is meant, pass "
-          "the kernel {1} {2} 1",
-          extra_ ? "wide" : "narrow", side, extra_ ? '-' : '+');
+    const StatementId verb = verb_for(extra_);
+    const auto add_window = [&](const char* side, Index sign, std::optional<Index> AttentionProblem::*reach) {
+      if (!(p.*reach)) return;
+      add({extra_ ? "just-outside-window"_id : "window-end"_id, side},
+          [=](const Pair& x) { return x.offset() == sign * ((x.p().*reach).value_or(0) + step); },
+          {extra_ ? "window-too-wide"_id : "window-too-narrow"_id, side});
     };
-    if (p.window_left) {
-      add(
-          extra_ ? "j is just left of the window" : "j is the window's leftmost key",
-          [=](const Pair& x) { return x.offset() == -x.p().window_left.value_or(0) - step; }, window("left"));
-    }
-    if (p.window_right) {
-      add(
-          extra_ ? "j is just right of the window" : "j is the window's rightmost key",
-          [=](const Pair& x) { return x.offset() == x.p().window_right.value_or(0) + step; },
-          window("right"));
-    }
+    add_window("left", -1, &AttentionProblem::window_left);
+    add_window("right", 1, &AttentionProblem::window_right);
+    const StatementId edge = extra_ ? "key-is"_id : "key-is-before"_id;
     if (p.prefix > 0) {
-      add(
-          extra_ ? "j = prefix" : "j = prefix - 1",
-          [=](const Pair& x) { return x.j == x.p().prefix - 1 + step; }, "the prefix is off by one");
+      add({edge, "prefix"}, [=](const Pair& x) { return x.j == x.p().prefix - 1 + step; },
+          {"off-by-one"_id, "prefix"});
     }
     if (!p.kv_lens.empty()) {
-      add(
-          extra_ ? "j = kv_lens[b]" : "j = kv_lens[b] - 1",
-          [=](const Pair& x) { return x.j == x.p().kv_lens[x.b] - 1 + step; }, "kv_lens is off by one");
+      add({edge, "kv_lens[b]"}, [=](const Pair& x) { return x.j == x.p().kv_lens[x.b] - 1 + step; },
+          {"off-by-one"_id, "kv_lens"});
     }
-    add(
-        "j is the last key", [](const Pair& x) { return x.j == x.p().k.rows() - 1; },
-        fmt::format("a query {} the last key", verb_));
-    add(
-        "j = 0", [](const Pair& x) { return x.j == 0; }, fmt::format("a query {} key 0", verb_));
+    add("key-is-last"_id, [](const Pair& x) { return x.j == x.p().k.rows() - 1; }, {"last-key"_id, verb});
+    add({"key-is"_id, 0}, [](const Pair& x) { return x.j == 0; }, {"first-key"_id, verb});
     const Index offset = first_.offset();
-    const std::string key = offset == 0 ? "i" : fmt::format("i{:+}", offset);
-    add(
-        "j = " + key, [=](const Pair& x) { return x.offset() == offset; },
-        fmt::format("query i {} key {}", verb_, key));
-    add("i is the last query", [](const Pair& x) { return x.i == x.p().q.rows() - 1; });
-    if (p.prefix > 0) add("j < prefix", [](const Pair& x) { return x.j < x.p().prefix; });
-    if (first_.reading->evidence->subject.heads > p.k.heads()) {
-      add("j - i is at most the head's place in its group",
+    const Statement key{offset == 0  ? "diagonal"_id
+                        : offset > 0 ? "above-diagonal"_id
+                                     : "below-diagonal"_id,
+                        std::abs(offset)};
+    add({"key-is"_id, key}, [=](const Pair& x) { return x.offset() == offset; },
+        {"relative-key"_id, verb, key});
+    add("query-is-last"_id, [](const Pair& x) { return x.i == x.p().q.rows() - 1; });
+    if (p.prefix > 0) add("in-prefix"_id, [](const Pair& x) { return x.j < x.p().prefix; });
+    if (p.group() > 1)
+      add("within-place-in-group"_id,
           [](const Pair& x) { return x.offset() > 0 && x.offset() <= x.h % x.p().group(); });
-    }
   }
 
-  // Each says that one condition hides the key, and then that none of the others does.
   void add_hiders() {
-    const std::vector<std::pair<const char*, bool (*)(const Pair&)>> hiders{
-        {"the causal mask",
-         [](const Pair& x) { return x.p().causal && x.offset() > 0 && x.j >= x.p().prefix; }},
-        {"the window",
-         [](const Pair& x) {
-           return x.offset() < -x.p().window_left.value_or(INT32_MAX) ||
-                  x.offset() > x.p().window_right.value_or(INT32_MAX);
-         }},
-        {"kv_lens", [](const Pair& x) { return !x.p().kv_lens.empty() && x.j >= x.p().kv_lens[x.b]; }},
-        {"its segment id",
-         [](const Pair& x) {
-           return !x.p().q_segments.empty() && x.p().q_segments(x.b, 0, 0, x.i) != x.key_id(x.j);
-         }},
-        {"the mask",
-         [](const Pair& x) { return !x.p().mask.empty() && x.p().mask(x.b, x.h, x.i, x.j) == 0; }},
-        {"the bias",
-         [](const Pair& x) { return !x.p().bias.empty() && std::isinf(x.p().bias(x.b, x.h, x.i, x.j)); }}};
-    for (size_t n = 0; n < hiders.size(); ++n) {
-      add(fmt::format("only {} should hide j", hiders[n].first), [=](const Pair& x) {
-        return hiders[n].second(x) &&
-               std::ranges::count_if(hiders, [&](const auto& hider) { return hider.second(x); }) == 1;
+    for (const Feature* feature : features()) {
+      add({"hidden-only-by"_id, feature->name}, [=](const Pair& x) {
+        const auto without = x.layers->visible_without.find(feature);
+        return without != x.layers->visible_without.end() && without->second(x.b, x.h, x.i, x.j) != 0;
       });
     }
-    add("i should see no key", [](const Pair& x) {
+    add("in-empty-row"_id, [](const Pair& x) {
       const uint8_t* row = x.reading->asked.row(x.b, x.h, x.i);
       return std::count(row, row + x.reading->asked.columns(), 0) == x.reading->asked.columns();
     });
@@ -175,36 +129,33 @@ class Traits {
         {"i", [](const Pair& x) { return x.i; }},
         {"j - i", [](const Pair& x) { return x.offset(); }},
         {"i - j", [](const Pair& x) { return -x.offset(); }},
-        {"the head's place in its group", [](const Pair& x) { return x.h % x.p().group(); }},
-        {"the head", [](const Pair& x) { return x.h; }},
-        {"the batch", [](const Pair& x) { return x.b; }}};
+        {"place-in-group", [](const Pair& x) { return x.h % x.p().group(); }},
+        {"head-index", [](const Pair& x) { return x.h; }},
+        {"batch-index", [](const Pair& x) { return x.b; }}};
     for (const auto& [name, index] : indices) {
       const Index least = index(*std::ranges::min_element(differing, {}, index));
       if (least > 0 && least % 8 == 0)
-        add(fmt::format("{} >= {}", name, least),
-            [least, of = index](const Pair& x) { return of(x) >= least; });
+        add({"at-least"_id, name, least}, [least, of = index](const Pair& x) { return of(x) >= least; });
     }
   }
 
   void add_tiles(std::span<const Pair> differing) {
     for (Index tile = 256; tile >= 2; tile /= 2) {
-      add(fmt::format("j % {} = 0", tile), [=](const Pair& x) { return x.j % tile == 0; });
-      add(fmt::format("j % {} = {}", tile, tile - 1), [=](const Pair& x) { return x.j % tile == tile - 1; });
-      add(fmt::format("i % {} = {}", tile, tile - 1), [=](const Pair& x) { return x.i % tile == tile - 1; });
+      add({"remainder-is"_id, "j", tile, 0}, [=](const Pair& x) { return x.j % tile == 0; });
+      add({"remainder-is"_id, "j", tile, tile - 1}, [=](const Pair& x) { return x.j % tile == tile - 1; });
+      add({"remainder-is"_id, "i", tile, tile - 1}, [=](const Pair& x) { return x.i % tile == tile - 1; });
     }
     for (Index tile = 2; tile <= 256; tile *= 2) {
       // Within the first tile these would hold for any pair.
       if (std::ranges::max(differing, {}, &Pair::j).j >= tile) {
-        add(fmt::format("j is past the last multiple of {} keys", tile),
-            [=](const Pair& x) { return x.j >= x.p().k.rows() / tile * tile; });
+        add({"in-key-tail"_id, tile}, [=](const Pair& x) { return x.j >= x.p().k.rows() / tile * tile; });
       }
       if (std::ranges::max(differing, {}, &Pair::i).i >= tile) {
-        add(fmt::format("i is past the last multiple of {} queries", tile),
-            [=](const Pair& x) { return x.i >= x.p().q.rows() / tile * tile; });
+        add({"in-query-tail"_id, tile}, [=](const Pair& x) { return x.i >= x.p().q.rows() / tile * tile; });
       }
     }
     for (Index tile = 256; tile >= 16 && !extra_; tile /= 2) {
-      add(fmt::format("i sees no key of some tile of {} before j's", tile), [=](const Pair& x) {
+      add({"after-hidden-tile"_id, tile}, [=](const Pair& x) {
         const uint8_t* row = x.reading->asked.row(x.b, x.h, x.i);
         for (Index first = 0; first + tile <= x.j; first += tile) {
           if (std::count(row + first, row + first + tile, 0) == tile) return true;
@@ -212,74 +163,54 @@ class Traits {
         return false;
       });
     }
-    add("j > 0", [](const Pair& x) { return x.j > 0; });
+    add({"above"_id, "j", 0}, [](const Pair& x) { return x.j > 0; });
   }
 
   void add_segments() {
     const int32_t id = first_.key_id(first_.j);
-    add(fmt::format("j's segment id is {}", id), [=](const Pair& x) { return x.key_id(x.j) == id; });
-    add("j's segment id is negative", [](const Pair& x) { return x.key_id(x.j) < 0; });
+    add({"segment-id-is"_id, id}, [=](const Pair& x) { return x.key_id(x.j) == id; });
+    add("segment-id-negative"_id, [](const Pair& x) { return x.key_id(x.j) < 0; });
     for (Index tile = 16; tile <= 256; tile *= 2) {
-      add("j's segment id is not between those at the ends of its tile, as if ids were sorted",
-          [=](const Pair& x) {
-            const Index first = x.j / tile * tile;
-            return x.key_id(x.j) < x.key_id(first) || x.key_id(x.j) > x.key_id(first + tile - 1);
-          });
+      add("segment-ids-as-sorted"_id, [=](const Pair& x) {
+        const Index first = x.j / tile * tile;
+        return x.key_id(x.j) < x.key_id(first) || x.key_id(x.j) > x.key_id(first + tile - 1);
+      });
     }
   }
 
   void add_ranks() {
-    add("j is past the last multiple of mesh",
-        [](const Pair& x) { return x.j >= x.p().k.rows() / x.p().mesh * x.p().mesh; });
-    add("j's slot among the gathered, padded shards is kv_len or more",
-        [](const Pair& x) { return x.gathered_slot() >= x.p().k.rows(); });
-    add("j's slot among the gathered, padded shards is kv_lens[b] or more",
+    add("in-mesh-tail"_id, [](const Pair& x) { return x.j >= x.p().k.rows() / x.p().mesh * x.p().mesh; });
+    add("slot-past-kv-len"_id, [](const Pair& x) { return x.gathered_slot() >= x.p().k.rows(); });
+    add("slot-past-kv-lens"_id,
         [](const Pair& x) { return !x.p().kv_lens.empty() && x.gathered_slot() >= x.p().kv_lens[x.b]; });
-    add("j has the same local position as i",
-        [](const Pair& x) { return x.shards->keys.locate(x.j).slot == x.shards->queries.locate(x.i).slot; });
-    const char* unrotated =
-        "visiting keys are masked as the rank's own keys in their slots are, as if ids, "
-        "positions or padding did not travel with them";
+    add("same-slot"_id,
+        [](const Pair& x) { return x.layers->keys.locate(x.j).slot == x.layers->queries.locate(x.i).slot; });
     add(
-        fmt::format("the key in j's slot on i's own rank is {}", extra_ ? "visible" : "hidden or padding"),
+        extra_ ? "own-slot-visible"_id : "own-slot-hidden"_id,
         [extra = extra_](const Pair& x) {
-          const int32_t own = x.shards->key_tokens[x.query_rank()][x.shards->keys.locate(x.j).slot];
+          const int32_t own = x.layers->key_tokens[x.query_rank()][x.layers->keys.locate(x.j).slot];
           return (own >= 0 && x.reading->asked(x.b, x.h, x.i, own) != 0) == extra;
         },
-        unrotated);
-    add("j is on i's own rank", [](const Pair& x) { return x.key_rank() == x.query_rank(); });
-    add("j is on the next rank in the ring",
+        "ring-masks-stay"_id);
+    add("key-on-own-rank"_id, [](const Pair& x) { return x.key_rank() == x.query_rank(); });
+    add("key-on-next-rank"_id,
         [](const Pair& x) { return x.key_rank() == (x.query_rank() + 1) % x.p().mesh; });
-    add("j is on the rank before in the ring",
+    add("key-on-previous-rank"_id,
         [](const Pair& x) { return (x.key_rank() + 1) % x.p().mesh == x.query_rank(); });
-    add("j is on another rank", [](const Pair& x) { return x.key_rank() != x.query_rank(); });
-    add("j is on a later rank", [](const Pair& x) { return x.key_rank() > x.query_rank(); });
-    add("j is on an earlier rank", [](const Pair& x) { return x.key_rank() < x.query_rank(); });
-    add("j is on the last rank", [](const Pair& x) { return x.key_rank() == x.p().mesh - 1; });
-    add("i is on the last rank", [](const Pair& x) { return x.query_rank() == x.p().mesh - 1; });
-    add("i is not on rank 0", [](const Pair& x) { return x.query_rank() > 0; });
-  }
-
-  void add_blocks() {
-    const BlockClass kind = extra_ ? BlockClass::kFull : BlockClass::kEmpty;
-    const char* word = extra_ ? "full" : "empty";
-    add("their block of the mask is full",
-        [](const Pair& x) { return x.block_class(x.b, x.h, false) == BlockClass::kFull; });
-    add(fmt::format("their block of the mask is {} in head 0", word),
-        [=](const Pair& x) { return x.block_class(x.b, 0, false) == kind; });
-    add(fmt::format("their block of the mask is {} in batch 0", word),
-        [=](const Pair& x) { return x.block_class(0, x.h, false) == kind; });
-    add(fmt::format("their block of the mask looks {} at its four corners", word),
-        [=](const Pair& x) { return x.block_class(x.b, x.h, true) == kind; });
+    add("key-on-other-rank"_id, [](const Pair& x) { return x.key_rank() != x.query_rank(); });
+    add("key-on-later-rank"_id, [](const Pair& x) { return x.key_rank() > x.query_rank(); });
+    add("key-on-earlier-rank"_id, [](const Pair& x) { return x.key_rank() < x.query_rank(); });
+    add("key-on-last-rank"_id, [](const Pair& x) { return x.key_rank() == x.p().mesh - 1; });
+    add("query-on-last-rank"_id, [](const Pair& x) { return x.query_rank() == x.p().mesh - 1; });
+    add("query-not-on-first-rank"_id, [](const Pair& x) { return x.query_rank() > 0; });
   }
 
   Pair first_;
   bool extra_;
-  const char* verb_;
   std::vector<Trait> list_;
 };
 
-std::string example_of(std::span<const Pair> differing, const char* verb) {
+Statement example_of(std::span<const Pair> differing, StatementId verb) {
   const AttentionProblem& p = differing.front().p();
   std::set<Index> queries, keys;
   for (const Pair& pair : differing) {
@@ -287,14 +218,14 @@ std::string example_of(std::span<const Pair> differing, const char* verb) {
     queries.insert(pair.i);
     keys.insert(pair.j);
   }
-  return fmt::format("at q_len={} kv_len={}, in {}, a query {} {}", p.q.rows(), p.k.rows(),
-                     named_ranges("row", queries), verb, named_ranges("key", keys));
+  return {"mask-example"_id,          p.q.rows(), p.k.rows(),
+          indices_on("row", queries), verb,       indices_on("key", keys)};
 }
 
 // Takes the shared trait that leaves the fewest `others`, until none is left or none helps.
-std::string rule_for(std::span<const Pair> differing, std::vector<Pair> others, bool extra) {
+Statement rule_for(std::span<const Pair> differing, std::vector<Pair> others, bool extra) {
   constexpr size_t kMostTraits = 3;
-  const char* verb = extra ? "also sees" : "does not see";
+  const StatementId verb = verb_for(extra);
   const Traits traits(differing, extra);
   std::vector<const Trait*> chosen;
   while (!others.empty() && chosen.size() < kMostTraits) {
@@ -308,24 +239,24 @@ std::string rule_for(std::span<const Pair> differing, std::vector<Pair> others, 
     chosen.push_back(best);
     std::erase_if(others, std::not_fn(best->holds));
   }
-  if (chosen.empty() && others.empty()) return extra ? "a query sees every key" : "a query sees no key";
+  if (chosen.empty() && others.empty()) return extra ? "sees-every-key"_id : "sees-no-key"_id;
   if (chosen.empty() || others.size() > 4 * differing.size()) return example_of(differing, verb);
-  if (others.empty() && chosen.size() == 1 && !chosen[0]->by_itself.empty()) return chosen[0]->by_itself;
-  std::vector<std::string> clauses;
+  if (others.empty() && chosen.size() == 1 && chosen[0]->by_itself) return chosen[0]->by_itself;
+  Statements clauses;
   clauses.reserve(chosen.size());
-  for (const Trait* trait : chosen) clauses.push_back(trait->text);
-  return fmt::format("query i {} key j {} {}", verb, others.empty() ? "when" : "in some pairs where",
-                     listed(clauses));
+  for (const Trait* trait : chosen) clauses.push_back(trait->what);
+  return {others.empty() ? "pairs-when"_id : "some-pairs-where"_id, verb, clauses};
 }
 
 }  // namespace
 
-std::string mask_difference(std::span<const MaskReading> readings) {
-  std::vector<Shards> shards;
-  shards.reserve(readings.size());
-  for (const MaskReading& reading : readings) shards.emplace_back(reading.evidence->subject);
+Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead) {
+  std::vector<Layers> layers;
+  layers.reserve(readings.size());
+  for (const MaskReading& reading : readings)
+    layers.emplace_back(reading.evidence->subject, reading.evidence->problem);
 
-  std::vector<std::string> differences;
+  Statements differences;
   for (const bool extra : {true, false}) {
     std::vector<Pair> differing, others;
     for (size_t n = 0; n < readings.size(); ++n) {
@@ -335,14 +266,19 @@ std::string mask_difference(std::span<const MaskReading> readings) {
         for (Index j = 0; j < reading.asked.columns(); ++j) {
           if ((reading.asked(b, h, i, j) == 0) != extra) continue;
           (reading.asked(b, h, i, j) != reading.applied(b, h, i, j) ? differing : others)
-              .push_back({&reading, &shards[n], b, h, i, j});
+              .push_back({&reading, &layers[n], b, h, i, j});
         }
       });
     }
     if (!differing.empty()) differences.push_back(rule_for(differing, std::move(others), extra));
   }
   if (differences.size() == 2 && differences[0] == differences[1]) differences.pop_back();
-  return fmt::format("{}", fmt::join(differences, "; "));
+  if (differences.empty()) return {};
+  lead.parameters.emplace_back(differences);
+  Diagnosis found = lead;
+  if (std::ranges::any_of(differences, [](const Statement& rule) { return rule.is("mask-example"_id); }))
+    found.cause = {};
+  return found;
 }
 
 }  // namespace attncheck

@@ -1,9 +1,6 @@
-#include "fuzz/probe/misplaced.hpp"
-
-#include <fmt/format.h>
-
+// Results that are right, but stand in another row, head or batch.
 #include "fuzz/judge/compare.hpp"
-#include "fuzz/protocol/wording.hpp"
+#include "fuzz/probe/signs.hpp"
 #include "reference/shards.hpp"
 
 namespace attncheck {
@@ -46,28 +43,28 @@ bool find_moves(const AttentionEvidence& piece, size_t output, std::vector<Move>
 }
 
 // How the moves look from the ranks' side.
-std::string rank_pattern(std::span<const Move> moves, size_t output) {
+Statement rank_pattern(std::span<const Move> moves, size_t output) {
   const auto all_come_from = [&](const std::function<bool(Index rank, Index home, Index mesh)>& related) {
     return std::ranges::all_of(moves, [&](const Move& move) {
       const Case& c = move.piece->subject;
-      const ShardPlan plan(has_query_rows(output) ? c.q_len : c.kv_len, c.mesh, 1, c.shard_order);
+      const ShardPlan plan(each_output(move.piece->results)[output]->rows(), c.mesh, 1, c.shard_order);
       const sharding::Place at = plan.locate(move.at[2]);
       const sharding::Place home = plan.locate(move.home[2]);
       return at.slot == home.slot && at.rank != home.rank && related(at.rank, home.rank, c.mesh);
     });
   };
   if (all_come_from([](Index rank, Index home, Index mesh) { return home == (rank + 1) % mesh; }))
-    return " Each rank holds those of the next rank in the ring.";
+    return "from-next-rank"_id;
   if (all_come_from([](Index rank, Index home, Index mesh) { return rank == (home + 1) % mesh; }))
-    return " Each rank holds those of the rank before it in the ring.";
+    return "from-previous-rank"_id;
   if (all_come_from([](Index rank, Index home, Index mesh) { return rank + home == mesh - 1; }))
-    return " They come from the same slots of the mirrored rank.";
+    return "from-mirrored-rank"_id;
   return {};
 }
 
 }  // namespace
 
-std::string misplaced_results(std::span<const AttentionEvidence> failing, size_t output) {
+Statement misplaced_results(std::span<const AttentionEvidence> failing, size_t output) {
   // With fewer channels, queries or keys, rows are alike by chance.
   constexpr Index kFewest = 4;
   constexpr Index kMostRows = 4096;
@@ -81,20 +78,16 @@ std::string misplaced_results(std::span<const AttentionEvidence> failing, size_t
   }
   if (std::ssize(moves) < 4 * kFewest) return {};
 
-  const std::array<const char*, 3> nouns{"batch", "head", has_query_rows(output) ? "row" : "key"};
-  std::vector<std::string> at, home;
-  for (size_t axis = 0; axis < nouns.size(); ++axis) {
+  Statements at, home;
+  for (size_t axis = 0; axis < moves[0].at.size(); ++axis) {
     if (std::ranges::all_of(moves, [&](const Move& move) { return move.at[axis] == move.home[axis]; }))
       continue;
-    at.push_back(fmt::format("{} {}", nouns[axis], moves[0].at[axis]));
-    home.push_back(fmt::format("{} {}", nouns[axis], moves[0].home[axis]));
+    at.emplace_back("index"_id, axis_name(kOutputs[output].dims[axis]), moves[0].at[axis]);
+    home.emplace_back("index"_id, axis_name(kOutputs[output].dims[axis]), moves[0].home[axis]);
   }
   const Case& c = moves[0].piece->subject;
-  return fmt::format(
-      "The results are right, but in the wrong place (with q_len={} kv_len={}, {} of {} holds what belongs "
-      "in "
-      "{}).{}",
-      c.q_len, c.kv_len, listed(at), kOutputNames[output], listed(home), rank_pattern(moves, output));
+  const Statement example{"belongs-in"_id, c.q_len, c.kv_len, at, kOutputNames[output], home};
+  return {"misplaced"_id, Statement("example"_id, example), rank_pattern(moves, output)};
 }
 
 }  // namespace attncheck

@@ -64,7 +64,9 @@ void add_errors(const Case& c, size_t output, const Tensor<float>& got, const Ex
   if (found.wrong == 0) return;
   Picture picture = blank(Picture::Kind::kError, found.at, got.rows(), got.columns());
   picture.output = kOutputNames[output];
-  picture.row_shard = shard_length(c, got.rows());
+  const Dims& dims = kOutputs[output].dims;
+  if (dims[2] == Dim::kQueries || dims[2] == Dim::kKeys) picture.row_shard = shard_length(c, got.rows());
+  if (dims[3] == Dim::kKeys) picture.column_shard = shard_length(c, got.columns());
   const Index b = picture.batch;
   const Index h = picture.head;
   for (Index r = 0; r < expected.exact.rows(); ++r) {
@@ -87,7 +89,7 @@ Shape first_difference(const Tensor<uint8_t>& asked, const ObservedMask& observe
   for_each_row(asked.shape(), [&](Index b, Index h, Index i) {
     bool differs = observed.phantoms(b, h, i, 0) > 0;
     for (Index n = 0; n < asked.columns(); ++n)
-      differs = differs || (observed.weights(b, h, i, n) > 0) != (asked(b, h, i, n) != 0);
+      differs = differs || observed.visible(b, h, i, n) != asked(b, h, i, n);
     if (differs && !first) first = {b, h, i, 0};
   });
   return first.value_or(Shape{});
@@ -101,7 +103,7 @@ std::vector<Picture> draw_errors(const AttentionEvidence& evidence) {
     const Tensor<float>& got = *each_output(evidence.results)[output];
     if (got.empty()) continue;
     add_errors(evidence.subject, output, got, *each_output(evidence.expected)[output],
-               has_query_rows(output) ? evidence.problem.sampled_rows : std::span<const Index>(), pictures);
+               judged_rows(evidence.problem, output), pictures);
   }
   return pictures;
 }

@@ -1,16 +1,15 @@
-#include "fuzz/probe/precision.hpp"
-
+// Whether a failure is only a rounding that the kernel has not declared.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <map>
 #include <numbers>
 
-#include "fuzz/case/fields.hpp"
+#include "fuzz/case/feature.hpp"
 #include "fuzz/case/precisions.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/relatives.hpp"
-#include "fuzz/protocol/wording.hpp"
+#include "fuzz/probe/signs.hpp"
 
 namespace attncheck {
 namespace {
@@ -43,15 +42,15 @@ double share_of_bound(const std::vector<Evidence>& failing, const Choice& choice
 // Scaling an operand in its own type gives another problem, which must then fit without any allowance.
 bool fits_scaled(const std::vector<Evidence>& failing, const Choice& choice) {
   const auto fits_with = [&](float folded_in) {
-    const OtherProblem scaled{"", [&](AttentionProblem& p) {
-                                const float whole = p.scale * folded_in;
-                                const float factor = choice.size() == 2 ? std::sqrt(std::abs(whole)) : whole;
-                                for (const size_t n : choice) {
-                                  for (float& value : (n == kQScaled ? p.q : p.k).values())
-                                    value = round_to(p.dtype, value * factor);
-                                }
-                                p.scale = (choice.size() == 2 && whole < 0 ? -1.0F : 1.0F) / folded_in;
-                              }};
+    const Mistake scaled{{}, [&](AttentionProblem& p) {
+                           const float whole = p.scale * folded_in;
+                           const float factor = choice.size() == 2 ? std::sqrt(std::abs(whole)) : whole;
+                           for (const size_t n : choice) {
+                             for (float& value : (n == kQScaled ? p.q : p.k).values())
+                               value = round_to(p.dtype, value * factor);
+                           }
+                           p.scale = (choice.size() == 2 && whole < 0 ? -1.0F : 1.0F) / folded_in;
+                         }};
     return test_on(solves_instead(scaled), failing) == Outcome::kPass;
   };
   return fits_with(1) || fits_with(std::numbers::log2e_v<float>);
@@ -108,13 +107,7 @@ class Controls {
   // With equal scores every weight is exact, and out is the mean of V, rounded once.
   bool sums_are_rounded() const {
     Case c = with_field(failing_.back().subject, field_named("values"), std::string("offset"));
-    c.causal = false;
-    c.window_left = c.window_right = std::nullopt;
-    c.segments = Segments::kNone;
-    c.kv_lens = KvLens::kNone;
-    c.mask = Mask::kNone;
-    c.bias = Bias::kNone;
-    c.alibi = Alibi::kNone;
+    for (const Feature* feature : features()) feature->turn_off(c);
     c.scale = 0;
     c.kv_len = static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(std::max<Index>(c.kv_len, 256))));
     c.q_len = std::min(c.q_len, c.kv_len);
@@ -140,20 +133,17 @@ std::string declaration_of(const Choice& choice, const Precision& declared) {
   return fmt::format("precision={{{}}}", fmt::join(names, ", "));
 }
 
-std::string sentence_for(const Choice& choice, const Precision& declared) {
-  std::vector<std::string> meanings;
-  Precision added;
-  for (const size_t n : choice) {
-    meanings.emplace_back(kDeclarableRoundings[n].meaning);
-    added.*kDeclarableRoundings[n].flag = true;
-  }
-  return fmt::format("The errors fit a looser model, in which {}. If that is meant, declare {}. {}",
-                     listed(meanings), declaration_of(choice, declared), untested_under(added));
+Diagnosis looser_model(const Choice& choice, const Precision& declared) {
+  Statements roundings;
+  for (const size_t n : choice) roundings.emplace_back("rounding"_id, kDeclarableRoundings[n].name);
+  Diagnosis found = with_remedy({"looser-model"_id, roundings}, declaration_of(choice, declared));
+  for (const size_t n : choice) found.lines.emplace_back("stops-testing"_id, kDeclarableRoundings[n].name);
+  return found;
 }
 
 }  // namespace
 
-std::string looser_precision(const std::vector<Evidence>& failing, const Observe& observe) {
+Diagnosis looser_precision(const std::vector<Evidence>& failing, const Observe& observe) {
   // A rounding that is really there takes more of its allowance than this.
   constexpr double kLeastShare = 1.0 / 16;
   const Precision& declared = failing.front().conventions.model.precision;
@@ -163,7 +153,7 @@ std::string looser_precision(const std::vector<Evidence>& failing, const Observe
   };
   for (const Choice& choice : {Choice{kQScaled}, Choice{kKScaled}, Choice{kQScaled, kKScaled}}) {
     if (!is_gradient(first_wrong_output(failing.front())) && fits_scaled(failing, choice) && covers(choice))
-      return sentence_for(choice, declared);
+      return looser_model(choice, declared);
   }
 
   Controls controls(failing, observe);
@@ -186,7 +176,7 @@ std::string looser_precision(const std::vector<Evidence>& failing, const Observe
                                     {kQScaled, kKScaled, kScores, kDp, partials}};
   for (const Choice& choice : choices) {
     if (covers(choice) && std::ranges::all_of(choice, [&](size_t n) { return controls.show(n, choice); }))
-      return sentence_for(choice, declared);
+      return looser_model(choice, declared);
   }
   return {};
 }

@@ -1,23 +1,14 @@
 #include "fuzz/probe/readback.hpp"
 
-#include <fmt/format.h>
-
-#include <set>
-
-#include "fuzz/probe/mask_differences.hpp"
+#include "fuzz/case/feature.hpp"
 #include "reference/shards.hpp"
 
 namespace attncheck {
 namespace {
 
-struct Observed {
-  Tensor<uint8_t> visible;
-  Tensor<Index> phantoms;  // for each query, the keys with value 0 that share its weight
-};
-
-Observed interpret(const Tensor<float>& weights, DType type) {
-  Observed observed{Tensor<uint8_t>(weights.shape()),
-                    Tensor<Index>({weights.batch(), weights.heads(), weights.rows(), 1})};
+ObservedMask interpret(const Tensor<float>& weights, DType type) {
+  ObservedMask observed{weights, Tensor<uint8_t>(weights.shape()),
+                        Tensor<Index>({weights.batch(), weights.heads(), weights.rows(), 1})};
   for_each_row(weights.shape(), [&](Index b, Index h, Index i) {
     double count = 0;
     double total = 0;
@@ -35,7 +26,7 @@ Observed interpret(const Tensor<float>& weights, DType type) {
 }
 
 // The problem under the observed mask. One more key, all zeros, stands for a query's phantoms.
-AttentionProblem as_observed(AttentionProblem p, const Observed& observed) {
+AttentionProblem as_observed(AttentionProblem p, const ObservedMask& observed) {
   const Index keys = p.k.rows();
   for (Tensor<float>* tensor : {&p.k, &p.v}) {
     Tensor<float> longer({tensor->batch(), tensor->heads(), keys + 1, tensor->columns()});
@@ -66,7 +57,7 @@ bool is_padding(const Case& c, Index count) {
 }
 
 // What the keys with value 0 might be, going by their number and by the rows that have them.
-const char* phantom_origin(const MaskReading& reading, const Tensor<Index>& phantoms) {
+Statement phantom_origin(const MaskReading& reading, const Tensor<Index>& phantoms) {
   const Case& c = reading.evidence->subject;
   const Index count = std::ranges::max(phantoms.values());
   bool in_a_full_row = false;
@@ -75,17 +66,16 @@ const char* phantom_origin(const MaskReading& reading, const Tensor<Index>& phan
     in_a_full_row = in_a_full_row || (phantoms(b, h, i, 0) > 0 && std::count(row, row + c.kv_len, 0) == 0);
   });
   if (c.mesh > 1 && count == ShardPlan(c.kv_len, c.mesh, 1, c.shard_order).padded_length() - c.kv_len)
-    return ", as if the padding to the mesh were not masked";
-  if (!in_a_full_row) return ", as if a part of the keys with none visible had an LSE of 0, not -inf";
-  return is_padding(c, count) ? ", as if padding were not masked" : "";
+    return "from-mesh-padding"_id;
+  if (!in_a_full_row) return "from-empty-part"_id;
+  return is_padding(c, count) ? "from-padding"_id : Statement();
 }
 
 }  // namespace
 
 AttentionProblem with_equal_scores(AttentionProblem problem) {
   std::ranges::fill(problem.q.values(), 0.0F);
-  std::ranges::fill(problem.alibi_slopes, 0.0F);
-  for (float& bias : problem.bias.values()) bias = std::isinf(bias) ? bias : 0.0F;
+  for (const Feature* feature : features()) feature->make_neutral(problem);
   return problem;
 }
 
@@ -110,37 +100,34 @@ std::optional<Tensor<float>> read_weights(Runner& runner, const Case& placement,
 }
 
 std::optional<ObservedMask> observe_mask(Runner& runner, const AttentionEvidence& evidence) {
-  std::optional<Tensor<float>> weights =
+  const std::optional<Tensor<float>> weights =
       read_weights(runner, evidence.subject, with_equal_scores(evidence.problem), 1);
   if (!weights) return std::nullopt;
-  const Observed observed = interpret(*weights, evidence.problem.dtype);
-  return ObservedMask{std::move(*weights), observed.phantoms,
-                      forward_fits(evidence, as_observed(evidence.problem, observed)) != Outcome::kFail};
+  ObservedMask observed = interpret(*weights, evidence.problem.dtype);
+  observed.fits = forward_fits(evidence, as_observed(evidence.problem, observed)) != Outcome::kFail;
+  return observed;
 }
 
-std::vector<std::string> read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing) {
   std::vector<MaskReading> readings;
   Index first_phantoms = 0;
-  std::set<std::string> origins;
+  Statements origins;
   for (const AttentionEvidence& piece : failing) {
     const std::optional<ObservedMask> observed = observe_mask(runner, piece);
     if (!observed) continue;
     if (!observed->fits) return {};
-    readings.push_back(
-        {&piece, visibility(piece.problem), interpret(observed->weights, piece.problem.dtype).visible});
+    readings.push_back({&piece, visibility(piece.problem), observed->visible});
     const Index phantoms = std::ranges::max(observed->phantoms.values());
     if (first_phantoms == 0) first_phantoms = phantoms;
-    if (phantoms > 0) origins.insert(phantom_origin(readings.back(), observed->phantoms));
+    if (phantoms > 0) origins.push_back(phantom_origin(readings.back(), observed->phantoms));
   }
-  std::vector<std::string> lines;
-  const std::string difference = mask_difference(readings);
-  if (!difference.empty()) lines.push_back(fmt::format("The mask, read back with probes: {}.", difference));
-  if (first_phantoms > 0) {
-    lines.push_back(fmt::format("A query also attends to {} key{} with score 0 and value 0{}.",
-                                first_phantoms, first_phantoms == 1 ? "" : "s",
-                                origins.size() == 1 && difference.empty() ? *origins.begin() : ""));
-  }
-  return lines;
+  Diagnosis found = mask_difference(readings, "mask"_id);
+  if (origins.empty()) return found;
+  const bool has_origin =
+      found.lines.empty() && std::ranges::count(origins, origins[0]) == std::ssize(origins);
+  if (has_origin) return Statement("phantom-keys"_id, first_phantoms, origins[0]);
+  found.lines.emplace_back("phantom-keys"_id, first_phantoms, Statement());
+  return found.lines.size() == 1 ? Diagnosis(found.lines[0]) : found;
 }
 
 }  // namespace attncheck

@@ -1,4 +1,5 @@
-// Reads back what a kernel really applies, with probe inputs. Every probe may throw CutShort.
+// Reads back what a kernel really applies, with probe inputs. Every probe may throw CutShort, and says
+// nothing unless what it read accounts for the results of every piece of evidence.
 #pragma once
 
 #include "fuzz/probe/evidence.hpp"
@@ -16,27 +17,38 @@ std::optional<Tensor<float>> read_weights(Runner& runner, const Case& placement,
                                           float height);
 
 struct ObservedMask {
-  Tensor<float> weights;   // [B, H, Sq, Sk]: above 0 where the query sees the key
-  Tensor<Index> phantoms;  // for each query, the keys with value 0 that share its weight
-  bool fits = false;       // whether the kernel's results are those of this mask
+  Tensor<float> weights;    // [B, H, Sq, Sk]
+  Tensor<uint8_t> visible;  // where they are above 0
+  Tensor<Index> phantoms;   // for each query, the keys with value 0 that share its weight
+  bool fits = false;        // whether the kernel's results are those of this mask
 };
 
 // Nothing if it would take too many calls.
 std::optional<ObservedMask> observe_mask(Runner& runner, const AttentionEvidence& evidence);
 
-// How the applied mask differs from the one asked for. Nothing, unless that difference accounts for the
-// results of every piece of evidence.
-std::vector<std::string> read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing);
-std::string read_gradient_mask_back(Runner& runner, std::span<const AttentionEvidence> failing);
+struct MaskReading {
+  const AttentionEvidence* evidence;
+  Tensor<uint8_t> asked, applied;  // [B, H, Sq, Sk]
+};
 
-// The same for the KV head that each query head reads, and for the rows and columns of RoPE's tables.
-std::string read_heads_back(Runner& runner, std::span<const AttentionEvidence> failing);
-std::string read_tables_back(Runner& runner, std::span<const RopeEvidence> failing);
+// Adds the rules by which the readings differ to `lead`. Where there is no rule, an example names no cause.
+Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead);
+
+Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing);
+Diagnosis read_gradient_mask_back(Runner& runner, std::span<const AttentionEvidence> failing);
+
+// The KV head that each query head reads, and the rows and columns of RoPE's tables.
+Statement read_heads_back(Runner& runner, std::span<const AttentionEvidence> failing);
+Statement read_tables_back(Runner& runner, std::span<const RopeEvidence> failing);
 
 // Whether a 16-bit kernel reads a float32 bias as if it had its own type.
-std::string read_bias_type_back(Runner& runner, std::span<const AttentionEvidence> failing);
+Statement read_bias_type_back(Runner& runner, std::span<const AttentionEvidence> failing);
 
 // How the weights differ from the softmax, if they do so in a telling way.
-std::string read_weights_back(Runner& runner, std::span<const AttentionEvidence> failing);
+Statement read_weights_back(Runner& runner, std::span<const AttentionEvidence> failing);
+
+// Memory that a kernel has no business reading holds NaN. If zeros there make it pass, it does read it.
+Statement find_stray_read(Runner& runner, std::span<const AttentionEvidence> failing);
+Statement find_stray_read(Runner& runner, std::span<const RopeEvidence> failing);
 
 }  // namespace attncheck

@@ -1,8 +1,7 @@
 // Other conventions and roundings that a kernel's results might follow.
 #include <fmt/format.h>
 
-#include <cmath>
-
+#include "fuzz/case/feature.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 
 namespace attncheck {
@@ -10,31 +9,23 @@ namespace {
 
 using Evidence = AttentionEvidence;
 
-Hypothesis<Evidence> follows_instead(std::string text, const char* declaration,
+Hypothesis<Evidence> follows_instead(Statement what, std::string declaration,
                                      std::function<void(Conventions&)> change) {
-  return {std::move(text),
+  return {with_remedy(std::move(what), std::move(declaration)),
           [change = std::move(change)](const Evidence& evidence) {
             Conventions other = evidence.conventions;
             change(other);
             return judge_fit(evidence.problem, expect(evidence.problem, other, evidence.results.lse),
                              evidence.results);
-          },
-          fmt::format("declare {}", declaration)};
+          }};
 }
 
-// The hypothesis that each element of one output, and its bound, is what `change` makes of them.
-Hypothesis<Evidence> returns_instead(
-    std::string text, size_t output,
-    std::function<void(const Evidence&, double& exact, double& bound)> change) {
-  return {std::move(text), [output, change = std::move(change)](const Evidence& evidence) {
-            PerOutput<Expected> other = evidence.expected;
-            Expected& changed = *each_output(other)[output];
-            for (size_t n = 0; n < changed.exact.values().size(); ++n)
-              change(evidence, changed.exact.values()[n], changed.bound.values()[n]);
-            Results judged = evidence.results;
-            for (size_t later = output + 1; later < kOutputNames.size(); ++later)
-              *each_output(judged)[later] = {};
-            return judge_fit(evidence.problem, other, judged);
+// The hypothesis, refuted wherever some LSE is not `like` that.
+Hypothesis<Evidence> if_every_lse(bool (*like)(DType, float), const Hypothesis<Evidence>& hypothesis) {
+  return {hypothesis.what, [=](const Evidence& evidence) {
+            const auto is_like = [&](float lse) { return like(evidence.problem.dtype, lse); };
+            return std::ranges::all_of(evidence.results.lse.values(), is_like) ? hypothesis.test(evidence)
+                                                                               : Outcome::kFail;
           }};
 }
 
@@ -47,9 +38,12 @@ Tensor<float> heads_for_rows(const Tensor<float>& tensor) {
 
 Outcome attends_across_heads(const Evidence& evidence) {
   const AttentionProblem& p = evidence.problem;
+  const auto has_tensor = [&](const Feature* feature) {
+    return feature->is_used(evidence.subject) && !feature->operands.empty();
+  };
   // These have no meaning with the axes swapped.
-  if (p.q.rows() % p.k.rows() != 0 || !p.q_segments.empty() || !p.kv_lens.empty() || !p.mask.empty() ||
-      !p.bias.empty() || !p.alibi_slopes.empty() || !p.sampled_rows.empty() || p.mesh > 1)
+  if (p.q.rows() % p.k.rows() != 0 || std::ranges::any_of(features(), has_tensor) ||
+      !p.sampled_rows.empty() || p.mesh > 1)
     return Outcome::kInconclusive;
   Evidence swapped = evidence;
   AttentionProblem& other = swapped.problem;
@@ -65,16 +59,13 @@ Outcome attends_across_heads(const Evidence& evidence) {
 // Errors that all point toward zero are what tells truncation from any other loss of precision.
 Hypothesis<Evidence> truncates(size_t output) {
   const auto shifted =
-      returns_instead("", output, [](const Evidence& evidence, double& exact, double& bound) {
+      returns_instead({}, output, [](const Evidence& evidence, size_t, double& exact, double& bound) {
         exact -= std::copysign(rounding_error(evidence.problem.dtype, std::abs(exact) + bound), exact);
       });
   // A truncated weight errs by up to twice as much as a rounded one.
   const auto doubled =
-      returns_instead("", output, [](const Evidence&, double&, double& bound) { bound *= 2; });
-  return {fmt::format(
-              "{} errs toward zero, as if it or the weights in it were truncated, not rounded to nearest.",
-              kOutputNames[output]),
-          [output, shifted, doubled](const Evidence& evidence) {
+      returns_instead({}, output, [](const Evidence&, size_t, double&, double& bound) { bound *= 2; });
+  return {{"truncated"_id, kOutputNames[output]}, [output, shifted, doubled](const Evidence& evidence) {
             // The channels of a row share its weights, and so err alike.
             constexpr Index kFewestRows = 48;
             Outcome fit = shifted.test(evidence);
@@ -82,152 +73,106 @@ Hypothesis<Evidence> truncates(size_t output) {
             const std::span got = each_output(evidence.results)[output]->values();
             const std::span exact = each_output(evidence.expected)[output]->exact.values();
             if (fit != Outcome::kPass) return fit;
-            const Index rows = std::ssize(got) / each_output(evidence.results)[output]->columns();
-            if (rows < kFewestRows || got.size() != exact.size()) return Outcome::kInconclusive;
+            if (std::ssize(got) < kFewestRows * each_output(evidence.results)[output]->columns() ||
+                got.empty() || got.size() != exact.size())
+              return Outcome::kInconclusive;
             Index smaller = 0;
             for (size_t n = 0; n < got.size(); ++n) smaller += std::abs(got[n]) <= std::abs(exact[n]) ? 1 : 0;
             return 4 * smaller >= 3 * std::ssize(got) ? Outcome::kPass : Outcome::kInconclusive;
           }};
 }
 
-// Calls visit(b, h, r, i, top, sum) for each judged row r, of query i, that sees a key. The sum is of
-// exp(score - top).
-template <class Visit>
-void for_each_row_sum(const Evidence& evidence, const Visit& visit) {
+Outcome adds_to_row_sum(const Evidence& evidence, double epsilon) {
   const AttentionProblem& p = evidence.problem;
-  const Tensor<double> scores = visible_scores(p);
-  for_each_row(evidence.expected.out.exact.shape(), [&](Index b, Index h, Index r) {
-    const Index i = p.sampled_rows.empty() ? r : p.sampled_rows[r];
-    const std::span row(scores.row(b, h, i), static_cast<size_t>(scores.columns()));
+  const Tensor<double> scores = scores_of(p).whole;
+  Expected out = evidence.expected.out;
+  for_each_row(out.exact.shape(), [&](Index b, Index h, Index r) {
+    const std::span row(scores.row(b, h, p.sampled_rows.empty() ? r : p.sampled_rows[r]), scores.columns());
     const double top = std::ranges::max(row);
     double sum = 0;
     for (const double score : row) sum += std::exp(score - top);
-    if (top > -kInfinity) visit(b, h, r, i, top, sum);
-  });
-}
-
-Outcome adds_to_row_sum(const Evidence& evidence, double epsilon) {
-  PerOutput<Expected> other{evidence.expected.out, {}, {}, {}, {}};
-  for_each_row_sum(evidence, [&](Index b, Index h, Index r, Index, double, double sum) {
-    for (Index c = 0; c < other.out.exact.columns(); ++c)
-      other.out.exact(b, h, r, c) *= sum / (sum + epsilon);
+    for (Index c = 0; c < out.exact.columns() && top > -kInfinity; ++c)
+      out.exact(b, h, r, c) *= sum / (sum + epsilon);
   });
   // A fit tells nothing where out was right anyway.
-  const Outcome fit = judge_fit(evidence.problem, other, {evidence.results.out, {}, {}, {}, {}});
+  const Outcome fit = judge_fit(p, {out}, {evidence.results.out});
   return fit == Outcome::kPass && !wrong_outputs(evidence)[kOutIndex] ? Outcome::kInconclusive : fit;
-}
-
-// LSE gives the kernel's row sum away, and that is then a number of the input type.
-Outcome rounds_row_sum(const Evidence& evidence) {
-  const DType type = evidence.problem.dtype;
-  if (evidence.results.lse.empty() || type == DType::kFp32) return Outcome::kFail;
-  const double log_base = evidence.conventions.lse_in_base_2 ? std::log(2.0) : 1;
-  Index telling = 0;
-  bool fits = true;
-  for_each_row_sum(evidence, [&](Index b, Index h, Index, Index i, double top, double sum) {
-    const double noise = 0x1p-19 * (std::abs(top) + 8);
-    const auto is_narrow = [&](double value) {
-      return std::abs(round_to(type, static_cast<float>(value)) / value - 1) < noise;
-    };
-    const double own = std::exp(log_base * evidence.results.lse(b, h, i, 0) - top);
-    fits = fits && is_narrow(own) && std::abs(own / sum - 1) < 0.25;
-    telling += is_narrow(sum) ? 0 : 1;
-  });
-  return !fits ? Outcome::kFail : telling >= 16 ? Outcome::kPass : Outcome::kInconclusive;
-}
-
-void add_empty_lse_hypotheses(AttentionHypotheses& list) {
-  for (const auto& [convention, name] :
-       {std::pair{EmptyLse::kPlusInf, "+inf"}, std::pair{EmptyLse::kMinusInf, "-inf"}}) {
-    list.push_back(follows_instead(fmt::format("The LSE of an empty row is {}.", name),
-                                   fmt::format("empty_lse=\"{}\"", name).c_str(),
-                                   [value = convention](Conventions& other) { other.empty_lse = value; }));
-  }
-  const Hypothesis<Evidence> any =
-      follows_instead("The LSE of an empty row is not infinite.", "empty_lse=\"any\"",
-                      [](Conventions& other) { other.empty_lse = EmptyLse::kAny; });
-  list.push_back({any.text,
-                  [any](const Evidence& evidence) {
-                    const bool infinite = std::ranges::any_of(evidence.results.lse.values(),
-                                                              [](float lse) { return std::isinf(lse); });
-                    return infinite ? Outcome::kFail : any.test(evidence);
-                  },
-                  any.remedy});
 }
 
 void add_lse_hypotheses(const Conventions& declared, AttentionHypotheses& list) {
   const bool base_2 = !declared.lse_in_base_2;
-  list.push_back(follows_instead(base_2 ? "LSE is in base 2." : "LSE is in base e.",
+  list.push_back(follows_instead({"lse-base"_id, base_2 ? "2" : "e"},
                                  base_2 ? "lse_base=2" : "lse_base=math.e",
                                  [=](Conventions& other) { other.lse_in_base_2 = base_2; }));
-  add_empty_lse_hypotheses(list);
-  list.push_back({"LSE is rounded to the input type.", [](const Evidence& evidence) {
-                    const DType type = evidence.problem.dtype;
-                    const bool narrow = std::ranges::all_of(
-                        evidence.results.lse.values(), [&](float lse) { return round_to(type, lse) == lse; });
-                    const auto rounded = [type](const Evidence&, double& exact, double& bound) {
-                      if (std::isfinite(exact)) bound += rounding_error(type, std::abs(exact) + bound);
-                    };
-                    return narrow ? returns_instead("", kLseIndex, rounded).test(evidence) : Outcome::kFail;
-                  }});
+  const auto empty_lse = [](Statement what, const char* name, EmptyLse convention) {
+    return follows_instead(std::move(what), fmt::format("empty_lse=\"{}\"", name),
+                           [=](Conventions& other) { other.empty_lse = convention; });
+  };
+  list.push_back(empty_lse({"empty-lse"_id, "+inf"}, "+inf", EmptyLse::kPlusInf));
+  list.push_back(empty_lse({"empty-lse"_id, "-inf"}, "-inf", EmptyLse::kMinusInf));
+  list.push_back(if_every_lse([](DType, float lse) { return !std::isinf(lse); },
+                              empty_lse("empty-lse-finite"_id, "any", EmptyLse::kAny)));
+  const auto rounded = [](const Evidence& evidence, size_t, double& exact, double& bound) {
+    if (std::isfinite(exact)) bound += rounding_error(evidence.problem.dtype, std::abs(exact) + bound);
+  };
+  list.push_back(if_every_lse([](DType type, float lse) { return round_to(type, lse) == lse; },
+                              returns_instead({"rounded"_id, "lse"}, kLseIndex, rounded)));
 }
 
 }  // namespace
 
-Hypothesis<Evidence> narrow_row_sum() {
-  return {"The row sum is rounded to the input type.", rounds_row_sum};
+Hypothesis<Evidence> returns_instead(Statement what, size_t output,
+                                     std::function<void(const Evidence&, size_t, double&, double&)> change) {
+  return {std::move(what), [output, change = std::move(change)](const Evidence& evidence) {
+            PerOutput<Expected> other = evidence.expected;
+            Expected& changed = *each_output(other)[output];
+            for (size_t n = 0; n < changed.exact.values().size(); ++n)
+              change(evidence, n, changed.exact.values()[n], changed.bound.values()[n]);
+            Results judged{evidence.results.out};
+            *each_output(judged)[output] = *each_output(evidence.results)[output];
+            return judge_fit(evidence.problem, other, judged);
+          }};
 }
 
-AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared, size_t first_wrong_output) {
-  const size_t output = first_wrong_output;
+AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared, size_t output) {
   AttentionHypotheses list;
-  if (!is_gradient(output)) {
-    list.push_back(narrow_row_sum());
-    for (const char* epsilon : {"1e-3", "1e-4", "1e-5", "1e-6"}) {
-      list.push_back({fmt::format("{} is added to the row sum before the division.", epsilon),
-                      [size = std::stod(epsilon)](const Evidence& evidence) {
-                        return adds_to_row_sum(evidence, size);
-                      }});
-    }
-  }
   if (output == kLseIndex) {
     add_lse_hypotheses(declared, list);
     return list;
   }
-  list.push_back(follows_instead("An empty row is the mean of V.", "empty_rows=\"mean\"",
+  list.push_back(follows_instead("empty-row-mean"_id, "empty_rows=\"mean\"",
                                  [](Conventions& other) { other.model.empty_rows = EmptyRows::kMean; }));
-  list.push_back(follows_instead("An empty row is zero.", "empty_rows=\"zero\"",
+  list.push_back(follows_instead("empty-row-zero"_id, "empty_rows=\"zero\"",
                                  [](Conventions& other) { other.model.empty_rows = EmptyRows::kZero; }));
   list.push_back(truncates(output));
   if (output == kOutIndex) {
-    list.push_back({"Heads and tokens are taken for each other: attention runs across the heads.",
-                    attends_across_heads,
-                    fmt::format("declare layout=\"{}\"", c.layout == Layout::kBshd ? "bhsd" : "bshd")});
+    for (const double epsilon : {1e-3, 1e-4, 1e-5, 1e-6})
+      list.push_back({{"row-sum-epsilon"_id, epsilon},
+                      [=](const Evidence& piece) { return adds_to_row_sum(piece, epsilon); }});
+    list.push_back(
+        {with_remedy("across-heads"_id, c.layout == Layout::kBshd ? "layout=\"bhsd\"" : "layout=\"bshd\""),
+         attends_across_heads});
   }
 
-  const auto add_factor = [&](const char* text, double (*factor)(const AttentionProblem&)) {
-    list.push_back(returns_instead(fmt::format("{} {}.", kOutputNames[output], text), output,
-                                   [=](const Evidence& evidence, double& exact, double& bound) {
+  using Problem = AttentionProblem;
+  const auto add_factor = [&](bool applies, StatementId id, double (*factor)(const Problem&)) {
+    if (!applies) return;
+    list.push_back(returns_instead({id, kOutputNames[output]}, output,
+                                   [=](const Evidence& evidence, size_t, double& exact, double& bound) {
                                      exact *= factor(evidence.problem);
                                      bound *= std::abs(factor(evidence.problem));
                                    }));
   };
-  add_factor("has the wrong sign", [](const AttentionProblem&) { return -1.0; });
-  add_factor("is twice too large", [](const AttentionProblem&) { return 2.0; });
-  add_factor("lacks the factor of the scale",
-             [](const AttentionProblem& p) { return p.scale == 0 ? 1.0 : 1.0 / p.scale; });
-  add_factor("is multiplied by the scale once too often",
-             [](const AttentionProblem& p) { return double{p.scale}; });
-  if (c.mesh > 1) {
-    add_factor("is divided by the number of ranks: averaged, not summed",
-               [](const AttentionProblem& p) { return 1 / static_cast<double>(p.mesh); });
-    add_factor("is multiplied by the number of ranks",
-               [](const AttentionProblem& p) { return static_cast<double>(p.mesh); });
-  }
-  if (c.kv_heads != c.heads) {
-    add_factor("is averaged over the query heads of a group, not summed",
-               [](const AttentionProblem& p) { return 1 / static_cast<double>(p.group()); });
-  }
+  add_factor(true, "result-negated"_id, [](const Problem&) { return -1.0; });
+  add_factor(true, "result-lacks-scale"_id,
+             [](const Problem& p) { return p.scale == 0 ? 1.0 : 1.0 / p.scale; });
+  add_factor(true, "result-times-scale"_id, [](const Problem& p) { return double{p.scale}; });
+  add_factor(c.mesh > 1, "result-over-ranks"_id,
+             [](const Problem& p) { return 1 / static_cast<double>(p.mesh); });
+  add_factor(c.mesh > 1, "result-times-ranks"_id,
+             [](const Problem& p) { return static_cast<double>(p.mesh); });
+  add_factor(c.kv_heads != c.heads, "result-over-group"_id,
+             [](const Problem& p) { return 1 / static_cast<double>(p.group()); });
   return list;
 }
 

@@ -1,16 +1,9 @@
 // Other rotations that a RoPE kernel might compute.
-#include <fmt/format.h>
 
 #include "fuzz/probe/hypotheses.hpp"
 
 namespace attncheck {
 namespace {
-
-template <class Source>
-void take_table_rows(RopeProblem& p, const Source& source) {
-  p.cos = with_rows_from(p.cos, p.cos.shape(), source);
-  p.sin = with_rows_from(p.sin, p.sin.shape(), source);
-}
 
 // One element of the result, before its last rounding: own * cos + partner * sin.
 struct Element {
@@ -67,94 +60,70 @@ float with_ties_away(DType type, float value) {
 }
 
 void add_arithmetics(std::vector<Hypothesis<RopeEvidence>>& list) {
-  const auto add = [&](std::string text, Arithmetic arithmetic) {
-    list.push_back({std::move(text), [arithmetic = std::move(arithmetic)](const RopeEvidence& evidence) {
+  const auto add = [&](Statement what, Arithmetic arithmetic) {
+    list.push_back({std::move(what), [arithmetic = std::move(arithmetic)](const RopeEvidence& evidence) {
                       return computes(evidence, arithmetic);
                     }});
   };
-  add("It rounds both products to x's type before it adds them.", [](const Element& e, bool) {
+  add("both-products-rounded"_id, [](const Element& e, bool) {
     return round_to(e.type, e.own * e.cos) + round_to(e.type, e.partner * e.sin);
   });
-  add("It rounds the sine product, not the cosine product.", [](const Element& e, bool fused) {
+  add("sine-product-rounded"_id, [](const Element& e, bool fused) {
     const float sine = round_to(e.type, e.partner * e.sin);
     return fused ? std::fma(e.own, e.cos, sine) : e.own * e.cos + sine;
   });
   for (const auto& [mode, round] :
-       {std::pair{"toward zero", &truncated}, std::pair{"with ties away from zero", &with_ties_away}}) {
-    add(fmt::format("The cosine product is rounded {}.", mode),
-        [narrow = round](const Element& e, bool fused) {
-          return e.plus_sine_product(narrow(e.type, e.own * e.cos), fused);
-        });
-    add(fmt::format("The result is rounded {}.", mode), [narrow = round](const Element& e, bool fused) {
+       {std::pair{"toward-zero"_id, &truncated}, std::pair{"ties-away"_id, &with_ties_away}}) {
+    add({"product-rounded"_id, mode}, [narrow = round](const Element& e, bool fused) {
+      return e.plus_sine_product(narrow(e.type, e.own * e.cos), fused);
+    });
+    add({"result-rounded"_id, mode}, [narrow = round](const Element& e, bool fused) {
       return narrow(e.type, e.plus_sine_product(e.cosine_product(), fused));
     });
-    add(fmt::format("The cosine product and the result are rounded {}.", mode),
-        [narrow = round](const Element& e, bool fused) {
-          return narrow(e.type, e.plus_sine_product(narrow(e.type, e.own * e.cos), fused));
-        });
+    add({"both-rounded"_id, mode}, [narrow = round](const Element& e, bool fused) {
+      return narrow(e.type, e.plus_sine_product(narrow(e.type, e.own * e.cos), fused));
+    });
   }
-  add("Subnormal results are flushed to zero.", [](const Element& e, bool fused) {
+  add("subnormals-flushed"_id, [](const Element& e, bool fused) {
     const float sum = e.plus_sine_product(e.cosine_product(), fused);
     return std::abs(sum) < (e.type == DType::kFp16 ? 0x1p-14F : 0x1p-126F) ? 0 : sum;
   });
-  add("A pair whose cos is 1 is copied, although its sin is not 0.", [](const Element& e, bool fused) {
+  add("identity-shortcut"_id, [](const Element& e, bool fused) {
     return e.cos == 1 ? e.own : e.plus_sine_product(e.cosine_product(), fused);
   });
 }
 
-Hypothesis<RopeEvidence> rotates_instead(std::string text, std::function<void(RopeProblem&)> change,
-                                         std::string remedy = {}) {
-  return {std::move(text),
-          [change = std::move(change)](const RopeEvidence& evidence) {
+Hypothesis<RopeEvidence> rotates_instead(Statement what, std::function<void(RopeProblem&)> change) {
+  return {std::move(what), [change = std::move(change)](const RopeEvidence& evidence) {
             RopeProblem other = evidence.problem;
             change(other);
             return judge_rope(other, evidence.out).outcome;
-          },
-          std::move(remedy)};
+          }};
 }
 
 }  // namespace
 
 std::vector<Hypothesis<RopeEvidence>> other_rotations(const Case& c) {
-  std::vector<Hypothesis<RopeEvidence>> list;
-  const auto add = [&](std::string text, std::function<void(RopeProblem&)> change, std::string remedy = {}) {
-    list.push_back(rotates_instead(std::move(text), std::move(change), std::move(remedy)));
-  };
   const bool split = c.pairing == Pairing::kSplit;
-  add(
-      split ? "It pairs channel 2c with 2c + 1." : "It pairs channel c with c + D/2.",
-      [=](RopeProblem& p) { p.pairing = split ? Pairing::kInterleaved : Pairing::kSplit; },
-      split ? "declare pairing=\"interleaved\"" : "declare pairing=\"split\"");
-  add("It rotates the other way: sin has the wrong sign.", [](RopeProblem& p) {
-    for (float& sin : p.sin.values()) sin = -sin;
-  });
-  add("cos and sin are swapped.", [](RopeProblem& p) { std::swap(p.cos, p.sin); });
-  add("Every batch uses the tables of batch 0.", [](RopeProblem& p) {
-    take_table_rows(p, [](Index, Index h, Index t) { return std::array{Index{0}, h, t}; });
-  });
-  for (const Index heads : {1, 8, 16, 32}) {
-    add(heads == 1 ? "Every head uses the tables of head 0."
-                   : fmt::format("Head h uses the tables of head h % {}.", heads),
-        [=](RopeProblem& p) {
-          take_table_rows(p, [=](Index b, Index h, Index t) { return std::array{b, h % heads, t}; });
-        });
-  }
-  return list;
+  return {
+      rotates_instead(split ? with_remedy("pairs-interleaved"_id, "pairing=\"interleaved\"")
+                            : with_remedy("pairs-split"_id, "pairing=\"split\""),
+                      [=](RopeProblem& p) { p.pairing = split ? Pairing::kInterleaved : Pairing::kSplit; }),
+      rotates_instead("sin-negated"_id,
+                      [](RopeProblem& p) {
+                        for (float& sin : p.sin.values()) sin = -sin;
+                      }),
+      rotates_instead("tables-swapped"_id, [](RopeProblem& p) { std::swap(p.cos, p.sin); })};
 }
 
 std::vector<Hypothesis<RopeEvidence>> rope_hypotheses(const Case& c) {
-  std::vector<Hypothesis<RopeEvidence>> list;
-  if (c.rounding == Rounding::kOrdered) {
-    list.push_back(rotates_instead(
-        "It rounds once, at the end, and not after the cosine product.",
-        [](RopeProblem& p) { p.rounding = Rounding::kSingle; }, "declare rounding=\"single\""));
-  } else {
-    list.push_back(rotates_instead(
-        "It rounds the cosine product before it adds the sine product.",
-        [](RopeProblem& p) { p.rounding = Rounding::kOrdered; }, "declare rounding=\"bf16-ordered\""));
-  }
+  const bool ordered = c.rounding == Rounding::kOrdered;
+  std::vector list{rotates_instead(
+      ordered ? with_remedy("rounds-once"_id, "rounding=\"single\"")
+              : with_remedy("rounds-in-order"_id, "rounding=\"bf16-ordered\""),
+      [=](RopeProblem& p) { p.rounding = ordered ? Rounding::kSingle : Rounding::kOrdered; })};
   add_arithmetics(list);
-  list.push_back(rotates_instead("The tables are rounded to x's type.", [](RopeProblem& p) {
+  list.push_back(rotates_instead("tables-rounded"_id, [](RopeProblem& p) {
     round_in_place(p.dtype, p.cos.values());
     round_in_place(p.dtype, p.sin.values());
   }));

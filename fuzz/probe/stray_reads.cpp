@@ -1,6 +1,6 @@
-#include "fuzz/probe/stray_reads.hpp"
-
-#include <fmt/format.h>
+// Finds reads of memory that is not the kernel's to read, by clearing one part of it at a time.
+#include "fuzz/case/operation.hpp"
+#include "fuzz/probe/readback.hpp"
 
 namespace attncheck {
 namespace {
@@ -22,60 +22,49 @@ bool fills_in(const Tensor<float>& before, const Tensor<float>& now) {
                              [](float was, float is) { return !std::isnan(was) || is == 0; });
 }
 
-StrayRead read_outside(const char* name) {
-  return {fmt::format(
-      "The kernel reads outside {}: it passes if the memory around that tensor holds zeros, not NaN.", name)};
-}
+struct Retry {
+  bool passes, fills_in;
+};
 
-StrayRead read_of_output(const char* name) {
-  return {
-      fmt::format("The kernel adds to what {} held before the call: it passes if that starts at zero.", name),
-      true};
+template <class Evidence>
+Statement stray_read(Runner& runner, std::span<const Evidence> failing, const char* output,
+                     const std::function<Retry(const Evidence&)>& retry) {
+  bool written = false;
+  const auto passes_with_zeros_in = [&](const char* name) {
+    const Cleared cleared(runner, name);
+    return std::ranges::all_of(failing, [&](const Evidence& piece) {
+      const Retry now = retry(piece);
+      written = written || now.fills_in;
+      return now.passes;
+    });
+  };
+  if (passes_with_zeros_in(output)) return written ? Statement("reads-output"_id, output) : Statement();
+  if (passes_with_zeros_in("workspace")) return "reads-workspace"_id;
+  for (const Operand& operand : operation_of(failing.front().subject.op).operands()) {
+    const bool is_given = !operand.output && !operand.get(&failing.front().problem).empty();
+    if (is_given && passes_with_zeros_in(operand.name)) return {"reads-outside"_id, operand.name};
+  }
+  return {};
 }
 
 }  // namespace
 
-StrayRead find_stray_read(Runner& runner, std::span<const AttentionEvidence> failing) {
+Statement find_stray_read(Runner& runner, std::span<const AttentionEvidence> failing) {
   const size_t output = first_wrong_output(failing.front());
-  bool written = false;
-  const auto passes_with_zeros_in = [&](const char* name) {
-    const Cleared cleared(runner, name);
-    return std::ranges::all_of(failing, [&](const AttentionEvidence& piece) {
-      const Results now = runner.attention(piece.subject, piece.problem).results;
-      written = written || fills_in(*each_output(piece.results)[output], *each_output(now)[output]);
-      // Gradients were bounded for the LSE that came with the failure.
-      return !judge_attention(
-                  piece.problem,
-                  !is_gradient(output) ? expect(piece.problem, piece.conventions) : piece.expected, now)
-                  .failed();
-    });
-  };
-  if (passes_with_zeros_in(kOutputNames[output]))
-    return written ? read_of_output(kOutputNames[output]) : StrayRead{};
-  if (passes_with_zeros_in("workspace"))
-    return {"The kernel reads its workspace before writing it: it passes if that starts at zero."};
-  for (const Operand& operand : attention_operation().operands()) {
-    const bool is_given = !operand.output && !operand.get(&failing.front().problem).empty();
-    if (is_given && passes_with_zeros_in(operand.name)) return read_outside(operand.name);
-  }
-  return {};
+  return stray_read<AttentionEvidence>(runner, failing, kOutputNames[output], [&](const auto& piece) {
+    const Results now = runner.attention(piece.subject, piece.problem).results;
+    // Gradients were bounded for the LSE that came with the failure.
+    const Verdict verdict = judge_attention(
+        piece.problem, is_gradient(output) ? piece.expected : expect(piece.problem, piece.conventions), now);
+    return Retry{!verdict.failed(), fills_in(*each_output(piece.results)[output], *each_output(now)[output])};
+  });
 }
 
-StrayRead find_stray_read(Runner& runner, std::span<const RopeEvidence> failing) {
-  bool written = false;
-  const auto passes_with_zeros_in = [&](const char* name) {
-    const Cleared cleared(runner, name);
-    return std::ranges::all_of(failing, [&](const RopeEvidence& piece) {
-      const Tensor<float> now = runner.rope(piece.subject, piece.problem).results.out;
-      written = written || fills_in(piece.out, now);
-      return !judge_rope(piece.problem, now).failed();
-    });
-  };
-  if (passes_with_zeros_in("out")) return written ? read_of_output("out") : StrayRead{};
-  for (const char* name : {"x", "cos", "sin"}) {
-    if (passes_with_zeros_in(name)) return read_outside(name);
-  }
-  return {};
+Statement find_stray_read(Runner& runner, std::span<const RopeEvidence> failing) {
+  return stray_read<RopeEvidence>(runner, failing, "out", [&](const auto& piece) {
+    const Tensor<float> now = runner.rope(piece.subject, piece.problem).results.out;
+    return Retry{!judge_rope(piece.problem, now).failed(), fills_in(piece.out, now)};
+  });
 }
 
 }  // namespace attncheck

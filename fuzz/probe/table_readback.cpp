@@ -1,6 +1,6 @@
 // With x = (1, 0) and tables that hold their own indices, a RoPE kernel returns the index that it read.
-#include <fmt/format.h>
 
+#include "fuzz/case/operation.hpp"
 #include "fuzz/probe/readback.hpp"
 
 namespace attncheck {
@@ -34,38 +34,32 @@ std::vector<Index> indices_read(Runner& runner, const RopeEvidence& evidence, in
 
 bool fits(const RopeEvidence& evidence, int axis, const std::vector<Index>& read) {
   RopeProblem other = evidence.problem;
-  for_each_row(other.cos.shape(), [&](Index b, Index h, Index t) {
-    for (Index c = 0; c < other.cos.columns(); ++c) {
-      Shape at{b, h, t, c};
-      at[axis] = read[at[axis]];
-      other.cos(b, h, t, c) = evidence.problem.cos(at[0], at[1], at[2], at[3]);
-      other.sin(b, h, t, c) = evidence.problem.sin(at[0], at[1], at[2], at[3]);
-    }
-  });
+  for (const Operand& table : rope_operation().operands()) {
+    if (table.dims[3] == Dim::kPairs) reindex(table, &other, axis, [&](Index n) { return read[n]; });
+  }
   return !judge_rope(other, evidence.out).failed();
 }
 
-std::string misread_along(Runner& runner, std::span<const RopeEvidence> failing, int axis) {
+Statement misread_along(Runner& runner, std::span<const RopeEvidence> failing, int axis) {
   constexpr std::array kNouns{"batch", "head", "token", "pair"};
-  std::string text;
+  Statement found;
   for (const RopeEvidence& piece : failing) {
     if (piece.problem.cos.shape()[axis] > kMostIndex) continue;
     const std::vector<Index> read = indices_read(runner, piece, axis);
     if (!fits(piece, axis, read)) return {};
-    for (Index index = 0; index < std::ssize(read) && text.empty(); ++index) {
-      if (read[index] == index) continue;
-      text = fmt::format("The tables are indexed wrongly: of {0}, {1} {2} gets the cos and sin of {1} {3}.",
-                         read.size(), kNouns[axis], index, read[index]);
+    for (Index index = 0; index < std::ssize(read) && !found; ++index) {
+      if (read[index] != index)
+        found = {"tables-misindexed"_id, kNouns[axis], std::ssize(read), index, read[index]};
     }
   }
-  return text;
+  return found;
 }
 
 }  // namespace
 
-std::string read_tables_back(Runner& runner, std::span<const RopeEvidence> failing) {
+Statement read_tables_back(Runner& runner, std::span<const RopeEvidence> failing) {
   for (int axis = 0; axis < 4; ++axis) {
-    if (std::string text = misread_along(runner, failing, axis); !text.empty()) return text;
+    if (Statement found = misread_along(runner, failing, axis)) return found;
   }
   return {};
 }

@@ -1,12 +1,10 @@
 // With one-hot V and the case's own Q and K, out holds the softmax itself.
-#include <fmt/format.h>
 
 #include <map>
 
 #include "fuzz/case/fields.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/probe/readback.hpp"
-#include "fuzz/protocol/wording.hpp"
 #include "reference/shards.hpp"
 
 namespace attncheck {
@@ -30,7 +28,7 @@ std::vector<WeightRow> read_rows(Runner& runner, const Case& c, const AttentionP
   constexpr float kHeight = 0x1p14F;
   const std::optional<Tensor<float>> weights = read_weights(runner, c, p, kHeight);
   if (!weights) return {};
-  const Tensor<double> scores = visible_scores(p);
+  const Tensor<double> scores = scores_of(p).whole;
   std::vector<WeightRow> rows;
   for_each_row(scores.shape(), [&](Index b, Index h, Index i) {
     const std::span own(scores.row(b, h, i), static_cast<size_t>(scores.columns()));
@@ -49,8 +47,8 @@ std::vector<WeightRow> read_rows(Runner& runner, const Case& c, const AttentionP
   return rows;
 }
 
-// Faint keys that get no weight at all, while every other key gets its own.
-std::string dropped_weights(const std::vector<WeightRow>& rows, DType type) {
+// Keys with low scores that get no weight at all, while every other key gets its own.
+Statement dropped_weights(const std::vector<WeightRow>& rows, DType type) {
   double least_gap = kInfinity;
   for (const WeightRow& row : rows) {
     for (const Weight& weight : row.weights) {
@@ -60,10 +58,8 @@ std::string dropped_weights(const std::vector<WeightRow>& rows, DType type) {
   }
   if (least_gap < 4 || least_gap == kInfinity) return {};
   if (type == DType::kFp16 && std::abs(least_gap + std::log(kLeastFp16Normal)) < 0.7)
-    return "Weights below FP16's least normal number, 2^-14, are flushed to zero.";
-  return fmt::format(
-      "Faint keys are skipped: some whose score lies {:.0f} or more below the row's highest get no weight.",
-      std::floor(least_gap));
+    return "subnormal-weights-flushed"_id;
+  return {"low-scores-skipped"_id, std::floor(least_gap)};
 }
 
 struct Spread {
@@ -117,13 +113,13 @@ std::vector<Case> probing_cases(const Case& c, const Declaration& declaration) {
 
 }  // namespace
 
-std::string read_weights_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+Statement read_weights_back(Runner& runner, std::span<const AttentionEvidence> failing) {
   const auto size = [](const AttentionEvidence& piece) { return piece.results.out.values().size(); };
   const AttentionEvidence& largest = *std::ranges::max_element(failing, {}, size);
   std::vector<WeightRow> rows;
   for (const AttentionEvidence* piece : {&failing.front(), &largest})
     std::ranges::move(read_rows(runner, piece->subject, piece->problem), std::back_inserter(rows));
-  if (std::string dropped = dropped_weights(rows, largest.problem.dtype); !dropped.empty()) return dropped;
+  if (Statement dropped = dropped_weights(rows, largest.problem.dtype)) return dropped;
 
   Pattern worst = Pattern::kRight;
   for (const Case& c : probing_cases(largest.subject, runner.declaration())) {
@@ -131,17 +127,13 @@ std::string read_weights_back(Runner& runner, std::span<const AttentionEvidence>
       worst = std::max(worst, pattern_of(row, c));
     if (worst == Pattern::kOther) return {};
   }
-  if (worst == Pattern::kWrongSum)
-    return "The weights, read back with probes, are right in proportion but do not sum to 1: the row sum is "
-           "wrong.";
   if (worst == Pattern::kRight) return {};
-  return "The weights, read back with probes, are right within each block of keys but not between blocks: "
-         "partial results are rescaled or merged wrongly.";
+  return worst == Pattern::kWrongSum ? "wrong-row-sum"_id : "wrong-rescale"_id;
 }
 
 // Misread bytes are often NaN, which fits nothing. This bias is the same for all keys in float32, and
 // alternates in a 16-bit type.
-std::string read_bias_type_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+Statement read_bias_type_back(Runner& runner, std::span<const AttentionEvidence> failing) {
   constexpr uint32_t kAlternating = 0x3f80c080;
   const AttentionEvidence& piece = *std::ranges::max_element(
       failing, {}, [](const AttentionEvidence& each) { return each.problem.k.rows(); });
@@ -150,16 +142,16 @@ std::string read_bias_type_back(Runner& runner, std::span<const AttentionEvidenc
   probe.d_out = {};
   const auto error_with = [&](float bias) {
     std::ranges::fill(probe.bias.values(), bias);
-    const Results results{runner.attention(piece.subject, probe).results.out, {}, {}, {}, {}};
+    const Results results{runner.attention(piece.subject, probe).results.out};
     return error_over_bound(
         {piece.subject, probe, piece.conventions, expect(probe, piece.conventions), results});
   };
   if (error_with(0) > 1 || error_with(std::bit_cast<float>(kAlternating)) < kGrossError) return {};
-  return kBiasMisread;
+  return "bias-misread"_id;
 }
 
-std::string read_heads_back(Runner& runner, std::span<const AttentionEvidence> failing) {
-  std::string text;
+Statement read_heads_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+  Statement found;
   for (const AttentionEvidence& piece : failing) {
     AttentionProblem probe = with_equal_scores(piece.problem);
     probe.d_out = {};
@@ -174,23 +166,13 @@ std::string read_heads_back(Runner& runner, std::span<const AttentionEvidence> f
       const float seen = out(0, h, out.rows() - 1, 0) - 1;
       const Index right = h / probe.group();
       read[h] = seen > -0.5F && seen < static_cast<float>(kv_heads) - 0.5F ? std::lround(seen) : right;
-      if (read[h] != right && text.empty()) {
-        text = fmt::format(
-            "Query heads are given the wrong KV head: with heads={} kv_heads={}, head {} reads KV head {}, "
-            "not {}.",
-            out.heads(), kv_heads, h, read[h], right);
-      }
+      if (read[h] != right && !found) found = {"wrong-kv-head"_id, out.heads(), kv_heads, h, read[h], right};
     }
     AttentionProblem other = piece.problem;
-    for (Tensor<float>* tensor : {&other.k, &other.v}) {
-      *tensor = with_rows_from(*tensor, {tensor->batch(), out.heads(), tensor->rows(), tensor->columns()},
-                               [&](Index b, Index h, Index n) {
-                                 return std::array{b, read[h], n};
-                               });
-    }
+    take_kv_heads(other, [&](Index h) { return read[h]; });
     if (forward_fits(piece, std::move(other)) == Outcome::kFail) return {};
   }
-  return text;
+  return found;
 }
 
 }  // namespace attncheck

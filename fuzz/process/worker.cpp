@@ -50,7 +50,7 @@ Verdict failed_in(const std::string& doing, Failure failure, const std::string& 
 
 Verdict with_output(Verdict verdict, Process& process) {
   const std::string output = last_output(process.take_output());
-  if (!output.empty()) verdict.explanation.push_back("Its last output: " + output);
+  if (!output.empty()) verdict.explanation.emplace_back("last-output"_id, output);
   return verdict;
 }
 
@@ -60,7 +60,8 @@ Verdict with_refusal_as_failure(Verdict verdict) {
     return verdict;
   Verdict refusal = failed(Failure::kError, verdict.pass == kSupports ? "forward" : verdict.pass,
                            "the kernel refuses a case that it declares: " + verdict.detail);
-  refusal.cause = "refused: " + verdict.detail.substr(0, verdict.detail.find_first_of("0123456789"));
+  refusal.cause =
+      verbatim("refused: " + verdict.detail.substr(0, verdict.detail.find_first_of("0123456789")));
   return refusal;
 }
 
@@ -131,7 +132,7 @@ void Worker::start() {
     const std::string output = last_output(process_->take_output());
     stop();
     if (reply && reply->kind == Reply::Kind::kBadInput) throw BadInput(reply->text);
-    if (reply) throw Unavailable(reply->text, reply->verdict.explanation);
+    if (reply) throw Unavailable(reply->text, reply->notes);
     if (!died) throw Unavailable(fmt::format("the kernel did not load within {:g} s", limit.count()));
     if (tries_left > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) continue;
     throw Unavailable(fmt::format("the kernel did not load: its process ended with {}. {}",
@@ -219,8 +220,7 @@ Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
     }
     if (reply->kind != Reply::Kind::kVerdict) {
       stop();
-      if (reply->kind == Reply::Kind::kUnavailable)
-        throw LacksDevice(reply->text, reply->verdict.explanation);
+      if (reply->kind == Reply::Kind::kUnavailable) throw LacksDevice(reply->text, reply->notes);
       return {std::nullopt, reply->text};
     }
     if (reply->spoiled) stop();

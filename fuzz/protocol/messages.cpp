@@ -6,6 +6,7 @@
 #include "fuzz/case/case_file.hpp"
 #include "fuzz/case/json_text.hpp"
 #include "fuzz/protocol/errors.hpp"
+#include "fuzz/protocol/statement_json.hpp"
 
 namespace attncheck {
 namespace {
@@ -47,13 +48,18 @@ template <class T>
 constexpr bool kHasMembers = !std::is_void_v<decltype(members(std::declval<T&>()))>;
 
 template <class T>
+constexpr bool kIsPackedList = std::is_same_v<T, std::vector<Picture>> || std::is_same_v<T, Statements>;
+
+template <class T>
 Json pack(const T& value) {
   if constexpr (kHasMembers<T>) {
     return std::apply([](const auto&... member) { return Json::array({pack(member)...}); }, members(value));
-  } else if constexpr (std::is_same_v<T, std::vector<Picture>>) {
+  } else if constexpr (kIsPackedList<T>) {
     Json items = Json::array();
-    for (const Picture& item : value) items.push_back(pack(item));
+    for (const auto& item : value) items.push_back(pack(item));
     return items;
+  } else if constexpr (std::is_same_v<T, Statement>) {
+    return statement_json(value);
   } else if constexpr (std::is_same_v<T, DeclaredConditions>) {
     return value.texts();
   } else {
@@ -66,8 +72,10 @@ void unpack(const Json& json, T& value) {
   if constexpr (kHasMembers<T>) {
     size_t n = 0;
     std::apply([&](auto&... member) { (unpack(json.at(n++), member), ...); }, members(value));
-  } else if constexpr (std::is_same_v<T, std::vector<Picture>>) {
+  } else if constexpr (kIsPackedList<T>) {
     for (const Json& item : json) unpack(item, value.emplace_back());
+  } else if constexpr (std::is_same_v<T, Statement>) {
+    value = statement_from(json);
   } else if constexpr (std::is_same_v<T, DeclaredConditions>) {
     value = DeclaredConditions(json.get<std::vector<std::string>>());
   } else {
@@ -130,6 +138,7 @@ std::string encode_line(const Reply& reply) {
             {"may_compile", reply.may_compile}};
   if (reply.kind == Reply::Kind::kReady)
     json.update({{"declaration", pack(reply.declaration)}, {"room", pack(reply.room)}});
+  if (!reply.notes.empty()) json["notes"] = reply.notes;
   if (reply.kind != Reply::Kind::kInKernel) json["verdict"] = pack(reply.verdict);
   return line_of(json);
 }
@@ -140,6 +149,7 @@ Reply decode_reply(std::string_view line) {
               .text = json.at("text").get<std::string>(),
               .spoiled = json.at("spoiled").get<bool>(),
               .may_compile = json.at("may_compile").get<bool>()};
+  if (json.contains("notes")) unpack(json["notes"], reply.notes);
   if (json.contains("room")) unpack(json["room"], reply.room);
   if (json.contains("declaration")) unpack(json["declaration"], reply.declaration);
   if (json.contains("verdict")) unpack(json["verdict"], reply.verdict);

@@ -31,9 +31,10 @@ struct Reply {
   Kind kind = Kind::kHarnessError;
   std::string text{};  // the device's name, the pass that starts ("" as it ends), or the error
   Declaration declaration{};
-  Verdict verdict{};         // with an error, its explanation holds the notes
-  bool spoiled = false;      // the worker must not get another case
-  bool may_compile = false;  // in the pass that starts
+  Verdict verdict{};
+  std::vector<std::string> notes{};  // on the error
+  bool spoiled = false;              // the worker must not get another case
+  bool may_compile = false;          // in the pass that starts
   GpuRoom room{};
 };
 

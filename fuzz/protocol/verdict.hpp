@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "fuzz/case/statement.hpp"
 #include "fuzz/protocol/picture.hpp"
 #include "reference/problem.hpp"
 
@@ -30,11 +31,11 @@ constexpr double kNonFiniteError = 3;
 struct Verdict {
   Outcome outcome = Outcome::kPass;
   Failure failure = Failure::kWrongValues;
-  std::string pass;    // "forward" or "backward", for a failure
-  std::string detail;  // one line: the worst element, the error, or why the case was not judged
-  std::vector<std::string> explanation;  // only when it was asked for
-  std::string cause;  // with it: the same text for each case with this cause, or "" if that is unknown
-  std::vector<Picture> pictures;  // likewise
+  std::string pass;               // "forward" or "backward", for a failure
+  std::string detail;             // one line: the worst element, the error, or why the case was not judged
+  Statements explanation;         // of wrong results only when it was asked for
+  Statement cause;                // if the explanation names one; of an error, the start of its message
+  std::vector<Picture> pictures;  // only when they were asked for
 
   std::array<double, kOutputNames.size()> error_over_bound{};  // the largest, for each output
   // For each output: the share of its compared elements whose bound is too wide to tell them from zeros.

@@ -42,8 +42,7 @@ Verdict unless_starved(Verdict verdict, const Case& c, const Device& device) {
     return verdict;
   const std::optional<double> asked = bytes_asked_for(verdict.detail);
   if (asked ? !is_absurd(*asked, c) : !has_room_for(c, device)) return unsupported(kNoMemory);
-  verdict.explanation.emplace_back(asked ? "It asks for far more memory than this case could need."
-                                         : "Memory was not short: there was enough left for this case.");
+  verdict.explanation.emplace_back(asked ? "asks-too-much"_id : "memory-not-short"_id);
   return verdict;
 }
 

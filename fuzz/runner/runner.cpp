@@ -129,7 +129,7 @@ void Runner::enter(const char* pass, const Code& code, const std::function<void(
       "the kernel returned an error: " + (message.empty() ? fmt::format("status {}", status) : message));
   // A message says what went wrong first, and then for which sizes or types.
   constexpr size_t kTellingLetters = 24;
-  error.cause = message.substr(0, std::min(message.find_first_of("0123456789"), kTellingLetters));
+  error.cause = verbatim(message.substr(0, std::min(message.find_first_of("0123456789"), kTellingLetters)));
   throw CutShort(error);
 }
 
@@ -160,7 +160,7 @@ void Runner::give_workspace(size_t bytes) {
         failed(Failure::kError, "forward",
                fmt::format("the kernel asks for a workspace of {} bytes, far more than this case could need",
                            bytes));
-    absurd.cause = "workspace";
+    absurd.cause = verbatim("workspace");
     throw CutShort(absurd);
   }
   if (!declaration().on_gpu && wanted > kLargeBytes && wanted > memory_available()) throw std::bad_alloc();

@@ -7,6 +7,7 @@
 
 #include "fuzz/campaign/schedule.hpp"
 #include "fuzz/tests/support.hpp"
+#include "reports/wording/wording.hpp"
 
 namespace attncheck::testing {
 namespace {
@@ -27,7 +28,7 @@ Plan misbehaving(const char* name, Index cases = 40) {
 }
 
 std::string diagnosis_of(const Finding& finding) {
-  return fmt::format("{}", fmt::join(finding.diagnosis, "\n"));
+  return fmt::format("{}", fmt::join(sentences_of(finding.diagnosis), "\n"));
 }
 
 struct Misdeed {
@@ -155,7 +156,7 @@ TEST(Findings, OneThatTurnsOutOrdinaryGoesAfterThoseAlreadyShown) {
   std::vector<Finding> findings(3);
   findings[0].turn = 4;
   findings[1].turn = 2;
-  findings[1].unusual_input = "a negative scale";
+  findings[1].unusual_input = verbatim("a negative scale");
   findings[2].turn = 3;
   EXPECT_EQ(put_ordinary_first(findings), 2);
   EXPECT_EQ((std::array{findings[0].turn, findings[1].turn, findings[2].turn}),

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "fuzz/tests/support.hpp"
+#include "reports/wording/wording.hpp"
 
 namespace attncheck::testing {
 namespace {
@@ -14,10 +15,10 @@ TEST(StrideCause, SaysLessButNothingFalseWhereverItsTrialsRunOut) {
   std::set<std::string> said;
   for (int trials = 0; trials < 100; ++trials) {
     int left = trials;
-    said.insert(stride_cause(failing, declaration, [&](const Case& c) -> std::optional<Trial> {
+    said.insert(sentence_of(stride_cause(failing, declaration, [&](const Case& c) -> std::optional<Trial> {
       const bool fails = c.k_view == View::kBroadcastHeads;
       return left-- > 0 ? std::optional(Trial{fails, fails}) : std::nullopt;
-    }));
+    })));
   }
   EXPECT_EQ(said, (std::set<std::string>{"", "A head stride of 0 in k is not taken for a broadcast.",
                                          "The kernel mishandles the strides or the alignment of k."}));

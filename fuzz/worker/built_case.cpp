@@ -43,7 +43,7 @@ class BuiltAttention : public BuiltCase {
     return seen_.expected;
   }
 
-  std::vector<std::string> explain(const Results& results, const std::optional<Case>& unshrunk) override {
+  Diagnosis explain(const Results& results, const std::optional<Case>& unshrunk) override {
     return explain_attention(runner_, evidence(results), unshrunk);
   }
 
@@ -81,7 +81,7 @@ class BuiltRope : public BuiltCase {
     return expected_;
   }
 
-  std::vector<std::string> explain(const Results& results, const std::optional<Case>& /*unshrunk*/) override {
+  Diagnosis explain(const Results& results, const std::optional<Case>& /*unshrunk*/) override {
     return explain_rope(runner_, {subject_, problem_, results.out});
   }
 

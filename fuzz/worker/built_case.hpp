@@ -1,6 +1,7 @@
 // A case with its tensors. This is all that judging needs to know of an operation.
 #pragma once
 
+#include "fuzz/probe/evidence.hpp"
 #include "fuzz/runner/runner.hpp"
 
 namespace attncheck {
@@ -22,7 +23,7 @@ class BuiltCase {
   virtual std::vector<Index> sampled_rows() const { return {}; }
 
   // Of the wrong results that were judged last.
-  virtual std::vector<std::string> explain(const Results& results, const std::optional<Case>& unshrunk) = 0;
+  virtual Diagnosis explain(const Results& results, const std::optional<Case>& unshrunk) = 0;
   virtual std::vector<Picture> draw(const Results& results) = 0;
 };
 

@@ -7,7 +7,6 @@
 #include "fuzz/case/priming.hpp"
 #include "fuzz/machine/memory.hpp"
 #include "fuzz/protocol/errors.hpp"
-#include "fuzz/protocol/wording.hpp"
 #include "reference/parallel.hpp"
 
 namespace attncheck {
@@ -91,14 +90,6 @@ bool needs_default_stream(Runner& runner, const std::function<bool()>& fails) {
   return count_failures(false) > 1 && count_failures(true) == 0;
 }
 
-// What the values seemed to tell was chance, so only their place is kept.
-void blame_the_stream(Verdict& verdict) {
-  verdict.explanation.resize(std::min<size_t>(1, verdict.explanation.size()));
-  verdict.explanation.emplace_back(
-      "It passes when its inputs come on stream 0, so it launches on CUDA's default stream and not on the "
-      "caller's. Launch on the context's stream, or in PyTorch on at::cuda::getCurrentCUDAStream().");
-}
-
 Verdict check_built(Runner& runner, BuiltCase& built, const Case& c, const CheckOptions& options,
                     const CheckHooks& hooks) {
   if (std::string reason = built.refusal(); !reason.empty()) return unsupported(std::move(reason));
@@ -109,10 +100,14 @@ Verdict check_built(Runner& runner, BuiltCase& built, const Case& c, const Check
   if (!options.script.empty() && runner.hooks().record_expected)
     runner.hooks().record_expected(built.expected(results), built.sampled_rows());
   if (options.explain) {
-    verdict.explanation = built.explain(results, options.unshrunk);
-    if (needs_default_stream(runner, [&] { return built.judge(built.call(c, true).results).failed(); }))
-      blame_the_stream(verdict);
-    verdict.cause = cause_in(verdict.explanation);
+    Diagnosis found = built.explain(results, options.unshrunk);
+    if (needs_default_stream(runner, [&] { return built.judge(built.call(c, true).results).failed(); })) {
+      // What the values seemed to tell was chance, so only their place is kept.
+      found.cause = "default-stream"_id;
+      found.lines = {found.lines.front(), found.cause};
+    }
+    verdict.explanation = std::move(found.lines);
+    verdict.cause = std::move(found.cause);
   }
   if (options.draw) verdict.pictures = built.draw(results);
   return verdict;

@@ -98,9 +98,7 @@ void serve(const Loader& load, const Checker& check) {
   } catch (const BadInput& error) {
     reply({Reply::Kind::kBadInput, error.what()});
   } catch (const Unavailable& error) {
-    Reply refusal{Reply::Kind::kUnavailable, error.what()};
-    refusal.verdict.explanation = error.notes;
-    reply(refusal);
+    reply({.kind = Reply::Kind::kUnavailable, .text = error.what(), .notes = error.notes});
   } catch (const std::exception& error) {
     reply({Reply::Kind::kHarnessError, error.what()});
   }

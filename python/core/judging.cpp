@@ -12,6 +12,7 @@
 #include "python/core/module.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/parallel.hpp"
+#include "reports/wording/wording.hpp"
 
 namespace attncheck {
 namespace {
@@ -100,7 +101,7 @@ Verdict judge_given_attention(const nb::dict& options) {
   const ThreadAllowance allowance(threads);
   given.expected = expect_probable(p, given.conventions, given.results, threads);
   Verdict verdict = judge_attention(p, given.expected, given.results);
-  if (verdict.failed()) verdict.explanation = {locate(given, false).text};
+  if (verdict.failed()) verdict.explanation = {locate(given).where};
   return verdict;
 }
 
@@ -119,7 +120,7 @@ Verdict judge_given_rope(const nb::dict& options) {
   given.subject = case_like(given.problem.dtype, given.problem.x, given.problem.x);
   given.subject.op = Op::kRope;
   Verdict verdict = judge_rope(given.problem, given.out);
-  if (verdict.failed()) verdict.explanation = {locate(given, false).text};
+  if (verdict.failed()) verdict.explanation = {locate(given).where};
   return verdict;
 }
 
@@ -132,7 +133,7 @@ void bind_judging(nb::module_& module) {
                      return verdict.failed() ? "fail" : verdict.judged() ? "pass" : "inconclusive";
                    })
       .def_ro("detail", &Verdict::detail)
-      .def_ro("explanation", &Verdict::explanation)
+      .def_prop_ro("explanation", [](const Verdict& verdict) { return sentences_of(verdict.explanation); })
       .def_prop_ro("unjudged", [](const Verdict& verdict) {
         nb::dict shares;
         for (size_t output = 0; output < kOutputNames.size(); ++output)

@@ -30,8 +30,8 @@ void raise(nb::handle problem, const char* pass) {
                           : kind == "memory" ? Failure::kMemory
                                              : Failure::kError;
   Verdict verdict = kind == "unsupported" ? unsupported(text) : failed(failure, pass, text);
-  verdict.explanation = notes;
-  verdict.cause = text_of(problem.attr("cause"));
+  std::ranges::transform(notes, std::back_inserter(verdict.explanation), verbatim);
+  verdict.cause = verbatim(text_of(problem.attr("cause")));
   throw CutShort(verdict, nb::cast<bool>(problem.attr("spoils_process")));
 }
 

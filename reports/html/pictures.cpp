@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "fuzz/case/statement.hpp"
 #include "reports/html/charts.hpp"
 
 namespace attncheck {
@@ -127,8 +128,10 @@ Html column_ends(const Axis& axis, const char* noun) {
   return html(R"(<div class="ends"><span>{}s 0 to {}</span></div>)", noun, axis.size - 1);
 }
 
-const char* row_noun(const Picture& picture) {
-  return picture.output == "dk" || picture.output == "dv" ? "key" : "row";
+// Axis 2 has the rows, and axis 3 the columns.
+const char* noun_of(const Picture& picture, size_t axis) {
+  const auto* const output = std::ranges::find(kOutputs, picture.output, &Output::name);
+  return axis_name((output != kOutputs.end() ? output->dims : kForEachPair)[axis]);
 }
 
 Html figure(const Picture& picture, const Frame& frame, const Shades& shades) {
@@ -142,10 +145,10 @@ Html figure(const Picture& picture, const Frame& frame, const Shades& shades) {
       "\n",
       name, fmt::format(" batch {}, head {}", picture.batch, picture.head),
       frame.columns.pixels(is_error ? 264 : 220), frame.rows.pixels(220),
-      axis_ends(frame.rows, row_noun(picture)), frame.columns.size, frame.rows.size,
+      axis_ends(frame.rows, noun_of(picture, 2)), frame.columns.size, frame.rows.size,
       cells(picture, shades) + edges(frame, "cell-edges", &Axis::cell_edges) +
           edges(frame, "tile-edges", &Axis::tile_edges) + edges(frame, "shard-edges", &Axis::shard_edges),
-      column_ends(frame.columns, is_error ? "channel" : "key"));
+      column_ends(frame.columns, noun_of(picture, 3)));
 }
 
 // How to read the lines of a group's frames.
@@ -179,8 +182,8 @@ Html group(const char* title, const std::vector<Picture>& pictures, const Shades
   for (const Picture& picture : pictures) {
     const Frame frame = frame_of(masks ? pictures.back() : picture);
     figures += figure(picture, frame, shades);
-    notes.add(frame.rows, row_noun(picture));
-    notes.add(frame.columns, masks ? "key" : "channel");
+    notes.add(frame.rows, noun_of(picture, 2));
+    notes.add(frame.columns, noun_of(picture, 3));
     for (const std::string& row : picture.cells) letters += row;
   }
   std::vector<std::pair<std::string, std::string>> keys;

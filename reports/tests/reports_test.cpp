@@ -21,12 +21,14 @@ RunResult full_result() {
   const Picture picture{Picture::Kind::kObservedMask, "dk", 1, 2, 3, 4, 2, 1, 2, 2, {"#.+-", "PN:."}, true};
   Finding finding{parse_case_file(R"({"q_len": 3, "mesh": 2, "after": [{"q_len": 2}]})"),
                   failed(Failure::kNonFinite, "backward", "the worst"),
-                  {"a cause", "the worst"},
+                  {verbatim("a cause"), verbatim("the worst")},
                   parse_case_file(R"({"q_len": 300, "mesh": 4})").subject,
                   "case 17",
                   2};
   finding.script = "findings/01-attention-non-finite.py";
-  finding.unusual_input = "It needs unusual input.";
+  finding.unusual_input = verbatim("It needs unusual input.");
+  finding.verdict.cause = with_remedy({"in-backward"_id, Statement("wrong-scale"_id, 1.5)}, "lse_base=2");
+  finding.least_sizes = {{"kv_len", 2}};
   finding.pictures = finding.original_pictures = {picture};
 
   RunResult result;

@@ -71,8 +71,8 @@ bool is_slowdown(const Timing& before, const Timing& now) {
 }
 
 Finding finding_of(const BenchEntry& entry) {
-  std::vector<std::string> diagnosis = entry.verdict.explanation;
-  diagnosis.push_back(entry.verdict.detail);
+  Statements diagnosis = entry.verdict.explanation;
+  diagnosis.push_back(verbatim(entry.verdict.detail));
   return {{entry.subject}, entry.verdict, diagnosis, entry.subject, "a timed case"};
 }
 

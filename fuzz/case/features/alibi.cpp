@@ -2,6 +2,7 @@
 #include "fuzz/case/draws.hpp"
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/features/common.hpp"
+#include "reference/masks.hpp"
 
 namespace attncheck {
 namespace {
@@ -16,6 +17,16 @@ float draw_slope(const Case& c, Index h) {
         portable_exp2(-8.0 * static_cast<double>(h + 1) / static_cast<double>(c.heads)));
   }
   return 0.25F * Draw(c.seed, kSlopeStream)[h].normal();
+}
+
+// In place of ALiBi, each score gets its head's slope times this term of query i and key j.
+Mistake adds(StatementId id, const std::function<double(const AttentionProblem&, Index i, Index j)>& term,
+             bool applies = true) {
+  const auto change = [=](AttentionProblem& p) {
+    add_to_scores(p, [&](Index, Index h, Index i, Index j) { return p.alibi_slopes[h] * term(p, i, j); });
+    p.alibi_slopes.clear();
+  };
+  return {id, change, applies};
 }
 
 class AlibiFeature : public Feature {
@@ -42,6 +53,23 @@ class AlibiFeature : public Feature {
   }
 
   void vary(Priming priming, Case& c) const override { toggle_side_tensor(priming, c.alibi, Alibi::kRandom); }
+
+  Mistakes mistakes(const Case& c) const override {
+    using Problem = const AttentionProblem&;
+    const auto distance = [](Problem p, Index i, Index j) {
+      return static_cast<float>(query_position(p, i) - j);
+    };
+    return {
+        adds("alibi-signed"_id, [=](Problem p, Index i, Index j) { return -distance(p, i, j); }),
+        adds("alibi-added"_id, [=](Problem p, Index i, Index j) { return std::abs(distance(p, i, j)); }),
+        adds("alibi-distance-rounded"_id,
+             [=](Problem p, Index i, Index j) { return -std::abs(round_to(p.dtype, distance(p, i, j))); }),
+        adds(
+            "alibi-from-first-key"_id, [](Problem, Index, Index j) { return j; }, c.causal),
+        adds(
+            "alibi-from-last-key"_id, [](Problem p, Index, Index j) { return j + 1 - p.k.rows(); },
+            c.causal)};
+  }
 };
 
 }  // namespace

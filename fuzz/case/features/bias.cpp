@@ -39,6 +39,15 @@ Tensor<float> draw_bias(const Case& c) {
   return bias;
 }
 
+// Its bytes, read as Q's type. What lies past them is unknown, and left as it should be.
+void misread(AttentionProblem& p) {
+  const std::span values = p.bias.values();
+  std::vector<std::byte> bytes(values.size() * static_cast<size_t>(element_bytes(p.bias_dtype)));
+  encode(p.bias_dtype, values, bytes.data());
+  decode(p.dtype, bytes.data(),
+         values.first(std::min(values.size(), bytes.size() / static_cast<size_t>(element_bytes(p.dtype)))));
+}
+
 class BiasFeature : public Feature {
  public:
   BiasFeature()
@@ -94,6 +103,10 @@ class BiasFeature : public Feature {
 
   std::string_view unusual_input(const Case& c) const override {
     return c.bias == Bias::kShifted || c.bias == Bias::kLowest ? "a very large bias" : "";
+  }
+
+  Mistakes mistakes(const Case& c) const override {
+    return {{"bias-misread"_id, misread, c.bias_dtype != c.dtype}};
   }
 };
 

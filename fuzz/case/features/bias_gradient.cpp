@@ -34,6 +34,8 @@ class BiasGradientFeature : public Feature {
   void vary(Priming priming, Case& c) const override {
     if (priming == Priming::kResults) c.dbias = !c.dbias;
   }
+
+  Mistakes mistakes(const Case& /*c*/) const override { return {}; }
 };
 
 }  // namespace

@@ -28,6 +28,8 @@ class CausalFeature : public Feature {
   void vary(Priming priming, Case& c) const override {
     if (varies(priming, Priming::kCausal)) c.causal = !c.causal;
   }
+
+  Mistakes mistakes(const Case& /*c*/) const override { return {}; }
 };
 
 }  // namespace

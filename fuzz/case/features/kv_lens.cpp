@@ -68,6 +68,12 @@ class KvLensFeature : public Feature {
   void vary(Priming priming, Case& c) const override {
     toggle_side_tensor(priming, c.kv_lens, KvLens::kRandom);
   }
+
+  Mistakes mistakes(const Case& /*c*/) const override {
+    return {{"zero-length-is-all"_id, [](AttentionProblem& p) {
+               std::ranges::replace(p.kv_lens, 0, static_cast<int32_t>(p.k.rows()));
+             }}};
+  }
 };
 
 }  // namespace

@@ -42,6 +42,8 @@ class LseGradientFeature : public Feature {
   void vary(Priming priming, Case& c) const override {
     if (priming == Priming::kResults) c.dlse = !c.dlse;
   }
+
+  Mistakes mistakes(const Case& /*c*/) const override { return {}; }
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/features/common.hpp"
 #include "fuzz/case/features/patterns.hpp"
+#include "reference/shards.hpp"
 
 namespace attncheck {
 namespace {
@@ -42,6 +43,18 @@ class MaskFeature : public Feature {
 
   void vary(Priming priming, Case& c) const override {
     if (has_few_pairs(c)) toggle_side_tensor(priming, c.mask, Mask::kRandom);
+  }
+
+  Mistakes mistakes(const Case& c) const override {
+    const auto invert = [](AttentionProblem& p) {
+      for (uint8_t& entry : p.mask.values()) entry ^= 1;
+    };
+    const auto take_first_ranks_rows = [this](AttentionProblem& p) {
+      const ShardPlan plan(p.q.rows(), p.mesh, 1, p.shard_order);
+      const std::vector<int32_t> first = plan.positions(0);
+      reindex(operands[0], &p, 2, [&](Index i) { return std::max<Index>(0, first[plan.locate(i).slot]); });
+    };
+    return {{"mask-inverted"_id, invert}, {"mask-rows-of-first-rank"_id, take_first_ranks_rows, c.mesh > 1}};
   }
 };
 

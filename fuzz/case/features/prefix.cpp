@@ -37,6 +37,8 @@ class PrefixFeature : public Feature {
   }
 
   std::string_view unusual_input(const Case& c) const override { return unusual_reach(c.prefix); }
+
+  Mistakes mistakes(const Case& /*c*/) const override { return {}; }
 };
 
 }  // namespace

@@ -40,6 +40,14 @@ class ScaleFeature : public Feature {
   std::string_view unusual_input(const Case& c) const override {
     return c.scale < 0.0 ? "a negative scale" : c.scale < 1e-3 ? "a scale at or near 0" : "";
   }
+
+  Mistakes mistakes(const Case& /*c*/) const override {
+    return {{"scale-replaced"_id,
+             [](AttentionProblem& p) {
+               p.scale = static_cast<float>(1 / std::sqrt(static_cast<double>(p.q.columns())));
+             }},
+            {"scale-sign-dropped"_id, [](AttentionProblem& p) { p.scale = std::abs(p.scale); }}};
+  }
 };
 
 }  // namespace

@@ -38,6 +38,24 @@ Operand ids_of(const char* name, Dim tokens, size_t place, Tensor<int32_t> Atten
       .when(has_segments);
 }
 
+Mistake with_ids(Statement what, int32_t (*change)(int32_t)) {
+  return {std::move(what), [=](AttentionProblem& p) {
+            for (Tensor<int32_t>* ids : {&p.q_segments, &p.kv_segments})
+              std::ranges::transform(ids->values(), ids->values().begin(), change);
+          }};
+}
+
+void read_with_query_stride(AttentionProblem& p) {
+  constexpr int32_t kIdOfNoQuery = -2;
+  const Tensor<int32_t> ids = p.kv_segments;
+  for (Index b = 0; b < ids.batch(); ++b) {
+    for (Index n = 0; n < ids.columns(); ++n) {
+      const auto at = static_cast<size_t>(b * p.q.rows() + n);
+      p.kv_segments(b, 0, 0, n) = at < ids.values().size() ? ids.values()[at] : kIdOfNoQuery;
+    }
+  }
+}
+
 class SegmentsFeature : public Feature {
  public:
   SegmentsFeature()
@@ -82,6 +100,14 @@ class SegmentsFeature : public Feature {
 
   void vary(Priming priming, Case& c) const override {
     toggle_side_tensor(priming, c.segments, Segments::kPacked);
+  }
+
+  Mistakes mistakes(const Case& c) const override {
+    return {with_ids({"segment-ids-cut"_id, 16}, [](int32_t id) { return id & 0xffff; }),
+            with_ids({"segment-ids-cut"_id, 8}, [](int32_t id) { return id & 0xff; }),
+            with_ids("segment-ids-as-floats"_id,
+                     [](int32_t id) { return std::bit_cast<int32_t>(static_cast<float>(id)); }),
+            {"segment-ids-share-stride"_id, read_with_query_stride, c.q_len != c.kv_len}};
   }
 };
 

@@ -61,6 +61,18 @@ class SinksFeature : public Feature {
   std::string_view unusual_input(const Case& c) const override {
     return c.sinks == Sinks::kExtreme ? "sinks far from the scores" : "";
   }
+
+  Mistakes mistakes(const Case& c) const override {
+    const auto count_for_each_rank = [](AttentionProblem& p) {
+      for (float& sink : p.sinks) sink += std::log(static_cast<float>(p.mesh));
+    };
+    return {{c.sink_in_lse ? with_remedy("sink-outside-lse"_id, "sink_in_lse=False")
+                           : with_remedy("sink-in-lse"_id, "sink_in_lse=True"),
+             [](AttentionProblem& p) { p.sink_in_lse = !p.sink_in_lse; }},
+            {"sink-for-each-rank"_id, count_for_each_rank, c.mesh > 1}};
+  }
+
+  void make_neutral(AttentionProblem& p) const override { std::ranges::fill(p.sinks, -1e4F); }
 };
 
 class SinkGradientFeature : public Feature {
@@ -98,6 +110,8 @@ class SinkGradientFeature : public Feature {
   void vary(Priming priming, Case& c) const override {
     if (priming == Priming::kResults) c.dsinks = !c.dsinks;
   }
+
+  Mistakes mistakes(const Case& /*c*/) const override { return {}; }
 };
 
 }  // namespace

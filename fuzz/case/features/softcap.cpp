@@ -5,6 +5,30 @@
 namespace attncheck {
 namespace {
 
+void cap_before_scaling(AttentionProblem& p) {
+  if (p.softcap && p.scale != 0) *p.softcap *= std::abs(p.scale);
+}
+
+void clamp_scores(AttentionProblem& p) {
+  const Scores scores = scores_of(p);
+  const double cap = p.softcap.value_or(0);
+  add_to_scores(
+      p, [&](auto... at) { return std::clamp(scores.dot(at...), -cap, cap) - cap * scores.tanh(at...); });
+}
+
+// What another feature adds to the scores is capped with them.
+void cap_with(const Feature& other, AttentionProblem& p) {
+  const Tensor<double> with = scores_of(p).whole;
+  other.turn_off(p);
+  const Scores without = unmasked_scores(p);
+  const double cap = p.softcap.value_or(1);
+  add_to_scores(p, [&](auto... at) {
+    if (with(at...) == -kInfinity) return -kInfinity;
+    const double added = with(at...) - without.whole(at...);
+    return cap * (std::tanh((without.dot(at...) + added) / cap) - without.tanh(at...));
+  });
+}
+
 class SoftcapFeature : public Feature {
  public:
   SoftcapFeature()
@@ -35,6 +59,16 @@ class SoftcapFeature : public Feature {
   const char* contradiction(const Case& c) const override {
     return static_cast<float>(c.softcap.value_or(1)) > 0 ? nullptr
                                                          : "softcap must be above 0; leave it out for none";
+  }
+
+  Mistakes mistakes(const Case& c) const override {
+    Mistakes list{{"softcap-before-scale"_id, cap_before_scaling}, {"softcap-clamps"_id, clamp_scores}};
+    for (const Feature* other : features()) {
+      list.push_back({{"before-softcap"_id, other->name},
+                      [other](AttentionProblem& p) { cap_with(*other, p); },
+                      other->kind == Kind::kWeights && !other->operands.empty() && other->is_used(c)});
+    }
+    return list;
   }
 };
 

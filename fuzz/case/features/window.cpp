@@ -1,9 +1,22 @@
 // A query sees only the keys within some distance on its left and right.
+#include <utility>
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/features/common.hpp"
 
 namespace attncheck {
 namespace {
+
+// The window becomes part of a dense mask.
+void align_window_alone(AttentionProblem& p, Index q_offset) {
+  AttentionProblem window = p;
+  remove_masks(window);
+  window.window_left = std::exchange(p.window_left, std::nullopt);
+  window.window_right = std::exchange(p.window_right, std::nullopt);
+  window.q_offset = q_offset;
+  Tensor<uint8_t> both = visibility(p);
+  std::ranges::transform(both.values(), visibility(window).values(), both.values().begin(), std::bit_and{});
+  p.mask = both;
+}
 
 class WindowFeature : public Feature {
  public:
@@ -47,6 +60,15 @@ class WindowFeature : public Feature {
 
   std::string_view unusual_input(const Case& c) const override {
     return unusual_reach(std::max(c.window_left, c.window_right).value_or(0));
+  }
+
+  Mistakes mistakes(const Case& c) const override {
+    const bool bottom_right = c.causal_align == CausalAlign::kBottomRight;
+    return {
+        {{"window-other-alignment"_id, bottom_right ? "top-left" : "bottom-right"},
+         [=](AttentionProblem& p) { align_window_alone(p, bottom_right ? 0 : p.k.rows() - p.q.rows()); },
+         c.causal},
+        {"window-sides-swapped"_id, [](AttentionProblem& p) { std::swap(p.window_left, p.window_right); }}};
   }
 };
 

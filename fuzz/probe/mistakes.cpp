@@ -1,0 +1,276 @@
+// The mistakes that any feature invites, and those that need no feature.
+#include <fmt/format.h>
+
+#include <numbers>
+
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/operation.hpp"
+#include "fuzz/probe/hypotheses.hpp"
+#include "reference/shards.hpp"
+
+namespace attncheck {
+namespace {
+
+using Problem = AttentionProblem;
+using Inputs = std::span<const Operand>;
+
+// A feature goes by the name of its tensor, if it has just one.
+std::string_view name_of_inputs(const Feature& feature) {
+  return feature.operands.size() == 1 ? feature.operands[0].name : feature.name;
+}
+
+Inputs input_named(std::string_view name) {
+  const Inputs all = attention_operation().operands();
+  return {std::ranges::find(all, name, &Operand::name), 1};
+}
+
+bool has_axis(Inputs inputs, Dim dim) {
+  return std::ranges::any_of(
+      inputs, [=](const Operand& input) { return !input.output && std::ranges::count(input.dims, dim) > 0; });
+}
+
+Mistake misindexed(Statement what, Inputs inputs, Dim dim, Index (*source)(const Problem&, Index),
+                   bool applies = true) {
+  const auto change = [=](Problem& p) {
+    for (const Operand& input : inputs) {
+      for (size_t axis = 0; axis < input.dims.size() && !input.output; ++axis) {
+        if (input.dims[axis] == dim) reindex(input, &p, axis, [&](Index n) { return source(p, n); });
+      }
+    }
+  };
+  return {std::move(what), change, applies && has_axis(inputs, dim)};
+}
+
+void add_first_repeated(std::string_view name, Inputs inputs, Mistakes& list) {
+  for (const Dim dim : {Dim::kBatch, Dim::kHeads, Dim::kKvHeads}) {
+    list.push_back(misindexed({"first-repeated"_id, name, axis_name(dim)}, inputs, dim,
+                              [](const Problem&, Index) { return Index{0}; }));
+  }
+}
+
+void add_tensor_mistakes(const Case& c, const Feature& feature, Mistakes& list) {
+  const std::string_view name = name_of_inputs(feature);
+  const Inputs inputs = feature.operands;
+  add_first_repeated(name, inputs, list);
+  list.push_back(misindexed(
+      {"indexed-by-kv-head"_id, name}, inputs, Dim::kHeads,
+      [](const Problem& p, Index h) { return h / p.group(); }, c.kv_heads != c.heads));
+  list.push_back(misindexed(
+      {"indexed-by-local-head"_id, name}, inputs, Dim::kHeads,
+      [](const Problem& p, Index h) { return h % ceil_div(p.q.heads(), p.mesh); }, is_ulysses(c)));
+
+  const auto add = [&](StatementId id, float (*change)(const Problem&, float)) {
+    list.push_back({{id, name}, [=](Problem& p) {
+                      for (const Operand& input : inputs)
+                        change_values(input, p, [&](float value) { return change(p, value); });
+                    }});
+  };
+  if (feature.kind == Feature::Kind::kVisibility || inputs.empty()) return;
+  add("rounded"_id, [](const Problem& p, float value) { return round_to(p.dtype, value); });
+  add("times-scale"_id, [](const Problem& p, float value) { return value * p.scale; });
+  add("lacks-log2e"_id, [](const Problem&, float value) { return value * std::numbers::ln2_v<float>; });
+}
+
+Mistake rounded_option(const Option& option) {
+  return {{"rounded"_id, option.name}, [&option](Problem& p) {
+            const FieldValue value = option.get(p);
+            if (const double* number = std::get_if<double>(&value))
+              option.set(p, double{round_to(p.dtype, static_cast<float>(*number))});
+          }};
+}
+
+void add_feature_mistakes(const Case& c, const Feature& feature, Mistakes& list) {
+  if (feature.options.size() < 2)
+    list.push_back({{"ignored"_id, feature.name}, [&feature](Problem& p) { feature.turn_off(p); }});
+  for (const Option& option : feature.options) {
+    if (feature.options.size() > 1)
+      list.push_back({{"ignored"_id, option.name}, [&option](Problem& p) { option.set(p, {}); }});
+    if (feature.kind == Feature::Kind::kWeights) list.push_back(rounded_option(option));
+  }
+  std::ranges::move(feature.mistakes(c), std::back_inserter(list));
+  add_tensor_mistakes(c, feature, list);
+}
+
+// Each token's position, as `position` makes it from its place in a shard.
+std::vector<int32_t> positions_by(const Problem& p, Index length, Index block,
+                                  Index (*position)(const ShardPlan&, sharding::Place)) {
+  const ShardPlan plan(length, p.mesh, block, p.shard_order);
+  std::vector<int32_t> positions(static_cast<size_t>(length));
+  for (Index n = 0; n < length; ++n) positions[n] = static_cast<int32_t>(position(plan, plan.locate(n)));
+  return positions;
+}
+
+Mistakes mesh_mistakes(const Case& c) {
+  const auto local = [](const ShardPlan&, sharding::Place place) -> Index { return place.slot; };
+  const auto gathered = [](const ShardPlan& plan, sharding::Place place) -> Index {
+    return place.rank * plan.block_padded_length() + place.slot;
+  };
+  const auto in_one_run = [](const ShardPlan& plan, sharding::Place place) -> Index {
+    return plan.positions(place.rank)[0] + place.slot;
+  };
+  const auto both_by = [](Index (*position)(const ShardPlan&, sharding::Place)) {
+    return [=](Problem& p) {
+      p.q_positions = positions_by(p, p.q.rows(), 1, position);
+      p.kv_positions = positions_by(p, p.k.rows(), 1, position);
+    };
+  };
+  const auto padded_offset = [](Index block_q, Index block_kv) {
+    return [=](Problem& p) {
+      p.q_offset = p.mesh * (ShardPlan(p.k.rows(), p.mesh, block_kv, p.shard_order).block_padded_length() -
+                             ShardPlan(p.q.rows(), p.mesh, block_q, p.shard_order).block_padded_length());
+    };
+  };
+  const bool bottom_right = c.causal_align == CausalAlign::kBottomRight;
+  const bool reordered = c.shard_order != ShardOrder::kContiguous;
+  return {
+      {"local-query-positions"_id,
+       [=](Problem& p) { p.q_positions = positions_by(p, p.q.rows(), 1, local); }},
+      {"local-key-positions"_id, [=](Problem& p) { p.kv_positions = positions_by(p, p.k.rows(), 1, local); }},
+      {"offset-from-mesh-padding"_id, padded_offset(1, 1), bottom_right},
+      {"offset-from-block-padding"_id, padded_offset(c.block_q, c.block_kv), bottom_right},
+      {"gathered-key-positions"_id,
+       [=](Problem& p) { p.kv_positions = positions_by(p, p.k.rows(), c.block_kv, gathered); }},
+      {"shards-as-contiguous"_id, both_by(gathered), reordered},
+      {"shard-as-one-run"_id, both_by(in_one_run), reordered}};
+}
+
+void add_position_mistakes(const Case& c, Mistakes& list) {
+  const bool bottom_right = c.causal_align == CausalAlign::kBottomRight;
+  const char* other = bottom_right ? "top-left" : "bottom-right";
+  list.push_back({with_remedy({"other-alignment"_id, other}, fmt::format("causal_align=\"{}\"", other)),
+                  [=](Problem& p) { p.q_offset = bottom_right ? 0 : p.k.rows() - p.q.rows(); },
+                  c.uses_positions()});
+  if (c.mesh > 1 && (c.uses_positions() || c.kv_lens != KvLens::kNone))
+    std::ranges::move(mesh_mistakes(c), std::back_inserter(list));
+  list.push_back({"causal-unasked"_id, [](Problem& p) { p.causal = true; }, !c.causal});
+}
+
+float inverse_root(Index size) { return static_cast<float>(1 / std::sqrt(static_cast<double>(size))); }
+
+// There is a scale even if none is given.
+void add_scale_mistakes(const Case& c, Mistakes& list) {
+  const auto add = [&](Statement what, const std::function<float(const Problem&)>& scale,
+                       bool applies = true) {
+    list.push_back({std::move(what), [=](Problem& p) { p.scale = scale(p); }, applies});
+  };
+  add(
+      {"ignored"_id, "scale"}, [](const Problem&) { return 1.0F; }, !c.scale);
+  add(
+      {"rounded"_id, "scale"}, [](const Problem& p) { return round_to(p.dtype, p.scale); }, !c.scale);
+  add("scale-twice"_id, [](const Problem& p) { return p.scale * p.scale; });
+  add("scores-times-log2e"_id, [](const Problem& p) { return p.scale * std::numbers::log2e_v<float>; });
+  add("scores-times-ln2"_id, [](const Problem& p) { return p.scale * std::numbers::ln2_v<float>; });
+  add(
+      "scale-from-v-head-dim"_id, [](const Problem& p) { return inverse_root(p.v.columns()); },
+      c.v_head_dim != c.head_dim);
+  add("scale-from-power-of-two"_id, [](const Problem& p) {
+    return inverse_root(static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(p.q.columns()))));
+  });
+  for (const Index tile : {8, 16, 32, 64, 128})
+    add({"scale-from-padded"_id, tile},
+        [=](const Problem& p) { return inverse_root(round_up(p.q.columns(), tile)); });
+}
+
+void saturate_dots(Problem& p) {
+  const Tensor<double> dots = scores_of(p).dot;
+  const double most = std::abs(p.scale) * largest_finite(DType::kFp16);
+  add_to_scores(p, [&](auto... at) { return std::clamp(dots(at...), -most, most) - dots(at...); });
+}
+
+void keep_channels(Problem& p, Index count) {
+  for_each_row(p.q.shape(), [&](Index b, Index h, Index i) {
+    std::fill(p.q.row(b, h, i) + std::min(count, p.q.columns()), p.q.row(b, h, i) + p.q.columns(), 0.0F);
+  });
+}
+
+void add_product_mistakes(const Case& c, Mistakes& list) {
+  list.push_back({"dots-saturate"_id, saturate_dots});
+  list.push_back({"kv-heads-interleaved"_id,
+                  [](Problem& p) { take_kv_heads(p, [count = p.k.heads()](Index h) { return h % count; }); },
+                  c.kv_heads != c.heads});
+  for (const char* name : {"q", "k", "v"}) add_first_repeated(name, input_named(name), list);
+  for (Index tile = 2; tile < c.head_dim; tile *= 2) {
+    list.push_back({{"channel-tail-dropped"_id, tile},
+                    [=](Problem& p) { keep_channels(p, p.q.columns() / tile * tile); },
+                    true,
+                    "some-channel-tail-dropped"_id});
+    list.push_back({{"first-channels-only"_id, tile}, [=](Problem& p) { keep_channels(p, tile); }});
+  }
+}
+
+// Lets every hidden key take part, with `value` as its score or added to it.
+void hide_with(Problem& p, double value, bool added) {
+  const Tensor<uint8_t> visible = visibility(p);
+  if (!added) std::ranges::replace(p.bias.values(), -kInfinity, 0.0F);
+  const Tensor<double> scores = unmasked_scores(p).whole;
+  add_to_scores(p, [&](auto... at) {
+    return visible(at...) != 0 ? 0 : added ? value : value - scores(at...);
+  });
+  remove_masks(p);
+}
+
+bool same_shapes(Inputs inputs, const Problem& one, const Problem& other) {
+  return std::ranges::all_of(
+      inputs, [&](const Operand& input) { return input.get(&one).shape == input.get(&other).shape; });
+}
+
+}  // namespace
+
+Mistakes usual_mistakes(const Case& c) {
+  Mistakes list;
+  add_position_mistakes(c, list);
+  for (const Feature* feature : features()) {
+    if (feature->is_used(c)) add_feature_mistakes(c, *feature, list);
+  }
+  add_scale_mistakes(c, list);
+  add_product_mistakes(c, list);
+  for (const double value : {-1e3, -1e4, -3e4, -5e4, -65504.0, -1e5, -1e6}) {
+    for (const bool added : {false, true}) {
+      list.push_back({{added ? "finite-mask-added"_id : "finite-mask-set"_id, value},
+                      [=](Problem& p) { hide_with(p, value, added); },
+                      true,
+                      "finite-mask"_id});
+    }
+  }
+  std::erase_if(list, [](const Mistake& mistake) { return !mistake.applies; });
+  return list;
+}
+
+Mistakes stale_inputs(const Problem& earlier) {
+  Mistakes list;
+  for (const Feature* feature : features()) {
+    list.push_back({{"stale"_id, name_of_inputs(*feature)}, [&earlier, feature](Problem& p) {
+                      if (same_shapes(feature->operands, p, earlier)) feature->copy(earlier, p);
+                    }});
+  }
+  const auto keeps = [&](const char* name, const std::vector<Tensor<float> Problem::*>& members) {
+    list.push_back({{"stale"_id, name}, [&earlier, members](Problem& p) {
+                      for (const auto member : members) {
+                        if ((p.*member).shape() == (earlier.*member).shape()) p.*member = earlier.*member;
+                      }
+                    }});
+  };
+  keeps("v", {&Problem::v});
+  keeps("k", {&Problem::k});
+  keeps("kv", {&Problem::k, &Problem::v});
+  keeps("q", {&Problem::q});
+  keeps("inputs", {&Problem::q, &Problem::k, &Problem::v});
+  list.push_back({"stale-key-count"_id, [&earlier](Problem& p) {
+                    p.kv_lens.resize(static_cast<size_t>(p.q.batch()), INT32_MAX);
+                    for (int32_t& length : p.kv_lens)
+                      length = std::min(length, static_cast<int32_t>(earlier.k.rows()));
+                  }});
+  return list;
+}
+
+Hypothesis<AttentionEvidence> solves_instead(const Mistake& mistake) {
+  return {mistake.what,
+          [change = mistake.change](const AttentionEvidence& evidence) {
+            Problem changed = evidence.problem;
+            change(changed);
+            return forward_fits(evidence, std::move(changed));
+          },
+          mistake.family};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,43 @@
+#include "fuzz/findings/deduplication.hpp"
+
+#include "fuzz/tests/support.hpp"
+
+namespace attncheck::testing {
+namespace {
+
+Finding wrong_on(const std::string& fields, const Statement& cause = {}) {
+  const Case c = case_of(R"("dtype": "bf16", "seed": 1, )" + fields);
+  Finding finding{{c}, failed(Failure::kWrongValues, "forward", ""), {}, c, ""};
+  finding.verdict.cause = cause;
+  return finding;
+}
+
+TEST(Grouping, ANamedCauseDecidesWhateverTheCasesAndNumbers) {
+  const std::string plain = R"("q_len": 2, "head_dim": 1)",
+                    other = R"("q_len": 1, "head_dim": 9, "causal": true)";
+  EXPECT_TRUE(same_cause(wrong_on(plain, {"wrong-scale"_id, 2.0}), wrong_on(other, {"wrong-scale"_id, 3.0})));
+  EXPECT_FALSE(same_cause(wrong_on(plain, {"ignored"_id, "mask"}), wrong_on(plain, {"ignored"_id, "bias"})));
+  EXPECT_FALSE(same_cause(wrong_on(plain, {"in-backward"_id, "scale-twice"_id}),
+                          wrong_on(plain, {"in-backward"_id, "scale-replaced"_id})));
+}
+
+TEST(Grouping, WithoutACauseOneCaseMustMeetTheOthersConditions) {
+  const Finding wide = wrong_on(R"("q_len": 2, "head_dim": 33)");
+  Finding lengthy = wrong_on(R"("q_len": 129, "head_dim": 1)");
+  EXPECT_FALSE(same_cause(wide, lengthy));
+  lengthy.least_sizes = {{"q_len", 2}, {"kv_len", 2}};
+  EXPECT_TRUE(same_cause(wide, lengthy) && same_cause(lengthy, wide));
+  EXPECT_FALSE(same_cause(wrong_on(R"("q_len": 2, "head_dim": 33, "causal": true)"), lengthy));
+  lengthy.tests = {[](const Case& c) { return c.q_len % 2 == 1; }};
+  EXPECT_FALSE(same_cause(wide, lengthy));
+}
+
+TEST(Grouping, TheTextOfAnOlderReportIsNotTakenForAnotherCause) {
+  const std::string plain = R"("q_len": 2, "head_dim": 1)";
+  const Finding stored = wrong_on(plain, verbatim("The scale is applied twice."));
+  EXPECT_TRUE(same_cause(stored, wrong_on(plain, "scale-twice"_id)));
+  EXPECT_FALSE(same_cause(stored, wrong_on(plain, verbatim("The scale is not applied."))));
+}
+
+}  // namespace
+}  // namespace attncheck::testing
