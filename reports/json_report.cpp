@@ -114,7 +114,9 @@ Json merged_json(const std::vector<MergedRun>& runs) {
 
 Json coverage_json(const Coverage& coverage) {
   const auto table = [](const CoverageTable& part) {
-    return Json{{"judged", part.judged}, {"unjudged", part.unjudged}, {"refused", part.refused}};
+    Json json{{"judged", part.judged}, {"unjudged", part.unjudged}};
+    if (!part.refused.empty()) json["refused"] = part.refused;
+    return json;
   };
   return {{"features", table(coverage.features)},
           {"pairs", table(coverage.pairs)},

@@ -47,7 +47,7 @@ def test_a_failed_allocation_is_the_kernels_only_if_there_is_memory_to_spare(att
 def test_a_case_too_large_for_the_machine_is_skipped_on_its_estimate(attncheck):
     giant = attncheck.case("giant.json", q_len=131072, heads=128, head_dim=128, backward=True)
     run = within(attncheck, 4000, "replay", "cpu", giant, attncheck.case())
-    assert (run.returncode, "1 passed" in run.stdout, SKIPPED in run.stdout) == (0, True, True)
+    assert (run.returncode, "1 passed" in run.stdout, SKIPPED in run.stdout) == (3, True, True)
     # Only the estimate, which comes before any allocation, gives a size.
     assert "it needs about" in run.stdout
 
@@ -122,7 +122,8 @@ def test_workers_and_shrinking_take_turns_on_exclusive_gpus(attncheck, on_mock_g
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     run = on_mock_gpus("mock-gpu-segfault", "--jobs", 6)
     (finding,) = run.report["findings"]
-    assert (run.code, run.report["partial"], run.report["cases"]) == (1, False, 60), run.out
+    tried = run.report["cases"] + run.report["inconclusive"]
+    assert (run.code, run.report["partial"], tried) == (1, False, 60), run.out
     assert (finding["confirmed"], finding["case"]["q_len"], finding["case"]["head_dim"]) == (True, 1, 1)
 
 

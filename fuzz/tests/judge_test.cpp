@@ -2,7 +2,7 @@
 
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/judge/compare.hpp"
-#include "fuzz/judge/precisions.hpp"
+#include "fuzz/case/precisions.hpp"
 #include "fuzz/judge/suspect_rows.hpp"
 #include "fuzz/tests/support.hpp"
 #include "reference/rope.hpp"

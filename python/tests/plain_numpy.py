@@ -31,7 +31,11 @@ def _visible(i, j, causal=False, prefix=None, window=None, kv_lens=None, mask=No
     return seen if mask is None else seen & mask
 
 
-def _softmax(scores):
+def _softmax(scores, sinks=None):
+    if sinks is not None:
+        column = np.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))
+        weights, lse = _softmax(np.concatenate([scores, column], -1))
+        return weights[..., :-1], lse
     highest = np.nan_to_num(scores.max(-1, keepdims=True), neginf=0)
     weights = np.exp(scores - highest)
     total = weights.sum(-1, keepdims=True)
@@ -43,9 +47,9 @@ def _widened(q, k, v):
     return [x.astype(float).repeat(q.shape[1] // x.shape[1], 1) for x in (q, k, v)]
 
 
-def attend(q, k, v, *, return_lse=False, **features):
+def attend(q, k, v, *, return_lse=False, sinks=None, **features):
     wide_q, wide_k, wide_v = _widened(q, k, v)
-    weights, lse = _softmax(_scores(wide_q, wide_k, **features)[0])
+    weights, lse = _softmax(_scores(wide_q, wide_k, **features)[0], sinks)
     out = (weights @ wide_v).astype(q.dtype)
     return (out, lse.astype(np.float32)) if return_lse else out
 

@@ -93,7 +93,7 @@ def test_a_limit_on_all_heads_of_a_batch_is_told_from_one_on_either(bench, bug, 
     sizes = {"batch": "1..40", "heads": "1..40", "kv_len": "1..24", "cases": 200}
     finding = bench.judge(WRONG_WHEN.format(bug), **sizes).finding
     assert f"Fails when {rule}." in finding["diagnosis"]
-    assert [entry["where"] for entry in finding["known_entries"]] == [["op=attention", *where]]
+    assert [entry["where"] for entry in finding["known_entries"]] == [["op=attention", *where, "dtype=bf16"]]
 
 
 @pytest.mark.parametrize("bug", ["q_len > 2 * kv_len", "head_dim > kv_len"])

@@ -280,4 +280,4 @@ def test_cases_are_drawn_to_meet_where(bench):
     kernel = bench.write(source)
     for name, limits in (("f", {"kv_len": "1..64"}), ("g", {})):
         report = bench.fuzz(f"{kernel}:{name}", "--no-shrink", cases=40, **limits).passed()
-        assert (report["cases"], report["unsupported"]) == (40, 0)
+        assert (report["cases"] + report["inconclusive"], report["unsupported"]) == (40, 0)

@@ -8,7 +8,7 @@ KERNEL = """
 BUGS = os.environ["BUGS"].split()
 
 def backward(do, q, k, v, out, lse):
-    dq, dk, dv = gradients(do, q, k, v)
+    dq, dk, dv = gradients(do, q, k, v, out, lse, features={})
     if "dq-high" in BUGS:
         dq = dq * np.float32(1.05)
     if "dq-zero" in BUGS and q.shape[2] > 8:

@@ -24,7 +24,8 @@ def test_a_kernel_with_every_feature_passes(bench):
     )
     coverage = bench.judge(kernel(EVERYTHING, EVERYTHING, declaration), cases=600).passed()["coverage"]
     assert coverage["features"]["unjudged"] == []
-    assert set(coverage["undeclared"]) <= {"bottom-right", "mesh", "ring", "ulysses", "zigzag", "striped"}
+    of_meshes = {"mesh", "ring", "ulysses", "zigzag", "striped"}
+    assert set(coverage["undeclared"]) == {"bottom-right", "sinks", "dsinks", "dbias", "dlse", *of_meshes}
 
 
 def test_one_array_of_segments_serves_queries_and_keys(bench):
@@ -90,6 +91,7 @@ def test_unsupported_cases_are_skipped_and_never_make_a_pass(bench):
                 raise attncheck.Unsupported("too wide")
             return attend(q, k, v)
     """
-    report = bench.judge(source).passed()
-    assert 0 < report["not_judged"]["too wide"] == 60 - report["cases"]
+    run = bench.judge(source)
+    assert 0 < run.report["not_judged"]["too wide"] == 60 - run.report["cases"]
+    assert (run.code, "never judged: head_dim=8..32" in run.text) == (3, True)
     assert bench.judge(source, head_dim="9..16").code == 3
