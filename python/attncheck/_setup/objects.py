@@ -9,6 +9,7 @@ import enum
 import functools
 import hashlib
 import importlib
+import inspect
 import sys
 from collections import deque
 from collections.abc import Mapping
@@ -88,7 +89,9 @@ def _text_of_library_object(value: Any) -> str:
     if isinstance(value, Mapping) or has_state(value) or parts(value):
         return ""
     text = repr(value)
-    is_a_value = not text.startswith("<") or type(value).__eq__ is not object.__eq__
+    is_a_value = (
+        not text.startswith("<") or inspect.getattr_static(type(value), "__eq__") is not object.__eq__
+    )
     return text if is_a_value and " at 0x" not in text else ""
 
 
