@@ -59,6 +59,7 @@ TESTS = """
         lambda patch: patch.setattr(lazy, "SIGN", -1),
         lambda patch: patch.setattr(np, "amin", lambda signs: 2),
         lambda patch: patch.setenv("SIGN", "-1"),
+        lambda patch: patch.setattr(kernel, "helper", unittest.mock.Mock(side_effect=negated)),
     ]
 
     def replay():
@@ -76,7 +77,8 @@ TESTS = """
         assert replay()["kernel"] == f"{kernel.__file__}:f"
 
     def test_what_cannot_be_carried_is_refused(monkeypatch):
-        monkeypatch.setattr(kernel, "helper", unittest.mock.Mock())
+        lock = threading.Lock()
+        monkeypatch.setattr(kernel, "helper", lambda x: lock and x)
         with pytest.raises(ValueError, match="kernel.helper is not as a fresh import leaves it"):
             replay()
 
@@ -88,7 +90,7 @@ CASE = '{"q_len": 1, "head_dim": 4}'
 
 
 @pytest.mark.parametrize(
-    ("some", "passed"), [("slice(0, 2)", 5), pytest.param("slice(2, None)", 16, marks=pytest.mark.soak)]
+    ("some", "passed"), [("slice(0, 2)", 5), pytest.param("slice(2, None)", 17, marks=pytest.mark.soak)]
 )
 def test_changes_in_pytest(bench, some, passed):
     for name, source in (("ops.py", OPS), ("kernel.py", KERNEL), ("lazy.py", "SIGN = 1")):
@@ -120,7 +122,8 @@ def test_many_changes_at_once_are_named_and_reach_the_findings_script(bench):
 
 
 @needs("torch")
-def test_pytorchs_switches(bench):
+@pytest.mark.parametrize("as_text", [False, True])
+def test_pytorchs_switches(bench, as_text):
     source = """
         import torch
         from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -129,7 +132,8 @@ def test_pytorchs_switches(bench):
         def f(q, k, v):
             assert not torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.matmul.allow_tf32
             assert torch.is_autocast_enabled("cpu") and torch.are_deterministic_algorithms_enabled()
-            return v.neg()
+            with sdpa_kernel(SDPBackend.MATH):
+                return v.neg()
 
         torch.backends.cuda.matmul.allow_tf32 = True
         torch.use_deterministic_algorithms(True)
@@ -138,8 +142,10 @@ def test_pytorchs_switches(bench):
             attncheck.replay(f, "case.json", jobs=1, no_shrink=True)
     """
     bench.write(CASE, "case.json", "")
-    run = bench.python(bench.write(source))
-    assert (run.code, "flash_sdp_enabled" in run.text) == (0, True), run.text
+    script = bench.write(source)
+    # As in a notebook, there is no file to fall back on.
+    run = bench.python("-c", script.read_text()) if as_text else bench.python(script)
+    assert (run.code, "flash_sdp_enabled" in run.text, "__main__" in run.text) == (0, True, False), run.text
 
 
 @needs("jax")

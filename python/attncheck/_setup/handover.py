@@ -10,13 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from attncheck import _loading, _worker
 from attncheck._executable import environment
 from attncheck._kernel import Kernel
 from attncheck._problems import Problem, Reported
-from attncheck._setup import switches
+from attncheck._setup import pickling, switches
 from attncheck._setup.comparison import CannotCarry, Comparison
 from attncheck._setup.snapshot import Snapshot, Walk
 from attncheck._tether import tethered
@@ -26,6 +24,7 @@ _PARCEL, _DIFFERENCES = "kernel.pickle", "differences.pickle"
 # Workers share the leading import of the framework.
 _RECEIVER = """\
 import {framework}
+{extensions}\
 import sys
 sys.path += {search_path!r}
 from attncheck._setup.handover import receive
@@ -73,14 +72,13 @@ def _source_of(kernel: Kernel) -> tuple[str, str, str] | bytes:
     if in_file and kernel.__module__ != "__main__":
         return place
     try:
-        pickled: bytes = cloudpickle.dumps(kernel)
+        return pickling.dumps(kernel)
     except Exception as error:
         if in_file:
             return place
         raise TypeError(
             f"{kernel.name} cannot be pickled ({error}): define it at the top of a file"
         ) from None
-    return pickled
 
 
 def _differences_of_a_fresh_load(folder: Path) -> dict[str, int | None] | None:
@@ -106,7 +104,14 @@ def send(kernel: Kernel, folder: Path) -> tuple[str, list[str]]:
     name = re.sub(r"\W", "_", kernel.name)
     search_path = [os.path.abspath(entry) for entry in sys.path]
     receiver = folder / "attncheck_kernel_as_set_up.py"
-    text = _RECEIVER.format(name=name, framework=kernel.declaration.framework, search_path=search_path)
+    # Workers and scripts need ml_dtypes, which on import extends whatever NumPy's names then hold.
+    changes_numpy = any(changed.startswith("numpy.") for changed in differences or ())
+    text = _RECEIVER.format(
+        name=name,
+        framework=kernel.declaration.framework,
+        extensions="import ml_dtypes\n" * changes_numpy,
+        search_path=search_path,
+    )
     receiver.write_text(text, encoding="utf-8")
     return f"{receiver}:{name}", sorted(differences or ())
 

@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
-
 from attncheck._kernel import Kernel
 from attncheck._loading import is_installed
-from attncheck._setup import code, objects
+from attncheck._setup import code, objects, pickling
 from attncheck._setup.objects import MISSING, Slot
 
 # The frameworks call these, so that the kernel's own code need not name them.
@@ -44,6 +42,11 @@ def _looks_replaced(name: str, value: object) -> bool:
     return not objects.is_from_library(value) or getattr(value, "__name__", None) != name
 
 
+def _is_script(module: object) -> bool:
+    """A worker has another in its place. It goes by several names: multiprocessing adds `__mp_main__`."""
+    return module is sys.modules.get("__main__")
+
+
 class Walk:
     """Follows what the kernel's code names. Other flags and functions are compared, but not followed."""
 
@@ -62,7 +65,7 @@ class Walk:
         self._complete()
         for name, module in list(sys.modules.items()):
             path = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-            if path and name != "__main__" and not objects.is_library(name) and not is_installed(path):
+            if path and not _is_script(module) and not objects.is_library(name) and not is_installed(path):
                 self.snapshot.if_loaded[name] = index = self._add(module)
                 self._list_attributes(index)
         self._complete()
@@ -81,7 +84,7 @@ class Walk:
             node = self.snapshot.nodes[index]
             waiting += [*node.parts, *(child for child in node.slots.values() if child is not None)]
             try:
-                node.pickled = cloudpickle.dumps(self._values[index])
+                node.pickled = pickling.dumps(self._values[index])
             except Exception as error:
                 node.unpicklable = f"it cannot be pickled ({error})"
 
@@ -125,7 +128,7 @@ class Walk:
             self._follow(self._values[part])
         if isinstance(value, type | ModuleType):
             self._namespaces.append(index)
-            if not objects.is_from_library(value):
+            if not objects.is_from_library(value) and not _is_script(value):
                 self._list_attributes(index)
             return
         slots = [Slot("attribute", name) for name in objects.attributes(value)]
