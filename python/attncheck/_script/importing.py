@@ -23,6 +23,12 @@ def import_of(kernel: Kernel, path: Path) -> Source:
         Path(entry).absolute() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
     ]
     others = [text for entry in entries if not is_installed(entry) for text in _with_relative(entry)]
-    text = pieces.IMPORTING.format(first=_with_relative(root), last=others, module=module, name=name)
+    text = pieces.IMPORTING.format(
+        first=_with_relative(root),
+        last=others,
+        without_attncheck=pieces.WITHOUT_ATTNCHECK,
+        module=module,
+        name=name,
+    )
     backward = ["_kernel.declaration.backward"] * callable(kernel.declaration.backward)
     return Source(text, ["_kernel.function", *backward], "_kernel.declaration.configs")

@@ -8,14 +8,10 @@ The script ends with an error for as long as the kernel fails.
 """
 '''
 
-IMPORTING = """\
+WITHOUT_ATTNCHECK = """\
 import functools
-import importlib
 import sys
 import types
-
-sys.path[:0] = {first!r}
-sys.path += {last!r}
 
 
 def _declare(function=None, *_, backward=False, configs=None, **__):  # stands in for the decorators
@@ -34,7 +30,17 @@ except ImportError:
     attncheck.attention = attncheck.rope = _declare
     attncheck.Case = attncheck.Kernel = object
     attncheck.Unsupported = NotImplementedError
-attncheck.gate = attncheck.fuzz = attncheck.replay = lambda *_, **__: {{}}
+attncheck.gate = attncheck.fuzz = attncheck.replay = lambda *_, **__: {}
+"""
+
+IMPORTING = """\
+import importlib
+import sys
+
+sys.path[:0] = {first!r}
+sys.path += {last!r}
+
+{without_attncheck}\
 _kernel = getattr(importlib.import_module({module!r}), {name!r})\
 """
 

@@ -13,6 +13,9 @@ from typing import NamedTuple
 import cloudpickle
 
 from attncheck._kernel import Function, Kernel
+from attncheck._loading import is_installed
+from attncheck._script import pieces
+from attncheck._setup import pickling
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _UNSUPPORTED = re.compile(r"\battncheck\.Unsupported\b")
@@ -31,7 +34,7 @@ def expression(value: object) -> str:
             return repr(value)
     except (ValueError, SyntaxError):
         pass
-    return f'__import__("pickle").loads({cloudpickle.dumps(value)!r})'
+    return f'__import__("pickle").loads({pickling.dumps(value)!r})'
 
 
 def _bound_by(node: ast.AST) -> Iterator[str]:
@@ -114,16 +117,20 @@ def _folders_of_neighbours(module: ModuleType, imported: Iterable[str]) -> set[s
     files = [Path(getattr(sys.modules.get(name), "__file__", None) or "/") for name in imported]
     folders = {file.parents[file.name == "__init__.py"] for file in files if file.name}
     around = Path(module.__file__ or "/").parents
-    return {str(folder) for folder in folders if folder in around and folder.name != "site-packages"}
+    return {str(folder) for folder in folders if folder in around and not is_installed(folder)}
 
 
-def _joined(statements: Iterable[_Statement], folders: Iterable[str]) -> str:
-    path_lines = [f'__import__("sys").path.insert(0, {folder!r})\n' for folder in folders]
+def _path_lines(module: ModuleType, imported: Iterable[str]) -> str:
+    folders = sorted(_folders_of_neighbours(module, imported))
+    return "".join(f'__import__("sys").path.insert(0, {folder!r})\n' for folder in folders)
+
+
+def _joined(statements: Iterable[_Statement], preamble: str) -> str:
     parts = []
     for statement in statements:
         if "__future__" not in statement.imported():
-            parts += path_lines
-            path_lines = []
+            parts.append(preamble)
+            preamble = ""
         gap = "\n\n" if isinstance(statement.node, _SCOPES) else ""
         parts.append(f"{gap}{statement.text}\n{gap}")
     return re.sub(r"\n{4,}", "\n\n\n", "".join(parts)).strip()
@@ -137,7 +144,9 @@ def _copied(module: ModuleType, names: list[str]) -> Source | None:
     imported = {name for statement in statements for name in statement.imported()}
     if "." in imported:
         return None
-    return Source(_joined(statements, _folders_of_neighbours(module, imported)), names)
+    # Only a decorator can be left out: `f = attncheck.attention(...)(f)` stays, as does an annotation.
+    preamble = _path_lines(module, imported) + pieces.WITHOUT_ATTNCHECK * ("attncheck" in imported)
+    return Source(_joined(statements, preamble), names)
 
 
 def source_of(kernel: Kernel) -> Source:
@@ -146,9 +155,11 @@ def source_of(kernel: Kernel) -> Source:
     functions: list[Function] = [kernel, *([backward] if callable(backward) else [])]
     names = [getattr(function, "__name__", "") for function in functions]
     module = sys.modules.get(kernel.__module__)
+    if module is not None:  # for the configurations too, since the script does not import this module
+        cloudpickle.register_pickle_by_value(module)
     in_module = all(getattr(module, name, None) in (*functions, kernel.function) for name in names)
     if module is not None and in_module and (copied := _copied(module, names)):
         return copied
-    if module is not None:
-        cloudpickle.register_pickle_by_value(module)
-    return Source("", [expression(function) for function in [kernel.function, *functions[1:]]])
+    # A pickle imports the modules that its functions use.
+    text = _path_lines(module, [name for name in sys.modules if "." not in name]) if module else ""
+    return Source(text, [expression(function) for function in [kernel.function, *functions[1:]]])
