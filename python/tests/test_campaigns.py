@@ -108,7 +108,7 @@ FLUKES = """
     @declare()
     def f(q, k, v):
         seen = pathlib.Path(f"seen-{{q.shape[3]}}")
-        is_fluke = q.shape[3] <= 4 and not seen.exists()
+        is_fluke = q.shape[3] in (3, 4) and not seen.exists()
         seen.touch()
         if is_fluke or (q.shape[3] == {1} and os.path.exists("seen-4")):
             {0}
