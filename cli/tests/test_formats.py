@@ -82,7 +82,9 @@ def awkward(attncheck):
     report = json.loads((attncheck.folder / "direct" / "report.json").read_text())
     text = MARKUP + CONTROLS
     report.update(device=text, versions={text: text}, not_judged={text: 1}, paths={text: {text: 1}})
-    report.update(stopped_because=text, known=[{"where": [], "kind": "hang", "message": text, "reason": text}])
+    report.update(
+        stopped_because=text, known=[{"where": [], "kind": "hang", "message": text, "reason": text}]
+    )
     report["coverage"]["sizes"]["judged"][text] = 1
     report["findings"][0].update({"diagnosis": "    - " + MARKUP, "pass": text, "unusual_input": text})
     (attncheck.folder / MARKUP).mkdir()

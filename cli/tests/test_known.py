@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-RUN = ("--seed", 1, "--cases", 120, "--where", "head_dim=1..16")
+RUN = ("--seed", 1, "--cases", 400, "--where", "head_dim=1..16")
 
 
 def write_known(attncheck, *entries):

@@ -137,7 +137,9 @@ def test_coverage_and_known_entries_are_judged_over_the_whole(attncheck):
     def set_state(folder, judged, unjudged, failures):
         def change(report):
             report["coverage"]["features"] = {"judged": judged, "unjudged": unjudged}
-            report["known"] = [{"where": [], "kind": "crash", "reason": "r", "judged": 1, "failures": failures}]
+            report["known"] = [
+                {"where": [], "kind": "crash", "reason": "r", "judged": 1, "failures": failures}
+            ]
             report["exit_code"] = 3
 
         edit(attncheck, folder, change)

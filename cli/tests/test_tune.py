@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-QUICK = ("--rounds", 3, "--cases", 40, "--jobs", 1)
+QUICK = ("--rounds", 3, "--cases", 120, "--jobs", 1)
 
 
 def tunable(attncheck, name):

@@ -31,7 +31,7 @@ TEST(Generator, ReachesEveryChoiceOfEveryField) {
                               (field.name == "out_view" && choice.starts_with("broadcast"));
       EXPECT_NE(seen.contains(std::string(choice)), undeclared) << field.name << "=" << choice;
     }
-    EXPECT_EQ(seen.size() > 1, field.name != "config") << field.name;
+    EXPECT_EQ(seen.size() > 1, field.name != "config" && field.name != "sink_in_lse") << field.name;
   }
 }
 
@@ -43,8 +43,8 @@ TEST(Generator, ReachesEveryFeaturePairSizeClassAndFamily) {
     return std::array{coverage.features.unjudged.size(), coverage.pairs.unjudged.size(),
                       coverage.sizes.unjudged.size(), coverage.families.unjudged.size()};
   };
-  // 26 features of attention and 7 of RoPE, less the pairs of two types, two exchanges or two orders.
-  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{33, 325 + 21 - 8, 7 + 7 + 6 + 6 + 3 + 5 + 4 * 3 * 2, 23}));
+  // 30 features of attention and 7 of RoPE, less the pairs of two types, two exchanges or two orders.
+  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{37, 435 + 21 - 8, 7 + 7 + 6 + 6 + 3 + 5 + 4 * 3 * 2, 23}));
   for (const Case& c : sample(scope, 3000)) counter.add(c, Judging::kJudged);
   EXPECT_EQ(unjudged(), (std::array<size_t, 4>{}));
 }

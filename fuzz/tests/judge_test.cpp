@@ -1,8 +1,8 @@
 #include "fuzz/judge/judge.hpp"
 
+#include "fuzz/case/precisions.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/judge/compare.hpp"
-#include "fuzz/case/precisions.hpp"
 #include "fuzz/judge/suspect_rows.hpp"
 #include "fuzz/tests/support.hpp"
 #include "reference/rope.hpp"
@@ -155,6 +155,7 @@ TEST(Judge, ARowWithoutABoundTakesOnlyThoseOfItsOwnKeysAndAllowsNoNan) {
   EXPECT_EQ(judge_attention(p, expected, right).outcome, Outcome::kPass);
   EXPECT_EQ(judge_attention(p, expected, right).unjudged_share[4], 0.125);
   for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    if (each_output(right)[output]->empty()) continue;
     for (const auto& [row, error] : {std::pair{0, NAN}, {1, 1.0F}}) {
       Results wrong = right;
       (*each_output(wrong)[output])(0, 0, row, 0) += error;

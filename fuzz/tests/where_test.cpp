@@ -109,7 +109,7 @@ TEST(Where, GeneratesVariedAndAffordableCasesThatChanceWouldMiss) {
       if (!c) FAIL() << where[0];
       for (const std::string& text : where) ASSERT_TRUE(parse_condition(text).holds(*c)) << describe(*c);
       const bool is_model_call = index % 12 == 11;
-      ASSERT_LE(c->batch * c->heads * c->kv_len * c->head_dim, 1 << (is_model_call ? 26 : 24))
+      ASSERT_LE(c->batch * c->kv_heads * c->kv_len * c->head_dim, 1 << (is_model_call ? 26 : 24))
           << describe(*c);
       lengths.emplace(c->q_len, c->kv_len);
     }

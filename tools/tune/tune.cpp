@@ -21,8 +21,8 @@ std::string why_too_little(const RunResult& gate) {
   std::vector<std::string> causes;
   if (!gate.stopped_early.empty()) causes.push_back(gate.stopped_early);
   if (commonest != reasons.end()) causes.push_back(commonest->first);
-  if (!gate.coverage.features.unjudged.empty())
-    causes.push_back(fmt::format("never judged: {}", fmt::join(gate.coverage.features.unjudged, ", ")));
+  if (const std::vector<std::string> missed = gate.coverage.missed(); !missed.empty())
+    causes.push_back(fmt::format("never judged: {}", fmt::join(missed, ", ")));
   for (const auto& [file, reason] : gate.unjudged_files)
     causes.push_back(fmt::format("{} was not judged: {}", file, reason));
   if (causes.empty()) causes.emplace_back("no case passed");
