@@ -1,7 +1,5 @@
 #include "reference/equations.hpp"
 
-#include "reference/elementary.hpp"
-
 namespace attncheck {
 namespace {
 
@@ -19,12 +17,9 @@ void score_row(const Block& block, Index r, Forward& f) {
   if (problem.changes_dots()) f.dot.row(r) = f.scores.row(r);
   if (problem.softcap) {
     const double cap = *problem.softcap;
-    double* const tanh = f.tanh[r];
-#pragma omp simd
-    for (Index n = 0; n < keys; ++n) {
-      tanh[n] = inline_tanh(scores[n] / cap);
-      scores[n] = cap * tanh[n];
-    }
+    // Eigen's own tanh is not vectorised for float64.
+    f.tanh.row(r) = 1 - 2 / ((2 / cap * f.scores.row(r)).exp() + 1);
+    f.scores.row(r) = cap * f.tanh.row(r);
   }
   if (!problem.bias.empty()) {
     const float* const bias = problem.bias.row(block.b, block.h, i);
@@ -53,15 +48,9 @@ void softmax_row(Index r, Forward& f) {
 }  // namespace
 
 void exponentiate_row(Index r, Forward& f) {
-  const Index keys = f.scores.columns();
-  const double* const scores = f.scores[r];
-  double* const p = f.p[r];
-  const double max = f.max[r];
-#pragma omp simd
-  for (Index n = 0; n < keys; ++n) {
-    const double weight = inline_exp(std::max(scores[n] - max, kNegligibleScore));
-    p[n] = scores[n] - max > kNegligibleScore ? weight : 0.0;
-  }
+  static const double negligible = 2 * std::exp(kNegligibleScore);
+  f.p.row(r) = (f.scores.row(r) - f.max[r]).max(kNegligibleScore).exp();
+  f.p.row(r) = (f.p.row(r) > negligible).select(f.p.row(r), 0.0);
 }
 
 void score(const Block& block, Forward& f) {

@@ -1,7 +1,5 @@
 #include "reference/probable_terms.hpp"
 
-#include "reference/elementary.hpp"
-
 namespace attncheck {
 namespace {
 

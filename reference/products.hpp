@@ -1,4 +1,4 @@
-// Float64 matrix products whose right side is some rows of an input tensor, read where they lie.
+// Float64 matrix products whose right side is some rows of an input tensor.
 #pragma once
 
 #include "reference/grid.hpp"

@@ -1,4 +1,4 @@
-"""Walks the core's table of parameters, so that a feature which misses a step on its way to Python fails here."""
+"""Walks the core's table of parameters, so that a feature which misses a step in Python fails here."""
 
 import inspect
 import json
@@ -18,7 +18,7 @@ def with_companion(name):
 @pytest.mark.parametrize("name", FEATURES)
 def test_a_kernel_that_ignores_it_is_caught_and_one_that_uses_it_passes(bench, name):
     names = with_companion(name)
-    # Without `causal` a prefix means nothing, and one array of segment ids has no use without the other.
+    # Without `causal` a prefix means nothing.
     kept = ["causal"] if name == "prefix" else []
 
     def kernel(used):

@@ -1,6 +1,5 @@
 // The parts that make the reference fast, each against the plain way to do its job.
 #include "reference/block.hpp"
-#include "reference/elementary.hpp"
 #include "reference/exact.hpp"
 #include "reference/parallel.hpp"
 #include "reference/tests/problems.hpp"
@@ -59,23 +58,12 @@ void check_products(Index rows, Index keys, Index channels, Factor::Form form) {
   EXPECT_TRUE(sums == expected_sums);
 }
 
-TEST(Products, MatchThreeLoopsAtEveryEdgeOfATileAPanelAndABand) {
+TEST(Products, MatchThreeLoopsAcrossPanels) {
   for (Index size = 1; size <= 41; ++size)
     check_products(1 + size % 13, 42 - size, size, static_cast<Factor::Form>(size % 3));
   check_products(200, 5, 35, Factor::Form::kMagnitude);
   check_products(7, 261, 33, Factor::Form::kSquare);
   check_products(7, 33, 261, Factor::Form::kPlain);
-}
-
-TEST(Elementary, MatchesTheCLibraryToAFewUnitsInTheLastPlace) {
-  constexpr double kUnits = 4 * 0x1p-53;
-  for (int step = -30000; step <= 30000; ++step) {
-    const double x = step / 99.7;
-    ASSERT_NEAR(inline_exp(x), std::exp(x), kUnits * std::exp(x)) << x;
-    for (const double y : {x / 10, x * 1e-3, x * 1e-30, x * 1e30})
-      ASSERT_NEAR(inline_tanh(y), std::tanh(y), 2 * kUnits * std::abs(std::tanh(y))) << y;
-  }
-  EXPECT_EQ(inline_exp(0), 1);
 }
 
 TEST(Blocks, LeaveOutEveryKeyThatNoRowSees) {
