@@ -53,16 +53,16 @@ def test_decode_passes_over_one_split_and_many(attncheck, keys):
     assert run.report["paths"]["cuda-hopper-decode"]["forward"] >= 700
 
 
-def invariant_kernel(attncheck):
+def on_torch(attncheck, name):
     plugin = runpy.run_path(attncheck.root / "benchmarks" / "plugin.py")["Plugin"]
-    return plugin(attncheck.path.parent / "plugins" / "cuda.so", "cuda-hopper-invariant")
+    return plugin(attncheck.path.parent / "plugins" / "cuda.so", name)
 
 
 @pytest.mark.parametrize(("tokens", "dim"), [(1, 128), (4, 64), (8, 192), (3, 256)])
 def test_invariant_decode_gives_a_sequence_the_same_bits_alone_and_in_a_batch(attncheck, tokens, dim):
     needs_hopper(attncheck)
     torch = pytest.importorskip("torch")
-    kernel = invariant_kernel(attncheck)
+    kernel = on_torch(attncheck, "cuda-hopper-invariant")
 
     def decode(q, k, v, **fields):
         out, lse = torch.full_like(q, torch.nan), torch.empty(q.shape[:3], device="cuda")
@@ -82,7 +82,7 @@ def test_invariant_decode_gives_a_sequence_the_same_bits_alone_and_in_a_batch(at
 def test_the_invariant_kernel_gives_a_sequence_the_same_gradients_alone_and_in_a_batch(attncheck):
     needs_hopper(attncheck)
     torch = pytest.importorskip("torch")
-    kernel = invariant_kernel(attncheck)
+    kernel = on_torch(attncheck, "cuda-hopper-invariant")
 
     def train(q, k, v, d_out):
         results = {name: torch.full_like(q, torch.nan) for name in ("out", "dq", "dk", "dv")}
@@ -93,6 +93,21 @@ def test_the_invariant_kernel_gives_a_sequence_the_same_gradients_alone_and_in_a
 
     inputs = torch.randn(4, 16, 4, 2048, 128, dtype=torch.bfloat16, device="cuda")
     assert torch.equal(train(*inputs[:, :1]), train(*inputs)[:, :1])
+
+
+def test_the_fused_pass_keeps_the_padding_of_the_keys_out_of_dq(attncheck):
+    """dP equals delta at each real key. At a padding key it is 0, and -delta overflows FP16."""
+    needs_hopper(attncheck)
+    torch = pytest.importorskip("torch")
+    values = {"q": 1, "k": -1, "v": 4, "d_out": 256} | dict.fromkeys(("out", "dq", "dk", "dv"), torch.nan)
+    tensors = {
+        name: torch.full((4, 16, 513, 128), value, dtype=torch.float16, device="cuda")
+        for name, value in values.items()
+    }
+    lse = torch.empty(4, 16, 513, device="cuda")
+    for run_pass in on_torch(attncheck, "cuda").attention(**tensors, lse=lse, scale=0.1):
+        run_pass()
+    assert tensors["dq"].isfinite().all()
 
 
 def test_the_fused_backward_pass_serves_large_cases(attncheck):

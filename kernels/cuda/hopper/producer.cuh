@@ -38,7 +38,8 @@ class Producer {
   __device__ unsigned feed(const Item& item) {
     if (elect_one()) prefetch_rows(item);
     const attncheck_tensor& kv_lens = launch_.call.kv_lens;
-    const int kv_len = kv_lens.rank > 0 ? element<int32_t>(kv_lens, item.batch) : INT_MAX;
+    int kv_len = kv_lens.rank > 0 ? element<int32_t>(kv_lens, item.batch) : INT_MAX;
+    if constexpr (C::kFused) kv_len = min(kv_len, launch_.rows.length);
     const int kv_head = C::kRowsAreQueries ? item.head / launch_.group : item.head;
     TileWalk<C> walk(launch_, item, kv_len);
     unsigned flags = kFirstOfItem;

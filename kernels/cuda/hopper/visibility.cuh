@@ -82,6 +82,8 @@ __device__ Coverage tile_coverage(const Launch& launch, const Item& item, int qu
                  columns.min_segment == rows.max_segment && columns.max_segment == rows.min_segment &&
                  !rows.has_padding && !columns.has_padding &&
                  first_column + C::kColumns <= launch.columns.length;
+  // Rows past the last key enter dQ. Their K is zero, but unmasked, their dS could be infinite.
+  if constexpr (C::kFused) coverage.all &= item.first_row + C::kRows <= launch.rows.length;
   if (!C::kGeneral || !coverage.any || launch.call.mask.rank == 0) return coverage;
 
   const Interval row_span{item.first_row, min(item.first_row + C::kRows, launch.rows.length) - 1};
