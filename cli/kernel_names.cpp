@@ -45,7 +45,8 @@ fs::path plugin_path(const char* file) { return fs::path(own_executable()).paren
 
 bool names_cuda_built_in(const std::string& name) {
   return name == "cuda" || name == "cuda-portable" || name == "cuda-hopper" ||
-         name.starts_with("fault:cuda-") || name.starts_with("variant:cuda-");
+         name == "cuda-hopper-invariant" || name.starts_with("fault:cuda-") ||
+         name.starts_with("variant:cuda-");
 }
 
 // "path/lib.so", "path/lib.so:NAME" or "path/file.py:NAME". A colon may also be part of the path.

@@ -298,7 +298,8 @@ class Campaign {
         plan_.investigate ? static_cast<size_t>(count) : 0);
     for (auto& investigator : investigators)
       investigator = std::make_unique<BackgroundInvestigator>(plan_.worker, scope_, options, spares);
-    return {std::move(investigators), plan_.mode != Mode::kReplay, options.deadline, result_.findings};
+    return {scope_.declaration, std::move(investigators), plan_.mode != Mode::kReplay, options.deadline,
+            result_.findings};
   }
 
   void judge_all() {

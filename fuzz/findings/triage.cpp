@@ -1,5 +1,6 @@
 #include "fuzz/findings/triage.hpp"
 
+#include "fuzz/case/priming.hpp"
 #include "fuzz/case/unusual.hpp"
 #include "fuzz/findings/deduplication.hpp"
 #include "fuzz/findings/proposed_entries.hpp"
@@ -89,7 +90,21 @@ BackgroundInvestigator* Triage::investigator_for(const Checked& failure) const {
   return idle;
 }
 
+// An error or a crash may be the priming call's, with a trigger that the case itself lacks.
+bool Triage::count_as_priming_call(const Checked& failure) {
+  if (!failure.job.file.subject.primed || failure.verdict.has_wrong_results()) return false;
+  const Case earlier = priming_case(failure.job.file.subject, declaration_);
+  const auto known = std::ranges::find_if(reproducers_, [&](const Reproducer& reproducer) {
+    return accounts_for(reproducer.shrunk, earlier, failure.verdict) &&
+           entry_covering(earlier, reproducer.shrunk);
+  });
+  if (known == reproducers_.end()) return false;
+  findings_[known->finding].count(earlier, failure.verdict, known->shrunk);
+  return true;
+}
+
 bool Triage::sort(Checked& failure) {
+  if (count_as_priming_call(failure)) return true;
   const Reproducer* const reproducer = reproducer_for(failure);
   // Kept state can spoil any case, so it would otherwise account for every other fault.
   const bool is_in_doubt = reproducer != nullptr && reproducer->shrunk.needs_earlier_call() &&

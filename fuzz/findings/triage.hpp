@@ -11,9 +11,10 @@ class Triage {
  public:
   // Without investigators, failures stay as they were seen. With one, they are taken strictly in order, so
   // the findings do not depend on timing. Without `grouped`, each is its own finding.
-  Triage(std::vector<std::unique_ptr<BackgroundInvestigator>> investigators, bool grouped,
-         std::optional<Clock::time_point> deadline, std::vector<Finding>& findings)
-      : investigators_(std::move(investigators)),
+  Triage(const Declaration& declaration, std::vector<std::unique_ptr<BackgroundInvestigator>> investigators,
+         bool grouped, std::optional<Clock::time_point> deadline, std::vector<Finding>& findings)
+      : declaration_(declaration),
+        investigators_(std::move(investigators)),
         grouped_(grouped),
         deadline_(deadline),
         findings_(findings) {}
@@ -36,12 +37,14 @@ class Triage {
   bool may_investigate(const Checked& failure) const;
   void put_promising_first();
   BackgroundInvestigator* investigator_for(const Checked& failure) const;
+  bool count_as_priming_call(const Checked& failure);
   // Returns false if it has to wait.
   bool sort(Checked& failure);
   std::optional<size_t> likeliest_finding(const Checked& failure) const;
   void add_unexamined(const Checked& failure);
   void conclude(const Checked& seen, BackgroundInvestigator::Outcome outcome);
 
+  const Declaration& declaration_;
   std::vector<std::unique_ptr<BackgroundInvestigator>> investigators_;
   bool grouped_;
   std::optional<Clock::time_point> deadline_;
