@@ -126,8 +126,8 @@ const std::map<std::string_view, std::string_view>& sentences() {
        "The weights, read back with probes, are right in proportion but do not sum to 1: the row sum is "
        "wrong."},
       {"wrong-rescale",
-       "The weights, read back with probes, are right within each block of keys but not between blocks: "
-       "partial results are rescaled or merged wrongly."},
+       "The weights, read back with probes, are right within each block of keys but not between blocks, as "
+       "when partial results are rescaled or merged wrongly."},
       // Results.
       {"across-heads", "Heads and tokens are taken for each other: attention runs across the heads."},
       {"lse-base", "LSE is in base {0}."},
