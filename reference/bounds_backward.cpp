@@ -186,6 +186,8 @@ class BackwardAnalysis {
     auto error = b_.d_scores.row(r);
     error = b_.ds_error + delta_error * f_.p.row(r) + relative * b_.ds_size +
             b_.ds_size.min(steps * r_.underflow);
+    if (block_.null_score)
+      error[keys_ - 1] += Roundings::sink_complement(std::abs(g_.delta[r]) + delta_error);
     if (fb_.weight_ceiling[r] > 0) error = (b_.ds_size > 0).select(kAnyFinite, error);
     error = (b_.ds_size <= largest_finite(r_.type)).select(error, kInfinity);
   }

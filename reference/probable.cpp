@@ -204,26 +204,27 @@ void narrow_dsinks(Narrowing& job) {
   std::vector<Index> rows(ones.size());
   std::iota(rows.begin(), rows.end(), Index{0});
   const Summands all = terms_at(rows);
-  ProbableSums(r).narrow({ones.data(), 1, rows}, length, problem.q.heads(),
-                         [&](Index h, std::span<Term> terms) {
-                           Expected& expected = job.expected.dsinks;
-                           const ResultRow result{&job.results.dsinks(0, 0, 0, h),
-                                                  &expected.exact(0, 0, 0, h), &expected.bound(0, 0, 0, h)};
-                           Sum sum{result,
-                                   0,
-                                   all.count,
-                                   r.partial_roundings(SumOf::kGradient, all),
-                                   r.product_floor(SumOf::kGradient, all),
-                                   has_bound(*result.bound)};
-                           for (const Index n : rows) {
-                             const QueryErrors& query = job.queries(n / length, h, n % length, 0);
-                             PairErrors pair = job.sink_pairs(n / length, h, n % length, 0);
-                             pair.gain_error = 0;
-                             terms[n] = ds_term(r, 1, r.ds_roundings(false), Over::kQueries, query, pair);
-                             sum.relative = std::max(sum.relative, query.recomputed);
-                           }
-                           return sum;
-                         });
+  ProbableSums(r).narrow(
+      {ones.data(), 1, rows}, length, problem.q.heads(), [&](Index h, std::span<Term> terms) {
+        Expected& expected = job.expected.dsinks;
+        const ResultRow result{&job.results.dsinks(0, 0, 0, h), &expected.exact(0, 0, 0, h),
+                               &expected.bound(0, 0, 0, h)};
+        Sum sum{result,
+                0,
+                all.count,
+                r.partial_roundings(SumOf::kGradient, all),
+                r.product_floor(SumOf::kGradient, all),
+                has_bound(*result.bound)};
+        for (const Index n : rows) {
+          const QueryErrors& query = job.queries(n / length, h, n % length, 0);
+          PairErrors pair = job.sink_pairs(n / length, h, n % length, 0);
+          pair.gain_error = 0;
+          terms[n] = ds_term(r, 1, r.ds_roundings(false), Over::kQueries, query, pair);
+          terms[n].drift += Roundings::sink_complement(std::abs(query.delta) + query.delta_error);
+          sum.relative = std::max(sum.relative, query.recomputed);
+        }
+        return sum;
+      });
 }
 
 }  // namespace

@@ -61,6 +61,10 @@ struct Roundings {
   // Q or K, as the other operand of dS, may be flushed, or underflow when it is scaled.
   double operand_floor() const { return kFlushLimit * std::max(1.0, scale) + prescaled * underflow; }
 
+  // Autograd takes a sink's weight as 1 - sigmoid(LSE - sink), whose error does not shrink with it. This is
+  // what that adds to the sink's gradient, if Delta is at most `delta`.
+  static double sink_complement(double delta) { return 2 * kStep * delta; }
+
   // What subtracting dLSE adds to the error of Delta, which is at most `delta`.
   double through_lse(double delta, double d_lse) const {
     return (2 * kStep + (precision.delta ? unit : 0)) * (delta + std::abs(d_lse));
