@@ -47,5 +47,6 @@ def flex(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, sinks: Tensor | None)
         if causal
         else None
     )
-    out, aux = compiled(q, k, v, block_mask=blocks, enable_gqa=True, return_aux=AuxRequest(lse=True))
+    result: Any = compiled(q, k, v, block_mask=blocks, enable_gqa=True, return_aux=AuxRequest(lse=True))
+    out, aux = result
     return out if sinks is None else (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)

@@ -48,7 +48,7 @@ class ForwardPass {
 
   void add_tile(Keys keys) {
     multiply(weights_, k_, keys, q_);
-    for (int64_t lane = 0; lane < block_.lanes(); lane += kLanes) weigh(lane);
+    for (int64_t lane = 0; lane < block_.lanes(); lane += kLanes) softmax_step(lane);
     add_transposed_product(out_, v_, keys, weights_);
   }
 
@@ -69,7 +69,7 @@ class ForwardPass {
 
  private:
   // One step of the online softmax, which turns q.k into weights.
-  void weigh(int64_t lane) {
+  void softmax_step(int64_t lane) {
     const Lanes old_max = max_[lane / kLanes];
     Lanes max = old_max, unused{};
     for (int64_t n = 0; n < weights_.rows(); ++n) {

@@ -47,7 +47,7 @@ class Forward {
     rules_.prepare(slot.stage(), flags);
     wait_for_products<0>();
     float shrink[2];
-    weigh(scores, slot, flags, shrink);
+    softmax_step(scores, slot, flags, shrink);
     weights_.round_from(scores);
   }
 
@@ -71,7 +71,7 @@ class Forward {
     rules_.prepare(slot.stage(), flags);
     wait_for_products<1>();
     float shrink[2];
-    const bool shrinks = weigh(scores, slot, flags, shrink);
+    const bool shrinks = softmax_step(scores, slot, flags, shrink);
     // This wait is a loop, which also keeps the assembler from lifting the next wait above the exponentials.
     const unsigned next_flags = pipe_.await_step(slot.next());
 
@@ -103,7 +103,8 @@ class Forward {
   }
 
   // From finished dot products to weights.
-  __device__ __forceinline__ bool weigh(Scores& scores, Place slot, unsigned flags, float (&shrink)[2]) {
+  __device__ __forceinline__ bool softmax_step(Scores& scores, Place slot, unsigned flags,
+                                               float (&shrink)[2]) {
     pin(scores.values);
     pipe_.release_rows_if_last(flags);
     rules_.apply(scores, slot.stage(), flags, [](int, int, float) {});

@@ -66,7 +66,9 @@ class Jax(Framework):
     def differentiate(
         self, function: Callable[..., Any], inputs: Sequence[Tensor], through_lse: bool
     ) -> tuple[Any, Pullback]:
-        first, pullback, *rest = jax.vjp(function, *inputs, has_aux=not through_lse)
+        first, pullback, *rest = (
+            jax.vjp(function, *inputs) if through_lse else jax.vjp(function, *inputs, has_aux=True)
+        )
 
         def gradients(d_out: Tensor, d_lse: Tensor | None) -> Any:
             # A gradient must be sharded as its result is.
