@@ -17,8 +17,7 @@ void score_row(const Block& block, Index r, Forward& f) {
   if (problem.changes_dots()) f.dot.row(r) = f.scores.row(r);
   if (problem.softcap) {
     const double cap = *problem.softcap;
-    // Eigen's own tanh is not vectorised for float64.
-    f.tanh.row(r) = 1 - 2 / ((2 / cap * f.scores.row(r)).exp() + 1);
+    f.tanh.row(r) = (f.scores.row(r) / cap).tanh();
     f.scores.row(r) = cap * f.tanh.row(r);
   }
   if (!problem.bias.empty()) {

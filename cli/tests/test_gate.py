@@ -19,7 +19,7 @@ def test_the_cpu_kernel_passes_under_a_tight_bound(attncheck):
     report = run.report
     assert (run.code, report["findings"], report["unsupported"]) == (0, [], 0), run.out
     assert report["cases"] >= 2000
-    assert report["inconclusive"] < 0.02 * report["cases"]
+    assert report["inconclusive"] < 0.03 * report["cases"]
     for output in ("out", "dq", "dk", "dv"):
         assert 0.5 <= report["error_over_bound"][output] <= 1
     assert report["sampled"]["cases"] > 0

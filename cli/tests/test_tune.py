@@ -80,7 +80,7 @@ def test_a_configuration_that_fails_a_timed_case_loses_all_its_times(attncheck, 
     shape = {"batch": 2, "heads": 3, "q_len": 700, "head_dim": 4, "backward": True, "judged_rows": 16}
     attncheck.case("large.json", **shape, causal=True, window_left=8, alibi="standard")
     attncheck.case("next.json", **shape, causal=True, window_left=9)
-    run = tune("fails-late", "--case", "large.json", "--case", "next.json", "--cases", 2)
+    run = tune("fails-late", "--case", "large.json", "--case", "next.json")
     assert run.code == 1
     assert all("fails a timed case" in reason for reason in dropped(run.report).values())
     found = {finding["case"]["config"]: finding for finding in run.report["findings"]}

@@ -178,6 +178,7 @@ MANY_FAULTS_AND_A_RARE_ONE = """
 """
 
 
+@pytest.mark.soak
 def test_a_rare_symptom_is_looked_into_after_dozens_of_other_faults(bench):
     findings = bench.judge(MANY_FAULTS_AND_A_RARE_ONE, cases=3000, heads="1", batch="1").report["findings"]
     [rare] = [finding for finding in findings if finding["kind"] == "non-finite"]
@@ -192,6 +193,7 @@ def test_failures_that_were_not_looked_into_are_told_and_widen_no_known_entry(be
     assert f"head_dim={run.finding['case']['head_dim']}.." in run.finding["known_entry"]["where"]
 
 
+@pytest.mark.soak
 def test_a_failure_past_the_last_investigation_is_not_put_under_a_finding_that_needs_more(bench):
     source = """
         @declare()

@@ -7,6 +7,7 @@ import pytest
 
 import attncheck
 from attncheck import _core
+from attncheck._parameters import OF_ONE_RANK
 
 FEATURES = sorted(set(_core.parameters) - {"return_lse"})
 
@@ -31,12 +32,12 @@ def test_a_kernel_that_ignores_it_is_caught_and_one_that_uses_it_passes(bench, n
     case = bench.catch(kernel(kept))["case"]
     assert bench.replay(bench.write(kernel(names)), **case).passed()["passed"] == 1
 
-    if operand := _core.parameters[name].operand:
+    if (operand := _core.parameters[name].operand) in _core.operands["attention"]:
         assert bench.execute(bench.executable, "export", "case.json", "-o", "case.safetensors").code == 0
         data = (bench.folder / "case.safetensors").read_bytes()
         assert operand in json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
 
 
-@pytest.mark.parametrize("name", [*FEATURES, *_core.operands["attention"]])
+@pytest.mark.parametrize("name", sorted({*FEATURES, *_core.operands["attention"]} - set(OF_ONE_RANK)))
 def test_assert_attention_takes_it(name):
     assert name in inspect.signature(attncheck.assert_attention).parameters
