@@ -171,6 +171,12 @@ class BackwardAnalysis {
       error[n] = p_error[n] * (reach + dp_error[n]) + p[n] * dp_error[n];
       size[n] = p[n] * reach + error[n];
     }
+    if (block_.null_score) {
+      const auto of_keys = f_.p.row(r).head(keys_ - 1);
+      const double alone = Roundings::delta_of_keys_alone(delta, delta_error, of_keys.sum());
+      b_.ds_error.head(keys_ - 1) += alone * of_keys;
+      b_.ds_size.head(keys_ - 1) += alone * of_keys;
+    }
     if (!r_.precision.do_scaled) return;
     // Where the scaled dO underflows, it meets weights that add up to 1.
     const auto lost = r_.underflow * (block_.v_sums + block_.v_sums.maxCoeff()) *

@@ -216,7 +216,8 @@ void narrow_dsinks(Narrowing& job) {
                 r.product_floor(SumOf::kGradient, all),
                 has_bound(*result.bound)};
         for (const Index n : rows) {
-          const QueryErrors& query = job.queries(n / length, h, n % length, 0);
+          QueryErrors query = job.queries(n / length, h, n % length, 0);
+          query.delta_alone = 0;
           PairErrors pair = job.sink_pairs(n / length, h, n % length, 0);
           pair.gain_error = 0;
           terms[n] = ds_term(r, 1, r.ds_roundings(false), Over::kQueries, query, pair);

@@ -118,6 +118,9 @@ void BlockErrors::add_delta(QueryErrors& query, Index r, const float* kernel_out
   if (query.d_lse != 0)
     query.delta_drift += r_.through_lse(std::abs(query.delta) + std::abs(query.delta_seen), query.d_lse);
   query.delta_error = std::abs(query.delta_seen) + noise.probable() + of_row_sum + query.delta_drift;
+  if (block_.null_score)
+    query.delta_alone =
+        Roundings::delta_of_keys_alone(query.delta, query.delta_error, p.head(p.size() - 1).sum());
 }
 
 }  // namespace attncheck

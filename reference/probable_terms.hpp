@@ -22,6 +22,7 @@ struct QueryErrors {
   double delta_noise;  // the size of Delta's other roundings, as one rounding
   double delta_drift;  // the most that the rest adds
   double delta_error;  // the probable bound of all three
+  double delta_alone;  // what a sink that is applied last adds to that, at the keys
 };
 
 // One query and one key.
@@ -100,7 +101,8 @@ inline Term ds_term(const Roundings& r, double scale, double more_roundings, Ove
   const double underflow = r.underflow * std::max(1.0, r.scale);
 
   double p_noise = slope * rounding * reach;
-  double drift = slope * (pair.p_error * (1 + query.recomputed) * reach + highest * pair.dp_error) +
+  double drift = slope * (pair.p_error * (1 + query.recomputed) * reach + highest * pair.dp_error +
+                          pair.p * query.delta_alone) +
                  r.scale * pair.gain_error * (highest + rounding) * reach +
                  ((more_roundings + r.prescaled) * r.unit + 3 * r.input + 4 * kStep) * size +
                  more_roundings * std::min(size, underflow);

@@ -65,6 +65,15 @@ struct Roundings {
   // what that adds to the sink's gradient, if Delta is at most `delta`.
   static double sink_complement(double delta) { return 2 * kStep * delta; }
 
+  // If a sink is applied to the finished O, the keys alone have a Delta that is larger by one over their
+  // share of the weight. Autograd subtracts that, and adds most of it back through LSE. This is the error
+  // that stays, for each unit of P.
+  static double delta_of_keys_alone(double delta, double delta_error, double keys_weight) {
+    return keys_weight > 0
+               ? (delta_error + 4 * kStep * std::abs(delta)) * (1 - std::min(1.0, keys_weight)) / keys_weight
+               : 0;
+  }
+
   // What subtracting dLSE adds to the error of Delta, which is at most `delta`.
   double through_lse(double delta, double d_lse) const {
     return (2 * kStep + (precision.delta ? unit : 0)) * (delta + std::abs(d_lse));

@@ -36,7 +36,8 @@ uint64_t Schedule::case_number(uint64_t place) const {
 }
 
 void Schedule::replace(uint64_t place) {
-  if (places_ == UINT64_MAX || places_++ % share_.run_length != 0) return;
+  if (places_ == UINT64_MAX) return;
+  if (places_++ % share_.run_length != 0) return;
   const uint64_t first = case_number(place - place % share_.run_length) + stride_;
   const std::lock_guard lock(mutex_);
   added_runs_.push_back(first);

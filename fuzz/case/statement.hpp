@@ -44,7 +44,7 @@ struct Statement {
     if constexpr (std::is_convertible_v<T, Statement>) {
       parameters.emplace_back(Statements{std::move(value)});
     } else if constexpr (std::is_convertible_v<T, std::string_view>) {
-      parameters.emplace_back(std::string(value));
+      parameters.emplace_back(std::string(std::move(value)));
     } else {
       parameters.emplace_back(std::move(value));
     }

@@ -62,9 +62,9 @@ bool is_poison(float value) {
   return (std::bit_cast<uint32_t>(value) & kSetInEveryType) == kSetInEveryType;
 }
 
-void Stage::add(attncheck_tensor& tensor, TensorSpec spec, const void* values) {
+void Stage::add(attncheck_tensor& tensor, const TensorSpec& spec, const void* values) {
   const Geometry geometry = geometry_of(spec.shape, element_bytes(spec.type), spec.view, spec.layout, align_);
-  slots_.push_back({&tensor, std::move(spec), values, geometry, values == nullptr});
+  slots_.push_back({&tensor, spec, values, geometry, values == nullptr});
 }
 
 // Where nothing can be left unmapped, a guard band takes the fence's place.

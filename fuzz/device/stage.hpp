@@ -59,10 +59,10 @@ class Stage {
 
   // First name each tensor and the place for its description. An input's values, which must outlive
   // `lay_out`, are floats for a floating-point type.
-  void input(attncheck_tensor& tensor, TensorSpec spec, const void* values) {
-    add(tensor, std::move(spec), values);
+  void input(attncheck_tensor& tensor, const TensorSpec& spec, const void* values) {
+    add(tensor, spec, values);
   }
-  void output(attncheck_tensor& tensor, TensorSpec spec) { add(tensor, std::move(spec), nullptr); }
+  void output(attncheck_tensor& tensor, const TensorSpec& spec) { add(tensor, spec, nullptr); }
 
   // Allocates, and fills in the descriptions.
   void lay_out(bool zero_outputs);
@@ -96,7 +96,7 @@ class Stage {
     std::vector<Piece> pieces{};  // one for each slab
   };
 
-  void add(attncheck_tensor& tensor, TensorSpec spec, const void* values);
+  void add(attncheck_tensor& tensor, const TensorSpec& spec, const void* values);
   bool has_fence(const Slot& slot) const;
   bool shares_pool(const Slot& slot) const;
   void plan_pieces(Slot& slot);

@@ -154,8 +154,7 @@ AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared
          attends_across_heads});
   }
 
-  using Problem = AttentionProblem;
-  const auto add_factor = [&](bool applies, StatementId id, double (*factor)(const Problem&)) {
+  const auto add_factor = [&](bool applies, StatementId id, double (*factor)(const AttentionProblem&)) {
     if (!applies) return;
     list.push_back(returns_instead({id, kOutputNames[output]}, output,
                                    [=](const Evidence& evidence, size_t, double& exact, double& bound) {
@@ -163,16 +162,16 @@ AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared
                                      bound *= std::abs(factor(evidence.problem));
                                    }));
   };
-  add_factor(true, "result-negated"_id, [](const Problem&) { return -1.0; });
+  add_factor(true, "result-negated"_id, [](const AttentionProblem&) { return -1.0; });
   add_factor(true, "result-lacks-scale"_id,
-             [](const Problem& p) { return p.scale == 0 ? 1.0 : 1.0 / p.scale; });
-  add_factor(true, "result-times-scale"_id, [](const Problem& p) { return double{p.scale}; });
+             [](const AttentionProblem& p) { return p.scale == 0 ? 1.0 : 1.0 / p.scale; });
+  add_factor(true, "result-times-scale"_id, [](const AttentionProblem& p) { return double{p.scale}; });
   add_factor(c.mesh > 1, "result-over-ranks"_id,
-             [](const Problem& p) { return 1 / static_cast<double>(p.mesh); });
+             [](const AttentionProblem& p) { return 1 / static_cast<double>(p.mesh); });
   add_factor(c.mesh > 1, "result-times-ranks"_id,
-             [](const Problem& p) { return static_cast<double>(p.mesh); });
+             [](const AttentionProblem& p) { return static_cast<double>(p.mesh); });
   add_factor(c.kv_heads != c.heads, "result-over-group"_id,
-             [](const Problem& p) { return 1 / static_cast<double>(p.group()); });
+             [](const AttentionProblem& p) { return 1 / static_cast<double>(p.group()); });
   return list;
 }
 

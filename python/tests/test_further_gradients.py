@@ -93,14 +93,15 @@ def test_assert_attention_names_an_lse_without_the_sink():
     attncheck.assert_attention(**call, sink_in_lse=False)
 
 
-def test_a_tiny_sink_weight_may_come_from_one_less_a_sigmoid(bench):
+def test_a_sink_may_be_applied_last_by_a_sigmoid(bench):
     source = """
         import torch
 
         @attncheck.attention(dtypes=["fp32"], backward=True)
         def kernel(q, k, v, *, sinks):
             scores = q @ k.mT * q.shape[3] ** -0.5
-            return scores.softmax(-1) @ v * torch.sigmoid(scores.logsumexp(-1) - sinks[:, None])[..., None]
+            share = 1 if sinks is None else torch.sigmoid(scores.logsumexp(-1) - sinks[:, None])[..., None]
+            return scores.softmax(-1) @ v * share
     """
-    report = bench.judge(source, cases=150, sinks="normal,extreme", dsinks="true").passed()
+    report = bench.judge(source, "--no-shrink", cases=300, sinks="normal,extreme", dsinks="true").passed()
     assert report["error_over_bound"]["dsinks"] > 0
