@@ -72,6 +72,7 @@ TWO_TRITON_MISTAKES = """
 
 
 @needs("triton")
+@pytest.mark.soak
 def test_each_complaint_of_tritons_compiler_is_quoted_and_is_its_own_finding(bench):
     run = bench.judge(TWO_TRITON_MISTAKES, cases=20)
     last_lines = sorted(finding["diagnosis"].splitlines()[-1] for finding in run.report["findings"])

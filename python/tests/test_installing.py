@@ -72,6 +72,7 @@ def test_a_wheel(bench, pip):
         assert set(outside) <= {"libc", "libm", "libstdc++", "libgcc_s", "libgomp", "libdl", "libpthread"}
 
 
+@pytest.mark.soak
 def test_a_git_url(bench, pip):
     ignored = shutil.ignore_patterns("build", "build-*", ".venv", ".git", ".*_cache", "__pycache__")
     shutil.copytree(bench.root, bench.folder / "clone", ignore=ignored)

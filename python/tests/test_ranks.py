@@ -40,6 +40,7 @@ def test_the_example_passes(bench):
     assert all(judged[feature] > 0 for feature in ("mesh", "zigzag", "causal", "backward", "cross"))
 
 
+@pytest.mark.soak
 def test_local_positions_taken_for_global_ones_name_the_rank(bench):
     finding = bench.replay(
         bench.write(TWO_RANKS.format(""), prelude=""), q_len=4, head_dim=4, mesh=2, causal=True

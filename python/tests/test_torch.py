@@ -93,6 +93,7 @@ def test_rope_in_pytorch_is_bit_for_bit(bench):
     assert bench.fuzz(bench.write(source, prelude=PRELUDE), cases=100).passed()["cases"] == 100
 
 
+@pytest.mark.soak
 def test_a_module_declares_by_its_forward(bench):
     source = """
         class Layer(torch.nn.Module):
