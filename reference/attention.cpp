@@ -320,6 +320,18 @@ class Walk {
   KeyErrors key_errors_{};
 };
 
+void clear_rows_past_q_lens(Job& job) {
+  for (size_t output = 0; output < kOutputs.size(); ++output) {
+    Expected& expected = *each_output(job.expected)[output];
+    if (!has_query_rows(output) || output == kDbiasIndex) continue;  // dO of 0 leaves that at 0
+    for (Tensor<double>* tensor : {&expected.exact, &expected.bound}) {
+      for_each_row(tensor->shape(), [&](Index b, Index h, Index r) {
+        if (job.rows[r] >= job.problem.q_len(b)) std::fill_n(tensor->row(b, h, r), tensor->columns(), 0.0);
+      });
+    }
+  }
+}
+
 PerOutput<Expected> walk(const AttentionProblem& problem, const Model& model, bool with_bounds, int threads) {
   const ThreadAllowance allowance(threads);
   validate(problem);
@@ -348,6 +360,7 @@ PerOutput<Expected> walk(const AttentionProblem& problem, const Model& model, bo
     keys_alone.d_out = {};
     job.expected.lse = walk(keys_alone, {model.precision, model.empty_rows}, with_bounds, threads).lse;
   }
+  if (!problem.q_lens.empty()) clear_rows_past_q_lens(job);
   return std::move(job.expected);
 }
 

@@ -124,7 +124,7 @@ class ForwardAnalysis {
     if (!problem_.alibi_slopes.empty()) {
       // Causal kernels add slope * j alone, so the positions count, not just their distance.
       const double slope = std::abs(problem_.alibi_slopes[block_.h]);
-      const auto position = static_cast<double>(std::abs(query_position(problem_, i)));
+      const auto position = static_cast<double>(std::abs(query_position(problem_, block_.b, i)));
       error += steps * slope * (position + block_.key_positions.abs());
     }
     b_.dot_error[r] = largest_seen(r, error.data());

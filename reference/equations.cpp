@@ -26,7 +26,8 @@ void score_row(const Block& block, Index r, Forward& f) {
   }
   if (!problem.alibi_slopes.empty()) {
     const double slope = problem.alibi_slopes[block.h];
-    f.scores.row(r) -= slope * (block.key_positions - static_cast<double>(query_position(problem, i))).abs();
+    f.scores.row(r) -=
+        slope * (block.key_positions - static_cast<double>(query_position(problem, block.b, i))).abs();
   }
   // A sink is neither scaled nor capped.
   if (block.null_score) scores[keys - 1] = f.dot[r][keys - 1] = *block.null_score;

@@ -1,6 +1,7 @@
 #include "reference/formats.hpp"
 
 #include <Eigen/Core>
+#include <cmath>
 
 #ifdef __F16C__
 #include <immintrin.h>
@@ -9,7 +10,7 @@
 namespace attncheck {
 namespace {
 
-static_assert(std::ranges::count_if(kFormats, &Format::is_floating) == 3,
+static_assert(std::ranges::count_if(kFormats, &Format::is_real) == 6,
               "a new format needs its conversions here");
 
 // Without branches, so that loops vectorise.
@@ -48,6 +49,36 @@ void decode_halves(DType type, const uint16_t* bits, float* values, int64_t coun
   for (; n < count; ++n) values[n] = static_cast<float>(Eigen::numext::bit_cast<Eigen::half>(bits[n]));
 }
 
+int fraction_bits(DType fp8) { return fp8 == DType::kE4m3 ? 3 : 2; }
+
+float round_to_byte(DType type, float value) {
+  const Format& format = format_of(type);
+  const auto largest = static_cast<float>(format.largest_finite);
+  if (std::isnan(value)) return type == DType::kInt8 ? largest : value;
+  const float clamped = std::clamp(value, -largest, largest);
+  const auto step = static_cast<float>(2 * rounding_error(type, std::abs(clamped)));
+  return std::nearbyint(clamped / step) * step;
+}
+
+// Scaled by this, an FP8 number has the same exponent field in float32, subnormals included.
+float fp8_to_float32_exponent(DType fp8) { return fp8 == DType::kE4m3 ? 0x1p-120F : 0x1p-112F; }
+
+uint8_t to_byte(DType type, float value) {
+  const float rounded = round_to_byte(type, value);
+  if (type == DType::kInt8) return static_cast<uint8_t>(static_cast<int8_t>(rounded));
+  if (std::isnan(rounded)) return 0x7f;
+  const auto bits = std::bit_cast<uint32_t>(rounded * fp8_to_float32_exponent(type));
+  return static_cast<uint8_t>((bits >> 24 & 0x80) | (bits >> (23 - fraction_bits(type)) & 0x7f));
+}
+
+float from_byte(DType type, uint8_t bits) {
+  if (type == DType::kInt8) return static_cast<int8_t>(bits);
+  const uint32_t magnitude = bits & 0x7fU;
+  float value = std::bit_cast<float>(magnitude << (23 - fraction_bits(type))) / fp8_to_float32_exponent(type);
+  if (value > largest_finite(type)) value = type == DType::kE5m2 && magnitude == 0x7c ? INFINITY : NAN;
+  return bits == magnitude ? value : -value;
+}
+
 // Calls use(first, count, room) on stretches of `size` values, with room for a stretch in 16 bits.
 template <class Use>
 void through_buffer(size_t size, const Use& use) {
@@ -61,11 +92,16 @@ void through_buffer(size_t size, const Use& use) {
 
 float round_to(DType type, float value) {
   if (type == DType::kFp32) return value;
+  if (format_of(type).is_quantised()) return round_to_byte(type, value);
   return type == DType::kBf16 ? from_bf16(to_bf16(value)) : static_cast<float>(Eigen::half(value));
 }
 
 void round_in_place(DType type, std::span<float> values) {
   if (type == DType::kFp32) return;
+  if (format_of(type).is_quantised()) {
+    for (float& value : values) value = round_to_byte(type, value);
+    return;
+  }
   through_buffer(values.size(), [&](int64_t first, int64_t count, uint16_t* bits) {
     encode_halves(type, &values[first], bits, count);
     decode_halves(type, bits, &values[first], count);
@@ -76,6 +112,9 @@ void encode(DType type, std::span<const float> values, void* bytes, int64_t stri
   auto* const halves = static_cast<uint16_t*>(bytes);
   if (type == DType::kFp32) {
     for (int64_t n = 0; n < std::ssize(values); ++n) static_cast<float*>(bytes)[n * stride] = values[n];
+  } else if (format_of(type).is_quantised()) {
+    for (int64_t n = 0; n < std::ssize(values); ++n)
+      static_cast<uint8_t*>(bytes)[n * stride] = to_byte(type, values[n]);
   } else if (stride == 1) {
     encode_halves(type, values.data(), halves, std::ssize(values));
   } else {
@@ -90,6 +129,9 @@ void decode(DType type, const void* bytes, std::span<float> values, int64_t stri
   const auto* const halves = static_cast<const uint16_t*>(bytes);
   if (type == DType::kFp32) {
     for (int64_t n = 0; n < std::ssize(values); ++n) values[n] = static_cast<const float*>(bytes)[n * stride];
+  } else if (format_of(type).is_quantised()) {
+    for (int64_t n = 0; n < std::ssize(values); ++n)
+      values[n] = from_byte(type, static_cast<const uint8_t*>(bytes)[n * stride]);
   } else if (stride == 1) {
     decode_halves(type, halves, values.data(), std::ssize(values));
   } else {

@@ -11,7 +11,7 @@
 namespace attncheck {
 
 // In the order of the plug-in header's bits.
-enum class DType : uint8_t { kBf16, kFp16, kFp32, kInt32, kBool };
+enum class DType : uint8_t { kBf16, kFp16, kFp32, kInt32, kBool, kE4m3, kE5m2, kInt8, kInt64 };
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -23,12 +23,14 @@ struct Format {
   const char* name;
   const char* safetensors_name;
   int64_t bytes;
-  // Of floating-point formats. The errors are the largest of rounding to nearest.
+  // Of the formats of real numbers. The errors are the largest of rounding to nearest.
   double unit_roundoff = 0;    // relative, of a normal number
   double underflow_error = 0;  // absolute, of a tiny one
   double largest_finite = 0;
 
-  constexpr bool is_floating() const { return unit_roundoff > 0; }
+  // A Tensor<float> holds such values, where indices and flags keep their own type.
+  constexpr bool is_real() const { return largest_finite > 0; }
+  constexpr bool is_quantised() const { return is_real() && bytes == 1; }
 };
 
 // FP16's subnormals are normal in float32, and survive a flush.
@@ -38,6 +40,10 @@ inline constexpr auto kFormats = std::to_array<Format>({
     {DType::kFp32, "fp32", "F32", 4, 0x1p-24, kFlushLimit, 0x1.fffffep127},
     {DType::kInt32, "int32", "I32", 4},
     {DType::kBool, "bool", "BOOL", 1},
+    {DType::kE4m3, "e4m3", "F8_E4M3", 1, 0x1p-4, 0x1p-10, 448},
+    {DType::kE5m2, "e5m2", "F8_E5M2", 1, 0x1p-3, 0x1p-17, 57344},
+    {DType::kInt8, "int8", "I8", 1, 0, 0.5, 127},
+    {DType::kInt64, "int64", "I64", 8},
 });
 
 static_assert(std::ranges::all_of(kFormats, [](const Format& format) {
@@ -58,7 +64,8 @@ inline double rounding_error(DType type, double magnitude) {
   return std::max(binade * unit_roundoff(type), underflow_error(type));
 }
 
-// These take floating-point formats. They round to nearest, ties to even.
+// These take the formats of real numbers. They round to nearest, ties to even. The quantised ones saturate,
+// and INT8 has its largest number in place of NaN.
 float round_to(DType type, float value);
 void round_in_place(DType type, std::span<float> values);
 

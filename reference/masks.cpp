@@ -18,7 +18,8 @@ void repeat_first_head(Tensor<uint8_t>& flags) {
 
 KeyRange positions_in_reach(const AttentionProblem& p, Index b, Index i) {
   if (!p.q_positions.empty() && p.q_positions[i] < 0) return {};
-  const Index position = query_position(p, i);
+  if (!p.q_lens.empty() && i >= p.q_lens[b]) return {};
+  const Index position = query_position(p, b, i);
   Index lowest = 0;
   Index highest = std::numeric_limits<int32_t>::max();
   if (p.causal) highest = std::max(position, p.prefix - 1);

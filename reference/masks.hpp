@@ -5,8 +5,13 @@
 
 namespace attncheck {
 
-inline Index query_position(const AttentionProblem& p, Index i) {
-  return (p.q_positions.empty() ? i : p.q_positions[i]) + p.q_offset;
+// Where query 0 of batch row b stands, in the whole sequence.
+inline Index first_query_position(const AttentionProblem& p, Index b) {
+  return p.q_offset + (p.per_sequence ? p.kv_len(b) - p.q_len(b) : 0);
+}
+
+inline Index query_position(const AttentionProblem& p, Index b, Index i) {
+  return (p.q_positions.empty() ? i : p.q_positions[i]) + first_query_position(p, b);
 }
 
 inline Index key_position(const AttentionProblem& p, Index n) {

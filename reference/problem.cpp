@@ -84,6 +84,7 @@ void validate(const AttentionProblem& p) {
   require_pair_shape("mask", p.mask, p);
   require_pair_shape("bias", p.bias, p);
   require_length("kv_lens", p.kv_lens.size(), batch);
+  require_length("q_lens", p.q_lens.size(), batch);
   require_length("alibi_slopes", p.alibi_slopes.size(), p.q.heads());
   require_length("q_positions", p.q_positions.size(), p.q.rows());
   require_length("kv_positions", p.kv_positions.size(), p.k.rows());

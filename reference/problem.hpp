@@ -15,22 +15,28 @@ enum class Rounding : uint8_t { kOrdered, kSingle, kAny };
 enum class Pairing : uint8_t { kSplit, kInterleaved };
 
 struct AttentionProblem {
-  DType dtype = DType::kBf16;
-  Tensor<float> q;      // [B, H, Sq, D]
-  Tensor<float> k;      // [B, Hkv, Sk, D]
-  Tensor<float> v;      // [B, Hkv, Sk, Dv]
-  Tensor<float> d_out;  // [B, H, Sq, Dv], when gradients are wanted
-  Tensor<float> d_lse;  // [B, H, Sq, 1], if one flows in through LSE too
+  DType dtype = DType::kBf16;  // of the results, and of the inputs that are not quantised
+  Tensor<float> q;             // [B, H, Sq, D]
+  Tensor<float> k;             // [B, Hkv, Sk, D]
+  Tensor<float> v;             // [B, Hkv, Sk, Dv]
+  Tensor<float> d_out;         // [B, H, Sq, Dv], when gradients are wanted
+  Tensor<float> d_lse;         // [B, H, Sq, 1], if one flows in through LSE too
+
+  // A quantised tensor above holds its real values: each is a number of this format times its scale.
+  std::optional<DType> q_dtype, kv_dtype;
+  Tensor<float> q_scale, k_scale, v_scale;  // [B or 1, heads or 1, rows or 1, 1]; without them, 1
 
   float scale = 1;
   std::optional<float> softcap;
   bool causal = false;
   Index prefix = 0;
   std::optional<Index> window_left, window_right;
-  Index q_offset = 0;  // Sk - Sq for bottom-right alignment
+  Index q_offset = 0;         // Sk - Sq for bottom-right alignment
+  bool per_sequence = false;  // adds each sequence's own difference of lengths
 
   Tensor<int32_t> q_segments, kv_segments;  // [B, 1, 1, S]
   std::vector<int32_t> kv_lens;             // [B]
+  std::vector<int32_t> q_lens;              // [B]; later rows have results of 0, and d_out must be 0 there
   Tensor<uint8_t> mask;                     // [B or 1, H or 1, Sq, Sk]
   Tensor<float> bias;                       // the same
   DType bias_dtype = DType::kBf16;
@@ -54,6 +60,8 @@ struct AttentionProblem {
   bool changes_dots() const { return softcap || !bias.empty() || !alibi_slopes.empty() || !sinks.empty(); }
   // Whether a gradient is wanted that is a sum of those of the scores.
   bool wants_score_gradients() const { return has_gradients() && (wants_dsinks || wants_dbias); }
+  Index q_len(Index b) const { return q_lens.empty() ? q.rows() : q_lens[b]; }
+  Index kv_len(Index b) const { return kv_lens.empty() ? k.rows() : kv_lens[b]; }
   Index group() const { return q.heads() / k.heads(); }
   Shape out_shape() const { return {q.batch(), q.heads(), q.rows(), v.columns()}; }
   Shape lse_shape() const { return {q.batch(), q.heads(), q.rows(), 1}; }

@@ -34,7 +34,7 @@ void FieldBuilder::bind(std::optional<double> Case::*member) {
 void FieldBuilder::bind(DType Case::*member) {
   field_.kind = Field::Kind::kChoice;
   for (const Format& format : kFormats) {
-    if (format.is_floating()) field_.choices.emplace_back(format.name);
+    if (format.is_real() && !format.is_quantised()) field_.choices.emplace_back(format.name);
   }
   field_.get = [=](const Case& c) { return std::string(format_of(c.*member).name); };
   field_.assign = [=](Case& c, const FieldValue& value) {

@@ -44,7 +44,7 @@ void reindex(const Operand& operand, AnyMutableProblem problem, size_t axis,
   const OperandValues old = std::visit([&](const auto* p) { return operand.get(p); }, problem);
   const Index size = old.shape[axis];
   if (size <= 1 || old.empty()) return;
-  const Index element = element_bytes(format_of(old.type).is_floating() ? DType::kFp32 : old.type);
+  const Index element = element_bytes(format_of(old.type).is_real() ? DType::kFp32 : old.type);
   Index slice = element;
   for (size_t inner = axis + 1; inner < old.shape.size(); ++inner) slice *= old.shape[inner];
   std::vector<std::byte> bytes(static_cast<size_t>(element_count(old.shape) * element));
@@ -57,7 +57,7 @@ void reindex(const Operand& operand, AnyMutableProblem problem, size_t axis,
 
 void change_values(const Operand& operand, AttentionProblem& p, const std::function<float(float)>& change) {
   const OperandValues old = operand.get(&p);
-  if (operand.output || !format_of(old.type).is_floating()) return;
+  if (operand.output || !format_of(old.type).is_real()) return;
   const auto* const first = static_cast<const float*>(old.data);
   std::vector<float> values(first, first + element_count(old.shape));
   for (float& value : values) value = std::isfinite(value) ? change(value) : value;

@@ -39,7 +39,10 @@ void copy_row(std::byte* to, Index to_stride, const std::byte* from, Index from_
     for (Index c = 0; c < count; ++c)
       std::memcpy(to + c * to_stride * kSize, from + c * from_stride * kSize, kSize);
   };
-  size == 1 ? copy(uint8_t{}) : size == 2 ? copy(uint16_t{}) : copy(uint32_t{});
+  size == 1   ? copy(uint8_t{})
+  : size == 2 ? copy(uint16_t{})
+  : size == 4 ? copy(uint32_t{})
+              : copy(uint64_t{});
 }
 
 void fill_with_guards(std::byte* image, size_t bytes) {
@@ -182,7 +185,7 @@ void Stage::write_image(const Slot& slot, bool zero_outputs) {
     std::byte* const row = before_ + row_in_image(slot, b, h, i);
     if (slot.writable) {
       copy_row(row, stride, blank.data(), 1, columns, size);
-    } else if (format_of(type).is_floating()) {
+    } else if (format_of(type).is_real()) {
       encode(type, {static_cast<const float*>(slot.values) + first, static_cast<size_t>(columns)}, row,
              stride);
     } else {

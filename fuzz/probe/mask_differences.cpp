@@ -35,7 +35,7 @@ struct Pair {
   Index b, h, i, j;
 
   const AttentionProblem& p() const { return reading->evidence->problem; }
-  Index offset() const { return j - query_position(p(), i); }
+  Index offset() const { return j - query_position(p(), b, i); }
   Index query_rank() const { return layers->queries.locate(i).rank; }
   Index key_rank() const { return layers->keys.locate(j).rank; }
   Index gathered_slot() const {

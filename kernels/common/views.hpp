@@ -14,7 +14,8 @@ constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(va
 inline bool present(const attncheck_tensor& tensor) { return tensor.rank > 0; }
 
 constexpr int64_t element_bytes(uint32_t dtype) {
-  if (dtype == ATTNCHECK_UINT8) return 1;
+  if ((dtype & (ATTNCHECK_UINT8 | ATTNCHECK_E4M3 | ATTNCHECK_E5M2 | ATTNCHECK_INT8)) != 0) return 1;
+  if (dtype == ATTNCHECK_INT64) return 8;
   return dtype == ATTNCHECK_BF16 || dtype == ATTNCHECK_FP16 ? 2 : 4;
 }
 

@@ -7,6 +7,27 @@
 namespace attncheck::testing {
 namespace {
 
+TEST(Formats, EachQuantisedCodeIsItsOwnRounding) {
+  for (const DType type : {DType::kE4m3, DType::kE5m2, DType::kInt8}) {
+    float before = -1;
+    for (int code = 0; code < 128; ++code) {
+      float value = 0;
+      auto bits = static_cast<uint8_t>(code);
+      decode(type, &bits, {&value, 1});
+      if (!std::isfinite(value)) continue;
+      EXPECT_GT(value, before);
+      if (code > 0) {
+        EXPECT_EQ(round_to(type, (value + before) / 2), code % 2 == 0 ? value : before);
+      }
+      encode(type, {&value, 1}, &bits);
+      EXPECT_EQ(bits, code);
+      before = value;
+    }
+    EXPECT_EQ(before, largest_finite(type));
+    EXPECT_EQ(round_to(type, -1e9F), -before);
+  }
+}
+
 // Small multiples of 1/64, so that every order of summation is exact.
 Grid grid_of(Index rows, Index columns, Index seed) {
   const Tensor<float> values = filled({1, 1, rows, columns}, seed);

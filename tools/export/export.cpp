@@ -32,7 +32,7 @@ class Safetensors {
     const auto count = static_cast<size_t>(element_count(values.shape));
     const size_t bytes = count * static_cast<size_t>(format.bytes);
     char* const place = reserve(name, format.safetensors_name, dims, bytes);
-    if (format.is_floating()) {
+    if (format.is_real()) {
       encode(values.type, {static_cast<const float*>(values.data), count}, place);
     } else {
       std::memcpy(place, values.data, bytes);

@@ -63,7 +63,7 @@ class EagerHead {
       visible_keys(p_, b_, h_, i, visible);
       for (Index n = 0; n < scores.cols(); ++n) {
         const double added = (p_.bias.empty() ? 0 : p_.bias(b_, h_, i, n)) -
-                             slope * static_cast<double>(std::abs(query_position(p_, i) - n));
+                             slope * static_cast<double>(std::abs(query_position(p_, b_, i) - n));
         scores(i, n) = visible[n] != 0 ? scores(i, n) + added : -kInfinity;
       }
     }

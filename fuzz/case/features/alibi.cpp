@@ -20,10 +20,12 @@ float draw_slope(const Case& c, Index h) {
 }
 
 // In place of ALiBi, each score gets its head's slope times this term of query i and key j.
-Mistake adds(StatementId id, const std::function<double(const AttentionProblem&, Index i, Index j)>& term,
+Mistake adds(StatementId id,
+             const std::function<double(const AttentionProblem&, Index b, Index i, Index j)>& term,
              bool applies = true) {
   const auto change = [=](AttentionProblem& p) {
-    add_to_scores(p, [&](Index, Index h, Index i, Index j) { return p.alibi_slopes[h] * term(p, i, j); });
+    add_to_scores(p,
+                  [&](Index b, Index h, Index i, Index j) { return p.alibi_slopes[h] * term(p, b, i, j); });
     p.alibi_slopes.clear();
   };
   return {id, change, applies};
@@ -56,18 +58,21 @@ class AlibiFeature : public Feature {
 
   Mistakes mistakes(const Case& c) const override {
     using Problem = const AttentionProblem&;
-    const auto distance = [](Problem p, Index i, Index j) {
-      return static_cast<float>(query_position(p, i) - j);
+    const auto distance = [](Problem p, Index b, Index i, Index j) {
+      return static_cast<float>(query_position(p, b, i) - j);
     };
     return {
-        adds("alibi-signed"_id, [=](Problem p, Index i, Index j) { return -distance(p, i, j); }),
-        adds("alibi-added"_id, [=](Problem p, Index i, Index j) { return std::abs(distance(p, i, j)); }),
+        adds("alibi-signed"_id, [=](Problem p, Index b, Index i, Index j) { return -distance(p, b, i, j); }),
+        adds("alibi-added"_id,
+             [=](Problem p, Index b, Index i, Index j) { return std::abs(distance(p, b, i, j)); }),
         adds("alibi-distance-rounded"_id,
-             [=](Problem p, Index i, Index j) { return -std::abs(round_to(p.dtype, distance(p, i, j))); }),
+             [=](Problem p, Index b, Index i, Index j) {
+               return -std::abs(round_to(p.dtype, distance(p, b, i, j)));
+             }),
         adds(
-            "alibi-from-first-key"_id, [](Problem, Index, Index j) { return j; }, c.causal),
+            "alibi-from-first-key"_id, [](Problem, Index, Index, Index j) { return j; }, c.causal),
         adds(
-            "alibi-from-last-key"_id, [](Problem p, Index, Index j) { return j + 1 - p.k.rows(); },
+            "alibi-from-last-key"_id, [](Problem p, Index, Index, Index j) { return j + 1 - p.k.rows(); },
             c.causal)};
   }
 };

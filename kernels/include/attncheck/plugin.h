@@ -29,7 +29,11 @@ enum {
   ATTNCHECK_FP16 = 2,
   ATTNCHECK_FP32 = 4,
   ATTNCHECK_INT32 = 8,
-  ATTNCHECK_UINT8 = 16
+  ATTNCHECK_UINT8 = 16,
+  ATTNCHECK_E4M3 = 32, /* without infinities: the largest is 448 */
+  ATTNCHECK_E5M2 = 64,
+  ATTNCHECK_INT8 = 128,
+  ATTNCHECK_INT64 = 256
 };
 
 /* A strided view of memory on the kernel's device. A tensor that the call does not use has rank 0. */
@@ -57,6 +61,7 @@ typedef struct attncheck_context {
 enum { ATTNCHECK_BLOCK_EMPTY = 0, ATTNCHECK_BLOCK_PARTIAL = 1, ATTNCHECK_BLOCK_FULL = 2 };
 enum { ATTNCHECK_EXCHANGE_ALL_GATHER = 1, ATTNCHECK_EXCHANGE_RING = 2, ATTNCHECK_EXCHANGE_ULYSSES = 4 };
 enum { ATTNCHECK_ORDER_CONTIGUOUS = 1, ATTNCHECK_ORDER_ZIGZAG = 2, ATTNCHECK_ORDER_STRIPED = 4 };
+enum { ATTNCHECK_SCALES_TENSOR = 1, ATTNCHECK_SCALES_HEAD = 2, ATTNCHECK_SCALES_TOKEN = 4 };
 
 /* Axes are always in the order given here; the memory order is in the strides.
  *
@@ -120,7 +125,56 @@ typedef struct attncheck_attention {
    * rowsum(dO * O) - d_lse in every gradient. Without a sink, an empty row ignores it. Present, in both
    * passes, in some of the calls with gradients. */
   attncheck_tensor d_lse;
+
+  /* Ragged batches. Sequence b has q_len(b) queries and kv_len(b) keys, either of which may be 0. They come
+   * from q_lens or cu_seqlens_q, and from kv_lens or cu_seqlens_k; without those they are Sq and Sk. Results
+   * of other queries are not judged, and d_out is zero there. */
+  attncheck_tensor q_lens; /* int32 [B], dense */
+  int32_t per_sequence;    /* query i stands at i + kv_len(b) - q_len(b), and q_offset is 0 */
+  int32_t sequences;       /* always set: B */
+  /* Always set: no sequence is longer. They may be larger than needed. */
+  int64_t max_q_len, max_kv_len;
+
+  /* Packed tokens. With cu_seqlens_q, q is [1, H, T, D] in [T, H, D] memory, and so are out, d_out and dq;
+   * lse and d_lse are [1, H, T]. Sequence b owns the tokens from cu_seqlens_q[b] up to cu_seqlens_q[b + 1].
+   * Spare tokens may follow the last sequence, and T may be 0. cu_seqlens_k does the same for k, v, dk and
+   * dv. Both are int32 [B + 1], dense. Masks, biases and segment ids keep their batch axis. */
+  attncheck_tensor cu_seqlens_q, cu_seqlens_k;
+
+  /* A paged cache, in the forward pass. k and v are then pools, [P, Hkv, S, D] and [P, Hkv, S, Dv], and
+   * kv_lens is present. Key n of sequence b is in slot n % S of page page_table[b][n / S]. Sequences may
+   * share pages. Only the pages in use are sure to be memory. */
+  attncheck_tensor page_table; /* int32 [B, N], dense */
+  /* The same table as lists: sequence b has the pages from kv_indices[kv_indptr[b]] up to kv_indptr[b + 1],
+   * and last_page_len[b] keys in the last one, or 0 if it has none. int32 [B + 1], [any] and [B], dense. */
+  attncheck_tensor kv_indptr, kv_indices, last_page_len;
+  /* int32 [T, k] or [B * Sq, k], dense: all the slots that each query sees, as page * S + slot, in any order;
+   * -1 is none, anywhere in a row. It comes with pools, and with nothing else that hides keys. */
+  attncheck_tensor key_indices;
+
+  /* The last q_len(b) keys of each sequence, in q's type and form, with Hkv heads. kv_len(b) counts them, but
+   * the cache, dense or paged, does not hold them. With ATTNCHECK_APPENDS it has room for them, which the
+   * table and the lists include, and the kernel writes them there. Otherwise the lists end before them. */
+  attncheck_tensor k_new, v_new;
+
+  /* Quantised tensors, in the forward pass: the real value is the stored one times its scale. float32, with
+   * the first three axes of their tensor, of which those that share a scale have size 1. `scales` says which
+   * do. */
+  attncheck_tensor q_scale, k_scale, v_scale;
+  uint32_t scales;
 } attncheck_attention;
+
+/* ---- Merging partial results: the call ---- */
+
+/* Two results of attention over disjoint keys give that over all of them:
+ *   lse = log(exp(lse_a) + exp(lse_b))        out = exp(lse_a - lse) out_a + exp(lse_b - lse) out_b
+ * in the declared base. An empty side has the declared `empty_lse`. Two empty sides give 0 and -inf. */
+typedef struct attncheck_merge {
+  size_t size;
+  attncheck_tensor out_a, out_b, out; /* [1, H, T, D] in [T, H, D] memory */
+  attncheck_tensor lse_a, lse_b, lse; /* float32 [1, H, T], dense */
+  int32_t config;
+} attncheck_merge;
 
 /* ---- RoPE: the call ---- */
 
@@ -168,7 +222,20 @@ enum { /* features */
        ATTNCHECK_SINK_OUTSIDE_LSE = 1 << 16, /* LSE is over the keys alone, for `backward` too */
        ATTNCHECK_D_SINKS = 1 << 17,          /* not with `sharding` */
        ATTNCHECK_D_BIAS = 1 << 18,           /* not with `sharding` */
-       ATTNCHECK_D_LSE = 1 << 19             /* not with `sharding`; needs LSE, in base e and with the sink */
+       ATTNCHECK_D_LSE = 1 << 19,            /* not with `sharding`; needs LSE, in base e and with the sink */
+       ATTNCHECK_SHARED_ROWS = 1 << 20,      /* a mask or a bias may have size 1 on the query axis */
+       ATTNCHECK_Q_LENS = 1 << 21,
+       ATTNCHECK_KEY_INDICES = 1 << 22,
+       ATTNCHECK_NEW_KEYS = 1 << 23,
+       ATTNCHECK_APPENDS = 1 << 24,            /* whenever there are new keys */
+       ATTNCHECK_V_IN_K = 1 << 25,             /* v is a view of k's first Dv channels, in every call */
+       ATTNCHECK_ANY_UNUSED_KEYS = 1 << 26,    /* page tails, free pages and spare tokens may hold NaN */
+       ATTNCHECK_ANY_UNUSED_ENTRIES = 1 << 27, /* a table may hold anything past a sequence's pages */
+       /* A row has the same bits alone, in any batch, on other pages, and however its prefill is chunked. */
+       ATTNCHECK_INVARIANT = 1 << 28,
+       /* The forward pass may be captured in a CUDA graph, and replayed on other values, lengths and pages.
+        */
+       ATTNCHECK_GRAPH = 1 << 29
 };
 
 enum { /* roundings beyond the flash model */
@@ -191,7 +258,9 @@ enum {                                  /* which views a tensor may be; each lev
 };
 
 enum { ATTNCHECK_LAYOUT_BHSD = 1, ATTNCHECK_LAYOUT_BSHD = 2 };
-enum { ATTNCHECK_ALIGN_TOP_LEFT = 1, ATTNCHECK_ALIGN_BOTTOM_RIGHT = 2 };
+/* For packed or paged keys, and for packed queries, bottom-right means per-sequence. */
+enum { ATTNCHECK_ALIGN_TOP_LEFT = 1, ATTNCHECK_ALIGN_BOTTOM_RIGHT = 2, ATTNCHECK_ALIGN_PER_SEQUENCE = 4 };
+enum { ATTNCHECK_STORAGE_DENSE = 1, ATTNCHECK_STORAGE_PACKED = 2, ATTNCHECK_STORAGE_PAGED = 4 };
 enum { ATTNCHECK_EMPTY_ROWS_ZERO = 0, ATTNCHECK_EMPTY_ROWS_MEAN = 1, ATTNCHECK_EMPTY_ROWS_NEVER = 2 };
 enum { ATTNCHECK_EMPTY_LSE_ANY = 0, ATTNCHECK_EMPTY_LSE_MINUS_INF = 1, ATTNCHECK_EMPTY_LSE_PLUS_INF = 2 };
 enum { ATTNCHECK_LSE_BASE_E = 0, ATTNCHECK_LSE_BASE_2 = 1 };
@@ -203,6 +272,7 @@ enum {
 };
 
 typedef attncheck_status (*attncheck_attention_fn)(const attncheck_attention*, attncheck_context*);
+typedef attncheck_status (*attncheck_merge_fn)(const attncheck_merge*, attncheck_context*);
 typedef attncheck_status (*attncheck_rope_fn)(const attncheck_rope*, attncheck_context*);
 
 typedef struct attncheck_attention_declaration {
@@ -240,7 +310,33 @@ typedef struct attncheck_attention_declaration {
   /* Optional, NULL-terminated: conditions as in --where, such as "q_len<=kv_len". Cases are drawn to meet
    * them. */
   const char* const* where;
+
+  uint32_t q_storages, kv_storages; /* sets of ATTNCHECK_STORAGE_; default: dense. Q is never paged */
+  attncheck_sizes page_sizes;       /* default: 16 */
+  uint32_t kv_dtypes;               /* a set of E4M3, E5M2, INT8 and ATTNCHECK_KV_SAME, the default */
+  uint32_t scales;                  /* a set of ATTNCHECK_SCALES_; default: none, and the scales are 1 */
+  uint32_t out_dtype;               /* when `dtypes` holds an FP8 type, and Q has it; default: BF16 */
 } attncheck_attention_declaration;
+
+enum { ATTNCHECK_KV_SAME = 1 << 30 }; /* Q's type */
+
+typedef struct attncheck_merge_declaration {
+  size_t size;
+  attncheck_merge_fn merge;
+  attncheck_merge_fn supports; /* optional */
+
+  uint32_t dtypes;
+  attncheck_sizes head_dims; /* default: 1 to 1,024 */
+  uint32_t lse_base;
+  uint32_t empty_lse; /* that an empty side has; default: -inf. ATTNCHECK_EMPTY_LSE_PLUS_INF adds +inf */
+  uint32_t features;  /* ATTNCHECK_ANY_UNUSED_KEYS: an empty side's `out` may hold NaN */
+  uint32_t strided_in, strided_out;
+  uint32_t align;
+
+  const char* const* compiles_on;
+  const char* const* configs;
+  const char* const* where;
+} attncheck_merge_declaration;
 
 typedef struct attncheck_rope_declaration {
   size_t size;
@@ -277,8 +373,9 @@ typedef struct attncheck_kernel {
   void* user;
   /* Optional: called once in each process, with the device ready. Any status but OK refuses this machine. */
   attncheck_status (*open)(attncheck_context*);
-  const attncheck_attention_declaration* attention; /* at least one of the two */
+  const attncheck_attention_declaration* attention; /* at least one of these */
   const attncheck_rope_declaration* rope;
+  const attncheck_merge_declaration* merge;
 } attncheck_kernel;
 
 #if defined(__GNUC__)
