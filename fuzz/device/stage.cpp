@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "fuzz/case/declaration.hpp"
@@ -58,6 +59,22 @@ bool same_bytes(const std::byte* a, const std::byte* b, size_t bytes) {
   return same;
 }
 
+void describe(attncheck_tensor& tensor, const TensorSpec& spec, std::byte* data, const Shape& shape,
+              const Shape& stride) {
+  tensor = {data, bit_of(spec.type), 0, {}, {}};
+  for (size_t axis = 0; axis < spec.dims.size(); ++axis) {
+    if (spec.dims[axis] == Dim::kNone) continue;
+    tensor.shape[tensor.rank] = shape[axis];
+    tensor.stride[tensor.rank++] = stride[axis];
+  }
+}
+
+Shape whole_shape(const TensorSpec& spec) {
+  Shape shape = spec.shape;
+  if (!spec.pages.empty()) shape[0] = spec.pages.back() + 1;
+  return shape;
+}
+
 }  // namespace
 
 bool is_poison(float value) {
@@ -65,9 +82,17 @@ bool is_poison(float value) {
   return (std::bit_cast<uint32_t>(value) & kSetInEveryType) == kSetInEveryType;
 }
 
-void Stage::add(attncheck_tensor& tensor, const TensorSpec& spec, const void* values) {
-  const Geometry geometry = geometry_of(spec.shape, element_bytes(spec.type), spec.view, spec.layout, align_);
-  slots_.push_back({&tensor, spec, values, geometry, values == nullptr});
+void Stage::add(attncheck_tensor& tensor, const TensorSpec& spec, const void* values, Role role) {
+  // As in the frameworks, an empty axis leaves the strides as a size of 1 would.
+  Shape shape = spec.shape;
+  std::ranges::replace(shape, 0, 1);
+  Geometry geometry = geometry_of(shape, element_bytes(spec.type), spec.view, spec.layout, align_);
+  if (element_count(spec.shape) == 0) geometry.slab_bytes = 0;
+  slots_.push_back({&tensor, spec, values, role, geometry, role != Role::kInput});
+}
+
+const Stage::Slot& Stage::slot_of(const attncheck_tensor* tensor) const {
+  return *std::ranges::find(slots_, tensor, &Slot::tensor);
 }
 
 // Where nothing can be left unmapped, a guard band takes the fence's place.
@@ -76,7 +101,7 @@ bool Stage::has_fence(const Slot& slot) const {
 }
 
 bool Stage::shares_pool(const Slot& slot) const {
-  return !memory_.exact_ && slot.geometry.slabs == 1 && !has_fence(slot);
+  return !memory_.exact_ && slot.geometry.slabs == 1 && !has_fence(slot) && slot.spec.pages.empty();
 }
 
 void Stage::plan_pieces(Slot& slot) {
@@ -95,7 +120,7 @@ void Stage::allocate_alone(Slot& slot) {
   Device& device = memory_.device();
   const size_t bytes = slot.pieces.front().bytes;
   if (memory_.exact_ && slot.geometry.slabs == 1) {
-    slot.pieces.front().address = own_blocks_.emplace_back(device.allocate(bytes)).get();
+    slot.pieces.front().address = own_blocks_.emplace_back(device.allocate(std::max<size_t>(bytes, 1))).get();
     return;
   }
   const auto pitch =
@@ -108,6 +133,32 @@ void Stage::allocate_alone(Slot& slot) {
       own_blocks_.emplace_back(device.allocate_sparse(extents.back().offset + pages + kPageBytes, extents));
   for (size_t slab = 0; slab < slot.pieces.size(); ++slab)
     slot.pieces[slab].address = block.get() + slab * pitch + pages - bytes;
+}
+
+// The image holds the pages side by side. Each run of them is a transfer of its own.
+void Stage::allocate_pages(Slot& slot) {
+  const std::vector<Index>& pages = slot.spec.pages;
+  const auto pitch = static_cast<size_t>(slot.geometry.stride[0] * element_bytes(slot.spec.type));
+  const auto lead = static_cast<size_t>(slot.geometry.lead_bytes);
+  const size_t bytes = aligned(lead + static_cast<size_t>(pages.back() + 1) * pitch, kPageBytes);
+  std::vector<Extent> extents{{0, slot.spec.maps_all_pages ? bytes : kPageBytes}};
+  for (const Index page : pages) {
+    const size_t first = lead + static_cast<size_t>(page) * pitch;
+    const size_t offset = first / kPageBytes * kPageBytes;
+    if (offset > extents.back().offset + extents.back().bytes) extents.push_back({offset, 0});
+    Extent& last = extents.back();
+    last.bytes = std::max(last.bytes, aligned(first + pitch, kPageBytes) - last.offset);
+  }
+  std::byte* const start =
+      own_blocks_.emplace_back(memory_.device().allocate_sparse(bytes + kPageBytes, extents)).get() + lead;
+  Piece& whole = slot.pieces.front();
+  whole.address = start - whole.first_element;
+  for (size_t first = 0, end = 1; first < pages.size(); first = end++) {
+    while (end < pages.size() && pages[end] == pages[end - 1] + 1) ++end;
+    const size_t last_byte = std::min(end * pitch, static_cast<size_t>(slot.geometry.slab_bytes));
+    transfers_.push_back({start + static_cast<size_t>(pages[first]) * pitch,
+                          whole.image + whole.first_element + first * pitch, last_byte - first * pitch});
+  }
 }
 
 std::byte* Stage::grown(StageMemory::Pool& pool, size_t bytes, bool staging) {
@@ -137,6 +188,7 @@ void Stage::lay_out(bool zero_outputs) {
                 [&](Slot& slot) { slot.pieces[0].address = transfers_[0].address + slot.pieces[0].image; });
   std::for_each(alone, slots_.end(), [&](Slot& slot) {
     plan_pieces(slot);
+    if (!slot.spec.pages.empty()) return allocate_pages(slot);
     allocate_alone(slot);
     transfers_.insert(transfers_.end(), slot.pieces.begin(), slot.pieces.end());
   });
@@ -145,19 +197,41 @@ void Stage::lay_out(bool zero_outputs) {
 
   before_ = grown(memory_.before_, image_bytes_, true);
   after_ = grown(memory_.after_, image_bytes_, true);
+  write_images(zero_outputs);
+  for (const Slot& slot : slots_) {
+    describe(*slot.tensor, slot.spec, slot.pieces[0].address + slot.pieces[0].first_element,
+             whole_shape(slot.spec), slot.geometry.stride);
+  }
+  for (const Alias& alias : aliases_) {
+    const Slot& whole = slot_of(alias.whole);
+    Shape stride = whole.geometry.stride;
+    const Index offset = std::inner_product(stride.begin(), stride.end(), alias.origin.begin(), Index{0});
+    stride[0] *= alias.step;
+    describe(*alias.tensor, alias.spec,
+             static_cast<std::byte*>(alias.whole->data) + offset * element_bytes(alias.spec.type),
+             whole_shape(alias.spec), stride);
+  }
+}
+
+void Stage::write_images(bool zero_outputs) {
   fill_with_guards(before_, image_bytes_);
   for (const Slot& slot : slots_) {
     const bool cleared = memory_.cleared_ == slot.spec.name;
     for (const Piece& piece : slot.pieces) std::memset(before_ + piece.image, 0, cleared ? piece.bytes : 0);
     write_image(slot, zero_outputs || cleared);
-    attncheck_tensor& tensor = *slot.tensor;
-    tensor = {slot.pieces[0].address + slot.pieces[0].first_element, bit_of(slot.spec.type), 0, {}, {}};
-    for (size_t axis = 0; axis < slot.spec.dims.size(); ++axis) {
-      if (slot.spec.dims[axis] == Dim::kNone) continue;
-      tensor.shape[tensor.rank] = slot.spec.shape[axis];
-      tensor.stride[tensor.rank++] = slot.geometry.stride[axis];
-    }
   }
+}
+
+void Stage::take_values(const Stage& other, bool zero_outputs) {
+  for (Slot& slot : slots_) {
+    const auto twin = std::ranges::find(other.slots_, std::string_view(slot.spec.name),
+                                        [](const Slot& named) { return named.spec.name; });
+    if (twin == other.slots_.end() || twin->spec.shape != slot.spec.shape)
+      throw std::logic_error(fmt::format("{} changed its shape between two calls", slot.spec.name));
+    slot.values = twin->values;
+    slot.writable = slot.role != Role::kInput;
+  }
+  write_images(zero_outputs);
 }
 
 size_t Stage::row_in_image(const Slot& slot, Index b, Index h, Index i) {
@@ -174,16 +248,17 @@ void Stage::write_image(const Slot& slot, bool zero_outputs) {
   const Index size = element_bytes(slot.spec.type);
   const Index stride = slot.geometry.stride[3];
   const DType type = slot.spec.type;
-  const std::vector blank(slot.writable ? static_cast<size_t>(columns * size) : 0,
+  const std::vector blank(slot.role == Role::kOutput ? static_cast<size_t>(columns * size) : 0,
                           std::byte(zero_outputs ? 0 : kPoisonByte));
   // The rows of a broadcast axis are one and the same.
   const Shape& shape = slot.spec.shape;
   Shape distinct = shape;
-  for (int axis = 0; axis < 3; ++axis) distinct[axis] = slot.geometry.stride[axis] == 0 ? 1 : shape[axis];
+  for (int axis = 0; axis < 3; ++axis)
+    distinct[axis] = slot.geometry.stride[axis] == 0 ? std::min<Index>(1, shape[axis]) : shape[axis];
   parallel_rows(distinct, [&](Index b, Index h, Index i) {
     const Index first = ((b * shape[1] + h) * shape[2] + i) * columns;
     std::byte* const row = before_ + row_in_image(slot, b, h, i);
-    if (slot.writable) {
+    if (slot.role == Role::kOutput) {
       copy_row(row, stride, blank.data(), 1, columns, size);
     } else if (format_of(type).is_real()) {
       encode(type, {static_cast<const float*>(slot.values) + first, static_cast<size_t>(columns)}, row,
@@ -224,12 +299,19 @@ void Stage::download() {
 }
 
 Tensor<float> Stage::read(const attncheck_tensor& output) const {
-  const auto slot = std::ranges::find(slots_, &output, &Slot::tensor);
+  const auto alias = std::ranges::find(aliases_, &output, &Alias::tensor);
+  const auto slot =
+      std::ranges::find(slots_, alias == aliases_.end() ? &output : alias->whole, &Slot::tensor);
   if (slot == slots_.end()) return {};
-  Tensor<float> values(slot->spec.shape);
+  const Alias part = alias == aliases_.end() ? Alias{nullptr, slot->spec, nullptr, {}, 1} : *alias;
+  const Index stride = slot->geometry.stride[3];
+  const std::byte* const first = after_ + part.origin[3] * stride * element_bytes(slot->spec.type);
+  Tensor<float> values(part.spec.shape);
   parallel_rows(values.shape(), [&](Index b, Index h, Index i) {
-    decode(slot->spec.type, after_ + row_in_image(*slot, b, h, i),
-           {values.row(b, h, i), static_cast<size_t>(values.columns())}, slot->geometry.stride[3]);
+    decode(
+        slot->spec.type,
+        first + row_in_image(*slot, part.origin[0] + b * part.step, part.origin[1] + h, part.origin[2] + i),
+        {values.row(b, h, i), static_cast<size_t>(values.columns())}, stride);
   });
   return values;
 }

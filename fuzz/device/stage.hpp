@@ -3,6 +3,7 @@
 
 #include <attncheck/plugin.h>
 
+#include <deque>
 #include <vector>
 
 #include "fuzz/case/views.hpp"
@@ -51,6 +52,11 @@ struct TensorSpec {
   View view = View::kDense;
   Layout layout = Layout::kBhsd;
   Dims dims = kLikeQ;
+
+  // A pool that is too large to fill has values for these pages alone, which ascend and end with its last.
+  // `shape` counts just them. The others are untouched memory if `maps_all_pages`, or else no memory at all.
+  std::vector<Index> pages{};
+  bool maps_all_pages = false;
 };
 
 class Stage {
@@ -60,12 +66,25 @@ class Stage {
   // First name each tensor and the place for its description. An input's values, which must outlive
   // `lay_out`, are floats for a floating-point type.
   void input(attncheck_tensor& tensor, const TensorSpec& spec, const void* values) {
-    add(tensor, spec, values);
+    add(tensor, spec, values, Role::kInput);
   }
-  void output(attncheck_tensor& tensor, const TensorSpec& spec) { add(tensor, spec, nullptr); }
+  void output(attncheck_tensor& tensor, const TensorSpec& spec) { add(tensor, spec, nullptr, Role::kOutput); }
+  // An input that the kernel may write to.
+  void in_out(attncheck_tensor& tensor, const TensorSpec& spec, const void* values) {
+    add(tensor, spec, values, Role::kInOut);
+  }
+  // A view of `whole` with the spec's shape and dims, from `origin`, taking every `step`-th index of axis 0.
+  void alias(attncheck_tensor& tensor, const TensorSpec& spec, const attncheck_tensor& whole,
+             const Shape& origin, Index step = 1) {
+    aliases_.push_back({&tensor, spec, &whole, origin, step});
+  }
+  // The place for the description of a tensor that the kernel gets only through views.
+  attncheck_tensor& unlisted() { return unlisted_.emplace_back(); }
 
   // Allocates, and fills in the descriptions.
   void lay_out(bool zero_outputs);
+  // Gives each tensor the values that `other`, which has the same tensors and is not laid out, was given.
+  void take_values(const Stage& other, bool zero_outputs);
   // It replaces an earlier one.
   void* allocate_workspace(size_t bytes);
 
@@ -87,20 +106,34 @@ class Stage {
     size_t first_element = 0;  // from the piece's start
   };
 
+  enum class Role : uint8_t { kInput, kOutput, kInOut };
+
+  struct Alias {
+    attncheck_tensor* tensor;
+    TensorSpec spec;
+    const attncheck_tensor* whole;
+    Shape origin;
+    Index step;
+  };
+
   struct Slot {
     attncheck_tensor* tensor;
     TensorSpec spec;
     const void* values;
+    Role role;
     Geometry geometry;
     bool writable;
     std::vector<Piece> pieces{};  // one for each slab
   };
 
-  void add(attncheck_tensor& tensor, const TensorSpec& spec, const void* values);
+  void add(attncheck_tensor& tensor, const TensorSpec& spec, const void* values, Role role);
   bool has_fence(const Slot& slot) const;
   bool shares_pool(const Slot& slot) const;
   void plan_pieces(Slot& slot);
   void allocate_alone(Slot& slot);
+  void allocate_pages(Slot& slot);
+  void write_images(bool zero_outputs);
+  const Slot& slot_of(const attncheck_tensor* tensor) const;
   void write_image(const Slot& slot, bool zero_outputs);
   std::string describe_change(size_t image_offset) const;
   std::byte* grown(StageMemory::Pool& pool, size_t bytes, bool staging);
@@ -109,6 +142,8 @@ class Stage {
   StageMemory& memory_;
   Index align_;
   std::vector<Slot> slots_;
+  std::vector<Alias> aliases_;
+  std::deque<attncheck_tensor> unlisted_;
   std::vector<Piece> transfers_;
   std::vector<Block> own_blocks_;
   size_t image_bytes_ = 0;
