@@ -111,6 +111,8 @@ class CommandLine {
     add_text(command, "--timeout", "TIME", run_.timeout, "A kernel call that takes longer is a hang (30s)");
     add_text(command, "--known", "FILE", run_.known, "Failures that are reported, but do not fail the run");
     add_text(command, "--report", "DIR", run_.report, "Write the report and each finding's case file here");
+    add_text(command, "--declare", "ARGUMENTS", run_.declare,
+             R"(Other conventions or roundings than the kernel declares: 'lse_base=2, precision={"dp"}')");
     command.add_flag("--fail-fast", run_.fail_fast, "Stop at the first failure");
     command.add_flag("--strict", run_.strict, "A declared case that the kernel refuses is a finding");
     command.add_flag("--no-shrink", run_.no_shrink,

@@ -6,6 +6,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/kernel_names.hpp"
+#include "fuzz/case/redeclaration.hpp"
 #include "fuzz/machine/cores.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
@@ -88,6 +89,8 @@ Plan plan_without_kernel(Mode mode, const RunArguments& arguments) {
   plan.worker.setup.exact_allocations = arguments.exact_allocations;
   plan.worker.copy_source = arguments.copy_source;
   plan.worker.strict = arguments.strict;
+  plan.worker.redeclared = arguments.declare.value_or("");
+  redeclared({}, plan.worker.redeclared);  // a mistake in it is told before the kernel loads
   return plan;
 }
 

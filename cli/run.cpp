@@ -27,6 +27,8 @@ RunResult with_options(RunResult result, const Plan& plan, const RunArguments& a
   if (arguments.timeout) result.replay_options = {"--timeout", *arguments.timeout};
   if (arguments.exact_allocations) result.replay_options.emplace_back("--exact-allocations");
   if (arguments.strict) result.replay_options.emplace_back("--strict");
+  if (!plan.worker.redeclared.empty())
+    result.replay_options.insert(result.replay_options.end(), {"--declare", plan.worker.redeclared});
   return result;
 }
 

@@ -16,6 +16,20 @@ struct Precision {
   bool delta = false;
   bool out_partials = false;
   bool do_scaled = false;
+  bool products = false;
+  bool max = false;
+  bool row_sum = false;
+  bool lse = false;
+  bool exp = false;
+  bool int8_qk = false;
+  bool k_centred = false;
+  bool fp16_pv = false;
+  bool p_fp8 = false;
+  bool p_fp8_unscaled = false;
+  bool fp8_row_sum = false;
+  bool q_fp8 = false;
+  bool fp8_sums = false;
+  bool v_scaled = false;
 
   bool operator==(const Precision&) const = default;
 };

@@ -49,7 +49,9 @@ enum class Values : uint8_t {
   kRowLevels,
   kFaint,
   kZeros,
-  kKeyRuns
+  kKeyRuns,
+  kNeedles,
+  kTwoLevels
 };
 
 // Where a tensor's elements lie in memory.

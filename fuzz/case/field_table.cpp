@@ -64,10 +64,11 @@ std::vector<Field> call_fields() {
 
 std::vector<Field> value_fields() {
   using Row = FieldBuilder;
-  const FieldBuilder::Choices families{
-      "normal", "offset",       "peaked", "negative",   "deep",    "high",     "ties",     "readback",
-      "sparse", "aligned",      "edge",   "rising",     "falling", "dominant", "outliers", "tiny",
-      "huge",   "shard-levels", "spread", "row-levels", "faint",   "zeros",    "key-runs"};
+  const FieldBuilder::Choices families{"normal", "offset", "peaked",       "negative", "deep",
+                                       "high",   "ties",   "readback",     "sparse",   "aligned",
+                                       "edge",   "rising", "falling",      "dominant", "outliers",
+                                       "tiny",   "huge",   "shard-levels", "spread",   "row-levels",
+                                       "faint",  "zeros",  "key-runs",     "needles",  "two-levels"};
   return {
       Row("values", &Case::values, families).always_written(),
       Row("depth", &Case::depth).from(1).attention([](const Case& c) { return has_depth(c.values); }),

@@ -6,6 +6,7 @@
 #include "fuzz/case/properties.hpp"
 #include "fuzz/generate/budget.hpp"
 #include "fuzz/generate/draw_fields.hpp"
+#include "fuzz/generate/exact_values.hpp"
 #include "fuzz/shrink/neighbours.hpp"
 
 namespace attncheck {
@@ -195,8 +196,9 @@ rc::Gen<Case> cases_in(const Scope& scope, std::optional<uint64_t> model_turn) {
     std::optional<Case> drawn = model_turn ? draw_model_case(scope, random, *model_turn) : std::nullopt;
     if (!drawn) drawn = draw_case(scope, random);
     if (!drawn) throw rc::GenerationFailure("no case is both declared and selected");
-    return rc::shrinkable::shrinkRecur(
-        *drawn, [scope](const Case& c) { return rc::seq::fromContainer(smaller_neighbours(c, scope)); });
+    return rc::shrinkable::shrinkRecur(with_exact_values_at_times(scope, *drawn), [scope](const Case& c) {
+      return rc::seq::fromContainer(smaller_neighbours(c, scope));
+    });
   };
 }
 

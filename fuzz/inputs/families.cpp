@@ -3,6 +3,7 @@
 
 #include "fuzz/case/draws.hpp"
 #include "fuzz/inputs/parts.hpp"
+#include "reference/masks.hpp"
 #include "reference/shards.hpp"
 
 namespace attncheck {
@@ -70,10 +71,17 @@ class Family {
       case Values::kFaint: return faint(depth);
       case Values::kZeros: return zeros();
       case Values::kKeyRuns: return key_runs();
+      case Values::kNeedles: return needles();
+      case Values::kTwoLevels: return two_levels();
     }
   }
 
  private:
+  // Those that a query may point at. In a dense batch that includes the padding.
+  Index keys_of(Index b) const {
+    return p_.per_sequence || !p_.q_lens.empty() ? std::max<Index>(1, p_.kv_len(b)) : c_.kv_len;
+  }
+
   // Adds size * share(b, h, key) to the scores through channel 0 alone: spread over all channels, a shift
   // would widen the bound of every channel of dQ.
   template <class Share>
@@ -145,7 +153,8 @@ class Family {
     constexpr Index kRun = 16;
     const auto stretch_channel = [&](Index n) { return n / (kRun * c_.v_head_dim) % c_.head_dim; };
     each_row(p_.q, [&](std::span<float> row, Index b, Index h, Index i) {
-      const Index reach = c_.causal ? std::clamp<Index>(i + c_.q_offset() + 1, 1, c_.kv_len) : c_.kv_len;
+      const Index reach =
+          c_.causal ? std::clamp<Index>(query_position(p_, b, i) + 1, 1, keys_of(b)) : keys_of(b);
       make_one_hot(row, stretch_channel(draw_[b][h][i].below(reach)), 8 / scale_);
     });
     // The stretch's scores stay near 0, where no rounding of theirs matters, and the others fall to -8.
@@ -203,7 +212,7 @@ class Family {
 
   // A key on either side of the edge of the sequence, a tile, a shard or query i's own mask.
   Index edge_key(const Draw& draw, Index b, Index i) const {
-    const Index position = i + c_.q_offset();
+    const Index position = query_position(p_, b, i);
     const Index tile = Index{16} << draw[0].below(4);
     const Index shard = ceil_div(c_.kv_len, c_.mesh);
     const std::array<Index, 8> edges{c_.kv_len,
@@ -214,7 +223,7 @@ class Family {
                                      position - c_.window_left.value_or(0),
                                      c_.prefix,
                                      p_.kv_lens.empty() ? c_.kv_len : p_.kv_lens[b]};
-    return std::clamp<Index>(edges[draw[2].below(std::ssize(edges))] - draw[3].below(2), 0, c_.kv_len - 1);
+    return std::clamp<Index>(edges[draw[2].below(std::ssize(edges))] - draw[3].below(2), 0, keys_of(b) - 1);
   }
 
   // Each query points at one such key, which then holds about half of the weight.
@@ -225,6 +234,92 @@ class Family {
       const float* key = p_.k.row(b, h / p_.group(), edge_key(draw_[b][h][i], b, i));
       for (Index c = 0; c < std::ssize(row); ++c) row[c] = factor * key[c];
     });
+  }
+
+  // The next two families are those on which nearly every step is exact, at any precision. A query has one
+  // channel, so its scores are single products. All of a head's Q has one magnitude, which FP8 holds, and so
+  // has its K, which INT8 needs. Each channel of K adds up to 0, so subtracting its mean changes nothing.
+  // Returns the magnitude of K that gives a score of `level`.
+  template <class Channel>
+  float point_queries(Index b, Index kv_head, float level, const Channel& channel) {
+    const float root =
+        std::bit_cast<float>(std::bit_cast<uint32_t>(std::sqrt(level / std::abs(scale_))) >> 23 << 23);
+    const Draw head = draw_[b][kv_head][-1];
+    const float size = root * (head[0].one_in(2) ? 1 : 1 + static_cast<float>(head[1].below(4)) / 4);
+    for (Index h = kv_head * p_.group(); h < (kv_head + 1) * p_.group(); ++h) {
+      for (Index i = 0; i < c_.q_len; ++i)
+        make_one_hot({p_.q.row(b, h, i), static_cast<size_t>(c_.head_dim)}, channel(h, i),
+                     std::copysign(size, scale_));
+    }
+    return level / std::abs(scale_) / size;
+  }
+
+  // Keys take turns at the channels of V. Neighbours have opposite signs in K, so the number is even.
+  Index value_period() const { return std::max<Index>(2, c_.v_head_dim / 2 * 2); }
+
+  // Keys that share a channel of V have the same K.
+  void fill_with_signs(Index b, Index kv_head, float size) {
+    for (Index n = 0; n < c_.kv_len; ++n) {
+      const Draw signs = draw_[b][kv_head][-2][n % value_period() / 2];
+      const float own = n + 1 == c_.kv_len && n % 2 == 0 ? 0 : n % 2 == 0 ? size : -size;
+      for (Index c = 0; c < c_.head_dim; ++c) p_.k(b, kv_head, n, c) = signs[c].one_in(2) ? own : -own;
+    }
+  }
+
+  void give_keys_their_channels() {
+    each_row(p_.v, [&](std::span<float> row, Index b, Index h, Index n) {
+      const Index channel = n % value_period();
+      const float height = 1 + static_cast<float>(draw_[b][h][-3][n].below(4)) / 4;
+      make_one_hot(row, channel, channel < c_.v_head_dim ? height : 0);
+    });
+  }
+
+  // Half of a row's keys lie at one level and half at its opposite, so O holds the ratio of their weights.
+  // That shows a wrong scale best at the widest gap at which FP16 still holds the ratio well, which is 11.
+  void two_levels() {
+    for_each_row({c_.batch, c_.kv_heads, 1, 1}, [&](Index b, Index kv_head, Index) {
+      const Draw head = draw_[b][kv_head];
+      const double share = head[-4].uniform();
+      const auto level = static_cast<float>(head[-5].one_in(2) ? 5 + share / 2 : 1 + 19 * share * share);
+      const auto channel = [&](Index h, Index i) { return head[h % p_.group()][i].below(c_.head_dim); };
+      fill_with_signs(b, kv_head, point_queries(b, kv_head, level, channel));
+    });
+    give_keys_their_channels();
+  }
+
+  // In the channels that queries use, K is 0 but for a few needles, each beside its opposite. They hold all
+  // of the weight, so a long sum has few terms, or in some heads only a part, which shows the scale where FP8
+  // blurs small weights. The other channels of K keep dQ from being 0.
+  void needles() {
+    const Index channels = ceil_div(c_.head_dim, 2);
+    const float others = 0.7F * static_cast<float>(std::bit_width(static_cast<uint64_t>(c_.kv_len)));
+    for_each_row({c_.batch, c_.kv_heads, 1, 1}, [&](Index b, Index kv_head, Index) {
+      const Draw head = draw_[b][kv_head];
+      const auto share = static_cast<float>(head[-4].uniform());
+      const float level = head[-5].one_in(3) ? std::max(1.0F, others - 2 * share) : others + 7 + 2 * share;
+      const auto channel = [&](Index h, Index i) { return 2 * ((i + h % p_.group() * c_.q_len) % channels); };
+      const float size = point_queries(b, kv_head, level, channel);
+      fill_with_signs(b, kv_head, size);
+      for (Index c = 0; c < channels; ++c) hide_needles(b, kv_head, c, channels, size);
+    });
+    give_keys_their_channels();
+  }
+
+  void hide_needles(Index b, Index kv_head, Index channel, Index channels, float size) {
+    const auto key = [&](Index n) -> float& { return p_.k(b, kv_head, n, 2 * channel); };
+    for (Index n = 0; n < c_.kv_len; ++n) key(n) = 0;
+    const Draw draw = draw_[b][kv_head][channel];
+    // One of the queries that use this channel.
+    const Index i = (channel + channels * draw[-1].below(ceil_div(c_.q_len, channels))) % c_.q_len;
+    const Index reach =
+        c_.causal ? std::clamp<Index>(query_position(p_, b, i) + 1, 1, keys_of(b)) : keys_of(b);
+    for (Index needle = draw[-2].below(3); needle >= 0; --needle) {
+      const Index n = draw[needle][-1].one_in(2) ? edge_key(draw[needle], b, i) : draw[needle].below(reach);
+      const Index opposite = (n ^ 1) < c_.kv_len ? n ^ 1 : n - 1;
+      if (opposite < 0 || key(n) != 0 || key(opposite) != 0) continue;
+      key(n) = size;
+      key(opposite) = -size;
+    }
   }
 
   // One key lies up to 17 above the rest: enough for a float32 sum to lose each other key's weight.

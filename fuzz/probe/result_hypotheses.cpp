@@ -102,7 +102,7 @@ Outcome adds_to_row_sum(const Evidence& evidence, double epsilon) {
 void add_lse_hypotheses(const Conventions& declared, AttentionHypotheses& list) {
   const bool base_2 = !declared.lse_in_base_2;
   list.push_back(follows_instead({"lse-base"_id, base_2 ? "2" : "e"},
-                                 base_2 ? "lse_base=2" : "lse_base=math.e",
+                                 base_2 ? "lse_base=2" : "lse_base=\"e\"",
                                  [=](Conventions& other) { other.lse_in_base_2 = base_2; }));
   const auto empty_lse = [](Statement what, const char* name, EmptyLse convention) {
     return follows_instead(std::move(what), fmt::format("empty_lse=\"{}\"", name),

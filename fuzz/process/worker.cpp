@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "fuzz/case/fields.hpp"
+#include "fuzz/case/redeclaration.hpp"
 #include "fuzz/machine/allocation_errors.hpp"
 #include "fuzz/machine/memory.hpp"
 #include "fuzz/process/command.hpp"
@@ -119,7 +120,7 @@ void Worker::start() {
     std::optional<Reply> reply;
     while (!reply && !process_->has_ended() && loading.so_far() < limit) reply = poll_reply();
     if (reply && reply->kind == Reply::Kind::kReady) {
-      declaration_ = reply->declaration;
+      declaration_ = redeclared(reply->declaration, options_.redeclared);
       device_name_ = reply->text;
       room_ = reply->room;
       if (room_.exclusive) options_.shared->turns.needed = true;
@@ -189,7 +190,9 @@ Worker::Attempt Worker::attempt(const Request& request, Seconds timeout) {
   if (history_.size() == kKeptHistory) history_.pop_front();
   history_.push_back(request.subject);
   process_->take_output();
-  process_->send(encode_line(request));
+  Request sent = request;
+  sent.options.redeclared = joined_arguments(options_.redeclared, request.options.redeclared);
+  process_->send(encode_line(sent));
 
   std::string pass;
   bool after_kernel = history_.size() > 1;

@@ -20,6 +20,7 @@ struct WorkerOptions {
   Seconds timeout{30};       // for one call of the kernel
   bool strict = false;       // a refusal by the kernel is a failure
   bool copy_source = false;  // into the scripts of a Python kernel's findings
+  std::string redeclared{};  // for every request, before the request's own
   int gpu = 0;               // the one that setup.visible_gpus puts first
   std::shared_ptr<SharedByWorkers> shared = std::make_shared<SharedByWorkers>();
 };

@@ -30,8 +30,8 @@ auto members(T& value) {
   } else if constexpr (std::is_same_v<Plain, GpuRoom>) {
     return std::tie(value.gpus, value.free_bytes, value.exclusive);
   } else if constexpr (std::is_same_v<Plain, CheckOptions>) {
-    return std::tie(value.task, value.explain, value.draw, value.peer_rules, value.threads,
-                    value.copy_source);
+    return std::tie(value.task, value.explain, value.draw, value.peer_rules, value.threads, value.copy_source,
+                    value.redeclared);
   } else if constexpr (std::is_same_v<Plain, Picture>) {
     return std::tie(value.kind, value.output, value.batch, value.head, value.rows, value.columns,
                     value.row_step, value.column_step, value.row_shard, value.column_shard, value.cells,

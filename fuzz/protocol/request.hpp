@@ -15,7 +15,8 @@ struct KernelAddress {
 
 enum class Task : uint8_t {
   kJudge,
-  kCall,  // call the kernel, and judge nothing
+  kCall,     // call the kernel, and judge nothing
+  kMeasure,  // judge, and of wrong results give only the roundings that account for them, as the cause
   // These two are for bench and tune.
   kJudgeForTiming,
   kTime
@@ -31,6 +32,7 @@ struct CheckOptions {
   std::optional<Case> unshrunk{};  // for the explanation: the case in which the failure was first seen
   std::string script{};            // where a Python kernel's worker is to write one that repeats the calls
   bool copy_source = false;        // into that script, which otherwise imports the kernel
+  std::string redeclared{};        // see fuzz/case/redeclaration.hpp
 };
 
 }  // namespace attncheck

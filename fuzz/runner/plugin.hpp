@@ -14,6 +14,7 @@ namespace attncheck {
 struct Hooks {
   std::function<void(const Case&)> require_support;  // throws CutShort
   std::function<void(const Case&)> before_call;
+  std::function<void(Layout)> change_layout;
   std::function<void()> before_timing;  // of the last call
   // From now on each call joins the script at that path, before it is made. "" ends that.
   std::function<void(const std::string& path, bool copy_source)> record_calls;

@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
+#include "fuzz/case/redeclaration.hpp"
 #include "fuzz/machine/memory.hpp"
 #include "fuzz/protocol/errors.hpp"
 #include "fuzz/runner/allocations.hpp"
@@ -14,12 +17,21 @@ Runner::Runner(const KernelAddress& address, bool exact_allocations, Observer ob
   // Loading a library built with -ffast-math turns flush-to-zero on. That mode is the kernel's, not ours.
   const DefaultFloatMode restored;
   plugin_ = load(address);
+  as_loaded_ = plugin_.declaration;
   memory_ = std::make_unique<StageMemory>(declaration().on_gpu ? open_gpu() : open_host(), exact_allocations);
   attncheck_context context = new_context();
   if (plugin_.kernel.open != nullptr && plugin_.kernel.open(&context) != ATTNCHECK_OK) {
     throw Unavailable(fmt::format("the kernel refuses this machine: {}", text_in(context.message)));
   }
   std::fegetenv(&kernel_float_mode_);
+}
+
+void Runner::redeclare(const std::string& arguments) {
+  if (std::exchange(redeclared_, arguments) == arguments) return;
+  const uint32_t before = declaration().attention.layouts;
+  plugin_.declaration = redeclared(as_loaded_, arguments);
+  if (const uint32_t now = declaration().attention.layouts; now != before && plugin_.hooks.change_layout)
+    plugin_.hooks.change_layout(static_cast<Layout>(std::countr_zero(now)));
 }
 
 Conventions Runner::conventions() const {

@@ -28,6 +28,8 @@ class Runner {
 
   const Declaration& declaration() const { return plugin_.declaration; }
   Conventions conventions() const;
+  // From now on, with these arguments in place of the kernel's own.
+  void redeclare(const std::string& arguments);
   Device& device() const { return memory_->device(); }
   GpuRoom room() const;
   const Hooks& hooks() const { return plugin_.hooks; }
@@ -107,6 +109,8 @@ class Runner {
   void require_intact(const char* pass, const std::string& damage);
 
   Plugin plugin_;
+  Declaration as_loaded_;
+  std::string redeclared_;
   std::unique_ptr<StageMemory> memory_;
   std::unique_ptr<StagedCall> call_;
   Observer observer_;

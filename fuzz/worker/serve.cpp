@@ -84,6 +84,7 @@ void serve(const Loader& load, const Checker& check) {
     const double memory_at_start = memory_resident();
     for (Index judged = 0;;) {
       const Request request = decode_request(next_line(reader));
+      runner.redeclare(request.options.redeclared);
       if (request.options.task == Task::kJudge && ++judged % kCasesBetweenReleases == 0) {
         runner.release_memory();
         malloc_trim(0);

@@ -3,6 +3,8 @@
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +64,14 @@ class Session:
     def announce(self, returns_lse: bool) -> None:
         self._returns_lse, self._timed = returns_lse, False
         self._wrapped.clear()
+
+    def change_layout(self, layout: str) -> None:
+        """For `--declare` and `probe`. The ranks of a sharded kernel keep the layout that they loaded."""
+        if self.declared.sharding is None:
+            self.declared = replace(self.declared, layout=layout)
+            self.kernel = copy(self.kernel)
+            self.kernel.declaration = self.declared
+            self._passes = Passes(self.kernel, self.framework)
 
     def announce_timing(self) -> None:
         """The last call will be repeated: with the kernel's work, and none of ours."""

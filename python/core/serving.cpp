@@ -104,6 +104,10 @@ Hooks hooks_of(nb::handle session) {
     const nb::gil_scoped_acquire locked;
     session.attr("announce")(c.return_lse);
   };
+  hooks.change_layout = [session](Layout layout) {
+    const nb::gil_scoped_acquire locked;
+    session.attr("change_layout")(field_named("layout").choices[static_cast<size_t>(layout)]);
+  };
   hooks.before_timing = [session] {
     const nb::gil_scoped_acquire locked;
     session.attr("announce_timing")();

@@ -247,7 +247,22 @@ enum { /* roundings beyond the flash model */
        ATTNCHECK_PRECISION_TF32 = 1 << 5,
        ATTNCHECK_PRECISION_DELTA = 1 << 6,
        ATTNCHECK_PRECISION_OUT_PARTIALS = 1 << 7, /* partial sums of O; PARTIALS is those of the gradients */
-       ATTNCHECK_PRECISION_DO_SCALED = 1 << 8
+       ATTNCHECK_PRECISION_DO_SCALED = 1 << 8,
+       ATTNCHECK_PRECISION_PRODUCTS = 1 << 9,
+       ATTNCHECK_PRECISION_MAX = 1 << 10,
+       ATTNCHECK_PRECISION_ROW_SUM = 1 << 11,
+       ATTNCHECK_PRECISION_LSE = 1 << 12,
+       ATTNCHECK_PRECISION_EXP = 1 << 13,
+       ATTNCHECK_PRECISION_INT8_QK = 1 << 14,
+       ATTNCHECK_PRECISION_K_CENTRED = 1 << 15,
+       ATTNCHECK_PRECISION_FP16_PV = 1 << 16,
+       /* These change only calls with quantised tensors. */
+       ATTNCHECK_PRECISION_P_FP8 = 1 << 17,
+       ATTNCHECK_PRECISION_P_FP8_UNSCALED = 1 << 18,
+       ATTNCHECK_PRECISION_FP8_ROW_SUM = 1 << 19,
+       ATTNCHECK_PRECISION_Q_FP8 = 1 << 20,
+       ATTNCHECK_PRECISION_FP8_SUMS = 1 << 21,
+       ATTNCHECK_PRECISION_V_SCALED = 1 << 22
 };
 
 enum {                                  /* which views a tensor may be; each level includes those before it */
