@@ -8,13 +8,15 @@ target_link_libraries(attncheck_kernel_common PUBLIC attncheck_plugin_header)
 
 attncheck_library(attncheck_cpu_kernel
   cpu/flash_backward.cpp cpu/flash_forward.cpp cpu/flash_memory.cpp cpu/flash_scores.cpp
-  cpu/flash_sinks.cpp cpu/flash_bias_gradient.cpp cpu/host_mover.cpp cpu/rope.cpp)
+  cpu/flash_sinks.cpp cpu/flash_bias_gradient.cpp cpu/host_mover.cpp cpu/rope.cpp
+  cpu/serving.cpp cpu/serving_plan.cpp cpu/serving_tokens.cpp)
 target_link_libraries(attncheck_cpu_kernel PUBLIC attncheck_kernel_common)
 target_compile_options(attncheck_cpu_kernel PRIVATE -fopenmp-simd)
 # Seen together, the small virtual steps are inlined wherever no fault has replaced them.
 set_target_properties(attncheck_cpu_kernel PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(cpu/flash_backward.cpp cpu/flash_forward.cpp cpu/flash_memory.cpp cpu/flash_scores.cpp
   cpu/flash_sinks.cpp cpu/flash_bias_gradient.cpp PROPERTIES UNITY_GROUP flash)
+set_source_files_properties(cpu/serving.cpp cpu/serving_plan.cpp cpu/serving_tokens.cpp PROPERTIES UNITY_GROUP serving)
 
 # Vector types have no portable fma. This comes first, so that these files are not joined with the others.
 set_source_files_properties(cpu/vector/products.cpp cpu/vector/vector_flash.cpp

@@ -40,7 +40,7 @@ struct KvHead {
   Rows k, v;
 };
 
-// Float32 sums with the shape of d_bias. The batch rows or heads that share a row of the bias share one here.
+// Float32 sums with the shape of d_bias. The queries that share a row of the bias share one here.
 class BiasSums {
  public:
   explicit BiasSums(const attncheck_tensor& d_bias)
@@ -50,7 +50,7 @@ class BiasSums {
         rows_(present(d_bias) ? batch_ * heads_ * queries_ : 0, d_bias.shape[3]) {}
 
   std::span<float> row(int64_t b, int64_t h, int64_t i) {
-    return rows_[(b % batch_ * heads_ + h % heads_) * queries_ + i];
+    return rows_[(b % batch_ * heads_ + h % heads_) * queries_ + i % queries_];
   }
 
  private:
@@ -94,8 +94,10 @@ struct Pair {
   float dot, p, dp;
 };
 
-inline bool is_padding_query(const Call& call, int64_t i) {
-  return present(call.q_positions) && integer_at(call.q_positions, i) < 0;
+// A shard's padding, or a row past the end of its sequence.
+inline bool is_padding_query(const Call& call, int64_t b, int64_t i) {
+  const int64_t token = present(call.q_positions) ? integer_at(call.q_positions, i) : i;
+  return token < 0 || (present(call.q_lens) && token >= integer_at(call.q_lens, b));
 }
 
 // to += weight * from
@@ -126,6 +128,8 @@ class Flash : public AttentionKernel {
 
   // Masks and scores: flash_scores.cpp.
   virtual int64_t query_position(const Call& call, int64_t i) const;
+  // What per-sequence alignment adds to that. It needs both q_lens and kv_lens.
+  virtual int64_t sequence_offset(const Call& call, int64_t b) const;
   virtual int64_t key_position(const Call& call, int64_t n) const;
   virtual Interval reach(const Query& query) const;
   virtual bool same_segment(const Query& query, int64_t n) const;

@@ -37,7 +37,7 @@ void Flash::backward_bias(const Call& call) const {
     for (int64_t h = 0; h < call.q.shape[1]; ++h) {
       const KvHead head = load_kv_head(call, b, kv_head_of(call, h));
       for (int64_t i = 0; i < call.q.shape[2]; ++i) {
-        if (!is_padding_query(call, i)) add_bias_row(load_query(call, b, h, i), head, sums.row(b, h, i));
+        if (!is_padding_query(call, b, i)) add_bias_row(load_query(call, b, h, i), head, sums.row(b, h, i));
       }
     }
   }

@@ -61,8 +61,8 @@ KvHead Flash::load_kv_head(const Call& call, int64_t b, int64_t kv_head) const {
 }
 
 Query Flash::place_query(const Call& call, int64_t b, int64_t h, int64_t i) const {
-  Query query{call, b, h, i, query_position(call, i)};
-  if (!is_padding_query(call, i)) query.reach = reach(query);
+  Query query{call, b, h, i, query_position(call, i) + sequence_offset(call, b)};
+  if (!is_padding_query(call, b, i)) query.reach = reach(query);
   return query;
 }
 

@@ -10,6 +10,10 @@ int64_t Flash::query_position(const Call& call, int64_t i) const {
   return (present(call.q_positions) ? integer_at(call.q_positions, i) : i) + call.q_offset;
 }
 
+int64_t Flash::sequence_offset(const Call& call, int64_t b) const {
+  return call.per_sequence != 0 ? integer_at(call.kv_lens, b) - integer_at(call.q_lens, b) : 0;
+}
+
 int64_t Flash::key_position(const Call& call, int64_t n) const {
   return present(call.kv_positions) ? integer_at(call.kv_positions, n) : n;
 }

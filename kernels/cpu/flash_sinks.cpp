@@ -23,7 +23,7 @@ void Flash::backward_sinks(const Call& call) const {
     for (int64_t h = 0; h < call.q.shape[1]; ++h) {
       float sum = 0;
       for (int64_t i = 0; i < call.q.shape[2]; ++i) {
-        if (is_padding_query(call, i)) continue;  // its LSE may be anything
+        if (is_padding_query(call, b, i)) continue;  // its LSE may be anything
         const Query query = place_query(call, b, h, i);
         sum += sink_gradient(query, start_gradient(query));
       }

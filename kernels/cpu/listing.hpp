@@ -1,9 +1,11 @@
 #pragma once
 
 #include "kernels/common/publish.hpp"
+#include "kernels/common/serving_listings.hpp"
 #include "kernels/cpu/flash.hpp"
 #include "kernels/cpu/host_mover.hpp"
 #include "kernels/cpu/rope.hpp"
+#include "kernels/cpu/serving.hpp"
 #include "kernels/sharded/mesh.hpp"
 
 namespace attncheck::kernels {
@@ -31,6 +33,21 @@ Listing cpu_listing(const char* name, const char* description) {
           .description = description,
           .attention = std::make_shared<Ranks>(std::make_shared<Local>(), std::make_shared<Movement>()),
           .rope = std::make_shared<typename detail::PartFor<Rope, Parts...>::type>()};
+}
+
+// The same behind Serving, or the part that replaces it. `features` are declared too.
+template <class... Parts>
+Listing ragged_listing(const char* name, const char* description, uint64_t features = 0) {
+  using Front = typename detail::PartFor<Serving, Parts...>::type;
+  Listing listing = cpu_listing<Parts...>(name, description);
+  listing.attention = std::make_shared<Front>(listing.attention, (features & ATTNCHECK_APPENDS) != 0);
+  return with_ragged_batches(also_declaring(features, listing));
+}
+
+// A kernel of an inference server: every kind of cache, with sinks, in the forward pass on one device.
+template <class... Parts>
+Listing cache_listing(const char* name, const char* description, uint64_t features = 0) {
+  return for_inference(with_caches(ragged_listing<Parts...>(name, description, features | ATTNCHECK_SINKS)));
 }
 
 }  // namespace attncheck::kernels

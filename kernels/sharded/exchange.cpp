@@ -28,7 +28,7 @@ Exchange::Exchange(const Mesh& mesh, const Call& whole, Blocks q_blocks, Blocks 
   dk_sum_ = shard(as_float32(whole.dk), keys_);
   dv_sum_ = shard(as_float32(whole.dv), keys_);
   if (present(whole.d_sinks)) d_sinks_ = arena.take(ATTNCHECK_FP32, {whole.d_sinks.shape[0]});
-  d_bias_sum_ = take_like(arena, as_float32(whole.d_bias), whole.d_bias.shape[1], whole.d_bias.shape[2]);
+  d_bias_sum_ = take_like(arena, as_float32(whole.d_bias), whole.d_bias.shape[1], whole.q.shape[2]);
 }
 
 std::string Exchange::refusal() const {
@@ -59,7 +59,16 @@ void Exchange::backward(attncheck_context& context) {
   collect(whole_.dq, dq_, queries_);
   collect(whole_.dk, dk_sum_, keys_);
   collect(whole_.dv, dv_sum_, keys_);
-  if (present(d_bias_sum_)) mover_.copy(whole_.d_bias, d_bias_sum_, stream());
+  if (present(d_bias_sum_)) collect_d_bias();
+}
+
+// Where all queries share a row of the bias, the first row takes the sum.
+void Exchange::collect_d_bias() const {
+  const int64_t rows = whole_.d_bias.shape[2];
+  const attncheck_tensor kept = slice(d_bias_sum_, 2, 0, rows);
+  for (int64_t row = rows; row < d_bias_sum_.shape[2]; ++row)
+    mover_.add(kept, slice(d_bias_sum_, 2, row, 1), stream());
+  mover_.copy(whole_.d_bias, kept, stream());
 }
 
 void Exchange::deal_inputs(attncheck_context& context) {
@@ -91,6 +100,7 @@ attncheck_attention Exchange::call_of(int64_t rank, int64_t count) const {
   call.rank = static_cast<int32_t>(rank);
   call.ranks = whole_.mesh;
   call.q = q_.of(rank, count);
+  call.sequences = static_cast<int32_t>(call.q.shape[0]);
   call.q_segments = as_segments(q_segments_.of(rank, count));
   call.q_positions = queries_.part(queries_.positions(), rank);
   call.q_valid = queries_.extent(rank).valid;

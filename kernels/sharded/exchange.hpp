@@ -66,12 +66,13 @@ class Exchange {
   const Split queries_, keys_;
   ShardedTensor q_, q_segments_, out_, lse_, d_out_, d_lse_, dq_;
   ShardedTensor k_, v_, kv_segments_, dk_sum_, dv_sum_;
-  attncheck_tensor d_bias_sum_{};  // whole, in float32
+  attncheck_tensor d_bias_sum_{};  // whole, in float32, with a row for each query
 
  private:
   void deal_inputs(attncheck_context& context);
   void deal(const ShardedTensor& shards, const attncheck_tensor& whole, const Split& split) const;
   void collect(const attncheck_tensor& whole, const ShardedTensor& shards, const Split& split) const;
+  void collect_d_bias() const;
 
   attncheck_tensor mask_{}, block_map_{}, bias_{}, d_bias_{};
   attncheck_tensor d_sinks_{};  // of one local call

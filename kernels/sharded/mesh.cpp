@@ -64,6 +64,7 @@ bool Mesh::travels(Cargo cargo, bool last_step) const { return !last_step || car
 
 bool Mesh::meets(const attncheck_attention& call, const ShardExtent& queries, const ShardExtent& keys) const {
   if (queries.valid == 0 || keys.valid == 0) return false;
+  if (call.per_sequence != 0) return true;  // the lengths are on the device
   return call.causal == 0 || keys.lowest <= queries.highest + call.q_offset || keys.lowest < call.prefix;
 }
 

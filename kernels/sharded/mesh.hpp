@@ -31,6 +31,7 @@ class Mesh : public AttentionKernel {
  public:
   // For a ring, `local` must take a float32 `out` and `dq` with inputs of any type, and give LSE in base e
   // with -inf for an empty row. For every exchange, it must take a float32 `d_bias`.
+  // The calls must be dense, and have both q_lens and kv_lens if they align each sequence on its own.
   Mesh(std::shared_ptr<const AttentionKernel> local, std::shared_ptr<const Mover> mover)
       : local_(std::move(local)), mover_(std::move(mover)) {}
 

@@ -35,6 +35,7 @@ class Ring : public Exchange {
     const attncheck_tensor by_batch{nullptr, ATTNCHECK_INT32, 2, {batch(), 1}, {}};
     q_positions_ = ShardedTensor(arena, by_batch, ranks_, queries_.slots());
     kv_positions_ = by_key(by_batch);
+    if (present(whole.q_lens)) q_lens_ = ShardedTensor(arena, by_batch, ranks_, 1);
     if (present(whole.kv_lens)) kv_lens_ = ShardedTensor(arena, by_batch, ranks_, 1);
     travellers_ = {{Cargo::kKeys, &k_, by_key(whole.k)},
                    {Cargo::kValues, &v_, by_key(whole.v)},
@@ -111,6 +112,7 @@ class Ring : public Exchange {
     };
     repeat(q_positions_, queries_.positions(), queries_.slots(), 0);
     repeat(kv_positions_, keys_.positions(), keys_.slots(), 0);
+    if (q_lens_) repeat(q_lens_, whole_.q_lens, 0, 1);
     if (kv_lens_) repeat(kv_lens_, whole_.kv_lens, 0, 1);
   }
 
@@ -129,6 +131,7 @@ class Ring : public Exchange {
     call.q_positions = positions(q_positions_);
     call.kv_positions = positions(kv_positions_);
     call.kv_valid = keys_.extent(turn.visitor).valid;
+    if (q_lens_) call.q_lens = flattened(own(q_lens_));
     if (kv_lens_) call.kv_lens = flattened(own(kv_lens_));
     call.dq = own(step_dq_);
     call.dk = own(step_dk_);
@@ -186,7 +189,7 @@ class Ring : public Exchange {
     }
   }
 
-  ShardedTensor q_positions_, kv_positions_, kv_lens_;
+  ShardedTensor q_positions_, kv_positions_, q_lens_, kv_lens_;
   ShardedTensor step_out_, step_lse_, step_dq_, step_dk_, step_dv_;
   ShardedTensor merged_out_, dq_sum_;
   std::vector<Traveller> travellers_;

@@ -191,8 +191,10 @@ template <class Pass>
 void VectorFlash::walk_block(QueryBlock& block, Pass& pass) const {
   const KeyTile range = block.key_range();
   pass.begin_block();
-  for (int64_t first = range.first; first < range.end; first += QueryBlock::kMostKeys) {
-    const KeyTile tile{first, std::min(range.end, first + QueryBlock::kMostKeys)};
+  // Tiles end at fixed keys, so that a row's bits do not depend on the other queries of its block.
+  for (int64_t first = range.first, end = 0; first < range.end; first = end) {
+    end = std::min(range.end, round_up(first + 1, QueryBlock::kMostKeys));
+    const KeyTile tile{first, end};
     if (std::ranges::all_of(block.queries(), [&](const Query& query) { return skips(query, tile); }))
       continue;
     if (const Keys keys = block.find_seen(tile); !keys.empty()) pass.add_tile(keys);

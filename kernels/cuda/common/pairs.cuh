@@ -1,10 +1,11 @@
 // What the plug-in header says of one query and one key. Calls come through with_broadcast_strides.
 #pragma once
 
-#include "kernels/cuda/common/elements.cuh"
+#include "kernels/cuda/common/sequences.cuh"
 
 namespace attncheck::kernels::cuda {
 
+// `batch` is the sequence, and the tokens count from its start.
 struct Pair {
   int64_t batch, head, query, key;
 };
@@ -17,11 +18,16 @@ __device__ inline int64_t position_of(const attncheck_tensor& positions, int64_t
 }
 
 __device__ inline int64_t query_position(const attncheck_attention& call, const Pair& pair) {
-  return position_of(call.q_positions, pair.batch, pair.query, call.q.shape[2]);
+  const int64_t position =
+      position_of(call.q_positions, pair.batch, pair.query, query_span(call, pair.batch).count);
+  // A shard's q_lens count positions, and not its rows.
+  return call.q_lens.rank > 0 && position >= q_len_of(call, pair.batch) ? -1 : position;
 }
 
 __device__ inline int64_t key_position(const attncheck_attention& call, const Pair& pair) {
-  return position_of(call.kv_positions, pair.batch, pair.key, call.k.shape[2]);
+  const int64_t position = position_of(call.kv_positions, pair.batch, pair.key, key_count(call, pair.batch));
+  return position >= 0 && call.key_indices.rank > 0 && listed_slot(call, pair.batch, pair.key) < 0 ? -1
+                                                                                                   : position;
 }
 
 __device__ inline int32_t segment_of(const attncheck_tensor& segments, int64_t batch, int64_t index) {
@@ -34,7 +40,8 @@ __device__ inline int64_t heads_per_kv_head(const attncheck_attention& call) {
 
 // The query's place in the LSE.
 __device__ inline int64_t row_of(const attncheck_attention& call, const Pair& pair) {
-  return (pair.batch * call.q.shape[1] + pair.head) * call.q.shape[2] + pair.query;
+  const Span queries = query_span(call, pair.batch);
+  return (queries.batch * call.q.shape[1] + pair.head) * call.q.shape[2] + queries.first + pair.query;
 }
 
 // The mask itself is read only in the blocks that the block map calls partial.
@@ -58,14 +65,13 @@ struct Reach {
 __device__ inline Reach reach_of(const attncheck_attention& call, const Pair& pair) {
   const int64_t query = query_position(call, pair);
   if (query < 0) return {};
-  const int64_t p = query + call.q_offset;
+  const int64_t p = query + q_offset_of(call, pair.batch);
   const int64_t farthest = INT32_MAX + abs(p);  // a wider window hides nothing, and its sum could overflow
   Reach reach{0, INT64_MAX, segment_of(call.q_segments, pair.batch, pair.query)};
   if (call.causal != 0) reach.highest = max(p, call.prefix - 1);
   if (call.window_left >= 0) reach.lowest = max(reach.lowest, p - min(call.window_left, farthest));
   if (call.window_right >= 0) reach.highest = min(reach.highest, p + min(call.window_right, farthest));
-  if (call.kv_lens.rank > 0)
-    reach.highest = min(reach.highest, int64_t{element<int32_t>(call.kv_lens, pair.batch)} - 1);
+  if (call.kv_lens.rank > 0) reach.highest = min(reach.highest, kv_len_of(call, pair.batch) - 1);
   return reach;
 }
 
@@ -103,7 +109,8 @@ __device__ inline Score score_of(const attncheck_attention& call, const Pair& pa
     score.value += load_float(call.bias, offset_of(call.bias, pair.batch, pair.head, pair.query, pair.key));
   }
   if (call.alibi_slopes.rank > 0) {
-    const int64_t distance = query_position(call, pair) + call.q_offset - key_position(call, pair);
+    const int64_t distance =
+        query_position(call, pair) + q_offset_of(call, pair.batch) - key_position(call, pair);
     const float slope = element<float>(call.alibi_slopes, pair.head);
     score.value = fmaf(-slope, fabsf(static_cast<float>(distance)), score.value);
   }

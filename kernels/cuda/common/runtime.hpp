@@ -56,10 +56,12 @@ inline void require_sm80() {
   }
 }
 
-// The call as device code takes it: any batch and head may index the mask, the bias and the block map, and
-// any batch the positions.
+// The call as device code takes it: any batch, head and token may index the mask, the bias, the block map
+// and the scales, and any batch the positions.
 inline attncheck_attention with_broadcast_strides(attncheck_attention call) {
-  for (attncheck_tensor* tensor : {&call.mask, &call.bias, &call.block_map}) *tensor = broadcastable(*tensor);
+  for (attncheck_tensor* tensor :
+       {&call.mask, &call.bias, &call.block_map, &call.q_scale, &call.k_scale, &call.v_scale})
+    *tensor = broadcastable(*tensor);
   for (attncheck_tensor* list : {&call.q_positions, &call.kv_positions}) {
     if (list->rank == 1) *list = {list->data, list->dtype, 2, {1, list->shape[0]}, {0, 1}};
   }

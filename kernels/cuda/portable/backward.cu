@@ -28,14 +28,14 @@ __global__ void delta_kernel(const attncheck_tensor out, const attncheck_tensor 
 }
 
 // d_sinks = -sum(P[sink] * delta), one block for each head.
-__global__ void sink_gradient_kernel(const __grid_constant__ attncheck_attention call, const float* deltas) {
+__global__ void sink_gradient_kernel(const __grid_constant__ attncheck_attention call, const Extents queries,
+                                     const float* deltas) {
   __shared__ float by_warp[kThreads / kWarpSize];
   const int64_t head = blockIdx.x;
-  const int64_t q_len = call.q.shape[2];
   const float sink = element<float>(call.sinks, head);
   float sum = 0.0F;
-  for (int64_t n = threadIdx.x; n < call.q.shape[0] * q_len; n += kThreads) {
-    const Pair pair{n / q_len, head, n % q_len, 0};
+  for (int64_t n = threadIdx.x; n < queries.sequences * queries.rows; n += kThreads) {
+    const Pair pair{n / queries.rows, head, n % queries.rows, 0};
     if (query_position(call, pair) < 0) continue;  // padding's LSE may be anything
     const int64_t row = row_of(call, pair);
     sum -= expf(sink - element<float>(call.lse, row)) * deltas[row];
@@ -62,11 +62,10 @@ __device__ void add_tile(const attncheck_attention& call, const float* deltas, O
   const Visibility<kRowsAreQueries> visible(call, pair_at);
   if (visible.tile_is_empty()) return;
 
-  const int64_t kv_head = corner.head / heads_per_kv_head(call);
-  const Rows q{call.q, corner.batch, corner.head, corner.query};
-  const Rows d_out{call.d_out, corner.batch, corner.head, corner.query};
-  const Rows k{call.k, corner.batch, kv_head, corner.key};
-  const Rows v{call.v, corner.batch, kv_head, corner.key};
+  const Rows q = query_rows(call, call.q, corner);
+  const Rows d_out = query_rows(call, call.d_out, corner);
+  const Rows k = key_rows(call, call.k, corner);
+  const Rows v = key_rows(call, call.v, corner);
   const Tile dots = kRowsAreQueries ? dot_products(shared, q, k) : dot_products(shared, k, q);
   Tile d_p{};
   if constexpr (kRowsAreQueries) d_p = dot_products(shared, d_out, v);
@@ -91,27 +90,27 @@ __device__ void add_tile(const attncheck_attention& call, const float* deltas, O
 }
 
 template <Gradient kGradient>
-__global__ void __launch_bounds__(kThreads)
-    gradient_kernel(const __grid_constant__ attncheck_attention call,
-                    const __grid_constant__ attncheck_tensor gradient, const float* deltas) {
+__global__ void __launch_bounds__(kThreads) gradient_kernel(const __grid_constant__ attncheck_attention call,
+                                                            const __grid_constant__ attncheck_tensor gradient,
+                                                            const Extents extents, const float* deltas) {
   __shared__ Operands shared;
-  const Share share = share_of(gradient);
-  const int64_t q_len = call.q.shape[2];
-  const int64_t kv_len = call.k.shape[2];
+  const Share share = share_of(extents);
+  const int64_t q_len = query_count(call, share.batch);
+  const int64_t kv_len = key_count(call, share.batch);
 
   Slab sums{};
   if constexpr (kGradient == Gradient::kQ) {
-    const int64_t key_end = has_tokens(call.q_positions, share.batch, share.first_row, q_len) ? kv_len : 0;
+    const int64_t key_end = has_queries(call, share.batch, share.first_row) ? kv_len : 0;
     for (int64_t key = 0; key < key_end; key += kTile) {
-      if (!has_tokens(call.kv_positions, share.batch, key, kv_len)) continue;
+      if (!has_keys(call, share.batch, key)) continue;
       add_tile<kGradient>(call, deltas, shared, sums, {share.batch, share.head, share.first_row, key},
                           share.first_channel);
     }
   } else {
     const int64_t group = heads_per_kv_head(call);
-    const int64_t query_end = has_tokens(call.kv_positions, share.batch, share.first_row, kv_len) ? q_len : 0;
+    const int64_t query_end = has_keys(call, share.batch, share.first_row) ? q_len : 0;
     for (int64_t query = 0; query < query_end; query += kTile) {
-      if (!has_tokens(call.q_positions, share.batch, query, q_len)) continue;
+      if (!has_queries(call, share.batch, query)) continue;
       for (int64_t head = share.head * group; head < (share.head + 1) * group; ++head) {
         add_tile<kGradient>(call, deltas, shared, sums, {share.batch, head, query, share.first_row},
                             share.first_channel);
@@ -119,12 +118,25 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   const float factor = kGradient == Gradient::kV ? 1.0F : call.scale;
-  store_slab(gradient, share, sums, [&](int /*r*/, float sum) { return factor * sum; });
+  const Span span = kGradient == Gradient::kQ ? query_span(call, share.batch) : key_span(call, share.batch);
+  store_slab(gradient, span, share, sums, [&](int /*r*/, float sum) { return factor * sum; });
 }
 
-// A block owns one tile of d_bias, and walks the batch rows and heads that share it.
+// Leaves the sum of the tile's rows in its first.
+__device__ void sum_rows(Operands& shared, Tile& tile) {
+  for_owned([&](int r, int c) { shared.left[owned_row(r)][owned_column(c)] = tile.at[r][c]; });
+  __syncthreads();
+  if (owned_row(0) != 0) return;
+  for (int row = 1; row < kTile; ++row) {
+#pragma unroll
+    for (int c = 0; c < kOwned; ++c) tile.at[0][c] += shared.left[row][owned_column(c)];
+  }
+}
+
+// A block owns one tile of d_bias, and walks the batch rows, heads and queries that share it.
 __global__ void __launch_bounds__(kThreads)
-    bias_gradient_kernel(const __grid_constant__ attncheck_attention call, const float* deltas) {
+    bias_gradient_kernel(const __grid_constant__ attncheck_attention call, const Extents queries,
+                         const float* deltas) {
   __shared__ Operands shared;
   const attncheck_tensor& d_bias = call.d_bias;
   int64_t batch = blockIdx.x;
@@ -134,10 +146,15 @@ __global__ void __launch_bounds__(kThreads)
 
   Tile sums{};
   // An axis of d_bias is whole or of size 1, so each loop takes one step or all.
-  for (int64_t b = batch; b < call.q.shape[0]; b += d_bias.shape[0]) {
-    for (int64_t h = head; h < call.q.shape[1]; h += d_bias.shape[1])
-      add_tile<Gradient::kBias>(call, deltas, shared, sums, {b, h, first_query, first_key}, 0);
+  const bool shares_row = d_bias.shape[2] == 1;
+  const int64_t query_end = shares_row ? queries.rows : first_query + 1;
+  for (int64_t b = batch; b < queries.sequences; b += d_bias.shape[0]) {
+    for (int64_t h = head; h < queries.heads; h += d_bias.shape[1]) {
+      for (int64_t query = first_query; query < query_end; query += kTile)
+        add_tile<Gradient::kBias>(call, deltas, shared, sums, {b, h, query, first_key}, 0);
+    }
   }
+  if (shares_row) sum_rows(shared, sums);
   for_owned([&](int r, int c) {
     const int64_t query = first_query + owned_row(r);
     const int64_t key = first_key + owned_column(c);
@@ -149,7 +166,10 @@ __global__ void __launch_bounds__(kThreads)
 template <Gradient kGradient>
 void launch_gradient(const attncheck_attention& call, const attncheck_tensor& gradient, const float* deltas,
                      cudaStream_t stream) {
-  gradient_kernel<kGradient><<<share_count(gradient), kThreads, 0, stream>>>(call, gradient, deltas);
+  const Extents extents =
+      kGradient == Gradient::kQ ? query_extents(call, gradient) : key_extents(call, gradient);
+  if (share_count(extents) == 0) return;
+  gradient_kernel<kGradient><<<share_count(extents), kThreads, 0, stream>>>(call, gradient, extents, deltas);
   check_launch("the portable backward pass");
 }
 
@@ -175,22 +195,23 @@ void Attention::backward(const attncheck_attention& call, attncheck_context& con
   Arena arena(context);
   float* deltas = take_deltas(arena, call);
   const unsigned blocks = grid_of(ceil_div(row_count(call), kThreads / kWarpSize));
-  delta_kernel<<<blocks, kThreads, 0, stream>>>(call.out, call.d_out, call.d_lse, deltas);
+  if (blocks > 0) delta_kernel<<<blocks, kThreads, 0, stream>>>(call.out, call.d_out, call.d_lse, deltas);
   check_launch("the portable delta pass");
 
   const attncheck_attention on_device = with_broadcast_strides(call);
   launch_gradient<Gradient::kQ>(on_device, call.dq, deltas, stream);
   launch_gradient<Gradient::kK>(on_device, call.dk, deltas, stream);
   launch_gradient<Gradient::kV>(on_device, call.dv, deltas, stream);
+  const Extents queries = query_extents(call, call.dq);
   if (present(call.d_sinks)) {
-    sink_gradient_kernel<<<grid_of(call.q.shape[1]), kThreads, 0, stream>>>(on_device, deltas);
+    sink_gradient_kernel<<<grid_of(call.q.shape[1]), kThreads, 0, stream>>>(on_device, queries, deltas);
     check_launch("the portable pass for d_sinks");
   }
   if (present(call.d_bias)) {
     const int64_t* shape = call.d_bias.shape;
     const unsigned tiles =
         grid_of(shape[0] * shape[1] * ceil_div(shape[2], kTile) * ceil_div(shape[3], kTile));
-    bias_gradient_kernel<<<tiles, kThreads, 0, stream>>>(on_device, deltas);
+    if (tiles > 0) bias_gradient_kernel<<<tiles, kThreads, 0, stream>>>(on_device, queries, deltas);
     check_launch("the portable pass for d_bias");
   }
 }

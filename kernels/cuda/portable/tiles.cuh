@@ -2,6 +2,7 @@
 // The whole thread block calls each function here.
 #pragma once
 
+#include "kernels/common/ragged.hpp"
 #include "kernels/cuda/common/pairs.cuh"
 #include "kernels/cuda/common/runtime.hpp"
 
@@ -36,27 +37,64 @@ __device__ void for_owned(const Body& body) {
   }
 }
 
-// kTile consecutive tokens of one head.
+// kTile consecutive tokens of one head. The sequence ends after `count` of them, which may be more or fewer.
 struct Rows {
   const attncheck_tensor& tensor;
-  int64_t batch, head, first;
+  int64_t batch, head, first, count;
+
+  __device__ int channels() const { return static_cast<int>(tensor.shape[3]); }
+  __device__ uint32_t operand_type() const { return tensor.dtype; }
 };
 
-// The rows and the slab of an output that one block writes.
+// The tile of a sequence's queries that starts at a pair, in Q or a tensor like it.
+__device__ inline Rows query_rows(const attncheck_attention& call, const attncheck_tensor& tensor,
+                                  const Pair& corner) {
+  const Span span = query_span(call, corner.batch);
+  return {tensor, span.batch, corner.head, span.first + corner.query,
+          query_count(call, corner.batch) - corner.query};
+}
+
+// The same for dense or packed keys.
+__device__ inline Rows key_rows(const attncheck_attention& call, const attncheck_tensor& tensor,
+                                const Pair& corner) {
+  const Span span = key_span(call, corner.batch);
+  return {tensor, span.batch, corner.head / heads_per_kv_head(call), span.first + corner.key,
+          key_count(call, corner.batch) - corner.key};
+}
+
+// An output with each sequence padded to the longest that it may have.
+struct Extents {
+  int64_t sequences, heads, rows, channels;
+};
+
+inline Extents query_extents(const attncheck_attention& call, const attncheck_tensor& output) {
+  const int64_t* shape = output.shape;
+  if (present(call.key_indices)) return {shape[0] * shape[2], shape[1], 1, shape[3]};
+  const int64_t rows = present(call.cu_seqlens_q) ? std::min(call.max_q_len, shape[2]) : shape[2];
+  return {sequence_count(call), shape[1], rows, shape[3]};
+}
+
+inline Extents key_extents(const attncheck_attention& call, const attncheck_tensor& output) {
+  const int64_t* shape = output.shape;
+  const int64_t rows = present(call.cu_seqlens_k) ? std::min(call.max_kv_len, shape[2]) : shape[2];
+  return {sequence_count(call), shape[1], rows, shape[3]};
+}
+
+// The rows and the slab of one sequence's output that one block writes.
 struct Share {
   int64_t batch, head, first_row, first_channel;
 };
 
-inline unsigned share_count(const attncheck_tensor& output) {
-  const int64_t* shape = output.shape;
-  return grid_of(shape[0] * shape[1] * ceil_div(shape[2], kTile) * ceil_div(shape[3], kSlab));
+inline unsigned share_count(const Extents& output) {
+  return grid_of(output.sequences * output.heads * ceil_div(output.rows, kTile) *
+                 ceil_div(output.channels, kSlab));
 }
 
-__device__ inline Share share_of(const attncheck_tensor& output) {
+__device__ inline Share share_of(const Extents& output) {
   int64_t index = blockIdx.x;
-  const int64_t slab = take_coordinate(index, (output.shape[3] + kSlab - 1) / kSlab);
-  const int64_t tile = take_coordinate(index, (output.shape[2] + kTile - 1) / kTile);
-  const int64_t head = take_coordinate(index, output.shape[1]);
+  const int64_t slab = take_coordinate(index, (output.channels + kSlab - 1) / kSlab);
+  const int64_t tile = take_coordinate(index, (output.rows + kTile - 1) / kTile);
+  const int64_t head = take_coordinate(index, output.heads);
   return {index, head, tile * kTile, slab * kSlab};
 }
 
@@ -75,7 +113,7 @@ __device__ inline void stage(SharedTile& to, const Rows& rows, int64_t first_cha
       const int64_t row = rows.first + owned_row(r);
       const int64_t channel = first_channel + owned_column(c);
       loaded[r][c] = static_cast<Element>(0.0F);
-      if (row < rows.tensor.shape[2] && channel < rows.tensor.shape[3])
+      if (owned_row(r) < rows.count && channel < rows.tensor.shape[3])
         loaded[r][c] =
             element<Element>(rows.tensor, offset_of(rows.tensor, rows.batch, rows.head, row, channel));
     });
@@ -84,9 +122,10 @@ __device__ inline void stage(SharedTile& to, const Rows& rows, int64_t first_cha
 }
 
 // left @ right', over all channels.
-__device__ inline Tile dot_products(Operands& shared, const Rows& left, const Rows& right) {
+template <class AnyRows>
+__device__ Tile dot_products(Operands& shared, const AnyRows& left, const AnyRows& right) {
   Tile dots{};
-  const int channels = static_cast<int>(left.tensor.shape[3]);
+  const int channels = left.channels();
   for (int first = 0; first < channels; first += kTile) {
     stage(shared.left, left, first);
     stage(shared.right, right, first);
@@ -102,15 +141,16 @@ __device__ inline Tile dot_products(Operands& shared, const Rows& left, const Ro
 }
 
 // sums += weights @ rows, with the weights rounded to the rows' type as a tensor core would need them.
-__device__ inline void add_weighted_rows(Operands& shared, Slab& sums, const Tile& weights, const Rows& rows,
-                                         int64_t first_channel) {
+template <class AnyRows>
+__device__ void add_weighted_rows(Operands& shared, Slab& sums, const Tile& weights, const AnyRows& rows,
+                                  int64_t first_channel) {
   for_owned([&](int r, int c) {
-    shared.left[owned_row(r)][owned_column(c)] = round_to(rows.tensor.dtype, weights.at[r][c]);
+    shared.left[owned_row(r)][owned_column(c)] = round_to(rows.operand_type(), weights.at[r][c]);
   });
-  const int count = static_cast<int>(min(int64_t{kTile}, rows.tensor.shape[2] - rows.first));
+  const int count = static_cast<int>(min(int64_t{kTile}, rows.count));
 #pragma unroll
   for (int part = 0; part < kSlabTiles; ++part) {
-    if (first_channel + part * kTile >= rows.tensor.shape[3]) break;
+    if (first_channel + part * kTile >= rows.channels()) break;
     stage(shared.right, rows, first_channel + part * kTile);
     __syncthreads();
     Tile product{};  // summed apart, which keeps the error of a long row small
@@ -125,26 +165,29 @@ __device__ inline void add_weighted_rows(Operands& shared, Slab& sums, const Til
   }
 }
 
-// Stores finish(r, sum) for each sum that lies inside the output.
+// Stores finish(r, sum) for each sum that lies inside the sequence's span of the output.
 template <class Finish>
-__device__ void store_slab(const attncheck_tensor& output, const Share& share, const Slab& sums,
-                           const Finish& finish) {
+__device__ void store_slab(const attncheck_tensor& output, const Span& span, const Share& share,
+                           const Slab& sums, const Finish& finish) {
 #pragma unroll
   for (int part = 0; part < kSlabTiles; ++part) {
     for_owned([&](int r, int c) {
       const int64_t row = share.first_row + owned_row(r);
       const int64_t channel = share.first_channel + part * kTile + owned_column(c);
-      if (row >= output.shape[2] || channel >= output.shape[3]) return;
-      store_float(output, offset_of(output, share.batch, share.head, row, channel),
+      if (row >= span.count || channel >= output.shape[3]) return;
+      store_float(output, offset_of(output, span.batch, share.head, span.first + row, channel),
                   finish(r, sums.tiles[part].at[r][c]));
     });
   }
 }
 
 // Whether the tile of tokens from `first` holds more than padding.
-__device__ inline bool has_tokens(const attncheck_tensor& positions, int64_t batch, int64_t first,
-                                  int64_t length) {
-  return __syncthreads_or(position_of(positions, batch, first + threadIdx.x % kTile, length) >= 0) != 0;
+__device__ inline bool has_queries(const attncheck_attention& call, int64_t batch, int64_t first) {
+  return __syncthreads_or(query_position(call, {batch, 0, first + threadIdx.x % kTile, 0}) >= 0) != 0;
+}
+
+__device__ inline bool has_keys(const attncheck_attention& call, int64_t batch, int64_t first) {
+  return __syncthreads_or(key_position(call, {batch, 0, 0, first + threadIdx.x % kTile}) >= 0) != 0;
 }
 
 // Which of a thread's pairs are visible.
