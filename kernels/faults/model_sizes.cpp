@@ -23,7 +23,9 @@ struct GroupTailNotLoaded : Flash {
   Query load_query(const Call& call, int64_t b, int64_t h, int64_t i) const override {
     const int64_t group = group_of(call);
     const bool batched = group > 16 && call.q.shape[3] >= 64 && call.k.shape[2] > 128;
-    return Flash::load_query(call, b, batched && h % group >= group / 16 * 16 ? h - 16 : h, i);
+    Query query = Flash::load_query(call, b, h, i);
+    if (batched && h % group >= group / 16 * 16) load_row(call.q, b, h - 16, i, query.q);
+    return query;
   }
 };
 
