@@ -29,8 +29,6 @@ attncheck_tensor Buffers::take(uint32_t dtype, std::initializer_list<int64_t> sh
 }
 
 std::string Serving::refusal(const Call& call) const {
-  if (appends_ && present(call.k_new) && has_scaled_keys(call))
-    return "new keys are not quantised for the cache";
   return is_serving_call(call) ? "" : dense_->refusal(call);
 }
 

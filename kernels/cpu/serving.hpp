@@ -80,6 +80,9 @@ class Serving : public AttentionKernel {
                            std::span<float> v) const;
   virtual void load_new(const Call& call, Place place, int64_t h, std::span<float> k,
                         std::span<float> v) const;
+  // The reverse of load_token.
+  virtual void store_cached(const attncheck_tensor& cache, const attncheck_tensor& scales, Place place,
+                            int64_t h, std::span<float> row) const;
   // Where the new key of query i goes.
   virtual Place append_place(const Call& call, int64_t b, int64_t i) const;
   virtual void append(const Call& call, int64_t b) const;

@@ -33,7 +33,12 @@ void Serving::store_token(const attncheck_tensor& tensor, Place place, int64_t h
                           std::span<const float> row) const {
   const attncheck_tensor target = tensor;
   const int64_t start = offset(tensor, place, h);
-  for (int64_t c = 0; c < std::ssize(row); ++c) store_element(target, start + c * target.stride[3], row[c]);
+  if (is_quantised(target)) {
+    uint8_t* codes = static_cast<uint8_t*>(target.data) + start;
+    for (int64_t c = 0; c < std::ssize(row); ++c) codes[c * target.stride[3]] = to_code(target.dtype, row[c]);
+  } else {
+    for (int64_t c = 0; c < std::ssize(row); ++c) store_element(target, start + c * target.stride[3], row[c]);
+  }
 }
 
 void Serving::load_query(const Call& call, Place place, int64_t h, std::span<float> q) const {
@@ -52,6 +57,13 @@ void Serving::load_new(const Call& call, Place place, int64_t h, std::span<float
   load_token(call.v_new, {}, place, h, v);
 }
 
+void Serving::store_cached(const attncheck_tensor& cache, const attncheck_tensor& scales, Place place,
+                           int64_t h, std::span<float> row) const {
+  const float scale = present(scales) ? scale_at(scales, place, h) : 1;
+  for (float& value : row) value /= scale;
+  store_token(cache, place, h, row);
+}
+
 Place Serving::append_place(const Call& call, int64_t b, int64_t i) const {
   return key_place(call, b, kv_len(call, b) - q_len(call, b) + i);
 }
@@ -62,8 +74,8 @@ void Serving::append(const Call& call, int64_t b) const {
     const Place to = append_place(call, b, i);
     for (int64_t h = 0; h < call.k.shape[1]; ++h) {
       load_new(call, first_query(call, b) + i, h, k, v);
-      store_token(call.k, to, h, k);
-      store_token(call.v, to, h, v);
+      store_cached(call.k, call.k_scale, to, h, k);
+      store_cached(call.v, call.v_scale, to, h, v);
     }
   }
 }

@@ -70,8 +70,9 @@ __global__ void append_kernel(const __grid_constant__ Call call, Input input, co
   const Place from = query_place(call, own.sequence, own.row);
   const Place to =
       key_place(call, own.sequence, kv_len_of(call, own.sequence) - q_len_of(call, own.sequence) + own.row);
-  store_float(cache, offset_of(cache, to.page, own.head, to.slot, own.channel),
-              load_float(source, offset_of(source, from.page, own.head, from.slot, own.channel)));
+  const StoredToken target = token_at(cache, input == Input::kK ? call.k_scale : call.v_scale, own.head, to);
+  store_code(cache, target.start + own.channel * cache.stride[3],
+             token_at(source, own.head, from).at(own.channel) / target.scale);
 }
 
 int64_t most_queries(const Call& call) {
@@ -170,14 +171,12 @@ void append(const Call& call, Input input, const attncheck_context& context) {
   attncheck_tensor rows = input == Input::kK ? call.k_new : call.v_new;
   rows.shape[0] = sequence_count(call);
   rows.shape[2] = most_queries(call);
-  launch(append_kernel, element_count(rows), context, call, input, rows);
+  launch(append_kernel, element_count(rows), context, with_broadcast_strides(call), input, rows);
 }
 
 }  // namespace
 
 std::string Serving::refusal(const Call& call) const {
-  if (appends_ && present(call.k_new) && has_scaled_keys(call))
-    return "new keys are not quantised for the cache";
   if (!needs_padding(call)) return inner_->refusal(call);
   if (present(call.key_indices)) return "index lists cannot be split over a mesh";
   return inner_->refusal(Padded(call, *inner_, Arena()).dense());

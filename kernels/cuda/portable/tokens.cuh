@@ -20,6 +20,19 @@ __device__ inline float load_code(const attncheck_tensor& tensor, int64_t offset
   return tensor.dtype == ATTNCHECK_INT8 ? element<int8_t>(tensor, offset) : load_float(tensor, offset);
 }
 
+// To the nearest code, which saturates.
+__device__ inline void store_code(const attncheck_tensor& tensor, int64_t offset, float value) {
+  if (tensor.dtype == ATTNCHECK_E4M3) {
+    element<__nv_fp8_e4m3>(tensor, offset) = __nv_fp8_e4m3(value);
+  } else if (tensor.dtype == ATTNCHECK_E5M2) {
+    element<__nv_fp8_e5m2>(tensor, offset) = __nv_fp8_e5m2(value);
+  } else if (tensor.dtype == ATTNCHECK_INT8) {
+    element<int8_t>(tensor, offset) = static_cast<int8_t>(max(-128, min(127, __float2int_rn(value))));
+  } else {
+    store_float(tensor, offset, value);
+  }
+}
+
 // One head's row. Zeros stand in for a token that must not be read, and past the last channel.
 struct StoredToken {
   const attncheck_tensor* tensor = nullptr;
