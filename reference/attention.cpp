@@ -203,6 +203,7 @@ class Walk {
     head_.load(problem_, b, kv_head, job_.model.precision);
     const Index end = (kv_head + 1) * problem_.group();
     const Index rows = std::ssize(job_.rows);
+    if (job_.roundings.precision.partials) count_queries_with_gradients(b, kv_head);
     if (problem_.has_gradients()) key_errors_.unresolved.setConstant(problem_.k.rows() + 1, false);
     for (Index h = kv_head * problem_.group(); h < end; ++h) {
       if (problem_.has_gradients()) start_key_gradients(b, kv_head);
@@ -219,6 +220,18 @@ class Walk {
   }
 
  private:
+  // Adding zeros to a rounded sum leaves it as it is.
+  void count_queries_with_gradients(Index b, Index kv_head) {
+    queries_ = {0, 0};
+    for (Index h = kv_head * problem_.group(); h < (kv_head + 1) * problem_.group(); ++h) {
+      const Summands of_head = terms_among(job_.rows, [&](Index i) {
+        return (Eigen::ArrayXf::Map(problem_.d_out.row(b, h, i), problem_.d_out.columns()) != 0).any() ||
+               (!problem_.d_lse.empty() && problem_.d_lse(b, h, i, 0) != 0);
+      });
+      queries_ = {queries_.count + of_head.count, queries_.blocks + of_head.blocks};
+    }
+  }
+
   void forward_pass(Index first) {
     attend(block_, job_.model.empty_rows, forward_);
     store(expected_.out.exact, block_, first, forward_.out);
@@ -308,7 +321,7 @@ class Walk {
   const Job& job_;
   const AttentionProblem& problem_;
   PerOutput<Expected>& expected_;
-  const Summands queries_;
+  Summands queries_;
   const ScoreSum sink_sum_, bias_sum_;
   KvHead head_;
   Block block_;

@@ -5,7 +5,7 @@
 
 namespace attncheck {
 
-// The roundings that a kernel makes beyond the flash model. docs/error-bound.md defines each.
+// The roundings that a kernel makes beyond the flash model. docs/precision.md defines each.
 struct Precision {
   bool q_scaled = false;
   bool k_scaled = false;
@@ -33,6 +33,9 @@ struct Precision {
 
   bool operator==(const Precision&) const = default;
 };
+
+// Without the roundings that cannot occur in this problem.
+Precision applicable_part(const AttentionProblem& problem, Precision declared);
 
 enum class EmptyRows : uint8_t { kZero, kMean, kNever };
 

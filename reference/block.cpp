@@ -18,6 +18,12 @@ void sum_magnitudes(Column& sums, const float* head, Index rows, Index columns) 
   }
 }
 
+Magnitudes magnitudes_of(const float* head, Index count) {
+  const auto magnitudes = Eigen::ArrayXf::Map(head, count).abs();
+  const float largest = magnitudes.maxCoeff();
+  return {largest, (magnitudes == 0 || magnitudes == largest).all()};
+}
+
 // A copy with those rows zeroed, and one more row of zeros.
 const float* with_zero_rows(const float* head, Index rows, Index columns, const std::vector<Index>& zeroed,
                             std::vector<float>& copy) {
@@ -57,13 +63,38 @@ void KvHead::load(const AttentionProblem& problem, Index b, Index kv_head, const
     k = with_zero_rows(k, keys, problem.k.columns(), non_finite_keys, own_k_);
     v = with_zero_rows(v, keys, problem.v.columns(), non_finite_keys, own_v_);
   }
-  if (precision.k_scaled) largest_k = Eigen::ArrayXf::Map(k, keys * problem.k.columns()).abs().maxCoeff();
+  if (problem.kv_dtype || problem.q_dtype || precision != Precision{}) survey(problem, b, precision);
   if (precision.dp)
     longest_v = Eigen::MatrixXf::Map(v, problem.v.columns(), keys).cast<double>().colwise().norm().maxCoeff();
 }
 
+void KvHead::survey(const AttentionProblem& problem, Index b, const Precision& precision) {
+  const Index keys = problem.k.rows();
+  // Each key is a column of these.
+  const auto k_by_key = Eigen::ArrayXXf::Map(k, problem.k.columns(), keys);
+  const auto v_by_key = Eigen::ArrayXXf::Map(v, problem.v.columns(), keys);
+  k_magnitudes = magnitudes_of(k, k_by_key.size());
+  v_magnitudes = magnitudes_of(v, v_by_key.size());
+  v_largest.setZero(keys + 1);
+  v_largest.head(keys) = v_by_key.abs().colwise().maxCoeff().cast<double>();
+  if (precision.fp8_sums)
+    most_values_in_channel = static_cast<double>((v_by_key != 0).rowwise().count().maxCoeff());
+  if (!precision.k_centred) return;
+  // Keys that cancel do so in a kernel's float32 sum too, unless they fill all of its bits.
+  const double summing =
+      problem.dtype == DType::kFp32 ? unit_roundoff(DType::kFp32) * static_cast<double>(keys) : 0;
+  k_mean.setConstant(problem.k.columns(), summing * k_magnitudes.largest);
+  const auto mean_of = [&](Index count) -> Grid::Row {
+    return (k_by_key.leftCols(count).cast<double>().rowwise().sum().abs() / static_cast<double>(count))
+        .transpose();
+  };
+  k_mean += mean_of(keys).max(mean_of(std::clamp<Index>(problem.kv_len(b), 1, keys)));
+}
+
 void Block::select(Index batch, Index query_head, std::span<const Index> query_rows,
                    std::optional<KeyRange> part) {
+  if (model_.precision.int8_qk && (b != batch || h != query_head))
+    q_magnitudes = magnitudes_of(problem.q.row(batch, query_head, 0), problem.q.rows() * problem.q.columns());
   b = batch;
   h = query_head;
   rows = query_rows;
@@ -111,7 +142,8 @@ void Block::describe_keys() {
 
 Summands Block::terms(Index r) const {
   if (visible[r] == 0) return terms_at(keys);
-  if (!model_.precision.partials && !model_.precision.out_partials) return {visible[r], 0};
+  const Precision& p = model_.precision;
+  if (!(p.partials || p.out_partials || p.row_sum || p.fp16_pv || p.fp8_sums)) return {visible[r], 0};
   return {visible[r],
           terms_among(real_keys(), [flags = seen(r)](Index key) { return flags[key] != 0; }).blocks};
 }

@@ -8,6 +8,11 @@
 
 namespace attncheck {
 
+struct Magnitudes {
+  double largest = 0;
+  bool are_equal = true;  // those that are not zero
+};
+
 // The keys and values of one KV head.
 class KvHead {
  public:
@@ -15,11 +20,18 @@ class KvHead {
 
   const float *k = nullptr, *v = nullptr;  // with a last row of zeros, if blocks may have a null key
   Column k_sum, v_sum;                     // of each row's magnitudes
-  double largest_k = 0;                    // of all magnitudes, under `k-scaled`
   double longest_v = 0;                    // of the rows' Euclidean norms, under `dp`
   std::vector<Index> non_finite_keys;      // zeroed in k and v; no query may see them
 
+  // Only for a quantised head, or a kernel that declares a rounding.
+  Magnitudes k_magnitudes, v_magnitudes;
+  Column v_largest;                   // in each row, the null key's too
+  Grid::Row k_mean;                   // under `k-centred`: its magnitude, over all keys or the sequence's own
+  double most_values_in_channel = 0;  // under `fp8-sums`: of V, that are not zero
+
  private:
+  void survey(const AttentionProblem& problem, Index b, const Precision& precision);
+
   std::vector<float> own_k_, own_v_;
 };
 
@@ -47,8 +59,8 @@ class Block {
   // A flag for each key of the problem, of which those in `keys` are set to whether row r sees it.
   const uint8_t* seen(Index r) const { return seen_.data() + r * problem.k.rows(); }
 
-  // What row r sums over: the keys that it sees, or all `keys` if it sees none. Blocks are counted only where
-  // they matter, under `partials` or `out-partials`.
+  // What row r sums over: the keys that it sees, or all `keys` if it sees none. Blocks are counted only for
+  // a kernel that rounds its sums after each.
   Summands terms(Index r) const;
 
   // Calls visit(column, key) for each of the real keys. The calls must not depend on each other.
@@ -64,13 +76,14 @@ class Block {
 
   const AttentionProblem& problem;
   const KvHead& head;
-  Index b = 0, h = 0;
+  Index b = -1, h = -1;
   std::span<const Index> rows;
   std::vector<Index> keys;  // ascending
   std::optional<double> null_score;
   // For each of `keys`: the head's k_sum and v_sum and, if the problem changes the dots, its position.
   Grid::Row k_sums, v_sums, key_positions;
-  Column visible;  // how many keys each row sees
+  Column visible;           // how many keys each row sees
+  Magnitudes q_magnitudes;  // of the whole head, under `int8-qk`
 
  private:
   KeyRange find_seen(KeyRange among);

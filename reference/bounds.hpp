@@ -1,13 +1,15 @@
 // Error bounds for one block of rows. Names and order follow docs/error-bound.md.
 #pragma once
 
-#include "reference/equations.hpp"
-#include "reference/roundings.hpp"
+#include "reference/declared_dots.hpp"
+#include "reference/declared_sums.hpp"
 
 namespace attncheck {
 
 // Beyond this relative error of a row's sum, the analysis no longer holds and the row has only a range.
 constexpr double kLargestSumError = 0.5;
+// Beyond this error of a maximum or an LSE, the weights that come from it can leave FP16's range.
+constexpr double kLargestLogarithmError = 4;
 
 // Like Forward and Backward, these hold their intermediate grids too, so that the next block reuses them.
 struct ForwardBounds {
@@ -34,6 +36,13 @@ struct ForwardBounds {
   Grid dot_magnitude;   // |Q| |K|'
   Grid rounded_values;  // weight_rounding |V|
   Grid mean_square;     // P V^2
+
+  // Only if the roundings are coarse.
+  OperandErrors operands;
+  Grid fp8_rounding;     // of the normalised P
+  Grid weighted_values;  // P |V|
+  Grid erring_values;    // weight_error |V|
+  Grid fp8_values;       // fp8_rounding |V|, unless weight_rounding holds that
 
   // Of the row at hand.
   Grid::Row score_error;

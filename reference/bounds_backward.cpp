@@ -47,9 +47,14 @@ class BackwardAnalysis {
  private:
   double either_scale() const { return std::max(1.0, r_.scale); }
 
+  // The weights that come from so coarse an LSE can overflow.
+  bool lse_is_lost(Index r) const {
+    return r_.precision.lse && fb_.weight_ceiling[r] == 0 && !(fb_.lse[r] < kLargestLogarithmError);
+  }
+
   // Steps 8 to 11 for one row. An overflow takes the bounds of only those results that it can reach.
   void bound_row(Index r, KeyErrors& key_errors) {
-    if (fb_.weight_ceiling[r] == kInfinity) {
+    if (fb_.weight_ceiling[r] == kInfinity || lse_is_lost(r)) {
       key_errors.dv_may_be_nan = true;
       return give_up_ds(r, key_errors);
     }
@@ -193,7 +198,7 @@ class BackwardAnalysis {
     error = b_.ds_error + delta_error * f_.p.row(r) + relative * b_.ds_size +
             b_.ds_size.min(steps * r_.underflow);
     if (block_.null_score)
-      error[keys_ - 1] += Roundings::sink_complement(std::abs(g_.delta[r]) + delta_error);
+      error[keys_ - 1] += Roundings::null_key_complement(std::abs(g_.delta[r]) + delta_error);
     if (fb_.weight_ceiling[r] > 0) error = (b_.ds_size > 0).select(kAnyFinite, error);
     error = (b_.ds_size <= largest_finite(r_.type)).select(error, kInfinity);
   }

@@ -28,6 +28,7 @@ class ForwardAnalysis {
       column->setZero(rows);
 
     load(b_.q_magnitude, block_.q().abs());
+    if (r_.changes_operands()) bound_operands(block_, r_, b_.q_magnitude, b_.operands);
     multiply_transposed(b_.dot_magnitude, b_.q_magnitude, block_.k().abs());
   }
 
@@ -39,7 +40,9 @@ class ForwardAnalysis {
   void run() {
     const Index rows = block_.row_count();
     start();
+    if (r_.fp8_unit > 0) b_.fp8_rounding.reshape(rows, keys_);
     for (Index r = 0; r < rows; ++r) {
+      if (r_.fp8_unit > 0) b_.fp8_rounding.row(r).setZero();
       if (!overflows(r) && (bound_weights(r) || cap_weights(r))) continue;
       b_.lse[r] = b_.weight_ceiling[r] = kInfinity;
       b_.out.row(r).setConstant(kInfinity);
@@ -47,9 +50,14 @@ class ForwardAnalysis {
     }
     multiply(b_.rounded_values, b_.weight_rounding, block_.v().abs());
     multiply(b_.mean_square, f_.p, block_.v().square());
+    if (r_.coarse) {
+      multiply(b_.weighted_values, f_.p, block_.v().abs());
+      multiply(b_.erring_values, b_.weight_error, block_.v().abs());
+    }
+    if (has_fp8_values()) multiply(b_.fp8_values, b_.fp8_rounding, block_.v().abs());
     for (Index r = 0; r < rows; ++r) {
       if (b_.weight_ceiling[r] == 0) {
-        bound_results(r);
+        r_.coarse ? bound_results<true>(r) : bound_results<false>(r);
       } else if (b_.lse[r] != kInfinity) {
         cap_results(r);
       }
@@ -61,6 +69,9 @@ class ForwardAnalysis {
   auto dot(Index r) const { return problem_.changes_dots() ? f_.dot.row(r) : f_.scores.row(r); }
 
   auto sees(Index r) const { return f_.scores.row(r) > -kInfinity; }
+
+  // Whether the FP8 weights meet V alone, and not the row sum.
+  bool has_fp8_values() const { return r_.fp8_unit > 0 && !r_.precision.fp8_row_sum; }
 
   // The largest of the values, which are not negative, at the keys that row r sees.
   double largest_seen(Index r, const double* values) const {
@@ -75,26 +86,54 @@ class ForwardAnalysis {
   // Whether a value that the kernel holds in the input type is too large for it. A hidden key's score is no
   // excuse, since the kernel must replace it.
   bool overflows(Index r) const {
+    if (!r_.coarse) return false;
+    const Precision& declared = r_.precision;
     const double largest = largest_finite(r_.type);
-    if (r_.precision.q_scaled && r_.scale * b_.q_magnitude.row(r).maxCoeff() > largest) return true;
-    if (r_.precision.k_scaled && r_.scale * block_.head.largest_k > largest) return true;
-    return r_.precision.scores && std::max(1.0, r_.scale) * largest_seen(r, b_.dot_magnitude[r]) > largest;
+    const double q = b_.q_magnitude.row(r).maxCoeff();
+    const double k =
+        block_.head.k_magnitudes.largest + (declared.k_centred ? block_.head.k_mean.maxCoeff() : 0);
+    if (q * std::max(1.0, declared.q_scaled ? r_.scale : 0) > largest) return true;
+    if (k * std::max(1.0, declared.k_scaled ? r_.scale : 0) > largest) return true;
+    if (declared.q_fp8 && q > largest_finite(problem_.kv_dtype.value_or(r_.type))) return true;
+    if ((declared.max || declared.lse) && block_.visible[r] > 0 &&
+        std::abs(f_.lse[r]) * std::numbers::log2e > largest)
+      return true;
+    if (values_overflow(block_, r_, r)) return true;
+    return (declared.scores || declared.products) &&
+           std::max(1.0, r_.scale) * largest_seen(r, b_.dot_magnitude[r]) > largest;
+  }
+
+  // The relative error that the declared roundings give each score of row r, if it can be known.
+  std::optional<double> known_dot_error(Index r) const {
+    const bool operands_are_exact = r_.dequantised == 0 && (!r_.changes_operands() || b_.operands.exact[r]);
+    if (!r_.rounds_dots() || !operands_are_exact || problem_.softcap) return std::nullopt;
+    return error_of_single_products(block_, r_, r);
   }
 
   // Step 1: the error of scale * q.k.
-  void dot_error(Index r) {
+  void dot_error(Index r, std::optional<double> known) {
+    const Precision& declared = r_.precision;
     const auto q = b_.q_magnitude.row(r);
     const auto terms = static_cast<double>((q != 0).count());  // adding a zero is exact
-    const double relative = std::expm1((terms + 1) * kStep + 2 * r_.input + r_.prescaled * r_.unit);
+    const double of_products = known.value_or((r_.prescaled + (declared.products ? 1 : 0)) * r_.unit);
+    const double relative =
+        std::expm1((terms + 1) * r_.dot_step + 2 * r_.input + r_.dequantised + of_products);
     const double flushed = kFlushLimit * std::max(1.0, r_.scale);
-    const double per_q = flushed + (r_.precision.k_scaled ? r_.underflow : 0);
-    const double per_k = flushed + (r_.precision.q_scaled ? r_.underflow : 0);
+    const double dequantised = r_.quantised ? r_.underflow * r_.scale : 0;
+    const double per_q = flushed + dequantised + (declared.k_scaled ? r_.underflow : 0);
+    const double per_k =
+        flushed + (problem_.q_dtype ? dequantised : 0) + (declared.q_scaled ? r_.underflow : 0);
+    const double per_term = flushed + (declared.products ? r_.underflow * std::max(1.0, r_.scale) : 0);
     Grid::Row& error = b_.score_error;
-    error = relative * r_.scale * b_.dot_magnitude.row(r) + (per_q * q.sum() + flushed * terms) +
+    error = relative * r_.scale * b_.dot_magnitude.row(r) + (per_q * q.sum() + per_term * terms) +
             per_k * block_.k_sums;
+    const double shift = r_.changes_operands() ? r_.scale * b_.operands.shift[r] : 0;
+    if (r_.changes_operands())
+      error += (1 + relative) * r_.scale * b_.operands.of_dots.row(r) + relative * shift;
     // Rounded before and after the scale.
-    if (r_.precision.scores)
-      error += compound(2, r_.unit) * (dot(r).abs() + error) + r_.underflow * (1 + r_.scale);
+    if (declared.scores)
+      error +=
+          compound(known ? 0 : 2, r_.unit) * (dot(r).abs() + shift + error) + r_.underflow * (1 + r_.scale);
   }
 
   // Step 2: the error of softcap * tanh(dot / softcap).
@@ -135,15 +174,30 @@ class ForwardAnalysis {
     }
   }
 
+  // Step 3, under `max`: the maximum or the LSE of a key's part lies between its score and the row's LSE. It
+  // is rounded once, or once for each rank.
+  void merge_error(Index r) {
+    const double whole = std::abs(f_.lse[r]);
+    const double* const scores = f_.scores[r];
+    double* const error = b_.score_error.data();
+#pragma omp simd
+    for (Index n = 0; n < keys_; ++n)
+      error[n] += r_.mesh * r_.logarithm_rounding(std::max(std::abs(scores[n]), whole) + error[n]);
+  }
+
   // Step 3: eta, the error of the logarithm of each weight. It is 0 for a hidden key. Returns the largest.
   double log_weight_error(Index r) {
-    dot_error(r);
+    const std::optional<double> known = known_dot_error(r);
+    dot_error(r, known);
     if (problem_.softcap) capped_error(r);
     addends_error(r);
     const double max = f_.max[r];
-    const double per_depth = 3 * kStep + (r_.precision.scores ? r_.unit : 0);
+    if (r_.precision.max && block_.visible[r] > 0) merge_error(r);
+    // Scores that are 0 or plus or minus one number have exact differences.
+    const bool rounds_depth = r_.precision.scores && (!known || problem_.changes_dots());
+    const double per_depth = 3 * kStep + (rounds_depth ? r_.unit : 0);
     const double rescales = block_.visible[r] * r_.rescale;
-    const double shared = kStep * std::abs(max) + kExpError + rescales;
+    const double shared = kStep * std::abs(max) + r_.exp_error + rescales;
     const double *const scores = f_.scores[r], *const score_error = b_.score_error.data();
     double* const eta = b_.eta.data();
 #pragma omp simd
@@ -184,7 +238,7 @@ class ForwardAnalysis {
     if (!(sum_error < kLargestSumError)) return false;
 
     const double growth = 1 / (1 - sum_error);
-    const double operand = r_.operand, underflow = r_.underflow;
+    const double operand = r_.weight_unit, underflow = r_.weight_underflow;
     const double *const p = f_.p[r], *const error = b_.weight_error[r],
                         *const squared = b_.squared_error.data();
     double* const rounding = b_.weight_rounding[r];
@@ -202,7 +256,26 @@ class ForwardAnalysis {
     b_.rounded_sum[r] = rounded_sum;
     b_.weight_spread[r] = std::sqrt(weight_variance) * growth;
     b_.rounding_spread[r] = std::sqrt(rounding_variance) * growth;
-    return rounded_sum < kLargestSumError;
+    if (r_.fp8_unit > 0) round_to_fp8(r, growth);
+    return b_.rounded_sum[r] < kLargestSumError;
+  }
+
+  // Step 5, for weights that go to FP8 as exp(score - running maximum). FP8 holds 1 and the factor on it, so
+  // a weight errs by no more than it lies below 1.
+  void round_to_fp8(Index r, double growth) {
+    const Grid::Row highest = (f_.p.row(r) + b_.weight_error.row(r)) * growth + b_.weight_rounding.row(r);
+    const bool has_key_scales = problem_.v_scale.rows() > 1;
+    const Grid::Row depth =
+        f_.max[r] - f_.scores.row(r) + b_.eta + (has_key_scales ? kInfinity : b_.eta.maxCoeff());
+    const auto relative = (depth * (1 + depth)).min(r_.fp8_unit);
+    auto rounding = b_.fp8_rounding.row(r);
+    rounding = (relative * highest).max(highest.min(r_.fp8_underflow * highest.maxCoeff()));
+    if (!r_.precision.fp8_row_sum) return;
+    b_.weight_rounding.row(r) += rounding;
+    b_.rounded_sum[r] += rounding.sum();
+    const auto shares = rounding / highest.max(std::numeric_limits<double>::min());
+    const auto moments = f_.p.row(r) + 2 * b_.weight_error.row(r) + b_.squared_error;
+    b_.rounding_spread[r] += std::sqrt((shares.square() * moments).sum()) * growth * (1 + r_.weight_unit);
   }
 
   // Weights with no relative bound still have a range: up to 1 in this pass, and up to the ceiling when they
@@ -216,8 +289,14 @@ class ForwardAnalysis {
     if (!(std::abs(f_.max[r]) + b_.dot_error[r] <= largest_score && std::exp(residue) <= largest))
       return false;
 
-    const double rounded = 1 + r_.operand + kExpError;
-    const double ceiling = rounded * std::exp(2 * b_.dot_error[r]);
+    const double of_logarithm = r_.logarithm_rounding(std::abs(f_.lse[r]) + b_.dot_error[r]);
+    const double of_max = r_.precision.max ? r_.mesh * of_logarithm : 0;
+    // FP8 leaves no room for a weight above 1.
+    if (of_max > kLargestLogarithmError || (r_.fp8_unit > 0 && residue > r_.fp8_unit)) return false;
+    if (r_.precision.fp16_pv && std::exp(residue) > largest_finite(DType::kFp16)) return false;
+
+    const double rounded = (1 + r_.weight_unit + r_.fp8_unit + r_.exp_error) * std::exp(2 * of_max);
+    const double ceiling = rounded * std::exp(2 * b_.dot_error[r] + (r_.precision.lse ? of_logarithm : 0));
     b_.weight_ceiling[r] = ceiling <= largest ? ceiling : kInfinity;
     b_.weight_rounding.row(r) = sees(r).cast<double>() * rounded;
     b_.weight_error.row(r) = sees(r).cast<double>() * ceiling;
@@ -235,18 +314,25 @@ class ForwardAnalysis {
     b_.channel_error.row(r) = b_.out.row(r);
   }
 
-  // Steps 6 and 7: the output and LSE.
+  // Steps 6 and 7: the output and LSE. Coarse roundings take more matrix products, which others are spared.
+  template <bool kCoarse>
   void bound_results(Index r) {
     const bool empty = block_.visible[r] == 0;
     const Summands terms = block_.terms(r);
+    const DeclaredSums declared =
+        kCoarse ? declared_sums(block_, r_, f_, b_.weight_error, r) : DeclaredSums();
     const double merges = empty ? 0 : 2 * r_.mesh * kStep * std::abs(f_.lse[r]);
-    const double rounded_sum = b_.rounded_sum[r];
+    const double sum_error = b_.sum_error[r], rounded_sum = b_.rounded_sum[r];
     const double weight_spread = b_.weight_spread[r], rounding_spread = b_.rounding_spread[r];
-    // P |V| is at most rounded_values times the last factor.
-    const double summing = (r_.product(SumOf::kOut, terms) + std::expm1(merges)) * (1 / r_.operand + 1);
-    const double floor = r_.product_floor(SumOf::kOut, {terms.count + 1, terms.blocks}, r_.renormalised);
-    const double dividing = std::expm1((terms.count + 3) * kStep + r_.renormalised * r_.unit);
+    const double summing = r_.product(SumOf::kOut, terms) + std::expm1(merges);
+    const double few_summing =
+        std::min(summing, std::expm1(terms.count * kStep + r_.input + merges + declared.few_partials));
+    const double floor =
+        r_.product_floor(SumOf::kOut, {terms.count + 1, terms.blocks}, r_.renormalised) + declared.floor;
+    const double dividing = std::expm1((terms.count + 3) * kStep + r_.renormalised * r_.unit +
+                                       declared.row_sum + declared.last_factor);
     const double growth = 1 / (1 - rounded_sum);
+    const double terms_per_rounding = 1 / r_.weight_unit + 1;
 
     const DType type = r_.type;
     const Index channels = f_.out.columns();
@@ -256,13 +342,24 @@ class ForwardAnalysis {
 #pragma omp simd
     for (Index c = 0; c < channels; ++c) {
       const double deviation = std::sqrt(std::max(mean_square[c] - out[c] * out[c], 0.0));
-      const double from_weights = weight_spread * deviation;
+      double from_weights = weight_spread * deviation;
+      if constexpr (kCoarse)
+        from_weights =
+            std::min(from_weights, (b_.erring_values[r][c] + sum_error * std::abs(out[c])) / (1 - sum_error));
       const double magnitude = std::abs(out[c]) + from_weights;
       // The row sum may come from the weights before or after they are rounded.
       const double if_sum_is_rounded = growth * std::min(rounded_values[c] + rounded_sum * magnitude,
                                                          rounding_spread * (deviation + from_weights));
       const double from_rounding = std::max(rounded_values[c], if_sum_is_rounded);
-      const double from_sums = summing * rounded_values[c] + floor;
+      double from_sums = summing * terms_per_rounding * rounded_values[c] + floor;
+      if constexpr (kCoarse) {
+        const double from_fp8 = has_fp8_values() ? b_.fp8_values[r][c] : 0;
+        const double exact_terms = (b_.weighted_values[r][c] + b_.erring_values[r][c]) / (1 - sum_error);
+        const double size = (exact_terms + rounded_values[c] + from_fp8) * (1 + declared.of_values);
+        const double from_partials =
+            std::min(summing * size, few_summing * size + declared.light_terms / (1 - sum_error));
+        from_sums = growth * (from_fp8 + declared.of_values * size + from_partials) + floor;
+      }
       const double from_division = dividing * (magnitude + from_rounding + from_sums);
       bound[c] = with_final_rounding(type, out[c], from_weights + from_rounding + from_sums + from_division);
       channel_error[c] = bound[c] - from_weights - from_rounding;
@@ -271,8 +368,9 @@ class ForwardAnalysis {
 
     const double log_sum = f_.lse[r] - f_.max[r];
     b_.lse_rounding[r] = -std::log1p(-rounded_sum);
-    b_.lse[r] = -std::log1p(-b_.sum_error[r]) + b_.lse_rounding[r] + compound(terms.count, kStep) +
-                4 * kStep * (1 + log_sum) + 2 * kStep * std::abs(f_.max[r]) + merges;
+    b_.lse[r] = -std::log1p(-sum_error) + b_.lse_rounding[r] + compound(terms.count, kStep) +
+                declared.row_sum + 4 * kStep * (1 + log_sum) + 2 * kStep * std::abs(f_.max[r]) + merges;
+    if (r_.precision.lse) b_.lse[r] += r_.logarithm_rounding(std::abs(f_.lse[r]) + b_.lse[r]);
   }
 
   const Block& block_;

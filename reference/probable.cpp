@@ -98,7 +98,8 @@ class ProbableWalk {
                  own.row_sum,
                  own.steps,
                  r_.partial_roundings(SumOf::kOut, keys),
-                 r_.product_floor(SumOf::kOut, {keys.count + 1, keys.blocks}, r_.renormalised),
+                 r_.product_floor(SumOf::kOut, {keys.count + 1, keys.blocks}, r_.renormalised) +
+                     (1 + own.row_sum) * own.value_floor,
                  true};
     });
     for (Index r = 0; r < block_.row_count(); ++r) {
@@ -221,7 +222,7 @@ void narrow_dsinks(Narrowing& job) {
           PairErrors pair = job.sink_pairs(n / length, h, n % length, 0);
           pair.gain_error = 0;
           terms[n] = ds_term(r, 1, r.ds_roundings(false), Over::kQueries, query, pair);
-          terms[n].drift += Roundings::sink_complement(std::abs(query.delta) + query.delta_error);
+          terms[n].drift += Roundings::null_key_complement(std::abs(query.delta) + query.delta_error);
           sum.relative = std::max(sum.relative, query.recomputed);
         }
         return sum;

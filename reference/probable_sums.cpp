@@ -12,7 +12,7 @@ constexpr double kUsualDeviations = kDeviations / 2;
 
 // A group is one unit in the last place wide. Float32's are too fine to count, and its noise too small to
 // matter.
-int group_bits(DType type) { return type == DType::kBf16 ? 7 : 10; }
+int group_bits(const Roundings& r) { return std::min(10, -1 - std::ilogb(std::max(r.unit, r.fp8_unit))); }
 
 auto operand_row(const Factor& operand, size_t n) {
   return Eigen::Array<float, 1, Eigen::Dynamic>::Map(operand.row(static_cast<Index>(n)), operand.columns)
@@ -42,8 +42,7 @@ class RunningSum {
 
 }  // namespace
 
-ProbableSums::ProbableSums(const Roundings& roundings)
-    : r_(roundings), group_shift_(32 - group_bits(r_.type)) {}
+ProbableSums::ProbableSums(const Roundings& roundings) : r_(roundings), group_shift_(32 - group_bits(r_)) {}
 
 // Step 13: the bits of a number's fraction, which alone decide how it rounds. Subnormals are spaced as the
 // smallest normal numbers are.
@@ -57,7 +56,7 @@ uint32_t ProbableSums::phase(double number) const {
 Noise ProbableSums::noise_of(const Row& p, const Row& noise) {
   const double worst = noise.abs().sum();
   if (static_cast<double>(3 * p.size()) <= kDeviations * kDeviations) return {worst, worst * worst};
-  group_sums_.setZero(2, Index{1} << group_bits(r_.type));
+  group_sums_.setZero(2, Index{1} << group_bits(r_));
   for (Index n = 0; n < p.size(); ++n)
     group_sums_(noise[n] < 0 ? 0 : 1, phase(p[n]) >> group_shift_) += std::abs(noise[n]);
   return {worst, group_sums_.colwise().maxCoeff().square().sum()};

@@ -62,17 +62,26 @@ QueryErrors BlockErrors::query(Index r, const float* kernel_out, ProbableSums& s
 
   const double omega = p_error.sum();
   if (!(omega < kLargestSumError)) return query;
-  const Grid::Row rounding = ((p + p_error) / (1 - omega)).unaryExpr([&](double highest) {
-    return rounding_of(highest, r_.unit, r_.underflow);
-  });
-  const double tau = sums.noise_of(p, rounding).probable() + 2 * r_.input;
+  const Grid::Row highest = (p + p_error) / (1 - omega);
+  const bool with_fp8 = r_.precision.fp8_row_sum;
+  query.highest_weight = highest.maxCoeff();
+  const auto lost = [&](double weight) { return weight_drift(r_, weight, query.highest_weight, with_fp8); };
+  const Grid::Row rounding =
+      highest.unaryExpr([&](double weight) { return weight_noise(r_, weight, with_fp8); });
+  double tau = sums.noise_of(p, rounding).probable() + 2 * r_.input;
+  if (r_.coarse) tau += highest.unaryExpr(lost).sum();
   query.resolved = tau < kLargestSumError;
   if (!query.resolved) return query;
 
   // A rescale costs a whole step for its exponential, and half of one for its product.
   query.steps = block_.terms(r).count + 3 * count_rescales(f_.scores[r], block_.key_count());
-  const double log_row_sum = -std::log1p(-omega) - std::log1p(-tau) + query.steps * kStepBias;
-  query.row_sum = std::expm1(log_row_sum + 3 * kStep + r_.renormalised * r_.unit);
+  const DeclaredSums declared =
+      r_.coarse ? declared_sums(block_, r_, f_, bounds_.weight_error, r) : DeclaredSums();
+  const double log_row_sum =
+      -std::log1p(-omega) - std::log1p(-tau) + query.steps * kStepBias + declared.row_sum;
+  query.row_sum = std::expm1(log_row_sum + 3 * kStep + r_.renormalised * r_.unit + declared.last_factor);
+  query.of_values = declared.of_values;
+  query.value_floor = declared.floor;
   query.recomputed = kStep;
   if (query.empty) return query;
 
@@ -80,6 +89,7 @@ QueryErrors BlockErrors::query(Index r, const float* kernel_out, ProbableSums& s
   const double merges = 2 * r_.mesh * kStep * std::abs(query.lse);
   query.merges = std::expm1(merges);
   query.lse_error = log_row_sum + 4 * kStep * (1 + log_sum) + 2 * kStep * std::abs(query.max) + merges;
+  if (r_.precision.lse) query.lse_error += r_.logarithm_rounding(std::abs(query.lse) + query.lse_error);
   query.recomputed = std::expm1(query.lse_error + kStep * (std::abs(query.lse) + 3 * log_sum));
   if (block_.problem.has_gradients()) add_delta(query, r, kernel_out, rounding, sums);
   return query;

@@ -12,17 +12,19 @@ struct QueryErrors {
   bool resolved;  // its weights have a relative bound; if not, the errors below are left at 0
   double max, top_weight, lse, delta, d_lse;
 
-  double steps;    // float32 operations on each of its running sums
-  double merges;   // the relative error of a weight from merging by LSE
-  double row_sum;  // the relative error of dividing by the row sum
+  double highest_weight;  // that the kernel can have
+  double steps;           // float32 operations on each of its running sums
+  double merges;          // the relative error of a weight from merging by LSE
+  double row_sum;         // the relative error of dividing by the row sum
   double lse_error;
-  double recomputed;  // the relative error that LSE gives all of the recomputed weights
+  double of_values, value_floor;  // as in DeclaredSums
+  double recomputed;              // the relative error that LSE gives all of the recomputed weights
 
   double delta_seen;   // the error of rowsum(dO * O) with the kernel's own O
   double delta_noise;  // the size of Delta's other roundings, as one rounding
   double delta_drift;  // the most that the rest adds
   double delta_error;  // the probable bound of all three
-  double delta_alone;  // what a sink that is applied last adds to that, at the keys
+  double delta_alone;  // what a null key that is applied last adds to that, at the others
 };
 
 // One query and one key.
@@ -66,13 +68,31 @@ class BlockErrors {
   Grid d_out_, d_out_magnitude_, dp_, dp_error_;
 };
 
+// Step 17: the rounding of a weight up to `highest`, as noise.
+inline double weight_noise(const Roundings& r, double highest, bool with_fp8) {
+  const double unit = r.precision.fp16_pv ? r.weight_unit : r.unit;
+  return rounding_of(highest, unit + (with_fp8 ? r.fp8_unit * (1 + unit) : 0), r.underflow);
+}
+
+// Underflow in a narrower type than the input's errs the same way for all small weights, so it is drift.
+inline double weight_drift(const Roundings& r, double highest, double top_weight, bool with_fp8) {
+  const double lost = r.weight_underflow - r.underflow + (with_fp8 ? r.fp8_underflow * top_weight : 0);
+  return highest * (with_fp8 ? std::max(r.fp8_unit, r.weight_unit) : r.weight_unit) < lost
+             ? std::min(highest, lost)
+             : 0;
+}
+
 // Step 17: a term of O.
 inline Term out_term(const Roundings& r, const QueryErrors& query, const PairErrors& pair) {
   const double growth = 1 + query.row_sum;
+  const double highest = pair.p + pair.p_error;
+  const double noise = weight_noise(r, highest, true),
+               lost = weight_drift(r, highest, query.highest_weight, true);
   return {.value = pair.p,
           .p = pair.p,
-          .p_noise = growth * rounding_of(pair.p + pair.p_error, r.unit, r.underflow),
-          .drift = growth * (pair.p_error + (query.merges + 2 * r.input) * (pair.p + pair.p_error))};
+          .p_noise = growth * noise,
+          .drift = growth * (pair.p_error + lost + (query.merges + 2 * r.input) * highest +
+                             query.of_values * (highest + noise + lost))};
 }
 
 // Step 18: a term of dV. The error of LSE differs from one query to the next, so in a sum over queries it is

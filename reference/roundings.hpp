@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 
 #include "reference/attention.hpp"
 #include "reference/summands.hpp"
@@ -17,6 +18,12 @@ constexpr double kExpError = 20 * kStep;
 constexpr double kFastTanhError = 0x1p-11;
 // TF32 keeps 10 fraction bits, and hardware truncates the rest.
 constexpr double kTf32Error = 0x1p-10;
+// An exponential in FP16. A cubic polynomial is better than that.
+constexpr double kCheapExpError = 0x1p-10;
+// Hopper aligns FP8 products and their sum to the largest of them, and cuts each to 13 fraction bits.
+constexpr double kFp8SumStep = 0x1p-13;
+// Kernels that scale P up before they round it to FP8 take 128, 256 or 448.
+constexpr double kLeastFp8Gain = 128;
 
 // The relative error of `count` steps in a row that each err by `error`.
 inline double compound(double count, double error) { return std::expm1(count * error); }
@@ -24,28 +31,26 @@ inline double compound(double count, double error) { return std::expm1(count * e
 enum class SumOf : uint8_t { kOut, kGradient };
 
 struct Roundings {
-  Roundings(const AttentionProblem& problem, const Precision& declared)
-      : type(problem.dtype),
-        precision(declared),
-        mesh(static_cast<double>(problem.mesh)),
-        scale(std::abs(problem.scale)),
-        unit(unit_roundoff(type)),
-        underflow(underflow_error(type)),
-        input(declared.tf32 && type == DType::kFp32 ? kTf32Error : 0),
-        operand(std::max(unit, input)),
-        prescaled((declared.q_scaled ? 1 : 0) + (declared.k_scaled ? 1 : 0)),
-        renormalised(problem.sinks.empty() ? 0 : 1),
-        d_out_scaled(declared.do_scaled ? 1 : 0),
-        by_rank(problem.mesh == 1      ? 0
-                : problem.group() == 1 ? 1
-                                       : 2) {}
+  Roundings(const AttentionProblem& problem, const Precision& declared);
 
-  // How often a running sum is rounded to the input type, if that is declared: once for the parts and once
-  // for each merge, of 8 splits, two chunks a rank or its blocks, whichever are the most.
-  double partial_roundings(SumOf sum, Summands terms) const {
-    if (!(sum == SumOf::kOut ? precision.out_partials : precision.partials)) return 0;
-    return 1 + std::min(terms.count, std::max({8.0, 2 * mesh, terms.blocks}));
+  // How often a running sum in the input type is rounded: once for the parts and once for each merge, of 8
+  // splits, two chunks a rank or its blocks, whichever are the most.
+  double fewest_merges() const { return std::max(8.0, 2 * mesh); }
+  double merge_roundings(Summands terms) const {
+    return 1 + std::min(terms.count, std::max(fewest_merges(), terms.blocks));
   }
+  double partial_roundings(SumOf sum, Summands terms) const {
+    return (sum == SumOf::kOut ? precision.out_partials : precision.partials) ? merge_roundings(terms) : 0;
+  }
+
+  // The error of holding a maximum or an LSE up to `size` in the input type, in base e or 2.
+  double logarithm_rounding(double size) const {
+    const double in_base_2 = rounding_error(type, size * std::numbers::log2e) * std::numbers::ln2;
+    return std::min(std::max(rounding_error(type, size), in_base_2), unit * size + underflow);
+  }
+
+  bool changes_operands() const { return precision.int8_qk || precision.k_centred || precision.q_fp8; }
+  bool rounds_dots() const { return prescaled > 0 || precision.products || precision.scores; }
 
   // The error of a matrix product over `terms` terms, relative to the sum of their magnitudes, when its
   // partial sums or its second operand meet `roundings` more roundings to the input type.
@@ -63,7 +68,7 @@ struct Roundings {
 
   // Autograd takes a sink's weight as 1 - sigmoid(LSE - sink), whose error does not shrink with it. This is
   // what that adds to the sink's gradient, if Delta is at most `delta`.
-  static double sink_complement(double delta) { return 2 * kStep * delta; }
+  static double null_key_complement(double delta) { return 2 * kStep * delta; }
 
   // If a sink is applied to the finished O, the keys alone have a Delta that is larger by one over their
   // share of the weight. Autograd subtracts that, and adds most of it back through LSE. This is the error
@@ -83,7 +88,7 @@ struct Roundings {
   double ds_roundings(bool capped) const { return precision.scores ? (capped ? 5 : 2) : 0; }
 
   DType type;
-  Precision precision;
+  Precision precision;  // as far as it applies
   double mesh;
   double scale;      // its magnitude
   double unit;       // relative, of rounding to the input type
@@ -96,6 +101,15 @@ struct Roundings {
   double d_out_scaled;     // how often dO is scaled in its own type
   double rescale = kStep;  // what each key may add to a weight's error, by a rescale
   double by_rank;  // how often a rank rounds its share of dK and dV: for each query head, then their sum
+
+  bool quantised;
+  bool coarse = false;      // the forward pass has roundings beyond the flash model, or quantised inputs
+  double dequantised = 0;   // relative, of a product of Q and K whose real values are rounded
+  double dot_step = kStep;  // what adding one term to q.k costs
+  double exp_error = kExpError;
+  double weight_unit = 0, weight_underflow = 0;  // of P as it enters P @ V
+  double fp8_unit = 0, fp8_underflow = 0;  // of rounding it to FP8; the second is for a largest weight of 1
+  double value_error = 0, value_underflow = 0;  // of V as it enters P @ V
 };
 
 }  // namespace attncheck
