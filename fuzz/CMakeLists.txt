@@ -1,6 +1,6 @@
 # What crosses the pipe, and so serves both sides. Like the worker, it stays free of RapidCheck, whose library is not
 # position-independent everywhere.
-sources_in(sources case case/features inputs machine protocol)
+sources_in(sources case case/features inputs storage machine protocol)
 attncheck_library(attncheck_shared ${sources})
 target_link_libraries(attncheck_shared PUBLIC attncheck_reference attncheck_plugin_header nlohmann_json::nlohmann_json)
 target_compile_definitions(attncheck_shared PUBLIC ATTNCHECK_VERSION="${PROJECT_VERSION}")

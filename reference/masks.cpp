@@ -91,7 +91,8 @@ Tensor<uint8_t> empty_rows(const AttentionProblem& p) {
   std::vector<uint8_t> visible(static_cast<size_t>(p.k.rows()));
   const Index heads = heads_differ(p) ? p.q.heads() : 1;
   for_each_row({p.q.batch(), heads, p.q.rows(), 1}, [&](Index b, Index h, Index i) {
-    empty(b, h, i, 0) = visible_keys(p, b, h, i, visible, keys_in_reach(p, b, i)).size() == 0;
+    empty(b, h, i, 0) =
+        i < p.q_len(b) && visible_keys(p, b, h, i, visible, keys_in_reach(p, b, i)).size() == 0;
   });
   if (heads == 1) repeat_first_head(empty);
   return empty;

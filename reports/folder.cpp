@@ -19,6 +19,17 @@
 namespace attncheck {
 namespace {
 
+// A small serving case shows its lengths and its table.
+CaseFile for_people(CaseFile file) {
+  constexpr Index kFewSequences = 8, kFewPages = 64;
+  const Case& c = file.subject;
+  const bool is_small =
+      c.batch <= kFewSequences && (!c.is_paged() || c.batch * c.kv_len <= kFewPages * c.page_size);
+  // A priming call would draw other lengths from the recipe, and the same from a list.
+  if (!c.is_dense() && is_small && !c.primed) file.subject = spelled_out(c);
+  return file;
+}
+
 namespace fs = std::filesystem;
 
 constexpr size_t kRoomForAReport = size_t{1} << 18;
@@ -202,7 +213,7 @@ void ReportFolder::write_findings(const RunResult& result) {
   std::set<fs::path> current;
   for (size_t index = 0; index < result.findings.size(); ++index) {
     const fs::path file = path_ / finding_path(result.findings[index], index);
-    write_json_file(file, to_json(result.findings[index].file));
+    write_json_file(file, to_json(for_people(result.findings[index].file)));
     current.insert(file);
   }
   // A finding changes its name when it is regrouped.

@@ -7,7 +7,8 @@ namespace attncheck {
 
 constexpr int kReportFormatVersion = 1;
 
-constexpr std::array<const char*, 3> kPictureKinds{"error", "expected-mask", "observed-mask"};
+constexpr std::array<const char*, 5> kPictureKinds{"error", "expected-mask", "observed-mask",
+                                                   "expected-slots", "observed-slots"};
 
 // Later findings go without pictures, which keeps a report small enough to read back.
 constexpr size_t kMostPicturedFindings = 50;

@@ -60,7 +60,7 @@ def test_the_label_still_holds_for(attncheck, fault):
 def test_each_statement_has_one_sentence_and_each_sentence_a_statement(attncheck):
     sources = [path.read_text() for path in (attncheck.root / "fuzz").rglob("*.[ch]pp")]
     said = {name for source in sources for name in re.findall(r'"([^"]+)"_id\b', source)}
-    table = (attncheck.root / "reports/wording/sentences.cpp").read_text()
+    table = "".join(path.read_text() for path in (attncheck.root / "reports/wording").glob("*sentences.cpp"))
     assert sorted(re.findall(r'\{"([^"]+)",\s+"', table)) == sorted(said)
 
 

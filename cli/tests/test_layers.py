@@ -21,7 +21,7 @@ MAY_INCLUDE = {
     "python": {"wording", "tools", "fuzz", "reference", "plug-in header"},
 }
 # The folders of fuzz/. Each may include those before it on its side of the pipe, and the shared ones.
-SHARED = ["case", "inputs", "machine", "protocol"]
+SHARED = ["case", "inputs", "storage", "machine", "protocol"]
 SIDES = [
     [*SHARED, "device", "judge", "runner", "probe", "worker"],
     [*SHARED, "shrink", "generate", "process", "isolate", "findings", "campaign"],

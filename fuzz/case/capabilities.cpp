@@ -1,6 +1,7 @@
 #include "fuzz/case/capabilities.hpp"
 
 #include <bit>
+#include <map>
 
 #include "fuzz/case/feature.hpp"
 
@@ -33,6 +34,16 @@ Capability order_capability(std::string_view name) {
   return {name, Op::kAttention, [](const Case& c) { return c.mesh > 1 && c.shard_order == kOrder; },
           [](Declared d) { return declares_mesh(d) && (d.shard_orders & bit_of(kOrder)) != 0; },
           "shard_order"};
+}
+
+template <DType kType>
+Capability code_capability() {
+  return {format_of(kType).name, Op::kAttention, [](const Case& c) { return c.kv_dtype == kType; },
+          [](Declared d) {
+            return in_set(d.kv_dtypes, kType) ||
+                   (in_set(d.q_dtypes, kType) && (d.kv_dtypes & ATTNCHECK_KV_SAME) != 0);
+          },
+          "kv_dtype"};
 }
 
 bool uses_strides(const Case& c) {
@@ -72,6 +83,18 @@ std::vector<Capability> make_capabilities() {
          return in_set(d.causal_aligns, CausalAlign::kBottomRight) && d.has(ATTNCHECK_CROSS) &&
                 d.has(kPositionalFeatures);
        }},
+      {"per-sequence", kAttention, [](const Case& c) { return c.is_per_sequence(); },
+       [](Declared d) {
+         const bool has_lengths =
+             d.has(ATTNCHECK_KV_LENS | ATTNCHECK_Q_LENS) || (d.q_storages | d.kv_storages) > 1;
+         return in_set(d.causal_aligns, CausalAlign::kPerSequence) && has_lengths &&
+                d.has(kPositionalFeatures);
+       }},
+      code_capability<DType::kE4m3>(),
+      code_capability<DType::kE5m2>(),
+      code_capability<DType::kInt8>(),
+      {"fp8-q", kAttention, [](const Case& c) { return c.q_dtype.has_value(); },
+       [](Declared d) { return d.q_dtypes != 0; }},
       {"bias_dtype", kAttention, [](const Case& c) { return c.bias_dtype != c.dtype; },
        [](Declared d) { return d.has(ATTNCHECK_BIAS) && declares_mixed_types(d); }},
       {"mesh", kAttention, [](const Case& c) { return c.mesh > 1; }, declares_mesh},
@@ -98,6 +121,24 @@ std::vector<Capability> make_capabilities() {
                               [=](Declared d) { return feature->is_declared(d); }});
   }
   return table;
+}
+
+// The feature that a capability is a part of.
+std::string_view whole_of(std::string_view name) {
+  static const std::map<std::string_view, std::string_view> wholes{
+      {"e4m3", "quantised"},    {"e5m2", "quantised"},    {"int8", "quantised"},  {"fp8-q", "quantised"},
+      {"key_indices", "paged"}, {"ring", "mesh"},         {"ulysses", "mesh"},    {"zigzag", "mesh"},
+      {"striped", "mesh"},      {"dbias", "backward"},    {"dsinks", "backward"}, {"dlse", "backward"},
+      {"bias_dtype", "bias"},   {"window", "window_left"}};
+  return wholes.contains(name) ? wholes.at(name) : name;
+}
+
+bool excludes(std::string_view a, std::string_view b) {
+  return std::ranges::any_of(features(), [&](const Feature* feature) {
+    return (feature->name == a || feature->name == whole_of(a)) &&
+           std::ranges::any_of(feature->excludes,
+                               [&](std::string_view field) { return field == b || field == whole_of(b); });
+  });
 }
 
 template <class Test>
@@ -130,7 +171,8 @@ CapabilitySet capability_named(std::string_view name) {
 }
 
 bool can_meet(const Capability& a, const Capability& b) {
-  return a.op == b.op && (a.choice_of.empty() || a.choice_of != b.choice_of || a.name == b.name);
+  return a.op == b.op && !excludes(a.name, b.name) && !excludes(b.name, a.name) &&
+         (a.choice_of.empty() || a.choice_of != b.choice_of || a.name == b.name);
 }
 
 }  // namespace attncheck

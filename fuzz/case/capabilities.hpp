@@ -16,7 +16,7 @@ struct Capability {
   std::string_view choice_of{};  // the field, if other capabilities are other values of it
 };
 
-using CapabilitySet = std::bitset<64>;  // by index into all_capabilities()
+using CapabilitySet = std::bitset<128>;  // by index into all_capabilities()
 
 std::span<const Capability> all_capabilities();
 CapabilitySet capabilities_used(const Case& c);

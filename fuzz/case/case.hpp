@@ -12,12 +12,13 @@
 namespace attncheck {
 
 enum class Op : uint8_t { kAttention, kRope };
-enum class CausalAlign : uint8_t { kTopLeft, kBottomRight };
+enum class CausalAlign : uint8_t { kTopLeft, kBottomRight, kPerSequence };
 enum class Layout : uint8_t { kBhsd, kBshd };
 
 // How side tensors and values are drawn.
 enum class Segments : uint8_t { kNone, kEven, kPacked, kShuffled, kScattered, kCross };
-enum class KvLens : uint8_t { kNone, kFull, kShort, kRandom, kZero };
+enum class KvLens : uint8_t { kNone, kFull, kShort, kRandom, kZero, kUneven, kEdges };
+enum class QLens : uint8_t { kNone, kFull, kSame, kShort, kRandom, kMixed, kZero };
 enum class Mask : uint8_t { kNone, kAll, kRandom, kTopK, kBlocks, kLeftPad, kRows, kRightPad, kBand, kHoles };
 enum class Bias : uint8_t { kNone, kNormal, kLarge, kShifted, kMinusInf, kLowest };
 enum class Alibi : uint8_t { kNone, kStandard, kRandom };
@@ -53,6 +54,16 @@ enum class Values : uint8_t {
   kNeedles,
   kTwoLevels
 };
+
+// How a server holds its sequences.
+enum class Storage : uint8_t { kDense, kPacked, kPaged };
+enum class Pages : uint8_t { kOrdered, kShuffled, kShared, kHigh, kFar };
+enum class KvPool : uint8_t { kSeparate, kPages, kChannels };
+enum class UnusedEntries : uint8_t { kValid, kAny };
+enum class Scales : uint8_t { kNone, kTensor, kHead, kToken };
+enum class Invariance : uint8_t { kNone, kPages, kAlone, kChunks };
+
+using PageTable = std::vector<std::vector<Index>>;  // each sequence's pages
 
 // Where a tensor's elements lie in memory.
 enum class View : uint8_t {
@@ -110,6 +121,8 @@ struct Case {
   Index segment_len = 4;
   KvLens kv_lens = KvLens::kNone;
   std::vector<Index> listed_kv_lens;  // in place of that recipe
+  QLens q_lens = QLens::kNone;
+  std::vector<Index> listed_q_lens;
   Mask mask = Mask::kNone;
   Axes mask_axes = Axes::kBatch;
   Index top_k = 1, mask_block = 16;
@@ -121,6 +134,22 @@ struct Case {
   Alibi alibi = Alibi::kNone;
   Sinks sinks = Sinks::kNone;
   bool sink_in_lse = true, dsinks = false;
+  bool shared_rows = false;
+
+  std::optional<DType> q_dtype, kv_dtype;  // if quantised
+  Scales scales = Scales::kNone;
+  bool scales_q = true;
+
+  Storage q_storage = Storage::kDense, kv_storage = Storage::kDense;
+  bool new_keys = false, appends = false, key_indices = false, v_in_k = false, static_shapes = false,
+       graph = false;
+  Index spare_tokens = 0, max_slack = 0, page_size = 16, spare_entries = 0;
+  Pages page_table = Pages::kOrdered;
+  PageTable listed_pages;
+  KvPool kv_pool = KvPool::kSeparate;
+  MaskedKeys unused_keys = MaskedKeys::kPlain;
+  UnusedEntries unused_entries = UnusedEntries::kValid;
+  Invariance invariance = Invariance::kNone;
 
   Index mesh = 1, block_q = 128, block_kv = 128;
   Exchange exchange = Exchange::kAllGather;
@@ -156,7 +185,17 @@ struct Case {
   bool has_pattern(Mask pattern) const { return mask == pattern || bias_mask == pattern; }
   bool uses_positions() const { return causal || has_window() || alibi != Alibi::kNone; }
   double default_scale() const { return 1 / std::sqrt(static_cast<double>(head_dim)); }
-  Index q_offset() const { return causal_align == CausalAlign::kBottomRight ? kv_len - q_len : 0; }
+  bool is_ragged() const { return kv_lens != KvLens::kNone || q_lens != QLens::kNone; }
+  bool is_dense() const { return q_storage == Storage::kDense && kv_storage == Storage::kDense; }
+  bool is_paged() const { return kv_storage == Storage::kPaged; }
+  // Whether that alignment gives each sequence an offset of its own.
+  bool is_per_sequence(CausalAlign alignment) const {
+    return is_ragged() && (alignment == CausalAlign::kPerSequence ||
+                           (alignment == CausalAlign::kBottomRight && !is_dense()));
+  }
+  bool is_per_sequence() const { return is_per_sequence(causal_align); }
+  // Of a sequence that has the full lengths.
+  Index q_offset() const { return causal_align == CausalAlign::kTopLeft ? 0 : kv_len - q_len; }
 };
 
 // Those under which LSE leaves out a part of the denominator.

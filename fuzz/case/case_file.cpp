@@ -59,6 +59,31 @@ void read_list(const Field& field, const Json& json, Case& c) {
   field.list->name_recipe(c);
 }
 
+// Entries past a sequence's pages are padding, as in a table that was printed from a tensor.
+void read_table(const Field& field, const Json& json, Case& c) {
+  if (!field.matters(c)) throw BadInput(fmt::format("{} needs \"kv_storage\": \"paged\"", field.name));
+  if (std::cmp_not_equal(json.size(), c.batch))
+    throw BadInput(fmt::format("{} has {} rows, but batch is {}", field.name, json.size(), c.batch));
+  const std::vector<Index> widths = field.table->widths(c);
+  PageTable rows(widths.size());
+  for (size_t b = 0; b < rows.size(); ++b) {
+    if (!json[b].is_array() || std::cmp_less(json[b].size(), widths[b])) {
+      throw BadInput(fmt::format("{}[{}] must list the {} pages of that sequence, with page_size {}",
+                                 field.name, b, widths[b], c.page_size));
+    }
+    for (Index n = 0; n < widths[b]; ++n) {
+      const Json& entry = json[b][static_cast<size_t>(n)];
+      const double page = entry.is_number() ? entry.get<double>() : -1;
+      const Index most = (Index{1} << 30) / c.page_size * 3 / 2;
+      if (page < 0 || page > static_cast<double>(most) || page != std::floor(page))
+        throw BadInput(fmt::format("{}[{}][{}] must be a whole number from 0 to {}", field.name, b, n, most));
+      rows[b].push_back(static_cast<Index>(page));
+    }
+  }
+  c.*field.table->rows = rows;
+  field.table->name_recipe(c);
+}
+
 Case read_fields(const Json& json) {
   Case c;
   for (const Field& field : case_fields()) {
@@ -67,6 +92,8 @@ Case read_fields(const Json& json) {
       field.assign(c, field.fallback(c));
     } else if (field.list && given->is_array()) {
       read_list(field, *given, c);
+    } else if (field.table && given->is_array()) {
+      read_table(field, *given, c);
     } else {
       field.assign(c, field.checked(field_value(field, *given)));
     }
@@ -83,6 +110,8 @@ void write_fields(const Case& c, Json& json) {
   for (const Field& field : case_fields()) {
     if (field.is_listed(c)) {
       json[std::string(field.name)] = c.*field.list->entries;
+    } else if (field.has_rows(c)) {
+      json[std::string(field.name)] = c.*field.table->rows;
     } else if (field.matters(c) && (field.always_written || !field.is_default(c))) {
       json[std::string(field.name)] = json_value(field.get(c));
     }

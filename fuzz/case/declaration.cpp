@@ -13,6 +13,9 @@ static_assert(bit_of(DType::kFp16) == ATTNCHECK_FP16 && bit_of(DType::kFp32) == 
 static_assert(bit_of(DType::kInt32) == ATTNCHECK_INT32 && bit_of(DType::kBool) == ATTNCHECK_UINT8);
 static_assert(bit_of(Layout::kBshd) == ATTNCHECK_LAYOUT_BSHD);
 static_assert(bit_of(CausalAlign::kBottomRight) == ATTNCHECK_ALIGN_BOTTOM_RIGHT);
+static_assert(bit_of(CausalAlign::kPerSequence) == ATTNCHECK_ALIGN_PER_SEQUENCE);
+static_assert(bit_of(DType::kE4m3) == ATTNCHECK_E4M3 && bit_of(DType::kInt64) == ATTNCHECK_INT64);
+static_assert(bit_of(Storage::kPaged) == ATTNCHECK_STORAGE_PAGED);
 static_assert(bit_of(Rounding::kSingle) == ATTNCHECK_ROUNDING_SINGLE &&
               bit_of(Rounding::kAny) == ATTNCHECK_ROUNDING_ANY);
 static_assert(bit_of(Pairing::kInterleaved) == ATTNCHECK_PAIRING_INTERLEAVED);

@@ -47,6 +47,12 @@ struct OpDeclaration {
   uint32_t empty_rows = 0, empty_lse = 0, lse_base = 0, precision = 0, sharding = 0;
   std::vector<std::string> configs, compiles_on;
   DeclaredConditions where;
+  uint32_t q_storages = 1, kv_storages = 1;
+  SizeSet page_sizes{{{16, 16, 1}}};
+  // `dtypes` has the results' types. Q has one of `plain_dtypes`, or one of `q_dtypes` with `out_dtype`.
+  uint32_t plain_dtypes = ~0U, q_dtypes = 0, out_dtype = ATTNCHECK_BF16, kv_dtypes = ATTNCHECK_KV_SAME;
+  uint32_t scales = 0;
+  bool scales_q = true;
   bool lengths_divide = false;  // no shard may need padding
   bool merged_heads = false;    // RoPE's x and out must be able to take the shape [B, T, H * D]
 

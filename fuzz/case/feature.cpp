@@ -1,6 +1,21 @@
 #include "fuzz/case/feature.hpp"
 
+#include <fmt/format.h>
+
 namespace attncheck {
+
+Feature::Feature(FeatureInterface interface) : FeatureInterface(std::move(interface)) {
+  for (const std::string_view field : excludes)
+    conflicts_.push_back(fmt::format("a case with {} cannot have {}", name, field));
+}
+
+const char* Feature::conflict(const Case& c) const {
+  for (size_t n = 0; n < excludes.size(); ++n) {
+    const Field& field = field_named(excludes[n]);
+    if (field.matters(c) && !field.is_default(c)) return conflicts_[n].c_str();
+  }
+  return nullptr;
+}
 
 void Feature::turn_off(Case& c) const {
   for (const Field& field : fields) field.assign(c, field.fallback(c));
@@ -21,7 +36,8 @@ AttentionProblem problem_with_features(const Case& c) {
   AttentionProblem p;
   p.dtype = c.dtype;
   p.scale = static_cast<float>(c.default_scale());
-  p.q_offset = c.q_offset();
+  p.per_sequence = c.is_per_sequence();
+  p.q_offset = p.per_sequence ? 0 : c.q_offset();
   p.mesh = c.mesh;
   p.exchange = c.exchange;
   p.shard_order = c.shard_order;

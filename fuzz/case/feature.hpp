@@ -19,7 +19,7 @@ struct Parameter {
 };
 
 struct FeatureInterface {
-  enum class Kind : uint8_t { kWeights, kVisibility, kGradient };  // what it changes
+  enum class Kind : uint8_t { kWeights, kVisibility, kGradient, kStorage };  // what it changes
 
   std::string_view name;
   Kind kind;
@@ -29,13 +29,14 @@ struct FeatureInterface {
   std::vector<Operand> operands;
   std::vector<Option> options;
   std::vector<std::pair<const char*, uint64_t>>
-      flags{};               // further bits, which a decorator's arguments declare
-  std::string_view needs{};  // in words: what else a kernel must declare
+      flags{};                               // further bits, which a decorator's arguments declare
+  std::string_view needs{};                  // in words: what else a kernel must declare
+  std::vector<std::string_view> excludes{};  // fields that must have their defaults beside it
 };
 
 class Feature : public FeatureInterface {
  public:
-  explicit Feature(FeatureInterface interface) : FeatureInterface(std::move(interface)) {}
+  explicit Feature(FeatureInterface interface);
   virtual ~Feature() = default;
 
   virtual bool is_used(const Case& c) const = 0;
@@ -54,11 +55,15 @@ class Feature : public FeatureInterface {
   virtual Mistakes mistakes(const Case& c) const = 0;
 
   virtual bool is_declared(const OpDeclaration& declared) const { return declared.has(bits); }
+  // Whether the kernel takes that case only with it.
+  virtual bool is_required(const OpDeclaration& /*declared*/, const Case& /*c*/) const { return false; }
   // Of a case that uses it.
   virtual const char* undeclared_field(const OpDeclaration& declared, const Case& /*c*/) const {
-    return declared.has(bits) ? nullptr : name.data();  // NOLINT(*-stringview-data-usage): a literal
+    return is_declared(declared) ? nullptr : name.data();  // NOLINT(*-stringview-data-usage): a literal
   }
   virtual const char* contradiction(const Case& /*c*/) const { return nullptr; }
+  // Changes Q, K and V, once a family has drawn them, for a case that uses it. These bits never change.
+  virtual void adjust_values(const Case& /*c*/, AttentionProblem& /*problem*/) const {}
   // What the case has of it that a model would hardly give a kernel, or "".
   virtual std::string_view unusual_input(const Case& /*c*/) const { return {}; }
   // Changes the fields that kernels differ on to this kernel's.
@@ -70,6 +75,11 @@ class Feature : public FeatureInterface {
   void turn_off(AttentionProblem& problem) const { copy({}, problem); }
   // Its inputs and options.
   void copy(const AttentionProblem& from, AttentionProblem& to) const;
+  // For a case that uses it: why a field that it excludes cannot stay, or nullptr.
+  const char* conflict(const Case& c) const;
+
+ private:
+  std::vector<std::string> conflicts_;  // for each of `excludes`
 };
 
 // In the order of their fields.

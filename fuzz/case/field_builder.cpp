@@ -42,6 +42,19 @@ void FieldBuilder::bind(DType Case::*member) {
   };
 }
 
+void FieldBuilder::bind(std::optional<DType> Case::*member) {
+  field_.kind = Field::Kind::kChoice;
+  field_.choices = {"plain"};
+  for (const Format& format : kFormats) {
+    if (format.is_quantised()) field_.choices.emplace_back(format.name);
+  }
+  field_.get = [=](const Case& c) { return std::string(c.*member ? format_of(*(c.*member)).name : "plain"); };
+  field_.assign = [=](Case& c, const FieldValue& value) {
+    const auto* const format = std::ranges::find(kFormats, std::get<std::string>(value), &Format::name);
+    c.*member = format != kFormats.end() ? std::optional(format->type) : std::nullopt;
+  };
+}
+
 void FieldBuilder::bind(View Case::*member) {
   field_ =
       FieldBuilder(field_.name, member,
@@ -91,6 +104,15 @@ FieldBuilder& FieldBuilder::or_listed(const Field::List& list) {
   field_.list = list;
   field_.assign = [list, get = field_.get, assign = field_.assign](Case& c, const FieldValue& value) {
     if (value != get(c)) (c.*list.entries).clear();
+    assign(c, value);
+  };
+  return *this;
+}
+
+FieldBuilder& FieldBuilder::or_listed(const Field::Table& table) {
+  field_.table = table;
+  field_.assign = [table, get = field_.get, assign = field_.assign](Case& c, const FieldValue& value) {
+    if (value != get(c)) (c.*table.rows).clear();
     assign(c, value);
   };
   return *this;

@@ -41,6 +41,7 @@ class FieldBuilder {
   FieldBuilder& follows(Index Case::*leader);
   FieldBuilder& follows_dtype();
   FieldBuilder& or_listed(const Field::List& list);
+  FieldBuilder& or_listed(const Field::Table& table);
 
   operator Field() const { return field_; }  // NOLINT(google-explicit-constructor)
 
@@ -49,6 +50,7 @@ class FieldBuilder {
   void bind(bool Case::*member);
   void bind(Index Case::*member);
   void bind(DType Case::*member);
+  void bind(std::optional<DType> Case::*member);
   void bind(View Case::*member);
   void bind(std::optional<Index> Case::*member);
   void bind(std::optional<double> Case::*member);

@@ -11,9 +11,10 @@ bool has_mesh(const Case& c) { return c.mesh > 1; }
 bool has_backward(const Case& c) { return c.backward; }
 
 bool can_hide_keys(const Case& c) {
-  return std::ranges::any_of(features(), [&](const Feature* feature) {
-    return feature->kind == Feature::Kind::kVisibility && feature->is_used(c);
-  });
+  // A key on a shared page may be hidden from one sequence only.
+  return c.page_table != Pages::kShared && std::ranges::any_of(features(), [&](const Feature* feature) {
+           return feature->kind == Feature::Kind::kVisibility && feature->is_used(c);
+         });
 }
 
 bool has_displaced_view(const Case& c) {
@@ -41,10 +42,13 @@ std::vector<Field> shape_fields() {
 std::vector<Field> call_fields() {
   using Row = FieldBuilder;
   return {
-      Row("causal_align", &Case::causal_align, {"top-left", "bottom-right"}).attention([](const Case& c) {
-        return c.uses_positions() && c.q_len != c.kv_len;
+      Row("causal_align", &Case::causal_align, {"top-left", "bottom-right", "per-sequence"})
+          .attention([](const Case& c) {
+            return c.uses_positions() && (c.q_len != c.kv_len || c.is_per_sequence());
+          }),
+      Row("top_k", &Case::top_k).from(1).attention([](const Case& c) {
+        return c.has_pattern(Mask::kTopK) || c.key_indices;
       }),
-      Row("top_k", &Case::top_k).from(1).attention([](const Case& c) { return c.has_pattern(Mask::kTopK); }),
       Row("mask_block", &Case::mask_block).from(1).attention([](const Case& c) {
         return c.has_pattern(Mask::kBlocks);
       }),

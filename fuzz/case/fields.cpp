@@ -21,9 +21,9 @@ std::string usual_spelling(std::string name) {
   for (const std::string_view module : {"torch.", "jnp.", "jax.numpy.", "np.", "numpy.", "ml-dtypes."}) {
     if (name.starts_with(module)) name.erase(0, module.size());
   }
-  static const std::map<std::string, std::string> aliases{{"bfloat16", "bf16"}, {"float16", "fp16"},
-                                                          {"half", "fp16"},     {"f16", "fp16"},
-                                                          {"float32", "fp32"},  {"f32", "fp32"}};
+  static const std::map<std::string, std::string> aliases{
+      {"bfloat16", "bf16"}, {"float16", "fp16"}, {"half", "fp16"},          {"f16", "fp16"},
+      {"float32", "fp32"},  {"f32", "fp32"},     {"float8-e4m3fn", "e4m3"}, {"float8-e5m2", "e5m2"}};
   const auto alias = aliases.find(name);
   return alias == aliases.end() ? name : alias->second;
 }
@@ -43,8 +43,7 @@ std::optional<double> as_number(const FieldValue& value) {
 void fit_list(const Field& field, Case& c) {
   std::vector<Index>& entries = c.*field.list->entries;
   if (field.is_default(c)) return entries.clear();
-  entries.resize(static_cast<size_t>(c.batch), Index{entries.back()});
-  for (Index& entry : entries) entry = std::min(entry, c.*field.list->most);
+  entries = fitted(entries, c.batch, c.*field.list->most);
   field.list->name_recipe(c);
 }
 
@@ -84,12 +83,31 @@ const Field& field_named(std::string_view name) {
   throw BadInput(unknown_name("field", name, known));
 }
 
+std::vector<Index> fitted(std::vector<Index> entries, Index count, Index most) {
+  entries.resize(static_cast<size_t>(count), Index{entries.back()});
+  for (Index& entry : entries) entry = std::min(entry, most);
+  return entries;
+}
+
 Case canonical(Case c) {
   for (const Field& field : case_fields()) {
     if (!field.matters(c)) field.assign(c, field.fallback(c));
     if (field.is_listed(c)) fit_list(field, c);
+    if (!field.has_rows(c)) continue;
+    c.*field.table->rows = field.matters(c) ? field.table->drawn(c) : PageTable();
+    if (field.has_rows(c)) field.table->name_recipe(c);
   }
   return c;
+}
+
+Case spelled_out(Case c) {
+  const Case drawn = c;
+  for (const Field& field : case_fields()) {
+    if (field.list && !field.is_default(c) && !field.is_listed(c))
+      c.*field.list->entries = field.list->drawn(drawn);
+    if (field.table && field.matters(c)) c.*field.table->rows = field.table->drawn(drawn);
+  }
+  return canonical(c);
 }
 
 Case with_field(const Case& c, const Field& field, const FieldValue& value) {
@@ -124,6 +142,10 @@ std::string describe(const Case& c) {
       text += to_text(field.get(c)) + " ";
     } else if (field.is_listed(c)) {
       text += fmt::format("{}=[{}] ", field.name, fmt::join(c.*field.list->entries, ","));
+    } else if (field.has_rows(c)) {
+      std::vector<std::string> rows;
+      for (const auto& row : c.*field.table->rows) rows.push_back(fmt::format("[{}]", fmt::join(row, ",")));
+      text += fmt::format("{}=[{}] ", field.name, fmt::join(rows, ","));
     } else if (field.matters(c) && (main_size || !field.is_default(c))) {
       text += fmt::format("{}={} ", field.name, to_text(field.get(c)));
     }

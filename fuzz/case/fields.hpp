@@ -26,6 +26,14 @@ struct Field {
     void (*name_recipe)(Case&);                // sets the choice that comes nearest, which conditions see
   };
 
+  // The same for a table, with a row of page ids for each batch row.
+  struct Table {
+    PageTable Case::*rows;
+    std::vector<Index> (*widths)(const Case&);
+    PageTable (*drawn)(const Case&);  // or the rows, fitted to those widths
+    void (*name_recipe)(Case&);
+  };
+
   std::string_view name;
   Kind kind = Kind::kFlag;
   bool nullable = false;
@@ -34,6 +42,7 @@ struct Field {
   std::optional<Op> only_for;
   bool always_written = false;
   std::optional<List> list;
+  std::optional<Table> table;
 
   std::function<FieldValue(const Case&)> get;
   std::function<void(Case&, const FieldValue&)> assign;  // of a value that `checked` returned
@@ -46,6 +55,7 @@ struct Field {
   bool matters(const Case& c) const { return applies_to(c.op) && (!condition || condition(c)); }
   bool is_default(const Case& c) const { return get(c) == fallback(c); }
   bool is_listed(const Case& c) const { return list && !(c.*list->entries).empty(); }
+  bool has_rows(const Case& c) const { return table && !(c.*table->rows).empty(); }
   // Whether it says how a side tensor is drawn, or that there is none.
   bool fills_a_tensor() const {
     return kind == Kind::kChoice && choices[0] == "none" && !name.ends_with("_axes");
@@ -60,11 +70,17 @@ std::span<const Field> case_fields();
 // Throws BadInput, with the nearest name, if there is no such field.
 const Field& field_named(std::string_view name);
 
+// A list for other sizes: its last entry repeats, and none exceeds `most`.
+std::vector<Index> fitted(std::vector<Index> entries, Index count, Index most);
+
 // The same problem, with each field that has no effect set to its default, and each list fitted to the sizes.
 Case canonical(Case c);
 
 // `c` with one field changed. Fields that held their default keep following it.
 Case with_field(const Case& c, const Field& field, const FieldValue& value);
+
+// The same case, with its lengths and its table as lists in place of their recipes.
+Case spelled_out(Case c);
 
 std::string to_text(const FieldValue& value);
 

@@ -28,6 +28,7 @@ Shape pair_shape(const Case& c, Axes axes) {
 
 Shape Operand::shape_in(const Case& c) const {
   if ((pass == Pass::kBackward && !c.backward) || (is_used != nullptr && !is_used(c))) return {};
+  if (own_shape != nullptr) return own_shape(c);
   return own_axes != nullptr ? pair_shape(c, c.*own_axes) : whole_shape(c);
 }
 
@@ -51,6 +52,21 @@ OperandBuilder::OperandBuilder(size_t output, size_t place, std::variant<DType, 
     const Output::Form form = kOutputs[output].form(*std::get<const AttentionProblem*>(any));
     return OperandValues{form.shape, form.type};
   };
+}
+
+OperandBuilder::OperandBuilder(const char* name, Dims dims, size_t place,
+                               std::variant<DType, DType Case::*> type)
+    : operand_{.name = name,
+               .dims = dims,
+               .place = place,
+               .is_used = [](const Case&) { return false; },
+               .type = type,
+               .get = [](AnyProblem) { return OperandValues{}; },
+               .set = [](AnyMutableProblem, const OperandValues&) {}} {}
+
+OperandBuilder& OperandBuilder::shaped(Shape (*own_shape)(const Case&)) {
+  operand_.own_shape = own_shape;
+  return *this;
 }
 
 OperandBuilder& OperandBuilder::when(bool (*is_used)(const Case&)) {

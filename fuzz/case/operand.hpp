@@ -29,8 +29,9 @@ struct Operand {
 
   bool (*is_used)(const Case&) = nullptr;  // otherwise always
   std::variant<DType, DType Case::*> type = &Case::dtype;
-  Axes Case::*own_axes = nullptr;  // if batch rows or heads may share it
-  View Case::*view = nullptr;      // otherwise dense
+  Axes Case::*own_axes = nullptr;             // if batch rows or heads may share it
+  Shape (*own_shape)(const Case&) = nullptr;  // if other axes may be shared
+  View Case::*view = nullptr;                 // otherwise dense
   bool follows_layout = false;
 
   std::function<OperandValues(AnyProblem)> get{};
@@ -78,6 +79,9 @@ class OperandBuilder {
     };
   }
 
+  // An input that no problem holds: fuzz/storage/ makes it.
+  OperandBuilder(const char* name, Dims dims, size_t place, std::variant<DType, DType Case::*> type);
+
   // An output of attention.
   OperandBuilder(size_t output, size_t place, std::variant<DType, DType Case::*> type = &Case::dtype);
 
@@ -85,6 +89,7 @@ class OperandBuilder {
   OperandBuilder& wanted_by(bool AttentionProblem::*flag);
   OperandBuilder& in_backward();
   OperandBuilder& shared_but_for(Axes Case::*own_axes);
+  OperandBuilder& shaped(Shape (*own_shape)(const Case&));
   OperandBuilder& viewed(View Case::*view);
   OperandBuilder& laid_out(View Case::*view);
 

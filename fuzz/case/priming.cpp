@@ -94,6 +94,12 @@ Case priming_case(const Case& c, const Declaration& declaration) {
   Case other = Primer(c, declaration).changed_in(c.primed_by);
   other.primed = false;
   other.primed_by = Priming::kValues;
+  Case reseeded = other;
+  ++reseeded.seed;
+  if (contradiction(reseeded) == nullptr && undeclared_field(declaration, reseeded) == nullptr)
+    return reseeded;
+  // Another seed draws other lengths, which may not suit the kernel.
+  other = spelled_out(other);
   ++other.seed;
   return other;
 }

@@ -9,7 +9,8 @@ std::vector<std::string_view> unusual_inputs(const Case& c) {
       {has_depth(c.values), "scores far from zero"},
       {c.values == Values::kTiny || c.values == Values::kHuge || c.do_values == DoValues::kTiny,
        "values near the ends of the type's range"},
-      {c.masked_keys != MaskedKeys::kPlain, "extreme values in keys that no query sees"},
+      {std::max(c.masked_keys, c.unused_keys) != MaskedKeys::kPlain,
+       "extreme values in keys that no query sees"},
       {std::ranges::any_of(kViewMembers, [&](View Case::*view) { return c.*view == View::kFar; }),
        "offsets past 2^31 elements"}};
   std::vector<std::string_view> found;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fuzz/case/features/lengths.hpp"
 #include "fuzz/case/properties.hpp"
 
 namespace attncheck {
@@ -17,6 +18,20 @@ std::optional<Index> size_in(const Case& c, const Field& field) {
 // A seed is a whole number too, and may have 53 bits.
 Index saturated_product(Index a, Index b) {
   return b != 0 && a > Condition::kLargestProduct / b ? Condition::kLargestProduct : a * b;
+}
+
+// A server's kernel means "q_len<=kv_len" of each sequence.
+bool holds_for_each_sequence(const Condition& condition, const Case& c) {
+  if (condition.measure != Condition::Measure::kDifference || !c.is_ragged() ||
+      (c.is_dense() && !c.is_per_sequence()))
+    return true;
+  const auto* const other = std::get_if<const Field*>(&condition.operand);
+  const auto is_length = [](const Field* field) { return field->name == "q_len" || field->name == "kv_len"; };
+  if (other == nullptr || !is_length(*other) || !is_length(condition.field)) return true;
+  const Index sign = condition.field->name == "q_len" ? 1 : -1;
+  return std::ranges::equal(q_lengths(c), kv_lengths(c), [&](Index queries, Index keys) {
+    return queries == 0 || condition.allows(sign * (queries - keys));
+  });
 }
 
 }  // namespace
@@ -54,8 +69,9 @@ Index Condition::raised(Index size, const Case& c) const {
 }
 
 bool DeclaredConditions::holds(const Condition& condition, const Case& c) {
-  return condition.holds(c) || (condition.lists_values_of("scale") && !c.scale &&
-                                condition.allows(1 / std::sqrt(static_cast<double>(c.head_dim))));
+  return (condition.holds(c) && holds_for_each_sequence(condition, c)) ||
+         (condition.lists_values_of("scale") && !c.scale &&
+          condition.allows(1 / std::sqrt(static_cast<double>(c.head_dim))));
 }
 
 const Condition* DeclaredConditions::unmet(const Case& c) const {

@@ -11,11 +11,12 @@
 namespace attncheck::driver {
 
 using Result = int;
-using Handle = void*;  // a context, a stream or an event
+using Handle = void*;  // a context, a stream, an event or a graph
 
 constexpr Result kSuccess = 0, kOutOfMemory = 2, kDeviceUnavailable = 46, kIllegalAddress = 700,
                  kMisalignedAddress = 716, kInvalidAddressSpace = 717;
 constexpr unsigned kNonBlockingStream = 1;
+constexpr int kCaptureInThisThread = 1;                    // CUstreamCaptureMode
 constexpr int kComputeMode = 20, kHasVirtualMemory = 102;  // CUdevice_attribute
 constexpr int kExclusiveProcess = 3;                       // CUcomputemode
 
@@ -70,6 +71,12 @@ class Api {
   ATTNCHECK_DRIVER_CALL(create_stream, "cuStreamCreate", Handle*, unsigned);
   ATTNCHECK_DRIVER_CALL(synchronize_stream, "cuStreamSynchronize", Handle);
   ATTNCHECK_DRIVER_CALL(launch_host_function, "cuLaunchHostFunc", Handle, void (*)(void*), void*);
+  ATTNCHECK_DRIVER_CALL(begin_capture, "cuStreamBeginCapture_v2", Handle, int);
+  ATTNCHECK_DRIVER_CALL(end_capture, "cuStreamEndCapture", Handle, Handle*);
+  ATTNCHECK_DRIVER_CALL(instantiate_graph, "cuGraphInstantiateWithFlags", Handle*, Handle, uint64_t);
+  ATTNCHECK_DRIVER_CALL(launch_graph, "cuGraphLaunch", Handle, Handle);
+  ATTNCHECK_DRIVER_CALL(destroy_graph, "cuGraphDestroy", Handle);
+  ATTNCHECK_DRIVER_CALL(destroy_instance, "cuGraphExecDestroy", Handle);
   ATTNCHECK_DRIVER_CALL(create_event, "cuEventCreate", Handle*, unsigned);
   ATTNCHECK_DRIVER_CALL(record_event, "cuEventRecord", Handle, Handle);
   ATTNCHECK_DRIVER_CALL(milliseconds_between, "cuEventElapsedTime", float*, Handle, Handle);

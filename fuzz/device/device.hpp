@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -45,6 +46,8 @@ class Device {
   virtual Block allocate(size_t bytes) = 0;
   // An address range in which only the extents, of whole pages, are memory. Any other access faults.
   virtual Block allocate_sparse(size_t bytes, std::span<const Extent> extents) = 0;
+  // Whether anything has read or written that page of a new sparse range, where the device can tell.
+  virtual bool was_touched(const std::byte* /*address*/) const { return false; }
   // Host memory that copies can use without waiting.
   virtual Block allocate_staging(size_t bytes) = 0;
 
@@ -53,6 +56,9 @@ class Device {
   virtual void fill(std::byte* to, uint16_t pattern, size_t bytes) = 0;
   // Holds the stream back for a moment, so that work on any other stream overtakes it.
   virtual void delay() = 0;
+  // Records what `launch` queues as a graph, and returns what queues it again. The host has no graphs, so
+  // there that is `launch` itself. Throws std::runtime_error.
+  virtual std::function<void()> capture(std::function<void()> launch) { return launch; }
   // Empties the cache, and starts a stopwatch in the stream's order. Its reading is ready after `finish`.
   virtual void start_stopwatch() = 0;
   virtual void stop_stopwatch() = 0;

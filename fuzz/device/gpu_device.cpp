@@ -87,6 +87,20 @@ class Gpu : public Device {
         stream_, [](void*) { std::this_thread::sleep_for(std::chrono::milliseconds(2)); }, nullptr));
   }
 
+  std::function<void()> capture(std::function<void()> launch) override {
+    check(api_.begin_capture(stream_, driver::kCaptureInThisThread));
+    launch();
+    driver::Handle graph = nullptr, instance = nullptr;
+    driver::Result result = api_.end_capture(stream_, &graph);
+    if (result == driver::kSuccess) result = api_.instantiate_graph(&instance, graph, 0);
+    if (graph != nullptr) api_.destroy_graph(graph);
+    if (result != driver::kSuccess)
+      throw std::runtime_error("the call cannot be captured in a CUDA graph: " + text(result));
+    return [this, kept = std::shared_ptr<void>(instance, api_.destroy_instance)] {
+      note(api_.launch_graph(kept.get(), stream_));
+    };
+  }
+
   void start_stopwatch() override {
     if (!ballast_) {
       ballast_ = allocate(kCacheFlushBytes);

@@ -1,4 +1,5 @@
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -33,6 +34,12 @@ class Host : public Device {
       madvise(block.get() + extent.offset, extent.bytes, MADV_NOHUGEPAGE);
     }
     return block;
+  }
+
+  bool was_touched(const std::byte* address) const override {
+    const auto offset = reinterpret_cast<uintptr_t>(address) % static_cast<uintptr_t>(getpagesize());
+    unsigned char resident = 0;
+    return mincore(const_cast<std::byte*>(address - offset), 1, &resident) != 0 || (resident & 1) != 0;
   }
 
   Block allocate_staging(size_t bytes) override { return allocate(bytes); }

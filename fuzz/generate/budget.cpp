@@ -151,6 +151,8 @@ double elements(const Case& c) {
     return real(shape[0] * shape[1]) * keys * std::max(real(c.q_len), queries / 8);
   };
   return rows * real(c.head_dim + c.v_head_dim) * (c.backward ? 2 : 1) +
+         (c.is_paged() ? real(c.batch * c.kv_heads * c.page_size * (c.head_dim + c.v_head_dim)) / 8 : 0) +
+         (c.key_indices ? pairs(Axes::kBatch) / 2 : 0) +
          (c.mask == Mask::kNone ? 0 : pairs(c.mask_axes) / 2) +
          (c.bias == Bias::kNone ? 0 : pairs(c.bias_axes) * (c.dbias ? 3 : 1));
 }

@@ -39,6 +39,9 @@ Case draw_model_call(Dice& dice, const Declaration& declaration, uint64_t turn);
 // A whole attention case that is plain, with one long sum.
 void draw_long_sum(Dice& dice, const OpDeclaration& declared, Case& c);
 
+// The case as a server would hold it, if the kernel declares any of that. `may_grow` allows a larger batch.
+Case draw_serving(const Scope& scope, Case c, int attempt, bool may_grow);
+
 // Gives the fields under --where values that meet it; one that already does is kept, half the time. Other
 // conditions, the kernel's among them, are forced more often with each attempt. The result may still have to
 // be rejected. No condition may need tensors.

@@ -212,8 +212,8 @@ class ModelCall {
   }
 
   void take_options_of(const ModelShape& model) {
-    const bool bottom_right = (d_.causal_aligns & ATTNCHECK_ALIGN_BOTTOM_RIGHT) != 0;
-    c_.causal_align = bottom_right ? CausalAlign::kBottomRight : CausalAlign::kTopLeft;
+    c_.causal_align = static_cast<CausalAlign>(std::bit_width(d_.causal_aligns) - 1);
+    const bool bottom_right = c_.causal_align != CausalAlign::kTopLeft;
     if (d_.has(ATTNCHECK_KV_LENS) && c_.batch > 1 && dice_.percent(60)) c_.kv_lens = KvLens::kRandom;
     if (d_.has(ATTNCHECK_SOFTCAP) && model.softcap > 0) c_.softcap = model.softcap;
     // From the top left, a few queries would see only the first few keys.

@@ -62,7 +62,7 @@ std::optional<Case> draw_usual_case(Dice& dice, const Scope& scope, int attempt)
     c = draw_selected(dice, scope, c, attempt);
     draws_of(c.op).options(dice, declaration, c);
   }
-  c = canonical(draw_selected(dice, scope, c, attempt));
+  c = canonical(draw_serving(scope, draw_selected(dice, scope, c, attempt), attempt, true));
   if (!scope.admits(c)) return std::nullopt;
   return with_slices(dice, scope, fit_to_budget(dice, scope, c));
 }
@@ -78,7 +78,7 @@ std::optional<Case> draw_large_case(Dice& dice, const Scope& scope, int attempt)
   draws_of(c.op).large_shape(dice, scope.declaration, c);
   c = draw_selected(dice, scope, c, attempt);
   draws_of(c.op).options(dice, scope.declaration, c);
-  c = canonical(draw_selected(dice, scope, c, attempt));
+  c = canonical(draw_serving(scope, draw_selected(dice, scope, c, attempt), attempt, false));
   if (!scope.admits(c)) return std::nullopt;
   return with_slices(dice, scope, fit_large_to_budget(scope, c));
 }
@@ -127,7 +127,7 @@ std::optional<Case> draw_model_case(const Scope& whole, const rc::Random& random
     constexpr uint64_t kStride = 251;
     const Case drawn =
         draw_model_call(dice, scope.declaration, turn + kStride * static_cast<uint64_t>(attempt / 2));
-    const Case c = canonical(draw_selected(dice, scope, drawn, attempt));
+    const Case c = canonical(draw_serving(scope, draw_selected(dice, scope, drawn, attempt), attempt, false));
     // Conditions on the sizes may have made it another case altogether, which nothing has cut down.
     const bool affordable =
         milliseconds(c, scope.declaration) <= 1.25 * milliseconds(drawn, scope.declaration);

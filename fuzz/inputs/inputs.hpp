@@ -11,4 +11,7 @@ RopeProblem build_rope(const Case& c);
 // How many query rows of each head are judged.
 Index judged_row_count(const Case& c);
 
+// The large number that a key which no query sees holds, as it is stored under that scale.
+float large_code(const Case& c, float scale);
+
 }  // namespace attncheck

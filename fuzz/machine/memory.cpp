@@ -50,6 +50,15 @@ double reference_bytes(const Case& c, int threads) {
   return elements({busy, rows, operation_of(c.op).terms(c), sizeof(double)});
 }
 
+// Packed, paged and quantised tensors are copies, with room that no sequence uses.
+double stored_bytes(const Case& c) {
+  if (c.is_dense() && !c.kv_dtype && !c.new_keys) return 0;
+  const Index spare = c.is_paged() ? c.kv_len / 4 + 3 * c.page_size : c.spare_tokens;
+  const Index channels = c.head_dim + c.v_head_dim;
+  return sizeof(float) * (elements({c.batch, c.kv_heads, c.kv_len + 4 * spare, channels}) +
+                          elements({c.batch, c.heads, c.q_len + 4 * c.spare_tokens, channels}));
+}
+
 // What the control groups leave. Their file cache is given up before anything is killed.
 double left_in_groups(const fs::path& root) {
   double left = kInfinity;
@@ -69,7 +78,7 @@ double left_in_groups(const fs::path& root) {
 }  // namespace
 
 double memory_needed(const Case& c, bool on_gpu, int threads) {
-  double bytes = reference_bytes(c, threads);
+  double bytes = reference_bytes(c, threads) + stored_bytes(c);
   for (const Operand& operand : operation_of(c.op).operands()) bytes += bytes_for(operand, c, on_gpu);
   return bytes;
 }

@@ -23,7 +23,9 @@ auto members(T& value) {
                     value.layouts, value.causal_aligns, value.roundings, value.pairings, value.exchanges,
                     value.shard_orders, value.strided, value.align, value.empty_rows, value.empty_lse,
                     value.lse_base, value.precision, value.sharding, value.configs, value.compiles_on,
-                    value.lengths_divide, value.merged_heads, value.where);
+                    value.q_storages, value.kv_storages, value.page_sizes, value.plain_dtypes, value.q_dtypes,
+                    value.out_dtype, value.kv_dtypes, value.scales, value.scales_q, value.lengths_divide,
+                    value.merged_heads, value.where);
   } else if constexpr (std::is_same_v<Plain, Declaration>) {
     return std::tie(value.name, value.description, value.on_gpu, value.deterministic, value.zeroed_outputs,
                     value.attention, value.rope, value.in_python, value.processes, value.versions);

@@ -9,7 +9,7 @@
 namespace attncheck {
 
 struct Picture {
-  enum class Kind : uint8_t { kError, kExpectedMask, kObservedMask };
+  enum class Kind : uint8_t { kError, kExpectedMask, kObservedMask, kExpectedSlots, kObservedSlots };
 
   static constexpr int64_t kMostCells = 128;  // along each side
   static constexpr double kMostWork = 1e9;    // multiplications, in the calls that are made only to draw one
@@ -22,7 +22,7 @@ struct Picture {
                         kPhantom = 'P';
 
   Kind kind = Kind::kError;
-  std::string output;  // of an error: "out", "dk", ...
+  std::string output;  // of an error: "out", "dk", ...; of slots, the sequence's row of the table
   int64_t batch = 0, head = 0;
   int64_t rows = 0, columns = 0;            // of the matrix
   int64_t row_step = 1, column_step = 1;    // the size of a cell, which shows its worst element

@@ -18,6 +18,7 @@ namespace {
 using GetKernel = decltype(&attncheck_get_kernel);
 
 constexpr uint32_t kFloatTypes = ATTNCHECK_BF16 | ATTNCHECK_FP16 | ATTNCHECK_FP32;
+constexpr uint32_t kFp8Types = ATTNCHECK_E4M3 | ATTNCHECK_E5M2;
 // A function that ignores its index would otherwise list kernels forever.
 constexpr uint32_t kMostKernels = 1000;
 constexpr size_t kLargestStruct = 1 << 16;
@@ -102,6 +103,37 @@ OpDeclaration read_common(const Struct& d, uint32_t side_dtypes) {
   return op;
 }
 
+void read_serving(const attncheck_attention_declaration& d, OpDeclaration& op) {
+  op.q_storages = read_set(d.q_storages, ATTNCHECK_STORAGE_PACKED, "q_storages");
+  op.kv_storages = read_set(d.kv_storages, ATTNCHECK_STORAGE_PAGED, "kv_storages");
+  op.page_sizes = read_sizes(d.page_sizes, "page_sizes", field_named("page_size").most, op.page_sizes);
+  op.plain_dtypes = d.dtypes & kFloatTypes;
+  op.q_dtypes = d.dtypes & kFp8Types;
+  if (d.out_dtype != 0) op.out_dtype = d.out_dtype;
+  if (d.kv_dtypes != 0) op.kv_dtypes = d.kv_dtypes;
+  op.scales = d.scales;
+  require((op.kv_dtypes & ~(kFp8Types | ATTNCHECK_INT8 | ATTNCHECK_KV_SAME)) == 0,
+          "kv_dtypes may hold ATTNCHECK_E4M3, ATTNCHECK_E5M2, ATTNCHECK_INT8 and ATTNCHECK_KV_SAME");
+  require_known(d.scales, ATTNCHECK_SCALES_TOKEN, "scales");
+  require(!op.has(ATTNCHECK_KEY_INDICES) || in_set(op.kv_storages, Storage::kPaged),
+          "key_indices needs paged keys");
+  require(!op.has(ATTNCHECK_APPENDS) || op.has(ATTNCHECK_NEW_KEYS),
+          "a kernel that appends must take new keys");
+  require(!op.has(ATTNCHECK_NEW_KEYS) || op.kv_storages != ATTNCHECK_STORAGE_PACKED,
+          "new keys go with a dense or a paged cache");
+  const bool only_serves = op.kv_storages == ATTNCHECK_STORAGE_PAGED || op.plain_dtypes == 0 ||
+                           (op.kv_dtypes & ATTNCHECK_KV_SAME) == 0;
+  require(!only_serves || (!op.backward && !op.meshes.at_least(2)),
+          "paged and quantised calls are judged in the forward pass, and not on a mesh");
+  for (const Feature* feature : features()) {
+    require(d.sharding == ATTNCHECK_SHARDING_NONE || feature->kind != Feature::Kind::kStorage ||
+                !feature->is_declared(op),
+            fmt::format("{} is not judged with sharding: let the kernel take the mesh", feature->name));
+  }
+  require(d.sharding == ATTNCHECK_SHARDING_NONE || !in_set(op.causal_aligns, CausalAlign::kPerSequence),
+          "per-sequence alignment is not judged with sharding: let the kernel take the mesh");
+}
+
 OpDeclaration read_attention(const attncheck_attention_declaration& d) {
   require(d.forward != nullptr, "attention needs a forward function");
   require(d.empty_rows <= ATTNCHECK_EMPTY_ROWS_NEVER && d.empty_lse <= ATTNCHECK_EMPTY_LSE_PLUS_INF &&
@@ -112,7 +144,11 @@ OpDeclaration read_attention(const attncheck_attention_declaration& d) {
   require_known(d.features, std::bit_floor(known), "features");
   require_known(d.precision, uint64_t{1} << (kDeclarableRoundings.size() - 1), "precision");
   const bool sharded = d.sharding != ATTNCHECK_SHARDING_NONE;
-  OpDeclaration op = read_common(d, d.bias_dtypes);
+  attncheck_attention_declaration by_results = d;
+  by_results.dtypes &= ~kFp8Types;
+  if (by_results.dtypes != d.dtypes)
+    by_results.dtypes |= d.out_dtype != 0 ? d.out_dtype : uint32_t{ATTNCHECK_BF16};
+  OpDeclaration op = read_common(by_results, d.bias_dtypes);
   op.backward = d.backward != nullptr;
   op.features = d.features;
   op.head_dims = read_sizes(d.head_dims, "head_dims", kMaxHeadDim, {{{1, kMaxHeadDim, 1}}});
@@ -130,8 +166,7 @@ OpDeclaration read_attention(const attncheck_attention_declaration& d) {
                "shard_orders");
   if (sharded) op.shard_orders = 1U << (d.sharding - ATTNCHECK_SHARDING_CONTIGUOUS);
   op.layouts = read_set(d.layouts, ATTNCHECK_LAYOUT_BHSD | ATTNCHECK_LAYOUT_BSHD, "layouts");
-  op.causal_aligns =
-      read_set(d.causal_aligns, ATTNCHECK_ALIGN_TOP_LEFT | ATTNCHECK_ALIGN_BOTTOM_RIGHT, "causal_aligns");
+  op.causal_aligns = read_set(d.causal_aligns, ATTNCHECK_ALIGN_PER_SEQUENCE, "causal_aligns");
   op.strided = {d.strided_q, d.strided_k, d.strided_v, d.strided_d_out, d.strided_mask, d.strided_bias,
                 0,           0,           0,           d.strided_out};
   require_known_views(op);
@@ -144,6 +179,7 @@ OpDeclaration read_attention(const attncheck_attention_declaration& d) {
   op.lse_base = d.lse_base;
   op.precision = d.precision;
   op.sharding = d.sharding;
+  read_serving(d, op);
   for (const Feature* feature : features()) {
     if (feature->kind != Feature::Kind::kGradient || !op.has(feature->bits)) continue;
     require(op.backward && !sharded,

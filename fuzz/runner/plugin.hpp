@@ -15,6 +15,10 @@ struct Hooks {
   std::function<void(const Case&)> require_support;  // throws CutShort
   std::function<void(const Case&)> before_call;
   std::function<void(Layout)> change_layout;
+  // The next forward pass is to be captured in a graph, and the one after it replayed.
+  std::function<void()> before_capture;
+  // The most that the framework held on a GPU since this was last asked, beyond what it held then.
+  std::function<double()> peak_bytes;
   std::function<void()> before_timing;  // of the last call
   // From now on each call joins the script at that path, before it is made. "" ends that.
   std::function<void(const std::string& path, bool copy_source)> record_calls;

@@ -192,10 +192,9 @@ KernelRun Runner::run_call(AnyProblem problem, bool late) {
   const Case& c = call_->placement;
   const Operation& operation = operation_of(c.op);
   Stage& stage = call_->stage;
-  const bool has_backward = call_->passes.size() > 1;
   for (const Operand& operand : operation.operands()) {
     const OperandValues values = operand.get(problem);
-    if (values.empty() || (operand.output == kLseIndex && !c.return_lse && !has_backward)) continue;
+    if (values.empty() || (operand.output == kLseIndex && !c.return_lse)) continue;
     const TensorSpec spec{operand.name,
                           values.shape,
                           values.type,
@@ -210,7 +209,14 @@ KernelRun Runner::run_call(AnyProblem problem, bool late) {
   }
   stage.lay_out(declaration().zeroed_outputs);
   prepare();
+  return run_passes(late);
+}
 
+KernelRun Runner::run_passes(bool late) {
+  const Case& c = call_->placement;
+  const Operation& operation = operation_of(c.op);
+  Stage& stage = call_->stage;
+  const bool has_backward = call_->passes.size() > 1;
   KernelRun run;
   for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
     const bool is_forward = pass == Pass::kForward;

@@ -9,6 +9,7 @@
 #include "fuzz/device/stage.hpp"
 #include "fuzz/judge/judge.hpp"
 #include "fuzz/runner/plugin.hpp"
+#include "fuzz/storage/stored.hpp"
 
 namespace attncheck {
 
@@ -41,7 +42,8 @@ class Runner {
 
   // `placement` gives the views, the blocks, the launch configuration and whether LSE is returned. With
   // `late` the inputs arrive after a pause, which shows work on the wrong stream. Both throw CutShort.
-  KernelRun attention(const Case& placement, const AttentionProblem& problem, bool late = false);
+  KernelRun attention(const Case& placement, const AttentionProblem& problem, bool late = false,
+                      const StorageVariation& variation = {});
   KernelRun rope(const Case& placement, const RopeProblem& problem, bool late = false);
 
   // See StageMemory. "" ends it.
@@ -92,7 +94,17 @@ class Runner {
   StagedCall& new_call(const Case& placement);
   // Lays the problem's tensors out as the placement says, and runs each pass of the bound call.
   KernelRun run_call(AnyProblem problem, bool late);
-  KernelRun attention_call(const Case& placement, const AttentionProblem& problem, Index rank, bool late);
+  // The same, once the tensors have been named to the stage.
+  KernelRun run_passes(bool late);
+  KernelRun attention_call(const Case& placement, const AttentionProblem& problem, Index rank, bool late,
+                           const StorageVariation& variation = {});
+  attncheck_attention& bind_attention(const Case& placement, const AttentionProblem& problem,
+                                      const StoredAttention& stored, Index rank);
+  void require_pool_left_alone(const Case& placement, const AttentionProblem& problem,
+                               const StoredAttention& stored);
+  // Leaves the staged call with the values of `stored`, and a replay of the graph as its forward pass.
+  void capture_on_other_values(const Case& placement, const AttentionProblem& problem,
+                               const StoredAttention& stored);
   KernelRun attention_by_rank(const Case& placement, const AttentionProblem& problem, bool late);
 
   // Asks whether the kernel takes the call, and gives it the workspace that it wants.

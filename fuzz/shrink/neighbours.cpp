@@ -2,6 +2,7 @@
 
 #include <rapidcheck.h>
 
+#include <numeric>
 #include <set>
 
 #include "fuzz/case/unusual.hpp"
@@ -49,6 +50,7 @@ class Neighbours {
       reset(field);
       simplify(field);
       if (field.list && !field.is_default(c_)) shorten_list(field);
+      if (field.table && !field.is_default(c_)) lower_pages(field);
     }
     const std::string compiled = compile_key(scope_.declaration, c_);
     std::ranges::stable_partition(
@@ -122,6 +124,7 @@ class Neighbours {
         if (c.window_left) c.window_left = smaller(*c.window_left);
         if (c.window_right) c.window_right = smaller(*c.window_right);
         if (with_mesh) c.mesh = smaller(c.mesh);
+        if (with_mesh) c.page_size = smaller(c.page_size);
       });
     }
   }
@@ -166,22 +169,55 @@ class Neighbours {
     constexpr size_t kMostTried = 16;
     const Field::List& list = *field.list;
     const std::vector<Index> entries = field.is_listed(c_) ? c_.*list.entries : list.drawn(c_);
+    // Other lists may follow this one, so they are spelled out with it.
+    const Case listed = spelled_out(c_);
     const auto add_listed = [&](const auto& change) {
-      add_changed([&](Case& c) { change(c, c.*list.entries = entries); });
+      Case c = listed;
+      if (!field_named("page_table").has_rows(c_)) take_recipe_for_pages(c);
+      change(c, c.*list.entries);
+      add(c);
     };
     const size_t tried = std::min(entries.size(), kMostTried);
-    for (size_t n = 0; n < tried && entries.size() > 1; ++n) {
-      add_listed([&](Case& c, std::vector<Index>& own) {
-        own.erase(own.begin() + static_cast<ptrdiff_t>(n));
-        --c.batch;
-      });
-    }
+    for (size_t n = 0; n < tried && entries.size() > 1; ++n)
+      add_listed([&](Case& c, auto&) { drop_sequence(c, static_cast<ptrdiff_t>(n)); });
     for (const Index most : {std::ranges::max(entries), std::ranges::max(entries) + 1}) {
       if (most > 0 && most < c_.*list.most) add_listed([&](Case& c, auto&) { c.*list.most = most; });
     }
     for (size_t n = 0; n < tried && field.is_listed(c_); ++n) {
       for (const Index lower : smaller_sizes(entries[n], 0))
         add_listed([&](Case&, std::vector<Index>& own) { own[n] = lower; });
+    }
+  }
+
+  void take_recipe_for_pages(Case& c) const {
+    c.listed_pages.clear();
+    c.page_table = c_.page_table;
+  }
+
+  static void drop_sequence(Case& c, ptrdiff_t b) {
+    for (const Field& field : case_fields()) {
+      if (field.is_listed(c)) (c.*field.list->entries).erase((c.*field.list->entries).begin() + b);
+      if (field.has_rows(c)) (c.*field.table->rows).erase((c.*field.table->rows).begin() + b);
+    }
+    --c.batch;
+  }
+
+  // A table of a few pages is spelled out, and each id is lowered to one that is free.
+  void lower_pages(const Field& field) {
+    constexpr Index kFewPages = 6;
+    const std::vector<Index> widths = field.table->widths(c_);
+    if (std::reduce(widths.begin(), widths.end()) > kFewPages) return;
+    const PageTable rows = field.table->drawn(c_);
+    std::set<Index> used;
+    for (const std::vector<Index>& row : rows) used.insert(row.begin(), row.end());
+    if (!field.has_rows(c_)) return add_changed([&](Case& c) { c.*field.table->rows = rows; });
+    for (const Index page : used) {
+      for (const Index lower : smaller_sizes(page, 0)) {
+        if (used.contains(lower)) continue;
+        add_changed([&](Case& c) {
+          for (std::vector<Index>& row : c.*field.table->rows) std::ranges::replace(row, page, lower);
+        });
+      }
     }
   }
 
@@ -217,7 +253,7 @@ std::string step_between(const Case& c, const Case& neighbour) {
   for (const Field& field : case_fields()) {
     const FieldValue value = field.get(neighbour);
     if (value != field.get(c)) step.append(field.name).append(to_text(value));
-    if (field.is_listed(neighbour)) step.append(field.name).append("[]");
+    if (field.is_listed(neighbour) || field.has_rows(neighbour)) step.append(field.name).append("[]");
   }
   return step;
 }
@@ -240,7 +276,7 @@ std::optional<Case> reseeded_neighbour(const Case& c, const Scope& scope,
 }  // namespace
 
 Case with_declared_alignment(Case resized, const Case& before, const OpDeclaration& declared) {
-  if (before.q_len == before.kv_len) {
+  if (before.q_len == before.kv_len && !before.is_per_sequence()) {
     resized.causal_align = static_cast<CausalAlign>(std::countr_zero(declared.causal_aligns));
   }
   return canonical(resized);

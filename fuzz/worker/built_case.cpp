@@ -4,6 +4,8 @@
 #include "fuzz/judge/suspect_rows.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/pictures.hpp"
+#include "fuzz/probe/slot_readback.hpp"
+#include "fuzz/worker/invariance.hpp"
 #include "reference/masks.hpp"
 
 namespace attncheck {
@@ -18,9 +20,18 @@ class BuiltAttention : public BuiltCase {
   std::vector<Index> sampled_rows() const override { return seen_.problem.sampled_rows; }
 
   std::string refusal() const override {
-    const bool is_forbidden = seen_.conventions.model.empty_rows == EmptyRows::kNever &&
-                              std::ranges::max(empty_rows(seen_.problem).values()) != 0;
-    return is_forbidden ? "a query sees no key, and the kernel declares that none does" : "";
+    const EmptyRows convention = seen_.conventions.model.empty_rows;
+    // Packed and paged keys have no padded length to take a mean over.
+    const bool has_no_mean = seen_.subject.kv_storage != Storage::kDense || seen_.subject.new_keys;
+    if (convention == EmptyRows::kZero || (convention == EmptyRows::kMean && !has_no_mean) ||
+        std::ranges::max(empty_rows(seen_.problem).values()) == 0)
+      return {};
+    return convention == EmptyRows::kNever ? "a query sees no key, and the kernel declares that none does"
+                                           : "a query sees no key, and a mean is defined only for dense keys";
+  }
+
+  std::optional<Verdict> further_failure(const Results& results) override {
+    return find_variance(runner_, seen_.subject, seen_.problem, results);
   }
 
   KernelRun call(const Case& placement, bool late) override {
@@ -44,12 +55,14 @@ class BuiltAttention : public BuiltCase {
   }
 
   Diagnosis explain(const Results& results, const std::optional<Case>& unshrunk) override {
-    return explain_attention(runner_, evidence(results), unshrunk);
+    return with_storage_cause(runner_, evidence(results),
+                              explain_attention(runner_, evidence(results), unshrunk));
   }
 
   std::vector<Picture> draw(const Results& results) override {
     std::vector<Picture> pictures = draw_errors(evidence(results));
     std::ranges::move(draw_masks(runner_, seen_), std::back_inserter(pictures));
+    std::ranges::move(draw_slots(runner_, seen_), std::back_inserter(pictures));
     return pictures;
   }
 

@@ -18,6 +18,9 @@ class BuiltCase {
   virtual KernelRun call(const Case& placement, bool late) = 0;
   virtual Verdict judge(const Results& results) = 0;
 
+  // What else the case asks of results that were right. Throws CutShort.
+  virtual std::optional<Verdict> further_failure(const Results& /*results*/) { return std::nullopt; }
+
   // What those results were held against, and on which query rows if they are a sample.
   virtual const PerOutput<Expected>& expected(const Results& results) = 0;
   virtual std::vector<Index> sampled_rows() const { return {}; }

@@ -45,6 +45,8 @@ Judged call_and_judge(BuiltCase& built, const Case& c, bool deterministic) {
                              number, kOutputNames[*changed]));
     }
   }
+  if (!checked.verdict.failed())
+    checked.verdict = built.further_failure(checked.results).value_or(checked.verdict);
   checked.verdict.forward_path = first.forward_path;
   checked.verdict.backward_path = first.backward_path;
   return checked;

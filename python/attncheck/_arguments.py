@@ -41,13 +41,17 @@ def bit_set(what: str, names: object, known: Sequence[str]) -> int:
     return sum({1 << index_of(what, name, known) for name in as_list(names)})
 
 
-def dtype_set(what: str, dtypes: object) -> int:
+def type_bit(name: str) -> int:
+    return 1 << list(_core.item_bytes).index(name)
+
+
+def dtype_set(what: str, dtypes: object, also: Sequence[str] = ()) -> int:
     if dtypes is None:
         return 0
-    bits = bit_set(f"type in {what}", [dtype_name(dtype) for dtype in as_list(dtypes)], DTYPES)
-    if bits == 0:
+    names = {choice(f"type in {what}", dtype_name(dtype), (*DTYPES, *also)) for dtype in as_list(dtypes)}
+    if not names:
         raise ValueError(f"{what} is empty")
-    return bits
+    return sum(map(type_bit, names))
 
 
 def ranges(what: str, sizes: Sizes | None) -> list[Range]:

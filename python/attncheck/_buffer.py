@@ -28,15 +28,18 @@ class Buffer(NamedTuple):
     def span_bytes(self) -> int:
         """From the first element to the end of the last."""
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return (last + 1) * self.item_bytes
+        return (last + 1) * self.item_bytes if all(self.shape) else 0
 
-    def tokens_first(self) -> "Buffer":
-        """[B, H, S, D] as [B, S, H, D]."""
-        order = (0, 2, 1, 3)
+    def with_axes(self, *order: int) -> "Buffer":
+        """An axis that is left out must have size 1."""
         return self._replace(
             shape=tuple(self.shape[axis] for axis in order),
             strides=tuple(self.strides[axis] for axis in order),
         )
+
+    def tokens_first(self) -> "Buffer":
+        """[B, H, S, D] as [B, S, H, D]."""
+        return self.with_axes(0, 2, 1, 3)
 
     def with_heads_merged(self) -> "Buffer | None":
         """[B, H, T, D] as [B, T, H * D], if its strides allow that."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, ParamSpec
 
 from attncheck import _arguments as read
-from attncheck import _core, _parameters
+from attncheck import _core, _parameters, _storage
 from attncheck._arguments import Sizes, Strided, Where
 from attncheck._kernel import Case, Declaration, Function, Kernel
-from attncheck._spelling import choice, unknown
+from attncheck._spelling import choice, dtype_name, unknown
 
 Decorator = Callable[[Function], Kernel]
 Arguments = ParamSpec("Arguments")
@@ -67,6 +67,7 @@ def _shared(
     if compiles_on is None and framework == "jax":
         static = ("scale", "softcap", "causal", "prefix", "window", "mask", "bias", "mesh", "return_lse")
         compiles_on = ["dtype", "table_dtype", "shape", "config", *(name for name in static if name in named)]
+        compiles_on += _storage.SHAPING_FIELDS * (not _storage.is_dense(named))
     return {
         "strided": levels,
         "compiles_on": read.compile_fields(compiles_on or ()),
@@ -144,6 +145,17 @@ def attention(
     compiles_on: Iterable[str] | None = None,
     configs: Iterable[Any] | None = None,
     sharding: str | None = None,
+    shared_rows: bool = False,
+    page_sizes: Sizes | None = None,
+    kv_dtypes: object = ("same",),
+    out_dtype: object = "bf16",
+    scales: str | Iterable[str] | None = None,
+    unused_keys: str = "finite",
+    unused_entries: str = "valid",
+    v_in_k: bool = False,
+    appends: bool = False,
+    invariant: bool = False,
+    graph: bool = False,
 ) -> Decorator:
     """Declares `f(q, k, v, *, ...)` to be attention. Its keyword parameters name the features to test."""
     framework = choice("framework", framework, _FRAMEWORKS)
@@ -160,28 +172,45 @@ def attention(
         _parameters.require_companions(named)
         judged = _gradients(gradients, named, bool(backward) and sharding is None)
         flags = [*(f"d{name}" for name in judged), *([] if sink_in_lse else ["sink_outside_lse"])]
+        flags += _storage.flags(
+            named,
+            framework,
+            unused_keys,
+            unused_entries,
+            shared_rows=shared_rows,
+            v_in_k=v_in_k,
+            appends=appends,
+            invariant=invariant,
+            graph=graph,
+        )
+        alignment = choice("causal_align", causal_align, read.ALIGNMENTS)
         mesh_ranges = _mesh_ranges(named, meshes, sharding)
         generated = {
             **_shared(
                 framework, named, ("q", "k", "v", "do", "mask", "bias"), strided, compiles_on, launches
             ),
+            **_storage.declared(named, page_sizes, kv_dtypes, scales, out_dtype),
             "features": _parameters.features_declared_by(named)
             | sum(_core.feature_bits[flag] for flag in flags),
             "gqa": bool(gqa),
-            "cross": bool(cross),
-            "dtypes": read.dtype_set("dtypes", dtypes),
+            # These are there for sequences that have more keys than queries.
+            "cross": bool(cross)
+            or _storage.is_paged(named)
+            or "k_new" in named
+            or alignment == "per-sequence",
+            "dtypes": read.dtype_set("dtypes", dtypes, also=("e4m3", "e5m2")),
             "side_dtypes": read.dtype_set("bias_dtypes", bias_dtypes),
             "head_dims": read.ranges("head_dims", head_dims),
             "v_head_dims": read.ranges("v_head_dims", v_head_dims),
             "q_lengths": read.ranges("q_lengths", q_lengths),
             "kv_lengths": read.ranges("kv_lengths", kv_lengths),
             "meshes": mesh_ranges,
-            "where": conditions,
+            "where": conditions + _storage.implied_conditions(named, framework),
             "deterministic": bool(deterministic),
             "backward": bool(backward),
             "layouts": read.bit_set("layout", layout, _LAYOUTS),
             "align": read.alignment(align),
-            "causal_aligns": 1 << read.index_of("causal_align", causal_align, read.ALIGNMENTS),
+            "causal_aligns": 1 << read.ALIGNMENTS.index(alignment),
             "empty_rows": read.index_of("empty_rows", empty_rows, ("zero", "mean", "never")),
             "lse_base": int(read.is_base_2(lse_base)),
             "empty_lse": read.index_of(
@@ -210,6 +239,7 @@ def attention(
             tuple(sorted(sizes or {1})),
             sharding,
             tuple(name for name in judged if name != "lse"),
+            dtype_name(out_dtype),
         )
         return Kernel(function, declaration)
 

@@ -35,6 +35,7 @@ class Declaration:
     meshes: tuple[int, ...] = (1,)
     sharding: str | None = None
     differentiated: tuple[str, ...] = ()  # the parameters beside q, k and v that backward gives gradients of
+    out_dtype: str = "bf16"  # when Q is quantised
 
 
 class Kernel:

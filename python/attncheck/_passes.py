@@ -5,7 +5,7 @@ from typing import Any
 
 from attncheck._frameworks import Framework, Pullback, Tensor
 from attncheck._kernel import Function, Kernel
-from attncheck._spelling import dtype_name
+from attncheck._spelling import DTYPES, dtype_name
 
 
 class BadResult(Exception):
@@ -105,8 +105,9 @@ class Passes:
                 )
             out, lse = result
             sizes = inputs[0].shape
-            heads, rows = (sizes[2], sizes[1]) if self._declared.layout == "bshd" else sizes[1:3]
-            self._require("lse", lse, (sizes[0], heads, rows), "fp32")
+            tokens_first = self._declared.layout == "bshd" or "cu_seqlens_q" in features
+            heads, rows = (sizes[-2], sizes[-3]) if tokens_first else sizes[1:3]
+            self._require("lse", lse, (*sizes[:-3], heads, rows), "fp32")
         elif isinstance(result, tuple | list):
             raise BadResult(
                 f"the kernel returned {_kind_of(result)}: return out alone, and (out, lse) only when the"
@@ -114,8 +115,14 @@ class Passes:
             )
         if out is None:
             out = features.get("out")
+        is_quantised = dtype_name(inputs[0].dtype) not in DTYPES
         channels = inputs[0 if self._declared.op == "rope" else 2].shape[-1]
-        self._require("out", out, (*inputs[0].shape[:-1], channels), inputs[0].dtype)
+        self._require(
+            "out",
+            out,
+            (*inputs[0].shape[:-1], channels),
+            self._declared.out_dtype if is_quantised else inputs[0].dtype,
+        )
         return out, lse
 
     def _require(self, name: str, result: Any, shape: Sequence[int], dtype: object) -> None:
@@ -127,10 +134,11 @@ class Passes:
         tensor: Tensor = result
         if tuple(tensor.shape) != tuple(shape):
             order = "[B, T, H * D]" if self._declared.op == "rope" else f"layout={self._declared.layout!r}"
-            raise BadResult(
-                f"{name} has the shape {list(tensor.shape)}: return {list(shape)}"
-                f" ({'[B, H, Sq]' if name == 'lse' else order})"
-            )
+            if name == "lse":
+                order = "[B, H, Sq]" if len(shape) == 3 else "[H, T]"
+            elif len(shape) == 3 and self._declared.op == "attention":
+                order = "[T, H, D]"
+            raise BadResult(f"{name} has the shape {list(tensor.shape)}: return {list(shape)} ({order})")
         if dtype_name(tensor.dtype) != dtype_name(dtype):
             raise BadResult(
                 f"{name} has the dtype {tensor.dtype}: convert it to {dtype_name(dtype)} ({dtype})"

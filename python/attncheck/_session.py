@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attncheck import _core
+from attncheck import _core, _storage
 from attncheck._buffer import Buffer
 from attncheck._frameworks import Framework, Tensor, open_framework
 from attncheck._kernel import Case, Kernel, Unsupported
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from attncheck._script.recording import Recording
 
 Call = Mapping[str, Any]  # options by the parameters' names, and tensors as the members of a Buffer
+
+# A larger one is mostly not memory.
+_LARGEST_RECORDED_POOL = 32 << 20
 
 
 class Session:
@@ -47,6 +51,8 @@ class Session:
         self._wrapped: dict[Buffer, Tensor] = {}
         self._earlier = EarlierResults(self.framework)
         self._recording: Recording | None = None
+        self._captures = False
+        self._replay: Callable[[], Any] | None = None
 
     def refusal(self, fields: Mapping[str, Any]) -> Problem | None:
         assert self.declared.supports is not None
@@ -63,6 +69,7 @@ class Session:
 
     def announce(self, returns_lse: bool) -> None:
         self._returns_lse, self._timed = returns_lse, False
+        self._captures, self._replay = False, None
         self._wrapped.clear()
 
     def change_layout(self, layout: str) -> None:
@@ -72,6 +79,10 @@ class Session:
             self.kernel = copy(self.kernel)
             self.kernel.declaration = self.declared
             self._passes = Passes(self.kernel, self.framework)
+
+    def announce_capture(self) -> None:
+        """The next forward pass is captured in a graph, and those after it are replays."""
+        self._captures = True
 
     def announce_timing(self) -> None:
         """The last call will be repeated: with the kernel's work, and none of ours."""
@@ -111,6 +122,13 @@ class Session:
         sides = [name for name, value in features.items() if isinstance(value, self.framework.tensor_type)]
         incoming = self._present(call, is_output=False, in_backward=True)
         held = {name: operand_behind(name) for name in [*inputs, *sides, *incoming]}
+        if any(
+            self._buffer(call, place).dense_bytes > _LARGEST_RECORDED_POOL
+            for place in held.values()
+            if "page_table" in call
+        ):
+            self._recording = None
+            return
         with self._without_script_on_error():
             self._recording.add_call(
                 {name: self._tensor(call, place) for name, place in held.items()},
@@ -145,11 +163,12 @@ class Session:
         if self._recording is not None:
             self._record(call, names, features)
         self._dirty(call, self._present(call, is_output=True, in_backward=False))
-        out, lse = self._passes.forward(
-            inputs,
-            features,
-            [name for name, row in self._operands.items() if row.in_backward and name in call],
-        )
+        gradients = [name for name, row in self._operands.items() if row.in_backward and name in call]
+        run = partial(self._passes.forward, inputs, features, gradients)
+        if self._captures:
+            self._captures, self._replay = False, self.framework.capture(run)
+            return
+        out, lse = (self._replay or run)()
         if "out" not in features:
             self._store(out, call, "out")
         elif not (self._timed or out is features["out"] or self.framework.same_bits(out, features["out"])):
@@ -172,7 +191,8 @@ class Session:
         self._watch(gradients)
 
     def _watch(self, results: Mapping[str, Tensor | None]) -> None:
-        if not self._timed and self.declared.sharding is None:  # each rank watches its own
+        # Each rank watches its own, and a graph's results are there to be overwritten.
+        if not self._timed and self.declared.sharding is None and self._replay is None:
             self._earlier.add(results, self._wrapped.values())
 
     def _present(self, call: Call, is_output: bool, in_backward: bool) -> list[str]:
@@ -195,10 +215,10 @@ class Session:
 
     def _buffer(self, call: Call, name: str) -> Buffer:
         buffer = Buffer(*call[name])
+        if self.declared.op == "attention":
+            return _storage.as_given(buffer, self._operands[name], call, self.declared.layout)
         if not self._operands[name].follows_layout:
             return buffer
-        if self.declared.op == "attention":
-            return buffer.tokens_first() if self.declared.layout == "bshd" else buffer
         if merged := buffer.with_heads_merged():
             return merged
         raise Unsupported(f"this view of {name} cannot have the shape [B, T, H * D]")

@@ -6,7 +6,14 @@ from collections.abc import Collection
 from attncheck import _core
 
 DTYPES = _core.case_fields["dtype"]
-_DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
+_DTYPE_ALIASES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+}
 
 
 def nearest(name: object, known: Collection[str], cutoff: float = 0.6) -> str | None:

@@ -34,6 +34,12 @@ class Declarer {
     d.lse_base = number("lse_base");
     d.precision = number("precision");
     d.shard_orders = number("shard_orders");
+    d.q_storages = number("q_storages");
+    d.kv_storages = number("kv_storages");
+    d.page_sizes = sizes("page_sizes");
+    d.kv_dtypes = number("kv_dtypes");
+    d.scales = number("scales");
+    d.out_dtype = number("out_dtype");
   }
 
   void fill(attncheck_rope_declaration& d) {
@@ -117,6 +123,7 @@ Plugin plugin_of(nb::handle session, const Entries& entries) {
   Declaration& declaration = plugin.declaration;
   declaration.in_python = declaration.rope.merged_heads = true;
   declaration.attention.lengths_divide = !is_rope && item<bool>(generated, "lengths_divide");
+  if (kernel.attention != nullptr) declaration.attention.scales_q = item<bool>(generated, "scales_q");
   declaration.processes = nb::cast<Index>(session.attr("processes"));
   for (const auto& [library, version] : nb::dict(session.attr("versions")))
     declaration.versions.emplace_back(nb::cast<std::string>(library), nb::cast<std::string>(version));

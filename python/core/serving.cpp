@@ -56,6 +56,9 @@ nb::dict described(const attncheck_attention& c) {
     for (const Option& option : feature->options) call[option.name] = option.read(c);
   }
   call["mesh"] = c.mesh;
+  call["max_q_len"] = c.max_q_len;
+  call["max_kv_len"] = c.max_kv_len;
+  call["scales"] = field_named("scales").choices[std::bit_width(c.scales)];
   return call;
 }
 
@@ -107,6 +110,14 @@ Hooks hooks_of(nb::handle session) {
   hooks.change_layout = [session](Layout layout) {
     const nb::gil_scoped_acquire locked;
     session.attr("change_layout")(field_named("layout").choices[static_cast<size_t>(layout)]);
+  };
+  hooks.before_capture = [session] {
+    const nb::gil_scoped_acquire locked;
+    session.attr("announce_capture")();
+  };
+  hooks.peak_bytes = [session] {
+    const nb::gil_scoped_acquire locked;
+    return nb::cast<double>(session.attr("framework").attr("peak_bytes")());
   };
   hooks.before_timing = [session] {
     const nb::gil_scoped_acquire locked;

@@ -128,17 +128,20 @@ Html column_ends(const Axis& axis, const char* noun) {
   return html(R"(<div class="ends"><span>{}s 0 to {}</span></div>)", noun, axis.size - 1);
 }
 
+bool shows_slots(const Picture& picture) { return picture.kind >= Picture::Kind::kExpectedSlots; }
+
 // Axis 2 has the rows, and axis 3 the columns.
 const char* noun_of(const Picture& picture, size_t axis) {
+  if (shows_slots(picture) && axis == 3) return "slot";
   const auto* const output = std::ranges::find(kOutputs, picture.output, &Output::name);
   return axis_name((output != kOutputs.end() ? output->dims : kForEachPair)[axis]);
 }
 
 Html figure(const Picture& picture, const Frame& frame, const Shades& shades) {
   const bool is_error = picture.kind == Picture::Kind::kError;
-  const std::string name = is_error                                       ? picture.output
-                           : picture.kind == Picture::Kind::kExpectedMask ? "Expected"
-                                                                          : "Observed";
+  const bool is_expected =
+      picture.kind == Picture::Kind::kExpectedMask || picture.kind == Picture::Kind::kExpectedSlots;
+  const std::string name = is_error ? picture.output : is_expected ? "Expected" : "Observed";
   return html(
       R"(<figure><figcaption><b>{0}</b>{1}</figcaption><div class="plot" style="--width:{2}px;--height:{3}px">{4})"
       R"(<svg role="img" aria-label="{0}" viewBox="0 0 {5} {6}" preserveAspectRatio="none">{7}</svg>{8}</div></figure>)"
@@ -160,10 +163,11 @@ class Notes {
     pooled_ = pooled_ || axis.step > 1;
   }
 
-  std::string text() const {
+  std::string text(const char* parts) const {
     std::string text;
     if (!tiles_.empty()) text += fmt::format(" Dotted lines mark tiles of {}.", fmt::join(tiles_, " and "));
-    if (!shards_.empty()) text += fmt::format(" Solid lines mark shards of {}.", fmt::join(shards_, " and "));
+    if (!shards_.empty())
+      text += fmt::format(" Solid lines mark {} of {}.", parts, fmt::join(shards_, " and "));
     return pooled_ ? text + " A cell shows the worst of its elements." : text;
   }
 
@@ -192,7 +196,7 @@ Html group(const char* title, const std::vector<Picture>& pictures, const Shades
   }
   return html(
       R"(<div class="picture-group"><h4>{}</h4><div class="picture-row">{}</div>{}<p class="label">{}{}</p></div>)",
-      title, figures, legend(keys), remark, notes.text());
+      title, figures, legend(keys), remark, notes.text(shows_slots(pictures.front()) ? "pages" : "shards"));
 }
 
 const char* mask_remark(const Picture& expected, const Picture& observed) {
@@ -205,13 +209,18 @@ const char* mask_remark(const Picture& expected, const Picture& observed) {
 }  // namespace
 
 Html pictures_html(const std::vector<Picture>& pictures) {
-  std::vector<Picture> errors, masks;
+  std::vector<Picture> errors, masks, slots;
   for (const Picture& picture : pictures)
-    (picture.kind == Picture::Kind::kError ? errors : masks).push_back(picture);
+    (picture.kind == Picture::Kind::kError ? errors
+     : shows_slots(picture)                ? slots
+                                           : masks)
+        .push_back(picture);
   Html groups = group("Error over bound", errors, error_shades(), "Above 1 is wrong.");
   if (!masks.empty())
     groups +=
         group("Mask, read back with probes", masks, mask_shades(), mask_remark(masks.front(), masks.back()));
+  if (!slots.empty())
+    groups += group("Slots, read back with probes", slots, mask_shades(), slots.front().output + ".");
   return groups.empty() ? Html() : html("<div class=\"pictures\">\n{}</div>\n", groups);
 }
 

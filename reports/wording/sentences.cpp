@@ -371,6 +371,8 @@ const std::map<std::string_view, Noun>& nouns() {
                                                       {"k", {"the K"}},
                                                       {"v", {"the V"}},
                                                       {"kv", {"K and V", true}},
+                                                      {"kv_scales", {"the scales of K and V", true}},
+                                                      {"scales", {"the scales of Q, K and V", true}},
                                                       {"lse", {"LSE"}},
                                                       {"scale", {"the scale"}},
                                                       {"softcap", {"the softcap"}},

@@ -10,6 +10,7 @@ namespace attncheck {
 //   untested for a number  s (a plural's ending), or factor (with the digits that tell it from 1) for a list
 //   or, semi ("a; b"), space ("a b"), or upper (with a capital)
 const std::map<std::string_view, std::string_view>& sentences();
+const std::map<std::string_view, std::string_view>& serving_sentences();
 
 struct Noun {
   std::string_view words;

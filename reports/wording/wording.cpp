@@ -76,8 +76,13 @@ struct fmt::formatter<attncheck::WordedValue> {
 namespace attncheck {
 
 std::string sentence_of(const Statement& statement) {
-  const auto found = sentences().find(statement.id);
-  if (found == sentences().end()) return statement.id;
+  static const auto all = [] {
+    std::map<std::string_view, std::string_view> joined;
+    for (const auto table : {sentences, serving_sentences}) joined.insert(table().begin(), table().end());
+    return joined;
+  }();
+  const auto found = all.find(statement.id);
+  if (found == all.end()) return statement.id;
   fmt::dynamic_format_arg_store<fmt::format_context> values;
   for (const Statement::Value& value : statement.parameters) values.push_back(WordedValue{&value});
   try {

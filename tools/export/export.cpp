@@ -10,6 +10,7 @@
 #include "fuzz/case/operation.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/judge/judge.hpp"
+#include "fuzz/storage/stored.hpp"
 #include "reference/rope.hpp"
 
 namespace attncheck {
@@ -87,6 +88,17 @@ void add_expected(Safetensors& file, const std::string& name, const Expected& ex
   file.add(name + "_bound", "F64", dims, expected.bound.values());
 }
 
+void add_stored(Safetensors& file, const StoredAttention& stored) {
+  for (const StoredTensor& tensor : stored.tensors()) {
+    if (!tensor.is_output && tensor.name != std::string_view("kv"))
+      file.add(std::string("stored_") + tensor.name, shown(tensor.dims, tensor.values.shape), tensor.values);
+  }
+  file.note("max_q_len", std::to_string(stored.max_q_len()));
+  file.note("max_kv_len", std::to_string(stored.max_kv_len()));
+  if (stored.pool().is_sparse())
+    file.add("stored_pages", "I64", {std::ssize(stored.pool().ids)}, std::span(stored.pool().ids));
+}
+
 void add_attention(Safetensors& file, const Case& c, int threads) {
   const AttentionProblem p = build_attention(c);
   for (const Feature* feature : features()) {
@@ -96,9 +108,12 @@ void add_attention(Safetensors& file, const Case& c, int threads) {
     }
   }
   for (const Operand& operand : attention_operation().operands()) {
-    const OperandValues values = operand.get(&p);
+    OperandValues values = operand.get(&p);
+    // A code times its scale needs float32.
+    if (c.kv_dtype && format_of(values.type).is_real()) values.type = DType::kFp32;
     if (!operand.output) file.add(operand.name, shown(operand.dims, values.shape), values);
   }
+  if (!c.is_dense() || c.kv_dtype || c.new_keys || c.shared_rows) add_stored(file, StoredAttention(c, p));
   file.add("rows", "I64", {std::ssize(p.sampled_rows)}, std::span(p.sampled_rows));
 
   const PerOutput<Expected> expected = expect_attention(p, {}, threads);

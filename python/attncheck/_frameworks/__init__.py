@@ -62,6 +62,14 @@ class Framework(ABC):
         """The function returns (out, lse)."""
         raise NotImplementedError
 
+    def capture(self, function: Callable[[], Any]) -> Callable[[], Any]:
+        """Returns what replays it, and gives its results. The host has no graphs."""
+        return function
+
+    def peak_bytes(self) -> float:
+        """The most that was allocated on a GPU since the last call of this."""
+        return 0.0
+
     def wait(self) -> None:  # noqa: B027
         """For the work on every stream."""
 

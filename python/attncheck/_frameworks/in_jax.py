@@ -1,4 +1,5 @@
 import contextlib
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from attncheck._buffer import Buffer
 from attncheck._frameworks import DIRTY_COPIES, Framework, NoDevice, Pullback, Tensor
 from attncheck._frameworks.cuda_driver import Stream, gpu_count
 from attncheck._frameworks.expected_gpu import allow_cpu
-from attncheck._frameworks.in_numpy import DTYPES, view_of
+from attncheck._frameworks.in_numpy import view_of
 from attncheck._kernel import Declaration
 
 
@@ -38,12 +39,14 @@ class Jax(Framework):
             self._stream.wait()
 
     def wrap(self, buffer: Buffer) -> Tensor:
-        if self._stream is None:
-            values = view_of(buffer).copy()
-        else:
-            values = np.empty(buffer.shape, DTYPES[buffer.dtype])
-            self._stream.download(values.ctypes.data, buffer.address, values.nbytes)
-        return jax.device_put(values, self._device)
+        if self._stream is not None:
+            memory = np.empty(buffer.span_bytes, np.uint8)
+            self._stream.download(memory.ctypes.data, buffer.address, memory.nbytes)
+            buffer = buffer._replace(address=memory.ctypes.data)
+        return jax.device_put(view_of(buffer).copy(), self._device)
+
+    def peak_bytes(self) -> float:
+        return math.inf  # it copies every input
 
     def store(self, result: Tensor, buffer: Buffer) -> None:
         values = np.ascontiguousarray(result)

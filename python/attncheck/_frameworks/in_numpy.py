@@ -14,6 +14,10 @@ DTYPES: dict[str, Any] = {
     "fp32": np.float32,
     "int32": np.int32,
     "bool": np.bool_,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "int8": np.int8,
+    "int64": np.int64,
 }
 
 

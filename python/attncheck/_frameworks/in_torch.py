@@ -15,6 +15,10 @@ DTYPES = {
     "fp32": torch.float32,
     "int32": torch.int32,
     "bool": torch.bool,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "int8": torch.int8,
+    "int64": torch.int64,
 }
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # PyTorch's allocators start each storage at a multiple of this.
@@ -56,7 +60,7 @@ class Torch(Framework):
         self.device = device
         self.on_gpu = device.type == "cuda"
         self.fell_back_to_cpu = declared_device is None and not self.on_gpu
-        self._stream = 0
+        self._stream = self._held_bytes = 0
         # What starts on first use must not count towards a kernel's time-out.
         weights = torch.ones(2, 2, device=device, requires_grad=True)
         torch.autograd.grad((weights * weights).sum(), weights)
@@ -78,6 +82,8 @@ class Torch(Framework):
             self._stream = stream
 
     def wrap(self, buffer: Buffer) -> Tensor:
+        if buffer.span_bytes == 0:
+            return torch.empty(buffer.shape, dtype=DTYPES[buffer.dtype], device=self.device)
         # Like a user's own view, it lies at an offset in an aligned storage.
         lead = buffer.address % _STORAGE_ALIGNMENT
         start, count = buffer.address - lead, lead + buffer.span_bytes
@@ -100,10 +106,14 @@ class Torch(Framework):
 
     def to_numpy(self, tensor: Tensor) -> Any:
         dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-        if tensor.dtype == torch.bfloat16:
+        if tensor.dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2):
             import ml_dtypes  # it takes a second, and few workers and no rank need it
 
-            return dense.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+            return (
+                dense.view(_INTEGERS[dense.element_size()])
+                .numpy()
+                .view(getattr(ml_dtypes, str(dense.dtype).removeprefix("torch.")))
+            )
         return dense.numpy()
 
     def misplaced(self, result: Tensor) -> str | None:
@@ -131,6 +141,27 @@ class Torch(Framework):
             return gradients
 
         return result, pullback
+
+    def capture(self, function: Callable[[], Any]) -> Callable[[], Any]:
+        if not self.on_gpu:
+            return function
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            results = function()
+
+        def replay() -> Any:
+            graph.replay()
+            return results
+
+        return replay
+
+    def peak_bytes(self) -> float:
+        if not self.on_gpu:
+            return 0.0
+        peak = torch.cuda.max_memory_allocated() - self._held_bytes
+        torch.cuda.reset_peak_memory_stats()
+        self._held_bytes = torch.cuda.memory_allocated()
+        return float(peak)
 
     def wait(self) -> None:
         if self.on_gpu:

@@ -82,7 +82,7 @@ class Recorder:
 
     def _named(self, shards: Shards, ending: str = "") -> dict[str, Array]:
         return {
-            name + ending + (f"@{rank}" if self._declared.sharding else ""): np.ascontiguousarray(array)
+            name + ending + (f"@{rank}" if self._declared.sharding else ""): np.asarray(array, order="C")
             for rank, shard in enumerate(shards)
             for name, array in shard.items()
         }

@@ -1,6 +1,7 @@
 """Takes a session's tensors to the recorder, in the form in which the kernel has them."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +14,13 @@ from attncheck._kernel import Kernel
 from attncheck._script.importing import import_of
 from attncheck._script.recorder import Array, Recorder, on_every_row
 from attncheck._script.source import source_of
+from attncheck._storage import is_packed
 
 if TYPE_CHECKING:
     from attncheck._ranks import Ranks
+
+
+_LENGTHS = ("q_lens", "cu_seqlens_q", "cu_seqlens_k")
 
 
 class Recording:
@@ -32,6 +37,8 @@ class Recording:
             path, kernel.declaration, source, framework.on_gpu if ranks is None else ranks.backend == "nccl"
         )
         self._queries = 0
+        self._lengths: dict[str, Array] = {}
+        self._packed: dict[str, int] = {}  # the tokens of each packed output
 
     def add_call(
         self,
@@ -41,11 +48,17 @@ class Recording:
         call: Mapping[str, Any],
     ) -> None:
         mesh = call.get("mesh", 1)
-        self._queries = Buffer(*call["out"]).shape[2]
         shards = [tensors] if self._ranks is None else self._ranks.dealt(tensors, mesh)
         on_host = [
             {name: self._framework.to_numpy(tensor) for name, tensor in shard.items()} for shard in shards
         ]
+        self._queries = Buffer(*call["out"]).shape[2]
+        self._lengths = {name: on_host[0][name] for name in _LENGTHS if name in on_host[0]}
+        self._packed = {
+            name: Buffer(*call[name]).shape[2]
+            for name, row in self._operands.items()
+            if row.is_output and name in call and is_packed(row, call)
+        }
         differentiated = [name for name in self._declared.differentiated if f"d{name}" in call]
         self._recorder.add_call(
             on_host, buffers if self._ranks is None else {}, options, mesh, differentiated
@@ -56,16 +69,32 @@ class Recording:
         shards: dict[int, dict[str, Array]] = {}
         for name, pair in outputs.items():
             if rows and self._operands[name].dims[2] == "queries":
-                pair = on_every_row(*pair, rows, self._queries)
+                pair = on_every_row(*pair, rows, max(self._queries, rows[-1] + 1))
             for kind, array, padding in (("exact", pair[0], 0), ("bound", pair[1], np.inf)):
-                array = self._as_returned(name, array)
+                array = self._as_returned(name, self._as_stored(name, array, padding))
                 parts = [array] if self._ranks is None else self._ranks.dealt_result(name, array, padding)
                 for rank, part in enumerate(parts):
                     shards.setdefault(rank, {})[f"{kind}_{name}"] = part
         self._recorder.add_expected(list(shards.values()))
 
+    def _as_stored(self, name: str, array: Array, padding: float) -> Array:
+        """With `padding` in the rows that are not judged."""
+        by_query = self._operands[name].dims[2] == "queries"
+        if name in self._packed:
+            offsets = self._lengths["cu_seqlens_q" if by_query else "cu_seqlens_k"]
+            packed = np.full((1, array.shape[1], self._packed[name], array.shape[3]), padding, array.dtype)
+            for b, (first, end) in enumerate(pairwise(offsets)):
+                packed[0, :, first:end] = array[b, :, : end - first]
+            return packed
+        if by_query and "q_lens" in self._lengths and len(array) == len(self._lengths["q_lens"]):
+            is_judged = np.arange(array.shape[2])[:, None] < self._lengths["q_lens"][:, None, None, None]
+            return np.where(is_judged, array, padding)
+        return array
+
     def _as_returned(self, name: str, array: Array) -> Array:
         operand = self._operands[name]
+        if name in self._packed:
+            return array[0].swapaxes(0, 1) if operand.follows_layout else array[0, :, :, 0]
         if not operand.follows_layout:
             return array.squeeze(tuple(axis for axis, dim in enumerate(operand.dims) if not dim))
         if self._declared.op == "rope":

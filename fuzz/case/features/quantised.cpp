@@ -1,0 +1,252 @@
+// K and V, and perhaps Q, are 8-bit codes with scales. A code times its scale is exact in float32, so the
+// reference has the real values, and quantisation's own noise is no part of a verdict.
+#include "fuzz/case/draws.hpp"
+#include "fuzz/case/features/serving.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr Stream kScaleStream{35};
+constexpr int kScaleBits = 12;
+
+bool is_quantised(const Case& c) { return c.kv_dtype.has_value(); }
+bool has_kv_scales(const Case& c) { return c.scales != Scales::kNone; }
+bool has_q_scale(const Case& c) { return has_kv_scales(c) && c.q_dtype && c.scales_q; }
+
+Shape scale_shape(const Case& c, Index heads, Index rows) {
+  return c.scales == Scales::kToken ? Shape{c.batch, heads, rows, 1}
+                                    : Shape{1, c.scales == Scales::kHead ? heads : 1, 1, 1};
+}
+
+Operand scale_of(const char* name, size_t place, Tensor<float> AttentionProblem::*member) {
+  if (member == &AttentionProblem::q_scale) {
+    return OperandBuilder(name, kForEachQuery, place, member, DType::kFp32)
+        .when(has_q_scale)
+        .shaped([](const Case& c) { return scale_shape(c, c.heads, c.q_len); })
+        .laid_out(nullptr);
+  }
+  return OperandBuilder(name, {Dim::kBatch, Dim::kKvHeads, Dim::kKeys, Dim::kNone}, place, member,
+                        DType::kFp32)
+      .when(has_kv_scales)
+      .shaped([](const Case& c) { return scale_shape(c, c.kv_heads, c.kv_len); })
+      .laid_out(nullptr);
+}
+
+float& scale_at(Tensor<float>& scales, Index b, Index h, Index i) {
+  return scales(b, h, scales.rows() > 1 ? i : 0, 0);
+}
+
+// The largest value gets a code from a quarter of the largest up, so that neighbouring scales differ.
+Tensor<float> draw_scales(const Tensor<float>& values, const Shape& shape, DType type, const Draw& draw,
+                          int bits) {
+  Tensor<float> scales(shape);
+  for_each_row(values.shape(), [&](Index b, Index h, Index i) {
+    float& largest = scale_at(scales, b, h, i);
+    for (const float value : std::span(values.row(b, h, i), static_cast<size_t>(values.columns())))
+      largest = std::max(largest, std::abs(value));
+  });
+  for_each_row(shape, [&](Index b, Index h, Index i) {
+    float& scale = scales(b, h, i, 0);
+    const double wanted = (scale > 0 ? std::max(scale, 0x1p-90F) : 1) * (1 + 3 * draw[b][h][i].uniform()) /
+                          largest_finite(type);
+    int exponent = 0;
+    const double fraction = std::frexp(wanted, &exponent);
+    scale = static_cast<float>(
+        std::ldexp(std::floor(std::ldexp(fraction, bits)), exponent - bits + (bits == 1 ? 1 : 0)));
+  });
+  return scales;
+}
+
+void quantise(Tensor<float>& values, Tensor<float>& scales, DType type) {
+  parallel_rows(values.shape(), [&](Index b, Index h, Index i) {
+    const float scale = scales.empty() ? 1 : scale_at(scales, b, h, i);
+    for (float& value : std::span(values.row(b, h, i), static_cast<size_t>(values.columns())))
+      value = round_to(type, value / scale) * scale;
+  });
+}
+
+using Member = Tensor<float> AttentionProblem::*;
+struct Scaled {
+  const char* name;
+  Member values, scales;
+};
+constexpr Scaled kQ{"q_scale", &AttentionProblem::q, &AttentionProblem::q_scale},
+    kK{"k_scale", &AttentionProblem::k, &AttentionProblem::k_scale},
+    kV{"v_scale", &AttentionProblem::v, &AttentionProblem::v_scale};
+
+// The scale that the kernel takes for a row, from the right ones.
+using OtherScale = std::function<float(AttentionProblem&, const Scaled&, Index b, Index h, Index i)>;
+
+Mistake rescaled(Statement what, const std::vector<Scaled>& tensors, const OtherScale& other,
+                 bool applies = true) {
+  const auto change = [=](AttentionProblem& p) {
+    for (const Scaled& tensor : tensors) {
+      Tensor<float>& values = p.*tensor.values;
+      if ((p.*tensor.scales).empty()) continue;
+      for_each_row(values.shape(), [&](Index b, Index h, Index i) {
+        const float right = scale_at(p.*tensor.scales, b, h, i), taken = other(p, tensor, b, h, i);
+        for (float& value : std::span(values.row(b, h, i), static_cast<size_t>(values.columns())))
+          value = value / right * taken;
+      });
+    }
+  };
+  return {std::move(what), change, applies};
+}
+
+// Reads the cache's bytes as another format's.
+void misread_codes(AttentionProblem& p, DType other) {
+  for (const Scaled& tensor : {kK, kV}) {
+    Tensor<float>& values = p.*tensor.values;
+    for_each_row(values.shape(), [&](Index b, Index h, Index i) {
+      const float scale = (p.*tensor.scales).empty() ? 1 : scale_at(p.*tensor.scales, b, h, i);
+      for (float& value : std::span(values.row(b, h, i), static_cast<size_t>(values.columns()))) {
+        float code = value / scale;
+        std::byte stored{};
+        encode(p.kv_dtype.value_or(other), {&code, 1}, &stored);
+        decode(other, &stored, {&code, 1});
+        value = std::isfinite(code) ? code * scale : value;
+      }
+    });
+  }
+}
+
+class QuantisedFeature : public StorageFeature {
+ public:
+  QuantisedFeature()
+      : StorageFeature(
+            {"quantised",
+             Kind::kStorage,
+             0,
+             {{"q_scale", 0, {"scales", "q_dtype"}, {"q_descale"}, "k_scale"},
+              {"k_scale", 0, {"scales", "kv_dtype"}, {"k_descale"}},
+              {"v_scale", 0, {"scales", "kv_dtype"}, {"v_descale"}, "k_scale"}},
+             {FieldBuilder("q_dtype", &Case::q_dtype).attention(),
+              FieldBuilder("kv_dtype", &Case::kv_dtype).attention().defaults_to([](const Case& c) {
+                return std::string(c.q_dtype ? format_of(*c.q_dtype).name : "plain");
+              }),
+              FieldBuilder("scales", &Case::scales, {"one", "tensor", "head", "token"})
+                  .attention(is_quantised),
+              FieldBuilder("scales_q", &Case::scales_q).attention([](const Case& c) {
+                return c.q_dtype && has_kv_scales(c);
+              })},
+             {scale_of("q_scale", offsetof(attncheck_attention, q_scale), &AttentionProblem::q_scale),
+              scale_of("k_scale", offsetof(attncheck_attention, k_scale), &AttentionProblem::k_scale),
+              scale_of("v_scale", offsetof(attncheck_attention, v_scale), &AttentionProblem::v_scale)},
+             {},
+             {},
+             {},
+             {"backward", "mesh"}}) {}
+
+  bool is_used(const Case& c) const override { return is_quantised(c); }
+  bool is_declared(const OpDeclaration& d) const override {
+    return d.q_dtypes != 0 || d.kv_dtypes != ATTNCHECK_KV_SAME;
+  }
+  bool is_required(const OpDeclaration& d, const Case& c) const override {
+    return (d.kv_dtypes & ATTNCHECK_KV_SAME) == 0 || !in_set(d.plain_dtypes, c.dtype);
+  }
+
+  const char* undeclared_field(const OpDeclaration& d, const Case& c) const override {
+    if (c.q_dtype && !in_set(d.q_dtypes, *c.q_dtype)) return "q_dtype";
+    if (!in_set(c.q_dtype ? d.out_dtype : d.plain_dtypes, c.dtype)) return "dtype";
+    const bool is_same = c.kv_dtype == c.q_dtype && (d.kv_dtypes & ATTNCHECK_KV_SAME) != 0;
+    if (!is_same && !in_set(d.kv_dtypes, c.kv_dtype.value_or(c.dtype))) return "kv_dtype";
+    if (has_kv_scales(c) ? !in_set(d.scales << 1, c.scales) : d.scales != 0) return "scales";
+    return c.q_dtype && has_kv_scales(c) && c.scales_q != d.scales_q ? "scales_q" : nullptr;
+  }
+
+  const char* contradiction(const Case& c) const override {
+    return c.q_dtype && !c.kv_dtype ? "a quantised Q needs a quantised K and V" : nullptr;
+  }
+
+  void draw(Dice& dice, const OpDeclaration& d, Index chance, Case& c) const override {
+    c.scales = d.scales != 0 ? dice.member_of<Scales>(d.scales << 1) : Scales::kNone;
+    c.scales_q = d.scales_q;
+    if (!is_required(d, c) && (c.backward || c.mesh > 1 || !dice.percent(std::max<Index>(chance, 8)))) return;
+    const uint32_t codes = d.kv_dtypes & ~uint32_t{ATTNCHECK_KV_SAME};
+    const bool needs_q = codes == 0 || !in_set(d.plain_dtypes, c.dtype);
+    if (d.q_dtypes != 0 && (needs_q || (!c.new_keys && dice.percent(30)))) {
+      c.q_dtype = dice.member_of<DType>(d.q_dtypes);
+      c.dtype = dice.member_of<DType>(d.out_dtype);
+      c.bias_dtype = dice.side_type(d, c.dtype);
+    }
+    const bool may_be_same = c.q_dtype && (codes != d.kv_dtypes || in_set(codes, *c.q_dtype));
+    c.kv_dtype = may_be_same && (codes == 0 || dice.percent(80)) ? c.q_dtype : dice.member_of<DType>(codes);
+  }
+
+  void build(const Case& c, AttentionProblem& p) const override {
+    p.q_dtype = c.q_dtype;
+    p.kv_dtype = c.kv_dtype;
+  }
+
+  void adjust_values(const Case& c, AttentionProblem& p) const override {
+    const Draw draw(c.seed, kScaleStream);
+    // Powers of two keep exact inputs exact, and let new keys have the results' type too.
+    const int kept = c.new_keys || draw.one_in(2) ? 1 : kScaleBits;
+    Index number = 0;
+    for (const Scaled& tensor : {kQ, kK, kV}) {
+      const bool is_q = number == 0;
+      const std::optional<DType> type = is_q ? c.q_dtype : c.kv_dtype;
+      Tensor<float>& values = p.*tensor.values;
+      const Draw own = draw[number++];
+      if (!type) continue;
+      if (is_q ? has_q_scale(c) : has_kv_scales(c))
+        p.*tensor.scales =
+            draw_scales(values, scale_shape(c, values.heads(), values.rows()), *type, own, kept);
+      quantise(values, p.*tensor.scales, *type);
+      if (c.new_keys) round_in_place(c.dtype, values.values());
+    }
+  }
+
+  void make_neutral(AttentionProblem& p) const override {
+    for (const Scaled& tensor : {kQ, kK, kV}) std::ranges::fill((p.*tensor.scales).values(), 1.0F);
+  }
+
+  Mistakes mistakes(const Case& c) const override {
+    Mistakes list;
+    for (const DType other : {DType::kE4m3, DType::kE5m2, DType::kInt8}) {
+      list.push_back({{"codes-misread"_id, format_of(other).name},
+                      [=](AttentionProblem& p) { misread_codes(p, other); },
+                      other != c.kv_dtype});
+    }
+    if (!has_kv_scales(c)) return list;
+    const auto own = [](AttentionProblem& p, const Scaled& of, auto... at) {
+      return scale_at(p.*of.scales, at...);
+    };
+    const auto add = [&](const char* which, const std::vector<Scaled>& tensors) {
+      list.push_back(rescaled({"ignored"_id, which}, tensors, [](auto&&...) { return 1.0F; }));
+      list.push_back(
+          rescaled({"divides-by"_id, which}, tensors, [=](auto&&... at) { return 1 / own(at...); }));
+      list.push_back(rescaled({"applied-twice"_id, which}, tensors,
+                              [=](auto&&... at) { return own(at...) * own(at...); }));
+      list.push_back(rescaled(
+          {"first-repeated"_id, which, "head"}, tensors,
+          [=](auto& p, auto& of, Index b, Index, Index i) { return own(p, of, b, 0, i); },
+          c.scales != Scales::kTensor));
+      list.push_back(rescaled(
+          {"first-repeated"_id, which, "token"}, tensors,
+          [=](auto& p, auto& of, Index b, Index h, Index) { return own(p, of, b, h, 0); },
+          c.scales == Scales::kToken));
+    };
+    for (const Scaled& tensor : {kK, kV}) add(tensor.name, {tensor});
+    add("kv_scales", {kK, kV});
+    if (has_q_scale(c)) {
+      add(kQ.name, {kQ});
+      add("scales", {kQ, kK, kV});
+    }
+    list.push_back(rescaled("scales-swapped"_id, {kK, kV}, [=](auto& p, const Scaled& of, auto... at) {
+      return own(p, of.values == kK.values ? kV : kK, at...);
+    }));
+    list.push_back(
+        rescaled("k-scale-for-v"_id, {kV}, [=](auto& p, auto&, auto... at) { return own(p, kK, at...); }));
+    return list;
+  }
+};
+
+}  // namespace
+
+const Feature& quantised_feature() {
+  static const QuantisedFeature feature;
+  return feature;
+}
+
+}  // namespace attncheck

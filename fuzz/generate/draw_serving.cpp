@@ -1,0 +1,92 @@
+// How a case's sequences are held, and what else only a server's kernel takes.
+#include <numeric>
+#include <ranges>
+
+#include "fuzz/case/features/serving.hpp"
+#include "fuzz/generate/draw_fields.hpp"
+
+namespace attncheck {
+namespace {
+
+bool serves(const OpDeclaration& d) {
+  return in_set(d.causal_aligns, CausalAlign::kPerSequence) ||
+         std::ranges::any_of(features(), [&](const Feature* feature) {
+           return feature->kind == Feature::Kind::kStorage && feature->is_declared(d);
+         });
+}
+
+Storage draw_storage(Dice& dice, uint32_t declared, std::array<Index, 3> weights) {
+  for (size_t n = 0; n < weights.size(); ++n) weights[n] *= declared >> n & 1;
+  if (std::ranges::max(weights) == 0) return dice.member_of<Storage>(declared);
+  return dice.weighted<Storage>(
+      {{weights[0], Storage::kDense}, {weights[1], Storage::kPacked}, {weights[2], Storage::kPaged}});
+}
+
+void draw_storages(Dice& dice, const OpDeclaration& d, Case& c) {
+  const Index served = dice.percent(c.mesh > 1 ? 12 : 28) ? 1 : 0;
+  const Index paged = c.backward || c.mesh > 1 ? 0 : 12;
+  c.kv_storage = draw_storage(dice, d.kv_storages, {1, 4 * served, paged * served});
+  c.q_storage = draw_storage(dice, d.q_storages, {1, served * (c.is_paged() ? 2 : 6), 0});
+}
+
+void draw_sequences(Dice& dice, const OpDeclaration& d, bool may_grow, Case& c) {
+  if (may_grow && c.batch == 1 && c.heads * std::max(c.q_len, c.kv_len) < 1 << 14 && dice.percent(65))
+    c.batch = dice.between(2, 6);
+  const bool has_lengths = c.kv_storage != Storage::kDense || d.has(ATTNCHECK_KV_LENS);
+  if (has_lengths && dice.percent(c.batch > 1 ? 90 : 30)) {
+    c.kv_lens = dice.weighted<KvLens>({{1, KvLens::kShort},
+                                       {2, KvLens::kRandom},
+                                       {2, KvLens::kZero},
+                                       {9, KvLens::kUneven},
+                                       {5, KvLens::kEdges}});
+  }
+}
+
+// Of two features that cannot meet, the one that came last stays.
+void make_room(Case& c) {
+  for (const Feature* feature : features() | std::views::reverse) {
+    if (!feature->is_used(c)) continue;
+    for (const std::string_view name : feature->excludes) {
+      const Field& field = field_named(name);
+      field.assign(c, field.fallback(c));
+    }
+  }
+  c = canonical(c);
+  for (View Case::*view : kViewMembers) {
+    if (!suits_storage(c, view)) c.*view = View::kDense;
+  }
+}
+
+}  // namespace
+
+Case draw_serving(const Scope& scope, Case c, int attempt, bool may_grow) {
+  const OpDeclaration& d = scope.declaration.attention;
+  if (c.op != Op::kAttention || !serves(d)) return c;
+  // With dice of its own, it changes no other draw.
+  const auto dice_for = [seed = static_cast<uint64_t>(c.seed), attempt](uint64_t stream) {
+    return dice_of(rc::Random({seed, static_cast<uint64_t>(attempt), stream, 1}));
+  };
+  Dice dice = dice_for(0);
+  draw_storages(dice, d, c);
+  c = draw_selected(dice, scope, c, attempt);
+
+  // A kernel that takes one kind of storage is there for what goes with it.
+  const bool is_served = !c.is_dense() || dice.percent(std::has_single_bit(d.kv_storages) ? 50 : 5);
+  if (is_served) draw_sequences(dice, d, may_grow, c);
+  c.static_shapes = dice.percent(8);
+  if (dice.percent(35)) c.max_slack = dice.log_between(1, 2000);
+  c.unused_keys = dice.weighted<MaskedKeys>({{2, MaskedKeys::kPlain},
+                                             {2, MaskedKeys::kLarge},
+                                             {d.has(ATTNCHECK_ANY_UNUSED_KEYS) ? 3 : 0, MaskedKeys::kNan}});
+  for (const Feature* feature : features()) {
+    if (feature->kind != Feature::Kind::kStorage || !feature->is_declared(d)) continue;
+    Dice own = dice_for(std::accumulate(feature->name.begin(), feature->name.end(), uint64_t{0},
+                                        [](uint64_t sum, char letter) { return 131 * sum + letter; }));
+    feature->draw(own, d, is_served ? 35 : 0, c);
+  }
+  c = draw_selected(dice, scope, c, attempt);
+  make_room(c);
+  return c;
+}
+
+}  // namespace attncheck

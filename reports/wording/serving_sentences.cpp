@@ -1,0 +1,62 @@
+// What the diagnoses of packed, paged and quantised calls say.
+#include "reports/wording/sentences.hpp"
+
+namespace attncheck {
+
+const std::map<std::string_view, std::string_view>& serving_sentences() {
+  static const std::map<std::string_view, std::string_view> table{
+      {"aligned-to-longest",
+       "Positions are aligned to the longest sequence's lengths, not to each sequence's own."},
+      {"new-keys-ignored", "The new keys are ignored: queries see only the cache."},
+      {"v-from-last-channels", "V is taken from the last channels of K, not the first."},
+      {"scores-on-v-channels", "The scores use only the channels that V has too."},
+      // Slots.
+      {"slots-read-back", "Query {0} of sequence {1} {2}."},
+      {"uses-slots", "wrongly uses {0}"},
+      {"misses-slots", "misses {0}"},
+      {"of-page", "{0} of page {1}"},
+      {"reads-spare-tokens", "Queries attend to the spare tokens after the last sequence."},
+      {"reads-other-sequence", "Queries attend to tokens outside their own sequence."},
+      {"minus-one-is-a-slot", "An index of -1 is taken for a slot, not for none."},
+      {"reads-page-tail", "Queries attend to the slots past the end of their sequence, on its last page."},
+      {"reads-unused-entries",
+       "Queries attend to pages that the table names past the end of their sequence."},
+      {"page-id-too-narrow", "Pages with an id of 2^{0} or more are not found, as if ids had 16 bits."},
+      {"pool-offset-too-narrow", "Pages far into the pool are not found, as if offsets had 32 bits."},
+      {"pages-taken-as-consecutive", "A sequence's pages are taken to follow its first one in the pool."},
+      {"table-ignored", "The table is ignored: the sequences are taken to lie in the pool in order."},
+      {"first-row-of-table", "Every sequence uses the pages of sequence 0."},
+      {"first-page-repeated", "A sequence's first page is used in place of its later ones."},
+      {"reads-foreign-slots", "Queries use slots that the table does not give their sequence."},
+      {"drops-last-page", "The keys on a sequence's last page are dropped."},
+      // What a kernel takes for granted.
+      {"stale-in-graph",
+       "The replayed graph does not follow the new lengths, pages or values: a plain call is right."},
+      {"unused-nan-leaks",
+       "NaN in slots that hold no key reaches the result, as when a weight of 0 multiplies it."},
+      {"unused-keys-leak", "What lies in slots that hold no key changes the result."},
+      {"needs-valid-entries", "The table's entries past a sequence's pages change the result."},
+      {"takes-maxima-as-tight",
+       "The result is wrong only if max_q_len and max_kv_len exceed the longest sequence."},
+      {"takes-table-as-tight",
+       "The result is wrong only if the table is wider than the longest sequence needs."},
+      {"takes-tokens-as-tight", "The result is wrong only if spare tokens follow the last sequence."},
+      {"takes-pools-as-separate",
+       "The result is wrong only if K and V are views of one pool, as if their strides were ignored."},
+      // Appending and invariance.
+      {"not-appended", "A new key is not written to its slot."},
+      {"appended-wrongly", "A new key's slot gets other values."},
+      {"appended-elsewhere", "The cache is written where no new key belongs."},
+      {"varies-with-placement", "The order of the sums depends on where the keys lie, or on the maxima."},
+      {"varies-with-batch", "A row's result depends on the other sequences in its batch."},
+      {"varies-with-chunks", "A row's result depends on how the prefill is chunked."},
+      // Quantised tensors.
+      {"codes-misread", "The cache's bytes are read as {0}."},
+      {"divides-by", "The stored values are divided by {0:noun}, not multiplied."},
+      {"applied-twice", "{0:is} applied twice."},
+      {"scales-swapped", "k_scale and v_scale are swapped."},
+      {"k-scale-for-v", "V is scaled by k_scale."}};
+  return table;
+}
+
+}  // namespace attncheck
