@@ -106,7 +106,11 @@ Case read_fields(const Json& json) {
   return canonical(c);
 }
 
-void write_fields(const Case& c, Json& json) {
+void write_fields(const Case& given, Json& json) {
+  // Lists must suit the sizes, which a probe may have changed.
+  const bool has_lists = std::ranges::any_of(
+      case_fields(), [&](const Field& field) { return field.is_listed(given) || field.has_rows(given); });
+  const Case c = has_lists ? canonical(given) : given;
   for (const Field& field : case_fields()) {
     if (field.is_listed(c)) {
       json[std::string(field.name)] = c.*field.list->entries;

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Call = Mapping[str, Any]  # options by the parameters' names, and tensors as the members of a Buffer
 
 # A larger one is mostly not memory.
-_LARGEST_RECORDED_POOL = 32 << 20
+_LARGEST_RECORDED_POOL = 8 << 20
 
 
 class Session:
@@ -122,11 +122,9 @@ class Session:
         sides = [name for name, value in features.items() if isinstance(value, self.framework.tensor_type)]
         incoming = self._present(call, is_output=False, in_backward=True)
         held = {name: operand_behind(name) for name in [*inputs, *sides, *incoming]}
-        if any(
-            self._buffer(call, place).dense_bytes > _LARGEST_RECORDED_POOL
-            for place in held.values()
-            if "page_table" in call
-        ):
+        is_vast = "page_table" in call and Buffer(*call["k"]).dense_bytes > _LARGEST_RECORDED_POOL
+        appends = "k_new" in call and self.declared.generated["features"] & _core.feature_bits["appends"]
+        if is_vast or appends:  # a script would take the appended keys for damage
             self._recording = None
             return
         with self._without_script_on_error():
