@@ -77,7 +77,14 @@ TEST_P(EachFeature, HasEachOfItsRecipesPinned) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Table, EachFeature, ::testing::ValuesIn(features().begin(), features().end()),
+// storage_test.cpp has the others.
+std::vector<const Feature*> features_of_the_problem() {
+  std::vector<const Feature*> chosen(features().begin(), features().end());
+  std::erase_if(chosen, [](const Feature* feature) { return feature->kind == Feature::Kind::kStorage; });
+  return chosen;
+}
+
+INSTANTIATE_TEST_SUITE_P(Table, EachFeature, ::testing::ValuesIn(features_of_the_problem()),
                          [](const auto& test) { return std::string(test.param->name); });
 
 TEST(Lists, AreReadWrittenAndBuilt) {

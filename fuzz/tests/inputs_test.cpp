@@ -10,6 +10,7 @@
 #include "fuzz/case/draws.hpp"
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/json_text.hpp"
+#include "fuzz/storage/stored.hpp"
 #include "fuzz/tests/support.hpp"
 #include "reference/parallel.hpp"
 
@@ -20,6 +21,16 @@ template <class Values>
 void absorb(uint64_t& digest, const Values& values) {
   for (const std::byte byte : std::as_bytes(std::span(values)))
     digest = (digest ^ static_cast<uint8_t>(byte)) * 0x100000001b3ULL;
+}
+
+void absorb_stored(uint64_t& digest, const StoredAttention& stored) {
+  for (const StoredTensor& tensor : stored.tensors()) {
+    if (tensor.is_output) continue;
+    const Index size = tensor.values.type == DType::kBool ? 1 : 4;
+    absorb(digest, std::span(static_cast<const std::byte*>(tensor.values.data),
+                             size * element_count(tensor.values.shape)));
+  }
+  absorb(digest, std::array{stored.max_q_len(), stored.max_kv_len()});
 }
 
 std::string digest_of_inputs(const Case& c) {
@@ -45,6 +56,7 @@ std::string digest_of_inputs(const Case& c) {
           absorb(digest, std::span(static_cast<const float*>(values.data), element_count(values.shape)));
       }
     }
+    if (!c.is_dense() || c.kv_dtype || c.new_keys) absorb_stored(digest, StoredAttention(c, p));
     absorb(digest, p.sampled_rows);
     absorb(digest, std::array{p.scale, p.softcap.value_or(0)});
   }

@@ -8,8 +8,10 @@ import pytest
 import attncheck
 from attncheck import _core
 from attncheck._parameters import OF_ONE_RANK
+from attncheck._serving import ARGUMENTS
 
-FEATURES = sorted(set(_core.parameters) - {"return_lse"})
+# test_serving.py has those that change only how the tensors are held.
+FEATURES = sorted(set(_core.parameters) - {"return_lse", *ARGUMENTS} | {"kv_lens"})
 
 
 def with_companion(name):
