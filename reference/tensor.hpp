@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstdlib>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -25,44 +27,56 @@ template <class T>
 class Tensor {
  public:
   Tensor() = default;
-  explicit Tensor(const Shape& shape) : shape_(shape), values_(static_cast<size_t>(element_count(shape))) {}
-  Tensor(const Shape& shape, T fill)
-      : shape_(shape), values_(static_cast<size_t>(element_count(shape)), fill) {}
+  explicit Tensor(const Shape& shape) : shape_(shape) {
+    if (const auto count = static_cast<size_t>(element_count(shape)); count > 0)
+      values_.reset(static_cast<T*>(allocate_zeroed(count, sizeof(T))));
+  }
+  Tensor(const Shape& shape, T fill) : Tensor(shape) { std::fill_n(values_.get(), size(), fill); }
+  Tensor(const Tensor& other) : Tensor(other.empty() ? Shape{} : other.shape_) {
+    shape_ = other.shape_;
+    std::copy_n(other.values_.get(), size(), values_.get());
+  }
+  Tensor(Tensor&&) noexcept = default;
+  Tensor& operator=(Tensor other) noexcept {
+    shape_ = other.shape_;
+    values_.swap(other.values_);
+    return *this;
+  }
 
   const Shape& shape() const { return shape_; }
   Index batch() const { return shape_[0]; }
   Index heads() const { return shape_[1]; }
   Index rows() const { return shape_[2]; }
   Index columns() const { return shape_[3]; }
-  bool empty() const { return values_.empty(); }
+  bool empty() const { return values_ == nullptr; }
 
-  std::span<T> values() { return values_; }
-  std::span<const T> values() const { return values_; }
+  std::span<T> values() { return {values_.get(), size()}; }
+  std::span<const T> values() const { return {values_.get(), size()}; }
 
   // A batch or head axis of size 1 is broadcast.
-  T* row(Index b, Index h, Index i) { return values_.data() + row_offset(b, h, i); }
-  const T* row(Index b, Index h, Index i) const { return values_.data() + row_offset(b, h, i); }
+  T* row(Index b, Index h, Index i) { return values_.get() + row_offset(b, h, i); }
+  const T* row(Index b, Index h, Index i) const { return values_.get() + row_offset(b, h, i); }
   T& operator()(Index b, Index h, Index i, Index c) { return row(b, h, i)[c]; }
   const T& operator()(Index b, Index h, Index i, Index c) const { return row(b, h, i)[c]; }
 
-  bool operator==(const Tensor&) const = default;
+  bool operator==(const Tensor& other) const {
+    return shape_ == other.shape_ && std::ranges::equal(values(), other.values());
+  }
 
  private:
-  template <class U>
-  struct Zeroed {
-    using value_type = U;
-    U* allocate(size_t count) { return static_cast<U*>(allocate_zeroed(count, sizeof(U))); }
-    void deallocate(U* values, size_t /*count*/) { std::free(values); }
-    void construct(U* /*already_zero*/) {}
-    bool operator==(const Zeroed&) const = default;
+  // Not a std::vector, which visits each element to make and to destroy it unless the optimiser steps in.
+  struct Free {
+    void operator()(T* values) const { std::free(values); }
   };
+
+  size_t size() const { return empty() ? 0 : static_cast<size_t>(element_count(shape_)); }
 
   Index row_offset(Index b, Index h, Index i) const {
     return (((batch() == 1 ? 0 : b) * heads() + (heads() == 1 ? 0 : h)) * rows() + i) * columns();
   }
 
   Shape shape_{};
-  std::vector<T, Zeroed<T>> values_;
+  std::unique_ptr<T, Free> values_;
 };
 
 // Calls visit(b, h, i) for each row, in memory order.
