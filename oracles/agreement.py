@@ -10,6 +10,7 @@ from oracles.attention import attend
 from oracles.exports import Export, judged_problem
 from oracles.rope import Fusion, rotate, rotate_exactly
 from oracles.slack import attention_slack
+from oracles.storage import Storage
 
 ROPE_RESULTS: dict[str, Fusion] = {"out": "sine", "out_unfused": "none", "out_cos_fused": "cosine"}
 
@@ -64,13 +65,28 @@ def _option_disagreements(export: Export) -> list[str]:
     return lines
 
 
+def _list_disagreements(export: Export) -> list[str]:
+    stored = export.stored
+    if "page_table" not in stored:
+        return []
+    lists = Storage(stored).page_lists(appends=export.case.get("appends", False))
+    # kv_indices may be longer than the pages in use need.
+    return [
+        f"{name} does not follow from the page table"
+        for name, ours in lists.items()
+        if not np.array_equal(stored.get(name, ours[:0])[: len(ours)], ours)
+    ]
+
+
 def _attention_disagreements(export: Export) -> list[str]:
     problem, tensors = judged_problem(export), export.tensors
-    lines = _option_disagreements(export)
+    lines = _option_disagreements(export) + _list_disagreements(export)
     for name in ("do", "dlse"):
         if "rows" in tensors and name in tensors and np.delete(tensors[name], tensors["rows"], axis=2).any():
             lines.append(f"{name} is not zero outside the sampled rows, so dk and dv depend on other rows")
-    return lines + beyond_slack(tensors, attend(problem), attention_slack(problem))
+    ours = attend(problem)
+    ours["lse"] = np.where(problem.is_query, ours["lse"], 0)  # as the export has past a sequence's end
+    return lines + beyond_slack(tensors, ours, attention_slack(problem))
 
 
 def _rope_disagreements(export: Export) -> list[str]:

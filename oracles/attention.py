@@ -18,7 +18,7 @@ class Problem:
     # Each token's index in its whole sequence, or PADDING.
     q_tokens: Integers
     kv_tokens: Integers
-    q_offset: int = 0  # Sk - Sq with bottom-right alignment
+    q_offset: int | Integers = 0  # Sk - Sq with bottom-right alignment, or [B] with per-sequence
     d_out: Reals | None = None
     softcap: float | None = None
     causal: bool = False
@@ -27,8 +27,9 @@ class Problem:
     window_right: int | None = None
     q_segments: Integers | None = None  # [B, Sq]
     kv_segments: Integers | None = None  # [B, Sk]
+    q_lens: Integers | None = None  # [B]
     kv_lens: Integers | None = None  # [B]
-    mask: Flags | None = None  # [B or 1, H or 1, Sq, Sk]
+    mask: Flags | None = None  # [B or 1, H or 1, Sq or 1, Sk]
     bias: Reals | None = None  # the same
     alibi_slopes: Reals | None = None  # [H]
     sinks: Reals | None = None  # [H]
@@ -44,8 +45,14 @@ class Problem:
 
     @property
     def distances(self) -> Integers:
-        """j - p for each query and key."""
-        return self.kv_tokens[None, :] - (self.q_tokens[:, None] + self.q_offset)
+        """[B or 1, 1, Sq, Sk]: j - p for each query and key."""
+        return self.kv_tokens - (self.q_tokens[:, None] + np.reshape(self.q_offset, (-1, 1, 1, 1)))
+
+    @property
+    def is_query(self) -> Flags:
+        """[B or 1, 1, Sq]: false for padding, and past a sequence's end."""
+        end = np.inf if self.q_lens is None else self.q_lens
+        return np.asarray((self.q_tokens != PADDING) & (self.q_tokens < np.reshape(end, (-1, 1, 1))))
 
     def by_query_head(self, by_kv_head: Reals) -> Reals:
         return np.repeat(by_kv_head, self.group, axis=1)
@@ -60,6 +67,10 @@ class Problem:
         def pick(array: Array | None, axis: int, indices: Integers) -> Array | None:
             return None if array is None else gather(array, axis, indices)
 
+        def pick_pairs(pairs: Array | None) -> Array | None:
+            shares_row = pairs is not None and pairs.shape[2] < len(self.q_tokens)
+            return pick(pairs if shares_row else pick(pairs, 2, queries), 3, keys)
+
         return replace(
             self,
             q=gather(self.q, 2, queries),
@@ -71,8 +82,8 @@ class Problem:
             d_lse=pick(self.d_lse, 2, queries),
             q_segments=pick(self.q_segments, 1, queries),
             kv_segments=pick(self.kv_segments, 1, keys),
-            mask=pick(pick(self.mask, 2, queries), 3, keys),
-            bias=pick(pick(self.bias, 2, queries), 3, keys),
+            mask=pick_pairs(self.mask),
+            bias=pick_pairs(self.bias),
         )
 
 
@@ -85,7 +96,7 @@ def gather(array: Array, axis: int, indices: Integers) -> Array:
 def visible(problem: Problem) -> Flags:
     """[B, H, Sq, Sk]: whether each query sees each key."""
     ahead, j = problem.distances, problem.kv_tokens
-    seen: Flags = (problem.q_tokens[:, None] != PADDING) & (j != PADDING)
+    seen: Flags = problem.is_query[..., None] & (j != PADDING)
     if problem.causal:
         seen = seen & ((ahead <= 0) | (j < problem.prefix))
     if problem.window_left is not None:
@@ -137,7 +148,9 @@ def softmax(s: Reals) -> tuple[Reals, Reals]:
 
 def summed_like(pairs: Reals, bias: Reals) -> Reals:
     """Over the axes that the bias broadcasts."""
-    return np.asarray(pairs.sum(axis=tuple(axis for axis in (0, 1) if bias.shape[axis] == 1), keepdims=True))
+    return np.asarray(
+        pairs.sum(axis=tuple(axis for axis in (0, 1, 2) if bias.shape[axis] == 1), keepdims=True)
+    )
 
 
 def attend(problem: Problem) -> dict[str, Reals]:

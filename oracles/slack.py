@@ -64,7 +64,8 @@ def attention_slack(problem: Problem) -> dict[str, Reals]:
         p_sink_error = p_sink * (sink_error + lse_error + summing) + NEGLIGIBLE
         slack["dsinks"] = (p_sink_error * delta_size + p_sink * delta_error).sum(axis=(0, 2, 3))
     if problem.bias is not None and problem.wants_dbias:
-        summing = EPS * (v.shape[3] + len(v) * v.shape[1] + CALL)
+        terms = len(v) * v.shape[1] * (queries if problem.bias.shape[2] == 1 else 1)
+        summing = EPS * (v.shape[3] + terms + CALL)
         term_error = (p_error + p * summing) * difference_size + p * delta_error
         slack["dbias"] = summed_like(term_error, problem.bias)
     # dP sums over channels, and dK and dV over all the queries of a group.

@@ -35,8 +35,9 @@ FieldValue parse_value(const Field& field, std::string_view text) {
   double number = 0;
   const char* const end = std::to_address(text.end());
   const auto parsed = std::from_chars(std::to_address(text.begin()), end, number);
-  return field.checked(parsed.ec == std::errc() && parsed.ptr == end ? FieldValue(number)
-                                                                     : FieldValue(std::string(text)));
+  // "nan" is a choice of some fields, and the value of none.
+  const bool is_number = parsed.ec == std::errc() && parsed.ptr == end && !std::isnan(number);
+  return field.checked(is_number ? FieldValue(number) : FieldValue(std::string(text)));
 }
 
 bool is_numeric(const Field& field) {

@@ -6,9 +6,12 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
   using namespace attncheck::kernels;
   static const Catalogue catalogue = [] {
     Catalogue kernels;
-    kernels.add(also_declaring(
-        kOptionalFeatures,
-        cpu_listing<VectorFlash, VectorRope>("cpu", "a tiled kernel that rounds as a GPU kernel does")));
+    kernels.add(with_quantised_inputs(with_caches(ragged_listing<VectorFlash, VectorRope>(
+        "cpu", "a tiled kernel that rounds as a GPU kernel does", kOptionalFeatures | ATTNCHECK_INVARIANT))));
+    kernels.add(with_quantised_inputs(cache_listing<VectorFlash>(
+        "cpu-append", "the same, which also writes new keys to the cache", ATTNCHECK_APPENDS)));
+    kernels.add(with_quantised_inputs(
+        cache_listing<VectorFlash>("cpu-mla", "the same, with V inside K", ATTNCHECK_V_IN_K)));
     return kernels;
   }();
   return catalogue.at(index);

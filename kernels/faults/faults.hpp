@@ -22,6 +22,14 @@ void add_model_size_faults(Catalogue& catalogue);
 void add_sink_faults(Catalogue& catalogue);
 void add_bias_gradient_faults(Catalogue& catalogue);
 void add_lse_gradient_faults(Catalogue& catalogue);
+void add_ragged_faults(Catalogue& catalogue);
+void add_page_faults(Catalogue& catalogue);
+void add_split_faults(Catalogue& catalogue);
+void add_invariance_faults(Catalogue& catalogue);
+void add_new_key_faults(Catalogue& catalogue);
+void add_latent_faults(Catalogue& catalogue);
+void add_index_list_faults(Catalogue& catalogue);
+void add_quantised_faults(Catalogue& catalogue);
 
 // A fault in the launcher, which hands wrong arguments to a correct kernel.
 struct Launcher : Flash {
@@ -32,6 +40,19 @@ struct Launcher : Flash {
   }
   void backward(const Call& call, attncheck_context& context) const override {
     Flash::backward(arguments(call), context);
+  }
+};
+
+// The same for a serving call.
+struct ServingLauncher : Serving {
+  using Serving::Serving;
+  virtual Call arguments(Call call) const = 0;
+
+  void forward(const Call& call, attncheck_context& context) const override {
+    Serving::forward(arguments(call), context);
+  }
+  void backward(const Call& call, attncheck_context& context) const override {
+    Serving::backward(arguments(call), context);
   }
 };
 

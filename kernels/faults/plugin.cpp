@@ -21,6 +21,14 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_sink_faults(faults);
     add_bias_gradient_faults(faults);
     add_lse_gradient_faults(faults);
+    add_ragged_faults(faults);
+    add_page_faults(faults);
+    add_split_faults(faults);
+    add_invariance_faults(faults);
+    add_new_key_faults(faults);
+    add_latent_faults(faults);
+    add_index_list_faults(faults);
+    add_quantised_faults(faults);
     return faults;
   }();
   return catalogue.at(index);

@@ -10,6 +10,8 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_declared_variants(variants);
     add_convention_variants(variants);
     add_sink_variants(variants);
+    add_serving_variants(variants);
+    add_fp8_variants(variants);
     return variants;
   }();
   return catalogue.at(index);

@@ -11,6 +11,8 @@ void add_tensor_core_variants(Catalogue& catalogue);
 void add_declared_variants(Catalogue& catalogue);
 void add_convention_variants(Catalogue& catalogue);
 void add_sink_variants(Catalogue& catalogue);
+void add_serving_variants(Catalogue& catalogue);
+void add_fp8_variants(Catalogue& catalogue);
 
 // Attention alone, so that every case exercises the changed step.
 template <class Kernel>

@@ -1,0 +1,42 @@
+// Lists of the slots that each query sees.
+#include "kernels/faults/faults.hpp"
+
+namespace attncheck::kernels {
+namespace {
+
+struct NoneIsSlotZero : Serving {
+  using Serving::Serving;
+  std::vector<int64_t> listed_slots(const Call& call, int64_t b, int64_t i) const override {
+    std::vector<int64_t> slots;
+    for (const int32_t slot : index_list(call, b, i)) slots.push_back(std::max(slot, 0));
+    return slots;
+  }
+};
+
+struct ListEndsAtNone : Serving {
+  using Serving::Serving;
+  std::vector<int64_t> listed_slots(const Call& call, int64_t b, int64_t i) const override {
+    const std::span<const int32_t> list = index_list(call, b, i);
+    return {list.begin(), std::ranges::find(list, -1)};
+  }
+};
+
+struct ListOfFirstQuery : Serving {
+  using Serving::Serving;
+  std::vector<int64_t> listed_slots(const Call& call, int64_t b, int64_t /*i*/) const override {
+    return Serving::listed_slots(call, b, 0);
+  }
+};
+
+}  // namespace
+
+void add_index_list_faults(Catalogue& catalogue) {
+  catalogue.add(cache_listing<NoneIsSlotZero>("index-none-is-slot-zero",
+                                              "an entry of -1 is clamped to slot 0, and then not masked"));
+  catalogue.add(cache_listing<ListEndsAtNone>("index-list-ends-at-none",
+                                              "an index list is taken to end at its first -1"));
+  catalogue.add(cache_listing<ListOfFirstQuery>(
+      "index-list-of-first-query", "all of a sequence's queries use the first one's index list"));
+}
+
+}  // namespace attncheck::kernels

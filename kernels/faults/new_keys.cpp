@@ -1,0 +1,69 @@
+// New keys that come apart from the cache, and appending them to it.
+#include "kernels/faults/faults.hpp"
+
+namespace attncheck::kernels {
+namespace {
+
+struct NewKeysOfFirstSequence : Serving {
+  using Serving::Serving;
+  void load_keys(const Call& call, const Sequence& sequence, const Call& dense, int64_t b) const override {
+    Sequence own = sequence;
+    own.queries.slot = 0;
+    Serving::load_keys(call, own, dense, b);
+  }
+};
+
+// The length is advanced before the keys are written, and one is taken off as for a decode.
+struct AppendAtLastSlot : Serving {
+  using Serving::Serving;
+  Place append_place(const Call& call, int64_t b, int64_t /*i*/) const override {
+    return key_place(call, b, kv_len(call, b) - 1);
+  }
+};
+
+struct AppendStaysOnPage : Serving {
+  using Serving::Serving;
+  Place append_place(const Call& call, int64_t b, int64_t i) const override {
+    return {Serving::append_place(call, b, 0).page, Serving::append_place(call, b, i).slot};
+  }
+};
+
+// Every sequence writes at least one key, and one without queries writes over its last.
+struct IdleSequenceAppends : Serving {
+  using Serving::Serving;
+  void append(const Call& call, int64_t b) const override {
+    if (q_len(call, b) > 0 || kv_len(call, b) == 0) return Serving::append(call, b);
+    const std::vector<float> masked_load(static_cast<size_t>(call.k.shape[3]));
+    for (int64_t h = 0; h < call.k.shape[1]; ++h)
+      store_token(call.k, key_place(call, b, kv_len(call, b) - 1), h, masked_load);
+  }
+};
+
+struct AppendWithKStrides : Serving {
+  using Serving::Serving;
+  void append(const Call& call, int64_t b) const override {
+    Call own = call;
+    std::ranges::copy(call.k.stride, own.v.stride);
+    Serving::append(own, b);
+  }
+};
+
+}  // namespace
+
+void add_new_key_faults(Catalogue& catalogue) {
+  catalogue.add(cache_listing<NewKeysOfFirstSequence>(
+      "new-keys-without-offset", "each sequence's packed new keys are read from the tensor's start"));
+  catalogue.add(cache_listing<AppendAtLastSlot>(
+      "append-at-last-slot", "all of a sequence's new keys are written to the slot of its last",
+      ATTNCHECK_APPENDS));
+  catalogue.add(cache_listing<AppendStaysOnPage>(
+      "append-stays-on-page", "new keys that belong on the next page wrap round to the start of this one",
+      ATTNCHECK_APPENDS));
+  catalogue.add(cache_listing<IdleSequenceAppends>(
+      "idle-sequence-appends", "a sequence without queries writes zeros over its last cached key",
+      ATTNCHECK_APPENDS));
+  catalogue.add(cache_listing<AppendWithKStrides>(
+      "append-with-k-strides", "new values are written to the cache with K's strides", ATTNCHECK_APPENDS));
+}
+
+}  // namespace attncheck::kernels

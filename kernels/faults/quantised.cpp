@@ -1,0 +1,145 @@
+// FP8 and INT8 codes, and their scales.
+#include "kernels/cpu/quantised.hpp"
+
+#include "kernels/faults/faults.hpp"
+
+namespace attncheck::kernels {
+namespace {
+
+struct ScalesOnlyForPages : ServingLauncher {
+  using ServingLauncher::ServingLauncher;
+  Call arguments(Call call) const override {
+    if (!is_paged(call)) call.k_scale = call.v_scale = {};
+    return call;
+  }
+};
+
+template <attncheck_tensor Call::*kScale>
+struct ScaleIgnored : ServingLauncher {
+  using ServingLauncher::ServingLauncher;
+  Call arguments(Call call) const override {
+    call.*kScale = {};
+    return call;
+  }
+};
+
+struct ScalesSwapped : ServingLauncher {
+  using ServingLauncher::ServingLauncher;
+  Call arguments(Call call) const override {
+    std::swap(call.k_scale, call.v_scale);
+    return call;
+  }
+};
+
+struct ScaleOfFirstHead : Serving {
+  using Serving::Serving;
+  float scale_at(const attncheck_tensor& scales, Place place, int64_t /*h*/) const override {
+    return Serving::scale_at(scales, place, 0);
+  }
+};
+
+struct ScaleOfFirstSlot : Serving {
+  using Serving::Serving;
+  float scale_at(const attncheck_tensor& scales, Place place, int64_t h) const override {
+    return Serving::scale_at(scales, {place.page, place.slot / 16 * 16}, h);
+  }
+};
+
+struct QScaleByKvHead : Serving {
+  using Serving::Serving;
+  void load_query(const Call& call, Place place, int64_t h, std::span<float> q) const override {
+    load_token(call.q, {}, place, h, q);
+    if (!present(call.q_scale)) return;
+    const float scale = scale_at(call.q_scale, place, h / (call.q.shape[1] / call.k.shape[1]));
+    for (float& value : q) value *= scale;
+  }
+};
+
+// The cache's scales are folded into the softmax scale and the epilogue, where the new keys get them too.
+struct NewKeysScaled : Serving {
+  using Serving::Serving;
+  void load_new(const Call& call, Place place, int64_t h, std::span<float> k,
+                std::span<float> v) const override {
+    if (call.scales == ATTNCHECK_SCALES_TOKEN) return Serving::load_new(call, place, h, k, v);
+    load_token(call.k_new, call.k_scale, place, h, k);
+    load_token(call.v_new, call.v_scale, place, h, v);
+  }
+};
+
+// K's scale multiplies the capped score: k_scale * cap * tanh(s / cap) has k_scale in the cap as well.
+struct KScaleAfterSoftcap : ServingLauncher {
+  using ServingLauncher::ServingLauncher;
+  Call arguments(Call call) const override {
+    if (present(call.k_scale) && call.scales == ATTNCHECK_SCALES_TENSOR)
+      call.softcap *= load_element(call.k_scale, 0);
+    return call;
+  }
+};
+
+struct AppendsUnscaled : Serving {
+  using Serving::Serving;
+  void store_cached(const attncheck_tensor& cache, const attncheck_tensor& /*scales*/, Place place, int64_t h,
+                    std::span<float> row) const override {
+    store_token(cache, place, h, row);
+  }
+};
+
+struct E5m2ReadAsE4m3 : Serving {
+  using Serving::Serving;
+  float decode(uint32_t dtype, uint8_t code) const override {
+    return dtype == ATTNCHECK_E5M2 ? from_e4m3(code) : Serving::decode(dtype, code);
+  }
+};
+
+// The FNUZ format's exponent has a bias of 8 and not 7, and its NaN is where -0 was.
+struct E4m3ReadAsFnuz : Serving {
+  using Serving::Serving;
+  float decode(uint32_t dtype, uint8_t code) const override {
+    if (dtype != ATTNCHECK_E4M3) return Serving::decode(dtype, code);
+    return code == 0x80 ? std::numeric_limits<float>::quiet_NaN() : from_e4m3(code) / 2;
+  }
+};
+
+// The fields are shifted into a float32 and the exponent is rebased, with no case for an exponent of 0.
+struct E4m3SubnormalsAsNormal : Serving {
+  using Serving::Serving;
+  float decode(uint32_t dtype, uint8_t code) const override {
+    if (dtype != ATTNCHECK_E4M3 || (code & 0x7f) == 0) return Serving::decode(dtype, code);
+    return std::bit_cast<float>((code & 0x80U) << 24 | (((code & 0x7fU) << 20) + ((127U - 7U) << 23)));
+  }
+};
+
+struct Int8ReadAsUnsigned : Serving {
+  using Serving::Serving;
+  float decode(uint32_t dtype, uint8_t code) const override {
+    return dtype == ATTNCHECK_INT8 ? code : Serving::decode(dtype, code);
+  }
+};
+
+}  // namespace
+
+void add_quantised_faults(Catalogue& catalogue) {
+  const auto add = [&](const Listing& fault) { catalogue.add(with_quantised_inputs(fault)); };
+  add(cache_listing<ScalesOnlyForPages>("kv-scales-only-for-pages",
+                                        "the scales of K and V are ignored unless the cache is paged"));
+  add(cache_listing<ScaleIgnored<&Call::v_scale>>("v-scale-ignored", "V's scale is ignored"));
+  add(cache_listing<ScaleIgnored<&Call::q_scale>>("q-scale-ignored", "Q's scale is ignored"));
+  add(cache_listing<ScalesSwapped>("kv-scales-swapped", "K gets V's scale, and V gets K's"));
+  add(cache_listing<ScaleOfFirstHead>("scale-of-first-head", "every head gets the first head's scale"));
+  add(cache_listing<ScaleOfFirstSlot>("token-scale-by-tile",
+                                      "16 tokens at a time get the first one's scale"));
+  add(cache_listing<QScaleByKvHead>("q-scale-by-kv-head", "Q's scales are indexed by the KV head"));
+  add(cache_listing<NewKeysScaled>("new-keys-get-cache-scales",
+                                   "the new keys, which are not quantised, get the cache's scales"));
+  add(cache_listing<KScaleAfterSoftcap>("k-scale-after-softcap", "K's scale is applied after the softcap"));
+  add(cache_listing<AppendsUnscaled>(
+      "append-without-scale", "new keys are quantised for the cache without its scales", ATTNCHECK_APPENDS));
+  add(cache_listing<E5m2ReadAsE4m3>("e5m2-read-as-e4m3", "E5M2 codes are decoded as E4M3"));
+  add(cache_listing<E4m3ReadAsFnuz>("e4m3-read-as-fnuz",
+                                    "E4M3 codes are decoded as FNUZ, which halves them and makes -0 a NaN"));
+  add(cache_listing<E4m3SubnormalsAsNormal>("e4m3-subnormals-as-normal",
+                                            "E4M3's subnormal codes get a leading 1"));
+  add(cache_listing<Int8ReadAsUnsigned>("int8-read-as-unsigned", "INT8 codes are read as unsigned"));
+}
+
+}  // namespace attncheck::kernels

@@ -1,0 +1,171 @@
+// Ragged and packed batches.
+#include "kernels/faults/faults.hpp"
+
+namespace attncheck::kernels {
+namespace {
+
+bool is_packed(const Call& call) { return present(call.cu_seqlens_q); }
+
+int64_t used_tokens(const Call& call) { return integer_at(call.cu_seqlens_q, sequence_count(call)); }
+
+struct OffsetFromMaxima : Flash {
+  int64_t sequence_offset(const Call& call, int64_t /*b*/) const override {
+    return call.per_sequence != 0 ? call.max_kv_len - call.max_q_len : 0;
+  }
+};
+
+struct OffsetFromPaddedQueries : Serving {
+  using Serving::Serving;
+  int64_t q_len(const Call& call, int64_t b) const override {
+    return is_packed(call) ? Serving::q_len(call, b) : call.q.shape[2];
+  }
+};
+
+// With as many tokens as sequences, the launcher takes each to have one, and drops the offsets.
+struct DecodeByTokenCount : Serving {
+  using Serving::Serving;
+  static bool looks_like_decode(const Call& call) {
+    return is_packed(call) && used_tokens(call) == sequence_count(call);
+  }
+  Place first_query(const Call& call, int64_t b) const override {
+    return looks_like_decode(call) ? Place{0, b} : Serving::first_query(call, b);
+  }
+  int64_t q_len(const Call& call, int64_t b) const override {
+    return looks_like_decode(call) ? 1 : Serving::q_len(call, b);
+  }
+};
+
+struct GridFromMeanLength : Serving {
+  using Serving::Serving;
+  void store_results(const Call& call, const Sequence& sequence, const Call& dense,
+                     int64_t b) const override {
+    const int64_t covered = round_up(ceil_div(call.q.shape[2], sequence_count(call)), 16);
+    Serving::store_results(call, {sequence.queries, std::min(sequence.q_len, covered), 0, {}}, dense, b);
+  }
+};
+
+struct LseTokenMajor : ServingLauncher {
+  using ServingLauncher::ServingLauncher;
+  Call arguments(Call call) const override {
+    if (!is_packed(call)) return call;
+    call.lse.stride[1] = 1;
+    call.lse.stride[2] = call.lse.shape[1];
+    return call;
+  }
+};
+
+struct LseStrideWithoutSpareTokens : ServingLauncher {
+  using ServingLauncher::ServingLauncher;
+  Call arguments(Call call) const override {
+    if (is_packed(call)) call.lse.stride[1] = used_tokens(call);
+    return call;
+  }
+};
+
+// The early exit still has the address of LSE that was right when it was [B, H, max_q_len].
+struct EmptyLseAtPaddedOffset : Serving {
+  using Serving::Serving;
+  void store_results(const Call& call, const Sequence& sequence, const Call& dense,
+                     int64_t b) const override {
+    Call own = call;
+    if (sequence.kv_len == 0 && present(call.lse)) {
+      own.lse.stride[1] = call.max_q_len;
+      own.lse =
+          slice(own.lse, 2, b * call.lse.shape[1] * call.max_q_len - sequence.queries.slot, sequence.q_len);
+    }
+    Serving::store_results(own, sequence, dense, b);
+  }
+};
+
+struct NoKeysLeavesOutput : Serving {
+  using Serving::Serving;
+  void store_results(const Call& call, const Sequence& sequence, const Call& dense,
+                     int64_t b) const override {
+    if (sequence.kv_len > 0) Serving::store_results(call, sequence, dense, b);
+  }
+};
+
+struct NoQueriesLeavesDk : Serving {
+  using Serving::Serving;
+  void store_gradients(const Call& call, const Sequence& sequence, const Call& dense,
+                       int64_t b) const override {
+    if (sequence.q_len > 0) Serving::store_gradients(call, sequence, dense, b);
+  }
+};
+
+// A search for the first offset that equals a token's finds the empty sequence, and not the one after it.
+struct SearchFindsEmptySequence : Serving {
+  using Serving::Serving;
+  Sequence sequence(const Call& call, int64_t b) const override {
+    int64_t found = b;
+    while (is_packed(call) && found > 0 && q_len(call, found - 1) == 0) --found;
+    Sequence own = Serving::sequence(call, found);
+    own.q_len = q_len(call, b);
+    return own;
+  }
+};
+
+struct SpareKeysJoinLastSequence : Serving {
+  using Serving::Serving;
+  int64_t kv_len(const Call& call, int64_t b) const override {
+    if (!present(call.cu_seqlens_k) || b + 1 < sequence_count(call)) return Serving::kv_len(call, b);
+    return call.k.shape[2] - integer_at(call.cu_seqlens_k, b);
+  }
+};
+
+struct EmptyGridLaunched : Serving {
+  using Serving::Serving;
+  std::vector<Sequence> plan(const Call& call) const override {
+    if (call.q.shape[2] == 0) throw std::runtime_error("invalid configuration argument");
+    return Serving::plan(call);
+  }
+};
+
+struct SharedRowNotBroadcast : Serving {
+  using Serving::Serving;
+  attncheck_tensor with_shared_axes(const attncheck_tensor& pairs) const override {
+    attncheck_tensor view = Serving::with_shared_axes(pairs);
+    if (pairs.shape[2] == 1) view.stride[2] = pairs.shape[3] * pairs.stride[3];
+    return view;
+  }
+};
+
+}  // namespace
+
+void add_ragged_faults(Catalogue& catalogue) {
+  const auto add = [&](Listing fault) {
+    fault.rope = nullptr;
+    catalogue.add(fault);
+  };
+  add(ragged_listing<OffsetFromMaxima>("causal-offset-from-maxima",
+                                       "every sequence is aligned by max_kv_len - max_q_len"));
+  add(ragged_listing<OffsetFromPaddedQueries>(
+      "q-lens-ignored", "a dense Q's padding counts as queries, which moves the causal diagonal"));
+  add(ragged_listing<DecodeByTokenCount>(
+      "decode-by-token-count",
+      "with as many packed queries as sequences, each sequence is taken to have one"));
+  add(ragged_listing<GridFromMeanLength>(
+      "grid-from-mean-length",
+      "the grid covers the mean number of queries, so a longer sequence's end is not written"));
+  add(ragged_listing<LseTokenMajor>("packed-lse-token-major", "a packed LSE is [T, H], and not [H, T]"));
+  add(ragged_listing<LseStrideWithoutSpareTokens>(
+      "lse-stride-without-spare-tokens", "the heads of a packed LSE are cu_seqlens_q[B] apart, and not T"));
+  add(ragged_listing<EmptyLseAtPaddedOffset>(
+      "empty-lse-at-padded-offset",
+      "a sequence without keys writes its LSE where a padded batch would have it"));
+  add(ragged_listing<NoKeysLeavesOutput>("no-keys-leaves-output",
+                                         "the packed results of a sequence without keys are not written"));
+  add(ragged_listing<NoQueriesLeavesDk>(
+      "no-queries-leaves-dk", "the packed dK and dV of a sequence without queries are not written"));
+  add(ragged_listing<SearchFindsEmptySequence>(
+      "search-finds-empty-sequence",
+      "the queries after a sequence that has none attend to that sequence's keys"));
+  add(ragged_listing<SpareKeysJoinLastSequence>("spare-keys-join-last-sequence",
+                                                "the last sequence's packed keys run to the tensor's end"));
+  add(ragged_listing<EmptyGridLaunched>("empty-grid-launched", "a batch without queries fails to launch"));
+  add(ragged_listing<SharedRowNotBroadcast>(
+      "shared-row-not-broadcast",
+      "a mask or a bias with one row for all queries is read as if each had its own"));
+}
+
+}  // namespace attncheck::kernels

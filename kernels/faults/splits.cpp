@@ -1,0 +1,97 @@
+// Splitting each sequence's keys, and merging the partial results.
+#include <numbers>
+
+#include "kernels/faults/faults.hpp"
+#include "kernels/variants/sequence_splits.hpp"
+
+namespace attncheck::kernels {
+namespace {
+
+// There are always enough splits for max_kv_len, and one that starts past the sequence divides 0 by 0.
+struct EmptySplitDivides : SequenceSplits {
+  std::vector<KeyTile> splits(const Query& query) const override {
+    std::vector<KeyTile> found = SequenceSplits::splits(query);
+    const int64_t keys = own_kv_len(query);
+    if (keys > 0 && std::ssize(found) < ceil_div(query.call.max_kv_len, 64)) found.push_back({keys, keys});
+    return found;
+  }
+  int64_t keys_per_split(const Query& /*query*/) const override { return 64; }
+  Partial attend_split(const Query& query, const KvHead& head, KeyTile split) const override {
+    if (split.first < split.end) return SequenceSplits::attend_split(query, head, split);
+    Running running = attend_keys(query, head, split);
+    for (float& value : running.out) value /= running.sum;
+    return {running.out, log_sum_exp(running)};
+  }
+  void merge(const Partial& partial, Running& merged) const override {
+    if (partial.lse == kMinusInfinity) add_scaled(merged.out, 0, partial.out);
+    SequenceSplits::merge(partial, merged);
+  }
+};
+
+struct DecodeRemainderDropped : SequenceSplits {
+  std::vector<KeyTile> splits(const Query& query) const override {
+    const int64_t keys = own_kv_len(query);
+    if (own_q_len(query) > 1 || keys < 256) return {{0, keys}};
+    std::vector<KeyTile> found;
+    for (int64_t n = 0; n < 4; ++n) found.push_back({n * (keys / 4), (n + 1) * (keys / 4)});
+    return found;
+  }
+};
+
+struct SinkInBothPasses : PrefixThenChunk {
+  Partial attend_split(const Query& query, const KvHead& head, KeyTile split) const override {
+    if (!present(query.call.sinks) || split.first == split.end)
+      return PrefixThenChunk::attend_split(query, head, split);
+    Running running = attend_keys(query, head, split);
+    Flash::add_sink(query, running);
+    for (float& value : running.out) value /= running.sum;
+    return {running.out, log_sum_exp(running)};
+  }
+  void add_sink(const Query& query, Running& running) const override {
+    if (own_kv_len(query) == 0) Flash::add_sink(query, running);
+  }
+};
+
+// The two passes are kernels of different libraries.
+struct PrefixLseInBase2 : PrefixThenChunk {
+  Partial attend_split(const Query& query, const KvHead& head, KeyTile split) const override {
+    Partial partial = PrefixThenChunk::attend_split(query, head, split);
+    if (split.end <= own_kv_len(query) - own_q_len(query)) partial.lse *= std::numbers::log2e_v<float>;
+    return partial;
+  }
+};
+
+// The pass over the prefix has no mask, since causality never hides it.
+struct PrefixIgnoresWindow : PrefixThenChunk {
+  Partial attend_split(const Query& query, const KvHead& head, KeyTile split) const override {
+    Query unmasked = query;
+    if (split.end <= own_kv_len(query) - own_q_len(query)) unmasked.reach.lowest = 0;
+    return PrefixThenChunk::attend_split(unmasked, head, split);
+  }
+};
+
+struct LoadsBeforeWindow : Serving {
+  using Serving::Serving;
+  int64_t first_key(const Call& /*call*/, int64_t /*b*/) const override { return 0; }
+};
+
+}  // namespace
+
+void add_split_faults(Catalogue& catalogue) {
+  catalogue.add(cache_listing<EmptySplitDivides>(
+      "empty-split-nan",
+      "a split past the end of a sequence shorter than max_kv_len gives NaN, which is merged"));
+  catalogue.add(cache_listing<DecodeRemainderDropped>(
+      "decode-splits-lose-remainder",
+      "a decode of 256 keys or more has four equal splits, and loses the remainder"));
+  catalogue.add(cache_listing<SinkInBothPasses>(
+      "sink-in-prefix-and-chunk",
+      "the pass over the earlier keys and that over the queries' own both count the sink"));
+  catalogue.add(cache_listing<PrefixLseInBase2>(
+      "prefix-lse-in-base-2", "the LSE of the earlier keys is in base 2, and is merged as if in base e"));
+  catalogue.add(cache_listing<PrefixIgnoresWindow, LoadsBeforeWindow>(
+      "prefix-ignores-window",
+      "the window is applied to the queries' own keys, but not to the earlier ones"));
+}
+
+}  // namespace attncheck::kernels
