@@ -20,6 +20,7 @@ from typing import Any
 import torch
 import torch._functorch.config
 from gpu_timing import Work, flushed_seconds, sustained_seconds
+from markdown_tables import print_header, print_row
 from plugin import Plugin
 from torch import Tensor
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
@@ -79,16 +80,6 @@ class Contender:
     forward: Work
     backward: Work
     results: Sequence[Tensor]  # O, dQ, dK, dV
-
-
-def print_row(cells: Iterable[object]) -> None:
-    print("|", " | ".join(str(cell) for cell in cells), "|", flush=True)
-
-
-def print_header(cells: Sequence[str]) -> None:
-    print()
-    print_row(cells)
-    print_row("---" for _ in cells)
 
 
 def our_attention(plugin: Plugin, inputs: Sequence[Tensor], pattern: Pattern) -> Contender:

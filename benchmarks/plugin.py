@@ -10,7 +10,14 @@ from typing import Any
 
 import torch
 
-DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 4, torch.int32: 8, torch.uint8: 16}
+DTYPES = {
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.float32: 4,
+    torch.int32: 8,
+    torch.uint8: 16,
+    torch.float8_e4m3fn: 32,
+}
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -51,7 +58,12 @@ class _Attention(c.Structure):
         *_fields(c.c_uint32, "exchange shard_order"),
         *_fields(_Tensor, "sinks d_sinks"),
         ("sink_in_lse", c.c_int32),
-        *_fields(_Tensor, "d_bias d_lse"),
+        *_fields(_Tensor, "d_bias d_lse q_lens"),
+        *_fields(c.c_int32, "per_sequence sequences"),
+        *_fields(c.c_int64, "max_q_len max_kv_len"),
+        *_fields(_Tensor, "cu_seqlens_q cu_seqlens_k page_table kv_indptr kv_indices last_page_len"),
+        *_fields(_Tensor, "key_indices k_new v_new q_scale k_scale v_scale"),
+        ("scales", c.c_uint32),
     )
 
 
@@ -115,8 +127,11 @@ class Plugin:
 
     def attention(self, **fields: Any) -> tuple[Callable[[], None], Callable[[], None]]:
         """The forward and the backward pass of one call, given as the fields of attncheck_attention."""
-        call = _Attention(mesh=1, ranks=1, window_left=-1, window_right=-1)
-        _fill(call, {"q_valid": fields["q"].shape[2], "kv_valid": fields["k"].shape[2], **fields})
+        call = _Attention(mesh=1, ranks=1, window_left=-1, window_right=-1, sink_in_lse=1)
+        call.sequences = fields["q"].shape[0]
+        call.q_valid = call.max_q_len = fields["q"].shape[2]
+        call.kv_valid = call.max_kv_len = fields["k"].shape[2]
+        _fill(call, fields)
         declared = self._kernel.attention.contents
         context = self._context()
         context.workspace_bytes = declared.workspace_bytes(c.byref(call), c.byref(context))

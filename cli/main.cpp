@@ -136,7 +136,7 @@ class CommandLine {
                             [this] { return bench_command(bench_); });
     command.add_option("KERNEL", bench_.kernels, "One or more kernels; speeds are compared with the first")
         ->required();
-    add_timing(command, "dense (the default), ltx2, rope or sweep; may be repeated",
+    add_timing(command, "dense (the default), ltx2, rope, serving or sweep; may be repeated",
                "Timed calls of each kernel on each case (15)");
     add_text(command, "--save", "FILE", bench_.save, "Write the times, for a later --baseline");
     add_text(command, "--baseline", "FILE", bench_.baseline,
@@ -148,7 +148,7 @@ class CommandLine {
         add("tune", "Gate each launch configuration, then time those that pass",
             "attncheck tune mine.py:attention --report report", [this] { return tune_command(bench_); });
     command.add_option("KERNEL", bench_.run.kernel, "A kernel that declares two or more configs")->required();
-    add_timing(command, "sweep (the default), dense, ltx2 or rope; may be repeated",
+    add_timing(command, "sweep (the default), dense, ltx2, rope or serving; may be repeated",
                "Timed calls of each configuration on each case (7)");
     add_text(command, "--seed", "N", bench_.run.seed, "The seed of each gate");
     add_text(command, "--cases", "N", bench_.run.cases, "How many cases each gate generates");

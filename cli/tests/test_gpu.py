@@ -53,6 +53,32 @@ def test_decode_passes_over_one_split_and_many(attncheck, keys):
     assert run.report["paths"]["cuda-hopper-decode"]["forward"] >= 700
 
 
+def serving_cases(*conditions):
+    """Options that keep to the features of decode and prefill."""
+    off = [f"{feature}=none" for feature in ("segments", "mask", "bias", "alibi")]
+    return [
+        word
+        for condition in ("mesh=1", "backward=false", *off, *conditions)
+        for word in ("--where", condition)
+    ]
+
+
+@pytest.mark.parametrize("kernel", ["cuda-hopper", "cuda-hopper-invariant"])
+@pytest.mark.parametrize(
+    ("conditions", "path"),
+    [
+        (("kv_storage=paged", "q_len=1..8"), "decode"),
+        (("kv_dtype=e4m3",), "decode"),
+        (("kv_storage=paged,packed", "kv_dtype=plain", "q_len=65.."), "prefill"),
+    ],
+)
+def test_serving_calls_pass(attncheck, kernel, conditions, path):
+    needs_hopper(attncheck)
+    run = attncheck.reported("fuzz", kernel, "--seed", 1, "--cases", 500, *serving_cases(*conditions))
+    assert run.code == 0, run.out
+    assert run.report["paths"][f"cuda-hopper-{path}"]["forward"] >= 300
+
+
 def on_torch(attncheck, name):
     plugin = runpy.run_path(attncheck.root / "benchmarks" / "plugin.py")["Plugin"]
     return plugin(attncheck.path.parent / "plugins" / "cuda.so", name)
@@ -128,7 +154,15 @@ def test_the_fused_backward_pass_serves_large_cases(attncheck):
 
 
 @pytest.mark.parametrize(
-    "kernel", ["cuda-portable", "cuda-hopper", "cuda-hopper-invariant", "variant:cuda-simple"]
+    "kernel",
+    [
+        "cuda-portable",
+        "cuda-append",
+        "cuda-mla",
+        "cuda-hopper",
+        "cuda-hopper-invariant",
+        "variant:cuda-simple",
+    ],
 )
 def test_each_kernel_passes_alone(attncheck, kernel):
     if kernel.startswith("cuda-hopper"):

@@ -14,7 +14,8 @@ endif()
 
 add_library(attncheck_cuda_hopper OBJECT
   hopper/backward.cu hopper/dq_rounding.cu hopper/forward.cu hopper/rope.cu hopper/statistics.cu hopper/token_survey.cu
-  hopper/attention.cpp hopper/layouts.cpp hopper/decode/decode.cu hopper/decode/merge.cu hopper/decode/plan.cpp)
+  hopper/attention.cpp hopper/layouts.cpp hopper/decode/decode.cu hopper/decode/merge.cu hopper/decode/plan.cpp
+  hopper/serving.cpp hopper/prefill/plan.cpp hopper/prefill/row_tiles.cu)
 set_target_properties(attncheck_cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_link_libraries(attncheck_cuda_hopper PUBLIC attncheck_kernel_common CUDA::cudart_static)
 option(ATTNCHECK_ALL_CONFIGS "Build every launch configuration of cuda-hopper, for attncheck tune" OFF)

@@ -1,23 +1,35 @@
 // The plug-in of cuda, cuda-portable and cuda-hopper.
 #include "kernels/common/publish.hpp"
+#include "kernels/common/serving_listings.hpp"
 #include "kernels/cuda/common/mover.hpp"
 #include "kernels/cuda/common/runtime.hpp"
 #include "kernels/cuda/fastest.hpp"
 #include "kernels/cuda/hopper/configs.hpp"
+#include "kernels/cuda/portable/serving.hpp"
 #include "kernels/sharded/mesh.hpp"
 
 namespace attncheck::kernels::cuda {
 namespace {
 
 template <class Attention, class Rope>
-Listing listing(const char* name, const char* description, const Attention& attention = Attention()) {
+Listing listing(const char* name, const char* description, const Attention& attention = Attention(),
+                bool appends = false) {
+  const auto mesh =
+      std::make_shared<Mesh>(std::make_shared<Attention>(attention), std::make_shared<DeviceMover>());
   return {.name = name,
           .description = description,
           .device = ATTNCHECK_DEVICE_CUDA,
-          .attention =
-              std::make_shared<Mesh>(std::make_shared<Attention>(attention), std::make_shared<DeviceMover>()),
+          .attention = std::make_shared<portable::Serving>(mesh, appends),
           .rope = std::make_shared<Rope>(),
           .require_machine = require_sm80};
+}
+
+// What the portable kernels take, and `features`.
+template <class Attention, class Rope>
+Listing full_listing(const char* name, const char* description, uint64_t features = 0) {
+  const Listing listed = listing<Attention, Rope>(name, description, {}, (features & ATTNCHECK_APPENDS) != 0);
+  return with_quantised_inputs(
+      with_caches(also_declaring(kOptionalFeatures | ATTNCHECK_GRAPH | features, listed)));
 }
 
 Listing hopper_listing(const char* name, const char* description, hopper::Batching batching) {
@@ -28,7 +40,8 @@ Listing hopper_listing(const char* name, const char* description, hopper::Batchi
     for (int n = 0; n < hopper::kConfigCount; ++n) names[n] = hopper::kLaunchConfigs[n].name;
     return names;
   }();
-  Listing listed = listing<hopper::Attention, hopper::Rope>(name, description, hopper::Attention(batching));
+  Listing listed =
+      with_caches(listing<hopper::Attention, hopper::Rope>(name, description, hopper::Attention(batching)));
   listed.require_machine = [] {
     require_sm80();
     if (const std::string reason = hopper::machine_refusal(); !reason.empty()) throw Unsupported(reason);
@@ -37,6 +50,16 @@ Listing hopper_listing(const char* name, const char* description, hopper::Batchi
   attncheck_rope_declaration& rope = listed.rope_declaration;
   attention.dtypes = rope.dtypes = ATTNCHECK_BF16 | ATTNCHECK_FP16;
   attention.head_dims = attention.v_head_dims = {&kHeadDims, 1};
+  attention.features |= ATTNCHECK_SINKS | ATTNCHECK_GRAPH;
+  attention.features &= ~uint64_t{ATTNCHECK_KEY_INDICES | ATTNCHECK_NEW_KEYS | ATTNCHECK_SHARED_ROWS};
+  attention.kv_dtypes = uint32_t{ATTNCHECK_KV_SAME} | ATTNCHECK_E4M3;
+  attention.scales = ATTNCHECK_SCALES_TENSOR | ATTNCHECK_SCALES_HEAD;
+  if (batching == hopper::Batching::kInvariant) {
+    // A chunk of few queries goes to decode, which sums in another order than prefill.
+    static constexpr std::array<const char*, 2> kWhere{"invariance!=chunks", nullptr};
+    attention.features |= ATTNCHECK_INVARIANT;
+    attention.where = kWhere.data();
+  }
   attention.configs = kConfigNames.data();
   rope.head_dims = {&kRopeHeadDims, 1};
   rope.strided_x = rope.strided_tables = ATTNCHECK_STRIDED_BROADCAST;
@@ -47,11 +70,14 @@ Listing hopper_listing(const char* name, const char* description, hopper::Batchi
 
 Catalogue cuda_kernels() {
   Catalogue kernels;
-  kernels.add(also_declaring(kOptionalFeatures, listing<FastestAttention, FastestRope>(
-                                                    "cuda", "the fastest CUDA kernel that takes each call")));
   kernels.add(
-      also_declaring(kOptionalFeatures, listing<portable::Attention, portable::Rope>(
-                                            portable::kName, "every feature, on any GPU from sm_80 on")));
+      full_listing<FastestAttention, FastestRope>("cuda", "the fastest CUDA kernel that takes each call"));
+  kernels.add(full_listing<portable::Attention, portable::Rope>(
+      portable::kName, "every feature, on any GPU from sm_80 on", ATTNCHECK_INVARIANT));
+  kernels.add(for_inference(full_listing<FastestAttention, FastestRope>(
+      "cuda-append", "cuda, writing new keys to the cache", ATTNCHECK_APPENDS)));
+  kernels.add(for_inference(full_listing<FastestAttention, FastestRope>(
+      "cuda-mla", "cuda, with V in K's first channels", ATTNCHECK_V_IN_K)));
   kernels.add(
       hopper_listing(hopper::kName, "wgmma and TMA, for BF16 and FP16 on sm_90", hopper::Batching::kFastest));
   kernels.add(hopper_listing(hopper::kInvariantName,

@@ -12,6 +12,10 @@ constexpr int kWarmUpRounds = 2;
 Case case_for(const Declaration& declaration, const Case& c) {
   Case own = in_conventions_of(declaration, c);
   own.backward = c.backward && declaration.attention.backward;
+  const auto& page_sizes = declaration.attention.page_sizes;
+  if (own.is_paged())
+    own.page_size = page_sizes.at_least(own.page_size)
+                        .value_or(page_sizes.at_most(own.page_size).value_or(own.page_size));
   return canonical(own);
 }
 

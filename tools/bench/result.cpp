@@ -40,18 +40,19 @@ struct Group {
   std::vector<const BenchRow*> rows;
 };
 
-// Attention and RoPE have different units, so they never share a group.
+// Rates in different units never share a group.
 std::vector<Group> groups_of(const BenchResult& result) {
   std::vector<Group> groups;
   Group all{kAllPatterns, {}};
   for (const BenchRow& row : result.rows) {
-    const Op op = row.problem.subject.op;
+    const bool in_bytes = counts_bytes(row.problem.subject);
     auto group = std::ranges::find_if(groups, [&](const Group& other) {
-      return other.pattern == row.problem.pattern && other.rows.front()->problem.subject.op == op;
+      return other.pattern == row.problem.pattern &&
+             counts_bytes(other.rows.front()->problem.subject) == in_bytes;
     });
     if (group == groups.end()) group = groups.insert(group, {row.problem.pattern, {}});
     group->rows.push_back(&row);
-    if (op == Op::kAttention) all.rows.push_back(&row);
+    if (!in_bytes) all.rows.push_back(&row);
   }
   if (std::ranges::none_of(groups, [&](const Group& group) { return group.rows == all.rows; }))
     groups.push_back(all);
@@ -77,10 +78,10 @@ Finding finding_of(const BenchEntry& entry) {
 }
 
 double rate_of(const Case& c, size_t pass, const Timing& timing) {
-  return work_of(c) * (pass == 1 ? 2.5 : 1) / timing.median / (c.op == Op::kRope ? 1e9 : 1e12);
+  return work_of(c) * (pass == 1 ? 2.5 : 1) / timing.median / (counts_bytes(c) ? 1e9 : 1e12);
 }
 
-const char* rate_unit(const Case& c) { return c.op == Op::kRope ? "GB/s" : "TFLOP/s"; }
+const char* rate_unit(const Case& c) { return counts_bytes(c) ? "GB/s" : "TFLOP/s"; }
 
 std::vector<PatternMean> pattern_means(const BenchResult& result) {
   std::vector<PatternMean> means;

@@ -60,7 +60,7 @@ struct PatternMean {
   Case worst_case;
 };
 
-// The pattern that holds every attention case, where they have several.
+// The pattern that holds every case that counts operations, where they have several.
 constexpr const char* kAllPatterns = "all";
 
 // By pattern as they first appear and kAllPatterns last, then by pass, then by contestant.

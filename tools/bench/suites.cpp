@@ -12,6 +12,7 @@ namespace {
 
 // Enough to find a kernel that is wrong at this size, in about the time that the inputs take to draw.
 constexpr Index kJudgedRows = 16;
+constexpr Index kDecodeQueries = 8;
 
 Case attention(Index batch, Index heads, Index queries, Index keys, Index dim) {
   Case c;
@@ -63,6 +64,38 @@ std::vector<BenchCase> rope() {
   return cases;
 }
 
+// Each sequence's last tokens, over a cache of shuffled pages.
+Case served(Index batch, Index queries, Index keys) {
+  Case c = causal(attention(batch, 32, queries, keys, 128));
+  c.kv_heads = 8;
+  c.backward = false;
+  c.causal_align = CausalAlign::kBottomRight;
+  c.kv_lens = KvLens::kFull;
+  c.kv_storage = Storage::kPaged;
+  c.page_table = Pages::kShuffled;
+  return c;
+}
+
+std::vector<BenchCase> serving() {
+  Case uneven = served(32, 1, 8192);
+  uneven.kv_lens = KvLens::kUneven;
+  std::vector<BenchCase> cases;
+  for (Case c : {served(1, 1, 32768), served(16, 1, 8192), served(128, 1, 2048), served(256, 1, 256), uneven,
+                 served(32, 4, 4096)}) {
+    cases.push_back({"decode", canonical(c)});
+    c.kv_dtype = DType::kE4m3;
+    c.scales = Scales::kTensor;
+    cases.push_back({"fp8 decode", canonical(c)});
+  }
+  for (Case c : {served(16, 1024, 1024), served(4, 4096, 4096), served(8, 512, 8192)}) {
+    c.q_storage = Storage::kPacked;
+    cases.push_back({"paged prefill", canonical(c)});
+    c.kv_storage = Storage::kPacked;
+    cases.push_back({"packed prefill", canonical(c)});
+  }
+  return cases;
+}
+
 // The 320 cases by which ROCm/pytorch PR 2957 chose its launch configuration.
 std::vector<BenchCase> sweep() {
   std::vector<BenchCase> cases;
@@ -85,11 +118,39 @@ std::vector<BenchCase> sweep() {
   return cases;
 }
 
+// In one head, over the batch, going by the lengths and the positions alone.
+struct Seen {
+  Index pairs = 0, keys = 0;
+};
+
+Seen seen_in(const Case& c) {
+  Case by_position = c;
+  for (const Feature* feature : features()) {
+    if (!feature->operands.empty()) feature->turn_off(by_position);
+  }
+  AttentionProblem p = problem_with_features(by_position);
+  const Case listed = spelled_out(c);
+  Seen seen;
+  for (Index b = 0; b < c.batch; ++b) {
+    const Index queries = listed.listed_q_lens.empty() ? c.q_len : listed.listed_q_lens[b];
+    const Index keys = listed.listed_kv_lens.empty() ? c.kv_len : listed.listed_kv_lens[b];
+    p.q_offset = c.is_per_sequence() ? keys - queries : c.q_offset();
+    Index counted = 0;  // neither end of a query's keys comes before that of the query before it
+    for (Index i = 0; i < queries; ++i) {
+      const KeyRange reach = common_keys(positions_in_reach(p, 0, i), {0, keys});
+      seen.pairs += reach.size();
+      seen.keys += common_keys(reach, {counted, keys}).size();
+      counted = reach.end;
+    }
+  }
+  return seen;
+}
+
 }  // namespace
 
 std::vector<BenchCase> bench_suite(std::string_view name) {
-  const std::vector<std::string_view> names{"dense", "ltx2", "rope", "sweep"};
-  constexpr std::array kSuites{dense, ltx2, rope, sweep};
+  const std::vector<std::string_view> names{"dense", "ltx2", "rope", "serving", "sweep"};
+  constexpr std::array kSuites{dense, ltx2, rope, serving, sweep};
   const auto found = std::ranges::find(names, name);
   if (found == names.end()) throw BadInput(unknown_name("suite", name, names));
   return kSuites[static_cast<size_t>(found - names.begin())]();
@@ -125,22 +186,18 @@ std::vector<BenchCase> bench_suite(std::string_view name, const std::vector<Cond
   return cases;
 }
 
+bool counts_bytes(const Case& c) {
+  return c.op != Op::kAttention || (c.is_paged() && c.q_len <= kDecodeQueries);
+}
+
 double work_of(const Case& c) {
-  const auto heads = static_cast<double>(c.batch * c.heads);
-  if (c.op == Op::kRope)
-    return heads * static_cast<double>(c.q_len * c.head_dim *
-                                       (2 * element_bytes(c.dtype) + element_bytes(c.table_dtype)));
-  Case by_position = c;
-  for (const Feature* feature : features()) {
-    if (!feature->operands.empty()) feature->turn_off(by_position);
-  }
-  AttentionProblem p = problem_with_features(by_position);
-  Index pairs = 0;
-  for (Index i = 0; i < c.q_len; ++i) {
-    const KeyRange reach = positions_in_reach(p, 0, i);
-    pairs += std::max<Index>(0, std::min(reach.end, c.kv_len) - reach.first);
-  }
-  return 2 * heads * static_cast<double>(pairs) * static_cast<double>(c.head_dim + c.v_head_dim);
+  if (c.op != Op::kAttention)
+    return static_cast<double>(c.batch * c.heads * c.q_len * c.head_dim *
+                               (2 * element_bytes(c.dtype) + element_bytes(c.table_dtype)));
+  const Seen seen = seen_in(c);
+  const Index channels = c.head_dim + c.v_head_dim;
+  if (!counts_bytes(c)) return 2 * static_cast<double>(c.heads * channels) * static_cast<double>(seen.pairs);
+  return static_cast<double>(seen.keys * c.kv_heads * channels * element_bytes(c.kv_dtype.value_or(c.dtype)));
 }
 
 }  // namespace attncheck

@@ -16,7 +16,7 @@ struct BenchCase {
   Case subject;
 };
 
-// "dense", "ltx2", "rope" or "sweep". Throws BadInput for any other name.
+// "dense", "ltx2", "rope", "serving" or "sweep". Throws BadInput for any other name.
 std::vector<BenchCase> bench_suite(std::string_view name);
 
 // Gives every case each of the values, which are of dtype or head_dim.
@@ -27,8 +27,12 @@ std::vector<BenchCase> moved_to(const std::vector<BenchCase>& cases, const Field
 // to it.
 std::vector<BenchCase> bench_suite(std::string_view name, const std::vector<Condition>& where);
 
-// For attention, the forward pass's floating-point operations: 2 (D + Dv) for each visible pair of the
-// causal mask, the window and the prefix. For RoPE, the bytes read and written.
+// Whether memory is the limit, as in RoPE and in decode from pages.
+bool counts_bytes(const Case& c);
+
+// For attention, the forward pass's floating-point operations: 2 (D + Dv) for each pair that the lengths, the
+// causal mask, the window and the prefix leave visible. For decode from pages, the bytes of those pairs' keys
+// and values. For RoPE, the bytes read and written.
 double work_of(const Case& c);
 
 }  // namespace attncheck

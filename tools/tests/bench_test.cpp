@@ -3,6 +3,7 @@
 #include <cmath>
 #include <map>
 
+#include "fuzz/case/fields.hpp"
 #include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {
@@ -54,6 +55,27 @@ TEST(Bench, CountsOnlyVisiblePairs) {
   EXPECT_EQ(work_of(case_of(shape + R"(, "causal": true)")), 240 * 10);
   EXPECT_EQ(work_of(case_of(shape + R"(, "causal": true, "window_left": 1)")), 240 * 7);
   EXPECT_EQ(work_of(case_of(shape + R"(, "op": "rope", "table_dtype": "fp32")")), 240 * (2 + 2 + 4));
+}
+
+TEST(Bench, TheServingCasesAreValidAndMoveToTheKernelsPageSize) {
+  Declaration declared;
+  declared.attention.page_sizes = {{{256, 1024, 256}}};
+  const std::vector<BenchCase> suite = bench_suite("serving");
+  EXPECT_EQ(suite.size(), 18);
+  for (const auto& [pattern, c] : suite) {
+    EXPECT_EQ(contradiction(c), nullptr) << describe(c);
+    EXPECT_EQ(counts_bytes(c), pattern.ends_with("decode")) << describe(c);
+    EXPECT_EQ(case_for(declared, c).page_size, c.is_paged() ? 256 : c.page_size);
+  }
+}
+
+TEST(Bench, CountsEachSequencesOwnPairsOrBytes) {
+  const std::string batch = R"("batch": 2, "heads": 4, "kv_heads": 2, "head_dim": 10, "q_len": 2, "kv_len": 9,
+      "kv_lens": [9, 3], "causal": true, "causal_align": "per-sequence")";
+  EXPECT_EQ(work_of(case_of(batch)), 160 * (8 + 9 + 2 + 3));
+  const std::string paged = batch + R"(, "kv_storage": "paged")";
+  EXPECT_EQ(work_of(case_of(paged)), 80 * (9 + 3));
+  EXPECT_EQ(work_of(case_of(paged + R"(, "kv_dtype": "e4m3", "window_left": 2)")), 40 * (4 + 3));
 }
 
 TEST(Bench, ASlowdownLiesBeyondBothSpreadsAndFivePercent) {

@@ -6,37 +6,27 @@
 #include "kernels/common/arena.hpp"
 #include "kernels/cuda/common/mover.hpp"
 #include "kernels/cuda/common/runtime.hpp"
-#include "kernels/cuda/hopper/decode/plan.hpp"
 #include "kernels/cuda/hopper/hopper.hpp"
 #include "kernels/cuda/hopper/launch.hpp"
 #include "kernels/cuda/hopper/layouts.hpp"
+#include "kernels/cuda/hopper/serving.hpp"
 
 namespace attncheck::kernels::cuda::hopper {
 namespace {
 
 constexpr const char* kFusedPath = "cuda-hopper-fused";
-constexpr int64_t kSizeLimit = int64_t{1} << 30;   // keeps indices, and differences of them, within an int
 constexpr int64_t kReachLimit = int64_t{1} << 40;  // no window or prefix needs more, and sums cannot overflow
 constexpr int kMaskBlock = 64;
 constexpr int64_t kTallLength =
     3072;  // below it, taller tiles waste more at edges and diagonals than they gain
 constexpr int64_t kFusedLength = 512;
-constexpr int64_t kSectionBytes = int64_t{16} << 20;  // streamed operands that stay in L2 together
 
 enum class Direction { kForward, kBackward };
 
-bool scales_first(const attncheck_attention& call) {
-  const bool moderate = call.scale >= 0x1p-20F && call.scale <= 0x1p20F;
-  return !moderate || call.softcap != 0.0F || present(call.bias);
-}
+bool is_general(const attncheck_attention& call) { return scales_first(call) || has_general_tensors(call); }
 
-bool is_general(const attncheck_attention& call) {
-  return scales_first(call) || present(call.alibi_slopes) || present(call.mask) || present(call.q_segments) ||
-         present(call.q_positions) || present(call.kv_positions);
-}
-
-bool is_decode(const attncheck_attention& call, Direction direction) {
-  return direction == Direction::kForward && call.q.shape[2] <= decode::kMaxTokens && !is_general(call);
+bool is_serving(const attncheck_attention& call, Direction direction, Batching batching) {
+  return direction == Direction::kForward && serving::takes(call, batching);
 }
 
 attncheck_attention with_limited_reach(attncheck_attention call) {
@@ -168,7 +158,8 @@ class Plan {
     }
     section = std::min(section, heads);
     return {static_cast<unsigned>(heads * launch.rows.tiles),
-            static_cast<unsigned>((heads - 1) % section + 1), static_cast<unsigned>(section), nullptr};
+            {static_cast<unsigned>((heads - 1) % section + 1), static_cast<unsigned>(section)},
+            nullptr};
   }
 
   Form form_of(Pass pass) const {
@@ -245,8 +236,8 @@ class Plan {
 
 size_t measure(const attncheck_attention& call, Direction direction, Batching batching) {
   Arena arena;
-  if (is_decode(call, direction)) {
-    const decode::Plan measured(with_limited_reach(call), batching, arena);
+  if (is_serving(call, direction, batching)) {
+    const serving::Plan measured(with_limited_reach(call), batching, arena);
   } else {
     const Plan measured(call, direction, batching, arena);
   }
@@ -257,9 +248,10 @@ void run(const Attention& kernel, const attncheck_attention& call, Direction dir
          attncheck_context& context) {
   if (const std::string reason = kernel.refusal(call); !reason.empty()) throw Unsupported(reason);
   Arena arena(context);
-  if (is_decode(call, direction)) {
-    report_path(context, decode::kPath);
-    decode::Plan(with_limited_reach(call), batching, arena).run(stream_of(context));
+  if (is_serving(call, direction, batching)) {
+    serving::Plan plan(with_limited_reach(call), batching, arena);
+    report_path(context, plan.path());
+    plan.run(stream_of(context));
   } else {
     Plan plan(call, direction, batching, arena);
     report_path(context, plan.path());
@@ -277,9 +269,9 @@ std::string machine_refusal() {
 
 std::string Attention::refusal(const attncheck_attention& call) const {
   if (std::string reason = machine_refusal(); !reason.empty()) return reason;
-  if (call.q.dtype == ATTNCHECK_FP32) return "the inputs must be bf16 or fp16";
+  if (call.q.dtype != ATTNCHECK_BF16 && call.q.dtype != ATTNCHECK_FP16)
+    return "the inputs must be bf16 or fp16";
   if (std::max(call.q.shape[3], call.v.shape[3]) > kMaxHeadDim) return "head dims must be at most 256";
-  if (present(call.sinks)) return "there must be no sinks";
   if (present(call.d_bias)) return "the bias must need no gradient";
   if (present(call.d_lse)) return "no gradient may flow in through LSE";
   if (call.config < 0 || call.config >= kConfigCount)
@@ -290,7 +282,12 @@ std::string Attention::refusal(const attncheck_attention& call) const {
   if (call.q.shape[0] * call.q.shape[1] * ceil_div(longest, kWarpgroupRows) >= kSizeLimit) {
     return "there must be under 2^30 tiles";
   }
-  return {};
+  for (const attncheck_tensor* pairs : {&call.mask, &call.bias}) {
+    if (present(*pairs) && pairs->shape[2] < call.q.shape[2])
+      return "a mask or a bias must have a row for each query";
+  }
+  if (!serving::is_needed(call)) return {};
+  return present(call.d_out) ? "ragged batches and sinks must need no gradients" : serving::refusal(call);
 }
 
 size_t Attention::workspace_bytes(const attncheck_attention& call) const {

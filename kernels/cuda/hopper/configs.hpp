@@ -34,7 +34,7 @@ constexpr int kConfigCount = static_cast<int>(kLaunchConfigs.size());
 
 constexpr Tiling tiling_of(Pass pass, int head_dim, Form form, int config) {
   const Tiling usual = usual_tiling(pass, head_dim, form);
-  if (head_dim != kTunedHeadDim || pass == Pass::kFused) return usual;
+  if (head_dim != kTunedHeadDim || pass == Pass::kFused || form == Form::kRagged) return usual;
   const LaunchConfig& chosen = kLaunchConfigs[config];
   const Tiling tiling =
       (pass == Pass::kForward ? chosen.forward : (pass == Pass::kDq ? chosen.dq : chosen.dk_dv))

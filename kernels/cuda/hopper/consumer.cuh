@@ -1,6 +1,8 @@
 // A consumer warpgroup's side of the pipeline: waiting for tiles, multiplying by them, and handing them back.
 #pragma once
 
+#include <climits>
+
 #include "kernels/cuda/hopper/pipeline.cuh"
 
 namespace attncheck::kernels::cuda::hopper {
@@ -69,11 +71,14 @@ class Consumer {
 };
 
 // Stores factors[r] times each row, and clears the accumulator for the next item. `output` is in the input
-// type, or, for a ring's partial O and dQ, in float32.
+// type, or, for a ring's partial O and dQ, in float32. Rows from `end_row` on are another sequence's.
 template <class C, int N>
 __device__ void store_rows(Accumulator<N>& sums, const float (&factors)[2], const attncheck_tensor& output,
-                           const Item& item) {
-  const auto place = [&](int r) { return Row{item.batch, item.head, item.first_row + own_row(r)}; };
+                           const Item& item, int end_row = INT_MAX) {
+  const auto place = [&](int r) {
+    const int row = item.first_row + own_row(r);
+    return Row{item.batch, item.head, row < end_row ? row : INT_MAX};
+  };
   if (C::kGeneral && C::kRowsAreQueries && output.dtype == ATTNCHECK_FP32) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) store_float32_row(sums, r, factors[r], output, place(r));

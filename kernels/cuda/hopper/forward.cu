@@ -22,6 +22,7 @@ class Forward {
   __device__ __forceinline__ void run() {
     out_.clear();
     Place slot;
+    if (C::kRagged && (pipe_.await_step(slot) & kStop) != 0) return;  // the host could not count the items
     first_step(slot);
     slot = slot.next();
     for (unsigned flags = pipe_.await_step(slot); (flags & kStop) == 0; slot = slot.next())
@@ -63,6 +64,7 @@ class Forward {
 
     const bool new_item = (flags & kFirstOfItem) != 0;
     const Item previous_item = item_;
+    const int previous_end_row = end_row_;
     float normaliser[2];
     if (new_item) {
       finish_rows(normaliser);
@@ -80,7 +82,7 @@ class Forward {
     pipe_.release(kValues, slot.previous());
     weights_.round_from(scores);
     if (new_item) {
-      store_rows<C>(out_, normaliser, launch_.call.out, previous_item);
+      store_rows<C>(out_, normaliser, launch_.call.out, previous_item, previous_end_row);
     } else if (shrinks) {
       out_.for_each([&](float& sum, int r, int) { sum *= shrink[r]; });
     }
@@ -94,11 +96,12 @@ class Forward {
     finish_rows(normaliser);
     wait_for_products<0>();
     pin(out_.values);
-    store_rows<C>(out_, normaliser, launch_.call.out, item_);
+    store_rows<C>(out_, normaliser, launch_.call.out, item_, end_row_);
   }
 
   __device__ __forceinline__ void begin_item(Place slot) {
     item_ = shared_.steps[slot.stage()].item;
+    if constexpr (C::kRagged) end_row_ = shared_.ragged_steps[slot.stage()].end_row;
     rules_.begin_item(item_);
   }
 
@@ -113,13 +116,17 @@ class Forward {
   }
 
   __device__ __forceinline__ void finish_rows(float (&normaliser)[2]) {
-    const OnlineSoftmax::Totals totals = softmax_.finish();
+    OnlineSoftmax::Totals totals = softmax_.finish();
+    if (C::kRagged && launch_.call.sinks.rank > 0)
+      softmax_.add_sink(totals, element<float>(launch_.call.sinks, item_.head),
+                        launch_.call.sink_in_lse != 0);
     const Axis& rows = launch_.rows;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       normaliser[r] = totals.normaliser[r];
       const int row = item_.first_row + own_row(r);
-      if (launch_.call.lse.rank == 0 || row >= rows.length || own_first_column() != 0) continue;
+      if (launch_.call.lse.rank == 0 || row >= min(rows.length, end_row_) || own_first_column() != 0)
+        continue;
       element<float>(launch_.call.lse, (int64_t{item_.batch} * rows.heads + item_.head) * rows.length + row) =
           totals.lse[r];
     }
@@ -131,6 +138,7 @@ class Forward {
   ScoreRules<C> rules_;
   OnlineSoftmax softmax_;
   Item item_;
+  int end_row_ = INT_MAX;
   typename Pipe::Weights weights_;
   typename Pipe::Sums out_;
 };

@@ -79,6 +79,12 @@ __device__ inline float fast_exp2(float exponent) {
   return power;
 }
 
+__device__ inline float fast_tanh(float argument) {
+  float result = 0.0F;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(argument));
+  return result;
+}
+
 // A matrix in the input type, as the left side of a product. Its layout is the accumulator's, in pairs.
 template <class Element, int N>
 struct Operand {

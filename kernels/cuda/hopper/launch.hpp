@@ -5,11 +5,27 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include "kernels/common/views.hpp"
 #include "kernels/cuda/hopper/configs.hpp"
+#include "kernels/cuda/hopper/sequences.hpp"
 
 namespace attncheck::kernels::cuda::hopper {
 
 constexpr int kStatisticsGranule = 32;
+constexpr int64_t kSizeLimit = int64_t{1} << 30;      // keeps indices, and differences of them, within an int
+constexpr int64_t kSectionBytes = int64_t{16} << 20;  // streamed operands that stay in L2 together
+
+// Whether q.k is scaled at once. Otherwise the scale, which is then positive, waits for the exponential.
+inline bool scales_first(const attncheck_attention& call) {
+  const bool moderate = call.scale >= 0x1p-20F && call.scale <= 0x1p20F;
+  return !moderate || call.softcap != 0.0F || present(call.bias);
+}
+
+// What only the general form reads.
+inline bool has_general_tensors(const attncheck_attention& call) {
+  return present(call.bias) || present(call.alibi_slopes) || present(call.mask) || present(call.q_segments) ||
+         present(call.q_positions) || present(call.kv_positions);
+}
 
 struct Token {
   int position;  // -1 for padding, and past the end
@@ -40,10 +56,29 @@ struct Statistics {
 };
 
 // An item is one tile of rows. Items go by sections of heads, and within a section the longest come first.
+struct Sections {
+  unsigned first_heads, heads;
+};
+
 struct Schedule {
   unsigned items;
-  unsigned first_section_heads, section_heads;
+  Sections sections;
   unsigned* claimed;  // how many items were claimed; null if each block has only the item of its index
+};
+
+// Stands for one of a sequence's tiles of rows, and so for an item of each head.
+struct RowTile {
+  Sequence sequence;
+  int first, count;  // the sequence's entries in the list
+  Sections sections;
+};
+
+// For the ragged form. A small kernel writes the list, and the number of items.
+struct Ragged {
+  Sequences sequences;
+  Paging paging;
+  RowTile* row_tiles;
+  unsigned* items;
 };
 
 // The fused pass's running sums of dQ, by [B, H, tile of queries].
@@ -62,7 +97,7 @@ struct Launch {
   Statistics statistics;
   DqSums dq_sums;
   Schedule schedule;
-  // Whether q.k is scaled at once. Otherwise the scale, which is then positive, waits for the exponential.
+  Ragged ragged;
   bool scales_first;
   float alibi_unit;  // 1 / scale if the scale waits, and otherwise 1
   float inverse_softcap;
@@ -79,6 +114,7 @@ struct Target {
 };
 
 void launch_token_survey(const Launch& launch, const Target& target);
+void launch_row_tiles(const Launch& launch, const Target& target);
 void launch_statistics(const Launch& launch, const Target& target);
 void launch_forward(const Launch& launch, const Target& target);
 void launch_backward(const Launch& launch, const Target& target);

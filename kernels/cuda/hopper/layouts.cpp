@@ -1,5 +1,7 @@
 #include "kernels/cuda/hopper/layouts.hpp"
 
+#include <numeric>
+
 #include "kernels/cuda/common/mover.hpp"
 #include "kernels/cuda/common/runtime.hpp"
 #include "kernels/cuda/hopper/tiling.hpp"
@@ -39,6 +41,7 @@ bool has_vector_rows(const attncheck_tensor& tensor) {
     if (stride_bytes(tensor, axis) % kVectorBytes != 0) return false;
   }
   return tensor.stride[3] == 1 && tensor.shape[3] % kVectorChannels == 0 &&
+         tensor.shape[3] * element_bytes(tensor.dtype) % kVectorBytes == 0 &&
          reinterpret_cast<uintptr_t>(tensor.data) % kVectorBytes == 0;
 }
 
@@ -60,12 +63,39 @@ CUtensorMap tensor_map_of(const attncheck_tensor& tensor, int tokens) {
   const cuuint32_t box[4] = {kPanelChannels, static_cast<cuuint32_t>(tokens), 1, 1};
   const cuuint32_t steps[4] = {1, 1, 1, 1};
   CUtensorMap map{};
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, shape, strides, box,
-                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, shape, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CUtensorMapL2promotion(knob("PROMOTE", 2)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     throw std::runtime_error("cuTensorMapEncodeTiled returned " + std::to_string(result));
   return map;
+}
+
+attncheck_tensor words_of(attncheck_tensor cache) {
+  if (element_bytes(cache.dtype) != 1) return cache;
+  for (int axis = 0; axis < 3; ++axis) cache.stride[axis] /= 2;
+  cache.shape[3] /= 2;
+  cache.dtype = ATTNCHECK_FP16;
+  return cache;
+}
+
+int knob(const char* name, int usual) {
+  const char* v = getenv((std::string("KNOB_") + name).c_str());
+  return v ? atoi(v) : usual;
+}  // TUNE
+
+Paging paging_of(const attncheck_attention& call, int tile_keys) {
+  if (!present(call.page_table)) return {nullptr, 0, 0, tile_keys};
+  const auto page_size = static_cast<int>(call.k.shape[2]);
+  int box_tokens = std::gcd(page_size, tile_keys);
+  if (knob("GATHER", 0)) box_tokens = 1;  // TUNE
+  return {static_cast<const int32_t*>(call.page_table.data), static_cast<int>(call.page_table.shape[1]),
+          page_size, box_tokens % kSwizzledTokens == 0 ? box_tokens : 0};
+}
+
+CUtensorMap tensor_map_of(const attncheck_tensor& words, const Paging& paging) {
+  return tensor_map_of(words, std::max(paging.box_tokens, kSwizzledTokens));
 }
 
 void Repacking::add(attncheck_tensor& tensor, std::vector<Copy>& copies, Arena& arena) {
@@ -78,7 +108,11 @@ void Repacking::add(attncheck_tensor& tensor, std::vector<Copy>& copies, Arena& 
 }
 
 void Repacking::pack_inputs(void* stream) const {
-  for (const Copy& input : inputs_) DeviceMover().copy(input.packed, input.original, stream);
+  for (const Copy& input : inputs_) {
+    const attncheck_tensor padded = slice(input.packed, 3, 0, input.packed.stride[2]);
+    if (padded.shape[3] > input.packed.shape[3]) DeviceMover().zero(padded, stream);
+    DeviceMover().copy(input.packed, input.original, stream);
+  }
 }
 
 void Repacking::unpack_outputs(void* stream) const {

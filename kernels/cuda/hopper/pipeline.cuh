@@ -6,13 +6,14 @@
 
 namespace attncheck::kernels::cuda::hopper {
 
-template <class ElementType, Pass kPassValue, int kHeadDimValue, bool kGeneralValue, int kWarpgroupsValue,
+template <class ElementType, Pass kPassValue, int kHeadDimValue, Form kForm, int kWarpgroupsValue,
           int kColumnsValue, int kStagesValue>
 struct Config {
   using Element = ElementType;
   static constexpr Pass kPass = kPassValue;
   static constexpr int kHeadDim = kHeadDimValue;
-  static constexpr bool kGeneral = kGeneralValue;
+  static constexpr bool kGeneral = kForm == Form::kGeneral;
+  static constexpr bool kRagged = kForm == Form::kRagged;
 
   static constexpr Tiling kTiling{kWarpgroupsValue, kColumnsValue, kStagesValue};
   static constexpr int kWarpgroups = kTiling.warpgroups;
@@ -29,8 +30,9 @@ struct Config {
   static constexpr int kResidents = kComputesDs ? 2 : 1;
 
   // The block's registers, dealt out again once the roles part.
-  static constexpr int kProducerRegisters = kWarpgroups == 3 ? 32 : 40;
-  static constexpr int kConsumerRegisters = kWarpgroups == 1 ? 216 : (kWarpgroups == 2 ? 232 : 160);
+  static constexpr int kProducerRegisters = kRagged ? 56 : (kWarpgroups == 3 ? 32 : 40);
+  static constexpr int kConsumerRegisters =
+      kRagged ? 224 : (kWarpgroups == 1 ? 216 : (kWarpgroups == 2 ? 232 : 160));
   static_assert(kBlocks * kWarpgroupThreads * (kProducerRegisters + kWarpgroups * kConsumerRegisters) <=
                 65536);
 };
@@ -55,6 +57,14 @@ struct Step {
   int kv_len;
   float alibi_slope;  // in the unit of the scores that it meets
   unsigned flags;
+};
+
+// What a step of the ragged form adds. Rows count within Q, and columns within the sequence.
+struct RaggedStep {
+  Span keys;
+  int kv_head;
+  int shift;  // from a row to its query's position
+  int end_row;
 };
 
 // Of the fused pass, with a buffer for each consumer warpgroup. A buffer holds a step's dS', and then the
@@ -85,8 +95,10 @@ struct Shared : DqBuffers<C> {
   alignas(16) float lse[C::kStages][C::kRowsAreQueries ? 1 : C::kColumns];
   alignas(16) float minus_delta[C::kStages][C::kRowsAreQueries ? 1 : C::kColumns];
   Step steps[C::kStages];
+  RaggedStep ragged_steps[C::kStages];
 
   Barrier resident_full[C::kWarpgroups], resident_empty[C::kWarpgroups];
+  Barrier posted[C::kStages];  // of the ragged form's steps
   Barrier full[2][C::kStages], empty[2][C::kStages];
 
   Step dq_steps[kDqBuffers];
@@ -101,9 +113,12 @@ struct Shared : DqBuffers<C> {
     for (int operand = 0; operand < 2; ++operand) {
       for (int stage = 0; stage < C::kStages; ++stage) {
         full[operand][stage].init(1);
-        empty[operand][stage].init(kWarpgroupThreads * C::kWarpgroups);
+        // In the ragged form, the warp that loads V reads the steps too.
+        const int followers = C::kRagged && operand == 0 ? kWarpSize : 0;
+        empty[operand][stage].init(kWarpgroupThreads * C::kWarpgroups + followers);
       }
     }
+    for (int stage = 0; C::kRagged && stage < C::kStages; ++stage) posted[stage].init(1);
     for (int buffer = 0; C::kFused && buffer < kDqBuffers; ++buffer) {
       ds_full[buffer].init(kWarpgroupThreads * C::kWarpgroups);
       dq_full[buffer].init(kWarpgroupThreads);

@@ -1,9 +1,10 @@
 // The frame of every pass: a persistent block whose first warp produces and whose later warpgroups consume.
-// In the fused pass, the next two warps add the shares of dQ.
+// In the fused pass, the next two warps add the shares of dQ. In the ragged form, three warps produce.
 #pragma once
 
 #include "kernels/cuda/hopper/dq_sums.cuh"
 #include "kernels/cuda/hopper/overlap.cuh"
+#include "kernels/cuda/hopper/prefill/producer.cuh"
 #include "kernels/cuda/hopper/producer.cuh"
 
 namespace attncheck::kernels::cuda::hopper {
@@ -21,7 +22,10 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   const int warpgroup = warp / (kWarpgroupThreads / kWarpSize);
   if (warpgroup == 0) {
     shrink_registers<C::kProducerRegisters>();
-    if (warp == 0) {
+    if constexpr (C::kRagged) {
+      if (warp == 0) prefill::Producer<C>(launch, shared).lead();
+      if (warp == 1 || warp == 2) prefill::Producer<C>(launch, shared).follow(warp - 1);
+    } else if (warp == 0) {
       Producer<C>(launch, shared).run();
       // Later work on the stream waits for this grid alone, so this grid must outlast the one it overlaps.
       wait_for_previous_grid();
@@ -44,7 +48,8 @@ void launch_pass(const Launch& launch, const Target& target) {
         "reserving shared memory");
   // dK and dV follow dQ and read nothing of it, so they start on each multiprocessor as it comes free.
   constexpr bool kFollowsDq = !C::kRowsAreQueries && !C::kFused;
-  launch_grid(kernel, {target.blocks, C::kThreads, sizeof(Shared<C>), kFollowsDq}, target.stream, launch);
+  launch_grid(kernel, {target.blocks, C::kThreads, sizeof(Shared<C>), kFollowsDq || C::kRagged},
+              target.stream, launch);
 }
 
 // Configurations that give a pass the same tiling share its compiled kernel.
@@ -53,8 +58,7 @@ template <template <class> class Computation, class Element, Pass kPass, int kHe
 void launch_config(const Launch& launch, const Target& target) {
   if (target.config == kConfig) {
     constexpr Tiling kTiling = tiling_of(kPass, kHeadDim, kForm, kConfig);
-    launch_pass<Config<Element, kPass, kHeadDim, kForm == Form::kGeneral, kTiling.warpgroups, kTiling.columns,
-                       kTiling.stages>,
+    launch_pass<Config<Element, kPass, kHeadDim, kForm, kTiling.warpgroups, kTiling.columns, kTiling.stages>,
                 Computation>(launch, target);
   } else if constexpr (kConfig + 1 < kConfigCount) {
     launch_config<Computation, Element, kPass, kHeadDim, kForm, kConfig + 1>(launch, target);
@@ -76,6 +80,7 @@ void launch_variant(const Launch& launch, const Target& target) {
     launch_form<Computation, Element, kPass, kHeadDim, Form::kPlain>(launch, target);
     launch_form<Computation, Element, kPass, kHeadDim, Form::kTall>(launch, target);
     launch_form<Computation, Element, kPass, kHeadDim, Form::kGeneral>(launch, target);
+    launch_form<Computation, Element, kPass, kHeadDim, Form::kRagged>(launch, target);
   };
   if (launch.call.q.dtype == ATTNCHECK_FP16) return launch_as.template operator()<__half>();
   launch_as.template operator()<__nv_bfloat16>();

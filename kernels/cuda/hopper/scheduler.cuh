@@ -6,22 +6,30 @@
 
 namespace attncheck::kernels::cuda::hopper {
 
-template <class C>
-__device__ Item item_at(const Launch& launch, unsigned index) {
-  const Schedule& schedule = launch.schedule;
-  const unsigned tiles = launch.rows.tiles;
+struct SectionPlace {
+  unsigned head;
+  unsigned rank;  // of the tile within its head, from the longest on
+};
+
+__device__ inline SectionPlace place_in_sections(const Sections& sections, unsigned tiles, unsigned index) {
   unsigned first_head = 0;
-  unsigned heads = schedule.first_section_heads;
+  unsigned heads = sections.first_heads;
   if (index >= heads * tiles) {
     index -= heads * tiles;
-    first_head = heads + index / (schedule.section_heads * tiles) * schedule.section_heads;
-    heads = schedule.section_heads;
+    first_head = heads + index / (sections.heads * tiles) * sections.heads;
+    heads = sections.heads;
     index %= heads * tiles;
   }
-  unsigned batch = first_head + take_coordinate(index, heads);
+  return {first_head + index % heads, index / heads};
+}
+
+template <class C>
+__device__ Item item_at(const Launch& launch, unsigned index) {
+  const unsigned tiles = launch.rows.tiles;
+  auto [batch, rank] = place_in_sections(launch.schedule.sections, tiles, index);
   const unsigned head = take_coordinate(batch, launch.rows.heads);
   // Under a causal mask, the last queries and the first keys have the most to do.
-  const unsigned tile = C::kRowsAreQueries ? tiles - 1 - index : index;
+  const unsigned tile = C::kRowsAreQueries ? tiles - 1 - rank : rank;
   return {static_cast<int>(batch), static_cast<int>(head), static_cast<int>(tile) * C::kRows};
 }
 

@@ -1,6 +1,7 @@
 // From a tile of dot products to a tile of scores: the softcap, the bias, ALiBi and the masks.
 #pragma once
 
+#include "kernels/cuda/hopper/softmax.cuh"
 #include "kernels/cuda/hopper/visibility.cuh"
 
 namespace attncheck::kernels::cuda::hopper {
@@ -28,7 +29,7 @@ class ScoreRules {
     shown_[0] = shown_[1] = ~0U;
     if ((flags & kPartial) == 0) return;
     const Step& step = shared_.steps[stage];
-    if (!has_positions()) show_by_index(step);
+    if (!has_positions()) show_by_index(step, C::kRagged ? shared_.ragged_steps[stage].shift : 0);
     if (C::kGeneral && call_.mask.rank > 0) show_by_mask(step);
   }
 
@@ -36,6 +37,7 @@ class ScoreRules {
   template <class OnCapped>
   __device__ void apply(Scores& scores, uint32_t stage, unsigned flags, const OnCapped& on_capped) const {
     const Step& step = shared_.steps[stage];
+    if (C::kRagged && scales_first()) scale_and_cap(scores, call_.scale, call_.softcap);
     if constexpr (C::kGeneral) {
       const Token* columns = &shared_.tokens[stage][own_first_column()];
       if (scales_first()) {
@@ -56,7 +58,7 @@ class ScoreRules {
 
   static_assert(Scores::kOwnColumns <= 32, "a row's columns are the bits of one word");
 
-  __device__ bool scales_first() const { return C::kGeneral && launch_.scales_first; }
+  __device__ bool scales_first() const { return (C::kGeneral || C::kRagged) && launch_.scales_first; }
   __device__ bool has_positions() const {
     return C::kGeneral && (call_.q_positions.rank > 0 || call_.kv_positions.rank > 0);
   }
@@ -119,12 +121,12 @@ class ScoreRules {
     return count >= 32 ? ~0U : (1U << count) - 1;
   }
 
-  __device__ void show_by_index(const Step& step) {
+  __device__ void show_by_index(const Step& step, int shift) {
     const int first_column = step.first_column + own_first_column();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Interval seen =
-          visible_positions<C::kRowsAreQueries>(call_, step.item.first_row + own_row(r), step.kv_len);
+          visible_positions<C::kRowsAreQueries>(call_, step.item.first_row + own_row(r) + shift, step.kv_len);
       const int end = min(seen.last + 1, launch_.columns.length);
       shown_[r] = columns_within(end - first_column) & ~columns_within(seen.first - first_column);
     }

@@ -5,6 +5,15 @@
 
 namespace attncheck::kernels::cuda::hopper {
 
+// For the passes that no backward pass follows. The hardware's tanh is good to 2^-11.
+template <int N>
+__device__ void scale_and_cap(Accumulator<N>& scores, float scale, float softcap) {
+  scores.for_each([&](float& score, int, int) { score *= scale; });
+  if (softcap == 0.0F) return;
+  const float inverse = __fdividef(1.0F, softcap);
+  scores.for_each([&](float& score, int, int) { score = softcap * fast_tanh(score * inverse); });
+}
+
 // Weights are exp(scale * (score - reference)). A row's reference is a maximum that it has seen, and moves
 // only when a weight would pass 2^kHeadroom, so most tiles need no shuffle and no rescaling of the output.
 class OnlineSoftmax {
@@ -60,6 +69,19 @@ class OnlineSoftmax {
     }
     restart();
     return totals;
+  }
+
+  // A sink joins the rows' sums alone.
+  __device__ void add_sink(Totals& totals, float sink, bool in_lse) const {
+    for (int r = 0; r < 2; ++r) {
+      const float reference = totals.reference[r] * scale_;
+      const float highest = fmaxf(reference, sink);
+      if (highest == -INFINITY) continue;
+      const float shrink = fast_exp2((reference - highest) * kLog2E);
+      const float sum = fmaf(totals.sum[r], shrink, fast_exp2((sink - highest) * kLog2E));
+      totals.normaliser[r] = __fdividef(shrink, sum);
+      if (in_lse) totals.lse[r] = highest + __logf(sum);
+    }
   }
 
  private:

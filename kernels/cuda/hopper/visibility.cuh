@@ -14,8 +14,8 @@ struct Interval {
 
 // Causality, the prefix, the window and kv_len together leave a row one interval of column positions.
 // Neither end falls as the row's position rises. No interval holds -1, the position of padding.
-template <bool kRowsAreQueries>
-__device__ Interval visible_positions(const attncheck_attention& call, int position, int kv_len) {
+template <bool kRowsAreQueries, class Call>
+__device__ Interval visible_positions(const Call& call, int position, int kv_len) {
   int64_t first = 0;
   int64_t last = INT_MAX - 1;
   if constexpr (kRowsAreQueries) {

@@ -1,44 +1,95 @@
 // What the host hands to the decode kernels, and the functions that launch them.
 //
-// The queries of the heads that share a KV head are packed into one tile of rows, so K and V are read once.
-// A block takes that tile over one split of the keys. Where a sequence has several, a merge follows.
+// The queries of the heads that share a KV head are packed into tiles of rows, so K and V are read once. An
+// item is one such tile with its keys. The items' tiles of keys are laid end to end, and each worker takes a
+// share of that line, with one block for each KV head. An item that is split has its parts merged.
 #pragma once
 
 #include <attncheck/plugin.h>
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include "kernels/cuda/hopper/sequences.hpp"
 #include "kernels/cuda/hopper/tiling.hpp"
 
 namespace attncheck::kernels::cuda::hopper::decode {
 
-// One block starts or ends while the other keeps the memory busy. At head dim 256 only one has room.
+constexpr int kTileRows = 64;
+constexpr int kFewestShareTiles = 2;  // less does not repay a merge
+
+// Fixed splits depend on their sequence alone.
+constexpr int kFixedSplitKeys = 512;  // at least
+constexpr int kMostFixedSplits = 32;
+
+// One block starts or ends an item while the other keeps the memory busy. At head dim 256 only one has room.
 constexpr int blocks_per_multiprocessor(int head_dim) { return head_dim == 256 ? 1 : 2; }
 
-// As many as the registers hold scores for, beside the output.
-constexpr int tile_keys(int head_dim) { return head_dim <= 128 ? 128 : (head_dim == 192 ? 32 : 64); }
+// A tile of K and one of V take 32 KB together, and 64 KB at head dim 256.
+constexpr int tile_keys(int head_dim, bool quantised) { return head_dim == 64 || quantised ? 128 : 64; }
 
-// K or V. Only cache.cuh reads it.
-struct Cache {
-  CUtensorMap map;
-  bool evict_first;  // whether L2 gives its tiles up before anything else
+// A tile of rows. A sequence's rows go token by token, and within a token through the group's heads.
+struct Rows {
+  int batch, first_token;  // where the sequence's queries lie
+  int first, count;
 };
 
+// One block's part in merging an item.
+struct Merge {
+  Rows rows;
+  int first_slot, splits;  // with under two splits there is nothing to do
+  int part, parts;
+};
+
+// As in the call.
+struct Masks {
+  int64_t q_offset, prefix, window_left, window_right;
+  int causal;
+};
+
+// Of K or V, for each KV head.
+struct Scales {
+  const float* data;  // null where they are 1
+  int64_t stride;
+};
+
+// Either items are split wherever a share ends, and each worker has two slots for partial results; or their
+// splits are fixed, and each has `most_splits` slots.
+struct Splitting {
+  bool fixed;
+  int most_splits;
+  int most_queries;  // sequences with more have no fixed splits
+  int items;         // that so many queries make
+  int merge_parts;   // for each item with fixed splits
+  Merge* merges;     // otherwise, for each slot
+  int slots, slot_rows;
+  float* sums;     // [slots, Hkv, slot_rows, head_dim]: weighted sums of V
+  float2* totals;  // [slots, Hkv, slot_rows]: the reference score, and the sum of weights
+};
+
+// A short call feels each line of this that it waits for, so it holds only what is read, in that order.
 struct Launch {
-  Cache keys, values;
-  attncheck_attention call;
-  int head_dim;     // of the compiled kernel
-  int group;        // query heads for each KV head
-  int tile_heads;   // how many of them one tile of rows holds
-  int group_tiles;  // how many such tiles the group takes
-  // Split s starts at first_key + s * split_keys. Both are multiples of the tile's keys.
-  int first_key, split_keys, splits;
-  // Float32 [splits * B, H, Sq, N]: weighted sums of V, and (reference score, sum of weights).
-  attncheck_tensor partial_sums, partial_totals;
-  unsigned blocks;
+  CUtensorMap key_map, value_map;
+  Paging paging;
+  Sequences sequences;
+  Masks masks;
+  int kv_heads, group;
+  int workers;
+  int late_workers, late_share, stages;  // TUNE
+  unsigned long long* trace;             // TUNE
+  int head_dim, tile_keys;               // of the compiled kernel
+  bool quantised;
+  bool evict_first;  // whether L2 gives K and V up before anything else
+  bool sink_in_lse;
+  float scale, softcap;
+  Splitting splitting;
+  Scales k_scales, v_scales;
+  const float* sinks;
+  float* lse;
+  attncheck_tensor q, out;
+  attncheck_tensor key_words, value_words;
 };
 
-void launch_splits(const Launch& launch, cudaStream_t stream);
+void launch_decode(const Launch& launch, bool overlaps_previous, cudaStream_t stream);
 void launch_merge(const Launch& launch, cudaStream_t stream);
 
 }  // namespace attncheck::kernels::cuda::hopper::decode

@@ -1,94 +1,89 @@
-// Merges the splits of each query, in a fixed order. Lanes without a split change no bit, so the result does
-// not depend on how many splits the batch's other sequences have.
-#include <algorithm>
-#include <bit>
-
-#include "kernels/cuda/hopper/decode/splits.cuh"
+// Merges the splits of each item, in an order that depends on their number alone.
+#include "kernels/cuda/hopper/decode/results.cuh"
+#include "kernels/cuda/hopper/decode/shares.cuh"
 #include "kernels/cuda/hopper/overlap.cuh"
-#include "kernels/cuda/hopper/vectors.cuh"
 
 namespace attncheck::kernels::cuda::hopper::decode {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kMergeThreads = 128;
 
-// Neighbouring lanes share one vector of a query's output, and take its splits in turn.
-struct Merge {
-  Launch launch;
-  int lanes;    // a power of two
-  int vectors;  // in a row
-};
+__device__ Merge fixed_merge(const Launch& launch, unsigned index) {
+  const Splitting& splitting = launch.splitting;
+  const auto part = static_cast<int>(take_coordinate(index, splitting.merge_parts));
+  const auto item = static_cast<int>(take_coordinate(index, splitting.items));
+  const auto sequence = static_cast<int>(index);
+  const Items items = items_of(launch, sequence, launch.tile_keys);
+  const int splits = item < items.count() ? fixed_splits_of(splitting, items, launch.tile_keys).count : 0;
+  return {items.rows_of(item), first_fixed_slot(splitting, sequence, item), splits, part,
+          splitting.merge_parts};
+}
 
-// Over some of a query's keys, with weights exp(scale * (score - reference)).
-struct Partial {
-  float reference = -INFINITY;
-  float total = 0.0F;
-  Vector<float> sums{};
+__device__ int floor_log2(int value) { return 31 - __clz(value); }
 
-  __device__ void absorb(const Partial& other, float scale) {
-    const float highest = fmaxf(reference, other.reference);
-    const float base = highest == -INFINITY ? 0.0F : highest;
-    const float own_weight = fast_exp2((reference - base) * (scale * kLog2E));
-    const float other_weight = fast_exp2((other.reference - base) * (scale * kLog2E));
-    reference = highest;
-    total = fmaf(own_weight, total, other_weight * other.total);
-    for (int i = 0; i < kVectorChannels; ++i)
-      sums.channels[i] = fmaf(own_weight, sums[i], other_weight * other.sums[i]);
-  }
+__device__ Partial of_lane(const Partial& own, int distance) {
+  const auto fetch = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
+  Partial other{fetch(own.reference), fetch(own.total)};
+  for (int i = 0; i < kVectorChannels; ++i) other.sums.channels[i] = fetch(own.sums[i]);
+  return other;
+}
 
-  __device__ Partial of_lane(int distance) const {
-    const auto fetch = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
-    Partial other{fetch(reference), fetch(total)};
-    for (int i = 0; i < kVectorChannels; ++i) other.sums.channels[i] = fetch(sums[i]);
-    return other;
-  }
-};
-
-template <class Element>
-__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ Merge merge) {
-  const Launch& launch = merge.launch;
-  const attncheck_attention& call = launch.call;
-  int64_t batch = thread_in_grid();
-  const auto lane = static_cast<int>(take_coordinate(batch, merge.lanes));
-  const auto channel = static_cast<int>(take_coordinate(batch, merge.vectors)) * kVectorChannels;
-  const auto token = static_cast<int>(take_coordinate(batch, call.q.shape[2]));
-  const auto head = static_cast<int>(take_coordinate(batch, call.q.shape[1]));
-  const Row row{static_cast<int>(batch), head, token};
-  // A sequence of one split has its result already. Idle lanes stay for the shuffles.
-  int splits = batch < call.q.shape[0] ? sequence_at(launch, row.batch).splits : 0;
-  if (splits == 1) splits = 0;
-  wait_for_previous_grid();
-
+// Neighbouring lanes share one vector of a row, and take its splits in turn, several loads at a time.
+__device__ Partial merge_vector(const Launch& launch, int first_slot, int splits, PartialPlace place,
+                                int lanes) {
+  constexpr int kLoads = 4;
   Partial merged;
 #pragma unroll 1
-  for (int split = lane; split < splits; split += merge.lanes) {
-    const Row row_of_split = partial_row(launch, split, row);
-    const float2 totals = partial_totals(launch, row_of_split);
-    const int64_t offset = offset_of(launch.partial_sums, row_of_split.batch, head, token, channel);
-    merged.absorb({totals.x, totals.y, Vector<float>::load(launch.partial_sums, offset)}, call.scale);
+  for (int first = lane_index() & (lanes - 1); first < splits; first += kLoads * lanes) {
+    Partial parts[kLoads + 1];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      place.slot = slot_of(launch.splitting, first_slot, first + i * lanes);
+      if (first + i * lanes < splits) parts[i] = place.load(launch);
+    }
+    parts[kLoads] = merged;
+    merged = combined(parts);
   }
 #pragma unroll 1
-  for (int distance = merge.lanes / 2; distance > 0; distance /= 2)
-    merged.absorb(merged.of_lane(distance), call.scale);
+  for (int distance = lanes / 2; distance > 0; distance /= 2)
+    merged = combined({merged, of_lane(merged, distance)});
+  return merged;
+}
 
-  if (splits == 0 || lane != 0) return;
-  const float normaliser = merged.total == 0.0F ? 0.0F : __fdividef(1.0F, merged.total);
-  Vector<Element> out;
-  for (int i = 0; i < kVectorChannels; ++i)
-    out.channels[i] = static_cast<Element>(merged.sums[i] * normaliser);
-  out.store(call.out, offset_of(call.out, row.batch, head, token, channel));
-  if (channel == 0) store_lse(call, row, fmaf(merged.reference, call.scale, __logf(merged.total)));
+__global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_constant__ Launch launch) {
+  unsigned index = blockIdx.x;
+  const auto kv_head = static_cast<int>(take_coordinate(index, launch.kv_heads));
+  const float v_scale = scale_of(launch.v_scales, kv_head);
+  Merge merge = launch.splitting.fixed ? fixed_merge(launch, index) : Merge{};
+  if (threadIdx.x == 0) mark(launch, 0, 4096);  // TUNE
+  wait_for_previous_grid();
+  if (threadIdx.x == 0) mark(launch, 1, 4096);  // TUNE
+  if (!launch.splitting.fixed) merge = launch.splitting.merges[index];
+  if (merge.splits < 2) return;
+
+  // A task is a row, a vector and a lane. Idle lanes stay for the shuffles.
+  const int lane_bits = floor_log2(min(merge.splits / 2, kWarpSize));
+  const int row_shift = lane_bits + floor_log2(launch.head_dim / kVectorChannels);
+  for (int task = merge.part * kMergeThreads + static_cast<int>(threadIdx.x);
+       (task - lane_index()) >> row_shift < merge.rows.count; task += merge.parts * kMergeThreads) {
+    const int row = task >> row_shift;
+    const int channel = (task >> lane_bits) * kVectorChannels & (launch.head_dim - 1);
+    const bool busy = row < merge.rows.count && channel < launch.out.shape[3];
+    const Partial whole = merge_vector(launch, merge.first_slot, busy ? merge.splits : 0,
+                                       {0, kv_head, row, channel}, 1 << lane_bits);
+    if (busy && (task & ((1 << lane_bits) - 1)) == 0)
+      store_result(launch, query_at(launch, kv_head, merge.rows, row), channel, whole, v_scale);
+  }
+  if (threadIdx.x == 0) mark(launch, 2, 4096);  // TUNE
 }
 
 }  // namespace
 
 void launch_merge(const Launch& launch, cudaStream_t stream) {
-  const attncheck_tensor& out = launch.call.out;
-  const Merge merge{launch, std::min<int>(kWarpSize, std::bit_ceil<unsigned>(launch.splits)),
-                    static_cast<int>(ceil_div(out.shape[3], kVectorChannels))};
-  const int64_t threads = out.shape[0] * out.shape[1] * out.shape[2] * merge.vectors * merge.lanes;
-  const auto kernel = out.dtype == ATTNCHECK_FP16 ? merge_kernel<__half> : merge_kernel<__nv_bfloat16>;
-  launch_grid(kernel, {grid_of(ceil_div(threads, kThreads)), kThreads, 0, true}, stream, merge);
+  const Splitting& splitting = launch.splitting;
+  const int64_t merges =
+      splitting.fixed ? splitting.slots / splitting.most_splits * splitting.merge_parts : splitting.slots;
+  launch_grid(merge_kernel, {grid_of(merges * launch.kv_heads), kMergeThreads, 0, true}, stream, launch);
 }
 
 }  // namespace attncheck::kernels::cuda::hopper::decode

@@ -1,31 +1,30 @@
-// The host side of decode: the forward pass of a few query tokens, with no feature of the general form.
+// The host side of decode.
 #pragma once
 
+#include "kernels/common/arena.hpp"
 #include "kernels/cuda/hopper/decode/launch.hpp"
 #include "kernels/cuda/hopper/hopper.hpp"
-#include "kernels/cuda/hopper/layouts.hpp"
 
 namespace attncheck::kernels::cuda::hopper::decode {
 
-inline constexpr const char* kPath = "cuda-hopper-decode";
-constexpr int kMaxTokens = 8;
+// Up to this many queries, a sequence is bound by reading its keys, and gains by splitting them.
+int most_queries(const attncheck_attention& call);
+
+// How long the line of work may be, in tiles of this many keys.
+int64_t longest_line(const attncheck_attention& call, const Sequences& sequences, int tile_keys);
 
 // One call's launches. The constructor only lays the workspace out, so it also measures it.
 class Plan {
  public:
-  Plan(const attncheck_attention& call, Batching batching, Arena& arena);
+  Plan(const attncheck_attention& call, const Sequences& sequences, Batching batching, Arena& arena);
 
-  void run(cudaStream_t stream);
+  void run(bool overlaps_previous, cudaStream_t stream);
 
  private:
-  void pack_heads();
-  void split_keys(Batching batching);
-  // For `items` tiles of rows, each with `tiles` tiles of keys.
-  int64_t fastest_splits(int64_t items, int64_t tiles) const;
+  void describe(const attncheck_attention& call);
+  void take_slots(Arena& arena);
 
-  const int multiprocessors_;
   Launch launch_{};
-  Repacking repacking_;
 };
 
 }  // namespace attncheck::kernels::cuda::hopper::decode

@@ -25,6 +25,15 @@ class Barrier {
                  : "memory");
   }
 
+  // These hold the phase open for more bytes, or for this thread's earlier calls of copy_vector.
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  __device__ void expect_vectors() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Waits for the end of the phase with this parity. On a fresh barrier, parity 1 has already ended.
   __device__ void wait(uint32_t parity) {
     asm volatile(

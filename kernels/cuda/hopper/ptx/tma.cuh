@@ -38,6 +38,21 @@ __device__ inline void prefetch_box(const CUtensorMap& map, int channel, int tok
                "r"(token), "r"(head), "r"(batch));
 }
 
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// One thread's copy, without the copy engine. Unless it `reads`, it writes zeros, and `from` may be anything.
+__device__ inline void copy_vector(uint4& to, const uint4* from, bool reads) {
+  asm volatile(
+      "{ .reg .pred skips; setp.eq.b32 skips, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, "
+      "skips; }" ::"r"(shared_address(&to)),
+      "l"(from), "r"(int{reads})
+      : "memory");
+}
+
+__device__ inline void wait_for_vectors() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Both addresses are multiples of 16.
 template <class Element, int kCount>
 __device__ void load_array(Element (&to)[kCount], const Element* from, Barrier& barrier) {
