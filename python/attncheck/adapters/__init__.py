@@ -1,1 +1,1 @@
-"""The built-in PyTorch and JAX kernels. Each declares all that its library documents."""
+"""The built-in kernels of other libraries. Each declares all that its library documents."""

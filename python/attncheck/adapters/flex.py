@@ -25,13 +25,14 @@ compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     gqa=True,
     cross=True,
     strided=True,
+    shared_rows=True,
     empty_lse="-inf",
     backward=ON_GPU,
     gradients=["bias", "lse"] if ON_GPU else [],
     where=() if ON_GPU else "return_lse=false",
     compiles_on=(
         *("dtype", "shape", "strides", "scale", "softcap", "causal", "prefix", "window", "segments"),
-        *("kv_lens", "mask", "bias", "alibi", "return_lse", "dbias", "dlse"),
+        *("kv_lens", "mask", "bias", "alibi", "return_lse", "dbias", "dlse", "shared_rows"),
     ),
 )
 def flex(
@@ -54,8 +55,8 @@ def flex(
 ) -> Any:
     batch, heads, queries, keys = *q.shape[:3], k.shape[2]
     left, right = (OPEN_SIDE if side is None else side for side in window or (None, None))
-    pair_mask = None if mask is None else mask.expand(batch, heads, -1, -1)
-    pair_bias = None if bias is None else bias.expand(batch, heads, -1, -1)
+    pair_mask = None if mask is None else mask.expand(batch, heads, queries, keys)
+    pair_bias = None if bias is None else bias.expand(batch, heads, queries, keys)
 
     def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         seen = j >= 0

@@ -27,6 +27,7 @@ def attend(
     scale: float,
     causal: bool,
     window: Window,
+    q_lens: Array | None,
     kv_lens: Array | None,
     mask: Array | None,
     bias: Array | None,
@@ -39,6 +40,7 @@ def attend(
             *(q, k, v, bias, mask),
             scale=scale,
             is_causal=causal,
+            query_seq_lengths=q_lens,
             key_value_seq_lengths=kv_lens,
             local_window_size=sides,
             implementation=implementation,
@@ -61,6 +63,7 @@ declare = functools.partial(
     gqa=True,
     cross=True,
     backward=True,
+    shared_rows=True,
 )
 
 
@@ -75,17 +78,18 @@ def xla(
     scale: float,
     causal: bool,
     window: Window,
+    q_lens: Array | None,
     kv_lens: Array | None,
     mask: Array | None,
     bias: Array | None,
 ) -> Array:
-    return attend("xla", q, k, v, scale, causal, window, kv_lens, mask, bias)
+    return attend("xla", q, k, v, scale, causal, window, q_lens, kv_lens, mask, bias)
 
 
 def cudnn_takes(case: attncheck.Case) -> bool:
     """The limits that JAX checks: a window's right side, and odd lengths in a backward pass with a bias."""
     has_window = (case.window_left, case.window_right) != (None, None)
-    if has_window and case.window_right != 0 and not (case.causal and case.kv_lens == "none"):
+    if has_window and case.window_right != 0 and not (case.causal and case.q_lens == case.kv_lens == "none"):
         return False
     has_bias = (case.mask, case.bias) != ("none", "none")
     return not (case.backward and has_bias and (case.q_len % 2 or case.kv_len % 2))
@@ -107,8 +111,9 @@ def cudnn(
     scale: float,
     causal: bool,
     window: Window,
+    q_lens: Array | None,
     kv_lens: Array | None,
     mask: Array | None,
     bias: Array | None,
 ) -> Array:
-    return attend("cudnn", q, k, v, scale, causal, window, kv_lens, mask, bias)
+    return attend("cudnn", q, k, v, scale, causal, window, q_lens, kv_lens, mask, bias)

@@ -94,6 +94,7 @@ FUSED_VIEWS = {
     v_head_dims=ANY_HEAD_DIM,
     gqa=True,
     strided=True,
+    shared_rows=True,
     gradients="bias",
 )
 def math(
@@ -112,7 +113,9 @@ def math(
     supports=asking(cuda.can_use_cudnn_attention),
     gqa=True,
     strided=FUSED_VIEWS,
-    compiles_on=("dtype", "shape", "strides", "causal", "mask", "bias"),  # cuDNN builds a plan for each
+    shared_rows=True,
+    # cuDNN builds a plan for each.
+    compiles_on=("dtype", "shape", "strides", "causal", "mask", "bias", "shared_rows"),
 )
 def cudnn(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None, bias: Tensor | None
@@ -129,6 +132,7 @@ def cudnn(
     supports=asking(cuda.can_use_efficient_attention),
     gradients="bias",
     strided=FUSED_VIEWS,
+    shared_rows=True,
 )
 def efficient(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None, bias: Tensor | None
@@ -148,7 +152,14 @@ def flash_on_gpu(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool)
 
 
 # It adds up dK and dV in the input type.
-@declare(dtypes=ALL_TYPES, bias_dtypes=ALL_TYPES, gqa=True, strided=FUSED_VIEWS, precision="partials")
+@declare(
+    dtypes=ALL_TYPES,
+    bias_dtypes=ALL_TYPES,
+    gqa=True,
+    strided=FUSED_VIEWS,
+    shared_rows=True,
+    precision="partials",
+)
 def flash_on_cpu(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None, bias: Tensor | None
 ) -> Tensor:
