@@ -6,7 +6,7 @@ attncheck_library(attncheck_kernel_common
   sharded/split.cpp sharded/ulysses.cpp)
 target_link_libraries(attncheck_kernel_common PUBLIC attncheck_plugin_header)
 
-attncheck_library(attncheck_cpu_kernel
+attncheck_library(attncheck_cpu_kernel cpu/merge.cpp cpu/rope_qk.cpp
   cpu/flash_backward.cpp cpu/flash_forward.cpp cpu/flash_memory.cpp cpu/flash_scores.cpp
   cpu/flash_sinks.cpp cpu/flash_bias_gradient.cpp cpu/host_mover.cpp cpu/rope.cpp
   cpu/serving.cpp cpu/serving_plan.cpp cpu/serving_tokens.cpp)

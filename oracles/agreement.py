@@ -46,7 +46,7 @@ def beyond_slack(
     return lines
 
 
-def _other_bits(name: str, exported: Array | None, ours: Array) -> list[str]:
+def other_bits(name: str, exported: Array | None, ours: Array) -> list[str]:
     misfit = _misfit(name, exported, ours)
     if exported is None or misfit:
         return misfit
@@ -103,7 +103,7 @@ def _rope_disagreements(export: Export) -> list[str]:
     for name, fusion in ROPE_RESULTS.items():
         if fusion != "cosine" or cosine_may_fuse:
             ours = rotate(*inputs, rounding=rounding, pairing=pairing, fusion=fusion)
-            lines += _other_bits(name, tensors.get(name), ours)
+            lines += other_bits(name, tensors.get(name), ours)
         elif name in tensors:
             lines.append(f"{name} is allowed, though the cosine product must be rounded")
     return lines

@@ -36,10 +36,17 @@ def _pairs(x: Array, cos: Array, pairing: str) -> tuple[Array, Array]:
 
 
 def rotate(x: Array, cos: Array, sin: Array, *, rounding: str, pairing: str, fusion: Fusion) -> Array:
-    """x rotated in float32 arithmetic, in x's type. `rounding` is "bf16-ordered" or "single"."""
+    """x rotated in float32 arithmetic, in x's type. `rounding` is "bf16-ordered", "single" or "eager"."""
     cosine, sine = cos.astype(np.float32), sin.astype(np.float32)
 
     def combine(own: Singles, partner: Singles) -> Singles:
+        if rounding == "eager":
+            # Two types that differ are promoted to float32.
+            kind = x.dtype if cos.dtype == x.dtype else np.dtype(np.float32)
+            first, second = (
+                (u * v).astype(kind).astype(np.float32) for u, v in ((own, cosine), (partner, sine))
+            )
+            return first + second
         if fusion == "cosine":
             return fma(own, cosine, partner * sine)
         product = own * cosine

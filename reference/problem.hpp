@@ -11,7 +11,7 @@ namespace attncheck {
 
 enum class Exchange : uint8_t { kAllGather, kRing, kUlysses };
 enum class ShardOrder : uint8_t { kContiguous, kZigzag, kStriped };
-enum class Rounding : uint8_t { kOrdered, kSingle, kAny };
+enum class Rounding : uint8_t { kOrdered, kSingle, kAny, kEager };
 enum class Pairing : uint8_t { kSplit, kInterleaved };
 
 struct AttentionProblem {
@@ -108,14 +108,14 @@ std::vector<Index> shown(const Dims& dims, const Shape& shape);
 // A kernel's results, or anything else with one entry for each of them.
 template <class T>
 struct PerOutput {
-  T out{}, lse{}, dq{}, dk{}, dv{}, dsinks{}, dbias{};
+  T out{}, lse{}, dq{}, dk{}, dv{}, dsinks{}, dbias{}, q_out{}, k_out{};
 };
 
 // In the order of kOutputs.
 template <class T>
 auto each_output(T& outputs) {
-  return std::array{&outputs.out, &outputs.lse,    &outputs.dq,   &outputs.dk,
-                    &outputs.dv,  &outputs.dsinks, &outputs.dbias};
+  return std::array{&outputs.out,    &outputs.lse,   &outputs.dq,    &outputs.dk,   &outputs.dv,
+                    &outputs.dsinks, &outputs.dbias, &outputs.q_out, &outputs.k_out};
 }
 
 struct Output {
@@ -155,12 +155,21 @@ inline constexpr auto kOutputs = std::to_array<Output>({
      [](const AttentionProblem& p) {
        return Output::Form{p.has_gradients() && p.wants_dbias ? p.bias.shape() : Shape{}, p.bias_dtype};
      }},
+    // RoPE's.
+    {"q_out", Pass::kForward, kLikeQ,
+     [](const AttentionProblem& p) {
+       return Output::Form{{}, p.dtype};
+     }},
+    {"k_out", Pass::kForward, kLikeK,
+     [](const AttentionProblem& p) {
+       return Output::Form{{}, p.dtype};
+     }},
 });
 
 static_assert(sizeof(PerOutput<char>) == kOutputs.size());
 
 constexpr size_t kOutIndex = 0, kLseIndex = 1, kDqIndex = 2, kDkIndex = 3, kDvIndex = 4, kDsinksIndex = 5,
-                 kDbiasIndex = 6;
+                 kDbiasIndex = 6, kQOutIndex = 7, kKOutIndex = 8;
 
 inline constexpr auto kOutputNames = [] {
   std::array<const char*, kOutputs.size()> names{};

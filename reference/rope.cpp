@@ -32,9 +32,15 @@ bool rounds_cosine_product(const RopeProblem& p) {
   return p.rounding == Rounding::kOrdered && p.dtype != DType::kFp32;
 }
 
+// PyTorch promotes two types that differ to float32.
+bool rounds_both_products(const RopeProblem& p) {
+  return p.rounding == Rounding::kEager && p.table_dtype == p.dtype;
+}
+
 }  // namespace
 
 std::vector<Fusion> allowed_fusions(const RopeProblem& problem) {
+  if (problem.rounding == Rounding::kEager) return {Fusion::kNone};
   if (rounds_cosine_product(problem)) return {Fusion::kSine, Fusion::kNone};
   return {Fusion::kSine, Fusion::kNone, Fusion::kCosine};
 }
@@ -45,11 +51,13 @@ Tensor<float> rotate(const RopeProblem& problem, Fusion fusion) {
   for_each_element(problem, [&](Index at, float own, float /*partner*/, float cos, float /*sin*/) {
     out[at] = own * cos;
   });
-  if (rounds_cosine_product(problem)) round_in_place(problem.dtype, out);
+  if (rounds_cosine_product(problem) || rounds_both_products(problem)) round_in_place(problem.dtype, out);
   for_each_element(problem, [&](Index at, float own, float partner, float cos, float sin) {
     switch (fusion) {
       case Fusion::kSine: out[at] = std::fma(partner, sin, out[at]); break;
-      case Fusion::kNone: out[at] += partner * sin; break;
+      case Fusion::kNone:
+        out[at] += rounds_both_products(problem) ? round_to(problem.dtype, partner * sin) : partner * sin;
+        break;
       case Fusion::kCosine: out[at] = std::fma(own, cos, partner * sin); break;
     }
   });

@@ -14,7 +14,8 @@ namespace {
 std::set<Index> listed_head_dims(const Declaration& declaration) {
   constexpr size_t kMostListed = 12;
   std::set<Index> dims;
-  for (const OpDeclaration* op : {&declaration.attention, &declaration.rope}) {
+  for (const Op each : kOps) {
+    const OpDeclaration* const op = &declaration.of(each);
     for (auto dim = op->head_dims.at_least(1); op->offered && dim && dims.size() <= kMostListed;
          dim = op->head_dims.at_least(*dim + 1))
       dims.insert(*dim);
@@ -27,8 +28,7 @@ CapabilitySet capabilities_generated(const Declaration& declaration) {
   constexpr uint64_t kEnoughCases = 512;
   CapabilitySet features;
   Scope scope{declaration};
-  scope.declaration.attention.compiles_on.clear();
-  scope.declaration.rope.compiles_on.clear();
+  for (const Op op : kOps) scope.declaration.of(op).compiles_on.clear();
   for (uint64_t index = 0; index < kEnoughCases; ++index) {
     const std::optional<Case> c = generate_case(scope, 0, index);
     if (!c) break;
@@ -41,7 +41,7 @@ CoverageTable family_table(const Declaration& declaration, const std::map<std::s
   CoverageTable table{judged, {}};
   const Field& values = field_named("values");
   Case any;
-  any.op = declaration.attention.offered ? Op::kAttention : Op::kRope;
+  any.op = declaration.attention.offered ? Op::kAttention : Op::kRope;  // the others take its families
   const bool has_mesh = declaration.attention.meshes.at_least(2).has_value();
   for (const std::string_view choice : values.choices) {
     const std::string family(choice);
@@ -107,7 +107,7 @@ Coverage CoverageCounter::summary(const Declaration& declaration, bool only_trie
   const std::span features = all_capabilities();
   const CapabilitySet declared = capabilities_declared(declaration);
   const bool has_conditions =
-      !declaration.attention.where.texts().empty() || !declaration.rope.where.texts().empty();
+      std::ranges::any_of(kOps, [&](Op op) { return !declaration.of(op).where.texts().empty(); });
   const CapabilitySet expected = only_tried       ? declared & tried_
                                  : has_conditions ? declared & (tried_ | capabilities_generated(declaration))
                                                   : declared;

@@ -98,7 +98,8 @@ class Attention : public Operation {
 
   bool is_bounded(const Case& c, size_t output) const override {
     if (output == kLseIndex) return c.return_lse;
-    return element_count(std::ranges::find(operands_, output, &Operand::output)->shape_in(c)) > 0;
+    const auto row = std::ranges::find(operands_, output, &Operand::output);
+    return row != operands_.end() && element_count(row->shape_in(c)) > 0;
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "fuzz/case/feature.hpp"
+#include "fuzz/case/operation.hpp"
 
 namespace attncheck {
 namespace {
@@ -13,12 +14,6 @@ using Declared = const OpDeclaration&;
 template <uint64_t kFeature>
 bool declares(Declared d) {
   return d.has(kFeature);
-}
-
-template <DType kType>
-Capability type_capability(std::string_view name, Op op) {
-  return {name, op, [](const Case& c) { return c.dtype == kType; },
-          [](Declared d) { return (d.dtypes & bit_of(kType)) != 0; }, "dtype"};
 }
 
 bool declares_mesh(Declared d) { return d.meshes.at_least(2).has_value(); }
@@ -46,12 +41,6 @@ Capability code_capability() {
           "kv_dtype"};
 }
 
-bool uses_strides(const Case& c) {
-  return std::ranges::any_of(kViewMembers, [&](View Case::*view) { return strided_level(c.*view) > 0; });
-}
-
-bool declares_strides(Declared d) { return std::ranges::max(d.strided) > 0; }
-
 // Whether some declared main type has a declared side type that differs from it.
 bool declares_mixed_types(Declared d) {
   return d.side_dtypes != 0 && std::popcount(d.dtypes | d.side_dtypes) > 1;
@@ -68,9 +57,9 @@ std::vector<Capability> make_capabilities() {
   constexpr Op kAttention = Op::kAttention;
   constexpr Op kRope = Op::kRope;
   std::vector<Capability> table{
-      type_capability<DType::kBf16>("bf16", kAttention),
-      type_capability<DType::kFp16>("fp16", kAttention),
-      type_capability<DType::kFp32>("fp32", kAttention),
+      type_capability("bf16", kAttention, DType::kBf16),
+      type_capability("fp16", kAttention, DType::kFp16),
+      type_capability("fp32", kAttention, DType::kFp32),
       {"backward", kAttention, [](const Case& c) { return c.backward; },
        [](Declared d) { return d.backward; }},
       {"lse", kAttention, [](const Case& c) { return c.return_lse; }, declares<ATTNCHECK_LSE>},
@@ -103,9 +92,9 @@ std::vector<Capability> make_capabilities() {
       order_capability<ShardOrder::kZigzag>("zigzag"),
       order_capability<ShardOrder::kStriped>("striped"),
       {"strided", kAttention, uses_strides, declares_strides},
-      type_capability<DType::kBf16>("rope-bf16", kRope),
-      type_capability<DType::kFp16>("rope-fp16", kRope),
-      type_capability<DType::kFp32>("rope-fp32", kRope),
+      type_capability("rope-bf16", kRope, DType::kBf16),
+      type_capability("rope-fp16", kRope, DType::kFp16),
+      type_capability("rope-fp32", kRope, DType::kFp32),
       {"rope-table_dtype", kRope, [](const Case& c) { return c.table_dtype != c.dtype; },
        declares_mixed_types},
       {"rope-single", kRope, [](const Case& c) { return c.rounding == Rounding::kSingle; },
@@ -120,6 +109,7 @@ std::vector<Capability> make_capabilities() {
                              {feature->name, kAttention, [=](const Case& c) { return feature->is_used(c); },
                               [=](Declared d) { return feature->is_declared(d); }});
   }
+  for (const Op op : kOps) std::ranges::move(operation_of(op).capabilities(), std::back_inserter(table));
   return table;
 }
 
@@ -149,6 +139,17 @@ CapabilitySet capabilities_where(const Test& test) {
 }
 
 }  // namespace
+
+Capability type_capability(std::string_view name, Op op, DType type) {
+  return {name, op, [=](const Case& c) { return c.dtype == type; },
+          [=](Declared d) { return in_set(d.dtypes, type); }, "dtype"};
+}
+
+bool uses_strides(const Case& c) {
+  return std::ranges::any_of(kViewMembers, [&](View Case::*view) { return strided_level(c.*view) > 0; });
+}
+
+bool declares_strides(const OpDeclaration& d) { return std::ranges::max(d.strided) > 0; }
 
 std::span<const Capability> all_capabilities() {
   static const std::vector<Capability> table = make_capabilities();

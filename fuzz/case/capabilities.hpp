@@ -25,4 +25,9 @@ CapabilitySet capability_named(std::string_view name);
 // Whether one case can have both: a case has one operation, and one value of each field.
 bool can_meet(const Capability& a, const Capability& b);
 
+// For an operation's own rows.
+Capability type_capability(std::string_view name, Op op, DType type);
+bool uses_strides(const Case& c);
+bool declares_strides(const OpDeclaration& declared);
+
 }  // namespace attncheck

@@ -11,7 +11,7 @@
 
 namespace attncheck {
 
-enum class Op : uint8_t { kAttention, kRope };
+enum class Op : uint8_t { kAttention, kRope, kRopeQk, kMerge };
 enum class CausalAlign : uint8_t { kTopLeft, kBottomRight, kPerSequence };
 enum class Layout : uint8_t { kBhsd, kBshd };
 
@@ -26,6 +26,13 @@ enum class Sinks : uint8_t { kNone, kNormal, kExtreme };
 enum class Axes : uint8_t { kNone, kBatch, kHeads, kBoth };
 enum class MaskedKeys : uint8_t { kPlain, kLarge, kNan };
 enum class Tables : uint8_t { kRandom, kLtx2, kPacked };
+enum class Positions : uint8_t { kNone, kCounting, kOffset, kPacked, kShuffled, kRandom };
+enum class Angles : uint8_t { kRandom, kModel, kScaled, kOwn };
+enum class LseBase : uint8_t { kE, kTwo };
+enum class LseValues : uint8_t { kNormal, kEqual, kApart, kShifted, kFarApart };
+enum class EmptySides : uint8_t { kNone, kA, kB, kEither, kBoth };
+enum class EmptyMark : uint8_t { kMinusInf, kPlusInf };
+enum class EmptyOut : uint8_t { kFinite, kZero, kNan };
 enum class DoValues : uint8_t { kNormal, kOneHot, kConstant, kTiny };
 enum class Values : uint8_t {
   kNormal,
@@ -160,6 +167,17 @@ struct Case {
   Tables tables = Tables::kRandom;
   Rounding rounding = Rounding::kOrdered;
   Pairing pairing = Pairing::kSplit;
+  bool with_k = true, shared_tables = false, in_place = false, fused_qkv = false;
+  std::optional<Index> rotary_dim;  // if it is less than head_dim
+  Positions positions = Positions::kNone;
+  Index max_position = 1, theta = 10'000;
+  Angles angles = Angles::kRandom;
+
+  LseBase lse_base = LseBase::kE;
+  LseValues lse_values = LseValues::kNormal;
+  EmptySides empty_sides = EmptySides::kNone;
+  EmptyMark empty_lse = EmptyMark::kMinusInf;
+  EmptyOut empty_out = EmptyOut::kFinite;
 
   Values values = Values::kNormal;
   Index depth = 128;
@@ -171,6 +189,7 @@ struct Case {
   View mask_view = View::kDense, bias_view = View::kDense;
   View x_view = View::kDense, cos_view = View::kDense, sin_view = View::kDense;
   View out_view = View::kDense;
+  View a_view = View::kDense, b_view = View::kDense;
   Index align = 16;
 
   std::optional<Index> judged_rows;
@@ -181,6 +200,11 @@ struct Case {
 
   bool operator==(const Case&) const = default;
 
+  Index rotary_channels() const { return rotary_dim.value_or(head_dim); }
+  // Of a table that has a row for each position.
+  Index table_elements() const {
+    return positions != Positions::kNone && angles != Angles::kOwn ? max_position * rotary_channels() / 2 : 0;
+  }
   bool has_window() const { return window_left || window_right; }
   bool has_pattern(Mask pattern) const { return mask == pattern || bias_mask == pattern; }
   bool uses_positions() const { return causal || has_window() || alibi != Alibi::kNone; }
@@ -198,6 +222,8 @@ struct Case {
   Index q_offset() const { return causal_align == CausalAlign::kTopLeft ? 0 : kv_len - q_len; }
 };
 
+inline constexpr std::array kOps{Op::kAttention, Op::kRope, Op::kRopeQk, Op::kMerge};
+
 // Those under which LSE leaves out a part of the denominator.
 constexpr uint64_t kPartialLse = ATTNCHECK_SINK_OUTSIDE_LSE;
 
@@ -206,7 +232,7 @@ constexpr uint64_t kPositionalFeatures = ATTNCHECK_CAUSAL | ATTNCHECK_WINDOW | A
 
 inline constexpr std::array kViewMembers{&Case::q_view,    &Case::k_view,    &Case::v_view, &Case::do_view,
                                          &Case::mask_view, &Case::bias_view, &Case::x_view, &Case::cos_view,
-                                         &Case::sin_view,  &Case::out_view};
+                                         &Case::sin_view,  &Case::out_view,  &Case::a_view, &Case::b_view};
 
 inline bool is_ulysses(const Case& c) { return c.mesh > 1 && c.exchange == Exchange::kUlysses; }
 
@@ -215,6 +241,12 @@ constexpr bool hides_keys(Bias bias) { return bias == Bias::kMinusInf || bias ==
 constexpr bool has_depth(Values values) {
   return values == Values::kDeep || values == Values::kHigh || values == Values::kShardLevels ||
          values == Values::kSpread || values == Values::kRowLevels || values == Values::kFaint;
+}
+
+// The families that mean something without scores.
+inline bool has_elementwise_values(const Case& c) {
+  return c.values == Values::kNormal || c.values == Values::kOffset || c.values == Values::kOutliers ||
+         c.values == Values::kTiny || c.values == Values::kHuge;
 }
 
 constexpr bool is_broadcast(View view) {

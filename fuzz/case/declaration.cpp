@@ -27,8 +27,8 @@ static_assert(static_cast<int>(EmptyRows::kNever) == ATTNCHECK_EMPTY_ROWS_NEVER)
 
 const char* undeclared_view(const OpDeclaration& d, const Case& c) {
   constexpr std::array<const char*, kViewMembers.size()> kNames{
-      "q_view",    "k_view", "v_view",   "do_view",  "mask_view",
-      "bias_view", "x_view", "cos_view", "sin_view", "out_view"};
+      "q_view", "k_view",   "v_view",   "do_view",  "mask_view", "bias_view",
+      "x_view", "cos_view", "sin_view", "out_view", "a_view",    "b_view"};
   for (size_t n = 0; n < kViewMembers.size(); ++n) {
     if (strided_level(c.*kViewMembers[n]) > d.strided[n]) return kNames[n];
   }
@@ -66,6 +66,8 @@ Model OpDeclaration::model() const {
 const OpDeclaration& Declaration::of(Op op) const {
   switch (op) {
     case Op::kRope: return rope;
+    case Op::kRopeQk: return rope_qk;
+    case Op::kMerge: return merge;
     case Op::kAttention: break;
   }
   return attention;
@@ -110,6 +112,7 @@ Case in_conventions_of(const Declaration& declaration, Case c) {
   if (!in_set(d.layouts, c.layout)) c.layout = static_cast<Layout>(std::countr_zero(d.layouts));
   if (!in_set(d.roundings, c.rounding)) c.rounding = static_cast<Rounding>(std::countr_zero(d.roundings));
   for (const Feature* feature : features()) feature->take_conventions(d, c);
+  operation_of(c.op).take_conventions(d, c);
   if (c.mesh == 1) return c;
   if (c.exchange == Exchange::kAllGather) c.exchange = static_cast<Exchange>(std::countr_zero(d.exchanges));
   if (c.shard_order == ShardOrder::kContiguous)

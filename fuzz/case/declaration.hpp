@@ -33,7 +33,7 @@ constexpr bool in_set(uint32_t set, Enum choice) {
   return (set & bit_of(choice)) != 0;
 }
 
-// One operation of one kernel. What belongs to the other operation stays at its default.
+// One operation of one kernel. What belongs to another operation stays at its default.
 struct OpDeclaration {
   bool offered = false, backward = false;
   uint64_t features = 0;
@@ -55,10 +55,15 @@ struct OpDeclaration {
   bool scales_q = true;
   bool lengths_divide = false;  // no shard may need padding
   bool merged_heads = false;    // RoPE's x and out must be able to take the shape [B, T, H * D]
+  uint32_t forms = 0;           // of RoPE on Q and K
 
   bool has(uint64_t feature) const { return (features & feature) != 0; }
   bool takes_side_type(const Case& c, DType type) const {
     return side_dtypes == 0 ? type == c.dtype : in_set(side_dtypes, type);
+  }
+  // The ATTNCHECK_STRIDED_ level of a view.
+  uint32_t level_of(View Case::*view) const {
+    return strided[std::ranges::find(kViewMembers, view) - kViewMembers.begin()];
   }
   Model model() const;
 };
@@ -66,15 +71,18 @@ struct OpDeclaration {
 struct Declaration {
   std::string name, description;
   bool on_gpu = false, deterministic = false, zeroed_outputs = false;
-  OpDeclaration attention, rope;
+  OpDeclaration attention, rope, rope_qk, merge;
   bool in_python = false;
   Index processes = 1;                                        // that each worker keeps busy
   std::vector<std::pair<std::string, std::string>> versions;  // of the libraries behind the kernel
 
   bool starts_slowly() const { return on_gpu || in_python; }
-  bool compiles() const { return !attention.compiles_on.empty() || !rope.compiles_on.empty(); }
+  bool compiles() const {
+    return std::ranges::any_of(kOps, [&](Op op) { return !of(op).compiles_on.empty(); });
+  }
 
   const OpDeclaration& of(Op op) const;
+  OpDeclaration& of(Op op) { return const_cast<OpDeclaration&>(std::as_const(*this).of(op)); }
 };
 
 // What the lengths of a case must be multiples of.

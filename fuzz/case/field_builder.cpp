@@ -72,8 +72,8 @@ FieldBuilder& FieldBuilder::from(Index least, Index most) {
   return *this;
 }
 
-FieldBuilder& FieldBuilder::only_for(Op op, Test condition) {
-  field_.only_for = op;
+FieldBuilder& FieldBuilder::only_for(std::vector<Op> ops, Test condition) {
+  field_.only_for = std::move(ops);
   return when(condition);
 }
 

@@ -33,7 +33,8 @@ class FieldBuilder {
   }
 
   FieldBuilder& from(Index least, Index most = INT32_MAX);
-  FieldBuilder& only_for(Op op, Test condition = nullptr);
+  FieldBuilder& only_for(std::vector<Op> ops, Test condition = nullptr);
+  FieldBuilder& only_for(Op op, Test condition = nullptr) { return only_for(std::vector{op}, condition); }
   FieldBuilder& attention(Test condition = nullptr) { return only_for(Op::kAttention, condition); }
   FieldBuilder& when(Test condition);
   FieldBuilder& always_written();

@@ -1,5 +1,6 @@
 // The fields of a case, in the order in which they are printed and shrunk. Each feature brings its own.
 #include "fuzz/case/feature.hpp"
+#include "fuzz/case/operation.hpp"
 
 namespace attncheck {
 namespace {
@@ -7,6 +8,9 @@ namespace {
 // JSON readers that hold numbers as doubles keep every integer up to here.
 constexpr Index kMaxSeed = (Index{1} << 53) - 1;
 
+constexpr std::initializer_list<Op> kOnQAndK{Op::kAttention, Op::kRopeQk}, kRopes{Op::kRope, Op::kRopeQk};
+
+bool is_given_tables(const Case& c) { return c.angles != Angles::kOwn; }
 bool has_mesh(const Case& c) { return c.mesh > 1; }
 bool has_backward(const Case& c) { return c.backward; }
 
@@ -27,11 +31,14 @@ bool has_displaced_view(const Case& c) {
 std::vector<Field> shape_fields() {
   using Row = FieldBuilder;
   return {
-      Row("op", &Case::op, {"attention", "rope"}).always_written(),
+      Row("op", &Case::op, {"attention", "rope", "rope-qk", "merge"}).always_written(),
       Row("dtype", &Case::dtype).always_written(),
-      Row("batch", &Case::batch).from(1).always_written(),
+      Row("batch", &Case::batch).from(1).only_for({Op::kAttention, Op::kRope, Op::kRopeQk}).always_written(),
       Row("heads", &Case::heads).from(1).always_written(),
-      Row("kv_heads", &Case::kv_heads).from(1).attention().follows(&Case::heads),
+      Row("kv_heads", &Case::kv_heads)
+          .from(1)
+          .only_for(kOnQAndK, [](const Case& c) { return c.with_k; })
+          .follows(&Case::heads),
       Row("q_len", &Case::q_len).from(1).always_written(),
       Row("kv_len", &Case::kv_len).from(1).attention().follows(&Case::q_len).always_written(),
       Row("head_dim", &Case::head_dim).from(1, kMaxHeadDim).always_written(),
@@ -57,12 +64,16 @@ std::vector<Field> call_fields() {
       Row("shard_order", &Case::shard_order, {"contiguous", "zigzag", "striped"}).attention(has_mesh),
       Row("block_q", &Case::block_q).from(1, 4096).attention(has_mesh),
       Row("block_kv", &Case::block_kv).from(1, 4096).attention(has_mesh),
-      Row("backward", &Case::backward).attention(),
+      Row("backward", &Case::backward).only_for(kOnQAndK),
       Row("return_lse", &Case::return_lse).attention(),
-      Row("table_dtype", &Case::table_dtype).only_for(Op::kRope).follows_dtype(),
+      Row("table_dtype", &Case::table_dtype).only_for(kRopes, is_given_tables).follows_dtype(),
       Row("tables", &Case::tables, {"random", "ltx2", "packed"}).only_for(Op::kRope),
-      Row("rounding", &Case::rounding, {"bf16-ordered", "single", "any"}).only_for(Op::kRope),
-      Row("pairing", &Case::pairing, {"split", "interleaved"}).only_for(Op::kRope),
+      Row("rounding", &Case::rounding, {"bf16-ordered", "single", "any", "eager"})
+          .only_for({Op::kRope, Op::kRopeQk, Op::kMerge}, is_given_tables)
+          .defaults_to([](const Case& c) {
+            return std::string(c.op == Op::kRopeQk ? "any" : c.op == Op::kMerge ? "single" : "bf16-ordered");
+          }),
+      Row("pairing", &Case::pairing, {"split", "interleaved"}).only_for(kRopes),
   };
 }
 
@@ -89,15 +100,15 @@ std::vector<Field> value_fields() {
 std::vector<Field> storage_fields() {
   using Row = FieldBuilder;
   return {
-      Row("layout", &Case::layout, {"bhsd", "bshd"}).attention(),
-      Row("q_view", &Case::q_view).attention(),
-      Row("k_view", &Case::k_view).attention(),
+      Row("layout", &Case::layout, {"bhsd", "bshd"}).only_for(kOnQAndK),
+      Row("q_view", &Case::q_view).only_for(kOnQAndK, [](const Case& c) { return !c.fused_qkv; }),
+      Row("k_view", &Case::k_view).only_for(kOnQAndK, [](const Case& c) { return c.with_k && !c.fused_qkv; }),
       Row("v_view", &Case::v_view).attention(),
-      Row("do_view", &Case::do_view).attention(has_backward),
+      Row("do_view", &Case::do_view).only_for(kOnQAndK, has_backward),
       Row("x_view", &Case::x_view).only_for(Op::kRope),
-      Row("cos_view", &Case::cos_view).only_for(Op::kRope),
-      Row("sin_view", &Case::sin_view).only_for(Op::kRope),
-      Row("out_view", &Case::out_view),
+      Row("cos_view", &Case::cos_view).only_for(kRopes, is_given_tables),
+      Row("sin_view", &Case::sin_view).only_for(kRopes, is_given_tables),
+      Row("out_view", &Case::out_view).when([](const Case& c) { return !c.in_place; }),
       Row("align", &Case::align).from(1, 256).when(has_displaced_view),
   };
 }
@@ -123,7 +134,8 @@ std::span<const Field> case_fields() {
   static const std::vector<Field> table = [] {
     std::vector<Field> rows = shape_fields();
     for (const Feature* feature : features()) std::ranges::copy(feature->fields, std::back_inserter(rows));
-    for (const auto part : {call_fields, value_fields, storage_fields, run_fields})
+    for (const auto part :
+         {rope_qk_fields, merge_fields, call_fields, value_fields, storage_fields, run_fields})
       std::ranges::move(part(), std::back_inserter(rows));
     return rows;
   }();

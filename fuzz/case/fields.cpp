@@ -7,6 +7,7 @@
 #include <cmath>
 #include <map>
 
+#include "fuzz/case/operation.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
 
@@ -90,6 +91,7 @@ std::vector<Index> fitted(std::vector<Index> entries, Index count, Index most) {
 }
 
 Case canonical(Case c) {
+  operation_of(c.op).fit(c);
   for (const Field& field : case_fields()) {
     if (!field.matters(c)) field.assign(c, field.fallback(c));
     if (field.is_listed(c)) fit_list(field, c);

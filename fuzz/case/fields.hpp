@@ -39,7 +39,7 @@ struct Field {
   bool nullable = false;
   Index least = 0, most = 0;              // of an integer
   std::vector<std::string_view> choices;  // simplest first
-  std::optional<Op> only_for;
+  std::vector<Op> only_for;               // empty for all
   bool always_written = false;
   std::optional<List> list;
   std::optional<Table> table;
@@ -51,7 +51,9 @@ struct Field {
   // Whether the field has any effect, given the other fields.
   std::function<bool(const Case&)> condition;
 
-  bool applies_to(Op op) const { return !only_for || *only_for == op; }
+  bool applies_to(Op op) const {
+    return only_for.empty() || std::ranges::find(only_for, op) != only_for.end();
+  }
   bool matters(const Case& c) const { return applies_to(c.op) && (!condition || condition(c)); }
   bool is_default(const Case& c) const { return get(c) == fallback(c); }
   bool is_listed(const Case& c) const { return list && !(c.*list->entries).empty(); }

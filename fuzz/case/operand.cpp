@@ -69,6 +69,15 @@ OperandBuilder& OperandBuilder::shaped(Shape (*own_shape)(const Case&)) {
   return *this;
 }
 
+Operand output_like(Operand input, size_t output, size_t place) {
+  input.name = kOutputNames[output];
+  input.place = place;
+  input.output = output;
+  if (input.view != nullptr) input.view = &Case::out_view;
+  input.set = {};
+  return input;
+}
+
 OperandBuilder& OperandBuilder::when(bool (*is_used)(const Case&)) {
   operand_.is_used = is_used;
   return *this;

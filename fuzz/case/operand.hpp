@@ -8,8 +8,11 @@
 
 namespace attncheck {
 
-using AnyProblem = std::variant<const AttentionProblem*, const RopeProblem*>;
-using AnyMutableProblem = std::variant<AttentionProblem*, RopeProblem*>;
+struct RopeQkProblem;
+struct MergeProblem;
+using AnyProblem =
+    std::variant<const AttentionProblem*, const RopeProblem*, const RopeQkProblem*, const MergeProblem*>;
+using AnyMutableProblem = std::variant<AttentionProblem*, RopeProblem*, RopeQkProblem*, MergeProblem*>;
 
 // A dense tensor of a problem. An output has no data, and a tensor that is not used has no elements.
 struct OperandValues {
@@ -117,6 +120,9 @@ class OperandBuilder {
 
   Operand operand_;
 };
+
+// An output with the shape and the type of an input.
+Operand output_like(Operand input, size_t output, size_t place);
 
 // A scalar argument of attention. Python has None where the header has `off`.
 struct Option {

@@ -16,6 +16,8 @@ bool has_too_large_tensor(const Case& c) {
 const Operation& operation_of(Op op) {
   switch (op) {
     case Op::kRope: return rope_operation();
+    case Op::kRopeQk: return rope_qk_operation();
+    case Op::kMerge: return merge_operation();
     case Op::kAttention: break;
   }
   return attention_operation();

@@ -1,6 +1,7 @@
 #include "fuzz/case/priming.hpp"
 
 #include "fuzz/case/feature.hpp"
+#include "fuzz/case/operation.hpp"
 
 namespace attncheck {
 namespace {
@@ -25,6 +26,7 @@ class Primer {
         feature->vary(priming, c);
         feature->take_conventions(declaration_.of(c.op), c);
       });
+    attempt([&](Case& c) { operation_of(c.op).vary(priming, c); });
     change_tensors(priming);
     change_size(priming);
     return c_;

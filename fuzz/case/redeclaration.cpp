@@ -12,19 +12,33 @@
 namespace attncheck {
 namespace {
 
-using DeclaredPart = OpDeclaration Declaration::*;
+// The first of these that the kernel offers.
+const OpDeclaration& offered_among(const Declaration& d, const std::vector<Op>& ops) {
+  const auto found = std::ranges::find_if(ops, [&](Op op) { return d.of(op).offered; });
+  return d.of(found == ops.end() ? ops.front() : *found);
+}
 
 // The member is a set of the values of a case field.
-Convention set_convention(std::string_view name, DeclaredPart op, uint32_t OpDeclaration::*member) {
+Convention set_convention(std::string_view name, uint32_t OpDeclaration::*member) {
+  const std::vector<Op> ops = field_named(name).only_for;
   return {name, field_named(name).choices,
-          [=](const Declaration& d) { return static_cast<size_t>(std::countr_zero(d.*op.*member)); },
-          [=](Declaration& d, size_t value) { d.*op.*member = 1U << value; }};
+          [=](const Declaration& d) {
+            return static_cast<size_t>(std::countr_zero(offered_among(d, ops).*member));
+          },
+          [=](Declaration& d, size_t value) {
+            for (const Op op : ops) d.of(op).*member = 1U << value;
+          }};
 }
 
 Convention numbered_convention(std::string_view name, std::vector<std::string_view> values,
                                uint32_t OpDeclaration::*member) {
-  return {name, std::move(values), [=](const Declaration& d) { return size_t{d.attention.*member}; },
-          [=](Declaration& d, size_t value) { d.attention.*member = static_cast<uint32_t>(value); }};
+  return {name, std::move(values),
+          [=](const Declaration& d) {
+            return size_t{offered_among(d, {Op::kAttention, Op::kMerge}).*member};
+          },
+          [=](Declaration& d, size_t value) {
+            d.attention.*member = d.merge.*member = static_cast<uint32_t>(value);
+          }};
 }
 
 // The pieces between separators that are outside brackets, without the spaces, quotes and brackets around.
@@ -70,8 +84,8 @@ std::string Convention::argument(size_t value) const {
 
 std::span<const Convention> declarable_conventions() {
   static const std::vector<Convention> table{
-      set_convention("layout", &Declaration::attention, &OpDeclaration::layouts),
-      set_convention("causal_align", &Declaration::attention, &OpDeclaration::causal_aligns),
+      set_convention("layout", &OpDeclaration::layouts),
+      set_convention("causal_align", &OpDeclaration::causal_aligns),
       numbered_convention("empty_rows", {"zero", "mean", "never"}, &OpDeclaration::empty_rows),
       numbered_convention("lse_base", {"e", "2"}, &OpDeclaration::lse_base),
       numbered_convention("empty_lse", {"any", "-inf", "+inf"}, &OpDeclaration::empty_lse),
@@ -81,8 +95,8 @@ std::span<const Convention> declarable_conventions() {
        [](Declaration& d, size_t value) {
          d.attention.features = (d.attention.features & ~kPartialLse) | (value == 1 ? kPartialLse : 0);
        }},
-      set_convention("pairing", &Declaration::rope, &OpDeclaration::pairings),
-      set_convention("rounding", &Declaration::rope, &OpDeclaration::roundings)};
+      set_convention("pairing", &OpDeclaration::pairings),
+      set_convention("rounding", &OpDeclaration::roundings)};
   return table;
 }
 

@@ -11,12 +11,10 @@ std::vector<Operand> rope_operands() {
     return Row(name, {Dim::kBatch, Dim::kHeads, Dim::kQueries, Dim::kPairs}, place, member,
                &RopeProblem::table_dtype, &Case::table_dtype);
   };
-  Operand out = Row("out", kLikeQ, offsetof(Call, out), &RopeProblem::x).laid_out(&Case::out_view);
-  out.output = kOutIndex;
-  out.set = {};
-  return {Row("x", kLikeQ, offsetof(Call, x), &RopeProblem::x).laid_out(&Case::x_view),
-          table("cos", offsetof(Call, cos), &RopeProblem::cos).viewed(&Case::cos_view),
-          table("sin", offsetof(Call, sin), &RopeProblem::sin).viewed(&Case::sin_view), out};
+  const Operand x = Row("x", kLikeQ, offsetof(Call, x), &RopeProblem::x).laid_out(&Case::x_view);
+  return {x, table("cos", offsetof(Call, cos), &RopeProblem::cos).viewed(&Case::cos_view),
+          table("sin", offsetof(Call, sin), &RopeProblem::sin).viewed(&Case::sin_view),
+          output_like(x, kOutIndex, offsetof(Call, out))};
 }
 
 bool parts_heads(const Case& c, View view) {
@@ -32,12 +30,9 @@ class Rope : public Operation {
   Index terms(const Case& /*c*/) const override { return 1; }
 
   const char* contradiction(const Case& c) const override {
-    constexpr std::array kFamilies{Values::kNormal, Values::kOffset, Values::kOutliers, Values::kTiny,
-                                   Values::kHuge};
     if (c.head_dim % 2 != 0) return "RoPE needs an even head_dim";
-    if (std::ranges::count(kFamilies, c.values) == 0)
-      return "RoPE's values are normal, offset, outliers, tiny or huge";
-    return nullptr;
+    if (c.rounding == Rounding::kEager) return "the eager rounding is for op rope-qk";
+    return has_elementwise_values(c) ? nullptr : "RoPE's values are normal, offset, outliers, tiny or huge";
   }
 
   const char* undeclared_field(const OpDeclaration& d, const Case& c) const override {

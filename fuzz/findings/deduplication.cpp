@@ -7,17 +7,22 @@
 namespace attncheck {
 namespace {
 
+// In every operation.
+CapabilitySet of_type(const std::string& type) {
+  CapabilitySet set;
+  for (const char* op : {"", "rope-", "rope-qk-", "merge-"}) set |= capability_named(op + type);
+  return set;
+}
+
 // Shrinking makes lengths differ and types BF16 as it goes, so those say nothing about a cause.
 CapabilitySet telling_features(const Case& c) {
-  static const CapabilitySet incidental =
-      capability_named("cross") | capability_named("bf16") | capability_named("rope-bf16");
+  static const CapabilitySet incidental = capability_named("cross") | of_type("bf16");
   return capabilities_used(c) & ~incidental;
 }
 
 // A finer type may only make an error show.
 CapabilitySet features_but_type(const Case& c) {
-  static const CapabilitySet types = capability_named("fp16") | capability_named("fp32") |
-                                     capability_named("rope-fp16") | capability_named("rope-fp32");
+  static const CapabilitySet types = of_type("fp16") | of_type("fp32");
   return telling_features(c) & ~types;
 }
 

@@ -1,5 +1,6 @@
 #include "fuzz/generate/budget.hpp"
 
+#include "fuzz/case/operation.hpp"
 #include "fuzz/case/priming.hpp"
 #include "reference/shards.hpp"
 
@@ -20,7 +21,7 @@ double row_work(const Case& c) {
          (c.backward ? 3 : 1);
 }
 
-double kernel_work(const Case& c) { return c.op == Op::kRope ? 0 : row_work(c) * real(c.q_len); }
+double kernel_work(const Case& c) { return c.op != Op::kAttention ? 0 : row_work(c) * real(c.q_len); }
 
 // The tokens of all ranks, with their padding. Ulysses pads to blocks only once it has joined the shards.
 double slots(const Case& c, Index length, Index block) {
@@ -62,6 +63,10 @@ class Budget {
   }
 
   Case finish(Case c) const {
+    constexpr Index kMostTableElements = 9 << 19;
+    while (c.table_elements() > kMostTableElements &&
+           take(c, with_field(c, field_named("max_position"), ceil_div(c.max_position, 2)))) {
+    }
     const auto rows =
         std::max(kFewestJudgedRows, static_cast<Index>(generosity_ * kReferenceBudget / row_work(c)));
     // An unsampled row might be all `lowest`, which leaves the gradients without a bound.
@@ -137,7 +142,12 @@ class Budget {
 }  // namespace
 
 double elements(const Case& c) {
-  if (c.op == Op::kRope) return 3 * real(c.batch * c.heads) * real(c.q_len * c.head_dim);
+  if (c.op != Op::kAttention) {
+    double count = -2 * real(c.table_elements());  // those have a budget of their own
+    for (const Operand& operand : operation_of(c.op).operands())
+      count += real(element_count(operand.shape_in(c)));
+    return count;
+  }
   // What only the kernel touches costs about an eighth as much. Each rank reads all the padded keys, except
   // under Ulysses, and each step of a ring has results for all the padded queries.
   const double queries = slots(c, c.q_len, c.block_q);

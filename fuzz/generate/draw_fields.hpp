@@ -29,6 +29,16 @@ void draw_attention_options(Dice& dice, const Declaration& declaration, Case& c)
 void draw_rope_shape(Dice& dice, const Declaration& declaration, Case& c);
 void draw_large_rope_shape(Dice& dice, const Declaration& declaration, Case& c);
 void draw_rope_options(Dice& dice, const Declaration& declaration, Case& c);
+void draw_rope_qk_shape(Dice& dice, const Declaration& declaration, Case& c);
+void draw_rope_qk_options(Dice& dice, const Declaration& declaration, Case& c);
+void draw_merge_shape(Dice& dice, const Declaration& declaration, Case& c);
+void draw_merge_options(Dice& dice, const Declaration& declaration, Case& c);
+
+// What the options of every operation start and end with: the views, the seed and the launch; an earlier
+// call.
+void draw_call(Dice& dice, const OpDeclaration& d, Index weight_of_dense, Case& c);
+void draw_priming(Dice& dice, const Declaration& declaration, Index chance, Case& c);
+Values draw_elementwise_values(Dice& dice);
 
 // One of the families in which a fault still shows among many keys.
 void draw_values_for_long_rows(Dice& dice, Case& c);

@@ -68,9 +68,9 @@ void draw_type_and_head_dim(Dice& dice, const OpDeclaration& d, Case& c) {
 }  // namespace
 
 void draw_large_rope_shape(Dice& dice, const Declaration& declaration, Case& c) {
-  draw_type_and_head_dim(dice, declaration.rope, c);
+  draw_type_and_head_dim(dice, declaration.of(c.op), c);
   c.batch = dice.between(2, 3);
-  c.heads = dice.log_between(2, 40);
+  c.heads = c.kv_heads = dice.log_between(2, 40);
   c.q_len = draw_past(dice, dice.one_of<Index>({256, 1024, 2048, 4096}));
 }
 

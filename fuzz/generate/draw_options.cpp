@@ -113,6 +113,8 @@ void draw_mask_of_whole_blocks(Dice& dice, const OpDeclaration& d, Case& c) {
   c.mask_block = c.block_kv * dice.one_of<Index>({1, 2, 4});
 }
 
+}  // namespace
+
 // A cache shows only if the earlier call has its key, and differs in something that the key lacks.
 void draw_priming(Dice& dice, const Declaration& declaration, Index chance, Case& c) {
   c.primed = dice.percent(chance);
@@ -129,7 +131,10 @@ void draw_call(Dice& dice, const OpDeclaration& d, Index weight_of_dense, Case& 
   c.seed = dice.between(1, 999'999);
 }
 
-}  // namespace
+Values draw_elementwise_values(Dice& dice) {
+  return dice.one_of(
+      {Values::kNormal, Values::kNormal, Values::kOffset, Values::kOutliers, Values::kTiny, Values::kHuge});
+}
 
 void draw_values_for_long_rows(Dice& dice, Case& c) {
   c.values = dice.weighted<Values>({{c.backward ? 4 : 0, Values::kAligned},
@@ -149,8 +154,7 @@ void draw_rope_options(Dice& dice, const Declaration& declaration, Case& c) {
   c.tables = dice.weighted<Tables>({{5, Tables::kRandom}, {2, Tables::kLtx2}, {3, Tables::kPacked}});
   c.rounding = dice.member_of<Rounding>(d.roundings);
   c.pairing = dice.member_of<Pairing>(d.pairings);
-  c.values = dice.one_of(
-      {Values::kNormal, Values::kNormal, Values::kOffset, Values::kOutliers, Values::kTiny, Values::kHuge});
+  c.values = draw_elementwise_values(dice);
   draw_priming(dice, declaration, 25, c);
 }
 

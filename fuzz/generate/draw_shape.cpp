@@ -127,7 +127,7 @@ void move_to_declared_lengths(Dice& dice, const OpDeclaration& d, Case& c) {
 }
 
 void draw_rope_shape(Dice& dice, const Declaration& declaration, Case& c) {
-  const OpDeclaration& d = declaration.rope;
+  const OpDeclaration& d = declaration.of(c.op);
   draw_usual_sizes(dice, d, c);
   if (dice.percent(25)) c.heads = dice.between(15, 50);
   if (dice.percent(10)) make_usual(dice, d, c);

@@ -36,14 +36,20 @@ struct OpDraws {
 OpDraws draws_of(Op op) {
   switch (op) {
     case Op::kRope: return {draw_rope_shape, draw_large_rope_shape, draw_rope_options};
+    case Op::kRopeQk: return {draw_rope_qk_shape, draw_large_rope_shape, draw_rope_qk_options};
+    case Op::kMerge: return {draw_merge_shape, draw_large_rope_shape, draw_merge_options};
     case Op::kAttention: break;
   }
   return {draw_attention_shape, draw_large_attention_shape, draw_attention_options};
 }
 
 Op draw_op(Dice& dice, const Declaration& declaration) {
-  const bool rope = declaration.rope.offered && (!declaration.attention.offered || dice.percent(12));
-  return rope ? Op::kRope : Op::kAttention;
+  std::vector<Op> others;
+  std::ranges::copy_if(kOps, std::back_inserter(others),
+                       [&](Op op) { return op != Op::kAttention && declaration.of(op).offered; });
+  if (others.empty() || (declaration.attention.offered && !dice.percent(12 * std::ssize(others))))
+    return Op::kAttention;
+  return others.size() == 1 ? others[0] : others[dice.between(0, std::ssize(others) - 1)];
 }
 
 // Where a length is fixed, a shape that is drawn for its length would be just another case.
@@ -89,8 +95,7 @@ template <class Draw>
 std::optional<Case> first_admitted(Dice& dice, const Scope& scope, int attempts, const Draw& draw) {
   Scope on_fields = scope;
   std::erase_if(on_fields.where, [](const Condition& condition) { return needs_tensors(*condition.field); });
-  for (OpDeclaration* op : {&on_fields.declaration.attention, &on_fields.declaration.rope})
-    op->where = op->where.on_fields();
+  for (const Op op : kOps) on_fields.declaration.of(op).where = scope.declaration.of(op).where.on_fields();
   for (int attempt = 0; attempt < attempts; ++attempt) {
     if (std::optional<Case> c = draw(dice, on_fields, attempt); c && scope.admits(*c)) return c;
   }

@@ -67,7 +67,7 @@ bool has_size_in(const SizeSet& set, Range range) {
 
 bool SizeClass::contains(const Case& c) const {
   if (!batch.contains(c.batch) || !q_len.contains(c.q_len) || !head_dim.contains(c.head_dim)) return false;
-  if (c.op == Op::kRope) return !attention_only;
+  if (c.op != Op::kAttention) return !attention_only;
   return group.contains(c.heads / c.kv_heads) && kv_len.contains(c.kv_len) && mesh.contains(c.mesh);
 }
 
@@ -77,7 +77,8 @@ bool SizeClass::is_declared(const Declaration& declaration) const {
   };
   const OpDeclaration& d = declaration.attention;
   const bool lengths_differ = q_len.last < kv_len.first || kv_len.last < q_len.first;
-  return (!attention_only && has_common_sizes(declaration.rope)) ||
+  return (!attention_only && (has_common_sizes(declaration.rope) || has_common_sizes(declaration.rope_qk) ||
+                              (batch.first == 1 && has_common_sizes(declaration.merge)))) ||
          (has_common_sizes(d) && has_size_in(d.kv_lengths, kv_len) && has_size_in(d.meshes, mesh) &&
           (group.first == 1 || d.has(ATTNCHECK_GQA)) && (!lengths_differ || d.has(ATTNCHECK_CROSS)));
 }

@@ -16,7 +16,7 @@ constexpr Index kFewestRows = 16;
 
 Index judged_row_count(const Case& c) {
   // One row of dO repeated cannot be zero on some rows only.
-  if (c.op == Op::kRope || (c.backward && c.do_view == View::kBroadcastRows)) return c.q_len;
+  if (c.op != Op::kAttention || (c.backward && c.do_view == View::kBroadcastRows)) return c.q_len;
   if (c.judged_rows) return std::min(*c.judged_rows, c.q_len);
   const double row_work =
       static_cast<double>(c.batch * c.heads) * static_cast<double>(c.kv_len * (c.head_dim + c.v_head_dim));

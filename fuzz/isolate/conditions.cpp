@@ -80,7 +80,7 @@ class Finder {
     if (needs_compile(more, c)) more.batch = c.batch;
     std::vector<Case> tries{c};
     if (!is_costly(c)) tries.push_back(more);
-    if (c.op == Op::kRope || c.values != c_.values) return tries;
+    if (c.op != Op::kAttention || c.values != c_.values) return tries;
 
     more.values = Values::kNegative;
     if (!is_costly(c)) tries.push_back(canonical(more));
@@ -227,6 +227,8 @@ class Finder {
     if (!add_head_count_rule(rules)) {
       for (const char* name : {"heads", "batch"}) add(name, field_named(name), false);
     }
+    if (const Field& positions = field_named("max_position"); positions.matters(c_))
+      add("max_position", positions, false);
     add_mesh_rule(rules);
     return rules;
   }

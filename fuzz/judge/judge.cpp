@@ -14,9 +14,6 @@
 namespace attncheck {
 namespace {
 
-// LSE is a logarithm, so its errors are not relative to itself.
-constexpr double kLseScale = 1;
-
 std::string wrong_element(size_t output, const Comparison& found) {
   const std::vector<Index> at = shown(kOutputs[output].dims, found.at);
   // Enough digits to show the difference.
@@ -31,22 +28,6 @@ std::string wrong_element(size_t output, const Comparison& found) {
                                                          : "anything but NaN";
   return fmt::format("{}[{}] = {:.{}g}, expected {}", kOutputNames[output], fmt::join(at, ","), found.got,
                      digits, wanted);
-}
-
-// The first wrong output decides the verdict, or else the first inconclusive one.
-void record(Verdict& verdict, size_t output, const Comparison& found) {
-  verdict.error_over_bound[output] = found.error_over_bound;
-  verdict.unjudged_share[output] = found.unjudged_share;
-  verdict.relative_error[output] = found.relative_error;
-  if (found.wrong > 0 && !verdict.failed()) {
-    verdict.outcome = Outcome::kFail;
-    verdict.failure = std::isfinite(found.got) ? Failure::kWrongValues : Failure::kNonFinite;
-    verdict.pass = name_of(kOutputs[output].pass);
-    verdict.detail = wrong_element(output, found);
-  } else if (!found.conclusive && verdict.outcome == Outcome::kPass) {
-    verdict.outcome = Outcome::kInconclusive;
-    verdict.detail = fmt::format("the bound of {} is too wide to tell it from zeros", kOutputNames[output]);
-  }
 }
 
 // Rows that are not sampled have no exact values, but they must still be written and finite. A bias may
@@ -98,6 +79,21 @@ PerOutput<Expected> with_lse_in(const Conventions& conventions, PerOutput<Expect
 }
 
 }  // namespace
+
+void record(Verdict& verdict, size_t output, const Comparison& found) {
+  verdict.error_over_bound[output] = found.error_over_bound;
+  verdict.unjudged_share[output] = found.unjudged_share;
+  verdict.relative_error[output] = found.relative_error;
+  if (found.wrong > 0 && !verdict.failed()) {
+    verdict.outcome = Outcome::kFail;
+    verdict.failure = std::isfinite(found.got) ? Failure::kWrongValues : Failure::kNonFinite;
+    verdict.pass = name_of(kOutputs[output].pass);
+    verdict.detail = wrong_element(output, found);
+  } else if (!found.conclusive && verdict.outcome == Outcome::kPass) {
+    verdict.outcome = Outcome::kInconclusive;
+    verdict.detail = fmt::format("the bound of {} is too wide to tell it from zeros", kOutputNames[output]);
+  }
+}
 
 PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& conventions,
                            const Tensor<float>& returned_lse, int threads) {

@@ -1,6 +1,7 @@
 // A problem and a kernel's results go in, and a verdict comes out.
 #pragma once
 
+#include "fuzz/judge/compare.hpp"
 #include "fuzz/protocol/verdict.hpp"
 #include "reference/attention.hpp"
 
@@ -25,6 +26,12 @@ PerOutput<Expected> expect(const AttentionProblem& problem, const Conventions& c
 // For tensors that no input family has prepared: `expect`, narrowed to the probable bound for these results.
 PerOutput<Expected> expect_probable(const AttentionProblem& problem, const Conventions& conventions,
                                     const Results& results, int threads = 1);
+
+// LSE is a logarithm, so its errors are not relative to itself.
+constexpr double kLseScale = 1;
+
+// The first wrong output decides the verdict, or else the first inconclusive one.
+void record(Verdict& verdict, size_t output, const Comparison& found);
 
 Verdict judge_attention(const AttentionProblem& problem, const PerOutput<Expected>& expected,
                         const Results& results);

@@ -159,4 +159,27 @@ Location locate(const RopeEvidence& evidence, Unwritten unwritten) {
           wrong.all_unwritten(unwritten), wrong.poisoned > 0};
 }
 
+Location locate(const Results& results, const PerOutput<Expected>& expected, std::span<const size_t> outputs,
+                Unwritten unwritten) {
+  Location location;
+  Statements notes, right, also_wrong;
+  for (const size_t output : outputs) {
+    const Tensor<float>& got = *each_output(results)[output];
+    if (got.empty()) continue;
+    const WrongElements wrong = find_wrong(got, *each_output(expected)[output], {});
+    if (wrong.count == 0 || !notes.empty()) {
+      (wrong.count == 0 ? right : also_wrong).emplace_back("value"_id, kOutputNames[output]);
+      continue;
+    }
+    notes.push_back(
+        wrong_part(kOutputNames[output], {"batch", "head", "token", "channel"}, wrong, unwritten));
+    location = {{}, wrong.all_unwritten(unwritten), wrong.poisoned > 0};
+  }
+  if (notes.empty()) return {.where = "only-signs"_id, .only_signs = true};
+  if (!also_wrong.empty()) notes.emplace_back("also-wrong"_id, also_wrong);
+  if (!right.empty()) notes.emplace_back("within-bounds"_id, right);
+  location.where = {"together"_id, notes};
+  return location;
+}
+
 }  // namespace attncheck

@@ -25,6 +25,9 @@ struct Location {
 
 Location locate(const AttentionEvidence& evidence, Unwritten unwritten = Unwritten::kPoison);
 Location locate(const RopeEvidence& evidence, Unwritten unwritten = Unwritten::kPoison);
+// Of results that have a row for each token. The first of `outputs` that is wrong is described.
+Location locate(const Results& results, const PerOutput<Expected>& expected, std::span<const size_t> outputs,
+                Unwritten unwritten);
 
 // Some indices along an axis, as runs. A long list is cut short.
 Statement indices_on(std::string_view axis, const std::set<Index>& indices);

@@ -114,6 +114,15 @@ std::vector<Picture> draw_errors(const RopeEvidence& evidence) {
   return pictures;
 }
 
+std::vector<Picture> draw_errors(const Case& c, const Results& results, const PerOutput<Expected>& expected) {
+  std::vector<Picture> pictures;
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    const Tensor<float>& got = *each_output(results)[output];
+    if (!got.empty()) add_errors(c, output, got, *each_output(expected)[output], {}, pictures);
+  }
+  return pictures;
+}
+
 std::vector<Picture> draw_masks(Runner& runner, const AttentionEvidence& evidence) {
   const Case& c = evidence.subject;
   // Probes would meet other stale state than a primed case did.

@@ -50,5 +50,8 @@ Statement read_weights_back(Runner& runner, std::span<const AttentionEvidence> f
 // Memory that a kernel has no business reading holds NaN. If zeros there make it pass, it does read it.
 Statement find_stray_read(Runner& runner, std::span<const AttentionEvidence> failing);
 Statement find_stray_read(Runner& runner, std::span<const RopeEvidence> failing);
+// `passes` calls the kernel again.
+Statement find_stray_read(Runner& runner, Op op, AnyProblem problem, const char* output,
+                          const std::function<bool()>& passes);
 
 }  // namespace attncheck

@@ -67,4 +67,15 @@ Statement find_stray_read(Runner& runner, std::span<const RopeEvidence> failing)
   });
 }
 
+Statement find_stray_read(Runner& runner, Op op, AnyProblem problem, const char* output,
+                          const std::function<bool()>& passes) {
+  for (const Operand& operand : operation_of(op).operands()) {
+    if (operand.get(problem).empty() || (operand.output && operand.name != std::string_view(output)))
+      continue;
+    if (const Cleared cleared(runner, operand.name); passes())
+      return {operand.output ? "reads-output"_id : "reads-outside"_id, operand.name};
+  }
+  return {};
+}
+
 }  // namespace attncheck

@@ -25,10 +25,11 @@ auto members(T& value) {
                     value.lse_base, value.precision, value.sharding, value.configs, value.compiles_on,
                     value.q_storages, value.kv_storages, value.page_sizes, value.plain_dtypes, value.q_dtypes,
                     value.out_dtype, value.kv_dtypes, value.scales, value.scales_q, value.lengths_divide,
-                    value.merged_heads, value.where);
+                    value.merged_heads, value.forms, value.where);
   } else if constexpr (std::is_same_v<Plain, Declaration>) {
     return std::tie(value.name, value.description, value.on_gpu, value.deterministic, value.zeroed_outputs,
-                    value.attention, value.rope, value.in_python, value.processes, value.versions);
+                    value.attention, value.rope, value.rope_qk, value.merge, value.in_python, value.processes,
+                    value.versions);
   } else if constexpr (std::is_same_v<Plain, GpuRoom>) {
     return std::tie(value.gpus, value.free_bytes, value.exclusive);
   } else if constexpr (std::is_same_v<Plain, CheckOptions>) {

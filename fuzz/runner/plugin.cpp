@@ -202,6 +202,51 @@ OpDeclaration read_rope(const attncheck_rope_declaration& d) {
   return op;
 }
 
+OpDeclaration read_rope_qk(const attncheck_rope_qk_declaration& d) {
+  require(d.forward != nullptr, "RoPE needs a forward function");
+  require_known(d.forms, ATTNCHECK_ROPE_PARTIAL, "forms");
+  OpDeclaration op = read_common(d, d.table_dtypes);
+  op.backward = d.backward != nullptr;
+  op.forms = d.forms;
+  for (const uint32_t first :
+       {ATTNCHECK_ROPE_Q_AND_K, ATTNCHECK_ROPE_COUNTED, ATTNCHECK_ROPE_TABLES, ATTNCHECK_ROPE_OUT_OF_PLACE}) {
+    if ((d.forms & 2 * first) == 0) op.forms |= first;
+  }
+  op.head_dims = read_sizes(d.head_dims, "head_dims", kMaxHeadDim, {{{2, kMaxHeadDim, 2}}});
+  op.layouts = read_set(d.layouts, ATTNCHECK_LAYOUT_BSHD, "layouts");
+  op.roundings = d.roundings == 0 ? uint32_t{ATTNCHECK_ROUNDING_ANY}
+                                  : read_set(d.roundings, ATTNCHECK_ROUNDING_EAGER, "roundings");
+  op.pairings = read_set(d.pairings, ATTNCHECK_PAIRING_INTERLEAVED, "pairings");
+  const auto if_taken = [&](uint32_t form, uint32_t level) { return (op.forms & form) != 0 ? level : 0; };
+  const uint32_t tables = if_taken(ATTNCHECK_ROPE_TABLES, d.strided_tables);
+  op.strided = {d.strided_q, if_taken(ATTNCHECK_ROPE_Q_AND_K, d.strided_k),
+                0,           op.backward ? d.strided_d_out : 0,
+                0,           0,
+                0,           tables,
+                tables,      if_taken(ATTNCHECK_ROPE_OUT_OF_PLACE, d.strided_out)};
+  require_known_views(op);
+  return op;
+}
+
+OpDeclaration read_merge(const attncheck_merge_declaration& d) {
+  require(d.merge != nullptr, "merging needs a merge function");
+  require(d.lse_base <= ATTNCHECK_LSE_BASE_2 && d.empty_lse <= ATTNCHECK_EMPTY_LSE_PLUS_INF,
+          "lse_base or empty_lse holds an unknown value");
+  require((d.features & ~ATTNCHECK_ANY_UNUSED_KEYS) == 0,
+          "a merge's one feature is ATTNCHECK_ANY_UNUSED_KEYS");
+  require(d.rounding == 0 || d.rounding == ATTNCHECK_ROUNDING_SINGLE || d.rounding == ATTNCHECK_ROUNDING_ANY,
+          "a merge's rounding is ATTNCHECK_ROUNDING_SINGLE or ATTNCHECK_ROUNDING_ANY");
+  OpDeclaration op = read_common(d, 0);
+  op.features = d.features;
+  op.head_dims = read_sizes(d.head_dims, "head_dims", kMaxHeadDim, {{{1, kMaxHeadDim, 1}}});
+  op.roundings = std::max<uint32_t>(d.rounding, ATTNCHECK_ROUNDING_SINGLE);
+  op.lse_base = d.lse_base;
+  op.empty_lse = d.empty_lse;
+  op.strided = {0, 0, 0, 0, 0, 0, 0, 0, 0, d.strided_out, d.strided_in, d.strided_in};
+  require_known_views(op);
+  return op;
+}
+
 // The library stays loaded until the process ends.
 GetKernel open_library(const std::string& library) {
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
@@ -223,11 +268,15 @@ Plugin read_plugin(const attncheck_kernel* theirs) {
     throw Unavailable(fmt::format("the kernel's abi_version is {}, but this attncheck takes {}",
                                   kernel.abi_version, ATTNCHECK_ABI_VERSION));
   }
-  require(kernel.attention != nullptr || kernel.rope != nullptr, "it offers neither attention nor RoPE");
+  require(kernel.attention != nullptr || kernel.rope != nullptr || kernel.rope_qk != nullptr ||
+              kernel.merge != nullptr,
+          "it offers neither attention nor RoPE nor a merge");
   require(kernel.device <= ATTNCHECK_DEVICE_CUDA, "device holds an unknown value");
   require_known(kernel.flags, ATTNCHECK_ZEROED_OUTPUTS, "flags");
   plugin.attention = at_own_size(kernel.attention, "attncheck_attention_declaration");
   plugin.rope = at_own_size(kernel.rope, "attncheck_rope_declaration");
+  plugin.rope_qk = at_own_size(kernel.rope_qk, "attncheck_rope_qk_declaration");
+  plugin.merge = at_own_size(kernel.merge, "attncheck_merge_declaration");
 
   Declaration& declaration = plugin.declaration;
   declaration.name = kernel.name != nullptr ? kernel.name : "";
@@ -237,6 +286,8 @@ Plugin read_plugin(const attncheck_kernel* theirs) {
   declaration.zeroed_outputs = (kernel.flags & ATTNCHECK_ZEROED_OUTPUTS) != 0;
   if (kernel.attention != nullptr) declaration.attention = read_attention(plugin.attention);
   if (kernel.rope != nullptr) declaration.rope = read_rope(plugin.rope);
+  if (kernel.rope_qk != nullptr) declaration.rope_qk = read_rope_qk(plugin.rope_qk);
+  if (kernel.merge != nullptr) declaration.merge = read_merge(plugin.merge);
   return plugin;
 }
 

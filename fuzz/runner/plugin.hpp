@@ -31,6 +31,8 @@ struct Plugin {
   attncheck_kernel kernel{};
   attncheck_attention_declaration attention{};
   attncheck_rope_declaration rope{};
+  attncheck_rope_qk_declaration rope_qk{};
+  attncheck_merge_declaration merge{};
   Declaration declaration;
   Hooks hooks;
   bool spans_gpus = false;  // it opens several, and communicates among them

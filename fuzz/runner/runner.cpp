@@ -28,9 +28,10 @@ Runner::Runner(const KernelAddress& address, bool exact_allocations, Observer ob
 
 void Runner::redeclare(const std::string& arguments) {
   if (std::exchange(redeclared_, arguments) == arguments) return;
-  const uint32_t before = declaration().attention.layouts;
+  const Op op = declaration().rope_qk.offered ? Op::kRopeQk : Op::kAttention;
+  const uint32_t before = declaration().of(op).layouts;
   plugin_.declaration = redeclared(as_loaded_, arguments);
-  if (const uint32_t now = declaration().attention.layouts; now != before && plugin_.hooks.change_layout)
+  if (const uint32_t now = declaration().of(op).layouts; now != before && plugin_.hooks.change_layout)
     plugin_.hooks.change_layout(static_cast<Layout>(std::countr_zero(now)));
 }
 

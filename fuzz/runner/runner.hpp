@@ -45,6 +45,8 @@ class Runner {
   KernelRun attention(const Case& placement, const AttentionProblem& problem, bool late = false,
                       const StorageVariation& variation = {});
   KernelRun rope(const Case& placement, const RopeProblem& problem, bool late = false);
+  KernelRun call(const Case& placement, const RopeQkProblem& problem, bool late = false);
+  KernelRun call(const Case& placement, const MergeProblem& problem, bool late = false);
 
   // See StageMemory. "" ends it.
   void clear_only(std::string name) { memory_->clear_only(std::move(name)); }

@@ -24,10 +24,12 @@ std::vector<Case> sample(const Scope& scope, uint64_t count) {
 TEST(Generator, ReachesEveryChoiceOfEveryField) {
   const std::vector<Case> cases = sample(cpu_scope(), 3000);
   for (const Field& field : case_fields()) {
+    if (!field.applies_to(Op::kAttention) && !field.applies_to(Op::kRope)) continue;
     std::set<std::string> seen;
     for (const Case& c : cases) seen.insert(to_text(field.get(c)));
     for (const std::string_view choice : field.choices) {
-      const bool undeclared = choice == "nan" || choice == "any" || choice == "config" ||
+      const bool undeclared = choice == "nan" || choice == "any" || choice == "config" || choice == "eager" ||
+                              choice == "rope-qk" || choice == "merge" ||
                               (field.name == "out_view" && choice.starts_with("broadcast"));
       EXPECT_NE(seen.contains(std::string(choice)), undeclared) << field.name << "=" << choice;
     }

@@ -2,6 +2,7 @@
 
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/judge/suspect_rows.hpp"
+#include "fuzz/probe/elementwise.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/pictures.hpp"
 #include "fuzz/probe/slot_readback.hpp"
@@ -109,11 +110,42 @@ class BuiltRope : public BuiltCase {
   PerOutput<Expected> expected_;
 };
 
+template <class Problem>
+class BuiltElementwise : public BuiltCase {
+ public:
+  BuiltElementwise(Runner& runner, const Case& c)
+      : runner_(runner), subject_(c), problem_(problem_for<Problem>(runner.declaration(), c)) {}
+
+  AnyProblem problem() const override { return &problem_; }
+  KernelRun call(const Case& placement, bool late) override {
+    return runner_.call(placement, problem_, late);
+  }
+  Verdict judge(const Results& results) override { return judge_elementwise(problem_, results); }
+  const PerOutput<Expected>& expected(const Results& results) override {
+    return expected_ = expect(problem_, results);
+  }
+  std::vector<Picture> draw(const Results& results) override {
+    return draw_errors(subject_, results, expected(results));
+  }
+
+  Diagnosis explain(const Results& results, const std::optional<Case>& /*unshrunk*/) override {
+    return explain_elementwise(runner_, Observed<Problem>{subject_, problem_, results});
+  }
+
+ private:
+  Runner& runner_;
+  Case subject_;
+  Problem problem_;
+  PerOutput<Expected> expected_;
+};
+
 }  // namespace
 
 std::unique_ptr<BuiltCase> build_case(Runner& runner, const Case& c, int threads) {
   switch (c.op) {
     case Op::kRope: return std::make_unique<BuiltRope>(runner, c);
+    case Op::kRopeQk: return std::make_unique<BuiltElementwise<RopeQkProblem>>(runner, c);
+    case Op::kMerge: return std::make_unique<BuiltElementwise<MergeProblem>>(runner, c);
     case Op::kAttention: break;
   }
   return std::make_unique<BuiltAttention>(runner, c, threads);

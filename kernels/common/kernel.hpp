@@ -36,6 +36,21 @@ class RopeKernel {
   virtual void apply(const attncheck_rope& call, attncheck_context& context) const = 0;
 };
 
+class RopeQkKernel {
+ public:
+  virtual ~RopeQkKernel() = default;
+
+  virtual void forward(const attncheck_rope_qk& call, attncheck_context& context) const = 0;
+  virtual void backward(const attncheck_rope_qk& call, attncheck_context& context) const = 0;
+};
+
+class MergeKernel {
+ public:
+  virtual ~MergeKernel() = default;
+
+  virtual void merge(const attncheck_merge& call, attncheck_context& context) const = 0;
+};
+
 inline void report_path(attncheck_context& context, const char* path) {
   std::snprintf(context.path, sizeof context.path, "%s", path);
 }

@@ -66,6 +66,21 @@ void bind(attncheck_rope_declaration& declaration) {
   };
 }
 
+void bind(attncheck_rope_qk_declaration& declaration) {
+  declaration.forward = [](const attncheck_rope_qk* call, attncheck_context* context) {
+    return status_of(context, [&] { listing_of(context).rope_qk->forward(*call, *context); });
+  };
+  declaration.backward = [](const attncheck_rope_qk* call, attncheck_context* context) {
+    return status_of(context, [&] { listing_of(context).rope_qk->backward(*call, *context); });
+  };
+}
+
+void bind(attncheck_merge_declaration& declaration) {
+  declaration.merge = [](const attncheck_merge* call, attncheck_context* context) {
+    return status_of(context, [&] { listing_of(context).merge->merge(*call, *context); });
+  };
+}
+
 }  // namespace
 
 attncheck_attention_declaration full_attention_declaration() {
@@ -119,6 +134,14 @@ void Catalogue::add(Listing listing) {
   if (own.rope) {
     bind(own.rope_declaration);
     kernel.rope = &own.rope_declaration;
+  }
+  if (own.rope_qk) {
+    bind(own.rope_qk_declaration);
+    kernel.rope_qk = &own.rope_qk_declaration;
+  }
+  if (own.merge) {
+    bind(own.merge_declaration);
+    kernel.merge = &own.merge_declaration;
   }
 }
 

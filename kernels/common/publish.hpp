@@ -28,6 +28,10 @@ struct Listing {
   attncheck_attention_declaration attention_declaration = full_attention_declaration();
   attncheck_rope_declaration rope_declaration = full_rope_declaration();
   void (*require_machine)() = nullptr;  // throws Unsupported on a machine that cannot run the kernel
+  std::shared_ptr<const RopeQkKernel> rope_qk{};
+  std::shared_ptr<const MergeKernel> merge{};
+  attncheck_rope_qk_declaration rope_qk_declaration{};
+  attncheck_merge_declaration merge_declaration{};
 };
 
 inline Listing also_declaring(uint64_t features, Listing listing) {

@@ -1,4 +1,7 @@
+#include "kernels/common/elementwise_listings.hpp"
 #include "kernels/cpu/listing.hpp"
+#include "kernels/cpu/merge.hpp"
+#include "kernels/cpu/rope_qk.hpp"
 #include "kernels/cpu/vector/vector_flash.hpp"
 #include "kernels/cpu/vector/vector_rope.hpp"
 
@@ -12,6 +15,8 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
         "cpu-append", "the same, which also writes new keys to the cache", ATTNCHECK_APPENDS)));
     kernels.add(with_quantised_inputs(
         cache_listing<VectorFlash>("cpu-mla", "the same, with V inside K", ATTNCHECK_V_IN_K)));
+    kernels.add(rope_qk_listing<RopeQk>("cpu-rope-qk", "RoPE of Q and K, in every form"));
+    kernels.add(merge_listing<Merge>("cpu-merge", "merges two partial results"));
     return kernels;
   }();
   return catalogue.at(index);

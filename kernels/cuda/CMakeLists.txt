@@ -24,8 +24,8 @@ if(ATTNCHECK_ALL_CONFIGS)
 endif()
 
 # A program may link this and call the kernels without the harness.
-attncheck_library(attncheck_cuda common/mover.cu portable/backward.cu portable/forward.cu portable/rope.cu
-  portable/serving.cu)
+attncheck_library(attncheck_cuda common/mover.cu portable/backward.cu portable/forward.cu portable/merge.cu
+  portable/rope.cu portable/rope_qk.cu portable/serving.cu)
 target_link_libraries(attncheck_cuda PUBLIC attncheck_cuda_hopper)
 
 attncheck_plugin(cuda plugin.cpp)

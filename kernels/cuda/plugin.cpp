@@ -5,6 +5,7 @@
 #include "kernels/cuda/common/runtime.hpp"
 #include "kernels/cuda/fastest.hpp"
 #include "kernels/cuda/hopper/configs.hpp"
+#include "kernels/cuda/portable/elementwise.hpp"
 #include "kernels/cuda/portable/serving.hpp"
 #include "kernels/sharded/mesh.hpp"
 
@@ -83,6 +84,7 @@ Catalogue cuda_kernels() {
   kernels.add(hopper_listing(hopper::kInvariantName,
                              "the same, with a sequence's bits independent of its batch",
                              hopper::Batching::kInvariant));
+  portable::add_elementwise_kernels(kernels);
   return kernels;
 }
 

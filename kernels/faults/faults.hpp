@@ -17,6 +17,8 @@ void add_state_faults(Catalogue& catalogue);
 void add_memory_faults(Catalogue& catalogue);
 void add_empty_row_faults(Catalogue& catalogue);
 void add_rope_faults(Catalogue& catalogue);
+void add_rope_qk_faults(Catalogue& catalogue);
+void add_merge_faults(Catalogue& catalogue);
 void add_shortcut_faults(Catalogue& catalogue);
 void add_model_size_faults(Catalogue& catalogue);
 void add_sink_faults(Catalogue& catalogue);

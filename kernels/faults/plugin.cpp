@@ -16,6 +16,8 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_memory_faults(faults);
     add_empty_row_faults(faults);
     add_rope_faults(faults);
+    add_rope_qk_faults(faults);
+    add_merge_faults(faults);
     add_shortcut_faults(faults);
     add_model_size_faults(faults);
     add_sink_faults(faults);

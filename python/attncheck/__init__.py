@@ -1,10 +1,13 @@
 """Tells whether an attention or RoPE kernel is right, and if not, what it did wrong."""
 
 from attncheck import _processor  # noqa: F401  (it must come before the extension)
-from attncheck._asserts import InconclusiveWarning, assert_attention, assert_rope
+from attncheck._asserts import InconclusiveWarning, assert_attention
 from attncheck._core import ShardPlan, __version__
-from attncheck._decorators import attention, rope
+from attncheck._decorators import attention
 from attncheck._kernel import Case, Kernel, Unsupported
+from attncheck._operations.merge import merge
+from attncheck._operations.rope import rope
+from attncheck._operations.rope_asserts import assert_rope
 from attncheck._runs import fuzz, gate, replay
 
 __all__ = [
@@ -19,6 +22,7 @@ __all__ = [
     "attention",
     "fuzz",
     "gate",
+    "merge",
     "replay",
     "rope",
 ]

@@ -1,4 +1,4 @@
-"""`@attention` and `@rope`. docs/python.md describes each argument."""
+"""`@attention`, and what the decorators share. docs/python.md describes each argument."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ from attncheck._spelling import choice, dtype_name, unknown
 Decorator = Callable[[Function], Kernel]
 Arguments = ParamSpec("Arguments")
 
-_FRAMEWORKS = ("torch", "jax", "numpy")
+FRAMEWORKS = ("torch", "jax", "numpy")
 _DEVICES = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
 _SHARDINGS, _LAYOUTS = _core.case_fields["shard_order"], _core.case_fields["layout"]
 _BACKWARD_TENSORS = ("do", "q", "k", "v", "out", "lse")
@@ -24,7 +24,7 @@ _USUAL_MESHES, _USUAL_RANKS = range(1, 9), range(1, 5)
 _MOST_RANKS = 1024
 
 
-def _forgiving(decorator: Callable[Arguments, Decorator]) -> Callable[Arguments, Decorator]:
+def forgiving(decorator: Callable[Arguments, Decorator]) -> Callable[Arguments, Decorator]:
     """Lets it be used without parentheses, and names the argument that was meant."""
     known = inspect.signature(decorator).parameters
 
@@ -42,7 +42,7 @@ def _forgiving(decorator: Callable[Arguments, Decorator]) -> Callable[Arguments,
     return checked
 
 
-def _device(framework: str, device: object) -> str | None:
+def declared_device(framework: str, device: object) -> str | None:
     if device is None:
         return None
     kind = _DEVICES[choice("device", str(device).removesuffix(":0"), _DEVICES)]
@@ -51,7 +51,7 @@ def _device(framework: str, device: object) -> str | None:
     return kind
 
 
-def _shared(
+def shared_items(
     framework: str,
     named: Collection[str],
     tensors: Sequence[str],
@@ -114,7 +114,7 @@ def _mesh_ranges(named: Collection[str], meshes: Sizes | None, sharding: str | N
     return read.ranges("meshes", _USUAL_MESHES if meshes is None and "mesh" in named else meshes)
 
 
-@_forgiving
+@forgiving
 def attention(
     framework: str = "torch",
     *,
@@ -158,7 +158,7 @@ def attention(
     graph: bool = False,
 ) -> Decorator:
     """Declares `f(q, k, v, *, ...)` to be attention. Its keyword parameters name the features to test."""
-    framework = choice("framework", framework, _FRAMEWORKS)
+    framework = choice("framework", framework, FRAMEWORKS)
     layout = choice("layout", layout, _LAYOUTS)
     sharding = None if sharding is None else choice("sharding", sharding, _SHARDINGS)
     launches, conditions = read.named_configs(configs), read.declared_conditions(where)
@@ -186,7 +186,7 @@ def attention(
         alignment = choice("causal_align", causal_align, read.ALIGNMENTS)
         mesh_ranges = _mesh_ranges(named, meshes, sharding)
         generated = {
-            **_shared(
+            **shared_items(
                 framework, named, ("q", "k", "v", "do", "mask", "bias"), strided, compiles_on, launches
             ),
             **_storage.declared(named, page_sizes, kv_dtypes, scales, out_dtype),
@@ -226,7 +226,7 @@ def attention(
         declaration = Declaration(
             "attention",
             framework,
-            _device(framework, device),
+            declared_device(framework, device),
             named,
             generated,
             supports,
@@ -240,55 +240,6 @@ def attention(
             sharding,
             tuple(name for name in judged if name != "lse"),
             dtype_name(out_dtype),
-        )
-        return Kernel(function, declaration)
-
-    return declare
-
-
-@_forgiving
-def rope(
-    framework: str = "torch",
-    dtypes: object = ("bf16",),
-    head_dims: Sizes | None = None,
-    table_dtypes: object = None,
-    strided: Strided = False,
-    rounding: str = "bf16-ordered",
-    pairing: str = "split",
-    *,
-    device: object = None,
-    align: int | None = None,
-    deterministic: bool = False,
-    where: Where = (),
-    supports: Callable[[Case], object] | None = None,
-    compiles_on: Iterable[str] | None = None,
-    configs: Iterable[Any] | None = None,
-) -> Decorator:
-    """Declares `f(x, cos, sin)` to be RoPE, with x as [B, T, H * D] and the tables as [B, H, T, D / 2]."""
-    framework = choice("framework", framework, _FRAMEWORKS)
-    launches, conditions = read.named_configs(configs), read.declared_conditions(where)
-
-    def declare(function: Function) -> Kernel:
-        named = _parameters.named_by(function, ("x", "cos", "sin"), _parameters.ROPE)
-        generated = {
-            **_shared(framework, named, ("x", "cos", "sin"), strided, compiles_on, launches),
-            "dtypes": read.dtype_set("dtypes", dtypes),
-            "side_dtypes": read.dtype_set("table_dtypes", table_dtypes),
-            "head_dims": read.ranges("head_dims", head_dims),
-            "deterministic": bool(deterministic),
-            "align": read.alignment(align),
-            "where": conditions,
-            "roundings": 1 << read.index_of("rounding", rounding, read.ROUNDINGS),
-            "pairings": 1 << read.index_of("pairing", pairing, read.PAIRINGS),
-        }
-        declaration = Declaration(
-            "rope",
-            framework,
-            _device(framework, device),
-            named,
-            generated,
-            supports,
-            tuple(launches.values()),
         )
         return Kernel(function, declaration)
 

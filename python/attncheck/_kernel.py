@@ -21,6 +21,25 @@ class Case(SimpleNamespace):
 
 
 @dataclass(frozen=True)
+class Form:
+    """Of a function that takes these operands by position, and returns those."""
+
+    inputs: tuple[str, ...]
+    results: tuple[str, ...]
+    is_packed: bool = False  # no tensor has a batch axis
+    overwrites: bool = False  # it may write to its inputs, and to the results' gradients
+    results_are_inputs: bool = False  # it must leave its results in them
+
+    @property
+    def incoming(self) -> tuple[str, ...]:
+        return tuple(f"d{name}" for name in self.results)
+
+    @property
+    def gradients(self) -> tuple[str, ...]:
+        return tuple(f"d{name}" for name in self.inputs)
+
+
+@dataclass(frozen=True)
 class Declaration:
     op: str
     framework: str
@@ -36,6 +55,7 @@ class Declaration:
     sharding: str | None = None
     differentiated: tuple[str, ...] = ()  # the parameters beside q, k and v that backward gives gradients of
     out_dtype: str = "bf16"  # when Q is quantised
+    form: Form | None = None  # of RoPE on Q and K, and of a merge
 
 
 class Kernel:

@@ -22,7 +22,7 @@ _SYNONYMS = {other: name for name, parameter in _core.parameters.items() for oth
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def _parameters_of(function: Function) -> list[inspect.Parameter]:
+def parameters_of(function: Function) -> list[inspect.Parameter]:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(function, torch.nn.Module):
         # Its __call__ takes anything. A compiled module holds the original.
@@ -31,13 +31,13 @@ def _parameters_of(function: Function) -> list[inspect.Parameter]:
 
 
 def takes_any_keyword(function: Function) -> bool:
-    return any(p.kind is p.VAR_KEYWORD for p in _parameters_of(function))
+    return any(p.kind is p.VAR_KEYWORD for p in parameters_of(function))
 
 
 def named_by(function: Function, tensors: Sequence[str], known: Collection[str]) -> tuple[str, ...]:
     """The known names among the parameters that follow the tensors."""
     name = getattr(function, "__name__", "the function")
-    parameters = _parameters_of(function)
+    parameters = parameters_of(function)
     leading = [p for p in parameters[: len(tensors)] if p.kind in _BY_POSITION]
     if len(leading) < len(tensors) and not any(p.kind is p.VAR_POSITIONAL for p in parameters):
         raise TypeError(f"{name} must start with the positional parameters {', '.join(tensors)}")

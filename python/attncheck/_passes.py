@@ -12,7 +12,7 @@ class BadResult(Exception):
     """The kernel returned something that cannot be judged. The text says how to mend it."""
 
 
-def _kind_of(value: object) -> str:
+def kind_of(value: object) -> str:
     kind = type(value)
     return "None" if value is None else f"a {kind.__module__}.{kind.__name__}".replace("builtins.", "")
 
@@ -66,9 +66,7 @@ class Passes:
                 ", or leave out the last ones with `gradients=()`" if self._declared.differentiated else ""
             )
             wanted = ", ".join(f"d{name}" for name in names)
-            raise BadResult(
-                f"the backward function returned {_kind_of(gradients)}: return ({wanted}){advice}"
-            )
+            raise BadResult(f"the backward function returned {kind_of(gradients)}: return ({wanted}){advice}")
         if self._declared.backward is True and all(gradient is None for gradient in gradients):
             raise BadResult(
                 "autograd cannot get from the result to q, k and v: give `backward` a function, or omit it"
@@ -101,7 +99,7 @@ class Passes:
         if features.get("return_lse"):
             if not is_pair:
                 raise BadResult(
-                    f"return_lse is true, but the kernel returned {_kind_of(result)}: return (out, lse)"
+                    f"return_lse is true, but the kernel returned {kind_of(result)}: return (out, lse)"
                 )
             out, lse = result
             sizes = inputs[0].shape
@@ -110,7 +108,7 @@ class Passes:
             self._require("lse", lse, (*sizes[:-3], heads, rows), "fp32")
         elif isinstance(result, tuple | list):
             raise BadResult(
-                f"the kernel returned {_kind_of(result)}: return out alone, and (out, lse) only when the"
+                f"the kernel returned {kind_of(result)}: return out alone, and (out, lse) only when the"
                 " parameter return_lse is true"
             )
         if out is None:
@@ -128,7 +126,7 @@ class Passes:
     def _require(self, name: str, result: Any, shape: Sequence[int], dtype: object) -> None:
         if not isinstance(result, self._framework.tensor_type):
             raise BadResult(
-                f"the kernel returned {_kind_of(result)} for {name}: return a tensor of the declared"
+                f"the kernel returned {kind_of(result)} for {name}: return a tensor of the declared"
                 f" framework, {self._declared.framework!r}"
             )
         tensor: Tensor = result

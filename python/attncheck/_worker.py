@@ -7,6 +7,7 @@ import warnings
 from attncheck import _core
 from attncheck._frameworks import NoDevice
 from attncheck._loading import failure_to_load, framework_advice, load_kernel
+from attncheck._operations.session import FormSession
 from attncheck._problems import Problem, Reported
 from attncheck._session import Session
 
@@ -29,7 +30,7 @@ def _open_session(source: str, name: str) -> Session | Problem:
     try:
         kernel = load_kernel(source, name)
         advice = framework_advice(kernel)
-        return Session(kernel, (source, name), advice)
+        return (FormSession if kernel.declaration.form else Session)(kernel, (source, name), advice)
     except Reported as reported:
         return reported.problem
     except NoDevice as reason:

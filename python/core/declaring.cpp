@@ -51,6 +51,28 @@ class Declarer {
     d.strided_tables = std::min(strided("cos"), strided("sin"));
   }
 
+  void fill(attncheck_rope_qk_declaration& d) {
+    fill_common(d);
+    d.forms = number("forms");
+    d.table_dtypes = number("side_dtypes");
+    d.layouts = number("layouts");
+    d.roundings = number("roundings");
+    d.pairings = number("pairings");
+    d.strided_q = strided("q");
+    d.strided_k = strided("k");
+    d.strided_tables = std::min(strided("cos"), strided("sin"));
+    d.strided_d_out = strided("do");
+  }
+
+  void fill(attncheck_merge_declaration& d) {
+    fill_common(d);
+    d.lse_base = number("lse_base");
+    d.empty_lse = number("empty_lse");
+    d.features = item<bool>(generated_, "nan_when_empty") ? ATTNCHECK_ANY_UNUSED_KEYS : 0;
+    d.rounding = number("roundings");
+    d.strided_in = std::min(strided("out_a"), strided("out_b"));
+  }
+
  private:
   template <class Struct>
   void fill_common(Struct& d) {
@@ -94,7 +116,7 @@ class Declarer {
 Plugin plugin_of(nb::handle session, const Entries& entries) {
   const nb::object generated = session.attr("declared").attr("generated");
   const auto name = nb::cast<std::string>(session.attr("kernel").attr("name"));
-  const bool is_rope = nb::cast<std::string>(session.attr("declared").attr("op")) == "rope";
+  const auto op = nb::cast<std::string>(session.attr("declared").attr("op"));
   attncheck_kernel kernel{};
   kernel.size = sizeof kernel;
   kernel.abi_version = ATTNCHECK_ABI_VERSION;
@@ -107,7 +129,18 @@ Plugin plugin_of(nb::handle session, const Entries& entries) {
   Declarer declarer(generated);
   attncheck_attention_declaration attention{};
   attncheck_rope_declaration rope{};
-  if (is_rope) {
+  attncheck_rope_qk_declaration rope_qk{};
+  attncheck_merge_declaration merge{};
+  if (op == "rope-qk") {
+    declarer.fill(rope_qk);
+    rope_qk.forward = entries.rope_qk_forward;
+    rope_qk.backward = item<bool>(generated, "backward") ? entries.rope_qk_backward : nullptr;
+    kernel.rope_qk = &rope_qk;
+  } else if (op == "merge") {
+    declarer.fill(merge);
+    merge.merge = entries.merge;
+    kernel.merge = &merge;
+  } else if (op == "rope") {
     declarer.fill(rope);
     rope.rope = entries.rope;
     kernel.rope = &rope;
@@ -122,7 +155,7 @@ Plugin plugin_of(nb::handle session, const Entries& entries) {
   plugin.spans_gpus = nb::cast<bool>(session.attr("spans_gpus"));
   Declaration& declaration = plugin.declaration;
   declaration.in_python = declaration.rope.merged_heads = true;
-  declaration.attention.lengths_divide = !is_rope && item<bool>(generated, "lengths_divide");
+  declaration.attention.lengths_divide = op == "attention" && item<bool>(generated, "lengths_divide");
   if (kernel.attention != nullptr) declaration.attention.scales_q = item<bool>(generated, "scales_q");
   declaration.processes = nb::cast<Index>(session.attr("processes"));
   for (const auto& [library, version] : nb::dict(session.attr("versions")))

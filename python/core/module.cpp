@@ -19,5 +19,6 @@ NB_MODULE(_core, module) {
   bind_tables(module);
   bind_serving(module);
   bind_judging(module);
+  bind_rope_qk(module);
   bind_shard_plan(module);
 }

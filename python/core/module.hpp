@@ -16,6 +16,7 @@ namespace nb = nanobind;
 void bind_tables(nb::module_& module);
 void bind_serving(nb::module_& module);
 void bind_judging(nb::module_& module);
+void bind_rope_qk(nb::module_& module);
 void bind_shard_plan(nb::module_& module);
 
 template <class T>

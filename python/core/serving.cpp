@@ -63,6 +63,14 @@ nb::dict described(const attncheck_attention& c) {
 }
 
 nb::dict described(const attncheck_rope& c) { return tensors_in(&c, Op::kRope); }
+nb::dict described(const attncheck_merge& c) { return tensors_in(&c, Op::kMerge); }
+
+nb::dict described(const attncheck_rope_qk& c) {
+  nb::dict call = tensors_in(&c, Op::kRopeQk);
+  call["rotary_dim"] = c.rotary_dim;
+  if (c.theta != 0) call["theta"] = c.theta;
+  return call;
+}
 
 template <class Call, bool kBackward>
 attncheck_status run_pass(const Call* call, attncheck_context* context) {
@@ -138,8 +146,10 @@ Plugin load_session(nb::handle open, const KernelAddress& address) {
   // The session lasts as long as the process.
   const nb::handle session = open(path_of(address.library), path_of(address.name)).release();
   if (nb::isinstance<nb::tuple>(session)) raise(session, "");
-  Plugin plugin = plugin_of(session, {run_pass<attncheck_attention, false>,
-                                      run_pass<attncheck_attention, true>, run_pass<attncheck_rope, false>});
+  Plugin plugin =
+      plugin_of(session, {run_pass<attncheck_attention, false>, run_pass<attncheck_attention, true>,
+                          run_pass<attncheck_rope, false>, run_pass<attncheck_rope_qk, false>,
+                          run_pass<attncheck_rope_qk, true>, run_pass<attncheck_merge, false>});
   plugin.hooks = hooks_of(session);
   return plugin;
 }

@@ -11,6 +11,7 @@ namespace attncheck {
 //   or, semi ("a; b"), space ("a b"), or upper (with a capital)
 const std::map<std::string_view, std::string_view>& sentences();
 const std::map<std::string_view, std::string_view>& serving_sentences();
+const std::map<std::string_view, std::string_view>& elementwise_sentences();
 
 struct Noun {
   std::string_view words;

@@ -78,7 +78,8 @@ namespace attncheck {
 std::string sentence_of(const Statement& statement) {
   static const auto all = [] {
     std::map<std::string_view, std::string_view> joined;
-    for (const auto table : {sentences, serving_sentences}) joined.insert(table().begin(), table().end());
+    for (const auto table : {sentences, serving_sentences, elementwise_sentences})
+      joined.insert(table().begin(), table().end());
     return joined;
   }();
   const auto found = all.find(statement.id);

@@ -2,6 +2,7 @@
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/fields.hpp"
+#include "fuzz/case/operation.hpp"
 #include "fuzz/case/scope.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/masks.hpp"
@@ -191,9 +192,17 @@ bool counts_bytes(const Case& c) {
 }
 
 double work_of(const Case& c) {
-  if (c.op != Op::kAttention)
-    return static_cast<double>(c.batch * c.heads * c.q_len * c.head_dim *
-                               (2 * element_bytes(c.dtype) + element_bytes(c.table_dtype)));
+  if (c.op != Op::kAttention) {
+    // Only the rows in use are read of a table that has one for each position.
+    Case in_use = c;
+    in_use.max_position = std::min(c.max_position, c.batch * c.q_len);
+    Index bytes = 0;
+    for (const Operand& operand : operation_of(c.op).operands()) {
+      if (operand.pass == Pass::kForward)
+        bytes += element_count(operand.shape_in(in_use)) * element_bytes(operand.type_in(c));
+    }
+    return static_cast<double>(bytes);
+  }
   const Seen seen = seen_in(c);
   const Index channels = c.head_dim + c.v_head_dim;
   if (!counts_bytes(c)) return 2 * static_cast<double>(c.heads * channels) * static_cast<double>(seen.pairs);

@@ -8,6 +8,7 @@
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/json_text.hpp"
 #include "fuzz/case/operation.hpp"
+#include "fuzz/inputs/elementwise.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/judge/judge.hpp"
 #include "fuzz/storage/stored.hpp"
@@ -149,6 +150,32 @@ void add_rope(Safetensors& file, const Case& c) {
   }
 }
 
+// In the axes of the C header.
+void add_operands(Safetensors& file, Op op, AnyProblem problem, const PerOutput<Expected>& expected) {
+  for (const Operand& operand : operation_of(op).operands()) {
+    const OperandValues values = operand.get(problem);
+    const Sizes dims = shown(operand.dims, values.shape);
+    operand.output ? add_expected(file, operand.name, *each_output(expected)[*operand.output], dims)
+                   : file.add(operand.name, dims, values);
+  }
+}
+
+void add_rope_qk(Safetensors& file, const Case& c) {
+  const RopeQkProblem p = build_rope_qk(c);
+  add_operands(file, c.op, &p, expect_rope_qk(p, turns_of(p)));
+  for (const auto& [output, input] : kRotated) {
+    if (!p.is_bit_for_bit() || is_gradient(output) || (p.*input).empty()) continue;
+    const RopeProblem part = rotated_part(p, p.*input);
+    file.add(std::string(kOutputNames[output]) + "_rounded", c.dtype, shown(kLikeQ, part.x.shape()),
+             rotate(part, allowed_fusions(part).front()));
+  }
+}
+
+void add_merge(Safetensors& file, const Case& c) {
+  const MergeProblem p = build_merge(c);
+  add_operands(file, c.op, &p, expect_merge(p));
+}
+
 }  // namespace
 
 void export_case(const Case& c, std::ostream& file, int threads) {
@@ -157,6 +184,8 @@ void export_case(const Case& c, std::ostream& file, int threads) {
   switch (c.op) {
     case Op::kAttention: add_attention(tensors, c, threads); break;
     case Op::kRope: add_rope(tensors, c); break;
+    case Op::kRopeQk: add_rope_qk(tensors, c); break;
+    case Op::kMerge: add_merge(tensors, c); break;
   }
   tensors.write(file);
 }

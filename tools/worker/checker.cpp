@@ -1,5 +1,6 @@
 #include "tools/worker/checker.hpp"
 
+#include "fuzz/judge/elementwise.hpp"
 #include "fuzz/machine/memory.hpp"
 #include "fuzz/protocol/errors.hpp"
 #include "tools/worker/peer_rules.hpp"

@@ -61,4 +61,16 @@ uint32_t peer_rejections(const RopeProblem& problem, const PerOutput<Expected>& 
   return rejections(results.out, expect_rope(problem), rotate(eager, Fusion::kNone), 2, problem.dtype);
 }
 
+uint32_t peer_rejections(DType type, const PerOutput<Expected>& expected, const Results& results) {
+  uint32_t rejected = 0;
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    const Expected& wanted = *each_output(expected)[output];
+    Tensor<float> eager(wanted.exact.shape());
+    std::ranges::transform(wanted.exact.values(), eager.values().begin(),
+                           [&](double exact) { return round_to(type, static_cast<float>(exact)); });
+    rejected |= rejections(*each_output(results)[output], wanted, eager, 2, type);
+  }
+  return rejected;
+}
+
 }  // namespace attncheck

@@ -19,4 +19,12 @@ uint32_t peer_rejections(const RopeProblem& problem, const PerOutput<Expected>& 
 // type.
 Results eager_attention(const AttentionProblem& problem);
 
+// Of the other operations, whose eager form is taken to be exact but for its last rounding.
+uint32_t peer_rejections(DType type, const PerOutput<Expected>& expected, const Results& results);
+template <class Problem>
+uint32_t peer_rejections(const Problem& problem, const PerOutput<Expected>& expected,
+                         const Results& results) {
+  return peer_rejections(problem.dtype, expected, results);
+}
+
 }  // namespace attncheck

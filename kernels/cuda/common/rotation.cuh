@@ -19,4 +19,12 @@ __device__ inline void rotate(float& a, float& b, float cos, float sin, uint32_t
   a = first;
 }
 
+// PyTorch's order: each product is rounded to `dtype`, and nothing is fused.
+__device__ inline void rotate_eagerly(float& a, float& b, float cos, float sin, uint32_t dtype) {
+  const auto product = [&](float x, float factor) { return round_to(dtype, __fmul_rn(x, factor)); };
+  const float first = __fsub_rn(product(a, cos), product(b, sin));
+  b = __fadd_rn(product(b, cos), product(a, sin));
+  a = first;
+}
+
 }  // namespace attncheck::kernels::cuda

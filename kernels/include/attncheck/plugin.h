@@ -168,7 +168,8 @@ typedef struct attncheck_attention {
 
 /* Two results of attention over disjoint keys give that over all of them:
  *   lse = log(exp(lse_a) + exp(lse_b))        out = exp(lse_a - lse) out_a + exp(lse_b - lse) out_b
- * in the declared base. An empty side has the declared `empty_lse`. Two empty sides give 0 and -inf. */
+ * in the declared base. An empty side has an LSE of -inf, and any finite `out`. Two empty sides give 0 and
+ * -inf. */
 typedef struct attncheck_merge {
   size_t size;
   attncheck_tensor out_a, out_b, out; /* [1, H, T, D] in [T, H, D] memory */
@@ -178,7 +179,12 @@ typedef struct attncheck_merge {
 
 /* ---- RoPE: the call ---- */
 
-enum { ATTNCHECK_ROUNDING_ORDERED = 1, ATTNCHECK_ROUNDING_SINGLE = 2, ATTNCHECK_ROUNDING_ANY = 4 };
+enum {
+  ATTNCHECK_ROUNDING_ORDERED = 1,
+  ATTNCHECK_ROUNDING_SINGLE = 2,
+  ATTNCHECK_ROUNDING_ANY = 4,
+  ATTNCHECK_ROUNDING_EAGER = 8
+};
 enum { ATTNCHECK_PAIRING_SPLIT = 1, ATTNCHECK_PAIRING_INTERLEAVED = 2 };
 
 /* With a and b the channels of a pair, r() rounding to x's type, and float32 arithmetic:
@@ -190,6 +196,25 @@ typedef struct attncheck_rope {
   uint32_t rounding, pairing;
   int32_t config;
 } attncheck_rope;
+
+/* RoPE as language models call it. Pair c of the first R channels of each head turns as above, and later
+ * channels keep their bits. With tables in q's type it may also round as PyTorch does, one step at a time:
+ *   eager: r(r(a cos) - r(b sin)), r(r(b cos) + r(a sin))
+ * Gradients turn the other way, and may round in any order. */
+typedef struct attncheck_rope_qk {
+  size_t size;
+  attncheck_tensor q, q_out;  /* [B, H, T, D] */
+  attncheck_tensor k, k_out;  /* [B, Hkv, T, D], unless q comes alone */
+  attncheck_tensor positions; /* int64 [B, T], dense, in any order; without them, token t is at position t */
+  /* [1, max_position, R / 2] with positions, and otherwise [B or 1, T, R / 2]. Their strides may differ. */
+  attncheck_tensor cos, sin;
+  attncheck_tensor dq_out, dk_out, dq, dk; /* present, in both passes, when backward is to follow */
+  double theta;       /* 0 with tables; otherwise the angle is position * theta^(-2c / R), in float32 */
+  int64_t rotary_dim; /* R; always set */
+  uint32_t rounding, pairing;
+  int32_t in_place; /* each result is then the same view as the tensor that it is made from */
+  int32_t config;
+} attncheck_rope_qk;
 
 /* ---- Declarations: only what is declared is generated ---- */
 
@@ -289,6 +314,7 @@ enum {
 typedef attncheck_status (*attncheck_attention_fn)(const attncheck_attention*, attncheck_context*);
 typedef attncheck_status (*attncheck_merge_fn)(const attncheck_merge*, attncheck_context*);
 typedef attncheck_status (*attncheck_rope_fn)(const attncheck_rope*, attncheck_context*);
+typedef attncheck_status (*attncheck_rope_qk_fn)(const attncheck_rope_qk*, attncheck_context*);
 
 typedef struct attncheck_attention_declaration {
   size_t size;
@@ -343,8 +369,9 @@ typedef struct attncheck_merge_declaration {
   uint32_t dtypes;
   attncheck_sizes head_dims; /* default: 1 to 1,024 */
   uint32_t lse_base;
-  uint32_t empty_lse; /* that an empty side has; default: -inf. ATTNCHECK_EMPTY_LSE_PLUS_INF adds +inf */
+  uint32_t empty_lse; /* ATTNCHECK_EMPTY_LSE_PLUS_INF: +inf marks an empty side too, and two may give it */
   uint32_t features;  /* ATTNCHECK_ANY_UNUSED_KEYS: an empty side's `out` may hold NaN */
+  uint32_t rounding;  /* ATTNCHECK_ROUNDING_SINGLE, the default, or _ANY if weights or products are rounded */
   uint32_t strided_in, strided_out;
   uint32_t align;
 
@@ -371,6 +398,40 @@ typedef struct attncheck_rope_declaration {
   const char* const* where;
 } attncheck_rope_declaration;
 
+enum { /* the forms of a call. Of each two, a kernel takes either or both; with neither, the first */
+       ATTNCHECK_ROPE_Q_AND_K = 1 << 0,
+       ATTNCHECK_ROPE_Q_ALONE = 1 << 1,
+       ATTNCHECK_ROPE_COUNTED = 1 << 2,
+       ATTNCHECK_ROPE_POSITIONS = 1 << 3,
+       ATTNCHECK_ROPE_TABLES = 1 << 4,
+       ATTNCHECK_ROPE_THETA = 1 << 5,
+       ATTNCHECK_ROPE_OUT_OF_PLACE = 1 << 6,
+       ATTNCHECK_ROPE_IN_PLACE = 1 << 7,
+       ATTNCHECK_ROPE_PARTIAL = 1 << 8 /* R may be less than D */
+};
+
+typedef struct attncheck_rope_qk_declaration {
+  size_t size;
+  attncheck_rope_qk_fn forward;
+  attncheck_rope_qk_fn backward; /* optional */
+  attncheck_rope_qk_fn supports; /* optional */
+
+  uint32_t forms;
+  uint32_t dtypes;
+  uint32_t table_dtypes;     /* default: q's type */
+  attncheck_sizes head_dims; /* default: even, 2 to 1,024 */
+  uint32_t layouts;          /* a set; default: BHSD */
+  uint32_t roundings;        /* a set; default: any */
+  uint32_t pairings;         /* a set; default: split */
+  /* With both of the first two, q and k may also be slices of one QKV tensor. */
+  uint32_t strided_q, strided_k, strided_tables, strided_d_out, strided_out;
+  uint32_t align;
+
+  const char* const* compiles_on;
+  const char* const* configs;
+  const char* const* where;
+} attncheck_rope_qk_declaration;
+
 enum { ATTNCHECK_DEVICE_HOST = 0, ATTNCHECK_DEVICE_CUDA = 1 };
 
 enum {                              /* flags */
@@ -391,6 +452,7 @@ typedef struct attncheck_kernel {
   const attncheck_attention_declaration* attention; /* at least one of these */
   const attncheck_rope_declaration* rope;
   const attncheck_merge_declaration* merge;
+  const attncheck_rope_qk_declaration* rope_qk;
 } attncheck_kernel;
 
 #if defined(__GNUC__)

@@ -27,7 +27,7 @@ try:
     import attncheck
 except ImportError:
     attncheck = sys.modules["attncheck"] = types.ModuleType("attncheck")
-    attncheck.attention = attncheck.rope = _declare
+    attncheck.attention = attncheck.rope = attncheck.merge = _declare
     attncheck.Case = attncheck.Kernel = object
     attncheck.Unsupported = NotImplementedError
 attncheck.gate = attncheck.fuzz = attncheck.replay = lambda *_, **__: {}
@@ -145,6 +145,7 @@ for name, result in results.items():
         )
 """
 SIGNED_ZEROS = "    right &= (bound > 0) | (np.signbit(got) == np.signbit(exact))\n"
+SIGNED_ZEROS_IN_FORWARD = '    if name.endswith("_out"):\n    ' + SIGNED_ZEROS
 
 REMEMBERING_MEMORY = "before = {name: memory + 0 for name, memory in around.items()}\n"
 CHECKING_MEMORY = """\

@@ -52,7 +52,7 @@ class Recording:
         on_host = [
             {name: self._framework.to_numpy(tensor) for name, tensor in shard.items()} for shard in shards
         ]
-        self._queries = Buffer(*call["out"]).shape[2]
+        self._queries = Buffer(*call["out"]).shape[2] if "out" in call else 0
         self._lengths = {name: on_host[0][name] for name in _LENGTHS if name in on_host[0]}
         self._packed = {
             name: Buffer(*call[name]).shape[2]
@@ -72,6 +72,8 @@ class Recording:
                 pair = on_every_row(*pair, rows, max(self._queries, rows[-1] + 1))
             for kind, array, padding in (("exact", pair[0], 0), ("bound", pair[1], np.inf)):
                 array = self._as_returned(name, self._as_stored(name, array, padding))
+                if self._declared.form and self._declared.form.is_packed:
+                    array = array[0]
                 parts = [array] if self._ranks is None else self._ranks.dealt_result(name, array, padding)
                 for rank, part in enumerate(parts):
                     shards.setdefault(rank, {})[f"{kind}_{name}"] = part

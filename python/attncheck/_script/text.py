@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from attncheck._kernel import Declaration
+from attncheck._operations.script import form_passes
 from attncheck._script import pieces
 from attncheck._script.source import Source, expression
 
@@ -45,6 +46,9 @@ def _passes(declared: Declaration, source: Source, call: Call, keeps_results: bo
         features["return_lse"] = "True"
     returned = "out, lse" if features.get("return_lse") == "True" else "out"
     yield "features = dict({})".format(", ".join(f"{name}={value}" for name, value in features.items()))
+    if declared.form is not None:
+        yield from form_passes(declared, declared.form, call.tensors, keeps_results)
+        return
     if declared.framework != "jax":
         yield f"dirty_free_memory({inputs}{', do' if backward else ''})"
 
@@ -111,7 +115,8 @@ def _call_text(
 
 def _checks(declared: Declaration, has_expected: bool) -> str:
     if has_expected:
-        return pieces.COMPARING.format(signed_zeros=pieces.SIGNED_ZEROS * (declared.op == "rope"))
+        signs = {"rope": pieces.SIGNED_ZEROS, "rope-qk": pieces.SIGNED_ZEROS_IN_FORWARD}
+        return pieces.COMPARING.format(signed_zeros=signs.get(declared.op, ""))
     return pieces.CHECKING_MEMORY * (declared.framework != "jax") + (
         pieces.CHECKING_BITS * bool(declared.generated["deterministic"])
     )

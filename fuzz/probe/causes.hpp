@@ -1,0 +1,89 @@
+// What the diagnoses of all operations share.
+#pragma once
+
+#include <set>
+
+#include "fuzz/probe/hypotheses.hpp"
+#include "fuzz/probe/locate.hpp"
+#include "fuzz/protocol/errors.hpp"
+#include "fuzz/runner/runner.hpp"
+
+namespace attncheck {
+
+// What `probe` returns, or nothing if the kernel does not come through it.
+template <class Probe>
+auto unless_cut_short(const Runner& runner, const Probe& probe) -> decltype(probe()) {
+  try {
+    if (!runner.spoiled()) return probe();
+  } catch (const CutShort&) {  // NOLINT(bugprone-empty-catch): a probe that ends otherwise is no evidence
+  }
+  return {};
+}
+
+inline bool is_declared(const Runner& runner, const Case& c) {
+  return c.head_dim <= kMaxHeadDim && contradiction(c) == nullptr &&
+         undeclared_field(runner.declaration(), c) == nullptr;
+}
+
+// A framework takes seconds over each compile, so the relatives of one failure get only a few.
+class Compiles {
+ public:
+  Compiles(const Runner& runner, const Case& failing)
+      : runner_(runner), has_odd_scale_(failing.scale.value_or(1) <= 0) {}
+
+  bool allow(const Case& c) {
+    // The contrast that tells most about such a scale comes last.
+    const size_t most = has_odd_scale_ && !c.scale ? 9 : 8;
+    const std::string key = compile_key(runner_.declaration(), c);
+    if (keys_.size() < most && is_declared(runner_, c)) keys_.insert(key);
+    return keys_.contains(key);
+  }
+
+ private:
+  const Runner& runner_;
+  bool has_odd_scale_;
+  std::set<std::string> keys_;
+};
+
+// The members of a family are told as one.
+template <class Evidence>
+Statements statements_of(const std::vector<const Hypothesis<Evidence>*>& fitting) {
+  Statements lines;
+  for (const Hypothesis<Evidence>* hypothesis : fitting) {
+    const bool has_kin = hypothesis->family &&
+                         std::ranges::count(fitting, hypothesis->family, &Hypothesis<Evidence>::family) > 1;
+    const Statement& line = has_kin ? hypothesis->family : hypothesis->what;
+    if (std::ranges::count(lines, line) == 0) lines.push_back(line);
+  }
+  return lines;
+}
+
+// Those that fit every relative are the better explanation. The others hold only where the kernel fails, so
+// no declaration would cover them, and a marginal failure would fit them by chance.
+template <class Evidence>
+Diagnosis causes_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
+                       const Relatives<Evidence>& relatives) {
+  std::vector<const Hypothesis<Evidence>*> always, sometimes;
+  for (const Hypothesis<Evidence>& hypothesis : hypotheses) {
+    if (test_on(hypothesis, relatives.failing) != Outcome::kPass) continue;
+    (test_on(hypothesis, relatives.passing) != Outcome::kFail ? always : sometimes).push_back(&hypothesis);
+  }
+  if (!any_gross(relatives.failing)) sometimes.clear();
+  Statements rivals = statements_of(always.empty() ? sometimes : always);
+  // Many fits mean that the results cannot tell them apart, as when they are all zero.
+  constexpr size_t kMostRivals = 3;
+  if (rivals.empty() || rivals.size() > kMostRivals) return {};
+  for (Statement& rival : rivals) rival.remedy = always.empty() ? "" : rival.remedy;
+  Diagnosis found = rivals[0];
+  if (always.empty()) found.lines[0] = {"where-it-fails"_id, rivals[0]};
+  for (size_t n = 1; n < rivals.size(); ++n)
+    found.lines.push_back(with_remedy({"or"_id, with_remedy(rivals[n], "")}, rivals[n].remedy));
+  return found;
+}
+
+inline Diagnosis located(const Location& location, Diagnosis found = {}) {
+  found.lines.insert(found.lines.begin(), location.where);
+  return found;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,174 @@
+#include "fuzz/probe/elementwise.hpp"
+
+#include "fuzz/case/priming.hpp"
+#include "fuzz/inputs/elementwise.hpp"
+#include "fuzz/judge/compare.hpp"
+#include "fuzz/probe/causes.hpp"
+#include "fuzz/probe/readback.hpp"
+#include "fuzz/probe/relatives.hpp"
+
+namespace attncheck {
+namespace {
+
+using Ways = std::vector<Enlargement>;  // to one end; the first that still fails is taken
+
+Ways adding_to(Index Case::*size, std::initializer_list<Index> amounts) {
+  Ways ways;
+  for (const Index amount : amounts) ways.emplace_back([=](Case& c) { c.*size += amount; });
+  return ways;
+}
+
+Ways more_pairs(std::initializer_list<Index> amounts) {
+  Ways ways;
+  for (const Index amount : amounts) {
+    ways.emplace_back([=](Case& c) {
+      c.head_dim += amount;
+      if (c.rotary_dim) *c.rotary_dim += amount;
+    });
+  }
+  // Where the head dims are listed.
+  ways.emplace_back(
+      [](Case& c) { c.rotary_dim = c.rotary_dim ? std::optional(*c.rotary_dim + 16) : std::nullopt; });
+  return ways;
+}
+
+std::vector<Ways> elementwise_enlargements() {
+  return {
+      more_pairs({6, 8, 16, 64}),
+      adding_to(&Case::q_len, {6, 16, 64}),
+      adding_to(&Case::max_position, {37}),
+      {[](Case& c) {
+        c.heads += 2 * (c.heads / c.kv_heads);
+        c.kv_heads += 2;
+      }},
+      adding_to(&Case::batch, {2}),
+      {[](Case& c) { c.positions = c.positions == Positions::kNone ? c.positions : Positions::kRandom; }},
+      {[](Case& c) { c.values = Values::kNormal; }},
+      more_pairs({18, 32}),
+      {[](Case& c) { c.theta = c.theta == 10'000 ? 500'000 : 10'000; }},
+      {[](Case& c) { c.lse_values = c.lse_values == LseValues::kEqual ? LseValues::kNormal : c.lse_values; }},
+      {[](Case& c) { c.heads += c.heads > c.kv_heads ? 2 * c.kv_heads : 0; }}};
+}
+
+// Cases that a true cause must not condemn if they pass.
+std::vector<Enlargement> elementwise_contrasts() {
+  return {[](Case& c) { c.empty_sides = EmptySides::kNone; },
+          [](Case& c) { c.empty_sides = EmptySides::kEither; },
+          [](Case& c) { c.lse_values = LseValues::kNormal; }, [](Case& c) { c.rotary_dim.reset(); },
+          [](Case& c) { c.max_position = std::min(c.max_position, c.q_len); }};
+}
+
+template <class Problem>
+std::optional<size_t> first_wrong(const Observed<Problem>& piece) {
+  const PerOutput<Expected> expected = expect(piece.problem, piece.results);
+  for (const size_t output : kElementwiseOutputs) {
+    if (judge_output(piece.problem.dtype, output, *each_output(expected)[output], piece.results) ==
+        Outcome::kFail)
+      return output;
+  }
+  return std::nullopt;
+}
+
+template <class Problem>
+Relatives<Observed<Problem>> relatives_of(Runner& runner, Observed<Problem> failure, size_t output) {
+  constexpr Index kLargestTable = 1 << 20;
+  Compiles compiles(runner, failure.subject);
+  Relatives<Observed<Problem>> relatives;
+  relatives.failing.push_back(std::move(failure));
+  const auto add = [&](const Enlargement& change, bool is_contrast) {
+    Case c = relatives.failing.back().subject;
+    change(c);
+    c = canonical(c);
+    if (c == relatives.failing.back().subject || !small_enough(c) || c.table_elements() > kLargestTable ||
+        !is_declared(runner, c) || !compiles.allow(c))
+      return false;
+    return unless_cut_short(runner, [&] {
+      Observed<Problem> piece{c, problem_for<Problem>(runner.declaration(), c), {}};
+      piece.results = runner.call(c, piece.problem).results;
+      const std::optional<size_t> wrong = first_wrong(piece);
+      const bool is_alike = wrong && is_gradient(*wrong) == is_gradient(output) && !is_contrast;
+      (is_alike ? relatives.failing
+       : wrong  ? relatives.doubtful
+                : relatives.passing)
+          .push_back(std::move(piece));
+      return is_alike;
+    });
+  };
+  for (const Ways& ways : elementwise_enlargements())
+    std::ranges::any_of(ways, [&](const Enlargement& change) { return add(change, false); });
+  for (const Enlargement& change : elementwise_contrasts()) add(change, true);
+  return relatives;
+}
+
+Unwritten unwritten_for(const Declaration& declaration, const Case& c) {
+  if (c.in_place) return Unwritten::kNever;
+  if (declaration.zeroed_outputs) return Unwritten::kZero;
+  // On the CPU, PyTorch's NaN in BF16 has the bits of the poison.
+  return declaration.in_python && !declaration.on_gpu && c.dtype == DType::kBf16 ? Unwritten::kPoisonOrNan
+                                                                                 : Unwritten::kPoison;
+}
+
+template <class Problem, class Causes, class Stale>
+Diagnosis explained(Runner& runner, Observed<Problem> failure, const Causes& causes, const Stale& stale) {
+  const Case c = failure.subject;
+  const Declaration& declaration = runner.declaration();
+  const size_t output = first_wrong(failure).value();
+  const Location location = locate(failure.results, expect(failure.problem, failure.results),
+                                   kElementwiseOutputs, unwritten_for(declaration, c));
+  if (!small_enough(c) || c.calls > 1 || location.unwritten) return located(location);
+  if (c.primed)
+    return located(location,
+                   stale(failure, problem_for<Problem>(declaration, priming_case(c, declaration)), output));
+
+  const Relatives relatives = relatives_of(runner, std::move(failure), output);
+  const Statement stray = unless_cut_short(runner, [&] {
+    return find_stray_read(runner, c.op, &relatives.failing.front().problem, kOutputNames[output], [&] {
+      return std::ranges::none_of(relatives.failing, [&](const Observed<Problem>& piece) {
+        return judge_elementwise(piece.problem, runner.call(piece.subject, piece.problem).results).failed();
+      });
+    });
+  });
+  Diagnosis found = stray ? Diagnosis(stray) : causes(relatives, output);
+  if (found.lines.empty()) found.lines.emplace_back("unknown-cause"_id);
+  return located(location, found);
+}
+
+}  // namespace
+
+template <>
+RopeQkProblem problem_for(const Declaration& /*declaration*/, const Case& c) {
+  return build_rope_qk(c);
+}
+
+template <>
+MergeProblem problem_for(const Declaration& declaration, const Case& c) {
+  MergeProblem problem = build_merge(c);
+  problem.may_return_plus_inf = declaration.merge.empty_lse == ATTNCHECK_EMPTY_LSE_PLUS_INF;
+  return problem;
+}
+
+Outcome judge_output(DType type, size_t output, Expected expected, const Results& results) {
+  PerOutput<Expected> wanted;
+  Results alone;
+  *each_output(wanted)[output] = std::move(expected);
+  *each_output(alone)[output] = *each_output(results)[output];
+  return judge_elementwise(type, wanted, alone).outcome;
+}
+
+Diagnosis explain_elementwise(Runner& runner, RopeQkEvidence failure) {
+  return explained(
+      runner, std::move(failure),
+      [&](const Relatives<RopeQkEvidence>& relatives, size_t output) {
+        return rope_qk_causes(runner, relatives, output);
+      },
+      stale_rotation);
+}
+
+Diagnosis explain_elementwise(Runner& runner, MergeEvidence failure) {
+  return explained(
+      runner, std::move(failure),
+      [](const Relatives<MergeEvidence>& relatives, size_t) { return merge_causes(relatives); },
+      [](const auto&, const auto&, size_t) { return Statement(); });
+}
+
+}  // namespace attncheck

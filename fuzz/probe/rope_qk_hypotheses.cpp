@@ -1,0 +1,293 @@
+// Other rotations that a kernel on Q and K might compute.
+#include <fmt/format.h>
+
+#include "fuzz/case/draws.hpp"
+#include "fuzz/probe/causes.hpp"
+#include "fuzz/probe/elementwise.hpp"
+#include "reference/roundings.hpp"
+
+namespace attncheck {
+namespace {
+
+class OtherRotations {
+ public:
+  using List = std::vector<Hypothesis<RopeQkEvidence>>;
+
+  OtherRotations(const Case& c, size_t output) : output_(output) {
+    add_turns(c);
+    if (c.positions != Positions::kNone) add_positions();
+    if (c.angles == Angles::kOwn) add_angles();
+  }
+
+  const List& list() const { return list_; }
+
+ private:
+  using Expectation = std::function<std::optional<Expected>(const RopeQkProblem&)>;
+
+  // Any rounding will do, so that an undeclared one hides nothing.
+  void add(Statement what, const Expectation& expectation) {
+    list_.push_back({std::move(what), [expectation, output = output_](const RopeQkEvidence& piece) {
+                       std::optional<Expected> expected = expectation(piece.problem);
+                       return expected ? judge_output(piece.problem.dtype, output, std::move(*expected),
+                                                      piece.results)
+                                       : Outcome::kFail;
+                     }});
+  }
+
+  static Expected expect_one(const RopeQkProblem& p, const Turns& turns, size_t output) {
+    PerOutput<Expected> all = expect_rope_qk(p, turns);
+    return std::move(*each_output(all)[output]);
+  }
+
+  void turning(Statement what, const std::function<void(const RopeQkProblem&, Turns&)>& change) {
+    add(std::move(what), [change, output = output_](const RopeQkProblem& p) {
+      Turns turns = turns_of(p);
+      change(p, turns);
+      return expect_one(p, turns, output);
+    });
+  }
+
+  // The token (b, t) turns as that position.
+  void placing(Statement what, const std::function<Index(const RopeQkProblem&, Index b, Index t)>& position) {
+    add(std::move(what), [position, output = output_](const RopeQkProblem& p) -> std::optional<Expected> {
+      RopeQkProblem other = p;
+      for_each_row({p.q.batch(), 1, p.q.rows(), 1},
+                   [&](Index b, Index /*h*/, Index t) { other.positions(b, 0, 0, t) = position(p, b, t); });
+      const auto [least, most] = std::ranges::minmax(other.positions.values());
+      if (!p.theta && (least < 0 || most >= p.cos.rows())) return std::nullopt;
+      return expect_one(other, turns_of(other), output);
+    });
+  }
+
+  void angled(Statement what,
+              const std::function<double(const RopeQkProblem&, double position, Index pair)>& angle) {
+    turning(std::move(what), [angle](const RopeQkProblem& p, Turns& turns) {
+      Tensor<double> angles(turns.cos.shape());
+      for_each_row(angles.shape(), [&](Index b, Index h, Index t) {
+        for (Index pair = 0; pair < p.pairs(); ++pair)
+          angles(b, h, t, pair) = angle(p, static_cast<double>(p.position(b, t)), pair);
+      });
+      turns = turns_by(angles, float32_angle_errors(*p.theta, p.rotary_dim));
+    });
+  }
+
+  // Each repeat has roundings of its own.
+  static void repeat_turns(DType type, Index count, Turns& turns) {
+    const auto times = static_cast<double>(count);
+    for (size_t n = 0; n < turns.cos.values().size(); ++n) {
+      double &cos = turns.cos.values()[n], &sin = turns.sin.values()[n];
+      const double length = std::pow(std::hypot(cos, sin), times), angle = times * std::atan2(sin, cos);
+      cos = length * std::cos(angle);
+      sin = length * std::sin(angle);
+      turns.cos_error.values()[n] = turns.sin_error.values()[n] =
+          times * length *
+          (turns.cos_error.values()[n] + turns.sin_error.values()[n] + 3 * unit_roundoff(type));
+    }
+  }
+
+  void add_turns(const Case& c) {
+    const bool split = c.pairing == Pairing::kSplit;
+    add(split ? with_remedy("pairs-interleaved"_id, "pairing=\"interleaved\"")
+              : with_remedy("pairs-split"_id, "pairing=\"split\""),
+        [split, output = output_](RopeQkProblem p) {
+          p.pairing = split ? Pairing::kInterleaved : Pairing::kSplit;
+          return expect_one(p, turns_of(p), output);
+        });
+    turning(is_gradient(output_) ? "gradient-turns-forward"_id : "sin-negated"_id,
+            [](const RopeQkProblem&, Turns& turns) {
+              for (double& sin : turns.sin.values()) sin = -sin;
+            });
+    turning("tables-swapped"_id, [](const RopeQkProblem&, Turns& turns) {
+      std::swap(turns.cos, turns.sin);
+      std::swap(turns.cos_error, turns.sin_error);
+    });
+    turning("not-rotated"_id, [](const RopeQkProblem& p, Turns& turns) { repeat_turns(p.dtype, 0, turns); });
+    turning("rotated-twice"_id,
+            [](const RopeQkProblem& p, Turns& turns) { repeat_turns(p.dtype, 2, turns); });
+    if (output_ == kKOutIndex || output_ == kDkIndex) {
+      turning("rotated-for-each-query-head"_id, [](const RopeQkProblem& p, Turns& turns) {
+        repeat_turns(p.dtype, p.q.heads() / p.k.heads(), turns);
+      });
+    }
+    turning(c.positions == Positions::kNone ? "tables-of-first-row"_id : "positions-of-first-row"_id,
+            [](const RopeQkProblem&, Turns& turns) {
+              for (Tensor<double>* table : {&turns.cos, &turns.sin, &turns.cos_error, &turns.sin_error})
+                repeat_for_view(*table, View::kBroadcastBatch);
+            });
+    // b cos + (a cos - b sin) sin
+    add("second-from-rotated-first"_id, [output = output_](const RopeQkProblem& p) {
+      const Turns turns = turns_of(p);
+      Expected expected = expect_one(p, turns, output);
+      const Tensor<float>& x = p.*std::ranges::find(kRotated, output, &Rotated::output)->input;
+      for_each_row(x.shape(), [&](Index b, Index h, Index t) {
+        double *const exact = expected.exact.row(b, h, t), *const bound = expected.bound.row(b, h, t);
+        for (Index pair = 0; pair < p.pairs(); ++pair) {
+          const Index first = p.channel(pair, 0), second = p.channel(pair, 1);
+          const double sin = turns.sin(b, 0, t, pair) * (is_gradient(output) ? -1 : 1);
+          exact[second] += (exact[first] - x(b, h, t, first)) * sin;
+          bound[second] = 2 * (bound[first] + bound[second]);
+        }
+      });
+      return expected;
+    });
+  }
+
+  void add_positions() {
+    using Given = const RopeQkProblem&;
+    placing("positions-ignored"_id, [](Given, Index, Index t) { return t; });
+    placing("positions-consecutive"_id, [](Given p, Index b, Index t) { return p.position(b, 0) + t; });
+    placing("positions-16-bit"_id,
+            [](Given p, Index b, Index t) { return static_cast<uint16_t>(p.position(b, t)); });
+    placing("positions-signed-16-bit"_id,
+            [](Given p, Index b, Index t) { return static_cast<int16_t>(p.position(b, t)); });
+    placing("positions-as-int32"_id, [](Given p, Index b, Index t) {
+      const Index n = b * p.q.rows() + t;
+      return n % 2 == 0 ? p.positions.values()[n / 2] : 0;
+    });
+  }
+
+  void add_angles() {
+    using Given = const RopeQkProblem&;
+    angled("frequency-over-head-dim"_id, [](Given p, double position, Index pair) {
+      return position * frequency(*p.theta, pair, p.q.columns());
+    });
+    angled("frequency-exponent-halved"_id, [](Given p, double position, Index pair) {
+      return position * frequency(*p.theta, pair, 2 * p.rotary_dim);
+    });
+    angled("theta-ignored"_id, [](Given p, double position, Index pair) {
+      return position * frequency(10'000, pair, p.rotary_dim);
+    });
+    angled("positions-from-one"_id, [](Given p, double position, Index pair) {
+      return (position + 1) * frequency(*p.theta, pair, p.rotary_dim);
+    });
+    for (const auto& [type, name] : {std::pair{DType::kBf16, "BF16"}, {DType::kFp16, "FP16"}}) {
+      const auto narrowed = [to = type](double value) { return round_to(to, static_cast<float>(value)); };
+      angled({"position-rounded"_id, name}, [=](Given p, double position, Index pair) {
+        return narrowed(position) * frequency(*p.theta, pair, p.rotary_dim);
+      });
+      angled({"frequency-rounded"_id, name}, [=](Given p, double position, Index pair) {
+        return position * narrowed(frequency(*p.theta, pair, p.rotary_dim));
+      });
+    }
+  }
+
+  size_t output_;
+  List list_;
+};
+
+bool fails_as(const RopeQkProblem& problem, const RopeQkEvidence& piece, size_t output) {
+  PerOutput<Expected> expected = expect(problem, piece.results);
+  return judge_output(problem.dtype, output, std::move(*each_output(expected)[output]), piece.results) ==
+         Outcome::kFail;
+}
+
+// The first rounding under which every piece passes.
+Statement other_rounding(const Relatives<RopeQkEvidence>& relatives, size_t output) {
+  const std::array<std::pair<Rounding, Statement>, 4> orders{{{Rounding::kSingle, "rounds-once"_id},
+                                                              {Rounding::kOrdered, "rounds-in-order"_id},
+                                                              {Rounding::kEager, "both-products-rounded"_id},
+                                                              {Rounding::kAny, "other-rounding"_id}}};
+  for (const auto& [rounding, what] : orders) {
+    const auto fails = [&, order = rounding](const RopeQkEvidence& piece) {
+      RopeQkProblem other = piece.problem;
+      other.rounding = order;
+      return fails_as(other, piece, output);
+    };
+    if (std::ranges::any_of(relatives.failing, fails) || std::ranges::any_of(relatives.passing, fails))
+      continue;
+    return with_remedy(
+        what, fmt::format("rounding=\"{}\"", field_named("rounding").choices[static_cast<size_t>(rounding)]));
+  }
+  return {};
+}
+
+// Whether all is right but channels that should pass through, and those only in the bits of tiny values.
+bool only_tail_bits_differ(const RopeQkEvidence& piece, size_t output) {
+  PerOutput<Expected> all = expect(piece.problem, piece.results);
+  Expected& expected = *each_output(all)[output];
+  for_each_row(expected.bound.shape(), [&](Index b, Index h, Index t) {
+    double* const bounds = expected.bound.row(b, h, t);
+    std::fill(bounds + piece.problem.rotary_dim, bounds + expected.bound.columns(), kFlushLimit);
+  });
+  return judge_output(piece.problem.dtype, output, std::move(expected), piece.results) != Outcome::kFail;
+}
+
+// Whether the angles err by no more than a chain of roundings with that unit gives: of the position, the
+// frequency and their product, and of the two factors of the frequency's exponent and theirs.
+bool is_within(double unit, const RopeQkEvidence& piece, size_t output) {
+  const RopeQkProblem& p = piece.problem;
+  Tensor<double> angles({p.q.batch(), 1, p.q.rows(), p.pairs()});
+  std::vector<double> errors;
+  for (Index pair = 0; pair < p.pairs(); ++pair) {
+    const double radians = frequency(*p.theta, pair, p.rotary_dim);
+    errors.push_back(3 * unit * (1 - std::log(radians)));
+    for_each_row(angles.shape(), [&](Index b, Index h, Index t) {
+      angles(b, h, t, pair) = static_cast<double>(p.position(b, t)) * radians;
+    });
+  }
+  PerOutput<Expected> all = expect_rope_qk(p, turns_by(angles, errors));
+  return judge_output(p.dtype, output, std::move(*each_output(all)[output]), piece.results) != Outcome::kFail;
+}
+
+// At high positions so loose a bound fits anything, so it must also hold on a ladder of lower ones.
+Statement coarse_angles(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output) {
+  RopeQkEvidence ladder = failing.back();
+  const std::span positions = ladder.problem.positions.values();
+  for (size_t n = 0; n < positions.size(); ++n) {
+    const double height = static_cast<double>(n + 1) / static_cast<double>(positions.size());
+    positions[n] = std::llround(std::pow(static_cast<double>(ladder.subject.max_position), height)) - 1;
+  }
+  ladder.results = runner.call(ladder.subject, ladder.problem).results;
+  for (const auto& [unit, name] : {std::pair{0x1p-11, "FP16 or TF32"}, {0x1p-8, "BF16"}}) {
+    const auto fits = [&, u = unit](const RopeQkEvidence& piece) { return is_within(u, piece, output); };
+    if (fits(ladder) && std::ranges::all_of(failing, fits)) return {"angles-coarse"_id, name};
+  }
+  return {};
+}
+
+}  // namespace
+
+Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relatives, size_t output) {
+  const std::vector<RopeQkEvidence>& failing = relatives.failing;
+  const Case& c = failing.front().subject;
+  if (const Statement rounding = other_rounding(relatives, output)) return rounding;
+  if (std::ranges::all_of(failing,
+                          [&](const RopeQkEvidence& piece) { return only_tail_bits_differ(piece, output); }))
+    return Statement("tail-recomputed"_id);
+
+  Diagnosis found = causes_among(OtherRotations(c, output).list(), relatives);
+  const auto also = [&](const std::function<Statement()>& probe) {
+    const Statement line = unless_cut_short(runner, probe);
+    if (line) found.lines.push_back(line);
+    if (!found.cause) found.cause = line;
+  };
+  also([&] { return read_rotation_back(runner, failing, output); });
+  if (c.angles == Angles::kOwn && !found.cause) also([&] { return coarse_angles(runner, failing, output); });
+  if (c.angles == Angles::kOwn) also([&] { return read_frequency_back(runner, failing.back(), output); });
+  if (is_gradient(output) && found.cause) {
+    found.lines.front() = {"in-backward"_id, with_remedy(found.lines.front(), "")};
+    found.cause = {"in-backward"_id, with_remedy(found.cause, "")};
+  }
+  return found;
+}
+
+Statement stale_rotation(const RopeQkEvidence& failure, const RopeQkProblem& earlier, size_t output) {
+  const RopeQkProblem& p = failure.problem;
+  const auto fits = [&](const std::function<void(RopeQkProblem&)>& keep) {
+    RopeQkProblem stale = p;
+    keep(stale);
+    return !fails_as(stale, failure, output);
+  };
+  if (p.theta && earlier.theta && fits([&](RopeQkProblem& stale) { stale.theta = earlier.theta; }))
+    return {"stale"_id, "theta"};
+  if (earlier.cos.shape() != p.cos.shape() || earlier.positions.shape() != p.positions.shape()) return {};
+  if (fits([&](RopeQkProblem& stale) { stale.positions = earlier.positions; }))
+    return {"stale"_id, "positions"};
+  const bool keeps_tables = fits([&](RopeQkProblem& stale) {
+    stale.cos = earlier.cos;
+    stale.sin = earlier.sin;
+  });
+  return keeps_tables ? Statement("stale"_id, "tables") : Statement();
+}
+
+}  // namespace attncheck

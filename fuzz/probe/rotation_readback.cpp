@@ -1,0 +1,208 @@
+// A rotation is linear, so inputs of zeros and ones show what each channel is combined with, and by which
+// factors.
+#include "fuzz/judge/compare.hpp"
+#include "fuzz/probe/elementwise.hpp"
+
+namespace attncheck {
+namespace {
+
+// Of the worst element of one output.
+class RotationReader {
+ public:
+  RotationReader(Runner& runner, const RopeQkEvidence& piece, size_t output)
+      : runner_(runner),
+        c_(piece.subject),
+        p_(piece.problem),
+        probe_(piece.problem),
+        output_(output),
+        input_(std::ranges::find(kRotated, output, &Rotated::output)->input) {
+    const PerOutput<Expected> expected = expect(p_, piece.results);
+    worst_ = compare(*each_output(piece.results)[output], *each_output(expected)[output], p_.dtype);
+    channel_ = worst_.at[3];
+    const bool split = p_.pairing == Pairing::kSplit;
+    pair_ = split ? channel_ % p_.pairs() : channel_ / 2;
+    side_ = split ? channel_ / p_.pairs() : channel_ % 2;
+  }
+
+  Statement rotation() {
+    if (worst_.wrong == 0 || !std::isfinite(worst_.got)) return {};
+    const double own = answer(is_own()), other = answer(std::not_fn(is_own()));
+    const Index partner = read_partner();
+    if (!accounts_for_result(own, partner, other)) return {};
+    if (channel_ >= p_.rotary_dim)
+      return other != 0 ? Statement("tail-rotated"_id, channel_, partner, p_.rotary_dim)
+             : own == 0 ? Statement("tail-zeroed"_id)
+                        : Statement();
+    if (other != 0 && partner != p_.channel(pair_, 1 - side_))
+      return {"wrong-partner"_id, p_.rotary_dim, channel_, partner, p_.channel(pair_, 1 - side_)};
+    return p_.theta ? own_position() : table_entry();
+  }
+
+  // At position 1 each angle is its frequency.
+  Statement frequency_of_a_pair() {
+    if (p_.positions.empty() && c_.q_len < 2) return {};
+    std::ranges::fill(probe_.positions.values(), 1);
+    if (p_.positions.empty()) worst_.at[2] = 1;
+    const std::vector<CosSin> turns = read_turns();
+    Statement found;
+    double largest = 4 * unit_roundoff(p_.dtype) + 0x1p-12;
+    for (Index pair = 0; pair < p_.pairs(); ++pair) {
+      const double wanted = frequency(*p_.theta, pair, p_.rotary_dim);
+      const double used = std::atan2(turns[pair].sin, turns[pair].cos);
+      if (std::abs(std::hypot(turns[pair].cos, turns[pair].sin) - 1) > kTurnError || !(used > 0)) return {};
+      const double error = (std::abs(used - wanted) - underflow_error(p_.dtype)) / wanted;
+      if (!(error > largest)) continue;
+      largest = error;
+      found = {"wrong-frequency"_id, p_.pairs(), pair, used, wanted};
+    }
+    return found;
+  }
+
+ private:
+  using Ones = std::function<bool(Index channel)>;
+  struct CosSin {
+    double cos, sin;
+  };
+
+  static constexpr double kTurnError = 0x1p-6;  // a few roundings to BF16
+
+  Ones is_own() const {
+    return [this](Index channel) { return channel == channel_; };
+  }
+
+  // The result's row, when the input has ones in those channels.
+  std::vector<float> row_for(const Ones& ones) {
+    Tensor<float>& x = probe_.*input_;
+    for (size_t n = 0; n < x.values().size(); ++n)
+      x.values()[n] = ones(static_cast<Index>(n) % x.columns()) ? 1 : 0;
+    const Results results = runner_.call(c_, probe_).results;
+    const float* const row = each_output(results)[output_]->row(worst_.at[0], worst_.at[1], worst_.at[2]);
+    return {row, row + x.columns()};
+  }
+
+  double answer(const Ones& ones) { return row_for(ones)[channel_]; }
+
+  // One call for each bit of its index.
+  Index read_partner() {
+    Index partner = 0;
+    for (Index bit = 1; bit < c_.head_dim; bit *= 2)
+      partner |=
+          answer([&](Index channel) { return channel != channel_ && (channel & bit) != 0; }) != 0 ? bit : 0;
+    return partner;
+  }
+
+  bool accounts_for_result(double own, Index partner, double other) const {
+    if (partner >= c_.head_dim) return false;
+    const float* const x = (p_.*input_).row(worst_.at[0], worst_.at[1], worst_.at[2]);
+    const double first = own * x[channel_], second = other * x[partner];
+    return std::abs(worst_.got - first - second) <=
+           kTurnError * (std::abs(first) + std::abs(second)) + underflow_error(p_.dtype);
+  }
+
+  double direction() const { return is_gradient(output_) ? -1 : 1; }
+
+  // With tables that hold the digits of their own offsets. Negative if the answer is no offset.
+  Index offset_read(const Ones& ones, double sign) {
+    constexpr Index kBase = 128;  // every type holds 1 to 128
+    const Index size = element_count(p_.cos.shape());
+    Index offset = 0;
+    for (Index place = 1; place == 1 || place < size; place *= kBase) {
+      for (Index n = 0; n < size; ++n)
+        probe_.cos.values()[n] = probe_.sin.values()[n] = static_cast<float>(1 + n / place % kBase);
+      const double digit = sign * answer(ones) - 1;
+      if (!(digit >= 0 && digit < kBase) || digit != std::floor(digit)) return -1;
+      offset += place * static_cast<Index>(digit);
+    }
+    return offset < size ? offset : -1;
+  }
+
+  Statement table_entry() {
+    if (is_broadcast(c_.cos_view) || is_broadcast(c_.sin_view)) return {};
+    const Index b = p_.cos.batch() == 1 ? 0 : worst_.at[0];
+    const Index position = p_.position(worst_.at[0], worst_.at[2]);
+    const Index wanted = (b * p_.cos.rows() + position) * p_.pairs() + pair_;
+    const double sign = direction() * (side_ == 0 ? -1 : 1);
+    const Index cos = offset_read(is_own(), 1), sin = offset_read(std::not_fn(is_own()), sign);
+    if (cos == wanted && sin < 0 && offset_read(std::not_fn(is_own()), -sign) == wanted)
+      return {"partner-sign"_id, p_.rotary_dim, channel_};
+    if (sin < 0 && answer(std::not_fn(is_own())) == 0 && answer(is_own()) == 1)
+      return {"channel-not-rotated"_id, p_.rotary_dim, channel_};
+    if (cos < 0 || sin < 0 || (cos == wanted && sin == wanted)) return {};
+    const Index read = cos != wanted ? cos : sin;
+    const Index read_b = read / p_.pairs() / p_.cos.rows(), read_position = read / p_.pairs() % p_.cos.rows();
+    if (cos == sin && read % p_.pairs() == pair_ && read_b == b)
+      return {"wrong-position"_id, position, read_position};
+    if (cos == sin && read / p_.pairs() == wanted / p_.pairs())
+      return {"wrong-pair"_id, p_.pairs(), pair_, read % p_.pairs()};
+    const auto entry = [&](Index batch, Index row, Index pair) {
+      return p_.cos.batch() > 1 ? Statement("entry-of-batch-row"_id, batch, row, pair)
+                                : Statement("entry"_id, row, pair);
+    };
+    return {"wrong-table-entry"_id,
+            cos == sin      ? "cos and sin"
+            : cos != wanted ? "cos"
+                            : "sin",
+            p_.pairs(), entry(b, position, pair_), entry(read_b, read_position, read % p_.pairs())};
+  }
+
+  // (1, 0) turns into (cos, sin).
+  std::vector<CosSin> read_turns() {
+    const bool split = p_.pairing == Pairing::kSplit;
+    const std::vector<float> row =
+        row_for([&](Index channel) { return split ? channel < p_.pairs() : channel % 2 == 0; });
+    std::vector<CosSin> turns(static_cast<size_t>(p_.pairs()));
+    for (Index pair = 0; pair < p_.pairs(); ++pair)
+      turns[pair] = {row[p_.channel(pair, 0)], direction() * row[p_.channel(pair, 1)]};
+    return turns;
+  }
+
+  // The one position whose angles every pair of the token has. Few pairs leave several.
+  Statement own_position() {
+    const std::vector<CosSin> turns = read_turns();
+    const std::vector<double> errors = float32_angle_errors(*p_.theta, p_.rotary_dim);
+    std::vector<double> frequencies(turns.size());
+    for (Index pair = 0; pair < p_.pairs(); ++pair)
+      frequencies[pair] = frequency(*p_.theta, pair, p_.rotary_dim);
+    const auto fits = [&](Index position) {
+      for (Index pair = p_.pairs() - 1; pair >= 0; --pair) {
+        const double angle = static_cast<double>(position) * frequencies[pair];
+        const double slack = 2 * unit_roundoff(p_.dtype) + 0x1p-16 + std::abs(angle) * errors[pair];
+        if (!(std::abs(std::sin(angle) - turns[pair].sin) <= slack &&
+              std::abs(std::cos(angle) - turns[pair].cos) <= slack))
+          return false;
+      }
+      return true;
+    };
+    const Index position = p_.position(worst_.at[0], worst_.at[2]);
+    const Index reach = std::max(c_.max_position, c_.batch * c_.q_len) + 16;
+    std::vector<Index> fitting;
+    for (Index other = -reach; other <= reach && fitting.size() < 2; ++other) {
+      if (fits(other)) fitting.push_back(other);
+    }
+    if (p_.pairs() < 3 || fitting.size() != 1 || fitting[0] == position) return {};
+    return {"wrong-position"_id, position, fitting[0]};
+  }
+
+  Runner& runner_;
+  const Case& c_;
+  const RopeQkProblem& p_;
+  RopeQkProblem probe_;
+  size_t output_;
+  Tensor<float> RopeQkProblem::*input_;
+  Comparison worst_;
+  Index channel_ = 0, pair_ = 0, side_ = 0;
+};
+
+}  // namespace
+
+Statement read_rotation_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output) {
+  // The shrunk case has the plainest numbers, but a position shows only in the angles of several pairs.
+  const Statement found = RotationReader(runner, failing.front(), output).rotation();
+  return found || failing.size() == 1 ? found : RotationReader(runner, failing.back(), output).rotation();
+}
+
+Statement read_frequency_back(Runner& runner, const RopeQkEvidence& failure, size_t output) {
+  return RotationReader(runner, failure, output).frequency_of_a_pair();
+}
+
+}  // namespace attncheck

@@ -1,0 +1,1 @@
+"""RoPE and merging: their decorators, their asserts, and how their functions are called."""
