@@ -21,7 +21,7 @@ struct RunArguments {
 struct ScoreArguments {
   RunArguments run;
   std::vector<std::string> faults;
-  std::optional<std::string> seeds, peer_cases, variant_cases;
+  std::optional<std::string> seeds, peer_cases, variant_cases, widest_cases;
   bool findings = false;
 };
 
@@ -51,6 +51,7 @@ int fail(const char* message, ExitCode code, const std::vector<std::string>& not
 bool interrupted();
 
 int run_command(Mode mode, const RunArguments& arguments);
+int probe_command(const RunArguments& arguments);
 int merge_command(const std::vector<std::string>& folders, const std::string& output);
 int score_command(const ScoreArguments& arguments);
 int bench_command(const BenchArguments& arguments);

@@ -34,6 +34,7 @@ class CommandLine {
         .add_option("CASE", run_.files, "Case files or folders; - is standard input")
         ->required();
 
+    add_probe();
     add_score();
     add_bench();
     add_tune();
@@ -168,6 +169,16 @@ class CommandLine {
     add_text(command, "--report", "DIR", bench_.run.report, "Write the report, with charts, here");
   }
 
+  void add_probe() {
+    CLI::App& command = add("probe", "Measure a kernel's conventions and precision, and gate it under them",
+                            "attncheck probe mine.py:attention", [this] { return probe_command(run_); });
+    add_selection(command);
+    add_text(command, "--jobs", "N", run_.jobs, "Worker processes (one for each core)");
+    add_text(command, "--timeout", "TIME", run_.timeout, "A kernel call that takes longer is a hang (30s)");
+    add_text(command, "--known", "FILE", run_.known, "Failures that are reported, but do not fail the gate");
+    add_text(command, "--report", "DIR", run_.report, "Write the gate's report, with the declaration, here");
+  }
+
   void add_score() {
     CLI::App& command =
         add("score", "Fuzz each planted fault, beside the pass rules of other suites",
@@ -178,6 +189,8 @@ class CommandLine {
     add_text(command, "--cases", "N", score_.run.cases, "The most cases for a fault and a seed (2000)");
     add_text(command, "--peer-cases", "N", score_.peer_cases,
              "Our shapes that the other rules get; 0 leaves those rules out (200)");
+    add_text(command, "--widest-cases", "N", score_.widest_cases,
+             "The most cases for a fault under the widest declaration; 0 leaves that out (3000)");
     add_text(command, "--variant-cases", "N", score_.variant_cases, "Cases for each correct variant (50)");
     add_text(command, "--jobs", "N", score_.run.jobs, "Worker processes (one for each core)");
     add_text(command, "--report", "DIR", score_.run.report, "Write the table, with charts, here");

@@ -21,17 +21,6 @@ std::atomic<bool> signalled = false;
 // Unlike fmt::print, it does not throw: a log on a full disk must not end a run or change its exit code.
 void show(const std::string& text, std::FILE* stream = stdout) { std::fputs(text.c_str(), stream); }
 
-// With what only the command line knows.
-RunResult with_options(RunResult result, const Plan& plan, const RunArguments& arguments) {
-  result.selection = {plan.shard, plan.shards, plan.cases, arguments.where};
-  if (arguments.timeout) result.replay_options = {"--timeout", *arguments.timeout};
-  if (arguments.exact_allocations) result.replay_options.emplace_back("--exact-allocations");
-  if (arguments.strict) result.replay_options.emplace_back("--strict");
-  if (!plan.worker.redeclared.empty())
-    result.replay_options.insert(result.replay_options.end(), {"--declare", plan.worker.redeclared});
-  return result;
-}
-
 // By which merge tells that the kernel was changed between two runs.
 std::string fingerprint_of_file(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
@@ -40,14 +29,6 @@ std::string fingerprint_of_file(const std::string& path) {
   while (file.read(chunk.data(), chunk.size()).gcount() > 0)
     hash = std::rotl(hash, 1) + hash_of({chunk.data(), static_cast<size_t>(file.gcount())});
   return fmt::format("{:016x}", hash);
-}
-
-RunResult not_yet_run(const Plan& plan, const RunArguments& arguments) {
-  RunResult result;
-  result.mode = plan.mode;
-  result.kernel = arguments.kernel;
-  result.seed = plan.seed;
-  return with_options(std::move(result), plan, arguments);
 }
 
 // Returns whether the report is on disk. A full disk does not end a run, whose findings are still printed.
@@ -90,11 +71,11 @@ int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
   observers.found = [&](const RunResult& so_far) {
     progress.clear();
     RunResult result = with_options(so_far, plan, arguments);
-    // Those on unusual input come last, so they are printed at the end.
-    const size_t ordinary = put_ordinary_first(result.findings);
+    // A worse one may still come before the others, so those are printed at the end.
+    const size_t worst = put_worst_first(result.findings);
     const TextStyle style = style_for(save(result, folder, false) ? folder : nullptr);
-    print_findings(result, printed.size(), ordinary, style);
-    while (printed.size() < ordinary) printed.push_back(known_entry_text(result.findings[printed.size()]));
+    print_findings(result, printed.size(), worst, style);
+    while (printed.size() < worst) printed.push_back(known_entry_text(result.findings[printed.size()]));
   };
   RunResult result = with_options(run_campaign(plan, observers), plan, arguments);
   result.fingerprints.merge(fingerprints);
@@ -109,6 +90,24 @@ int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
 }
 
 }  // namespace
+
+RunResult with_options(RunResult result, const Plan& plan, const RunArguments& arguments) {
+  result.selection = {plan.shard, plan.shards, plan.cases, arguments.where};
+  if (arguments.timeout) result.replay_options = {"--timeout", *arguments.timeout};
+  if (arguments.exact_allocations) result.replay_options.emplace_back("--exact-allocations");
+  if (arguments.strict) result.replay_options.emplace_back("--strict");
+  if (!plan.worker.redeclared.empty())
+    result.replay_options.insert(result.replay_options.end(), {"--declare", plan.worker.redeclared});
+  return result;
+}
+
+RunResult not_yet_run(const Plan& plan, const RunArguments& arguments) {
+  RunResult result;
+  result.mode = plan.mode;
+  result.kernel = arguments.kernel;
+  result.seed = plan.seed;
+  return with_options(std::move(result), plan, arguments);
+}
 
 int fail(const char* message, ExitCode code, const std::vector<std::string>& notes) {
   std::fprintf(stderr, "attncheck: %s\n", printable(message).c_str());

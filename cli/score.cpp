@@ -23,6 +23,8 @@ ScorePlan score_plan_from(const ScoreArguments& arguments) {
                        Index& count) {
     if (text) count = static_cast<Index>(whole_number(option, *text, least, 10'000'000));
   };
+  plan.widest_cases = run.cases.value_or(plan.widest_cases);
+  read("--widest-cases", arguments.widest_cases, 0, plan.widest_cases);
   read("--seeds", arguments.seeds, 1, plan.seeds);
   read("--peer-cases", arguments.peer_cases, 0, plan.peer_cases);
   read("--variant-cases", arguments.variant_cases, 0, plan.variant_cases);

@@ -30,8 +30,8 @@ class SingleProduct {
       for (const double factor : {scale, scale * base}) {
         consider(on_q, factor, 1);
         consider(on_k, 1, factor);
-        consider(on_q && on_k, std::sqrt(factor), std::sqrt(factor));
       }
+      consider(on_q && on_k, std::sqrt(scale), std::sqrt(scale));
       consider(on_q && on_k, scale, base);
       consider(on_q && on_k, base, scale);
     }

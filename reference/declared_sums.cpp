@@ -21,7 +21,8 @@ std::optional<HeavyKeys> heavy_keys(const Block& block, const Roundings& roundin
                                     const Grid& weight_error, Index r) {
   const double *const p = f.p[r], *const error = weight_error[r];
   const double least_share = kLeastHeavyShare * f.p.row(r).maxCoeff();
-  double blocks = 0, least_heavy = 1, light = 0, light_terms = 0;
+  Summands heavy{0, 0};
+  double least_heavy = 1, light = 0, light_terms = 0;
   Index last_block = -1;
   for (Index n = 0; n < block.key_count(); ++n) {
     const Index key = block.keys[n];
@@ -31,12 +32,13 @@ std::optional<HeavyKeys> heavy_keys(const Block& block, const Roundings& roundin
       continue;
     }
     least_heavy = std::min(least_heavy, p[n] * p[n] / (p[n] + error[n]));
-    if (key / kSumBlock != last_block) blocks += 1;
+    heavy.count += 1;
+    if (key / kSumBlock != last_block) heavy.blocks += 1;
     last_block = key / kSumBlock;
   }
   // Otherwise a light key could raise the maximum.
   if (!(light < least_heavy)) return std::nullopt;
-  return HeavyKeys{roundings.merge_roundings({kInfinity, blocks}), light / least_heavy, light_terms};
+  return HeavyKeys{roundings.merge_roundings(heavy), light / least_heavy, light_terms};
 }
 
 // The magnitude of the LSE of the keys alone.
@@ -67,7 +69,7 @@ DeclaredSums declared_sums(const Block& block, const Roundings& roundings, const
 
   const double merges = roundings.merge_roundings(terms) * roundings.unit;
   if (declared.row_sum) sums.row_sum = merges;
-  if (!(declared.row_sum || declared.out_partials) || terms.blocks <= roundings.fewest_merges()) return sums;
+  if (!(declared.row_sum || declared.out_partials)) return sums;
   if (const std::optional<HeavyKeys> heavy = heavy_keys(block, roundings, forward, weight_error, r)) {
     // The light keys' own sums are rounded as often as ever.
     const double growth = std::exp(merges);

@@ -35,9 +35,8 @@ struct Roundings {
 
   // How often a running sum in the input type is rounded: once for the parts and once for each merge, of 8
   // splits, two chunks a rank or its blocks, whichever are the most.
-  double fewest_merges() const { return std::max(8.0, 2 * mesh); }
   double merge_roundings(Summands terms) const {
-    return 1 + std::min(terms.count, std::max(fewest_merges(), terms.blocks));
+    return 1 + std::min(terms.count, std::max({8.0, 2 * mesh, terms.blocks}));
   }
   double partial_roundings(SumOf sum, Summands terms) const {
     return (sum == SumOf::kOut ? precision.out_partials : precision.partials) ? merge_roundings(terms) : 0;

@@ -7,6 +7,7 @@
 
 #include "fuzz/case/fields.hpp"
 #include "fuzz/case/json_text.hpp"
+#include "fuzz/case/redeclaration.hpp"
 #include "fuzz/findings/proposed_entries.hpp"
 #include "fuzz/protocol/statement_json.hpp"
 #include "reports/phrases.hpp"
@@ -125,6 +126,21 @@ Json coverage_json(const Coverage& coverage) {
           {"undeclared", coverage.undeclared}};
 }
 
+// The decorator's arguments that `probe` measured, or --declare gave.
+Json declaration_json(const std::vector<std::string>& options) {
+  Json json = Json::object();
+  const auto option = std::ranges::find(options, "--declare");
+  if (options.end() - option < 2) return json;
+  for (const auto& [name, values] : arguments_in(option[1])) {
+    const std::string value(values.empty() ? "" : values[0]);
+    json[std::string(name)] = name == "precision"                   ? Json(values)
+                              : value == "2"                        ? Json(2)
+                              : value == "True" || value == "False" ? Json(value == "True")
+                                                                    : Json(value);
+  }
+  return json;
+}
+
 }  // namespace
 
 std::string finding_path(const Finding& finding, size_t index) {
@@ -165,6 +181,7 @@ Json report_json(const RunResult& result) {
           {"seed", result.seed},
           {"selection", selection_json(result.selection)},
           {"replay_options", result.replay_options},
+          {"declaration", declaration_json(result.replay_options)},
           {"exit_code", exit_code(result)},
           {"partial", !result.stopped_early.empty() || !result.missing.empty()},
           {"interrupted", result.interrupted},

@@ -215,7 +215,7 @@ void add_findings(RunResult& sum, const RunResult& part, bool name_seed) {
     if (preference(finding) < preference(*same)) std::swap(*same, finding);
     same->count(finding);
   }
-  put_ordinary_first(sum.findings);
+  put_worst_first(sum.findings);
 }
 
 // Machines may differ, and then each of their devices and versions is named.

@@ -9,7 +9,8 @@
 namespace attncheck {
 namespace {
 
-constexpr std::string_view kRow = "| {:<40} | {:>6} | {:>5} | {:>5} | {:>5} | {:>17} | {:<10} | {:<5} |\n";
+constexpr std::string_view kRow =
+    "| {:<40} | {:>6} | {:>5} | {:>5} | {:>5} | {:>17} | {:<10} | {:<5} | {:>6} |\n";
 
 // "AB..E": a letter for each rule that catches the fault.
 std::string letters(const ScorePlan& plan, uint32_t rules) {
@@ -23,6 +24,15 @@ std::string letters(const ScorePlan& plan, uint32_t rules) {
 
 Index ScoreResult::caught() const {
   return std::ranges::count_if(faults, [](const FaultScore& fault) { return fault.finding.has_value(); });
+}
+
+Index ScoreResult::tried_at_widest() const {
+  return std::ranges::count_if(faults,
+                               [](const FaultScore& fault) { return fault.cases_at_widest.has_value(); });
+}
+
+Index ScoreResult::caught_at_widest() const {
+  return std::ranges::count_if(faults, [](const FaultScore& fault) { return fault.cases_at_widest > 0; });
 }
 
 Index ScoreResult::caught_by(size_t rule, uint32_t FaultScore::*suite) const {
@@ -57,19 +67,23 @@ std::string score_heading(const ScorePlan& plan) {
   }
   return text + "\n" +
          fmt::format(kRow, "Fault", "Caught", "Cases", "Most", "Secs", "Shrunk Sq, Sk, D", "Our shapes",
-                     "Grid") +
-         "|---|--:|--:|--:|--:|--:|---|---|\n";
+                     "Grid", "Widest") +
+         "|---|--:|--:|--:|--:|--:|---|---|--:|\n";
 }
 
 std::string score_row(const ScorePlan& plan, const FaultScore& score) {
   const std::string shapes = letters(plan, score.peers_on_our_shapes);
   const std::string grid = letters(plan, score.peers_on_grid);
-  if (!score.finding) return fmt::format(kRow, score.name, "MISSED", "", "", "", "", shapes, grid);
+  const std::string widest = !score.cases_at_widest        ? ""
+                             : *score.cases_at_widest == 0 ? "missed"
+                                                           : std::to_string(*score.cases_at_widest);
+  if (!score.finding) return fmt::format(kRow, score.name, "MISSED", "", "", "", "", shapes, grid, widest);
   const Case& shrunk = score.finding->file.subject;
   return fmt::format(kRow, score.name, fmt::format("{}/{}", score.cases_to_catch.size(), plan.seeds),
                      median(score.cases_to_catch), std::ranges::max(score.cases_to_catch),
                      fmt::format("{:.1f}", score.seconds),
-                     fmt::format("{}, {}, {}", shrunk.q_len, shrunk.kv_len, shrunk.head_dim), shapes, grid);
+                     fmt::format("{}, {}, {}", shrunk.q_len, shrunk.kv_len, shrunk.head_dim), shapes, grid,
+                     widest);
 }
 
 std::string score_totals(const ScoreResult& score) {
@@ -85,6 +99,12 @@ std::string score_totals(const ScoreResult& score) {
   text += cases.empty() ? ".\n"
                         : fmt::format(", the median one after {}; the median shrunk length is {}.\n",
                                       counted(median(cases), "case"), median(lengths));
+  if (score.tried_at_widest() > 0) {
+    text += fmt::format(
+        "Under the widest declaration, up to {} caught {} of the {} that are not about rounding ({:.1f}%).\n",
+        counted(score.plan.widest_cases, "case"), score.caught_at_widest(), score.tried_at_widest(),
+        100.0 * static_cast<double>(score.caught_at_widest()) / static_cast<double>(score.tried_at_widest()));
+  }
   text += fmt::format("It raised {} in {} of the correct variants.\n",
                       counted(variants.false_alarms, "false alarm"), counted(variants.cases, "case"));
   for (const auto& [reason, count] : score.skipped)
@@ -115,6 +135,7 @@ Json score_json(const ScoreResult& score) {
   for (const FaultScore& fault : score.faults) {
     faults.push_back({{"name", fault.name},
                       {"cases_to_catch", fault.cases_to_catch},
+                      {"cases_at_widest", fault.cases_at_widest ? Json(*fault.cases_at_widest) : Json()},
                       {"case", fault.finding ? to_json(fault.finding->file) : Json()},
                       {"rules_on_our_shapes", rules_in(fault.peers_on_our_shapes)},
                       {"rules_on_grid", rules_in(fault.peers_on_grid)}});
@@ -127,6 +148,7 @@ Json score_json(const ScoreResult& score) {
           {"exit_code", exit_code(score)},
           {"partial", score.interrupted},
           {"faults", faults},
+          {"widest", {{"faults", score.tried_at_widest()}, {"caught", score.caught_at_widest()}}},
           {"variant_cases", score.variants.cases},
           {"false_alarms", score.variants.false_alarms}};
 }

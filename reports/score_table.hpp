@@ -13,6 +13,8 @@ struct ScoreResult {
   bool interrupted = false;
 
   Index caught() const;
+  Index tried_at_widest() const;
+  Index caught_at_widest() const;
   Index caught_by(size_t rule, uint32_t FaultScore::*suite) const;
 };
 

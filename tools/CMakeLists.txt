@@ -2,7 +2,7 @@ sources_in(sources worker)
 attncheck_library(attncheck_tools_worker ${sources})
 target_link_libraries(attncheck_tools_worker PUBLIC attncheck_worker PRIVATE Eigen3::Eigen)
 
-sources_in(sources bench export score tune)
+sources_in(sources bench export probe score tune)
 attncheck_library(attncheck_tools ${sources})
 target_link_libraries(attncheck_tools PUBLIC attncheck_campaign attncheck_tools_worker)
 

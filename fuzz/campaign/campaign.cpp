@@ -7,7 +7,7 @@
 #include "fuzz/campaign/steering.hpp"
 #include "fuzz/case/json_text.hpp"
 #include "fuzz/case/precisions.hpp"
-#include "fuzz/case/priming.hpp"
+#include "fuzz/findings/deduplication.hpp"
 #include "fuzz/findings/triage.hpp"
 #include "fuzz/generate/generator.hpp"
 #include "fuzz/machine/memory.hpp"
@@ -227,9 +227,8 @@ class Campaign {
 
   bool is_known(const Case& c, const Verdict& verdict) {
     if (count_known(result_.known, c, verdict)) return true;
-    // The priming call is not judged, but it may be the one that crashes.
-    return c.primed && verdict.failed() && !verdict.has_wrong_results() &&
-           count_known(result_.known, priming_case(c, scope_.declaration), verdict);
+    const std::optional<Case> earlier = priming_call_to_blame(c, verdict, scope_.declaration);
+    return earlier && count_known(result_.known, *earlier, verdict);
   }
 
   void take(Checked checked, Triage& triage) {
@@ -329,7 +328,7 @@ class Campaign {
 
   RunResult ended(const std::string& interruption) {
     pool_.reset();
-    put_ordinary_first(result_.findings);
+    put_worst_first(result_.findings);
     result_.seconds = Seconds(Clock::now() - started_).count();
     if (!interruption.empty()) {
       result_.interrupted = true;

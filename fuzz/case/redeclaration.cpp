@@ -23,7 +23,8 @@ Convention set_convention(std::string_view name, uint32_t OpDeclaration::*member
   const std::vector<Op> ops = field_named(name).only_for;
   return {name, field_named(name).choices,
           [=](const Declaration& d) {
-            return static_cast<size_t>(std::countr_zero(offered_among(d, ops).*member));
+            const uint32_t set = offered_among(d, ops).*member;
+            return std::has_single_bit(set) ? std::optional<size_t>(std::countr_zero(set)) : std::nullopt;
           },
           [=](Declaration& d, size_t value) {
             for (const Op op : ops) d.of(op).*member = 1U << value;
@@ -38,6 +39,14 @@ Convention numbered_convention(std::string_view name, std::vector<std::string_vi
           },
           [=](Declaration& d, size_t value) {
             d.attention.*member = d.merge.*member = static_cast<uint32_t>(value);
+          }};
+}
+
+// The second value sets the bit.
+Convention feature_convention(std::string_view name, std::vector<std::string_view> values, uint64_t bit) {
+  return {name, std::move(values), [=](const Declaration& d) { return d.attention.has(bit) ? size_t{1} : 0; },
+          [=](Declaration& d, size_t value) {
+            d.attention.features = (d.attention.features & ~bit) | (value == 1 ? bit : 0);
           }};
 }
 
@@ -64,13 +73,11 @@ size_t place_among(const std::vector<std::string_view>& names, std::string_view 
   return static_cast<size_t>(found - names.begin());
 }
 
-uint32_t precision_from(std::string_view value) {
+uint32_t precision_from(const std::vector<std::string_view>& chosen) {
   std::vector<std::string_view> names(kDeclarableRoundings.size());
   std::ranges::transform(kDeclarableRoundings, names.begin(), &DeclarableRounding::name);
-  if (value.find_first_of("{[(") == 0) value = value.substr(1, value.find_last_of("}])") - 1);
   uint32_t bits = 0;
-  for (const std::string_view name : split_outside_brackets(value, ','))
-    bits |= 1U << place_among(names, name, "precision");
+  for (const std::string_view name : chosen) bits |= 1U << place_among(names, name, "precision");
   return bits;
 }
 
@@ -89,12 +96,8 @@ std::span<const Convention> declarable_conventions() {
       numbered_convention("empty_rows", {"zero", "mean", "never"}, &OpDeclaration::empty_rows),
       numbered_convention("lse_base", {"e", "2"}, &OpDeclaration::lse_base),
       numbered_convention("empty_lse", {"any", "-inf", "+inf"}, &OpDeclaration::empty_lse),
-      {"sink_in_lse",
-       {"True", "False"},
-       [](const Declaration& d) { return d.attention.has(kPartialLse) ? size_t{1} : 0; },
-       [](Declaration& d, size_t value) {
-         d.attention.features = (d.attention.features & ~kPartialLse) | (value == 1 ? kPartialLse : 0);
-       }},
+      feature_convention("sink_in_lse", {"True", "False"}, ATTNCHECK_SINK_OUTSIDE_LSE),
+      feature_convention("unused_keys", {"finite", "any"}, ATTNCHECK_ANY_UNUSED_KEYS),
       set_convention("pairing", &OpDeclaration::pairings),
       set_convention("rounding", &OpDeclaration::roundings)};
   return table;
@@ -108,6 +111,21 @@ std::string precision_argument(const Precision& precision) {
   return names.empty() ? "precision=()" : fmt::format("precision={{{}}}", fmt::join(names, ", "));
 }
 
+std::string widest_arguments() { return precision_argument(kWidestPrecision) + R"(, rounding="any")"; }
+
+std::vector<Argument> arguments_in(std::string_view text) {
+  std::vector<Argument> arguments;
+  for (const std::string_view argument : split_outside_brackets(text, ',')) {
+    const std::vector<std::string_view> sides = split_outside_brackets(argument, '=');
+    if (sides.size() != 2)
+      throw BadInput(fmt::format("{} is not an argument such as lse_base=2", in_quotes(argument)));
+    const bool is_set = sides[1].find_first_of("{[(") == 0;
+    const std::string_view values = is_set ? sides[1].substr(1, sides[1].find_last_of("}])") - 1) : sides[1];
+    arguments.push_back({sides[0], split_outside_brackets(values, ',')});
+  }
+  return arguments;
+}
+
 std::string joined_arguments(const std::string& first, const std::string& second) {
   return first.empty() || second.empty() ? first + second : first + ", " + second;
 }
@@ -116,16 +134,14 @@ Declaration redeclared(Declaration declaration, std::string_view arguments) {
   const std::span conventions = declarable_conventions();
   std::vector<std::string_view> names(conventions.size() + 1, "precision");
   std::ranges::transform(conventions, names.begin(), &Convention::name);
-  for (const std::string_view argument : split_outside_brackets(arguments, ',')) {
-    const std::vector<std::string_view> sides = split_outside_brackets(argument, '=');
-    if (sides.size() != 2)
-      throw BadInput(fmt::format("{} is not an argument such as lse_base=2", in_quotes(argument)));
-    const size_t place = place_among(names, sides[0], "argument");
+  for (const auto& [name, values] : arguments_in(arguments)) {
+    const size_t place = place_among(names, name, "argument");
     if (place == conventions.size()) {
-      declaration.attention.precision = precision_from(sides[1]);
-    } else {
-      conventions[place].set(declaration, place_among(conventions[place].values, sides[1], sides[0]));
+      declaration.attention.precision = precision_from(values);
+      continue;
     }
+    if (values.size() != 1) throw BadInput(fmt::format("{} takes one value", name));
+    conventions[place].set(declaration, place_among(conventions[place].values, values[0], name));
   }
   return declaration;
 }
@@ -134,6 +150,8 @@ Case conforming_to(const Declaration& declaration, Case c) {
   const OpDeclaration& d = declaration.of(c.op);
   if (!in_set(d.causal_aligns, c.causal_align))
     c.causal_align = static_cast<CausalAlign>(std::countr_zero(d.causal_aligns));
+  if (c.unused_keys == MaskedKeys::kNan && !d.has(ATTNCHECK_ANY_UNUSED_KEYS))
+    c.unused_keys = MaskedKeys::kLarge;
   if (!in_set(d.pairings, c.pairing)) c.pairing = static_cast<Pairing>(std::countr_zero(d.pairings));
   return canonical(in_conventions_of(declaration, c));
 }

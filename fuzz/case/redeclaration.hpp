@@ -10,8 +10,8 @@ namespace attncheck {
 struct Convention {
   std::string_view name;
   std::vector<std::string_view> values;  // as Python writes them, without quotes
-  // The lowest, if the kernel declares several.
-  std::function<size_t(const Declaration&)> get;
+  // Nothing if the kernel takes several values, and is told which.
+  std::function<std::optional<size_t>(const Declaration&)> get;
   std::function<void(Declaration&, size_t value)> set;
 
   // lse_base=2
@@ -23,13 +23,24 @@ std::span<const Convention> declarable_conventions();
 // precision={"scores", "dp"}
 std::string precision_argument(const Precision& precision);
 
+// Every rounding that can be declared.
+std::string widest_arguments();
+
+struct Argument {
+  std::string_view name;
+  std::vector<std::string_view> values;  // one, except of `precision`
+};
+
+// Views of the text. Throws BadInput if it is no list of arguments.
+std::vector<Argument> arguments_in(std::string_view text);
+
 // The later of two arguments with one name holds.
 std::string joined_arguments(const std::string& first, const std::string& second);
 
 // Throws BadInput if an argument is neither a convention nor `precision`, or has no such value.
 Declaration redeclared(Declaration declaration, std::string_view arguments);
 
-// As in_conventions_of, with the alignment and the pairing too, which change what the case asks.
+// As in_conventions_of, with those that change what the case asks too.
 Case conforming_to(const Declaration& declaration, Case c);
 
 }  // namespace attncheck

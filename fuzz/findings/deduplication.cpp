@@ -1,6 +1,7 @@
 #include "fuzz/findings/deduplication.hpp"
 
 #include "fuzz/case/capabilities.hpp"
+#include "fuzz/case/priming.hpp"
 #include "fuzz/case/unusual.hpp"
 #include "fuzz/isolate/head_count.hpp"
 
@@ -84,6 +85,12 @@ bool same_kind(const Verdict& a, const Verdict& b) {
   if (a.has_wrong_results() && b.has_wrong_results()) return true;
   return a.failed() && b.failed() && a.failure == b.failure &&
          (a.failure != Failure::kError || a.cause == b.cause);
+}
+
+std::optional<Case> priming_call_to_blame(const Case& c, const Verdict& verdict,
+                                          const Declaration& declaration) {
+  if (!c.primed || !verdict.failed() || verdict.has_wrong_results()) return std::nullopt;
+  return priming_case(c, declaration);
 }
 
 bool has_features_of(const Case& c, const Case& shrunk) {

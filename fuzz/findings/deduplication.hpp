@@ -8,6 +8,10 @@ namespace attncheck {
 // Wrong and non-finite values are one kind. Each error is a kind of its own.
 bool same_kind(const Verdict& a, const Verdict& b);
 
+// The priming call is not judged, but an error or a crash may be its own, with a trigger that the case lacks.
+std::optional<Case> priming_call_to_blame(const Case& c, const Verdict& verdict,
+                                          const Declaration& declaration);
+
 // Whether `c` has the features that the shrunk case needed in order to fail.
 bool has_features_of(const Case& c, const Case& shrunk);
 

@@ -63,10 +63,18 @@ bool is_marginal(const Verdict& failure) {
   return failure.failure == Failure::kWrongValues && ratio > 1 && ratio < kMarginalError;
 }
 
-size_t put_ordinary_first(std::vector<Finding>& findings) {
-  const auto is_ordinary = [](const Finding& finding) { return !finding.unusual_input; };
-  std::ranges::stable_sort(findings, {}, &Finding::turn);
-  return findings.size() - std::ranges::stable_partition(findings, is_ordinary).size();
+Severity severity_of(const Finding& finding) {
+  if (finding.unusual_input) return Severity::kUnusualInput;
+  const Failure failure = finding.verdict.failure;
+  if (failure == Failure::kError) return Severity::kError;
+  if (failure == Failure::kCrash || failure == Failure::kHang) return Severity::kCrash;
+  return finding.verdict.cause.is("looser-model"_id) ? Severity::kCoarse : Severity::kSilent;
+}
+
+size_t put_worst_first(std::vector<Finding>& findings) {
+  std::ranges::stable_sort(
+      findings, {}, [](const Finding& finding) { return std::pair(severity_of(finding), finding.turn); });
+  return static_cast<size_t>(std::ranges::count(findings, Severity::kSilent, severity_of));
 }
 
 }  // namespace attncheck

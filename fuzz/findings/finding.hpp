@@ -46,7 +46,12 @@ struct Finding {
 
 bool is_marginal(const Verdict& failure);
 
-// Keeps them in turn otherwise, and returns how many are on ordinary input.
-size_t put_ordinary_first(std::vector<Finding>& findings);
+// Worst first. Nothing tells a user of wrong results or damaged memory, while an error is a clean refusal.
+enum class Severity : uint8_t { kSilent, kCoarse, kCrash, kError, kUnusualInput };
+
+Severity severity_of(const Finding& finding);
+
+// Keeps them in turn otherwise, and returns how many are of the worst kind: those keep their places.
+size_t put_worst_first(std::vector<Finding>& findings);
 
 }  // namespace attncheck

@@ -3,6 +3,7 @@
 #include "fuzz/case/operation.hpp"
 #include "fuzz/case/priming.hpp"
 #include "fuzz/findings/deduplication.hpp"
+#include "fuzz/findings/remedies.hpp"
 #include "fuzz/isolate/conditions.hpp"
 #include "fuzz/isolate/history.hpp"
 #include "fuzz/isolate/strides.hpp"
@@ -292,6 +293,7 @@ void Investigator::explain(Finding& finding) {
       finding.verdict.cause = probed.cause;
     }
     finding.pictures = probed.pictures;
+    keep_proved_remedies(worker_, finding, lines);
   }
   // What the worker made of the values is chance, once they are known to come from the wrong place or call.
   const auto keep_only_the_location = [&] {
@@ -323,6 +325,7 @@ void Investigator::explain(Finding& finding) {
     finding.least_sizes = conditions.least_sizes;
     finding.size_rules = conditions.size_rules;
   }
+  if (finding.verdict.has_wrong_results()) lines.push_back(kind_of_wrong(worker_, finding, lines));
   if (!finding.fully_shrunk) lines.emplace_back("shrinking-unfinished"_id);
   lines.insert(lines.end(), finding.diagnosis.begin(), finding.diagnosis.end());
   lines.push_back(verbatim(finding.verdict.detail));

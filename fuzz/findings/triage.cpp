@@ -1,6 +1,5 @@
 #include "fuzz/findings/triage.hpp"
 
-#include "fuzz/case/priming.hpp"
 #include "fuzz/case/unusual.hpp"
 #include "fuzz/findings/deduplication.hpp"
 #include "fuzz/findings/proposed_entries.hpp"
@@ -90,10 +89,11 @@ BackgroundInvestigator* Triage::investigator_for(const Checked& failure) const {
   return idle;
 }
 
-// An error or a crash may be the priming call's, with a trigger that the case itself lacks.
 bool Triage::count_as_priming_call(const Checked& failure) {
-  if (!failure.job.file.subject.primed || failure.verdict.has_wrong_results()) return false;
-  const Case earlier = priming_case(failure.job.file.subject, declaration_);
+  const std::optional<Case> suspect =
+      priming_call_to_blame(failure.job.file.subject, failure.verdict, declaration_);
+  if (!suspect) return false;
+  const Case& earlier = *suspect;
   const auto known = std::ranges::find_if(reproducers_, [&](const Reproducer& reproducer) {
     return accounts_for(reproducer.shrunk, earlier, failure.verdict) &&
            entry_covering(earlier, reproducer.shrunk);
@@ -184,8 +184,8 @@ void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outco
   } else {
     Finding& finding = findings_[index];
     if (has_diagnosis && tells_more(shrunk, finding)) {
-      // The findings on ordinary input have been shown, so one that becomes such goes after them.
-      shrunk.turn = finding.unusual_input ? ++turns_ : finding.turn;
+      // The worst findings have been shown, so one that becomes such goes after them.
+      shrunk.turn = severity_of(shrunk) < severity_of(finding) ? ++turns_ : finding.turn;
       std::swap(finding, shrunk);
       changed_ = true;
     }

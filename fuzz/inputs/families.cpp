@@ -32,6 +32,10 @@ void make_one_hot(std::span<float> row, Index channel, float value) {
   row[channel % std::ssize(row)] = value;
 }
 
+float leading_bits(float value, int count) {
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(value) >> (24 - count) << (24 - count));
+}
+
 Index run_length(const Draw& draw) { return std::array<Index, 4>{1, 16, 64, 256}[draw.below(4)]; }
 
 class Family {
@@ -242,8 +246,7 @@ class Family {
   // Returns the magnitude of K that gives a score of `level`.
   template <class Channel>
   float point_queries(Index b, Index kv_head, float level, const Channel& channel) {
-    const float root =
-        std::bit_cast<float>(std::bit_cast<uint32_t>(std::sqrt(level / std::abs(scale_))) >> 23 << 23);
+    const float root = leading_bits(std::sqrt(level / std::abs(scale_)), 1);
     const Draw head = draw_[b][kv_head][-1];
     const float size = root * (head[0].one_in(2) ? 1 : 1 + static_cast<float>(head[1].below(4)) / 4);
     for (Index h = kv_head * p_.group(); h < (kv_head + 1) * p_.group(); ++h) {
@@ -251,7 +254,8 @@ class Family {
         make_one_hot({p_.q.row(b, h, i), static_cast<size_t>(c_.head_dim)}, channel(h, i),
                      std::copysign(size, scale_));
     }
-    return level / std::abs(scale_) / size;
+    const float of_keys = level / std::abs(scale_) / size;
+    return head[2].one_in(2) ? leading_bits(of_keys, 3) : of_keys;
   }
 
   // Keys take turns at the channels of V. Neighbours have opposite signs in K, so the number is even.

@@ -86,10 +86,12 @@ class Finder {
     if (!is_costly(c)) tries.push_back(canonical(more));
     more.values = Values::kEdge;
     // To point at one key among many takes channels, and to point at the right one takes several queries.
-    if (c.kv_len > 512 && c.head_dim == c_.head_dim && c.q_len == c_.q_len) {
+    if (c.kv_len > 512 && c.q_len == c_.q_len) {
       const OpDeclaration& d = declaration_.attention;
-      more = with_field(more, field_named("head_dim"),
-                        d.head_dims.at_least(std::max<Index>(c.head_dim, 16)).value_or(c.head_dim));
+      if (c.head_dim == c_.head_dim) {
+        more = with_field(more, field_named("head_dim"),
+                          d.head_dims.at_least(std::max<Index>(c.head_dim, 16)).value_or(c.head_dim));
+      }
       if (c.q_len < c.kv_len)
         more.q_len = d.q_lengths.at_least(std::max<Index>(c.q_len, 32 / more.batch)).value_or(c.q_len);
     }
@@ -162,7 +164,12 @@ class Finder {
       const Index size = std::get<Index>(field.get(passing));
       Case c = with_field(passing, field, declared.at_least(4 * size + 8).value_or(size));
       if (limited.name == "kv_len") c.kv_len = passing.kv_len;
-      return !is_costly(c) && fails(with_declared_alignment(c, passing, d)) == true;
+      if (is_costly(c)) return false;
+      if (fails(with_declared_alignment(c, passing, d)) == true) return true;
+      // Or by a window, which must keep its width beside the keys.
+      for (const auto side : {&Case::window_left, &Case::window_right})
+        c.*side = c.*side < c.kv_len && c.*side >= c_.kv_len ? c.kv_len : c.*side;
+      return c.has_window() && fails(with_declared_alignment(c, passing, d)) == true;
     };
     return fails_with_more("q_len", d.q_lengths) || fails_with_more("kv_len", d.kv_lengths) ||
            fails_with_more("head_dim", d.head_dims) || fails_with_more("heads", SizeSet::any());

@@ -1,6 +1,6 @@
 #include "fuzz/probe/enlargements.hpp"
 
-#include "fuzz/case/fields.hpp"
+#include "fuzz/case/feature.hpp"
 
 namespace attncheck {
 namespace {
@@ -10,6 +10,12 @@ Enlargement adding(Index step, const std::vector<Index Case::*>& sizes, bool for
   return [=](Case& c) {
     for (Index Case::*size : sizes) c.*size += step * (for_each_rank ? c.mesh : 1);
   };
+}
+
+void without_masks(Case& c) {
+  for (const Feature* feature : features()) {
+    if (feature->kind == Feature::Kind::kVisibility) feature->turn_off(c);
+  }
 }
 
 }  // namespace
@@ -91,7 +97,9 @@ std::vector<Enlargement> contrasts() {
             c.bias = Bias::kNone;
             far_scores(Values::kDeep)(c);
           },
-          far_scores(Values::kHigh)};
+          far_scores(Values::kHigh),
+          // Rows that see every key tell a mistake in all rows from one in empty rows.
+          without_masks};
 }
 
 }  // namespace attncheck

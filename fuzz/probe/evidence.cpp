@@ -4,6 +4,21 @@
 #include "reference/bad_input.hpp"
 
 namespace attncheck {
+namespace {
+
+// Whether out and LSE differ by next to nothing of their bounds.
+bool is_much_like(const PerOutput<Expected>& one, const PerOutput<Expected>& other) {
+  return std::ranges::all_of(std::array{kOutIndex, kLseIndex}, [&](size_t output) {
+    const Expected &a = *each_output(one)[output], &b = *each_output(other)[output];
+    if (a.exact.shape() != b.exact.shape()) return false;
+    for (size_t n = 0; n < a.exact.values().size(); ++n) {
+      if (!within_bound(a.exact.values()[n], b.exact.values()[n], b.bound.values()[n] / 64)) return false;
+    }
+    return true;
+  });
+}
+
+}  // namespace
 
 OutputSet wrong_outputs(const AttentionEvidence& evidence) {
   OutputSet wrong{};
@@ -43,6 +58,10 @@ Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other) 
   try {
     const PerOutput<Expected> expected = expect(other, evidence.conventions);
     const Outcome fit = judge_fit(other, expected, {evidence.results.out, evidence.results.lse});
+    // The same results under a wider bound explain nothing.
+    if (fit != Outcome::kFail && is_much_like(expected, evidence.expected) &&
+        first_wrong_output(evidence) <= kLseIndex)
+      return Outcome::kFail;
     // Anything fits where there is no bound.
     const auto unbounded = [](const Expected& out) {
       return std::ranges::count_if(out.bound.values(), std::not_fn(has_bound));

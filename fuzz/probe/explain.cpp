@@ -8,6 +8,7 @@
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/locate.hpp"
+#include "fuzz/probe/precision.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/relatives.hpp"
 #include "fuzz/probe/signs.hpp"
@@ -49,10 +50,6 @@ std::optional<RopeEvidence> observe_rope(Runner& runner, const Case& c) {
 
 bool holds_everywhere(const Diagnosis& found) {
   return found.cause && !found.lines[0].is("where-it-fails"_id);
-}
-
-bool has_remedy(const Diagnosis& found) {
-  return std::ranges::any_of(found.lines, [](const Statement& line) { return !line.remedy.empty(); });
 }
 
 void append(Diagnosis& found, Diagnosis more) {
@@ -168,6 +165,10 @@ Diagnosis cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>&
   return causes;
 }
 
+bool is_rounded_lse(const Statement& cause) {
+  return cause == Statement("rounded"_id, "lse") || cause.is("backward-lse-rounded"_id);
+}
+
 // Each way is tried only if those before it have found nothing: they go from exact fits to mere signs.
 Diagnosis attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
                            const Relatives<AttentionEvidence>& relatives, size_t output,
@@ -183,6 +184,7 @@ Diagnosis attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& ga
   const auto otherwise = [&](bool applies, const std::function<Diagnosis()>& way) {
     if (applies && found.lines.empty()) found = unless_cut_short(runner, way);
   };
+  otherwise(forward, [&] { return read_padding_back(runner, failing); });
   otherwise(!forward, [&] { return read_gradient_mask_back(runner, failing); });
   otherwise(forward, [&] { return read_heads_back(runner, failing); });
   otherwise(true, [&] { return misplaced_results(failing, output); });
@@ -190,16 +192,19 @@ Diagnosis attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& ga
   otherwise(true, [&] { return hazard_behind(relatives, output); });
   otherwise(true, [&] { return causes_among(fitted_hypotheses(failing, output), relatives); });
   otherwise(true, [&] { return cause_among_several(runner, gatherer, failing, output); });
-  otherwise(forward, [&] { return read_weights_back(runner, failing); });
-  otherwise(!forward,
-            [&] { return shows_rounded_delta(failing) ? Statement() : wrong_row_statistic(failing); });
-  otherwise(true, [&] {
+  const auto roundings = [&] {
     // A shrunk case is often the most marginal failure, so a looser model must also cover the unshrunk one.
     std::vector<AttentionEvidence> all = failing;
-    std::optional<AttentionEvidence> original = unshrunk ? observe(*unshrunk) : std::nullopt;
-    if (original) all.insert(all.begin() + 1, std::move(*original));
-    return looser_precision(all, observe);
-  });
+    std::optional<AttentionEvidence> original =
+        unshrunk && small_enough(*unshrunk) ? observe(*unshrunk) : std::nullopt;
+    if (original && first_wrong_output(*original) < kOutputs.size()) all.push_back(std::move(*original));
+    return undeclared_roundings(runner, std::move(all), observe);
+  };
+  if (is_rounded_lse(found.cause)) append(found, unless_cut_short(runner, roundings));
+  otherwise(true, roundings);
+  otherwise(forward, [&] { return read_weights_back(runner, failing); });
+  otherwise(!forward, [&] { return wrong_row_statistic(failing); });
+  otherwise(forward, [&] { return read_mask_back_alone(runner, failing); });
   return found;
 }
 
@@ -284,9 +289,19 @@ Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std
   Diagnosis found = diagnose(runner, location, relatives.failing,
                              [&] { return attention_causes(runner, gatherer, relatives, output, unshrunk); });
   const auto in_empty_rows = [](const AttentionEvidence& piece) { return locate(piece).only_empty_rows; };
-  if (!has_remedy(found) && std::ranges::all_of(relatives.failing, in_empty_rows))
+  // With any other cause, leaving empty rows out would only hide it.
+  const bool is_unguarded =
+      !found.cause || found.cause.is("empty-row-nan"_id) || found.cause.is("backward-empty-row-nan"_id);
+  if (is_unguarded && std::ranges::all_of(relatives.failing, in_empty_rows))
     found.lines.emplace_back("no-empty-rows"_id);
   return found;
+}
+
+Statement measure_roundings(Runner& runner, AttentionEvidence failure) {
+  if (first_wrong_output(failure) == kOutputs.size()) return {};
+  const Observe observe = [&](const Case& c) { return observe_attention(runner, c); };
+  return unless_cut_short(runner, [&] { return undeclared_roundings(runner, {std::move(failure)}, observe); })
+      .cause;
 }
 
 Diagnosis explain_rope(Runner& runner, RopeEvidence failure) {

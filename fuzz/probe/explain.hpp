@@ -10,4 +10,7 @@ namespace attncheck {
 Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std::optional<Case>& unshrunk);
 Diagnosis explain_rope(Runner& runner, RopeEvidence failure);
 
+// Only the undeclared roundings that account for a failure, with the declaration as their remedy.
+Statement measure_roundings(Runner& runner, AttentionEvidence failure);
+
 }  // namespace attncheck

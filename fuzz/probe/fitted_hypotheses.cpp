@@ -69,7 +69,7 @@ AttentionHypotheses fitted_hypotheses(const std::vector<Evidence>& failing, size
   if (is_gradient(output) || std::ranges::count_if(failing, out_is_wrong) < kFewestPieces) return list;
 
   const double on_scores = score_factor(failing);
-  list.push_back({{std::abs(on_scores - 1) < 0.01 ? "inexact-constant"_id : "wrong-scale"_id, on_scores},
+  list.push_back({{std::abs(on_scores - 1) < 0.002 ? "inexact-constant"_id : "wrong-scale"_id, on_scores},
                   [=](const Evidence& evidence) {
                     return judge_fit(evidence.problem, {out_with_scores_times(evidence, on_scores)},
                                      {evidence.results.out});

@@ -129,28 +129,6 @@ bool fits_row_by_row(const Evidence& evidence, void (*change)(Share&, double), d
   return shares_fit(evidence, by_row, only({kDqIndex})) != Outcome::kFail;
 }
 
-// The squared errors of dQ, in units of its bound, against a Delta that is made from the kernel's own out.
-double misfit_of_dq(const Evidence& evidence, bool rounds_products, bool rounds_sum) {
-  const DType type = evidence.problem.dtype;
-  Tensor<double> deltas(evidence.problem.lse_shape());
-  for_each_row(deltas.shape(), [&](Index b, Index h, Index i) {
-    float sum = 0;
-    for (Index c = 0; c < evidence.results.out.columns(); ++c) {
-      const float product = evidence.results.out(b, h, i, c) * evidence.problem.d_out(b, h, i, c);
-      sum += rounds_products ? round_to(type, product) : product;
-    }
-    deltas(b, h, i, 0) = rounds_sum ? round_to(type, sum) : sum;
-  });
-  const Expected moved = changed_by(evidence, [&](Share& s) { s.delta = deltas(s.b, s.h, s.i, 0); }).dq;
-  double misfit = 0;
-  for (size_t n = 0; n < moved.exact.values().size(); ++n) {
-    const double bound = evidence.expected.dq.bound.values()[n];
-    if (bound > 0 && bound < kInfinity)
-      misfit += std::pow((evidence.results.dq.values()[n] - moved.exact.values()[n]) / bound, 2);
-  }
-  return misfit;
-}
-
 Outcome differentiates(const Evidence& evidence, const AttentionProblem& other) {
   const AttentionProblem& own = evidence.problem;
   // The shares still go to the rows of this problem.
@@ -213,17 +191,6 @@ Statement wrong_row_statistic(std::span<const Evidence> failing) {
   });
   if (!fits) return {};
   return lse ? "backward-wrong-lse"_id : "wrong-delta"_id;
-}
-
-bool shows_rounded_delta(std::span<const Evidence> failing) {
-  const auto misfit = [&](bool rounds_products, bool rounds_sum) {
-    double sum = 0;
-    for (const Evidence& piece : failing) {
-      if (piece.problem.sampled_rows.empty()) sum += misfit_of_dq(piece, rounds_products, rounds_sum);
-    }
-    return sum;
-  };
-  return std::min({misfit(true, true), misfit(true, false), misfit(false, true)}) < misfit(false, false) / 4;
 }
 
 AttentionHypotheses gradient_hypotheses(const Case& c) {

@@ -134,6 +134,21 @@ Mistakes mesh_mistakes(const Case& c) {
       {"shard-as-one-run"_id, both_by(in_one_run), reordered}};
 }
 
+// FlashAttention-2 opens a side of kv_len keys or more, and then closes a lone open side at kv_len. Either is
+// right only if no query stands further than that from a key.
+void add_wide_window_mistakes(const Case& c, Mistakes& list) {
+  for (const auto& [opens, closes] : {std::pair{true, true}, {true, false}, {false, true}}) {
+    const auto change = [opens = opens, closes = closes](Problem& p) {
+      for (std::optional<Index>* side : {&p.window_left, &p.window_right}) {
+        if (opens && *side >= p.k.rows()) side->reset();
+      }
+      if (!closes || p.window_left.has_value() == p.window_right.has_value()) return;
+      (p.window_left ? p.window_right : p.window_left) = p.k.rows();
+    };
+    list.push_back({"wide-window-is-open"_id, change, c.has_window()});
+  }
+}
+
 void add_position_mistakes(const Case& c, Mistakes& list) {
   const bool bottom_right = c.causal_align == CausalAlign::kBottomRight;
   const char* other = bottom_right ? "top-left" : "bottom-right";
@@ -219,6 +234,7 @@ bool same_shapes(Inputs inputs, const Problem& one, const Problem& other) {
 Mistakes usual_mistakes(const Case& c) {
   Mistakes list;
   add_position_mistakes(c, list);
+  add_wide_window_mistakes(c, list);
   for (const Feature* feature : features()) {
     if (feature->is_used(c)) add_feature_mistakes(c, *feature, list);
   }

@@ -1,184 +1,107 @@
-// Whether a failure is only a rounding that the kernel has not declared.
-#include <fmt/format.h>
-#include <fmt/ranges.h>
+#include "fuzz/probe/precision.hpp"
 
-#include <map>
-#include <numbers>
-
-#include "fuzz/case/feature.hpp"
 #include "fuzz/case/precisions.hpp"
-#include "fuzz/probe/hypotheses.hpp"
-#include "fuzz/probe/relatives.hpp"
-#include "fuzz/probe/signs.hpp"
+#include "fuzz/case/redeclaration.hpp"
+#include "fuzz/probe/rounding_probes.hpp"
 
 namespace attncheck {
 namespace {
 
-using Evidence = AttentionEvidence;
+using Flag = bool Precision::*;
 
-constexpr size_t kQScaled = 0, kKScaled = 1, kScores = 2, kDp = 3, kPartials = 4, kTf32 = 5, kDelta = 6,
-                 kOutPartials = 7;
-
-using Choice = std::vector<size_t>;  // indices into kDeclarableRoundings
-
-// The largest share of its bound that an error takes under the looser model; infinite if that fails,
-// or if it is so loose that it would let every wrong out be zeros.
-double share_of_bound(const std::vector<Evidence>& failing, const Choice& choice) {
-  double share = 0;
-  bool conclusive = failing.empty();
-  for (const Evidence& piece : failing) {
-    Conventions looser = piece.conventions;
-    for (const size_t n : choice) looser.model.precision.*kDeclarableRoundings[n].flag = true;
-    const PerOutput<Expected> expected = expect(piece.problem, looser, piece.results.lse);
-    const Outcome fit = judge_fit(piece.problem, expected, piece.results);
-    if (fit == Outcome::kFail) return kInfinity;
-    conclusive = conclusive || fit == Outcome::kPass || !wrong_outputs(piece)[kOutIndex];
-    share = std::max(
-        share, std::ranges::max(judge_attention(piece.problem, expected, piece.results).error_over_bound));
-  }
-  return conclusive ? share : kInfinity;
-}
-
-// Scaling an operand in its own type gives another problem, which must then fit without any allowance.
-bool fits_scaled(const std::vector<Evidence>& failing, const Choice& choice) {
-  const auto fits_with = [&](float folded_in) {
-    const Mistake scaled{{}, [&](AttentionProblem& p) {
-                           const float whole = p.scale * folded_in;
-                           const float factor = choice.size() == 2 ? std::sqrt(std::abs(whole)) : whole;
-                           for (const size_t n : choice) {
-                             for (float& value : (n == kQScaled ? p.q : p.k).values())
-                               value = round_to(p.dtype, value * factor);
-                           }
-                           p.scale = (choice.size() == 2 && whole < 0 ? -1.0F : 1.0F) / folded_in;
-                         }};
-    return test_on(solves_instead(scaled), failing) == Outcome::kPass;
+// The first is the first to be done without: a wide one before a narrow one, and one whose probe other
+// roundings set off before those.
+std::vector<Flag> order_of_doubt(const Precision& shown, bool lse_was_seen) {
+  using P = Precision;
+  std::vector<Flag> order{
+      &P::fp8_row_sum, &P::p_fp8_unscaled, &P::max,       &P::k_centred,    &P::partials, &P::row_sum,
+      &P::lse,         &P::products,       &P::do_scaled, &P::out_partials, &P::dp,       &P::delta,
+      &P::fp8_sums,    &P::v_scaled,       &P::exp,       &P::scores,       &P::k_scaled, &P::q_scaled,
+      &P::fp16_pv,     &P::tf32,           &P::p_fp8,     &P::q_fp8,        &P::int8_qk};
+  const auto trust = [&](Flag flag) {
+    std::ranges::stable_partition(order, [=](Flag other) { return other != flag; });
   };
-  return fits_with(1) || fits_with(std::numbers::log2e_v<float>);
+  if (shown.int8_qk) trust(&P::k_centred);
+  if (lse_was_seen) trust(&P::lse);
+  return order;
 }
 
-// Errors of any cause fit a model that is loose enough. So a case that is made to show that rounding must
-// show it.
-class Controls {
- public:
-  Controls(const std::vector<Evidence>& failing, const Observe& observe)
-      : failing_(failing), observe_(observe) {}
-
-  bool show(size_t rounding, const Choice& choice) {
-    const bool backward = is_gradient(first_wrong_output(failing_.front()));
-    if (rounding == kTf32) return failing_.front().problem.dtype == DType::kFp32;
-    if (rounding == kPartials) return short_sums_need_none(choice);
-    if (rounding == kOutPartials) return sums_are_rounded();
-    if (rounding == kDelta) return backward && shows_rounded_delta(failing_);
-    if (rounding == kDp && !backward) return false;
-    const double on_small_scores = error_on_few_keys("offset");
-    const double on_large_scores = std::max(error_on_few_keys("peaked"), error_on_few_keys("negative"));
-    if (rounding == kDp) return std::max(on_small_scores, on_large_scores) > 1;
-    // A score of 20 errs by 20 roundings, and takes its weight along. Other errors of gradients do not grow.
-    return on_large_scores > 2.5 && (!backward || on_large_scores > 2 * on_small_scores);
+// kPass if no piece fails, and some piece is still judged.
+Outcome fit_under(const std::vector<AttentionEvidence>& failing, const Precision& precision) {
+  Outcome overall = Outcome::kInconclusive;
+  for (const AttentionEvidence& piece : failing) {
+    Conventions looser = piece.conventions;
+    looser.model.precision = precision;
+    const Outcome fit =
+        judge_fit(piece.problem, expect(piece.problem, looser, piece.results.lse), piece.results);
+    if (fit == Outcome::kFail) return fit;
+    if (fit == Outcome::kPass) overall = fit;
   }
-
- private:
-  // What is rounded for each key needs neither a long sum nor a mesh to show.
-  double error_on_few_keys(const std::string& values) {
-    const auto [known, is_new] = on_few_keys_.try_emplace(values);
-    if (!is_new) return known->second;
-    Case c = with_field(failing_.front().subject, field_named("values"), values);
-    c.batch = std::max<Index>(c.batch, 32 / c.heads);
-    Case few = c;
-    few.q_len = few.kv_len = 8;
-    few.mesh = 1;
-    // The kernel may take no such sizes.
-    std::optional<Evidence> piece = observe_(few);
-    if (!piece && small_enough(c)) piece = observe_(c);
-    return known->second = piece ? error_over_bound(*piece) : 0;
-  }
-
-  // A short sum has no parts.
-  bool short_sums_need_none(Choice choice) const {
-    std::erase(choice, kPartials);
-    std::vector<Evidence> short_sums;
-    std::ranges::copy_if(failing_, std::back_inserter(short_sums), [](const Evidence& piece) {
-      const Case& c = piece.subject;
-      return std::max(c.q_len, c.kv_len) <= 16 && c.mesh == 1 && c.heads == c.kv_heads;
-    });
-    return share_of_bound(short_sums, choice) < kInfinity;
-  }
-
-  // With equal scores every weight is exact, and out is the mean of V, rounded once.
-  bool sums_are_rounded() const {
-    Case c = with_field(failing_.back().subject, field_named("values"), std::string("offset"));
-    for (const Feature* feature : features()) feature->turn_off(c);
-    c.scale = 0;
-    c.kv_len = static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(std::max<Index>(c.kv_len, 256))));
-    c.q_len = std::min(c.q_len, c.kv_len);
-    const std::optional<Evidence> piece = observe_(c);
-    if (!piece || !piece->problem.sampled_rows.empty()) return true;
-    return !std::ranges::equal(
-        piece->results.out.values(), piece->expected.out.exact.values(), [&](double got, double exact) {
-          return std::abs(got - exact) <= 1.05 * rounding_error(c.dtype, std::abs(exact)) + 0x1p-18;
-        });
-  }
-
-  const std::vector<Evidence>& failing_;
-  const Observe& observe_;
-  std::map<std::string, double> on_few_keys_;
-};
-
-std::string declaration_of(const Choice& choice, const Precision& declared) {
-  std::vector<std::string> names;
-  for (size_t n = 0; n < kDeclarableRoundings.size(); ++n) {
-    if (declared.*kDeclarableRoundings[n].flag || std::ranges::count(choice, n) > 0)
-      names.push_back(fmt::format("\"{}\"", kDeclarableRoundings[n].name));
-  }
-  return fmt::format("precision={{{}}}", fmt::join(names, ", "));
+  return overall;
 }
 
-Diagnosis looser_model(const Choice& choice, const Precision& declared) {
-  Statements roundings;
-  for (const size_t n : choice) roundings.emplace_back("rounding"_id, kDeclarableRoundings[n].name);
-  Diagnosis found = with_remedy({"looser-model"_id, roundings}, declaration_of(choice, declared));
-  for (const size_t n : choice) found.lines.emplace_back("stops-testing"_id, kDeclarableRoundings[n].name);
+// The families that tell one rounding from another, and any from a mistake of logic.
+void add_telling_families(const Case& c, const Observe& observe, std::vector<AttentionEvidence>& failing) {
+  Case other = c;
+  for (const char* values : {"two-levels", "two-levels", "two-levels", "needles", "readback", "ties",
+                             "peaked", "negative", "offset", "aligned"}) {
+    other = with_field(other, field_named("values"), std::string(values));
+    other.masked_keys = MaskedKeys::kPlain;
+    other.seed = other.seed % 1000 + 1;
+    std::optional<AttentionEvidence> piece = observe(other);
+    if (piece && first_wrong_output(*piece) < kOutputs.size()) failing.push_back(std::move(*piece));
+  }
+}
+
+// It has room for the probes, and otherwise shows the failure best.
+const AttentionEvidence& clearest_of(const std::vector<AttentionEvidence>& failing) {
+  return *std::ranges::max_element(failing, {}, [](const AttentionEvidence& piece) {
+    const Case& c = piece.subject;
+    return std::tuple(std::min<Index>(c.head_dim, 4) * std::min<Index>(c.kv_len, 4),
+                      std::min<Index>(c.batch * c.heads * c.q_len, 4), std::min<Index>(c.kv_len, 64),
+                      error_over_bound(piece));
+  });
+}
+
+Diagnosis looser_model(const Precision& needed, const Precision& declared) {
+  Statements added;
+  Diagnosis found;
+  for (const DeclarableRounding& rounding : kDeclarableRoundings) {
+    if (!(needed.*rounding.flag) || declared.*rounding.flag) continue;
+    added.emplace_back("rounding"_id, rounding.name);
+    found.lines.emplace_back("stops-testing"_id, rounding.name);
+  }
+  found.cause = with_remedy({"looser-model"_id, added}, precision_argument(needed));
+  found.lines.insert(found.lines.begin(), found.cause);
   return found;
 }
 
 }  // namespace
 
-Diagnosis looser_precision(const std::vector<Evidence>& failing, const Observe& observe) {
-  // A rounding that is really there takes more of its allowance than this.
-  constexpr double kLeastShare = 1.0 / 16;
-  const Precision& declared = failing.front().conventions.model.precision;
-  const auto covers = [&](const Choice& choice) {
-    const double share = share_of_bound(failing, choice);
-    return share >= kLeastShare && share < kInfinity;
-  };
-  for (const Choice& choice : {Choice{kQScaled}, Choice{kKScaled}, Choice{kQScaled, kKScaled}}) {
-    if (!is_gradient(first_wrong_output(failing.front())) && fits_scaled(failing, choice) && covers(choice))
-      return looser_model(choice, declared);
-  }
+Diagnosis undeclared_roundings(Runner& runner, std::vector<AttentionEvidence> failing,
+                               const Observe& observe) {
+  if (fit_under(failing, kWidestPrecision) == Outcome::kFail) return {};
+  const AttentionEvidence clearest = clearest_of(failing);
+  const Precision declared = clearest.conventions.model.precision;
+  const Precision shown = applicable_part(clearest.problem, roundings_shown(runner, clearest));
+  Precision needed = declared;
+  for (const DeclarableRounding& rounding : kDeclarableRoundings)
+    needed.*rounding.flag |= shown.*rounding.flag;
+  if (fit_under(failing, needed) == Outcome::kFail) return {};
+  add_telling_families(clearest.subject, observe, failing);
+  if (fit_under(failing, needed) == Outcome::kFail) return {};
 
-  Controls controls(failing, observe);
-  const size_t partials = is_gradient(first_wrong_output(failing.front())) ? kPartials : kOutPartials;
-  const std::vector<Choice> choices{{kTf32},
-                                    {kDelta},
-                                    {kDp},
-                                    {kScores},
-                                    {partials},
-                                    {kQScaled},
-                                    {kKScaled},
-                                    {kDp, kDelta},
-                                    {kScores, kDp},
-                                    {kQScaled, kKScaled},
-                                    {kQScaled, kScores},
-                                    {kPartials, kOutPartials},
-                                    {kScores, partials},
-                                    {kQScaled, partials},
-                                    {kQScaled, kKScaled, kScores},
-                                    {kQScaled, kKScaled, kScores, kDp, partials}};
-  for (const Choice& choice : choices) {
-    if (covers(choice) && std::ranges::all_of(choice, [&](size_t n) { return controls.show(n, choice); }))
-      return looser_model(choice, declared);
+  for (const Flag flag : order_of_doubt(shown, has_narrow_lse(clearest))) {
+    // Nothing else sets off INT8's probe, and few inputs leave other roundings room to stand in for it.
+    if (declared.*flag || !(needed.*flag) || flag == &Precision::int8_qk) continue;
+    needed.*flag = false;
+    needed.*flag = fit_under(failing, needed) == Outcome::kFail;
   }
-  return {};
+  // Zeros would pass if nothing were judged any more, which only a rounding that a probe proves may bring
+  // about.
+  const bool is_proved = needed.int8_qk || needed.fp16_pv || needed.scores || needed.lse;
+  if (needed == declared || (!is_proved && fit_under(failing, needed) != Outcome::kPass)) return {};
+  return is_right_where_exact(runner, clearest, needed) ? looser_model(needed, declared) : Diagnosis();
 }
 
 }  // namespace attncheck

@@ -51,7 +51,11 @@ AttentionProblem as_observed(AttentionProblem p, const ObservedMask& observed) {
 
 bool is_padding(const Case& c, Index count) {
   for (Index tile = 2; tile <= 512; tile *= 2) {
-    if (count == round_up(c.kv_len, tile) - c.kv_len) return true;
+    // The count comes from weights that were rounded.
+    const double error = 2 * unit_roundoff(c.dtype) * static_cast<double>(round_up(c.kv_len, tile));
+    const Index padding = round_up(c.kv_len, tile) - c.kv_len;
+    if (padding > 0 && std::abs(count - padding) <= std::min(static_cast<Index>(error), padding / 8))
+      return true;
   }
   return false;
 }
@@ -69,6 +73,25 @@ Statement phantom_origin(const MaskReading& reading, const Tensor<Index>& phanto
     return "from-mesh-padding"_id;
   if (!in_a_full_row) return "from-empty-part"_id;
   return is_padding(c, count) ? "from-padding"_id : Statement();
+}
+
+// Whether each row shares a weight of 1 equally among some keys.
+bool has_equal_weights(const Tensor<float>& weights, DType type) {
+  bool equal = true;
+  for_each_row(weights.shape(), [&](Index b, Index h, Index i) {
+    const std::span row(weights.row(b, h, i), static_cast<size_t>(weights.columns()));
+    const auto count = static_cast<double>(std::ssize(row) - std::ranges::count(row, 0.0F));
+    const double room = std::max(0x1p-9, 8 * unit_roundoff(type));
+    equal = equal && count > 0 && std::ranges::all_of(row, [=](float weight) {
+              return weight == 0 || std::abs(weight * count - 1) < room;
+            });
+  });
+  return equal;
+}
+
+Diagnosis in_part(Diagnosis found) {
+  found.lines.emplace_back("more-than-mask"_id);
+  return found;
 }
 
 }  // namespace
@@ -128,6 +151,33 @@ Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> fail
   if (has_origin) return Statement("phantom-keys"_id, first_phantoms, origins[0]);
   found.lines.emplace_back("phantom-keys"_id, first_phantoms, Statement());
   return found.lines.size() == 1 ? Diagnosis(found.lines[0]) : found;
+}
+
+Diagnosis read_padding_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+  std::vector<Index> counts;
+  for (const AttentionEvidence& piece : failing) {
+    const std::optional<ObservedMask> observed = observe_mask(runner, piece);
+    const Index phantoms = observed ? std::ranges::max(observed->phantoms.values()) : 0;
+    if (phantoms == 0) continue;
+    if (!is_padding(piece.subject, phantoms)) return {};
+    counts.push_back(phantoms);
+  }
+  // One count could be any factor on the results.
+  if (std::set(counts.begin(), counts.end()).size() < 2) return {};
+  return in_part(Statement("phantom-keys"_id, counts[0], Statement("from-padding"_id)));
+}
+
+Diagnosis read_mask_back_alone(Runner& runner, std::span<const AttentionEvidence> failing) {
+  std::vector<MaskReading> readings;
+  for (const AttentionEvidence& piece : failing) {
+    const std::optional<ObservedMask> observed = observe_mask(runner, piece);
+    if (!observed) continue;
+    // Weights that are no mask's tell of another fault.
+    if (!has_equal_weights(observed->weights, piece.problem.dtype)) return {};
+    readings.push_back({&piece, visibility(piece.problem), observed->visible});
+  }
+  const Diagnosis found = mask_difference(readings, "mask"_id);
+  return found.cause ? in_part(found) : Diagnosis();
 }
 
 }  // namespace attncheck

@@ -35,6 +35,10 @@ struct MaskReading {
 Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead);
 
 Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing);
+// Equal scores are exact at any precision, so what these two read is wrong even if it does not account for
+// the whole error. The first tells only of keys that fill up a tile.
+Diagnosis read_padding_back(Runner& runner, std::span<const AttentionEvidence> failing);
+Diagnosis read_mask_back_alone(Runner& runner, std::span<const AttentionEvidence> failing);
 Diagnosis read_gradient_mask_back(Runner& runner, std::span<const AttentionEvidence> failing);
 
 // The KV head that each query head reads, and the rows and columns of RoPE's tables.

@@ -15,13 +15,4 @@ Statement misplaced_results(std::span<const AttentionEvidence> failing, size_t o
 // Whether each row of dQ is right but for its Delta, or its LSE.
 Statement wrong_row_statistic(std::span<const AttentionEvidence> failing);
 
-// Whether rounding Delta, or its products, to the input type accounts for most of the error of dQ.
-bool shows_rounded_delta(std::span<const AttentionEvidence> failing);
-
-// The kernel's results on a case; nothing if it does not take it.
-using Observe = std::function<std::optional<AttentionEvidence>(const Case&)>;
-
-// The fewest undeclared roundings under which every failing piece passes.
-Diagnosis looser_precision(const std::vector<AttentionEvidence>& failing, const Observe& observe);
-
 }  // namespace attncheck

@@ -158,7 +158,7 @@ TEST(Findings, OneThatTurnsOutOrdinaryGoesAfterThoseAlreadyShown) {
   findings[1].turn = 2;
   findings[1].unusual_input = verbatim("a negative scale");
   findings[2].turn = 3;
-  EXPECT_EQ(put_ordinary_first(findings), 2);
+  EXPECT_EQ(put_worst_first(findings), 2);
   EXPECT_EQ((std::array{findings[0].turn, findings[1].turn, findings[2].turn}),
             (std::array<size_t, 3>{3, 4, 2}));
 }

@@ -60,6 +60,10 @@ class BuiltAttention : public BuiltCase {
                               explain_attention(runner_, evidence(results), unshrunk));
   }
 
+  Statement measure_roundings(const Results& results) override {
+    return attncheck::measure_roundings(runner_, evidence(results));
+  }
+
   std::vector<Picture> draw(const Results& results) override {
     std::vector<Picture> pictures = draw_errors(evidence(results));
     std::ranges::move(draw_masks(runner_, seen_), std::back_inserter(pictures));

@@ -27,6 +27,7 @@ class BuiltCase {
 
   // Of the wrong results that were judged last.
   virtual Diagnosis explain(const Results& results, const std::optional<Case>& unshrunk) = 0;
+  virtual Statement measure_roundings(const Results& /*results*/) { return {}; }
   virtual std::vector<Picture> draw(const Results& results) = 0;
 };
 

@@ -101,6 +101,7 @@ Verdict check_built(Runner& runner, BuiltCase& built, const Case& c, const Check
 
   if (!options.script.empty() && runner.hooks().record_expected)
     runner.hooks().record_expected(built.expected(results), built.sampled_rows());
+  if (options.task == Task::kMeasure) verdict.cause = built.measure_roundings(results);
   if (options.explain) {
     Diagnosis found = built.explain(results, options.unshrunk);
     if (needs_default_stream(runner, [&] { return built.judge(built.call(c, true).results).failed(); })) {

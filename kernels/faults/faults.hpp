@@ -21,6 +21,7 @@ void add_rope_qk_faults(Catalogue& catalogue);
 void add_merge_faults(Catalogue& catalogue);
 void add_shortcut_faults(Catalogue& catalogue);
 void add_model_size_faults(Catalogue& catalogue);
+void add_scale_faults(Catalogue& catalogue);
 void add_sink_faults(Catalogue& catalogue);
 void add_bias_gradient_faults(Catalogue& catalogue);
 void add_lse_gradient_faults(Catalogue& catalogue);

@@ -20,6 +20,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_merge_faults(faults);
     add_shortcut_faults(faults);
     add_model_size_faults(faults);
+    add_scale_faults(faults);
     add_sink_faults(faults);
     add_bias_gradient_faults(faults);
     add_lse_gradient_faults(faults);

@@ -1,3 +1,3 @@
-attncheck_plugin(variants
-  conventions.cpp declared.cpp fp8.cpp plugin.cpp roundings.cpp schedules.cpp serving.cpp sinks.cpp tensor_cores.cpp)
+sources_in(sources .)
+attncheck_plugin(variants ${sources})
 target_link_libraries(plugin_variants PRIVATE attncheck_cpu_kernel)

@@ -8,6 +8,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_rounding_variants(variants);
     add_tensor_core_variants(variants);
     add_declared_variants(variants);
+    add_shipped_variants(variants);
     add_convention_variants(variants);
     add_sink_variants(variants);
     add_serving_variants(variants);

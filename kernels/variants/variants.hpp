@@ -9,6 +9,7 @@ void add_schedule_variants(Catalogue& catalogue);
 void add_rounding_variants(Catalogue& catalogue);
 void add_tensor_core_variants(Catalogue& catalogue);
 void add_declared_variants(Catalogue& catalogue);
+void add_shipped_variants(Catalogue& catalogue);
 void add_convention_variants(Catalogue& catalogue);
 void add_sink_variants(Catalogue& catalogue);
 void add_serving_variants(Catalogue& catalogue);

@@ -13,6 +13,7 @@ from attncheck._passes import BadResult
 _Item = TypeVar("_Item")
 
 _PACKAGE = Path(__file__).parent
+_INSTALLED = {"site-packages", "dist-packages"}
 _MOST_FRAMES, _MOST_MESSAGE_LINES, _LONGEST_LINE = 8, 8, 400
 # The phrases are those of Triton, PyTorch's dispatcher and Pallas, which name no GPU.
 _WANTS_GPU = re.compile(
@@ -56,7 +57,10 @@ def _message_lines(error: BaseException) -> list[str]:
 
 def _their_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_ours(frame)]
-    return _both_ends(frames, _MOST_FRAMES)
+    # Within an installed library, only where it was entered and where it raised can help.
+    installed = [not _INSTALLED.isdisjoint(Path(frame.filename).parts) for frame in frames]
+    inner = [0 < n < len(frames) - 1 and all(installed[n - 1 : n + 2]) for n in range(len(frames))]
+    return _both_ends([frame for frame, skip in zip(frames, inner, strict=True) if not skip], _MOST_FRAMES)
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -41,7 +41,14 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"also-wrong", "Also wrong: {0}."},
       {"within-bounds", "Within bounds: {0}."},
       {"unsampled-row", "A row outside the sample is not finite."},
+      // What kind of wrong they are.
+      {"is-coarser", "The kernel is coarser than declared."},
+      {"is-convention", "The kernel follows another convention than declared."},
+      {"is-wrong", "This is wrong at any precision."},
+      {"is-wrong-as-measured", "This is wrong at any precision that probes find in the kernel."},
       // How well a cause fits.
+      {"more-than-mask",
+       "That was read back from equal scores. On others it does not account for the whole error."},
       {"unknown-cause",
        "No other computation that attncheck knows fits these results, so the cause is unknown."},
       {"where-it-fails", "Where it fails, this fits: {0}"},
@@ -84,6 +91,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"bias-misread", "The bytes of the bias are read as if they had Q's type."},
       // Positions.
       {"other-alignment", "Queries are aligned {0}."},
+      {"wide-window-is-open",
+       "A window side of kv_len keys or more is taken to be the same as an open one, which is wrong when "
+       "q_len > kv_len."},
       {"causal-unasked", "A causal mask is applied, although none was asked for."},
       {"local-query-positions",
        "Queries are placed at their local position in the shard, not their global one."},
@@ -225,12 +235,8 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"above-diagonal", "i+{0}"},
       {"below-diagonal", "i-{0}"},
       {"off-by-one", "{0:noun} is off by one"},
-      {"window-too-wide",
-       "the window is one too wide on the {0}. Both ends of a window count here, so if that is meant, pass "
-       "the kernel {0} - 1"},
-      {"window-too-narrow",
-       "the window is one too narrow on the {0}. Both ends of a window count here, so if that is meant, pass "
-       "the kernel {0} + 1"},
+      {"window-too-wide", "the window is one too wide on the {0}. Both ends of a window count here"},
+      {"window-too-narrow", "the window is one too narrow on the {0}. Both ends of a window count here"},
       {"ring-masks-stay",
        "visiting keys are masked as the rank's own keys in their slots are, as if ids, positions or padding "
        "did not travel with them"},

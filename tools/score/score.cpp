@@ -1,5 +1,6 @@
 #include "tools/score/score.hpp"
 
+#include "fuzz/case/redeclaration.hpp"
 #include "fuzz/generate/generator.hpp"
 
 namespace attncheck {
@@ -52,13 +53,12 @@ WorkerOptions Scorer::options_for(const KernelAddress& kernel) const {
   return options;
 }
 
-void Scorer::run(const KernelAddress& kernel, const Source& source, bool peer_rules, const Sink& sink) const {
+void Scorer::run(const WorkerOptions& worker, const Source& source, bool peer_rules, const Sink& sink) const {
   const auto job = [&](uint64_t index) {
     const std::optional<Case> c = source(index);
     return c ? std::optional(NamedCase{"case " + std::to_string(index), {*c}}) : std::nullopt;
   };
-  Pool pool(std::vector(static_cast<size_t>(plan_.jobs), options_for(kernel)), {.peer_rules = peer_rules},
-            {job});
+  Pool pool(std::vector(static_cast<size_t>(plan_.jobs), worker), {.peer_rules = peer_rules}, {job});
   while (!pool.finished()) {
     if (plan_.interrupted()) throw Cancelled();
     const std::optional<Checked> checked = pool.poll();
@@ -69,7 +69,7 @@ void Scorer::run(const KernelAddress& kernel, const Source& source, bool peer_ru
 void Scorer::run_for_peers(const KernelAddress& kernel, const std::vector<Case>& cases,
                            const Sink& sink) const {
   run(
-      kernel,
+      options_for(kernel),
       [&](uint64_t index) { return index < cases.size() ? std::optional(cases[index]) : std::nullopt; }, true,
       sink);
 }
@@ -82,6 +82,23 @@ uint32_t Scorer::peers_that_catch(const KernelAddress& kernel, size_t suite) con
     return caught != kAllPeerRules;
   });
   return caught;
+}
+
+Index Scorer::cases_to_catch_at_widest(const KernelAddress& kernel) const {
+  WorkerOptions widest = options_for(kernel);
+  widest.redeclared = widest_arguments();
+  Worker worker(widest, plan_.interrupted);
+  const Scope scope = scope_of(worker);
+  const auto generated = [&](uint64_t index) {
+    return static_cast<Index>(index) < plan_.widest_cases ? generate_case(scope, plan_.first_seed, index)
+                                                          : std::nullopt;
+  };
+  Index count = 0;
+  run(widest, generated, false, [&](const Checked& checked) {
+    if (checked.verdict.failed()) count = static_cast<Index>(checked.index) + 1;
+    return count == 0;
+  });
+  return count;
 }
 
 FaultScore Scorer::score_fault(const std::string& name, const KernelAddress& kernel) const {
@@ -97,7 +114,7 @@ FaultScore Scorer::score_fault(const std::string& name, const KernelAddress& ker
       return static_cast<Index>(index) < plan_.cases ? generate_case(scope, seed, index) : std::nullopt;
     };
     Index count = 0;
-    run(kernel, generated, false, [&](const Checked& checked) {
+    run(worker.options(), generated, false, [&](const Checked& checked) {
       ++count;
       if (!checked.verdict.failed()) return true;
       score.cases_to_catch.push_back(count);
@@ -113,6 +130,8 @@ FaultScore Scorer::score_fault(const std::string& name, const KernelAddress& ker
     score.finding = investigator.reduce(*first_catch);
     if (plan_.explain) investigator.explain(*score.finding);
   }
+  if (plan_.widest_cases > 0 && !is_about_rounding(name))
+    score.cases_at_widest = cases_to_catch_at_widest(kernel);
   if (plan_.peer_cases == 0) return score;
   score.peers_on_our_shapes = peers_that_catch(kernel, 0);
   score.peers_on_grid = peers_that_catch(kernel, 1);
@@ -129,7 +148,7 @@ void Scorer::score_variant(const KernelAddress& kernel, VariantScore& total) con
                ? generate_case(scope, plan_.first_seed, first + index)
                : std::nullopt;
   };
-  run(kernel, generated, false, [&](const Checked& checked) {
+  run(worker.options(), generated, false, [&](const Checked& checked) {
     ++total.cases;
     total.false_alarms += checked.verdict.failed() ? 1 : 0;
     return true;
@@ -147,7 +166,7 @@ void Scorer::score_variant(const KernelAddress& kernel, VariantScore& total) con
         static_cast<Index>(index) < kMostPeerCases ? generated(index) : std::nullopt;
     return c ? std::optional(with_normal_inputs(*c)) : std::nullopt;
   };
-  run(kernel, for_peers, true, [&](const Checked& checked) {
+  run(worker.options(), for_peers, true, [&](const Checked& checked) {
     if (checked.verdict.outcome == Outcome::kUnsupported) return true;
     ++total.peer_cases;
     for (size_t rule = 0; rule < kPeerRuleNames.size(); ++rule)

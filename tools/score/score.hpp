@@ -11,9 +11,10 @@ struct ScorePlan {
   int jobs = 1;
   uint64_t first_seed = 1;
   Index seeds = 1;
-  Index cases = 2000;        // for each fault and seed
-  Index peer_cases = 200;    // of our shapes, for each fault
-  Index variant_cases = 50;  // for each correct variant
+  Index cases = 2000;         // for each fault and seed
+  Index peer_cases = 200;     // of our shapes, for each fault
+  Index variant_cases = 50;   // for each correct variant
+  Index widest_cases = 3000;  // for each fault of logic, under the widest declaration
   bool explain = true;
   std::function<bool()> interrupted = [] { return false; };
 };
@@ -25,7 +26,11 @@ struct FaultScore {
   std::optional<Finding> finding;     // of that catch
   // The peer rules that catch it, where they pass the correct kernel.
   uint32_t peers_on_our_shapes = 0, peers_on_grid = 0;
+  // If it is a fault of logic: the cases to its catch under the widest declaration, or 0 for a miss.
+  std::optional<Index> cases_at_widest;
 };
+
+bool is_about_rounding(std::string_view fault);
 
 struct VariantScore {
   Index cases = 0, false_alarms = 0;
@@ -47,7 +52,8 @@ class Scorer {
   using Sink = std::function<bool(const Checked&)>;
 
   WorkerOptions options_for(const KernelAddress& kernel) const;
-  void run(const KernelAddress& kernel, const Source& source, bool peer_rules, const Sink& sink) const;
+  void run(const WorkerOptions& worker, const Source& source, bool peer_rules, const Sink& sink) const;
+  Index cases_to_catch_at_widest(const KernelAddress& kernel) const;
   void run_for_peers(const KernelAddress& kernel, const std::vector<Case>& cases, const Sink& sink) const;
   uint32_t peers_that_catch(const KernelAddress& kernel, size_t suite) const;
 

@@ -1,0 +1,358 @@
+#include "fuzz/probe/rounding_probes.hpp"
+
+#include "fuzz/case/draws.hpp"
+#include "fuzz/case/precisions.hpp"
+#include "fuzz/probe/readback.hpp"
+#include "reference/exact.hpp"
+
+namespace attncheck {
+namespace {
+
+// Two numbers of a query or a key. Its other channels are 0.
+using Channels = std::array<double, 2>;
+
+// Scores are built from products this large, so that one rounding of them shows far beyond all other errors.
+constexpr double kProbeLevel = 128;
+constexpr Index kProbeTrials = 4;
+
+// Those that exact inputs do not avoid: of the scores, and of V's scale.
+constexpr std::array kRoundingsOfScores{&Precision::q_scaled,  &Precision::k_scaled, &Precision::scores,
+                                        &Precision::products,  &Precision::max,      &Precision::int8_qk,
+                                        &Precision::k_centred, &Precision::q_fp8,    &Precision::tf32};
+
+double power_of_two_near(double value) { return std::exp2(std::round(std::log2(value))); }
+
+template <class Value>
+void fill_by_row(Tensor<float>& tensor, const Value& value) {
+  for_each_row(tensor.shape(), [&](Index b, Index h, Index i) {
+    for (Index c = 0; c < tensor.columns(); ++c) tensor(b, h, i, c) = static_cast<float>(value(h, i, c));
+  });
+}
+
+// By query i of the first head.
+std::vector<Index> keys_seen(const Tensor<uint8_t>& visible, Index i) {
+  std::vector<Index> keys;
+  for (Index n = 0; n < visible.columns(); ++n) {
+    if (visible(0, 0, i, n) != 0) keys.push_back(n);
+  }
+  return keys;
+}
+
+// Inputs of our own, in the shapes of a failure. All batch rows are alike, since they may share pages.
+class ProbeInputs {
+ public:
+  ProbeInputs(Runner& runner, const AttentionEvidence& piece)
+      : p(with_equal_scores(piece.problem)),
+        runner_(runner),
+        placement_(piece.subject),
+        conventions_(piece.conventions) {
+    placement_.unused_keys = MaskedKeys::kPlain;
+    for (View Case::*view : {&Case::q_view, &Case::k_view, &Case::v_view, &Case::do_view})
+      placement_.*view = is_broadcast(placement_.*view) ? View::kDense : placement_.*view;
+    p.softcap.reset();
+    p.sampled_rows.clear();
+    p.scale = std::abs(p.scale) >= 0x1p-7F && std::abs(p.scale) <= 8 ? p.scale : 0.3F;
+    for (Tensor<float>* scales : {&p.q_scale, &p.k_scale, &p.v_scale})
+      std::ranges::fill(scales->values(), 1.0F);
+    std::ranges::fill(p.d_lse.values(), 0.0F);
+    fill_by_row(p.d_out, [](Index, Index, Index c) { return c == 0 ? 1 : 0; });
+  }
+
+  bool v_is_in_k() const { return placement_.v_in_k; }
+
+  // Rounds the tensors to what the kernel can be given, and calls it.
+  Results call() {
+    round_in_place(p.q_dtype.value_or(p.dtype), p.q.values());
+    round_in_place(p.kv_dtype.value_or(p.dtype), p.k.values());
+    for_each_row(p.v.shape(), [&](Index b, Index h, Index n) {
+      const float scale = p.v_scale.empty() ? 1 : p.v_scale(b, h, n % p.v_scale.rows(), 0);
+      for (Index c = 0; c < p.v.columns(); ++c) {
+        float& value = p.v(b, h, n, c);
+        value = round_to(p.kv_dtype.value_or(p.dtype), value) * scale;
+        if (v_is_in_k()) value = p.k(b, h, n, c) = c + 2 < p.k.columns() ? value : p.k(b, h, n, c);
+      }
+    });
+    return runner_.attention(placement_, p).results;
+  }
+
+  PerOutput<Expected> expected_under(const Precision& precision) const {
+    Conventions conventions = conventions_;
+    conventions.model.precision = precision;
+    return expect(p, conventions);
+  }
+
+  double error_under(const Precision& precision, const Results& results) const {
+    return error_over_bound({placement_, p, conventions_, expected_under(precision), results});
+  }
+
+  AttentionProblem p;
+
+ private:
+  Runner& runner_;
+  Case placement_;
+  Conventions conventions_;
+};
+
+class StepProbes {
+ public:
+  StepProbes(Runner& runner, const AttentionEvidence& piece) : piece_(piece), inputs_(runner, piece) {
+    for (const auto flag : kRoundingsOfScores) of_sums_.*flag = false;
+    const double product = kProbeLevel / std::abs(inputs_.p.scale);
+    q_size_ = power_of_two_near(std::sqrt(product));
+    k_size_ = power_of_two_near(product / q_size_);
+  }
+
+  Precision shown() {
+    Precision found = of_sums_;
+    found.tf32 = true;
+    found.out_partials = sums_are_rounded();
+    found.fp16_pv =
+        piece_.problem.dtype != DType::kFp16 && !piece_.problem.kv_dtype && small_values_are_lost();
+    found.lse = has_narrow_lse(piece_);
+    found.row_sum = small_weight_is_lost(0.9 * unit_roundoff(piece_.problem.dtype), false);
+    const std::optional<DType> codes = piece_.problem.kv_dtype;
+    found.p_fp8 = codes && weights_are_coarse();
+    found.fp8_row_sum = found.p_fp8 && coarse_weights_add_up_to_1();
+    found.p_fp8_unscaled = codes && small_weight_is_lost(underflow_error(*codes) / 2, true);
+    if (inputs_.p.k.rows() < 2 || inputs_.p.k.columns() < 2) return found;
+
+    // Two products nearly cancel, so an error of either shows, and no error of their sum does.
+    const auto close_pair = [](const Draw& draw) {
+      const double first = 1 + draw[0].uniform() / 2;
+      return Channels{first, first + (1 + draw[1].uniform()) / kProbeLevel};
+    };
+    const auto opposite = [](double size) { return Channels{size, -size}; };
+    const auto any_size = [](const Draw& draw) { return 1 + draw.uniform(); };
+    const auto ones = [&](const Draw&) { return opposite(1); };
+    found.q_scaled = found.q_fp8 = shows(close_pair, ones, {});
+    // Codes are too coarse for such a pair.
+    found.k_scaled = found.k_centred = piece_.problem.kv_dtype || shows(ones, close_pair, {});
+    found.products = piece_.problem.kv_dtype ||
+                     shows([&](const Draw& draw) { return opposite(any_size(draw)); }, close_pair, {});
+
+    // Exact products, whose sums are large and differ by little: within a part of the keys, or between parts.
+    const auto large_and_small = [&](const Draw& draw) { return Channels{1, any_size(draw) / kProbeLevel}; };
+    const auto both = [](const Draw&) { return Channels{1, 1}; };
+    found.scores = shows(large_and_small, both, {1, 0});
+    if (piece_.results.lse.empty() && piece_.problem.has_gradients()) found.lse = last_probe_needs_lse();
+    found.max = (!found.scores && shows(large_and_small, both, {1, 0}, Halves::kInOrder)) ||
+                shows(both, both, {}, Halves::kThinning);
+
+    // INT8 has no step as small as the second channel.
+    found.int8_qk = shows(
+        [](const Draw&) {
+          return Channels{2, 1.0 / 256};
+        },
+        [](const Draw&) {
+          return Channels{0, 2};
+        },
+        {});
+    return found;
+  }
+
+ private:
+  // Which keys are `own`: every second, or the earlier ones. Or those and every third of the later ones,
+  // whose parts then have the same maximum and another LSE.
+  enum class Halves : uint8_t { kInTurn, kInOrder, kThinning };
+
+  // Some keys are `own`, and the others `other`. O holds the weight of each half of the keys.
+  template <class Query, class Key>
+  bool shows(const Query& query, const Key& own, Channels other, Halves halves = Halves::kInTurn) {
+    AttentionProblem& p = inputs_.p;
+    const auto half_of = [&](Index n) {
+      return halves == Halves::kInTurn ? n % 2 : 2 * n / std::max<Index>(2, p.kv_len(0)) % 2;
+    };
+    const auto is_own = [&](Index n) {
+      return half_of(n) == 0 || (halves == Halves::kThinning && n % 3 == 0);
+    };
+    const Index first = p.k.columns() - 2;
+    for (Index trial = 0; trial < kProbeTrials; ++trial) {
+      const Draw draw(trial, Stream::kFamily);
+      fill_by_row(p.q, [&](Index h, Index i, Index c) {
+        return c < first ? 0 : q_size_ * query(draw[h][i])[c - first];
+      });
+      fill_by_row(p.k, [&](Index h, Index n, Index c) {
+        return c < first ? 0 : k_size_ * (is_own(n) ? own(draw[h][-1]) : other)[c - first];
+      });
+      fill_by_row(p.v, [&](Index, Index n, Index c) { return half_of(n) == c % 2 ? 1 : 0; });
+      last_results_ = inputs_.call();
+      if (inputs_.error_under(of_sums_, last_results_) > 1) return true;
+    }
+    return false;
+  }
+
+  bool last_probe_needs_lse() const {
+    Precision exact_lse = of_sums_;
+    exact_lse.lse = false;
+    return inputs_.error_under(exact_lse, last_results_) > 1;
+  }
+
+  template <class Value>
+  Results call_with_equal_scores(const Value& value) {
+    std::ranges::fill(inputs_.p.q.values(), 0.0F);
+    std::ranges::fill(inputs_.p.k.values(), 0.0F);
+    fill_by_row(inputs_.p.v, value);
+    return inputs_.call();
+  }
+
+  // With equal scores, whatever happens to P and to the row sum gives a row one factor. Then O is rounded
+  // once.
+  bool sums_are_rounded() {
+    const Draw draw(0, Stream::kV);
+    const Tensor<float> out =
+        call_with_equal_scores([&](Index h, Index n, Index c) { return draw[h][n][c].normal(); }).out;
+    const Tensor<double> exact = exact_attention(inputs_.p, piece_.conventions.model.empty_rows).out;
+    const double float32_sum = 0x1p-23 * static_cast<double>(inputs_.p.k.rows() + 16);
+    bool has_factor = true;
+    for_each_row(out.shape(), [&](Index b, Index h, Index i) {
+      double least = 0, most = 2;
+      for (Index c = 0; c < out.columns(); ++c) {
+        if (exact(b, h, i, c) == 0) continue;
+        const double room = (rounding_error(inputs_.p.dtype, std::abs(out(b, h, i, c))) + float32_sum) /
+                            std::abs(exact(b, h, i, c));
+        least = std::max(least, out(b, h, i, c) / exact(b, h, i, c) - room);
+        most = std::min(most, out(b, h, i, c) / exact(b, h, i, c) + room);
+      }
+      has_factor = has_factor && least <= most;
+    });
+    return !has_factor;
+  }
+
+  bool small_values_are_lost() {
+    Precision wide_range = of_sums_;
+    wide_range.fp16_pv = false;
+    return inputs_.error_under(wide_range,
+                               {call_with_equal_scores([](Index, Index, Index) { return 0x1p-30; }).out}) > 1;
+  }
+
+  // Of two keys, one has a weight of about `share`. Either O holds that weight alone, and is 0 if P
+  // underflows, or it holds the other, and is 1 if the row sum loses the small one.
+  bool small_weight_is_lost(double share, bool holds_small_one) {
+    AttentionProblem& p = inputs_.p;
+    const Tensor<uint8_t> visible = visibility(p);
+    std::vector<Index> keys;
+    for (Index i = p.q.rows() - 1; i >= 0 && keys.size() < 2; --i) keys = keys_seen(visible, i);
+    if (keys.size() < 2) return false;
+    const Index last = p.k.columns() - 1;
+    fill_by_row(p.q, [&](Index, Index, Index c) { return c == last ? -std::log(share) / p.scale : 0; });
+    fill_by_row(p.k, [&](Index, Index n, Index c) {
+      return c < last || n == keys[0] ? 0 : n == keys[1] ? -1 : -16;
+    });
+    fill_by_row(
+        p.v, [&](Index, Index n, Index c) { return c == 0 && n == keys[holds_small_one ? 1 : 0] ? 1 : 0; });
+    const Tensor<float> out = inputs_.call().out;
+    const Tensor<double> exact = exact_attention(p, piece_.conventions.model.empty_rows).out;
+    const float if_lost = holds_small_one ? 0 : 1;
+    bool lost = false;
+    for_each_row(out.shape(), [&](Index b, Index h, Index i) {
+      lost = lost || (out(b, h, i, 0) == if_lost && std::abs(exact(b, h, i, 0) - if_lost) > 0.75 * share);
+    });
+    return lost;
+  }
+
+  // After weights_are_coarse, whose scores it keeps.
+  bool coarse_weights_add_up_to_1() {
+    std::ranges::fill(inputs_.p.v.values(), 1.0F);
+    return inputs_.error_under({}, {inputs_.call().out}) <= 0.5;
+  }
+
+  // Each channel of V has a level of its own, which is too near 0 for a rounding of the scores to matter.
+  bool weights_are_coarse() {
+    AttentionProblem& p = inputs_.p;
+    const Index last = p.k.columns() - 1, channels = p.v.columns();
+    for (Index trial = 0; trial < kProbeTrials; ++trial) {
+      const Draw draw(trial, Stream::kK);
+      fill_by_row(p.q, [&](Index, Index, Index c) {
+        return c == last ? power_of_two_near(1 / std::abs(p.scale)) : 0;
+      });
+      fill_by_row(p.k,
+                  [&](Index h, Index n, Index c) { return c == last ? draw[h][n % channels].uniform() : 0; });
+      fill_by_row(p.v, [&](Index, Index n, Index c) { return n % channels == c ? 1 : 0; });
+      if (inputs_.error_under({}, {inputs_.call().out}) > 2.5) return true;
+    }
+    return false;
+  }
+
+  const AttentionEvidence& piece_;
+  ProbeInputs inputs_;
+  Precision of_sums_ = kWidestPrecision;
+  double q_size_, k_size_;
+  Results last_results_;
+};
+
+// Each query has a channel in which two keys are 0. The others lie so far below that float32 loses them.
+void place_two_needles(ProbeInputs& inputs, const Draw& draw) {
+  constexpr double kKey = 64;
+  AttentionProblem& p = inputs.p;
+  const Tensor<uint8_t> visible = visibility(p);
+  const Index last = p.k.columns() - 1, count = inputs.v_is_in_k() ? 1 : ceil_div(p.k.columns(), 2);
+  fill_by_row(p.q, [&](Index h, Index i, Index c) {
+    return c == last - 2 * ((h * p.q.rows() + i) % count) ? kProbeLevel / kKey / p.scale : 0;
+  });
+  fill_by_row(p.k, [&](Index h, Index n, Index c) {
+    return (last - c) % 2 == 0 || draw[h][n][c].one_in(2) ? -kKey : kKey;
+  });
+  for (Index channel = 0; channel < count; ++channel) {
+    const Index i = (channel + count * draw[-1][channel].below(ceil_div(p.q.rows(), count))) % p.q.rows();
+    const std::vector<Index> seen = keys_seen(visible, i);
+    for (Index needle = 0; needle < 2 && !seen.empty(); ++needle) {
+      const Index n = seen[draw[-2][channel][needle].below(std::ssize(seen))];
+      for_each_row({p.k.batch(), p.k.heads(), 1, 1},
+                   [&](Index b, Index h, Index) { p.k(b, h, n, last - 2 * channel) = 0; });
+    }
+  }
+  fill_by_row(p.v, [&](Index h, Index n, Index c) {
+    return std::array{-2, -1, 1, 2}[draw[-3][h][n][c].below(4)];
+  });
+}
+
+}  // namespace
+
+Precision roundings_shown(Runner& runner, const AttentionEvidence& piece) {
+  return StepProbes(runner, piece).shown();
+}
+
+bool is_right_where_exact(Runner& runner, const AttentionEvidence& piece, const Precision& precision) {
+  Precision unavoided;
+  for (const auto flag : kRoundingsOfScores) unavoided.*flag = precision.*flag;
+  unavoided.lse = precision.lse;
+  unavoided.v_scaled = precision.v_scaled;
+  ProbeInputs inputs(runner, piece);
+  AttentionProblem& p = inputs.p;
+  if (!inputs.v_is_in_k() && !piece.subject.new_keys && p.v_scale.rows() <= 1)
+    p.v_scale = piece.problem.v_scale;
+  for (Index trial = 0; trial < kProbeTrials; ++trial) {
+    const Draw draw(trial, Stream::kFamily);
+    place_two_needles(inputs, draw);
+    // A row that sees no needle has a long sum, and is not judged.
+    const Tensor<double> lse = exact_attention(p, piece.conventions.model.empty_rows).lse;
+    const auto sees_a_needle = [&](Index b, Index h, Index i) {
+      return i < p.q_len(b) && lse(b, h, i, 0) > -1;
+    };
+    // With one query for each head of keys, no gradient is a long sum either.
+    for_each_row(p.d_out.shape(), [&](Index b, Index h, Index i) {
+      const bool is_chosen =
+          h % p.group() * p.q.rows() + i == draw[b][h / p.group()].below(p.group() * p.q.rows());
+      p.d_out(b, h, i, 0) = is_chosen && sees_a_needle(b, h, i) ? 1 : 0;
+    });
+    const Results results = inputs.call();
+    PerOutput<Expected> expected = inputs.expected_under(unavoided);
+    for_each_row(lse.shape(), [&](Index b, Index h, Index i) {
+      if (sees_a_needle(b, h, i)) return;
+      std::fill_n(expected.out.bound.row(b, h, i), p.v.columns(), kInfinity);
+      expected.lse.bound(b, h, i, 0) = kInfinity;
+    });
+    // The gradient of a shared tensor is a sum over heads or batch rows.
+    const Results judged{results.out, results.lse, results.dq, results.dk, results.dv};
+    if (judge_attention(p, expected, judged).failed()) return false;
+  }
+  return true;
+}
+
+bool has_narrow_lse(const AttentionEvidence& piece) {
+  const std::span lse = piece.results.lse.values();
+  return !lse.empty() &&
+         std::ranges::all_of(lse, [&](float value) { return round_to(piece.problem.dtype, value) == value; });
+}
+
+}  // namespace attncheck

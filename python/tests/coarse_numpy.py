@@ -1,0 +1,103 @@
+"""Kernels in plain NumPy that round as shipped ones do, or are wrong beneath such roundings."""
+
+import ml_dtypes
+import numpy as np
+
+import attncheck
+
+SMALL = {"head_dims": [16], "cross": True, "q_lengths": range(1, 25), "kv_lengths": range(1, 100)}
+FEW = ["batch<=2", "heads<=2"]
+
+
+def declare(**arguments):
+    return attncheck.attention("numpy", where=FEW, **{**SMALL, **arguments})
+
+
+def narrow(x, dtype=ml_dtypes.bfloat16):
+    return x.astype(dtype).astype(np.float32)
+
+
+def softmax(scores, v, weights=lambda p: p):
+    """Returns out in float32, and LSE."""
+    top = scores.max(-1, keepdims=True)
+    with np.errstate(all="ignore"):
+        p = np.exp(scores - np.where(np.isinf(top), 0, top))
+        total = p.sum(-1, keepdims=True)
+        return weights(p) @ v.astype(np.float32) / np.maximum(total, 1e-30), (top + np.log(total))[..., 0]
+
+
+def dots(q, k):
+    return q.astype(np.float32) @ k.astype(np.float32).mT
+
+
+@declare()
+def rounded_products(q, k, v):
+    products = narrow(q.astype(np.float32)[..., None, :] * k.astype(np.float32)[..., None, :, :])
+    return softmax(products.sum(-1) / 4, v)[0].astype(q.dtype)
+
+
+@declare()
+def other_conventions(q, k, v, *, causal, return_lse):
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    seen = np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2], dtype=bool) | (not causal)
+    out, lse = softmax(np.where(seen, dots(q, k) / 4, -np.inf), v)
+    out = out.swapaxes(1, 2).astype(q.dtype)
+    return (out, np.where(np.isinf(lse), np.inf, lse / np.log(np.float32(2)))) if return_lse else out
+
+
+def rounded_scores_times(of_scale=1.0, of_out=1.0):
+    @declare()
+    def kernel(q, k, v):
+        return (of_out * softmax(narrow(narrow(dots(q, k)) * (of_scale / 4)), v)[0]).astype(q.dtype)
+
+    return kernel
+
+
+rounded_scores = rounded_scores_times()
+high_scale = rounded_scores_times(of_scale=1.01)
+high_out = rounded_scores_times(of_out=1.015)
+
+
+@declare()
+def int8_with_pad_keys(q, k, v):
+    """As SageAttention 1.0.6."""
+
+    def quantised(x):
+        step = np.abs(x).max((2, 3), keepdims=True) / 127 + 1e-30
+        return np.round(x / step) * step
+
+    k = narrow(k.astype(np.float32) - k.astype(np.float32).mean(2, keepdims=True))
+    padding = [(0, 0), (0, 0), (0, -k.shape[2] % 16), (0, 0)]
+    scores = dots(quantised(q.astype(np.float32)), np.pad(quantised(k), padding)) / 4
+    return softmax(scores, np.pad(v.astype(np.float32), padding))[0].astype(q.dtype)
+
+
+def fp8_weights_times(of_scale):
+    @declare(kv_dtypes=["e4m3"])
+    def kernel(q, k, v, *, k_scale, v_scale):
+        scores = dots(narrow(q, k.dtype), k) * (of_scale * k_scale / 4)
+        return (softmax(scores, v, lambda p: narrow(256 * p, v.dtype) / 256)[0] * v_scale).astype(q.dtype)
+
+    return kernel
+
+
+fp8_weights, fp8_high_scale = fp8_weights_times(1), fp8_weights_times(1.01)
+
+
+@declare(causal_align="bottom-right")
+def wide_window_dropped(q, k, v, *, window):
+    """As FlashAttention-2."""
+    keys = k.shape[2]
+    left, right = (None if side is None or side >= keys else side for side in window or (None, None))
+    if (left is None) != (right is None):
+        left, right = (keys if side is None else side for side in (left, right))
+    offset = np.arange(keys) - np.arange(q.shape[2])[:, None] - (keys - q.shape[2])
+    seen = np.True_ if left is None else (offset >= -left) & (offset <= right)
+    return softmax(np.where(seen, dots(q, k) / 4, -np.inf), v)[0].astype(q.dtype)
+
+
+@declare()
+def refuses_and_errs(q, k, v):
+    if k.shape[2] < 20:
+        raise ValueError("too few keys")
+    return (softmax(dots(q, k) / 4, v)[0] * (2 if k.shape[2] > 90 else 1)).astype(q.dtype)

@@ -1,0 +1,90 @@
+"""`attncheck probe`, and the kind of wrong that a finding names."""
+
+from pathlib import Path
+
+import pytest
+
+KERNELS = Path(__file__).with_name("coarse_numpy.py")
+
+
+def run(bench, command, name, *options, cases=200):
+    return bench.command(command, f"{KERNELS}:{name}", "--cases", cases, *options)
+
+
+def test_it_measures_conventions(bench):
+    probed = run(bench, "probe", "other_conventions")
+    assert probed.passed()["declaration"] == {
+        "layout": "bshd",
+        "causal_align": "bottom-right",
+        "empty_rows": "zero",
+        "lse_base": 2,
+        "empty_lse": "+inf",
+        "precision": [],
+    }
+    assert '    layout="bshd",\n' in probed.text
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("rounded_products", ["products"]),
+        pytest.param("rounded_scores", ["scores"], marks=pytest.mark.soak),
+        ("fp8_weights", ["p-fp8", "q-fp8"]),
+    ],
+)
+def test_it_measures_the_least_precision(bench, name, precision):
+    probed = run(bench, "probe", name)
+    assert probed.passed()["declaration"]["precision"] == precision
+    assert f'"{precision[0]}",  # ' in probed.text
+    assert "stops testing" in probed.text
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("high_scale", "The scores are 1.01"),
+        pytest.param("fp8_high_scale", "", marks=pytest.mark.soak),
+        pytest.param("high_out", "", marks=pytest.mark.soak),
+        ("int8_with_pad_keys", "as if padding were not masked"),
+    ],
+)
+def test_no_declaration_covers_a_bug(bench, name, cause):
+    probed = run(bench, "probe", name, cases=600)
+    assert probed.code == 1, probed.text
+    worst = probed.report["findings"][0]["diagnosis"]
+    assert cause in worst
+    assert "wrong at any precision" in worst
+    assert "declare" not in worst.replace("declared", "")
+
+
+def test_a_gate_names_a_rounding_and_its_remedy_clears_it(bench):
+    diagnosis = run(bench, "gate", "rounded_products", "--fail-fast").finding["diagnosis"]
+    assert "coarser than declared" in diagnosis
+    assert 'declare precision={"products"}' in diagnosis
+    run(bench, "gate", "rounded_products", "--declare", 'precision={"products"}').passed()
+
+
+def test_a_dropped_window_is_one_finding_without_a_remedy(bench):
+    diagnosis = run(bench, "gate", "wide_window_dropped", cases=400).finding["diagnosis"]
+    assert "A window side of kv_len keys or more" in diagnosis
+    assert "declare" not in diagnosis
+
+
+def test_a_wrong_result_comes_before_a_refusal(bench):
+    gated = run(bench, "gate", "refuses_and_errs", "--no-shrink")
+    assert [finding["kind"] for finding in gated.report["findings"]] == ["wrong-values", "error"]
+    assert gated.text.index("wrong-values in") < gated.text.index("too few keys")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("precision={product}", 'did you mean "products"?'),
+        ("lse_base=3", 'unknown lse_base "3"'),
+        ("layout", "is not an argument"),
+        ("layout=()", "layout takes one value"),
+    ],
+)
+def test_a_mistake_in_declare_is_named(bench, arguments, message):
+    refused = bench.command("gate", "cpu", "--declare", arguments)
+    assert (refused.code, message in refused.text) == (2, True), refused.text

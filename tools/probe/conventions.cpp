@@ -1,0 +1,153 @@
+// Tries each value of a convention on the cases that tell them apart, under the widest precision.
+#include "fuzz/case/redeclaration.hpp"
+#include "fuzz/findings/deduplication.hpp"
+#include "tools/probe/sample.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr uint64_t kCasesToChooseFrom = 500;
+constexpr size_t kCasesOfEachKind = 6;
+
+struct Question {
+  std::string_view convention;
+  std::vector<std::vector<std::string>> kinds;  // of telling cases, as conditions
+  bool about_lse = false;
+  std::string_view last_resort{};  // the value that asks less of the kernel than the others
+};
+
+// Each is asked with the answers to those before it.
+const std::vector<Question>& questions() {
+  static const std::vector<Question> table{
+      {"layout", {{"kv_len>1", "heads>1"}, {"kv_len>1", "heads=1"}}},
+      {"causal_align",
+       {{"causal=true", "q_len<kv_len", "q_len>1"},
+        {"causal=true", "q_len!=kv_len"},
+        {"causal=true", "kv_lens!=none", "kv_lens!=full", "q_len>1", "q_len<kv_len"},
+        {"window_left>=0", "window_left<kv_len", "q_len!=kv_len"},
+        {"alibi!=none", "q_len!=kv_len"}}},
+      {"empty_rows", {{"sinks=none", "empty_rows=true"}}, false, "never"},
+      {"lse_base", {{"return_lse=true", "sinks=none", "kv_len>2"}}, true},
+      {"empty_lse", {{"return_lse=true", "sinks=none", "empty_rows=true"}}, true, "any"},
+      {"sink_in_lse", {{"return_lse=true", "sinks=normal"}}, true},
+      {"pairing", {{"head_dim>2"}}},
+      {"rounding", {{"dtype!=fp32", "head_dim>8"}, {"dtype=fp32", "head_dim>8"}}, false, "any"}};
+  return table;
+}
+
+struct Count {
+  Index passed = 0, failed = 0;
+};
+
+class ConventionFinder {
+ public:
+  ConventionFinder(const Plan& plan, Worker& worker)
+      : worker_(worker), scope_{worker.declaration(), plan.where} {
+    const Declaration with_empty_rows = redeclared(scope_.declaration, "empty_rows=zero");
+    for (uint64_t index = 0; index < kCasesToChooseFrom; ++index) {
+      if (const std::optional<Case> c = small_case(plan, with_empty_rows, index)) cases_.push_back(*c);
+    }
+    // The plainest are the least likely to meet a fault.
+    std::ranges::stable_sort(cases_, {}, intricacy);
+  }
+
+  std::vector<std::string> run() {
+    // Until they have been measured, these must fail no case.
+    known_ = joined_arguments(widest_arguments(), "empty_rows=never, empty_lse=any");
+    std::vector<std::string> found;
+    for (const Question& question : questions()) {
+      const Convention& convention =
+          *std::ranges::find(declarable_conventions(), question.convention, &Convention::name);
+      const std::optional<size_t> declared = convention.get(scope_.declaration);
+      // A C kernel is told its strides, and a sharded one's ranks keep the layout that they loaded.
+      const bool is_fixed = question.convention == "layout" &&
+                            (!scope_.declaration.in_python || scope_.declaration.processes > 1);
+      const std::optional<size_t> value =
+          declared && !is_fixed ? answer(question, convention, *declared) : std::nullopt;
+      if (!value) continue;
+      found.push_back(convention.argument(*value));
+      known_ = joined_arguments(known_, found.back());
+    }
+    return found;
+  }
+
+ private:
+  // In the forward pass, on values that any precision holds.
+  std::vector<Case> telling_cases(const Question& question) const {
+    const bool of_rope = question.convention == "pairing" || question.convention == "rounding";
+    const Declaration declaration = redeclared(scope_.declaration, known_);
+    std::vector<Case> chosen;
+    for (const std::vector<std::string>& kind : question.kinds) {
+      const Scope wanted{{}, parse_conditions(kind)};
+      const size_t end = chosen.size() + kCasesOfEachKind;
+      for (Case c : cases_) {
+        if (chosen.size() == end) break;
+        if (of_rope ? !field_named(question.convention).applies_to(c.op) : c.op != Op::kAttention) continue;
+        if (!of_rope) {
+          c.values = question.convention == "sink_in_lse" ? Values::kNegative : Values::kReadback;
+          c.masked_keys = MaskedKeys::kPlain;
+          c.backward = false;
+          c.return_lse = c.return_lse && question.about_lse;
+        }
+        c = conforming_to(declaration, c);
+        if (contradiction(c) == nullptr && wanted.selects(c) && scope_.selects(c)) chosen.push_back(c);
+      }
+    }
+    return chosen;
+  }
+
+  Count count_under(const std::string& argument, const std::vector<Case>& cases) {
+    const std::string arguments = joined_arguments(known_, argument);
+    const Declaration declaration = redeclared(scope_.declaration, arguments);
+    Count count;
+    for (const Case& given : cases) {
+      const Case c = conforming_to(declaration, given);
+      if (hung_ || contradiction(c) != nullptr) continue;
+      const Verdict verdict = worker_.check({c, {.redeclared = arguments}});
+      count.passed += verdict.outcome == Outcome::kPass ? 1 : 0;
+      count.failed += verdict.failed() ? 1 : 0;
+      hung_ = verdict.failed() && verdict.failure == Failure::kHang;
+    }
+    return count;
+  }
+
+  std::optional<size_t> answer(const Question& question, const Convention& convention, size_t declared) {
+    const std::vector<Case> cases = telling_cases(question);
+    const auto last_resort = static_cast<size_t>(std::ranges::find(convention.values, question.last_resort) -
+                                                 convention.values.begin());
+    std::vector<size_t> order;
+    for (size_t value = 0; value < convention.values.size(); ++value) {
+      if (value != last_resort) order.insert(value == declared ? order.begin() : order.end(), value);
+    }
+
+    std::map<size_t, Count> counts;
+    for (const size_t value : order) {
+      const Count count = counts[value] = count_under(convention.argument(value), cases);
+      if (count.failed == 0 && count.passed > 0) return value;
+    }
+    const size_t best = std::ranges::min(
+        order, {}, [&](size_t value) { return counts[value].failed - counts[value].passed; });
+    if (counts[best].passed + counts[best].failed == 0) return std::nullopt;
+    if (declared == last_resort) return declared;
+    // A kernel that gets some empty rows right means to take them, so the others are a fault.
+    if (question.last_resort == "never" && counts[best].passed == 0) return last_resort;
+    if (question.last_resort == "any" && count_under(convention.argument(last_resort), cases).failed == 0)
+      return last_resort;
+    // A fault spoils some cases under any value.
+    return 2 * counts[best].failed < counts[declared].failed ? best : declared;
+  }
+
+  Worker& worker_;
+  Scope scope_;
+  std::vector<Case> cases_;
+  std::string known_;
+  bool hung_ = false;
+};
+
+}  // namespace
+
+std::vector<std::string> measure_conventions(const Plan& plan, Worker& worker) {
+  return ConventionFinder(plan, worker).run();
+}
+
+}  // namespace attncheck
