@@ -14,7 +14,7 @@ namespace attncheck {
 struct RunArguments {
   std::string kernel;
   std::vector<std::string> files, where;
-  std::optional<std::string> seed, cases, time, jobs, shard, timeout, known, report, declare;
+  std::optional<std::string> seed, cases, time, jobs, shard, timeout, known, report, model, declare;
   bool fail_fast = false, no_shrink = false, strict = false, copy_source = false, exact_allocations = false;
 };
 

@@ -3,8 +3,10 @@
 
 #include "cli/commands.hpp"
 #include "cli/kernel_names.hpp"
+#include "fuzz/case/call_file.hpp"
 #include "fuzz/case/json_text.hpp"
 #include "fuzz/generate/generator.hpp"
+#include "fuzz/generate/model_config.hpp"
 #include "fuzz/machine/cores.hpp"
 #include "fuzz/machine/memory.hpp"
 #include "fuzz/protocol/errors.hpp"
@@ -46,12 +48,13 @@ int list_command(const std::string& what) {
 
 int export_command(const std::string& case_path, const std::string& output) {
   const std::string input = case_path == "-" ? "/dev/stdin" : case_path;
-  const Case c = load_case_file(input).subject;
-  const std::filesystem::path target = checked_output("-o", output, OwnFile::kExport, {input});
-  if (const std::string lack = memory_lacking(c, false, usable_cores()); !lack.empty())
+  const CaseFile source = load_case_or_call(input);
+  const std::filesystem::path target =
+      checked_output("-o", output, OwnFile::kExport, {input, source.call ? source.call->path : input});
+  if (const std::string lack = memory_lacking(source.subject, false, usable_cores()); !lack.empty())
     throw Unavailable(lack);
   try {
-    write_whole_file(target, [&](std::ostream& file) { export_case(c, file, usable_cores()); });
+    write_whole_file(target, [&](std::ostream& file) { export_case(source, file, usable_cores()); });
   } catch (const std::system_error& error) {
     throw BadInput(error.what());
   }
@@ -62,7 +65,8 @@ int generate_command(const RunArguments& arguments) {
   const Plan plan = plan_from(Mode::kGate, arguments);
   Worker worker(plan.worker, [] { return false; });
   worker.start();
-  const Scope scope{worker.declaration(), plan.where};
+  const Scope scope{worker.declaration(), plan.where, plan.model};
+  if (plan.model) undeclared_needs(*plan.model, scope.declaration);
   for (Index index = 0; index < plan.cases.value_or(100); ++index) {
     const std::optional<Case> c = generate_case(scope, plan.seed, static_cast<uint64_t>(index));
     if (!c) throw Unavailable("no case was found that the kernel declares and --where selects");

@@ -31,7 +31,7 @@ class CommandLine {
     add_run(Mode::kFuzz, "fuzz", "Judge fresh cases until the budget is spent (60 s unless given)",
             "attncheck fuzz cpu --time 10m --where head_dim=64,128");
     add_run(Mode::kReplay, "replay", "Judge saved cases", "attncheck replay cpu report/findings")
-        .add_option("CASE", run_.files, "Case files or folders; - is standard input")
+        .add_option("CASE", run_.files, "Case files, saved calls or folders; - is standard input")
         ->required();
 
     add_probe();
@@ -48,7 +48,7 @@ class CommandLine {
     CLI::App& exporter = add("export", "Write a case's inputs, exact results and bounds",
                              "attncheck export case.json -o case.safetensors",
                              [this] { return export_command(case_, output_); });
-    exporter.add_option("CASE", case_, "A case file")->required();
+    exporter.add_option("CASE", case_, "A case file or a saved call")->required();
     exporter.add_option("-o,--output", output_, "The safetensors file to write")
         ->type_name("FILE")
         ->required();
@@ -99,6 +99,8 @@ class CommandLine {
         ->required();
     add_text(command, "--seed", "N", run_.seed, "The seed of the generated cases");
     add_text(command, "--cases", "N", run_.cases, "How many generated cases to judge");
+    add_text(command, "--model", "FILE", run_.model,
+             "Draw cases around the model of this Hugging Face config.json");
     add_list(command, "--where", "FIELD=VALUES", run_.where,
              "Only cases with, say, head_dim=64,128, q_len=1..512 or 'kv_len%64!=0'; may be repeated");
   }

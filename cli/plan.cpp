@@ -7,6 +7,7 @@
 #include "cli/commands.hpp"
 #include "cli/kernel_names.hpp"
 #include "fuzz/case/redeclaration.hpp"
+#include "fuzz/generate/model_config.hpp"
 #include "fuzz/machine/cores.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
@@ -80,7 +81,11 @@ Plan plan_without_kernel(Mode mode, const RunArguments& arguments) {
   plan.where = parse_conditions(arguments.where);
 
   if (arguments.known) plan.known = load_known_file(*arguments.known);
-  if (mode == Mode::kGate) plan.corpus = regression_corpus();
+  if (arguments.model && mode == Mode::kReplay)
+    throw BadInput("--model is for gate and fuzz: replay draws no cases");
+  if (arguments.model) plan.model = std::make_shared<ModelConfig>(load_model_config(*arguments.model));
+  // The regression cases have other models' shapes.
+  if (mode == Mode::kGate && !plan.model) plan.corpus = regression_corpus();
   std::vector<std::string> paths = arguments.files;
   std::ranges::replace(paths, std::string("-"), std::string("/dev/stdin"));
   plan.own = load_case_files(paths);
@@ -104,6 +109,10 @@ Paths inputs_of(const Plan& plan, const RunArguments& arguments) {
   Paths inputs = plan.own.read;
   inputs.emplace_back(plan.worker.setup.kernel.library);
   if (arguments.known) inputs.emplace_back(*arguments.known);
+  if (plan.model) inputs.push_back(plan.model->file);
+  for (const NamedCase& named : plan.own.cases) {
+    if (named.file.call) inputs.emplace_back(named.file.call->path);
+  }
   return inputs;
 }
 

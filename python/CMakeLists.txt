@@ -30,7 +30,7 @@ endif()
 sources_in(core_sources core)
 join_by_folder(core_sources python_core ${core_sources})
 nanobind_add_module(python_core NB_SUPPRESS_WARNINGS ${core_sources})
-target_link_libraries(python_core PRIVATE attncheck_tools_worker attncheck_wording)
+target_link_libraries(python_core PRIVATE attncheck_tools_worker attncheck_pages attncheck_wording)
 # Our warning flags are for our code.
 target_compile_options(nanobind-static PRIVATE -w)
 set_target_properties(python_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})

@@ -7,14 +7,17 @@ sources_in(sources wording)
 attncheck_library(attncheck_wording ${sources})
 target_link_libraries(attncheck_wording PUBLIC fmt::fmt)
 
+# Likewise, since it draws the page of a watched model.
+attncheck_library(attncheck_pages text.cpp html/charts.cpp html/page.cpp html/pictures.cpp html/watch_page.cpp)
+target_include_directories(attncheck_pages PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(attncheck_pages PUBLIC fmt::fmt)
+
 attncheck_library(attncheck_reports
   bench_baseline.cpp bench_table.cpp timing_report.cpp timing_summary.cpp tune_table.cpp
   folder.cpp json_reader.cpp json_report.cpp junit.cpp markdown.cpp merge.cpp own_files.cpp phrases.cpp
-  score_table.cpp shortfalls.cpp terminal.cpp text.cpp whole_file.cpp
-  html/charts.cpp html/coverage.cpp html/page.cpp html/pictures.cpp html/run_page.cpp html/score_page.cpp
-  html/timing_page.cpp)
-target_include_directories(attncheck_reports PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(attncheck_reports PUBLIC attncheck_tools attncheck_wording)
+  score_table.cpp shortfalls.cpp terminal.cpp whole_file.cpp
+  html/coverage.cpp html/run_page.cpp html/score_page.cpp html/timing_page.cpp)
+target_link_libraries(attncheck_reports PUBLIC attncheck_tools attncheck_pages attncheck_wording)
 
 attncheck_test(reports_test
   SOURCES tests/readers.cpp tests/readers_test.cpp tests/reports_test.cpp LIBRARIES attncheck_reports)

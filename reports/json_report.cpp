@@ -58,6 +58,7 @@ Json finding_json(const Finding& finding, size_t index) {
       {"known_entry", to_json(std::accumulate(entries.begin(), entries.end(), entries.front(), joined))}};
   for (const KnownEntry& entry : entries) json["known_entries"].push_back(to_json(entry));
   if (!finding.script.empty()) json["script"] = finding.script;
+  if (finding.generated) json["generated_case"] = to_json(*finding.generated);
   if (finding.unusual_input) json["unusual_input"] = sentence_of(finding.unusual_input);
   if (cause && !cause.is("verbatim"_id)) json["cause_data"] = statement_json(cause);
   if (index < kMostPicturedFindings) {

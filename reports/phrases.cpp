@@ -255,7 +255,8 @@ std::string replay_command(const RunResult& result, const Finding& finding,
   for (const std::string& option : result.replay_options) command += " " + shell_word(option);
   if (file) return command;
   return fmt::format("echo {} | {}",
-                     shell_word(json_text(to_json(CaseFile{finding.file.subject, finding.file.after}))),
+                     shell_word(json_text(to_json(
+                         CaseFile{finding.file.subject, finding.file.after, {}, {}, finding.file.call}))),
                      command);
 }
 

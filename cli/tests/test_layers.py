@@ -10,6 +10,7 @@ PUBLIC_HEADERS = {
     "attncheck/plugin.h": "plug-in header",
     "attncheck/shard_plan.hpp": "reference",
     "reports/wording/wording.hpp": "wording",
+    "reports/html/watch_page.hpp": "wording",
 }
 MAY_INCLUDE = {
     "reference": set(),

@@ -5,11 +5,13 @@
 #include "fuzz/campaign/gaps.hpp"
 #include "fuzz/campaign/schedule.hpp"
 #include "fuzz/campaign/steering.hpp"
+#include "fuzz/case/call_file.hpp"
 #include "fuzz/case/json_text.hpp"
 #include "fuzz/case/precisions.hpp"
 #include "fuzz/findings/deduplication.hpp"
 #include "fuzz/findings/triage.hpp"
 #include "fuzz/generate/generator.hpp"
+#include "fuzz/generate/model_config.hpp"
 #include "fuzz/machine/memory.hpp"
 #include "fuzz/process/worker_count.hpp"
 #include "fuzz/protocol/errors.hpp"
@@ -84,7 +86,7 @@ class Campaign {
       : plan_(plan),
         observers_(observers),
         worker_(plan.worker, [this] { return report_progress(); }),
-        scope_{{}, plan.where} {
+        scope_{{}, plan.where, plan.model} {
     result_.mode = plan.mode;
     result_.kernel = plan.kernel;
     result_.seed = plan.seed;
@@ -104,6 +106,11 @@ class Campaign {
     result_.fingerprints["declaration"] = fingerprint_of(scope_.declaration);
     if (std::string text = untested_under(scope_.declaration.attention.model().precision); !text.empty())
       result_.untested = {std::move(text)};
+    if (plan_.model) {
+      result_.missing = undeclared_needs(*plan_.model, scope_.declaration);
+      result_.fingerprints["model"] = describe(*plan_.model);
+      result_.untested.push_back("cases were drawn only around this model: " + describe(*plan_.model));
+    }
     // Shards take their files by turns.
     if (plan_.shards > 1) result_.fingerprints["case files"] = fingerprint_of(plan_.own.cases);
     select_files();
@@ -148,6 +155,9 @@ class Campaign {
     for (const NamedCase& named : plan_.own.cases) {
       if (!is_ours()) continue;
       CaseFile file = in_conventions(declaration, named.file);
+      for (std::string& change : adapt_saved_call(declaration, file)) {
+        if (std::ranges::count(result_.untested, change) == 0) result_.untested.push_back(std::move(change));
+      }
       const Case judged =
           plan_.mode == Mode::kReplay ? file.subject : regression_for(declaration, file.subject);
       if (!scope_.selects(judged)) {
@@ -334,8 +344,8 @@ class Campaign {
       result_.interrupted = true;
       result_.stopped_early = interruption;
     }
-    result_.coverage =
-        coverage_.summary(scope_.declaration, !plan_.where.empty() || plan_.mode == Mode::kReplay);
+    result_.coverage = coverage_.summary(scope_.declaration,
+                                         !plan_.where.empty() || plan_.model || plan_.mode == Mode::kReplay);
     if (plan_.mode != Mode::kReplay) result_.gaps = gaps_.summary(scope_.declaration, result_);
     return std::move(result_);
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fuzz/campaign/result.hpp"
-#include "fuzz/case/where.hpp"
+#include "fuzz/case/scope.hpp"
 #include "fuzz/process/worker.hpp"
 
 namespace attncheck {
@@ -21,6 +21,7 @@ struct Plan {
   std::optional<Seconds> time;
   Index shard = 0, shards = 1;  // from 0
   std::vector<Condition> where;
+  std::shared_ptr<const ModelConfig> model{};
   std::vector<KnownEntry> known;
   bool fail_fast = false;
   bool investigate = true;          // confirm, shrink and explain each new failure

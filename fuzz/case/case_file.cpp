@@ -135,6 +135,7 @@ Json to_json(const CaseFile& file) {
   if (!file.origin.empty()) json["origin"] = file.origin;
   if (!file.note.empty()) json["note"] = file.note;
   write_fields(file.subject, json);
+  if (file.call) json["call"] = saved_call_json(*file.call);
   for (const Case& earlier : file.after) {
     Json fields = Json::object();
     write_fields(earlier, fields);
@@ -146,8 +147,9 @@ Json to_json(const CaseFile& file) {
 CaseFile case_file_from(const Json& json) {
   // The version comes first: a newer file's other fields may be unknown here.
   require_version(json, "case files", kCaseFormatVersion);
-  require_known_keys(json, {"version", "origin", "note", "after"});
+  require_known_keys(json, {"version", "origin", "note", "after", "call"});
   CaseFile file{read_fields(json), {}, read_text(json, "origin"), read_text(json, "note")};
+  if (json.contains("call")) file.call = saved_call_from(json["call"], file.subject);
   if (!json.contains("after")) return file;
   if (!json["after"].is_array()) throw BadInput("after must be a list of cases");
   if (json["after"].size() > kMostEarlierCalls)

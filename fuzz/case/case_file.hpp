@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "fuzz/case/case.hpp"
+#include "fuzz/case/saved_call.hpp"
 
 namespace attncheck {
 
@@ -19,6 +19,7 @@ struct CaseFile {
   Case subject;
   std::vector<Case> after{};  // calls that must come first, in the same process
   std::string origin{}, note{};
+  std::optional<SavedCall> call{};  // whose tensors it takes, in place of generated ones
 
   bool operator==(const CaseFile&) const = default;
 };
@@ -42,8 +43,8 @@ CaseFile case_file_from(const Json& json);
 CaseFile parse_case_file(std::string_view text);
 CaseFile load_case_file(const std::filesystem::path& path);
 
-// Each file, and each *.json and *.jsonl below each folder, in the order of their names and through links. A
-// file holds one case, or one on each line.
+// Each file, and each *.json, *.jsonl and saved call below each folder, in the order of their names and
+// through links. A file holds one case, or one on each line.
 CaseFiles load_case_files(const std::vector<std::string>& paths);
 
 // The regression cases that ship with attncheck.

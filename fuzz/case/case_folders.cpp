@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "fuzz/case/case_file.hpp"
+#include "fuzz/case/call_file.hpp"
 #include "fuzz/case/json_text.hpp"
 #include "reference/bad_input.hpp"
 
@@ -52,8 +52,15 @@ void read_cases(const fs::path& file, bool from_folder, CaseFiles& found) {
     if (text.size() > kLargestCaseFile)
       throw BadInput(fmt::format("it is larger than {} bytes", kLargestCaseFile));
     found.cases.push_back({name, parse_case_file(text)});
+    require_saved_tensors(found.cases.back().file);
   };
   try {
+    if (has_call_extension(file)) {
+      if (from_folder && !holds_a_call(file)) return found.passed_over.push_back(name);
+      found.read.push_back(file);
+      found.cases.push_back({name, load_call_file(file)});
+      return require_saved_tensors(found.cases.back().file);
+    }
     const std::string text = read_text_file(file, kLargestCaseList);
     if (from_folder && is_report(file, text)) return found.passed_over.push_back(name);
     found.read.push_back(file);
@@ -79,7 +86,7 @@ void read_folder(const fs::path& folder, std::set<fs::path>& visited, CaseFiles&
     if (error) throw fs::filesystem_error("status", entry, error);
     if (fs::is_directory(status)) {
       read_folder(entry, visited, found);
-    } else if (has_case_extension(entry)) {
+    } else if (has_case_extension(entry) || has_call_extension(entry)) {
       read_cases(entry, true, found);
     } else {
       found.passed_over.push_back(entry.string());
@@ -104,7 +111,7 @@ CaseFiles load_case_files(const std::vector<std::string>& paths) {
       throw BadInput(fmt::format("{}: cannot be read: {}", error.path1().string(), error.code().message()));
     }
     if (found.cases.size() == earlier)
-      throw BadInput(fmt::format("{}: this folder holds no case file (*.json)", path));
+      throw BadInput(fmt::format("{}: this folder holds no case file (*.json) and no saved call", path));
   }
   return found;
 }

@@ -1,14 +1,19 @@
 #pragma once
 
+#include <memory>
+
 #include "fuzz/case/declaration.hpp"
 #include "fuzz/case/where.hpp"
 
 namespace attncheck {
 
+struct ModelConfig;
+
 // The cases that a run may use: declared by the kernel, and let through by --where.
 struct Scope {
   Declaration declaration;
   std::vector<Condition> where{};
+  std::shared_ptr<const ModelConfig> model{};  // that cases are drawn around. Shrinking may leave it
 
   bool selects(const Case& c) const {
     return std::ranges::all_of(where, [&](const Condition& condition) { return condition.holds(c); });

@@ -29,6 +29,7 @@ void BackgroundInvestigator::start(Checked failure, std::vector<Reproducer> know
 
 BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked& failure,
                                                                   const std::vector<Reproducer>& known) {
+  if (failure.job.file.call) return {investigator_.examine_saved_call(failure), std::nullopt};
   const auto owner_of = [&](const Case& c, const Verdict& verdict) {
     return std::ranges::find_if(known, [&](const Reproducer& reproducer) {
       // One error may be raised at sizes that obey different rules.

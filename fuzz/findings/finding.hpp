@@ -23,6 +23,7 @@ struct Finding {
   bool confirmed = true;      // otherwise it did not come again, and says little about other failures
   std::string script{};       // the path of one that shows it without attncheck
   Statement unusual_input{};  // if it takes input that a model would hardly give
+  std::optional<CaseFile> generated{};  // if it is on saved tensors: a case that shows it without them
   std::vector<Picture> pictures{}, original_pictures{};
 
   std::vector<std::string> size_rules{};       // of its diagnosis, as conditions: "kv_len%64!=0"

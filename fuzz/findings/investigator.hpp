@@ -32,6 +32,9 @@ class Investigator {
   // Fills in the diagnosis.
   void explain(Finding& finding);
 
+  // Both of those, for a failure on the tensors of a saved call.
+  Finding examine_saved_call(const Checked& failure);
+
   // Whether the case fails in a fresh worker, with no call before it.
   bool fails_alone(const Case& c);
 

@@ -125,7 +125,7 @@ std::optional<Example> example_of(const Finding& finding) {
   const Verdict& verdict = finding.verdict;
   Symptoms symptoms = Symptoms::of(verdict);
   if (!verdict.has_wrong_results() || symptoms.empty() || !finding.confirmed || is_marginal(verdict) ||
-      finding.file.subject.calls > 2 || !finding.file.after.empty())
+      finding.file.subject.calls > 2 || !finding.file.after.empty() || finding.file.call)
     return std::nullopt;
   for (double& error : symptoms.errors) error = std::ceil(error * 1000) / 1000;
   return Example{{finding.file.subject}, symptoms};

@@ -7,6 +7,7 @@
 #include "fuzz/generate/budget.hpp"
 #include "fuzz/generate/draw_fields.hpp"
 #include "fuzz/generate/exact_values.hpp"
+#include "fuzz/generate/model_config.hpp"
 #include "fuzz/shrink/neighbours.hpp"
 
 namespace attncheck {
@@ -103,6 +104,10 @@ std::optional<Case> first_admitted(Dice& dice, const Scope& scope, int attempts,
 }
 
 std::optional<Case> draw_case(const Scope& scope, const rc::Random& random) {
+  if (scope.model) {
+    Dice dice = dice_of(random);
+    return first_admitted(dice, scope, kAttempts, draw_configured_case);
+  }
   // With dice of its own, the share of large cases has no bearing on the others.
   Dice aside = dice_of(rc::Random(random).split());
   if (aside.percent(large_percent(scope.declaration))) {
@@ -198,7 +203,8 @@ Case draw_sibling(const Case& first, const Scope& scope, uint64_t seed, uint64_t
 
 rc::Gen<Case> cases_in(const Scope& scope, std::optional<uint64_t> model_turn) {
   return [scope, model_turn](const rc::Random& random, int /*size*/) {
-    std::optional<Case> drawn = model_turn ? draw_model_case(scope, random, *model_turn) : std::nullopt;
+    std::optional<Case> drawn =
+        model_turn && !scope.model ? draw_model_case(scope, random, *model_turn) : std::nullopt;
     if (!drawn) drawn = draw_case(scope, random);
     if (!drawn) throw rc::GenerationFailure("no case is both declared and selected");
     return rc::shrinkable::shrinkRecur(with_exact_values_at_times(scope, *drawn), [scope](const Case& c) {

@@ -18,7 +18,9 @@ Verdict check_file(Worker& worker, const CaseFile& file, const CheckOptions& opt
   const CheckOptions plain{
       .threads = options.threads, .script = options.script, .copy_source = options.copy_source};
   for (const Case& earlier : file.after) worker.check({earlier, plain}, timeout);
-  return worker.check({file.subject, options}, timeout);
+  Request request{file.subject, options};
+  request.options.call = file.call;
+  return worker.check(request, timeout);
 }
 
 Pool::Pool(const std::vector<WorkerOptions>& workers, const CheckOptions& checks, Jobs jobs)

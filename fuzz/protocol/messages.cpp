@@ -121,6 +121,10 @@ Setup decode_setup(std::string_view line) {
 std::string encode_line(const Request& request) {
   Json json{{"case", to_json(CaseFile{request.subject})}, {"options", pack(request.options)}};
   if (request.options.unshrunk) json["unshrunk"] = to_json(CaseFile{*request.options.unshrunk});
+  if (request.options.call) {
+    json["call"] = saved_call_json(*request.options.call);
+    json["call_path"] = as_bytes(request.options.call->path);
+  }
   if (!request.options.script.empty()) json["script"] = as_bytes(request.options.script);
   return line_of(json);
 }
@@ -130,6 +134,10 @@ Request decode_request(std::string_view line) {
   Request request{case_file_from(json.at("case")).subject};
   unpack(json.at("options"), request.options);
   if (json.contains("unshrunk")) request.options.unshrunk = case_file_from(json["unshrunk"]).subject;
+  if (json.contains("call")) {
+    request.options.call = saved_call_from(json["call"], request.subject);
+    request.options.call->path = as_text(json["call_path"]);
+  }
   if (json.contains("script")) request.options.script = as_text(json["script"]);
   return request;
 }

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "fuzz/case/case.hpp"
+#include "fuzz/case/saved_call.hpp"
 
 namespace attncheck {
 
@@ -29,10 +29,11 @@ struct CheckOptions {
   bool peer_rules = false;  // also apply the pass rules of other suites
 
   int threads = 1;
-  std::optional<Case> unshrunk{};  // for the explanation: the case in which the failure was first seen
-  std::string script{};            // where a Python kernel's worker is to write one that repeats the calls
-  bool copy_source = false;        // into that script, which otherwise imports the kernel
-  std::string redeclared{};        // see fuzz/case/redeclaration.hpp
+  std::optional<Case> unshrunk{};   // for the explanation: the case in which the failure was first seen
+  std::string script{};             // where a Python kernel's worker is to write one that repeats the calls
+  bool copy_source = false;         // into that script, which otherwise imports the kernel
+  std::optional<SavedCall> call{};  // whose tensors the case takes
+  std::string redeclared{};         // see fuzz/case/redeclaration.hpp
 };
 
 }  // namespace attncheck

@@ -7,6 +7,7 @@
 #include "fuzz/case/priming.hpp"
 #include "fuzz/machine/memory.hpp"
 #include "fuzz/protocol/errors.hpp"
+#include "fuzz/worker/built_call.hpp"
 #include "reference/parallel.hpp"
 
 namespace attncheck {
@@ -132,8 +133,10 @@ Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options, c
       return {};
     }
     if (c.primed) prime(runner, c);
-    const std::shared_ptr<BuiltCase> built =
-        hooks.build ? hooks.build(c) : build_case(runner, c, options.threads);
+    const std::shared_ptr<BuiltCase> built = options.call
+                                                 ? build_call(runner, c, *options.call, options.threads)
+                                             : hooks.build ? hooks.build(c)
+                                                           : build_case(runner, c, options.threads);
     return check_built(runner, *built, c, options, hooks);
   } catch (const CutShort& ended) {
     return ended.verdict;

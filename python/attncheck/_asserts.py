@@ -1,19 +1,17 @@
 """Replacements for `assert_close` on tensors that you already have."""
 
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from attncheck import _arguments as read
 from attncheck import _core
-from attncheck._spelling import DTYPES, choice, dtype_name
-
-Tensor = Any
-
-_OPERANDS = _core.operands["attention"]
-# A few elements of any large tensor happen to be too ill-conditioned to judge.
-_NOTABLE_SHARE = 0.01
+from attncheck._calls import OPERANDS, attention_call
+from attncheck._calls import declaring as _declaring
+from attncheck._host import Tensor
+from attncheck._judged import JudgedCall, WrongResult, judged_call
+from attncheck._saving import PathLike, save_call
+from attncheck._spelling import DTYPES, dtype_name
 
 
 class InconclusiveWarning(UserWarning):
@@ -58,110 +56,46 @@ def _type_of(tensors: Mapping[str, Tensor]) -> str:
     return dtype
 
 
-def _as_operand(operand: _core.Operand, tensor: Tensor, layout: str, pairs: tuple[int, ...]) -> Any:
-    """With four axes, as the core holds it. `pairs` is Sq and Sk, which a mask or a bias may broadcast to."""
-    import numpy as np
-
-    dtype = {"int32": "int32", "bool": "uint8"}.get(operand.dtype or "", "float32")
-    if not operand.is_shared:
-        hidden = [axis for axis, dim in enumerate(operand.dims) if not dim]
-        values = np.expand_dims(_with_axes(operand.name, tensor, 4 - len(hidden), dtype), hidden)
-        return values.swapaxes(1, 2).copy() if operand.follows_layout and layout == "bshd" else values
-    values = _on_host(tensor, dtype)
-    values = values.reshape((1,) * (4 - values.ndim) + values.shape)
-    try:
-        return (
-            values
-            if operand.is_output
-            else np.ascontiguousarray(np.broadcast_to(values, (*values.shape[:2], *pairs)))
-        )
-    except ValueError:
-        raise ValueError(
-            f"{operand.name}'s shape {list(tensor.shape)} does not broadcast to [B, H, Sq, Sk]"
-        ) from None
-
-
-def _given_operands(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+def _require_results(arguments: Mapping[str, Any]) -> None:
     __tracebackhide__ = True
-    given = {name: arguments[name] for name in _OPERANDS if arguments.get(name, _NOT_GIVEN) is not _NOT_GIVEN}
+    given = {name: arguments[name] for name in OPERANDS if name in arguments}
     for name, tensor in given.items():
-        if tensor is None and _OPERANDS[name].is_output:
+        if tensor is None and OPERANDS[name].is_output:
             raise AssertionError(
                 f"{name} is None, so it was never computed. To leave it unjudged, leave out the argument"
             )
-    given = {name: tensor for name, tensor in given.items() if tensor is not None or name in ("q", "k", "v")}
-    backward = [_OPERANDS[name] for name in given if _OPERANDS[name].in_backward]
+    given = {name: tensor for name, tensor in given.items() if tensor is not None}
+    backward = [OPERANDS[name] for name in given if OPERANDS[name].in_backward]
     if backward and not ("do" in given and any(operand.is_output for operand in backward)):
         raise TypeError("to judge gradients, give `do` and at least one of `dq`, `dk` and `dv`")
     for operand in backward:
         if operand.is_output and operand.name[1:] not in given:
             raise TypeError(f"to judge {operand.name}, give `{operand.name[1:]}` too")
-    return given
 
 
-def _conclude(verdict: _core.Verdict, advice: Iterable[str], if_unjudged: str) -> None:
+def _raise_unless_passed(result: JudgedCall, if_unjudged: str, stacklevel: int) -> JudgedCall:
     __tracebackhide__ = True
-    if verdict.outcome == "fail":
-        raise AssertionError("\n".join([verdict.detail, *verdict.explanation, *advice]))
-    shares = [f"{share:.0%} of {name}" for name, share in verdict.unjudged.items() if share >= _NOTABLE_SHARE]
-    if verdict.outcome == "inconclusive":
-        raise AssertionError(f"attncheck cannot judge this: {verdict.detail}.\n{if_unjudged}")
-    if shares:
-        message = f"attncheck cannot judge {', '.join(shares)}: zeros would pass there. {if_unjudged}"
-        warnings.warn(message, InconclusiveWarning, stacklevel=3)
+    if result.passed is None:
+        raise AssertionError(result.diagnosis)
+    if not result.passed:
+        raise WrongResult(result)
+    if gaps := result.notable_gaps():
+        message = f"attncheck cannot judge {gaps}: zeros would pass there. {if_unjudged}"
+        warnings.warn(message, InconclusiveWarning, stacklevel=stacklevel + 1)
+    return result
 
 
-def _declaring(passing: list[str]) -> list[str]:
-    return [f"It passes with {' or '.join(passing)}; declare that if it is meant."] if passing else []
-
-
-def _other_conventions(options: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    windowed = (options["window_left"], options["window_right"]) != (None, None)
-    by_position = options["causal"] or windowed or "alibi_slopes" in options
-    if by_position and options["q"].shape[2] != options["k"].shape[2]:
-        other = 1 - options["causal_align"]
-        yield f'causal_align="{read.ALIGNMENTS[other]}"', {"causal_align": other}
-    if options["empty_rows"] == 0:
-        yield 'empty_rows="mean"', {"empty_rows": 1}
-    if "lse" in options and not options["lse_base_2"]:
-        yield "lse_base=2", {"lse_base_2": True}
-    if "lse" in options and "sinks" in options:
-        yield f"sink_in_lse={not options['sink_in_lse']}", {"sink_in_lse": not options["sink_in_lse"]}
-
-
-def _attention_advice(options: dict[str, Any]) -> Iterator[str]:
-    """A convention that fits comes first, since a coarser precision can fit a bug too."""
-
-    def passes(change: dict[str, Any]) -> bool:
-        return _core.judge_attention(options | change).outcome == "pass"
-
-    if conventions := [text for text, change in _other_conventions(options) if passes(change)]:
-        yield from _declaring(conventions)
-        return
-    declared = options["precision"]
-    # The others change nothing here.
-    moot = {"tf32"} if DTYPES[options["dtype"]] != "fp32" else set()
-    moot |= set() if "do" in options else {"dp", "delta", "partials", "do-scaled"}
-    bits = {name: 1 << n for n, name in enumerate(read.PRECISIONS) if name not in moot}
-    bits = {
-        name: bit
-        for name, bit in bits.items()
-        if not declared & bit and passes({"precision": declared | bit})
-    }
-    yield from _declaring([f'precision={{"{name}"}}' for name in bits])
-    if bits:
-        untested = _core.untested_under(sum(bits.values()))
-        yield f"Declare only a rounding that the kernel really makes: {untested}"
-
-
-def _why_unjudged(options: Mapping[str, Any]) -> str:
-    reasons = ["Rounding may leave little of a result where scores are huge or sums cancel."]
-    if "bias" in options:
-        reasons.append(
-            "A query whose keys all have a huge negative bias has no meaning in float32: "
-            "hide them with -inf, or make its `do` zero."
-        )
-    return " ".join([*reasons, _core.untested_under(options["precision"])]).strip()
+def _conclude(
+    verdict: _core.Verdict, advice: Iterable[str], if_unjudged: str, outputs: Iterable[str] = ("out",)
+) -> JudgedCall:
+    __tracebackhide__ = True
+    touched = [name for name, share in verdict.unjudged.items() if share or verdict.relative_error[name]]
+    result = judged_call(verdict, dict.fromkeys([*outputs, *touched]))
+    if result.passed is None:
+        result.diagnosis = f"attncheck cannot judge this: {verdict.detail}.\n{if_unjudged}"
+    elif not result.passed:
+        result.diagnosis = "\n".join([verdict.detail, *verdict.explanation, *advice])
+    return _raise_unless_passed(result, if_unjudged, stacklevel=3)
 
 
 def assert_attention(
@@ -198,44 +132,20 @@ def assert_attention(
     sink_in_lse: bool = True,
     precision: str | Iterable[str] = (),
     mesh: int = 1,
-) -> None:
+    save: PathLike | None = None,
+) -> JudgedCall:
     """Raises AssertionError unless each element of `out`, and of `lse`, `dq`, `dk` and `dv` if they are
     given, lies within its computed bound, and that bound is narrow enough to judge most of each. The
-    tensors may be PyTorch's, JAX's or NumPy's, on any device."""
+    tensors may be PyTorch's, JAX's or NumPy's, on any device. Returns the numbers, which the error has as
+    its `result`. A call that fails is written to `save`, a .safetensors file or a folder."""
     __tracebackhide__ = True
-    if segments is not None:
-        q_segments, kv_segments = (segments if ids is None else ids for ids in (q_segments, kv_segments))
-    given = _given_operands(locals())
-    if mask is not None and dtype_name(mask.dtype) != "bool":
-        raise TypeError("mask must be boolean, with True for visible; pass an additive mask as `bias`")
-    if prefix and not causal:
-        raise ValueError("prefix needs causal=True")
-    left, right = window or (None, None)
-    if min(left or 0, right or 0) < 0:
-        raise ValueError("a window's sides start at 0; None is an open side")
-
-    layout = choice("layout", layout, ("bhsd", "bshd"))
-    main_type = _type_of({name: tensor for name, tensor in given.items() if _OPERANDS[name].follows_layout})
-    tokens = slice(1, 2) if layout == "bshd" else slice(2, 3)
-    pairs = (*q.shape[tokens], *k.shape[tokens])
-    options = {name: _as_operand(_OPERANDS[name], tensor, layout, pairs) for name, tensor in given.items()}
-    options |= {
-        "dtype": DTYPES.index(main_type),
-        "bias_dtype": DTYPES.index(_type_of({"dbias": given["dbias"]}) if "dbias" in given else main_type),
-        "scale": 1 / math.sqrt(max(1, q.shape[-1])) if scale is None else float(scale),
-        "softcap": None if softcap is None else float(softcap),
-        "causal": bool(causal),
-        "prefix": int(prefix or 0),
-        "window_left": None if left is None else int(left),
-        "window_right": None if right is None else int(right),
-        "mesh": mesh,
-        "sink_in_lse": bool(sink_in_lse),
-        "causal_align": read.index_of("causal_align", causal_align, read.ALIGNMENTS),
-        "empty_rows": read.index_of("empty_rows", empty_rows, ("zero", "mean")),
-        "lse_base_2": read.is_base_2(lse_base),
-        "precision": read.bit_set("precision", precision, read.PRECISIONS),
-    }
-    _conclude(_core.judge_attention(options), _attention_advice(options), _why_unjudged(options))
+    arguments = {name: value for name, value in locals().items() if value is not _NOT_GIVEN}
+    _require_results(arguments)
+    call = attention_call(arguments)
+    result = call.judge()
+    if result.passed is False and save is not None:
+        save_call(call, result, save)
+    return _raise_unless_passed(result, call.why_unjudged(), stacklevel=2)
 
 
 def _rope_advice(options: dict[str, Any]) -> Iterator[str]:

@@ -1,3 +1,4 @@
+import enum
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -36,9 +37,40 @@ class Verdict:
     outcome: str
     detail: str
     explanation: list[str]
+    cause: str
+    judged_share: float
+    error_over_bound: dict[str, float]
+    relative_error: dict[str, float]
     unjudged: dict[str, float]
 
-def judge_attention(options: dict[str, Any], /) -> Verdict: ...
+class Depth(enum.Enum):
+    VERDICT = 0
+    LOCATION = 1
+    CAUSE = 2
+
+class CallVerdict:
+    verdict: Verdict
+    description: str
+    judged: list[str]
+
+call_format_version: int
+
+def judge_call(
+    options: dict[str, Any],
+    tensors: dict[str, tuple[Any, str]],
+    conventions: dict[str, Any],
+    sample: bool,
+    depth: Depth,
+    /,
+) -> CallVerdict: ...
+def watch_page(
+    verdict: str,
+    summary: str,
+    layers: list[tuple[str, str, int, int, int, float | None]],
+    failures: list[tuple[str, list[str], Verdict | None]],
+    notes: list[str],
+    /,
+) -> str: ...
 def judge_rope(options: dict[str, Any], /) -> Verdict: ...
 def judge_rope_qk(options: dict[str, Any], /) -> Verdict: ...
 def untested_under(precision: int, /) -> str: ...

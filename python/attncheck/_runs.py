@@ -20,7 +20,19 @@ from attncheck._tether import tethered
 Report = dict[str, Any]
 PathLike = str | os.PathLike[str]
 
-_OPTIONS = ("seed", "cases", "time", "jobs", "shard", "timeout", "known", "report", "where", "regressions")
+_OPTIONS = (
+    "seed",
+    "cases",
+    "time",
+    "jobs",
+    "shard",
+    "timeout",
+    "known",
+    "report",
+    "where",
+    "model",
+    "regressions",
+)
 _FLAGS = ("fail_fast", "no_shrink", "exact_allocations", "strict", "copy_source")
 _EXIT_USAGE, _EXIT_ABORTED = 2, 4
 

@@ -121,7 +121,7 @@ def test_left_padding_by_the_lowest_number_excuses_no_nan():
 def test_partials_of_the_gradients_excuse_no_error_of_the_output():
     q, k, v = (normal(1, 1, 1024, 32) for _ in range(3))
     out = (attend(q, k, v) * 1.05).astype(q.dtype)
-    with pytest.raises(AssertionError, match='"out-partials" stops testing errors of O'):
+    with pytest.raises(AssertionError, match=r"out is 1\.05 times"):
         attncheck.assert_attention(out, q, k, v, precision={"partials"})
     attncheck.assert_attention(out, q, k, v, precision={"out-partials"})
 

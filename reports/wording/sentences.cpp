@@ -362,6 +362,18 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"failure-rate", "It does not fail on every call: {0} of {1} single calls failed.{2}"},
       {"periodic", " They are {0} calls apart, as when a counter or a ring of buffers wraps."},
       {"failed-once", "This case failed once, and not again in {0} more calls."},
+      // One call's own tensors.
+      {"other-mask", "The results are those of another mask: {0}."},
+      {"causal-in-place-of", "{0:is} ignored, and a plain causal mask is applied in its place."},
+      {"part-of-saved-call", "Of the saved tensors, this takes {0:semi}."},
+      {"fails-when-simplified", "It has {0:semi}."},
+      {"zero-but-for", "{0} set to zeros but for {1}"},
+      {"set-to-zeros", "{0} set to zeros"},
+      {"cut-to-signs", "{0} cut to its signs"},
+      {"in-whole-numbers", "{0} rounded to whole numbers"},
+      {"cut-to-three-bits", "{0} cut to three bits"},
+      {"generated-case", "This generated case shows the same failure, and holds none of your data: {0}"},
+      {"no-generated-case", "No generated case was found that shows it, so it seems to need these values."},
       // The investigation.
       {"last-output", "Its last output: {0}"},
       {"shrinking-unfinished", "Shrinking ran out of time, so a simpler case may fail too."},

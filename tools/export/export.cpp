@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "fuzz/case/case_file.hpp"
+#include "fuzz/case/call_file.hpp"
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/json_text.hpp"
 #include "fuzz/case/operation.hpp"
@@ -100,8 +100,9 @@ void add_stored(Safetensors& file, const StoredAttention& stored) {
     file.add("stored_pages", "I64", {std::ssize(stored.pool().ids)}, std::span(stored.pool().ids));
 }
 
-void add_attention(Safetensors& file, const Case& c, int threads) {
-  const AttentionProblem p = build_attention(c);
+void add_attention(Safetensors& file, const Case& c, const std::optional<SavedCall>& call, int threads) {
+  const AttentionProblem p = call ? build_saved_call(c, *call) : build_attention(c);
+  if (call) file.note("attncheck", "call");
   for (const Feature* feature : features()) {
     for (const Option& option : feature->options) {
       // The case has the others exactly.
@@ -178,11 +179,12 @@ void add_merge(Safetensors& file, const Case& c) {
 
 }  // namespace
 
-void export_case(const Case& c, std::ostream& file, int threads) {
+void export_case(const CaseFile& source, std::ostream& file, int threads) {
+  const Case& c = source.subject;
   Safetensors tensors;
   tensors.note("case", json_text(to_json(CaseFile{c})));
   switch (c.op) {
-    case Op::kAttention: add_attention(tensors, c, threads); break;
+    case Op::kAttention: add_attention(tensors, c, source.call, threads); break;
     case Op::kRope: add_rope(tensors, c); break;
     case Op::kRopeQk: add_rope_qk(tensors, c); break;
     case Op::kMerge: add_merge(tensors, c); break;

@@ -1,0 +1,17 @@
+// What the tensors of one call tell of a failure, with no kernel to call again.
+#pragma once
+
+#include "fuzz/judge/given_results.hpp"
+#include "fuzz/probe/evidence.hpp"
+
+namespace attncheck {
+
+// `failure` is what judge_given made of the call. Returns the cause, or nothing; not the location.
+Diagnosis causes_in_call(const GivenCall& call, const AttentionEvidence& failure);
+
+AttentionEvidence as_evidence(const Case& subject, const Conventions& conventions, JudgedCall judged);
+
+// Masks that kernels apply by mistake. Where a kernel can be called, its mask is read back instead.
+Mistakes mask_mistakes(const Case& c);
+
+}  // namespace attncheck

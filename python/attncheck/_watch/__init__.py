@@ -1,0 +1,106 @@
+"""`watch`: judges the calls of a running model. docs/models.md describes it."""
+
+import collections
+import threading
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import overload
+
+from attncheck import _arguments as read
+from attncheck._asserts import InconclusiveWarning
+from attncheck._judged import JudgedCall
+from attncheck._saving import PathLike, Savable, save_call
+from attncheck._watch import hooks, report
+
+# A wrong kernel fails again at every token that is decoded.
+_MOST_FILES_FOR_A_LAYER = 16
+
+
+class Watch(Sequence[JudgedCall]):
+    """The calls that were seen, in their order."""
+
+    def __init__(
+        self, save: PathLike | None, folder: PathLike | None, precision: int, sample: bool, quiet: bool
+    ) -> None:
+        self.precision, self.sample = precision, sample
+        self.notes: list[str] = []
+        self._save, self._folder, self._quiet = save, folder, quiet
+        self._calls: list[JudgedCall] = []
+        self._files: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._finished = True
+        self._lock = threading.Lock()
+
+    @overload
+    def __getitem__(self, index: int) -> JudgedCall: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[JudgedCall]: ...
+    def __getitem__(self, index: int | slice) -> JudgedCall | list[JudgedCall]:
+        return self._calls[index]
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def __str__(self) -> str:
+        return report.text(self._calls, self.notes, self._finished)
+
+    @property
+    def passed(self) -> bool:
+        """Whether there was a call, and each was judged and passed."""
+        return bool(self._calls) and all(call.passed for call in self._calls)
+
+    @property
+    def failed(self) -> list[JudgedCall]:
+        return [call for call in self._calls if call.passed is False]
+
+    @property
+    def unjudged(self) -> list[JudgedCall]:
+        return [call for call in self._calls if call.passed is None]
+
+    def add(self, result: JudgedCall) -> None:
+        self._calls.append(result)
+
+    def save(self, call: Savable, result: JudgedCall, kernel: str) -> None:
+        if self._save is None:
+            return
+        with self._lock:
+            self._files[result.name, result.op] += 1
+            is_wanted = self._files[result.name, result.op] <= _MOST_FILES_FOR_A_LAYER
+        if is_wanted:
+            save_call(call, result, self._save, kernel)
+
+    def __enter__(self) -> "Watch":
+        if self._folder is not None:
+            report.prepare_folder(Path(self._folder))
+        hooks.start(self)
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.notes, self._finished = hooks.stop(self), error_type is None
+        if error_type is not None:
+            self.notes.append(f"The model raised {error_type.__name__}, so it did not make all its calls.")
+        if not self._quiet:
+            print(self)
+        if self._folder is not None:
+            report.write(Path(self._folder), self._calls, self.notes, self._finished)
+        if not self._calls and error_type is None:
+            warnings.warn(report.NOTHING_SEEN, InconclusiveWarning, stacklevel=2)
+
+
+def watch(
+    *,
+    save: PathLike | None = None,
+    report: PathLike | None = None,
+    precision: str | Iterable[str] = (),
+    sample: bool = True,
+    quiet: bool = False,
+) -> Watch:
+    """Within the `with` block, judges each call of a decorated kernel, of `scaled_dot_product_attention`,
+    and of transformers' attention and RoPE functions. At its end, prints the layers by error over bound.
+
+    Calls that fail are written to the folder `save`. `report` is a folder for a page, which holds no tensor.
+    `precision` is allowed to every call, beside what its kernel declares.
+    """
+    if save is not None and Path(save).suffix.lower() == ".safetensors":
+        raise ValueError("`save` takes a folder, since each call that fails gets a file of its own")
+    return Watch(save, report, read.bit_set("precision", precision, read.PRECISIONS), sample, quiet)
