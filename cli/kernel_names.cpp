@@ -37,20 +37,26 @@ constexpr auto kAdapters = std::to_array<Adapter>(
      {"torch-efficient", "sdpa", "efficient", "the same on the memory-efficient kernel", true},
      {"torch-math", "sdpa", "math", "the same, unfused", false},
      {"torch-flex", "flex", "flex", "compiled FlexAttention", false},
+     {"torch-varlen", "varlen", "varlen", "PyTorch's varlen_attn, on packed sequences", true},
+     {"jax-xla", "jax_nn", "xla", "jax.nn.dot_product_attention on XLA", false},
+     {"jax-cudnn", "jax_nn", "cudnn", "the same on cuDNN", true},
+     {"jax-pallas", "pallas", "pallas", "JAX's Pallas attention for GPUs", true},
+     {"jax-pallas-paged", "pallas_paged", "paged", "JAX's Pallas paged attention for GPUs", true},
+     {"vllm", "vllm_triton", "unified", "vLLM's Triton unified attention", true},
+     {"vllm-merge", "vllm_merge", "merge", "vLLM's Triton merge_attn_states", true},
+     {"sglang-decode", "sglang_triton", "decode", "SGLang's Triton decode attention", true},
+     {"sglang-extend", "sglang_triton", "extend", "SGLang's Triton extend attention", true},
+     {"flashinfer-decode", "flashinfer_paged", "decode", "FlashInfer's paged decode", true},
+     {"flashinfer-prefill", "flashinfer_paged", "prefill", "FlashInfer's paged prefill", true},
      {"transformers-rope", "transformers_rope", "apply", "transformers' apply_rotary_pos_emb", false},
      {"liger-rope", "liger_rope", "apply", "Liger's Triton RoPE", true},
      {"fla-rope", "fla_rope", "apply", "flash-linear-attention's Triton RoPE", true},
-     {"onnxruntime-rope", "onnxruntime_rope", "apply", "ONNX Runtime's RotaryEmbedding, on the CPU", false},
-     {"vllm-merge", "vllm_merge", "merge", "vLLM's Triton merge_attn_states", true},
-     {"jax-xla", "jax_nn", "xla", "jax.nn.dot_product_attention on XLA", false},
-     {"jax-cudnn", "jax_nn", "cudnn", "the same on cuDNN", true},
-     {"jax-pallas", "pallas", "pallas", "JAX's Pallas attention for GPUs", true}});
+     {"onnxruntime-rope", "onnxruntime_rope", "apply", "ONNX Runtime's RotaryEmbedding, on the CPU", false}});
 
 fs::path plugin_path(const char* file) { return fs::path(own_executable()).parent_path() / "plugins" / file; }
 
 bool names_cuda_built_in(const std::string& name) {
-  return name == "cuda" || name == "cuda-portable" || name == "cuda-hopper" || name == "cuda-rope-qk" ||
-         name == "cuda-merge" || name == "cuda-hopper-invariant" || name.starts_with("fault:cuda-") ||
+  return name == "cuda" || name.starts_with("cuda-") || name.starts_with("fault:cuda-") ||
          name.starts_with("variant:cuda-");
 }
 
