@@ -286,6 +286,38 @@ def rope_suite(plugin: Plugin, peer_name: str | None) -> None:
             rope_row(plugin, shape, table_type, peer)
 
 
+def rope_qk_row(plugin: Plugin, tokens: int, angles_from: str) -> None:
+    """Llama 3 8B's heads, as slices of one QKV tensor. The copy moves the bytes of Q and K alone."""
+    heads, kv_heads, dim, theta = 32, 8, 128, 5e5
+    qkv = torch.randn(1, tokens, heads + 2 * kv_heads, dim, dtype=torch.bfloat16, device="cuda")
+    given = qkv.transpose(1, 2)[:, : heads + kv_heads]
+    out = torch.empty_like(given)
+    positions = torch.arange(tokens, device="cuda")[None]
+    angles = positions[..., None] * theta ** (-torch.arange(0, dim, 2, device="cuda").double() / dim)
+    cos, sin = angles.cos().bfloat16(), angles.sin().bfloat16()
+    tensors = dict(zip(("q", "k", "q_out", "k_out"), (*given.split(heads, 1), *out.split(heads, 1)), strict=True))
+    source = {"cos": cos, "sin": sin} if angles_from == "tables" else {"theta": theta}
+    moved = torch.randint(256, (out.nbytes,), dtype=torch.uint8, device="cuda")
+    works: dict[str, Work] = {
+        OURS: plugin.rope_qk(**tensors, **source, positions=positions),
+        "copy": partial(torch.empty_like(moved).copy_, moved),
+    }
+    works[OURS]()
+    expected = ordered_rope(given, cos, sin).float()
+    if not (out - expected).norm() <= LARGEST_ERROR * expected.norm():
+        raise SystemExit(f"RoPE of Q and K is wrong at {tokens} tokens, from {angles_from}")
+    seconds = sustained_seconds(works, calls=40)
+    times = (f"{time * 1e6:.2f}" for time in seconds.values())
+    print_row([f"{tokens:,}", angles_from, *times, f"{seconds['copy'] / seconds[OURS]:.2f}"])
+
+
+def rope_qk_suite(plugin: Plugin) -> None:
+    print_header(["Tokens", "Angles", "ours, us", "copy, us", "ratio to copy"])
+    for tokens in (2048, 8192, 32768):
+        for angles_from in ("tables", "theta"):
+            rope_qk_row(plugin, tokens, angles_from)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -294,7 +326,7 @@ def main() -> None:
     parser.add_argument(
         "--suite",
         action="append",
-        choices=["dense", "head-dims", "patterns", "decode", "rope"],
+        choices=["dense", "head-dims", "patterns", "decode", "rope", "rope-qk"],
         help="default: all",
     )
     parser.add_argument("--rope-peer", metavar="FILE.py:FUNCTION", help="another f(x, cos, sin) to time")
@@ -308,6 +340,7 @@ def main() -> None:
             {OURS: plugin, "invariant": Plugin(options.library, INVARIANT_KERNEL)}
         ),
         "rope": lambda: rope_suite(plugin, options.rope_peer),
+        "rope-qk": lambda: rope_qk_suite(Plugin(options.library, "cuda-rope-qk")),
     }
     print(
         f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"

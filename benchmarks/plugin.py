@@ -17,6 +17,7 @@ DTYPES = {
     torch.int32: 8,
     torch.uint8: 16,
     torch.float8_e4m3fn: 32,
+    torch.int64: 256,
 }
 
 
@@ -76,6 +77,17 @@ class _Rope(c.Structure):
     )
 
 
+class _RopeQk(c.Structure):
+    _fields_ = (
+        ("size", c.c_size_t),
+        *_fields(_Tensor, "q q_out k k_out positions cos sin dq_out dk_out dq dk"),
+        ("theta", c.c_double),
+        ("rotary_dim", c.c_int64),
+        *_fields(c.c_uint32, "rounding pairing"),
+        *_fields(c.c_int32, "in_place config"),
+    )
+
+
 _Pass = c.CFUNCTYPE(c.c_int32, c.c_void_p, c.c_void_p)
 
 
@@ -103,6 +115,8 @@ class _Kernel(c.Structure):
         *_fields(c.c_void_p, "user open"),
         ("attention", c.POINTER(_AttentionDeclaration)),
         ("rope", c.POINTER(_RopeDeclaration)),
+        ("merge", c.c_void_p),
+        ("rope_qk", c.POINTER(_RopeDeclaration)),
     )
 
 
@@ -146,6 +160,12 @@ class Plugin:
         call = _Rope(rounding=1, pairing=1)
         _fill(call, fields)
         return _Bound(self._kernel.rope.contents.rope, call, self._context(), fields)
+
+    def rope_qk(self, **fields: Any) -> Callable[[], None]:
+        """Split RoPE with one rounding, given the fields of attncheck_rope_qk."""
+        call = _RopeQk(rounding=2, pairing=1, rotary_dim=fields["q"].shape[3])
+        _fill(call, fields)
+        return _Bound(self._kernel.rope_qk.contents.rope, call, self._context(), fields)
 
     def _context(self) -> _Context:
         return _Context(size=c.sizeof(_Context), user=self._kernel.user)

@@ -30,6 +30,10 @@ class Buffer(NamedTuple):
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.item_bytes if all(self.shape) else 0
 
+    @property
+    def end(self) -> int:
+        return self.address + self.span_bytes
+
     def with_axes(self, *order: int) -> "Buffer":
         """An axis that is left out must have size 1."""
         return self._replace(

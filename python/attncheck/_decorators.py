@@ -67,6 +67,7 @@ def shared_items(
     if compiles_on is None and framework == "jax":
         static = ("scale", "softcap", "causal", "prefix", "window", "mask", "bias", "mesh", "return_lse")
         compiles_on = ["dtype", "table_dtype", "shape", "config", *(name for name in static if name in named)]
+        compiles_on += ["shared_rows"] * ("mask" in named or "bias" in named)
         compiles_on += _storage.SHAPING_FIELDS * (not _storage.is_dense(named))
     return {
         "strided": levels,

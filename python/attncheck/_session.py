@@ -154,6 +154,8 @@ class Session:
 
     def _forward(self, call: Call) -> None:
         names = ("x", "cos", "sin") if self.declared.op == "rope" else ("q", "k", "v")
+        if self.declared.op == "attention":
+            self._wrap_pool(self._buffer(call, "k"), self._buffer(call, "v"))
         inputs = [self._tensor(call, name) for name in names]
         features = {name: self._feature(call, name) for name in self.declared.parameters}
         if self.declared.sharding is not None:
@@ -220,6 +222,10 @@ class Session:
         if merged := buffer.with_heads_merged():
             return merged
         raise Unsupported(f"this view of {name} cannot have the shape [B, T, H * D]")
+
+    def _wrap_pool(self, k: Buffer, v: Buffer) -> None:
+        if max(k.address, v.address) < min(k.end, v.end) and k not in self._wrapped:
+            self._wrapped.update(zip((k, v), self.framework.wrap_views((k, v)), strict=True))
 
     def _tensor(self, call: Call, name: str) -> Tensor:
         buffer = self._buffer(call, name)

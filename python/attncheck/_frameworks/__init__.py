@@ -35,6 +35,10 @@ class Framework(ABC):
     @abstractmethod
     def wrap(self, buffer: Buffer) -> Tensor: ...
 
+    def wrap_views(self, buffers: Sequence[Buffer]) -> list[Tensor]:
+        """These lie in one pool."""
+        return [self.wrap(buffer) for buffer in buffers]
+
     @abstractmethod
     def store(self, result: Tensor, buffer: Buffer) -> None: ...
 

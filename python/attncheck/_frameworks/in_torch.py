@@ -84,15 +84,22 @@ class Torch(Framework):
     def wrap(self, buffer: Buffer) -> Tensor:
         if buffer.span_bytes == 0:
             return torch.empty(buffer.shape, dtype=DTYPES[buffer.dtype], device=self.device)
-        # Like a user's own view, it lies at an offset in an aligned storage.
-        lead = buffer.address % _STORAGE_ALIGNMENT
-        start, count = buffer.address - lead, lead + buffer.span_bytes
+        return self.wrap_views([buffer])[0]
+
+    def wrap_views(self, buffers: Sequence[Buffer]) -> list[Tensor]:
+        # Like a user's own views, they lie at offsets in one aligned storage.
+        start = min(buffer.address for buffer in buffers) // _STORAGE_ALIGNMENT * _STORAGE_ALIGNMENT
+        count = max(buffer.end for buffer in buffers) - start
         if self.on_gpu:
             memory = torch.as_tensor(_DeviceBytes(start, count), device=self.device)
         else:
             memory = torch.frombuffer(host_bytes(start, count), dtype=torch.uint8)
-        tensor = torch.empty(0, dtype=DTYPES[buffer.dtype], device=self.device)
-        return tensor.set_(memory.untyped_storage(), lead // buffer.item_bytes, buffer.shape, buffer.strides)
+        return [
+            torch.empty(0, dtype=DTYPES[view.dtype], device=self.device).set_(
+                memory.untyped_storage(), (view.address - start) // view.item_bytes, view.shape, view.strides
+            )
+            for view in buffers
+        ]
 
     def store(self, result: Tensor, buffer: Buffer) -> None:
         self.wrap(buffer).copy_(result.detach())

@@ -35,7 +35,6 @@ def is_documented(case: attncheck.Case) -> bool:
 
 declare = functools.partial(
     attncheck.attention,
-    device=triton_device(),
     layout="bshd",
     dtypes=("bf16", "fp16"),
     kv_dtypes=("same", "e4m3", "e5m2"),
@@ -53,6 +52,7 @@ declare = functools.partial(
 
 # A request always has its own token in the cache. The configurations are numbers of splits over the keys.
 @declare(
+    device=triton_device(),
     q_lengths=[1],
     empty_rows="never",
     sink_in_lse=False,
@@ -98,6 +98,7 @@ def decode(
 
 # A scale of 0 stands for the default, and a window of 0 for none. Only the pool may be a view.
 @declare(
+    device="cuda",
     where=("new_keys=true", "scale!=0", "window_left!=0"),
     strided={"k": "outer", "v": "outer"},
     precision=("q-fp8", "p-fp8-unscaled", "fp8-sums"),
