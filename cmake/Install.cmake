@@ -6,6 +6,7 @@ if(SKBUILD)
   set(prefix attncheck)
   set(home attncheck/bin)
   install(TARGETS python_core LIBRARY DESTINATION attncheck)
+  install(FILES python/pytest_attncheck.py DESTINATION .)
   # A wheel must also work where fmt is not installed.
   get_target_property(fmt_type fmt::fmt TYPE)
   if(fmt_type STREQUAL "SHARED_LIBRARY")

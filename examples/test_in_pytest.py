@@ -1,4 +1,4 @@
-"""pytest examples/test_in_pytest.py"""
+"""pytest examples/test_in_pytest.py --attncheck-report reports"""
 
 import torch
 

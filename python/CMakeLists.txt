@@ -1,12 +1,12 @@
 # The package is laid out at python/attncheck beside the executable, whose Python workers run it from there.
-set(package ${PROJECT_BINARY_DIR}/python/attncheck)
-file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/attncheck
+set(package ${CMAKE_CURRENT_BINARY_DIR}/attncheck)
+file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
   attncheck/*.py attncheck/*.pyi attncheck/*.json attncheck/py.typed)
-foreach(file IN LISTS files)
-  set(source ${CMAKE_CURRENT_SOURCE_DIR}/attncheck/${file})
-  add_custom_command(OUTPUT ${package}/${file} DEPENDS ${source}
-    COMMAND ${CMAKE_COMMAND} -E copy ${source} ${package}/${file} VERBATIM)
-  list(APPEND copies ${package}/${file})
+foreach(file IN LISTS files ITEMS pytest_attncheck.py)
+  set(source ${CMAKE_CURRENT_SOURCE_DIR}/${file})
+  set(copy ${CMAKE_CURRENT_BINARY_DIR}/${file})
+  add_custom_command(OUTPUT ${copy} DEPENDS ${source} COMMAND ${CMAKE_COMMAND} -E copy ${source} ${copy} VERBATIM)
+  list(APPEND copies ${copy})
 endforeach()
 add_custom_target(python_files ALL DEPENDS ${copies})
 add_dependencies(product python_files)

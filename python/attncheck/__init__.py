@@ -1,4 +1,7 @@
-"""Tells whether an attention or RoPE kernel is right, and if not, what it did wrong."""
+"""Tells whether an attention or RoPE kernel is right, and if not, what it did wrong.
+
+PYTEST_DONT_REWRITE: pytest would warn if the package of one of its plug-ins was imported before it started.
+"""
 
 from attncheck import _processor  # noqa: F401  (it must come before the extension)
 from attncheck._asserts import InconclusiveWarning, assert_attention

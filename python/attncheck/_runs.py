@@ -5,12 +5,13 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from attncheck import _loading
+from attncheck import _core, _loading
 from attncheck._arguments import as_list, conditions
 from attncheck._executable import environment, executable
 from attncheck._kernel import Kernel
@@ -32,6 +33,7 @@ _OPTIONS = (
     "where",
     "model",
     "regressions",
+    "declare",
 )
 _FLAGS = ("fail_fast", "no_shrink", "exact_allocations", "strict", "copy_source")
 _EXIT_USAGE, _EXIT_ABORTED = 2, 4
@@ -88,6 +90,8 @@ def _run(command: str, kernel: Kernel | str, paths: Sequence[str], options: Mapp
     __tracebackhide__ = True
     if _loading.importing:
         return {}
+    if plug_in := sys.modules.get("pytest_attncheck"):
+        options = plug_in.options_for(command, options, _core.usable_cores())
     folder = Path(tempfile.mkdtemp(prefix="attncheck-"))
     report = Path(options.get("report") or folder / "report")
     has_findings = False

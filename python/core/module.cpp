@@ -1,5 +1,6 @@
 #include "python/core/module.hpp"
 
+#include "fuzz/machine/cores.hpp"
 #include "fuzz/protocol/messages.hpp"
 #include "reference/bad_input.hpp"
 
@@ -16,6 +17,7 @@ NB_MODULE(_core, module) {
   module.attr("channel_descriptor") = kChannelDescriptor;
   module.def("check_conditions",
              [](std::vector<std::string> texts) { (void)DeclaredConditions(std::move(texts)); });
+  module.def("usable_cores", [] { return usable_cores(); });
   bind_tables(module);
   bind_serving(module);
   bind_judging(module);
