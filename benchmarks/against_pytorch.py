@@ -287,7 +287,7 @@ def rope_suite(plugin: Plugin, peer_name: str | None) -> None:
 
 
 def rope_qk_row(plugin: Plugin, tokens: int, angles_from: str) -> None:
-    """Llama 3 8B's heads, as slices of one QKV tensor. The copy moves the bytes of Q and K alone."""
+    """Llama 3 8B's heads, as slices of one QKV tensor. The copy moves as many bytes as the kernel must."""
     heads, kv_heads, dim, theta = 32, 8, 128, 5e5
     qkv = torch.randn(1, tokens, heads + 2 * kv_heads, dim, dtype=torch.bfloat16, device="cuda")
     given = qkv.transpose(1, 2)[:, : heads + kv_heads]
@@ -295,9 +295,13 @@ def rope_qk_row(plugin: Plugin, tokens: int, angles_from: str) -> None:
     positions = torch.arange(tokens, device="cuda")[None]
     angles = positions[..., None] * theta ** (-torch.arange(0, dim, 2, device="cuda").double() / dim)
     cos, sin = angles.cos().bfloat16(), angles.sin().bfloat16()
-    tensors = dict(zip(("q", "k", "q_out", "k_out"), (*given.split(heads, 1), *out.split(heads, 1)), strict=True))
+    tensors = dict(
+        zip(("q", "k", "q_out", "k_out"), (*given.split(heads, 1), *out.split(heads, 1)), strict=True)
+    )
     source = {"cos": cos, "sin": sin} if angles_from == "tables" else {"theta": theta}
-    moved = torch.randint(256, (out.nbytes,), dtype=torch.uint8, device="cuda")
+    # What is only read counts half, since a copy also writes each byte.
+    only_read = positions.nbytes + (cos.nbytes + sin.nbytes) * (angles_from == "tables")
+    moved = torch.randint(256, (out.nbytes + only_read // 2,), dtype=torch.uint8, device="cuda")
     works: dict[str, Work] = {
         OURS: plugin.rope_qk(**tensors, **source, positions=positions),
         "copy": partial(torch.empty_like(moved).copy_, moved),
