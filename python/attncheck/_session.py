@@ -224,7 +224,7 @@ class Session:
         raise Unsupported(f"this view of {name} cannot have the shape [B, T, H * D]")
 
     def _wrap_pool(self, k: Buffer, v: Buffer) -> None:
-        if max(k.address, v.address) < min(k.end, v.end) and k not in self._wrapped:
+        if max(k.address, v.address) <= min(k.end, v.end) and k not in self._wrapped:
             self._wrapped.update(zip((k, v), self.framework.wrap_views((k, v)), strict=True))
 
     def _tensor(self, call: Call, name: str) -> Tensor:

@@ -21,6 +21,8 @@ class FormSession(Session):
 
     def _forward(self, call: Call) -> None:
         form = self._form
+        if "k" in form.inputs:  # slices of one QKV tensor share its storage
+            self._wrap_pool(self._buffer(call, "q"), self._buffer(call, "k"))
         inputs = [self._tensor(call, name) for name in form.inputs]
         features = {name: self._feature(call, name) for name in self.declared.parameters}
         if self._recording is not None:
