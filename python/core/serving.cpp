@@ -68,6 +68,7 @@ nb::dict described(const attncheck_merge& c) { return tensors_in(&c, Op::kMerge)
 nb::dict described(const attncheck_rope_qk& c) {
   nb::dict call = tensors_in(&c, Op::kRopeQk);
   call["rotary_dim"] = c.rotary_dim;
+  call["interleaved"] = c.pairing == ATTNCHECK_PAIRING_INTERLEAVED;
   if (c.theta != 0) call["theta"] = c.theta;
   return call;
 }

@@ -1,4 +1,4 @@
-"""`@merge`. docs/merge.md describes each argument."""
+"""`@merge`. docs/merging.md describes each argument."""
 
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -15,7 +15,7 @@ from attncheck._spelling import choice
 X_ROUNDINGS = read.ROUNDINGS[: read.ROUNDINGS.index("eager")]
 
 _OF_ANGLES = ("cos", "sin", "positions", "theta", "rotary_dim")
-_PARAMETERS = (*_OF_ANGLES, "config")
+_PARAMETERS = (*_OF_ANGLES, "interleaved", "config")
 _LAYOUTS = _core.case_fields["layout"]
 _SHAPE_FIELDS = ("rotary_dim", "max_position", "shared_tables")
 
@@ -61,6 +61,12 @@ def _forms(form: Form, named: tuple[str, ...]) -> int:
     return sum(bit for name, bit in _core.rope_forms.items() if name in flags)
 
 
+def _pairings(pairing: str | None, named: tuple[str, ...]) -> int:
+    if pairing is None and "interleaved" in named:
+        return read.bit_set("pairing", read.PAIRINGS, read.PAIRINGS)
+    return 1 << read.index_of("pairing", pairing or "split", read.PAIRINGS)
+
+
 def _backward_parameters(backward: Function, form: Form, forward: tuple[str, ...]) -> tuple[str, ...]:
     named = _parameters.named_by(backward, form.incoming, _PARAMETERS)
     for name in named:
@@ -77,7 +83,7 @@ def rope(
     table_dtypes: object = None,
     strided: Strided = False,
     rounding: str | None = None,
-    pairing: str = "split",
+    pairing: str | None = None,
     *,
     layout: str | None = None,
     in_place: bool | str = False,
@@ -116,8 +122,8 @@ def rope(
         )
         if {"q_len", "head_dim"} <= set(items["compiles_on"]):  # the whole shape, so the tables' too
             items["compiles_on"] += _SHAPE_FIELDS
-        if compiles_on is None and framework == "jax" and "theta" in named:
-            items["compiles_on"].append("theta")
+        if compiles_on is None and framework == "jax":
+            items["compiles_on"] += ["theta"] * ("theta" in named) + ["pairing"] * ("interleaved" in named)
         return named, {
             **items,
             "forms": _forms(form, named),
@@ -136,7 +142,7 @@ def rope(
             "deterministic": bool(deterministic),
             "align": read.alignment(align),
             "where": conditions,
-            "pairings": 1 << read.index_of("pairing", pairing, read.PAIRINGS),
+            "pairings": _pairings(pairing, named),
         }
         declaration = Declaration(
             "rope" if form is None else "rope-qk",

@@ -5,7 +5,8 @@ from typing import Any
 
 from attncheck import _arguments as read
 from attncheck import _core
-from attncheck._asserts import _conclude, _declaring, _on_host, _type_of, _with_axes
+from attncheck._asserts import _conclude, _on_host, _type_of, _with_axes
+from attncheck._calls import declaring
 from attncheck._operations.rope import X_ROUNDINGS
 from attncheck._spelling import DTYPES, choice, dtype_name
 
@@ -115,7 +116,7 @@ def _advice(
     judge: Callable[[Options], _core.Verdict], options: Options, roundings: Sequence[str]
 ) -> Iterator[str]:
     choices: Mapping[str, Sequence[str]] = {"rounding": roundings, "pairing": read.PAIRINGS}
-    yield from _declaring(
+    yield from declaring(
         [
             f'{what}="{name}"'
             for what, names in choices.items()
