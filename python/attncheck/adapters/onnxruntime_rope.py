@@ -3,32 +3,36 @@
 import functools
 from typing import Any
 
-import onnxruntime
-from onnx import TensorProto, helper
-
 import attncheck
+from attncheck.adapters._libraries import imported
+
+from_runtime = functools.partial(imported, "onnxruntime 1.23 or later", "onnxruntime")
+InferenceSession, SessionOptions = from_runtime("InferenceSession"), from_runtime("SessionOptions")
+helper = imported("onnx 1.18 or later", "onnx", "helper")
 
 Array = Any
 
 
 @functools.lru_cache(maxsize=64)
-def session_for(dtype: Any, rotary_dim: int) -> Any:
-    element = helper.np_dtype_to_tensor_dtype(dtype)
-    types = {"q": element, "cos": element, "sin": element, "positions": TensorProto.INT64}
+def session_for(types: tuple[tuple[str, Any], ...], **attributes: int) -> Any:
+    def described(name: str, dtype: Any) -> Any:
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+
     graph = helper.make_graph(
-        [helper.make_node("RotaryEmbedding", list(types), ["out"], rotary_embedding_dim=rotary_dim)],
+        [helper.make_node("RotaryEmbedding", list(dict(types)), ["out"], **attributes)],
         "rope",
-        [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()],
-        [helper.make_tensor_value_info("out", element, None)],
+        [described(name, dtype) for name, dtype in types],
+        [described("out", dict(types)["q"])],
     )
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 23)])
-    options = onnxruntime.SessionOptions()
+    options = SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-@attncheck.rope("numpy", dtypes=("fp16", "fp32"), deterministic=True)
-def apply(q: Array, *, cos: Array, sin: Array, positions: Array, rotary_dim: int) -> Any:
-    return session_for(q.dtype, rotary_dim).run(
-        None, {"q": q, "cos": cos, "sin": sin, "positions": positions}
-    )
+# It refuses more tokens than the tables have rows, whatever their positions.
+@attncheck.rope("numpy", dtypes=("fp16", "fp32"), where="q_len<=max_position", deterministic=True)
+def apply(q: Array, *, cos: Array, sin: Array, positions: Array, rotary_dim: int, interleaved: bool) -> Any:
+    inputs = {"q": q, "cos": cos, "sin": sin, "positions": positions}
+    types = tuple((name, array.dtype) for name, array in inputs.items())
+    return session_for(types, rotary_embedding_dim=rotary_dim, interleaved=int(interleaved)).run(None, inputs)

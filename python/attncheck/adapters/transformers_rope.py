@@ -2,15 +2,19 @@
 
 from typing import Any
 
-import torch
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+from torch import Tensor
 
 import attncheck
+from attncheck.adapters._libraries import imported
+
+apply_rotary_pos_emb = imported(
+    "transformers", "transformers.models.llama.modeling_llama", "apply_rotary_pos_emb"
+)
 
 
 @attncheck.rope(
     dtypes=("bf16", "fp16", "fp32"), rounding="eager", strided=True, backward=True, deterministic=True
 )
-def apply(q: torch.Tensor, k: torch.Tensor, *, cos: torch.Tensor, sin: torch.Tensor) -> Any:
+def apply(q: Tensor, k: Tensor, *, cos: Tensor, sin: Tensor) -> Any:
     # Its tables hold each angle twice.
     return apply_rotary_pos_emb(q, k, cos.tile(2), sin.tile(2))
