@@ -170,11 +170,11 @@ void require_picked(const Operand& operand, const GivenCall& given, const Case& 
 GivenCall open_for(const Case& subject, const SavedCall& call) {
   try {
     if (subject.op != Op::kAttention) throw BadInput("a saved call is one of attention");
-    if (subject.key_indices || subject.page_table == Pages::kShared)
-      throw BadInput("saved tensors cannot be given by key_indices, or on shared pages");
+    if (subject.page_table == Pages::kShared) throw BadInput("saved tensors cannot be given on shared pages");
     GivenCall given = call_in(open_safetensors(call.path));
     for (const Operand& operand : attention_operation().operands()) {
-      if (!operand.output && element_count(operand.shape_in(subject)) > 0)
+      const bool is_listed = subject.key_indices && operand.name == std::string_view("mask");
+      if (is_listed || (!operand.output && element_count(operand.shape_in(subject)) > 0))
         require_picked(operand, given, subject, call.picks);
     }
     return given;
@@ -191,11 +191,18 @@ void take_storage(const OpDeclaration& d, Case& c) {
     c.kv_storage = static_cast<Storage>(std::countr_zero(d.kv_storages));
   c.page_size =
       d.page_sizes.at_least(c.page_size).value_or(d.page_sizes.at_most(c.page_size).value_or(c.page_size));
-  for (const Feature* feature : features()) {
-    if (feature->name != "new_keys" && feature->name != "v_in_k") continue;
-    if (!feature->is_declared(d)) feature->turn_off(c);
-  }
-  if (c.new_keys) c.appends = d.has(ATTNCHECK_APPENDS);
+  c.new_keys = c.new_keys && d.has(ATTNCHECK_NEW_KEYS);
+  c.appends = c.new_keys && d.has(ATTNCHECK_APPENDS);
+  // Finer scales can stand for coarser ones.
+  if (const uint32_t finer = d.scales << 1 >> static_cast<int>(c.scales);
+      finer != 0 && c.scales != Scales::kNone)
+    c.scales = static_cast<Scales>(static_cast<int>(c.scales) + std::countr_zero(finer));
+  Case listed = c;
+  listed.mask = Mask::kNone;
+  listed.key_indices = true;
+  if (c.mask != Mask::kNone && c.mask_axes <= Axes::kBatch && c.is_paged() && d.has(ATTNCHECK_KEY_INDICES) &&
+      !d.has(ATTNCHECK_MASK) && contradiction(listed) == nullptr)
+    c = canonical(listed);
 }
 
 float simplified_value(float value, Simplified level) {
@@ -282,6 +289,13 @@ std::vector<std::string> adapt_saved_call(const Declaration& declaration, CaseFi
   std::vector<const char*> copied;
   c.align = std::max(c.align, d.align);
   take_storage(d, c);
+  if (c.unused_keys == MaskedKeys::kNan && !d.has(ATTNCHECK_ANY_UNUSED_KEYS)) {
+    c.unused_keys = MaskedKeys::kPlain;
+    changes.emplace_back(
+        "a saved call has NaN in unused slots, which the kernel does not declare, so they got finite values");
+  }
+  c.v_in_k = d.has(ATTNCHECK_V_IN_K) && c.v_head_dim <= c.head_dim;
+  if (c.v_in_k) c.v_view = View::kDense;
   for (const Operand& operand : attention_operation().operands()) {
     if (operand.view == nullptr) continue;
     const auto place =

@@ -1,4 +1,4 @@
-// Saved calls: a user's tensors and options in a safetensors file. docs/models.md describes the format.
+// Saved calls: a user's tensors and options in a safetensors file. docs/bad-layer.md describes the format.
 #pragma once
 
 #include "fuzz/case/case_file.hpp"

@@ -205,10 +205,10 @@ GivenTensor dense_tensor(const void* data, DType type, const Shape& shape) {
 }  // namespace
 
 std::vector<std::string_view> call_option_names() {
-  std::vector<std::string_view> names{"layout",      "causal_align", "mesh",      "exchange",
-                                      "shard_order", "return_lse",   "dtype",     "q_dtype",
-                                      "kv_dtype",    "scales",       "q_storage", "kv_storage",
-                                      "page_size",   "page_table",   "new_keys",  "v_in_k"};
+  std::vector<std::string_view> names{"layout",     "causal_align", "mesh",      "exchange",   "shard_order",
+                                      "return_lse", "dtype",        "q_dtype",   "kv_dtype",   "scales",
+                                      "q_storage",  "kv_storage",   "page_size", "page_table", "new_keys",
+                                      "v_in_k",     "unused_keys"};
   for (const Feature* feature : features())
     std::ranges::transform(feature->options, std::back_inserter(names), &Option::name);
   return names;
@@ -357,6 +357,11 @@ AttentionProblem problem_of(const GivenCall& call, const Case& c, const Picks& p
     } else {
       set(gather(tensor, operand.dims, shape, picks));
     }
+  }
+  // To the reference, lists of keys are a mask.
+  if (c.key_indices) {
+    p.mask = gather_whole_numbers<uint8_t>(call.tensors.at("mask"), kForEachPair, pair_shape(c, Axes::kBatch),
+                                           picks);
   }
   return p;
 }

@@ -48,13 +48,11 @@ const Json& class_defaults() {
 }
 
 // These have sinks, with no key that says so.
-const std::set<std::string> kTypesWithSinks{"gpt_oss",       "deepseek_v4",          "flint",
-                                            "granite_swa",   "granitemoe_swa",       "hy_v4",
-                                            "mimo_v2_flash", "openai_privacy_filter"};
+constexpr Keys kTypesWithSinks{"gpt_oss",        "deepseek_v4", "flint",         "granite_swa",
+                               "granitemoe_swa", "hy_v4",       "mimo_v2_flash", "openai_privacy_filter"};
 // These have RoPE even where their configs do not mention it.
-const std::set<std::string> kTypesWithRope{"llama", "mistral",  "mixtral", "qwen2",  "qwen3",
-                                           "gemma", "gemma2",   "cohere2", "phi",    "phi3",
-                                           "glm4",  "gpt_neox", "falcon",  "chatglm"};
+constexpr Keys kTypesWithRope{"llama",   "mistral", "mixtral", "qwen2", "qwen3",    "gemma",  "gemma2",
+                              "cohere2", "phi",     "phi3",    "glm4",  "gpt_neox", "falcon", "chatglm"};
 
 // Python writes these words, which JSON lacks, for limits that do not concern attention.
 std::string without_infinities(const std::string& text) {
@@ -63,24 +61,24 @@ std::string without_infinities(const std::string& text) {
   return has_any ? std::regex_replace(text, word, "$1null") : text;
 }
 
-const Json& text_part_of(const Json& config) {
+const Json* text_part_of(const Json& config) {
   for (const char* key : {"text_config", "llm_config", "language_config", "thinker_config", "decoder"}) {
     if (config.contains(key) && config[key].is_object() && !config[key].empty())
       return text_part_of(config[key]);
   }
-  return config;
+  return &config;
 }
 
 class ConfigReader {
  public:
-  explicit ConfigReader(const Json& whole) : whole_(whole), config_(text_part_of(whole)) {
+  explicit ConfigReader(const Json& whole) : whole_(whole), config_(*text_part_of(whole)) {
     if (config_.contains("model_type") && config_["model_type"].is_string()) type_ = config_["model_type"];
     // MPT's and DBRX's.
     if (config_.contains("attn_config") && config_["attn_config"].is_object())
       config_.update(Json(config_["attn_config"]));
     const Json defaults = class_defaults().value(type_, Json::object());
     // Beside heads of its own, a config without KV heads has as many of those.
-    const bool is_sparse = &text_part_of(whole) != &whole || find(kHeadKeys) == nullptr;
+    const bool is_sparse = text_part_of(whole) != &whole || find(kHeadKeys) == nullptr;
     for (const auto& [key, value] : defaults.items()) {
       if (!config_.contains(key) && (is_sparse || key != "num_key_value_heads")) config_[key] = value;
     }
@@ -88,7 +86,7 @@ class ConfigReader {
 
   void read(ModelConfig& model) const {
     model.causal = !is_encoder();
-    model.sinks = kTypesWithSinks.contains(type_) || is_true("add_swa_attention_sink_bias") ||
+    model.sinks = is_one_of(kTypesWithSinks) || is_true("add_swa_attention_sink_bias") ||
                   is_true("add_full_attention_sink_bias");
     model.alibi = is_true("alibi");
     model.softcap = positive({"attn_logit_softcapping", "attn_logit_softcap", "attention_logit_cap"});
@@ -110,6 +108,8 @@ class ConfigReader {
     }
     return nullptr;
   }
+
+  bool is_one_of(Keys types) const { return std::ranges::count(types, type_) > 0; }
 
   bool is_true(const char* key) const { return config_.contains(key) && config_[key] == true; }
 
@@ -216,8 +216,7 @@ class ConfigReader {
            thetas);
     gather({"partial_rotary_factor", "rotary_pct", "rope_pct"}, shares);
     const std::optional<Index> apart = count({"qk_rope_head_dim"}), own = count({"rotary_dim"});
-    if (model.alibi ||
-        (thetas.empty() && shares.empty() && !apart && !own && !kTypesWithRope.contains(type_)))
+    if (model.alibi || (thetas.empty() && shares.empty() && !apart && !own && !is_one_of(kTypesWithRope)))
       return;
     model.rope_head_dim = apart.value_or(model.layers.front().head_dim);
     const double share = shares.empty() || apart ? 1 : std::min(1.0, *shares.rbegin());

@@ -51,27 +51,42 @@ Hypothesis<AttentionEvidence> solves_closely(const Mistake& mistake) {
   return {mistake.what, test, mistake.family};
 }
 
-// Gauss-Newton steps.
-double fitted_scale_factor(const AttentionEvidence& piece) {
+struct ScaleFit {
+  double factor = 1;
+  double explained = 0;  // its share of the squared errors, each measured in its bound
+};
+
+// Gauss-Newton steps, on O and LSE.
+ScaleFit fitted_scale(const AttentionEvidence& piece) {
   constexpr double kStep = 0x1p-10;
   AttentionProblem other = piece.problem;
-  other.d_out = {};
-  const auto out_at = [&](double factor) {
+  other.d_out = other.d_lse = {};
+  const auto expected_at = [&](double factor) {
     other.scale = static_cast<float>(piece.problem.scale * factor);
-    return expect(other, piece.conventions).out;
+    return expect(other, piece.conventions);
   };
-  double factor = 1;
+  ScaleFit found;
+  double first_errors = 0;
   for (int round = 0; round < 12; ++round) {
-    const Expected here = out_at(factor), further = out_at(factor * (1 + kStep));
-    LeastSquares fit;
-    for (size_t n = 0; n < here.exact.values().size(); ++n) {
-      fit.add(piece.results.out.values()[n] - here.exact.values()[n],
-              (further.exact.values()[n] - here.exact.values()[n]) / kStep, here.bound.values()[n]);
+    const PerOutput<Expected> here = expected_at(found.factor),
+                              further = expected_at(found.factor * (1 + kStep));
+    LeastSquares fit, errors;
+    for (const size_t output : {kOutIndex, kLseIndex}) {
+      const std::span got = each_output(piece.results)[output]->values();
+      const std::span exact = each_output(here)[output]->exact.values();
+      const std::span moved = each_output(further)[output]->exact.values();
+      const std::span bound = each_output(piece.expected)[output]->bound.values();
+      for (size_t n = 0; n < got.size(); ++n) {
+        fit.add(got[n] - exact[n], (moved[n] - exact[n]) / kStep, bound[n]);
+        errors.add(got[n] - exact[n], got[n] - exact[n], bound[n]);
+      }
     }
-    factor *= std::clamp(1 + fit.multiple(), 0.5, 2.0);
+    if (round == 0) first_errors = errors.length;
+    found.explained = first_errors > 0 ? 1 - errors.length / first_errors : 0;
+    found.factor *= std::clamp(1 + fit.multiple(), 0.5, 2.0);
     if (std::abs(fit.multiple()) < 0x1p-22) break;
   }
-  return factor;
+  return found;
 }
 
 double fitted_result_factor(const AttentionEvidence& piece, size_t output) {
@@ -91,7 +106,9 @@ class OneCall {
   Diagnosis causes() {
     // Whatever moves the results a little fits an error that is barely outside its bound.
     constexpr double kLeastError = 1.5;
-    if (output_ == kOutputs.size() || error_over_bound(failure_) < kLeastError || !choose_pieces()) return {};
+    if (output_ == kOutputs.size() || !choose_pieces()) return {};
+    // Only a factor is still told then, from all the elements together.
+    if (error_over_bound(failure_) < kLeastError) return among(fitted());
     Diagnosis found = among(named_hypotheses());
     if (!found.cause && is_whole_) found = misplaced_results(pieces_, output_);
     if (!found.cause && affordable_runs() > 0)
@@ -213,13 +230,14 @@ class OneCall {
     constexpr size_t kFewestNumbers = 16;
     const AttentionEvidence& piece = pieces_.back();
     const std::span got = each_output(piece.results)[output_]->values();
-    if (got.size() < kFewestNumbers ||
+    if (std::max(got.size(), piece.results.out.values().size()) < kFewestNumbers ||
         !std::ranges::all_of(got, [](float value) { return std::isfinite(value); }))
       return {};
     AttentionHypotheses list;
     const double factor = fitted_result_factor(piece, output_);
     // Within a few roundings of 1 it is only the mean of some bias.
-    if (std::abs(factor) > 0x1p-20 && std::abs(factor - 1) > 2 * unit_roundoff(c_.dtype)) {
+    if (got.size() >= kFewestNumbers && std::abs(factor) > 0x1p-20 &&
+        std::abs(factor - 1) > 2 * unit_roundoff(c_.dtype)) {
       const Statement times{"result-times"_id, kOutputNames[output_], factor};
       const auto scale_values = [=](AttentionProblem& p) {
         for (float& value : p.v.values()) value *= static_cast<float>(factor);
@@ -232,11 +250,12 @@ class OneCall {
       if (output_ == kOutIndex && !is_telling) list.push_back(solves_closely({times, scale_values}));
       if (is_telling) list.push_back(returns_instead(times, output_, scale_result));
     }
-    if (output_ != kOutIndex || affordable_runs() == 0) return list;
-    const double on_scores = fitted_scale_factor(piece);
+    // A coarse rounding fits some factor too, but that explains little of its errors.
+    const auto [on_scores, explained] = fitted_scale(piece);
+    if (explained < 0.5) return list;
     list.push_back(solves_closely(
         {{std::abs(on_scores - 1) < 0.005 ? "inexact-constant"_id : "wrong-scale"_id, on_scores},
-         [=](AttentionProblem& p) { p.scale = static_cast<float>(p.scale * on_scores); }}));
+         [by = on_scores](AttentionProblem& p) { p.scale = static_cast<float>(p.scale * by); }}));
     return list;
   }
 

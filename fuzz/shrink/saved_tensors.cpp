@@ -147,6 +147,9 @@ class CallShrinker {
  private:
   bool attempt(CaseFile file) {
     file.subject = with_declared_alignment(file.subject, best_.subject, declared_);
+    // Queries before the first key would be another situation than the user's.
+    const auto starts_before_keys = [](const Case& c) { return c.uses_positions() && c.q_offset() < 0; };
+    if (starts_before_keys(file.subject) && !starts_before_keys(best_.subject)) return false;
     if (file == best_ || !scope_.admits(file.subject) || !fails_(file)) return false;
     best_ = std::move(file);
     return true;

@@ -1,13 +1,11 @@
 """Replacements for `assert_close` on tensors that you already have."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from attncheck import _arguments as read
 from attncheck import _core
 from attncheck._calls import OPERANDS, attention_call
-from attncheck._calls import declaring as _declaring
 from attncheck._host import Tensor
 from attncheck._judged import JudgedCall, WrongResult, judged_call
 from attncheck._saving import PathLike, save_call
@@ -117,6 +115,21 @@ def assert_attention(
     alibi_slopes: Tensor = None,
     softcap: float | None = None,
     sinks: Tensor = None,
+    q_lens: Tensor = None,
+    cu_seqlens_q: Tensor = None,
+    cu_seqlens_k: Tensor = None,
+    max_q_len: int | None = None,
+    max_kv_len: int | None = None,
+    page_table: Tensor = None,
+    kv_indptr: Tensor = None,
+    kv_indices: Tensor = None,
+    last_page_len: Tensor = None,
+    key_indices: Tensor = None,
+    k_new: Tensor = None,
+    v_new: Tensor = None,
+    q_scale: Tensor = None,
+    k_scale: Tensor = None,
+    v_scale: Tensor = None,
     lse: Tensor = _NOT_GIVEN,
     do: Tensor = None,
     dlse: Tensor = None,
@@ -130,6 +143,8 @@ def assert_attention(
     empty_rows: str = "zero",
     lse_base: str | float = "e",
     sink_in_lse: bool = True,
+    v_in_k: bool = False,
+    appends: bool = False,
     precision: str | Iterable[str] = (),
     mesh: int = 1,
     save: PathLike | None = None,
@@ -144,46 +159,5 @@ def assert_attention(
     call = attention_call(arguments)
     result = call.judge()
     if result.passed is False and save is not None:
-        save_call(call, result, save)
+        save_call(call.to_save(result), result, save)
     return _raise_unless_passed(result, call.why_unjudged(), stacklevel=2)
-
-
-def _rope_advice(options: dict[str, Any]) -> Iterator[str]:
-    yield from _declaring(
-        [
-            f'{what}="{name}"'
-            for what, names in (("rounding", read.ROUNDINGS), ("pairing", read.PAIRINGS))
-            for index, name in enumerate(names)
-            if _core.judge_rope(options | {what: index}).outcome == "pass"
-        ]
-    )
-
-
-def assert_rope(
-    out: Tensor,
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    rounding: str = "bf16-ordered",
-    pairing: str = "split",
-) -> None:
-    """Raises AssertionError unless `out` is x [B, T, H * D] rotated by the tables [B, H, T, D / 2]: bit for
-    bit, or with `rounding="any"` within a bound."""
-    __tracebackhide__ = True
-    options: dict[str, Any] = {
-        "dtype": DTYPES.index(_type_of({"x": x, "out": out})),
-        "table_dtype": DTYPES.index(_type_of({"cos": cos, "sin": sin})),
-        "rounding": read.index_of("rounding", rounding, read.ROUNDINGS),
-        "pairing": read.index_of("pairing", pairing, read.PAIRINGS),
-        "cos": _with_axes("cos", cos, 4),
-        "sin": _with_axes("sin", sin, 4),
-    }
-    batch, heads, tokens, half = options["cos"].shape
-    for name, tensor in (("x", x), ("out", out)):
-        if tuple(tensor.shape) != (wanted := (batch, tokens, heads * 2 * half)):
-            raise ValueError(
-                f"{name} has the shape {list(tensor.shape)}, but these tables need {list(wanted)}"
-            )
-        options[name] = _on_host(tensor, "float32").reshape(batch, tokens, heads, -1).swapaxes(1, 2).copy()
-    _conclude(_core.judge_rope(options), _rope_advice(options), "Its products may overflow or cancel.")

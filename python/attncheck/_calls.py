@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attncheck import _arguments as read
 from attncheck import _core
@@ -10,11 +10,15 @@ from attncheck._host import HostTensor, Tensor, host_tensor
 from attncheck._judged import JudgedCall, judged_call
 from attncheck._spelling import DTYPES, choice
 
+if TYPE_CHECKING:
+    from attncheck._served_call import ServedCall
+
 OPERANDS = _core.operands["attention"]
 _EMPTY_ROWS = ("zero", "mean", "never")
 _NO_CAUSE = "These tensors alone do not tell the cause. Replaying the saved call asks the kernel more."
 _LARGEST_REACH = 2**31 - 1
 _ONLY_IN_BACKWARD = ("dp", "delta", "partials", "do-scaled")
+_ONLY_QUANTISED = ("p-fp8", "p-fp8-unscaled", "fp8-row-sum", "q-fp8", "fp8-sums", "v-scaled")
 
 
 def declaring(passing: list[str]) -> list[str]:
@@ -26,6 +30,8 @@ def _as_operand(name: str, tensor: Tensor, copy: bool) -> HostTensor:
     if operand.dtype == "bool" and held.format != "bool":
         raise TypeError("mask must be boolean, with True for visible; pass an additive mask as `bias`")
     if operand.dtype == "int32":
+        if held.values.dtype.kind not in "iub" and held.values.size:
+            raise TypeError(f"{name} must hold integers, not {held.values.dtype}")
         return held.as_type("int32")
     is_widened = operand.dtype == "fp32" or (operand.dtype is None and held.format not in DTYPES)
     return held.as_type("float32") if is_widened and not operand.follows_layout else held
@@ -65,32 +71,40 @@ class AttentionCall:
         names = [name for n, name in enumerate(read.PRECISIONS) if self.precision >> n & 1]
         return {"precision": names, "empty_rows": self.empty_rows, "lse_base": self.lse_base}
 
+    def to_save(self, result: JudgedCall) -> "AttentionCall":
+        return self
+
     def _require_one_type(self) -> None:
-        first = self.tensors["q"].format
+        # Quantised tensors come as their real values, in float32.
+        like = "out" if "q_dtype" in self.options else "q"
+        real = {"q": "q_dtype" in self.options, **dict.fromkeys("kv", "kv_dtype" in self.options)}
+        first = self.tensors[like].format
         if first not in DTYPES:
             raise TypeError(f"q must be a tensor of bfloat16, float16 or float32, not {first}")
         for name, tensor in self.tensors.items():
-            if OPERANDS[name].follows_layout and tensor.format != first:
+            is_like_q = OPERANDS[name].follows_layout and OPERANDS[name].dtype is None and not real.get(name)
+            if is_like_q and tensor.format != first:
                 raise TypeError(
-                    f"{name} is {tensor.format}, but q is {first}: pass both as the kernel had them"
+                    f"{name} is {tensor.format}, but {like} is {first}: pass both as the kernel had them"
                 )
 
-    def _verdict(self, sample: bool, explain: bool) -> _core.CallVerdict:
+    def _verdict(self, sample: bool, depth: _core.Depth = _core.Depth.VERDICT) -> _core.CallVerdict:
         conventions = {
             "precision": self.precision,
             "empty_rows": _EMPTY_ROWS.index(self.empty_rows),
             "lse_base_2": self.lse_base == "2",
         }
         tensors = {name: tensor.for_core() for name, tensor in self.tensors.items()}
-        return _core.judge_call(dict(self.options), tensors, conventions, sample, explain)
+        return _core.judge_call(dict(self.options), tensors, conventions, sample, depth)
 
     def passes(self, sample: bool) -> bool:
-        return self._verdict(sample, explain=False).verdict.outcome == "pass"
+        """Most trials fail, and a sample of a large call's rows shows that as well."""
+        return all(self._verdict(some).verdict.outcome == "pass" for some in dict.fromkeys([True, sample]))
 
-    def judge(self, sample: bool = False) -> JudgedCall:
+    def judge(self, sample: bool = False, explain: bool = True) -> JudgedCall:
         """With `sample`, a large call is judged in part."""
         self._require_one_type()
-        seen = self._verdict(sample, explain=True)
+        seen = self._verdict(sample, _core.Depth.CAUSE if explain else _core.Depth.LOCATION)
         verdict = seen.verdict
         result = judged_call(verdict, seen.judged, seen.description)
         result.unjudged |= {
@@ -100,7 +114,8 @@ class AttentionCall:
             result.diagnosis = f"attncheck cannot judge this: {verdict.detail}.\n{self.why_unjudged()}"
         elif not result.passed:
             location, *causes = verdict.explanation
-            result.diagnosis = "\n".join([verdict.detail, location, *self._causes(causes, sample)])
+            causes = self._causes(causes, sample) if explain else []
+            result.diagnosis = "\n".join([verdict.detail, location, *causes])
         return result
 
     def _other_conventions(self) -> Iterator[tuple[str, "AttentionCall"]]:
@@ -108,9 +123,13 @@ class AttentionCall:
         windowed = (options["window_left"], options["window_right"]) != (None, None)
         tokens = 1 if options["layout"] == "bshd" else 2
         differ = tensors["q"].values.shape[tokens] != tensors["k"].values.shape[tokens]
-        if (options["causal"] or windowed or "alibi_slopes" in tensors) and differ:
-            other = "bottom-right" if options["causal_align"] == "top-left" else "top-left"
-            yield f'causal_align="{other}"', self.with_option("causal_align", other)
+        is_ragged = bool(tensors.keys() & {"q_lens", "kv_lens"})
+        is_dense = {options.get("q_storage"), options.get("kv_storage")} <= {None, "dense"}
+        alignments = {"top-left": True, "bottom-right": differ and is_dense, "per-sequence": is_ragged}
+        if options["causal"] or windowed or "alibi_slopes" in tensors:
+            for other, may_differ in alignments.items():
+                if may_differ and other != options["causal_align"]:
+                    yield f'causal_align="{other}"', self.with_option("causal_align", other)
         if self.empty_rows == "zero" and (windowed or differ or tensors.keys() - {"q", "k", "v", "out"}):
             yield 'empty_rows="mean"', replace(self, empty_rows="mean")
         if "lse" in tensors and self.lse_base == "e":
@@ -130,12 +149,13 @@ class AttentionCall:
         return fitting or self._looser_precisions(sample) or [_NO_CAUSE]
 
     def _looser_precisions(self, sample: bool) -> list[str]:
-        moot = {"tf32"} if self.tensors["q"].format != "fp32" else set()
+        moot = {"tf32"} if self.tensors["out"].format != "fp32" else set()
+        moot.update(() if "kv_dtype" in self.options else _ONLY_QUANTISED)
         moot.update(() if "do" in self.tensors else _ONLY_IN_BACKWARD)
         bits = {name: 1 << n for n, name in enumerate(read.PRECISIONS) if name not in moot}
         # One trial rules them all out for most bugs.
         loosest = self.allowing(sum(bits.values()))
-        if loosest._verdict(sample, explain=False).verdict.outcome == "fail":
+        if loosest._verdict(sample).verdict.outcome == "fail":
             return []
         bits = {
             name: bit
@@ -160,8 +180,15 @@ class AttentionCall:
         return " ".join([*reasons, _core.untested_under(self.precision)]).strip()
 
 
-def attention_call(arguments: Mapping[str, Any], copy: bool = False) -> AttentionCall:
+def attention_call(arguments: Mapping[str, Any], copy: bool = False) -> "AttentionCall | ServedCall":
     """An argument that is left out has its default. With `copy`, the tensors may change afterwards."""
+    # Not at the top: it needs NumPy, which a kernel's file may want to set up first.
+    from attncheck._served_call import is_served, served_call
+
+    return served_call(arguments, copy) if is_served(arguments) else dense_call(arguments, copy)
+
+
+def dense_call(arguments: Mapping[str, Any], copy: bool = False) -> AttentionCall:
     get = arguments.get
     if get("prefix") and not get("causal"):
         raise ValueError("prefix needs causal=True")
@@ -180,7 +207,11 @@ def attention_call(arguments: Mapping[str, Any], copy: bool = False) -> Attentio
         "sink_in_lse": bool(get("sink_in_lse", True)),
         "mesh": max(1, int(get("mesh", 1))),
     }
-    tensors = {name: get(name) for name in OPERANDS if get(name) is not None or name in ("q", "k", "v")}
+    tensors = {
+        name: get(name)
+        for name in OPERANDS
+        if get(name) is not None or (name in arguments and name in ("q", "k", "v"))
+    }
     if get("segments") is not None:
         tensors = {"q_segments": get("segments"), "kv_segments": get("segments"), **tensors}
     call = AttentionCall(

@@ -6,7 +6,18 @@ from attncheck._spelling import dtype_name
 
 Tensor = Any
 
-_FORMATS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+
+def format_of(tensor: Tensor) -> str:
+    return dtype_name(tensor.dtype)
+
+
+def strides_of(tensor: Tensor) -> tuple[int, ...] | None:
+    """In elements. JAX's arrays have none."""
+    if hasattr(tensor, "detach"):
+        return tuple(tensor.stride())
+    return (
+        tuple(stride // tensor.itemsize for stride in tensor.strides) if hasattr(tensor, "strides") else None
+    )
 
 
 class HostTensor(NamedTuple):
@@ -15,8 +26,7 @@ class HostTensor(NamedTuple):
 
     @property
     def format(self) -> str:
-        name = dtype_name(self.values.dtype)
-        return _FORMATS.get(name, name)
+        return format_of(self.values)
 
     def as_type(self, dtype: Any) -> "HostTensor":
         return self._replace(values=self.values.astype(dtype, copy=False))
@@ -47,11 +57,15 @@ def host_tensor(tensor: Tensor, copy: bool = False) -> HostTensor:
     import numpy as np
 
     if hasattr(tensor, "detach"):
-        return HostTensor(np.broadcast_to(_from_torch(tensor, copy), tensor.shape), tuple(tensor.stride()))
+        return HostTensor(np.broadcast_to(_from_torch(tensor, copy), tensor.shape), strides_of(tensor))
     values = np.asarray(tensor)
     if not isinstance(tensor, np.ndarray) or values.ndim == 0:
         return HostTensor(values)
-    strides = tuple(stride // values.itemsize for stride in values.strides)
     if copy or not values.flags.aligned:
-        values = np.broadcast_to(values[_once(strides)].copy(), values.shape)
-    return HostTensor(values, strides)
+        values = np.broadcast_to(values[_once(values.strides)].copy(), values.shape)
+    return HostTensor(values, strides_of(tensor))
+
+
+def picked_from(tensor: Tensor, index: tuple[Any, ...]) -> Any:
+    """A copy of `tensor[index]`, where the index holds NumPy's arrays."""
+    return host_tensor((tensor.detach() if hasattr(tensor, "detach") else tensor)[index]).values

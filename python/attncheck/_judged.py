@@ -1,8 +1,8 @@
 """What came of judging one call."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from attncheck import _core
@@ -13,7 +13,7 @@ NOTABLE_SHARE = 0.01
 
 @dataclass
 class JudgedCall:
-    """The numbers of one call. docs/models.md describes each."""
+    """The numbers of one call. docs/bad-layer.md describes each."""
 
     passed: bool | None  # None if it could not be judged
     diagnosis: str = ""
@@ -28,6 +28,7 @@ class JudgedCall:
     name: str = ""
     function: str = ""
     file: Path | None = None
+    sequences: list[int] = field(default_factory=list)  # of a serving call that failed: those that are saved
     verdict: _core.Verdict | None = field(default=None, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, object]:
@@ -72,4 +73,22 @@ def judged_call(verdict: _core.Verdict, outputs: Iterable[str], description: str
         judged_share=verdict.judged_share,
         description=description,
         verdict=verdict,
+    )
+
+
+def together(parts: Sequence[JudgedCall], weights: Sequence[int]) -> JudgedCall:
+    """Of a call none of whose parts failed."""
+
+    def mean(values: Iterable[float]) -> float:
+        return sum(value * weight for value, weight in zip(values, weights, strict=True)) / sum(weights)
+
+    names = {name: None for part in parts for name in part.errors}
+    is_judged = mean(part.passed is None for part in parts) < 0.5
+    return replace(
+        next(part for part in parts if bool(part.passed) == is_judged),
+        error_over_bound=max(part.error_over_bound for part in parts),
+        errors={name: max(part.errors.get(name, 0) for part in parts) for name in names},
+        relative_errors={name: max(part.relative_errors.get(name, 0) for part in parts) for name in names},
+        unjudged={name: mean(part.unjudged.get(name, 1) for part in parts) for name in names},
+        judged_share=mean(part.judged_share for part in parts),
     )

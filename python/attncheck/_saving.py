@@ -1,4 +1,4 @@
-"""Writes a call as a safetensors file. fuzz/case/call_file.cpp reads it, and docs/models.md describes it."""
+"""Writes a call as a safetensors file, for fuzz/case/call_file.cpp to read. See docs/bad-layer.md."""
 
 import json
 import os

@@ -1,18 +1,22 @@
-"""Turns a server's call, on NumPy arrays, into the dense one that has the same results."""
+"""Finds each sequence's tokens in a server's call, and refuses a table or offsets that make no sense."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
+from attncheck._host import Tensor, host_tensor, picked_from
+
 Array = Any
+_Row = tuple[str, list[int], Array]  # a sequence's pages: their tensor, the first one's index in it, and they
 
 ARGUMENTS = (
     *("q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "max_q_len", "max_kv_len"),
     *("page_table", "kv_indptr", "kv_indices", "last_page_len", "key_indices"),
     *("k_new", "v_new", "q_scale", "k_scale", "v_scale"),
 )
+_OF_POOLS = ("page_table", "kv_indptr", "kv_indices", "last_page_len", "key_indices")
 
 
 def _refuse(name: str, place: Array, value: object, reason: str) -> NoReturn:
@@ -25,13 +29,13 @@ def _require_each(name: str, values: Array, holds: Array, reason: str) -> None:
         _refuse(name, place, values[tuple(place)], reason)
 
 
-def _require_axes(name: str, array: Array, axes: str) -> None:
-    if array.ndim != axes.count(",") + 1:
-        raise ValueError(f"{name} has the shape {list(array.shape)}, but must be [{axes}]")
+def _require_axes(name: str, tensor: Tensor, axes: str) -> None:
+    if tensor.ndim != axes.count(",") + 1:
+        raise ValueError(f"{name} has the shape {list(tensor.shape)}, but must be [{axes}]")
 
 
-def _integers(name: str, given: object, axes: str, count: int | None = None) -> Array:
-    array = np.asarray(given)
+def _integers(name: str, given: Tensor, axes: str, count: int | None = None) -> Array:
+    array = host_tensor(given).values
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{name} must hold integers, not {array.dtype}")
     _require_axes(name, array, axes)
@@ -42,9 +46,9 @@ def _integers(name: str, given: object, axes: str, count: int | None = None) -> 
     return array.astype(np.int64)
 
 
-def _offsets(name: str, given: object, available: int, what: str, batch: int | None = None) -> Array:
+def _offsets(name: str, given: Tensor, available: int, what: str, batch: int | None) -> Array:
     offsets = _integers(name, given, "B + 1", None if batch is None else batch + 1)
-    if len(offsets) < 2:
+    if not len(offsets):
         raise ValueError(f"{name} needs an entry for each sequence, and one more")
     _require_each(name, offsets, offsets[:1] == 0, "but offsets start at 0")
     _require_each(name, offsets, np.diff(offsets, prepend=0) >= 0, "which is less than the entry before it")
@@ -52,7 +56,7 @@ def _offsets(name: str, given: object, available: int, what: str, batch: int | N
     return offsets
 
 
-def _lengths(name: str, given: object, batch: int, most: Array, what: str) -> Array:
+def _lengths(name: str, given: Tensor, batch: int, most: Array, what: str) -> Array:
     lengths = _integers(name, given, "B", batch)
     _require_each(name, lengths, lengths >= 0, "but a length cannot be negative")
     for b in np.flatnonzero(lengths > most)[:1]:
@@ -60,284 +64,196 @@ def _lengths(name: str, given: object, batch: int, most: Array, what: str) -> Ar
     return lengths
 
 
-def _padded(sequences: list[Array], rows: int = 1) -> Array:
-    """[B, H, rows or more, C] from each sequence's [tokens, H, C]."""
-    _, heads, channels = sequences[0].shape
-    dense = np.zeros((len(sequences), heads, max(rows, *map(len, sequences)), channels), sequences[0].dtype)
-    for b, tokens in enumerate(sequences):
-        dense[b, :, : len(tokens)] = tokens.swapaxes(0, 1)
-    return dense
+def _runs(firsts: Array, lengths: Array) -> tuple[Array, Array]:
+    """For each token of each sequence, that sequence and the token's place, counted from the first."""
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    return owners, np.arange(len(owners)) + (firsts - np.cumsum(lengths) + lengths)[owners]
 
 
-@dataclass
-class _Tokens:
-    """Where each sequence's tokens lie in the tensors of one side."""
+@dataclass(frozen=True)
+class Tokens:
+    """Where some tokens of each sequence lie in a tensor, one sequence after another."""
 
-    places: list[tuple[Array, ...]]  # indices of the leading axes, once the heads come after them
-    tokens_first: bool
+    lengths: Array
+    places: tuple[Array, ...]  # a packed token; or a batch row or a page, and a place in it
+    layout: str
 
-    @property
-    def lengths(self) -> Array:
-        return np.array([len(place[-1]) for place in self.places], np.int32)
-
-    def of(self, array: Array) -> list[Array]:
-        by_token = array if self.tokens_first else array.swapaxes(1, 2)
-        return [by_token[place] for place in self.places]
-
-
-def _dense_tokens(lengths: Array, layout: str) -> _Tokens:
-    return _Tokens(
-        [(np.full(count, b), np.arange(count)) for b, count in enumerate(lengths)], layout == "bshd"
-    )
-
-
-def _packed_tokens(offsets: Array, lengths: Array) -> _Tokens:
-    return _Tokens(
-        [(np.arange(first, first + count),) for first, count in zip(offsets, lengths, strict=False)], True
-    )
-
-
-@dataclass
-class DenseCall:
-    """Tensors are [B, H, S, D], with their real values, and zeros past each sequence's length."""
-
-    q: Array
-    k: Array
-    v: Array
-    q_lens: Array
-    kv_lens: Array
-    mask: Array | None  # that key_indices stand for
-    is_served: bool  # bottom-right then means per-sequence
-    scales: dict[str, Array] = field(repr=False)  # by their names, as [B, H, S, 1]
-    _queries: _Tokens = field(repr=False)
-    _keys: _Tokens = field(repr=False)
-    _is_packed: bool = field(repr=False)
-
-    def like_q(self, array: Array) -> Array:
-        """Of out, do or dq."""
-        return _padded(self._queries.of(array), self.q.shape[2])
-
-    def like_k(self, array: Array) -> Array:
-        """Of dk or dv."""
-        return _padded(self._keys.of(array), self.k.shape[2])
-
-    def like_lse(self, array: Array) -> Array:
-        """[B, H, Sq] from that, or from [H, T]."""
-        by_token = (array.T if self._is_packed else array.swapaxes(1, 2))[..., None]
-        return _padded(_Tokens(self._queries.places, True).of(by_token), self.q.shape[2])[..., 0]
-
-
-class _Reader:
-    def __init__(self, q: Array, k: Array, layout: str, given: Mapping[str, Any]) -> None:
-        self._given = {name: given[name] for name in ARGUMENTS if given.get(name) is not None}
-        self._layout, self._token_axis = layout, 1 if layout == "bshd" else 2
-        self.is_packed = "cu_seqlens_q" in self._given
-        self.mask: Array | None = None
-        self.queries = self._side("q", q, "cu_seqlens_q", "q_lens", None)
-        self._batch = len(self.queries.places)
-        # The keys that come apart from the cache are counted in kv_lens.
-        self._new = self.queries.lengths.astype(np.int64) * ("k_new" in self._given)
-        self.is_paged = any(
-            name in self._given for name in ("page_table", "kv_indptr", "kv_indices", "key_indices")
+    def of(self, tensor: Tensor, layout: str | None = None) -> Array:
+        """A copy, as [tokens, H, ...]. Only these leave the tensor's device, since a pool may fill it."""
+        heads_between = len(self.places) == 2 and (layout or self.layout) == "bhsd"
+        return picked_from(
+            tensor, (self.places[0], slice(None), self.places[1]) if heads_between else self.places
         )
-        if self.is_paged and "cu_seqlens_k" in self._given:
+
+    def index_of(self, sequence: int, token: int, head: int) -> list[int]:
+        *outer, inner = (int(place[self.lengths[:sequence].sum() + token]) for place in self.places)
+        return [*outer, head, inner] if outer and self.layout == "bhsd" else [*outer, inner, head]
+
+
+class Sequences:
+    """`given` may hold any of ARGUMENTS. Raises ValueError, naming an entry that makes no sense."""
+
+    def __init__(self, q: Tensor, k: Tensor, layout: str, given: Mapping[str, Any]) -> None:
+        given = {name: given[name] for name in (*ARGUMENTS, "appends") if given.get(name) is not None}
+        if ("k_new" in given) != ("v_new" in given):
+            raise ValueError("k_new and v_new go together")
+        is_paged = any(name in given for name in _OF_POOLS)
+        if is_paged and "cu_seqlens_k" in given:
             raise ValueError("K and V are either packed or paged: give cu_seqlens_k or a table")
-        self.keys = (
-            self._paged(q, k) if self.is_paged else self._side("k", k, "cu_seqlens_k", "kv_lens", self._batch)
-        )
-        for name, lengths in (
-            ("max_q_len", self.queries.lengths),
-            ("max_kv_len", self.keys.lengths + self._new),
-        ):
-            if self._given.get(name, np.inf) < lengths.max() and self.mask is None:
+        self.q_storage = "packed" if "cu_seqlens_q" in given else "dense"
+        self.kv_storage = "paged" if is_paged else "packed" if "cu_seqlens_k" in given else "dense"
+        self.layout, self._token_axis = layout, 1 if layout == "bshd" else 2
+        self.page_size = 0
+        self.lists: list[Array] | None = None  # from key_indices: the keys that each query sees, or -1
+        self.appended: Tokens | None = None  # where the new keys must end up
+        self.tails: Tokens | None = None  # of the last pages
+
+        self.q_lens, room, offsets = self._side("q", q, given, "cu_seqlens_q", "q_lens", None, 0)
+        self.batch = len(room)
+        self.queries = self._in_rows(offsets, 0, self.q_lens)
+        self._new = self.q_lens * ("k_new" in given)
+        self._appends = bool(given.get("appends")) and "k_new" in given
+        # kv_lens counts the new keys, for which the cache needs no room unless it gets them.
+        self._apart = self._new * (not self._appends)
+        if is_paged:
+            self._read_pool(q, k, given)
+        else:
+            self._read_rows(k, given)
+        for name, lengths in (("max_q_len", self.q_lens), ("max_kv_len", self.kv_lens)):
+            if name in given and self.lists is None and int(given[name]) < lengths.max(initial=0):
                 raise ValueError(
-                    f"{name} is {self._given[name]}, but sequence {lengths.argmax()} has {lengths.max()}"
+                    f"{name} is {int(given[name])}, but sequence {lengths.argmax()} has {lengths.max()}"
                 )
+        # Masks and bottom-right alignment go by a dense tensor's padded length.
+        self.padded_q_len = q.shape[self._token_axis] if self.q_storage == "dense" else 0
+        self.padded_kv_len = k.shape[self._token_axis] if self.kv_storage == "dense" else 0
 
     def _side(
-        self, name: str, array: Array, offsets_name: str, lengths_name: str, batch: int | None
-    ) -> _Tokens:
+        self,
+        name: str,
+        tensor: Tensor,
+        given: Mapping[str, Any],
+        offsets_name: str,
+        lengths_name: str,
+        batch: int | None,
+        apart: Array,
+    ) -> tuple[Array, Array, Array | None]:
+        """Each sequence's length and its room, and where packed ones start."""
         offsets = None
-        if offsets_name in self._given:
-            _require_axes(name, array, "T, H, D")
-            offsets = _offsets(
-                offsets_name, self._given[offsets_name], len(array), f"tokens in {name}", batch
-            )
+        if offsets_name in given:
+            _require_axes(name, tensor, "T, H, D")
+            offsets = _offsets(offsets_name, given[offsets_name], len(tensor), f"tokens in {name}", batch)
             room = np.diff(offsets)
         else:
-            _require_axes(name, array, ", ".join(self._layout.upper()))
-            if batch not in (None, len(array)):
-                raise ValueError(f"{name} has {len(array)} batch rows, but there are {batch} sequences")
-            room = np.full(len(array), array.shape[self._token_axis])
-        lengths = room
-        if lengths_name in self._given:
-            spare = 0 if batch is None else self._new
-            lengths = _lengths(
-                lengths_name, self._given[lengths_name], len(room), room + spare, f"{name} has room for"
-            )
-        if batch is not None:
-            lengths = self._cached(lengths)
-        return _dense_tokens(lengths, self._layout) if offsets is None else _packed_tokens(offsets, lengths)
+            _require_axes(name, tensor, ", ".join(self.layout.upper()))
+            if batch not in (None, len(tensor)):
+                raise ValueError(f"{name} has {len(tensor)} batch rows, but there are {batch} sequences")
+            room = np.full(len(tensor), tensor.shape[self._token_axis])
+        if lengths_name not in given:
+            return room, room, offsets
+        what = f"{name} has room for"
+        return _lengths(lengths_name, given[lengths_name], len(room), room + apart, what), room, offsets
 
-    def _cached(self, kv_lens: Array) -> Array:
+    def _in_rows(self, offsets: Array | None, firsts: Array, lengths: Array) -> Tokens:
+        owners, places = _runs(firsts, lengths)
+        return Tokens(
+            lengths, (owners, places) if offsets is None else (offsets[owners] + places,), self.layout
+        )
+
+    def _take_lengths(self, kv_lens: Array) -> Array:
+        """Returns how many keys the cache holds."""
         _require_each(
             "kv_lens", kv_lens, kv_lens >= self._new, "but it counts the new keys, one for each query"
         )
+        self.kv_lens: Array = kv_lens
         return kv_lens - self._new
 
-    def _paged(self, q: Array, pool: Array) -> _Tokens:
-        _require_axes("k", pool, "P, S, Hkv, D" if self._layout == "bshd" else "P, Hkv, S, D")
+    def _read_rows(self, k: Tensor, given: Mapping[str, Any]) -> None:
+        kv_lens, room, offsets = self._side("k", k, given, "cu_seqlens_k", "kv_lens", self.batch, self._apart)
+        cached = self._take_lengths(kv_lens)
+        # Past its length, a dense row still has gradients, and a part in the mean of V.
+        self.keys = self._in_rows(offsets, 0, room if offsets is None and "k_new" not in given else cached)
+        if self._appends:
+            self.appended = self._in_rows(offsets, cached, self._new)
+
+    def _read_pool(self, q: Tensor, pool: Tensor, given: Mapping[str, Any]) -> None:
+        _require_axes("k", pool, "P, S, Hkv, D" if self.layout == "bshd" else "P, Hkv, S, D")
         pages, size = len(pool), pool.shape[self._token_axis]
-        if "key_indices" in self._given:
-            slots = self._indexed(q, pages * size)
-        else:
-            rows, lengths = self._table(size) if "page_table" in self._given else self._lists(size)
-            slots = []
-            for (name, first, row), length in zip(rows, lengths, strict=True):
-                used = row[: -(-length // size)]
-                for n in np.flatnonzero((used < 0) | (used >= pages))[:1]:
-                    _refuse(name, [*first[:-1], first[-1] + n], used[n], f"but the pool has {pages} pages")
-                slots.append((used[:, None] * size + np.arange(size)).ravel()[:length])
-        return _Tokens([(own // size, own % size) for own in slots], self._layout == "bshd")
+        if size == 0:
+            raise ValueError(f"k has the shape {list(pool.shape)}, but a page needs at least one slot")
+        self.page_size = size
+        if "key_indices" in given:
+            slots = self._read_indices(q, given["key_indices"], pages * size)
+            self.keys = Tokens(self.kv_lens, np.divmod(slots, size), self.layout)
+            return
+        rows, kv_lens = self._table(given) if "page_table" in given else self._page_lists(given)
+        cached, held = self._take_lengths(kv_lens), kv_lens - self._apart
+        counts = -(-held // size)
+        for (name, first, row), count in zip(rows, counts, strict=True):
+            for n in np.flatnonzero((row[:count] < 0) | (row[:count] >= pages))[:1]:
+                _refuse(name, [*first[:-1], first[-1] + n], row[n], f"but the pool has {pages} pages")
+        used = np.concatenate([counts[:0], *(row[:n] for (*_, row), n in zip(rows, counts, strict=True))])
 
-    def _table(self, size: int) -> tuple[list[tuple[str, list[int], Array]], Array]:
-        if "kv_lens" not in self._given:
-            raise ValueError("page_table needs kv_lens")
-        table = _integers("page_table", self._given["page_table"], "B, N", self._batch)
-        room = table.shape[1] * size + self._new
-        kv_lens = _lengths(
-            "kv_lens", self._given["kv_lens"], self._batch, room, "a row of page_table has room for"
+        def in_pages(firsts: Array, lengths: Array) -> Tokens:
+            owners, places = _runs(firsts, lengths)
+            entries = (np.cumsum(counts) - counts)[owners] + places // size
+            return Tokens(lengths, (used[entries], places % size), self.layout)
+
+        self.keys, self.tails = in_pages(0, cached), in_pages(held, counts * size - held)
+        if self._appends:
+            self.appended = in_pages(cached, self._new)
+
+    def _table(self, given: Mapping[str, Any]) -> tuple[list[_Row], Array]:
+        table = _integers("page_table", given["page_table"], "B, N", self.batch)
+        rows = [("page_table", [b, 0], row) for b, row in enumerate(table)]
+        if "kv_lens" not in given:
+            if "kv_indptr" not in given:
+                raise ValueError("page_table needs kv_lens")
+            return self._page_lists(given)
+        room = table.shape[1] * self.page_size + self._apart
+        return rows, _lengths(
+            "kv_lens", given["kv_lens"], self.batch, room, "a row of page_table has room for"
         )
-        return [("page_table", [b, 0], row) for b, row in enumerate(table)], self._cached(kv_lens)
 
-    def _lists(self, size: int) -> tuple[list[tuple[str, list[int], Array]], Array]:
-        if "kv_indptr" not in self._given or "kv_indices" not in self._given:
-            raise ValueError("kv_indptr and kv_indices go together")
-        indices = _integers("kv_indices", self._given["kv_indices"], "pages")
-        offsets = _offsets("kv_indptr", self._given["kv_indptr"], len(indices), "kv_indices", self._batch)
-        counts = np.diff(offsets)
-        if "kv_lens" in self._given:
-            room = counts * size + self._new
-            lengths = self._cached(
-                _lengths("kv_lens", self._given["kv_lens"], self._batch, room, "its pages have room for")
-            )
-        elif "last_page_len" in self._given:
-            last = _lengths(
-                "last_page_len", self._given["last_page_len"], self._batch, size, "a page has room for"
-            )
-            _require_each(
-                "last_page_len", last, (last > 0) | (counts == 0), "but a last page holds at least one key"
-            )
-            lengths = np.where(counts > 0, (counts - 1) * size + last, 0)
-        elif size == 1:
-            lengths = counts
-        else:
-            raise ValueError(f"pages of {size} keys need last_page_len or kv_lens")
-        return [("kv_indices", [first], indices[first:]) for first in offsets[:-1]], lengths
-
-    def _indexed(self, q: Array, slot_count: int) -> list[Array]:
-        """Each sequence gets the slots that any of its queries lists."""
-        rows = len(q) if self.is_packed else len(q) * q.shape[self._token_axis]
-        given = np.asarray(self._given["key_indices"])
-        lists = _integers(
-            "key_indices", given.reshape(-1, given.shape[-1]) if given.ndim == 3 else given, "T, k", rows
+    def _page_lists(self, given: Mapping[str, Any]) -> tuple[list[_Row], Array]:
+        if "kv_indptr" not in given or "kv_indices" not in given:
+            raise ValueError("lists of pages need both kv_indptr and kv_indices")
+        indices = _integers("kv_indices", given["kv_indices"], "pages")
+        offsets = _offsets("kv_indptr", given["kv_indptr"], len(indices), "kv_indices", self.batch)
+        rows = [("kv_indices", [first], indices[first:]) for first in offsets[:-1]]
+        counts, size = np.diff(offsets), self.page_size
+        if "kv_lens" in given:
+            room = counts * size + self._apart
+            return rows, _lengths("kv_lens", given["kv_lens"], self.batch, room, "its pages have room for")
+        if "last_page_len" not in given:
+            if size > 1:
+                raise ValueError(f"pages of {size} keys need last_page_len or kv_lens")
+            return rows, counts + self._apart
+        last = _lengths("last_page_len", given["last_page_len"], self.batch, size, "a page has room for")
+        _require_each(
+            "last_page_len", last, (last > 0) | (counts == 0), "but a last page holds at least one key"
         )
-        by_query = lists if self.is_packed else lists.reshape(len(q), -1, lists.shape[1])
-        is_judged = np.zeros(by_query.shape, bool)
-        for place in self.queries.places:
-            is_judged[place] = True
-        is_valid = ~is_judged.reshape(lists.shape) | ((lists >= -1) & (lists < slot_count))
-        _require_each("key_indices", lists, is_valid, f"but the pool has {slot_count} slots, and none is -1")
+        return rows, np.where(counts > 0, (counts - 1) * size + last, 0) + self._apart
+
+    def _read_indices(self, q: Tensor, given: Tensor, slot_count: int) -> Array:
+        """A sequence's keys are the slots that any of its queries lists."""
+        *outer, tokens = self.queries.places
+        count = len(q)
+        if outer:
+            count, tokens = count * q.shape[self._token_axis], outer[0] * q.shape[self._token_axis] + tokens
+        all_lists = _integers("key_indices", given, "T, k", count)
+        lists = all_lists[tokens]
+        for row, n in np.argwhere((lists < -1) | (lists >= slot_count))[:1]:
+            reason = f"but the pool has {slot_count} slots, and none is -1"
+            _refuse("key_indices", [tokens[row], n], lists[row, n], reason)
         ranked = np.sort(lists)
-        repeats = (
-            is_judged.reshape(lists.shape)[:, 1:] & (ranked[:, 1:] == ranked[:, :-1]) & (ranked[:, 1:] >= 0)
-        )
-        for token, n in np.argwhere(repeats)[:1]:
-            raise ValueError(f"key_indices[{token}] lists slot {ranked[token, n]} twice")
-        own = [by_query[place] for place in self.queries.places]
-        slots = [np.unique(listed[listed >= 0]) for listed in own]
-        self.mask = np.zeros((self._batch, 1, max(1, *map(len, own)), max(1, *map(len, slots))), bool)
-        for b, listed in enumerate(own):
-            queries, places = np.nonzero(listed >= 0)
-            self.mask[b, 0, queries, np.searchsorted(slots[b], listed[queries, places])] = True
-        return slots
-
-    def real_values(self, name: str, array: Array) -> tuple[list[Array], list[Array] | None]:
-        """Each sequence's values, and their scales."""
-        tokens = self.queries if name == "q" else self.keys
-        values = [own.astype(np.float32) for own in tokens.of(array)]
-        scale = self._given.get(f"{name}_scale")
-        if scale is None:
-            return values, None
-        scale = np.asarray(scale, np.float32)
-        heads = values[0].shape[1]
-        if scale.shape == array.shape[:-1]:
-            scales = tokens.of(scale[..., None])
-        elif scale.size == 1 or scale.shape == (heads,):
-            scales = [np.broadcast_to(scale.reshape(-1, 1), (len(own), heads, 1)) for own in values]
-        else:
-            raise ValueError(
-                f"{name}_scale has the shape {list(scale.shape)}, but must be [], [{heads}]"
-                f" or {list(array.shape[:-1])}"
-            )
-        return [own * by for own, by in zip(values, scales, strict=True)], scales
-
-    def with_new_keys(self, name: str, cached: list[Array], fill: float | None = None) -> list[Array]:
-        if ("k_new" in self._given) != ("v_new" in self._given):
-            raise ValueError("k_new and v_new go together")
-        if name == "q" or "k_new" not in self._given:
-            return cached
-        new = np.asarray(self._given[f"{name}_new"])
-        _require_axes(f"{name}_new", new, "T, Hkv, D" if self.is_packed else ", ".join(self._layout.upper()))
-        added = [
-            own.astype(np.float32) if fill is None else np.full((*own.shape[:2], 1), fill, np.float32)
-            for own in self.queries.of(new)
+        for row, n in np.argwhere((ranked[:, 1:] == ranked[:, :-1]) & (ranked[:, 1:] >= 0))[:1]:
+            raise ValueError(f"key_indices[{tokens[row]}] lists slot {ranked[row, n]} twice")
+        by_sequence = np.split(lists, np.cumsum(self.q_lens))[:-1]
+        slots = [np.unique(own[own >= 0]) for own in by_sequence]
+        self.lists = [
+            np.where(own < 0, -1, np.searchsorted(keys, own))
+            for own, keys in zip(by_sequence, slots, strict=True)
         ]
-        if added[0].shape[1:] != cached[0].shape[1:]:
-            raise ValueError(
-                f"{name}_new has the shape {list(new.shape)}, but {name}'s heads and channels"
-                f" are {list(cached[0].shape[1:])}"
-            )
-        return [np.concatenate(parts) for parts in zip(cached, added, strict=True)]
-
-
-def is_serving_call(given: Mapping[str, Any]) -> bool:
-    """Whether it has any of ARGUMENTS that a dense call lacks."""
-    return any(given.get(name) is not None for name in ARGUMENTS if name != "kv_lens")
-
-
-def gathered(q: Array, k: Array, v: Array, layout: str, given: Mapping[str, Any]) -> DenseCall:
-    """`given` may hold any of ARGUMENTS. Raises ValueError, naming an entry that makes no sense."""
-    reader = _Reader(q, k, layout, given)
-    if v.shape[:-1] != k.shape[:-1]:
-        raise ValueError(f"v has the shape {list(v.shape)}, but k has {list(k.shape)}")
-    tensors, scales, lengths = {}, {}, {}
-    for name, array in (("q", q), ("k", k), ("v", v)):
-        is_dense = (
-            not reader.is_packed if name == "q" else not reader.is_paged and given.get("cu_seqlens_k") is None
-        )
-        # Masks and bottom-right alignment go by a dense tensor's padded length.
-        rows = array.shape[1 if layout == "bshd" else 2] if is_dense else 1
-        values, by_token = reader.real_values(name, array)
-        values = reader.with_new_keys(name, values)
-        tensors[name], lengths[name] = _padded(values, rows), np.array([len(own) for own in values], np.int32)
-        if by_token is not None:
-            dense = _padded(reader.with_new_keys(name, by_token, fill=1), rows)
-            scales[f"{name}_scale"] = np.where(dense == 0, np.float32(1), dense)
-    mask = reader.mask
-    if mask is not None:
-        mask = np.pad(mask, [(0, 0), (0, 0), (0, tensors["q"].shape[2] - mask.shape[2]), (0, 0)])
-    is_served = reader.is_packed or reader.is_paged or given.get("cu_seqlens_k") is not None
-    return DenseCall(
-        tensors["q"],
-        tensors["k"],
-        tensors["v"],
-        lengths["q"],
-        lengths["k"],
-        mask,
-        is_served,
-        scales,
-        reader.queries,
-        reader.keys,
-        reader.is_packed,
-    )
+        self.kv_lens = np.array([len(keys) for keys in slots], np.int64)
+        return np.concatenate([self.kv_lens[:0], *slots])

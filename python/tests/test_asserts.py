@@ -133,7 +133,7 @@ def test_partials_of_the_gradients_excuse_no_error_of_the_output():
         ({"out": DO.astype(np.float32)}, "out is fp32, but q is bf16"),
         ({"q": Q[0]}, "must have 4 axes"),
         ({"q": Q.astype(float)}, "not float64"),
-        ({"q": Q[:, :, :0]}, "no elements"),
+        ({"q": Q[:, :, :0]}, "but must have [2, 4, 0, 5]"),
         ({"k": K[:, :, :5]}, "v"),
         ({"q": np.full_like(Q, np.nan)}, "q"),
         ({"dq": Q}, "give `do`"),

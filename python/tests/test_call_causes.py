@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 
 import ml_dtypes
 import numpy as np
@@ -48,7 +49,7 @@ MISTAKES = {
     "The scores are 1.1": ({}, lambda q, k, v: attend(q, k, v, scale=1.11 * q.shape[-1] ** -0.5)),
     "padded to a power of two": ({}, lambda q, k, v: attend(q, k, v, scale=32**-0.5)),
     "The softcap is ignored": ({"softcap": 2.0}, attend),
-    "out is 0.9 times": ({}, lambda q, k, v: (attend(q, k, v) * 0.9).astype(q.dtype)),
+    "out is 0.875 times": ({}, lambda q, k, v: (attend(q, k, v) * 0.875).astype(q.dtype)),
 }
 
 
@@ -105,3 +106,17 @@ def test_the_result_has_the_numbers():
     assert 0.2 < wrong.relative_errors["out"] < 1
     out[0, 0, 0, 0] = np.nan
     assert failure(out, q, k, v).result.error_over_bound == math.inf
+
+
+@pytest.mark.parametrize(("tokens", "dim", "spread"), [(16, 8, 2), (64, 64, 1), (300, 32, 2), (40, 128, 3)])
+@pytest.mark.parametrize("factor", [0.99, 1.01])
+@pytest.mark.parametrize("with_lse", [False, True])
+def test_a_scale_that_is_1_percent_off_is_no_matter_of_precision(tokens, dim, spread, factor, with_lse):
+    q, k, v, _ = tensors(tokens, tokens, dim)
+    q = (q * spread).astype(BF16)
+    out, lse = attend(q, k, v, causal=True, scale=factor * dim**-0.5, return_lse=True)
+    error = failure(out, q, k, v, causal=True, **{"lse": lse} if with_lse else {})
+    assert "precision" not in str(error)
+    assert float(re.search(r"The scores are ([\d.]+) times", str(error))[1]) == pytest.approx(
+        factor, abs=1e-3
+    )

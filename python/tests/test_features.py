@@ -40,6 +40,8 @@ def test_a_kernel_that_ignores_it_is_caught_and_one_that_uses_it_passes(bench, n
         assert operand in json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
 
 
-@pytest.mark.parametrize("name", sorted({*FEATURES, *_core.operands["attention"]} - set(OF_ONE_RANK)))
+@pytest.mark.parametrize(
+    "name", sorted({*FEATURES, *ARGUMENTS, *_core.operands["attention"]} - set(OF_ONE_RANK))
+)
 def test_assert_attention_takes_it(name):
     assert name in inspect.signature(attncheck.assert_attention).parameters

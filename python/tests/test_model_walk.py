@@ -1,6 +1,7 @@
-"""The walk of docs/models.md, on tiny random models of transformers."""
+"""The walk of docs/bad-layer.md, on tiny random models of transformers."""
 
 import importlib.util
+import sys
 
 import pytest
 
@@ -133,3 +134,25 @@ def test_a_mistake_in_the_code_around_a_right_kernel_is_told_apart():
     assert len(calls.failed) == 3
     assert "The mask is ignored, and a plain causal mask" in calls.failed[0].cause
     assert "right is right on what it was given" in calls.failed[0].diagnosis
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox", "cohere", "glm"])
+def test_its_own_rope_passes_and_a_replacement_that_turns_back_fails(kind, monkeypatch):
+    model = tiny(kind, "sdpa")
+    module = sys.modules[type(model).__module__]
+    own = module.apply_rotary_pos_emb
+    with attncheck.watch(quiet=True) as calls:
+        model(TOKENS, labels=TOKENS).loss.backward()
+    assert module.apply_rotary_pos_emb is own
+    assert [(call.passed, "dk" in call.errors) for call in calls.own_rope] == [(True, True)] * 3
+    assert len(calls) == 3
+
+    def swapped(q, k, cos, sin):
+        return own(q, k, cos, -sin)
+
+    monkeypatch.setattr(module, "apply_rotary_pos_emb", swapped)
+    with torch.no_grad(), attncheck.watch(quiet=True) as calls:
+        model(TOKENS)
+    assert [(call.function, call.cause) for call in calls.failed] == [
+        ("swapped", "The pairs turn the wrong way.")
+    ] * 3

@@ -115,6 +115,20 @@ def test_gradients_are_the_calls_own_and_stay_the_same(tmp_path):
     assert calls[1].file.exists()
 
 
+def test_an_lse_that_is_a_step_on_the_way_to_the_output_has_no_gradient_of_its_own():
+    @attncheck.attention(dtypes="fp32")
+    def by_its_lse(q, k, v, *, return_lse):
+        scores = q @ k.mT / 4
+        lse = scores.logsumexp(-1)
+        return (scores - lse[..., None]).exp() @ v, lse
+
+    with attncheck.watch(quiet=True) as calls:
+        for weight in (0, 1):
+            out, lse = by_its_lse(*(x.float().requires_grad_() for x in (Q[:, :2], K, V)), return_lse=True)
+            (out.square().sum() + (lse.sum() if weight else 0)).backward()
+    assert [(call.passed, "dq" in call.errors) for call in calls] == [(True, True)] * 2, calls
+
+
 def test_an_exception_passes_through_and_leaves_nothing_patched(tmp_path):
     with pytest.raises(RuntimeError, match="size"), attncheck.watch(report=tmp_path, quiet=True) as calls:
         kernel(kernel(Q, K, V), K[..., :3], V)
@@ -177,3 +191,38 @@ def test_a_compiled_model_keeps_its_results_and_is_said_to_be_unseen():
             compiled(Q)
     assert [call.passed for call in calls] == [True]
     assert "torch.compile" in str(calls)
+
+
+def rotated(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+ANGLES = torch.arange(50)[:, None] * 100.0 ** (-torch.arange(8) / 8)
+
+
+def test_rope_kernels_of_each_form_are_judged():
+    @attncheck.rope(table_dtypes="fp32", backward=True)
+    def by_position(q, k, *, cos, sin, positions, sign=1):
+        cos, sin = cos[positions][:, None], sign * sin[positions][:, None]
+        return tuple(rotated(x.float(), cos, sin).to(x.dtype) for x in (q, k))
+
+    @attncheck.rope(in_place=True)
+    def in_place(q, *, theta):
+        angles = torch.arange(q.shape[2])[:, None] * theta ** (-torch.arange(8) / 8)
+        q.copy_(rotated(q.float(), angles.cos(), angles.sin()))
+
+    @attncheck.rope(rounding="any")
+    def on_x(x, cos, sin):
+        return rotated(x.unflatten(2, (4, 16)).transpose(1, 2), cos, sin).transpose(1, 2).flatten(2)
+
+    given = {"cos": ANGLES.cos(), "sin": ANGLES.sin(), "positions": torch.arange(40).flip(0).view(2, 20)}
+    with attncheck.watch(quiet=True) as calls:
+        q, k = by_position(Q.clone().requires_grad_(), K.clone().requires_grad_(), **given)
+        (q.sum() + k.square().sum()).backward()
+        in_place(Q.clone(), theta=100.0)
+        on_x(Q.reshape(2, 20, 64), Q[..., :8], Q[..., 8:])
+        by_position(Q, K, **given, sign=-1)
+    assert [(call.op, call.passed) for call in calls] == [("rope", True)] * 3 + [("rope", False)], calls
+    assert set(calls[0].errors) == {"q_out", "k_out", "dq", "dk"}
+    assert "turn the wrong way" in calls[3].diagnosis

@@ -1,24 +1,25 @@
-"""`watch`: judges the calls of a running model. docs/models.md describes it."""
+"""`watch`: judges the calls of a running model. docs/bad-layer.md describes it."""
 
 import collections
 import threading
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import overload
 
 from attncheck import _arguments as read
 from attncheck._asserts import InconclusiveWarning
 from attncheck._judged import JudgedCall
-from attncheck._saving import PathLike, Savable, save_call
+from attncheck._saving import PathLike, save_call
 from attncheck._watch import hooks, report
+from attncheck._watch.reading import Judgeable, Source
 
 # A wrong kernel fails again at every token that is decoded.
-_MOST_FILES_FOR_A_LAYER = 16
+_MOST_FAILURES_KEPT_FOR_A_LAYER = 16
 
 
 class Watch(Sequence[JudgedCall]):
-    """The calls that were seen, in their order."""
+    """The calls that were seen, in their order. A model's own RoPE is among them only if it fails."""
 
     def __init__(
         self, save: PathLike | None, folder: PathLike | None, precision: int, sample: bool, quiet: bool
@@ -26,10 +27,22 @@ class Watch(Sequence[JudgedCall]):
         self.precision, self.sample = precision, sample
         self.notes: list[str] = []
         self._save, self._folder, self._quiet = save, folder, quiet
-        self._calls: list[JudgedCall] = []
-        self._files: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._seen: list[tuple[JudgedCall, bool]] = []  # and whether it is the model's own RoPE
+        self._failures: collections.Counter[tuple[str, str]] = collections.Counter()
         self._finished = True
         self._lock = threading.Lock()
+
+    @property
+    def _calls(self) -> list[JudgedCall]:
+        return [call for call, is_own in self._seen if not is_own or call.passed is False]
+
+    @property
+    def own_rope(self) -> list[JudgedCall]:
+        """The calls of transformers' apply_rotary_pos_emb, where nobody has replaced it."""
+        return [call for call, is_own in self._seen if is_own]
+
+    def __iter__(self) -> Iterator[JudgedCall]:
+        return iter(self._calls)
 
     @overload
     def __getitem__(self, index: int) -> JudgedCall: ...
@@ -57,17 +70,21 @@ class Watch(Sequence[JudgedCall]):
     def unjudged(self) -> list[JudgedCall]:
         return [call for call in self._calls if call.passed is None]
 
-    def add(self, result: JudgedCall) -> None:
-        self._calls.append(result)
+    def add(self, result: JudgedCall, source: Source) -> None:
+        self._seen.append((result, source.is_the_models_own))
 
-    def save(self, call: Savable, result: JudgedCall, kernel: str) -> None:
-        if self._save is None:
-            return
+    def explains(self, name: str, op: str) -> bool:
+        return self._failures[name, op] < _MOST_FAILURES_KEPT_FOR_A_LAYER
+
+    def save(self, call: Judgeable, result: JudgedCall, kernel: str) -> None:
+        """Of a call that failed."""
         with self._lock:
-            self._files[result.name, result.op] += 1
-            is_wanted = self._files[result.name, result.op] <= _MOST_FILES_FOR_A_LAYER
-        if is_wanted:
-            save_call(call, result, self._save, kernel)
+            is_wanted = self.explains(result.name, result.op)
+            self._failures[result.name, result.op] += 1
+        if not is_wanted:
+            result.add_line("This layer has failed often, so only its earlier calls are explained and saved.")
+        elif self._save is not None and (savable := call.to_save(result)) is not None:
+            save_call(savable, result, self._save, kernel)
 
     def __enter__(self) -> "Watch":
         if self._folder is not None:
@@ -77,6 +94,7 @@ class Watch(Sequence[JudgedCall]):
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.notes, self._finished = hooks.stop(self), error_type is None
+        self.notes += report.of_own_rope(self.own_rope)
         if error_type is not None:
             self.notes.append(f"The model raised {error_type.__name__}, so it did not make all its calls.")
         if not self._quiet:

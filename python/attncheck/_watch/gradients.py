@@ -21,19 +21,28 @@ class Aliases:
     """A tensor's gradient is the sum over all its uses. That of an alias which only one call gets is that
     call's own."""
 
-    def __init__(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    def __init__(self, arguments: Sequence[Any], keywords: Mapping[str, Any], are_wanted: bool) -> None:
+        self._are_wanted = are_wanted
         self._made: list[Tensor] = []
         self.arguments = [self._alias(value) for value in arguments]
         self.keywords = {name: self._alias(value) for name, value in keywords.items()}
 
     def _alias(self, value: Any) -> Any:
-        if not _is_learnt(value) or value.is_nested:
+        if not self._are_wanted or not _is_learnt(value) or value.is_nested:
             return value
         self._made.append(sys.modules["torch"].ops.aten.alias(value))
         return self._made[-1]
 
     def among(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in tensors.items() if any(tensor is own for own in self._made)}
+
+
+def with_aliased_extras(returned: Any) -> Any:
+    """The weights or the LSE that a function returns may also be steps on its way to O. An alias of one gets
+    only the gradient that comes from outside."""
+    if type(returned) is not tuple:
+        return returned
+    return (*returned[:1], *Aliases(returned[1:], {}, are_wanted=True).arguments)
 
 
 def await_gradients(

@@ -66,9 +66,10 @@ def _install(patcher: Patcher) -> None:
 
         in_torch.install(patcher)
     if sys.modules.get("transformers") is not None and sys.modules.get("torch") is not None:
-        from attncheck._watch import in_transformers
+        from attncheck._watch import in_rotations, in_transformers
 
         in_transformers.install(patcher)
+        in_rotations.install(patcher)
 
 
 def start(watch: "Watch") -> None:

@@ -11,10 +11,12 @@ from attncheck import _core
 from attncheck._calls import attention_call
 from attncheck._host import Tensor
 from attncheck._kernel import Declaration, Kernel
-from attncheck._parameters import _parameters_of
+from attncheck._parameters import parameters_of
+from attncheck._served_call import ServedCall
 from attncheck._watch import observing
 from attncheck._watch.hooks import Patcher
 from attncheck._watch.reading import CannotJudge, Reading, Source
+from attncheck._watch.rope_calls import rope_call
 
 
 def _address(kernel: Kernel) -> str:
@@ -29,7 +31,7 @@ def _bound(
     kernel: Kernel, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
 ) -> tuple[list[Tensor], dict[str, Any]]:
     """The leading tensors, and the parameters that declare features."""
-    bound = inspect.Signature(_parameters_of(kernel.function)).bind(*arguments, **keywords)
+    bound = inspect.Signature(parameters_of(kernel.function)).bind(*arguments, **keywords)
     bound.apply_defaults()
     return list(bound.args), {name: bound.arguments[name] for name in kernel.declaration.parameters}
 
@@ -42,6 +44,7 @@ def _conventions(declared: Declaration) -> dict[str, Any]:
         "empty_rows": ("zero", "mean", "never")[generated["empty_rows"]],
         "lse_base": 2 if generated["lse_base"] else "e",
         "sink_in_lse": not generated["features"] & _core.feature_bits["sink_outside_lse"],
+        **{name: bool(generated["features"] & _core.feature_bits[name]) for name in ("appends", "v_in_k")},
     }
 
 
@@ -56,7 +59,7 @@ def _undeclared_views(declared: Declaration, tensors: Mapping[str, Tensor]) -> l
         return []
     return [
         f"Its {', '.join(names)} came as views, and the kernel does not declare `strided`. "
-        "If it passes on replay, which gives it dense copies, those views are the cause."
+        "If it passes on dense copies, which a replay or a gate gives it, those views are the cause."
     ]
 
 
@@ -76,24 +79,53 @@ def _read_attention(kernel: Kernel, /, *arguments: Any, **keywords: Any) -> Read
     leaves |= {f"d{name}": features[name] for name in declared.differentiated}
     call = attention_call({**inputs, **features, **_conventions(declared)}, copy=True)
     call = call.allowing(declared.generated["precision"])
+    if isinstance(call, ServedCall) and not call.has_gradients:
+        leaves = {}
     return Reading(call, results, leaves, remarks=_undeclared_views(declared, inputs))
+
+
+def _read_rope(kernel: Kernel, /, *arguments: Any, **keywords: Any) -> Reading:
+    declared, form = kernel.declaration, kernel.declaration.form
+    leading, named = _bound(kernel, arguments, keywords)
+    options = {
+        "rounding": read.ROUNDINGS[declared.generated["roundings"].bit_length() - 1],
+        "pairing": read.PAIRINGS[declared.generated["pairings"].bit_length() - 1],
+    }
+    if form is None:
+        call = rope_call(dict(zip(("x", "cos", "sin"), leading, strict=False)), options)
+        return Reading(call, lambda out: {"out": named["out"] if out is None else out}, {})
+    inputs = dict(zip(form.inputs, leading, strict=False))
+    options |= {"layout": declared.layout, **{name: named.get(name) for name in ("theta", "rotary_dim")}}
+    call = rope_call(inputs | {name: named.get(name) for name in ("cos", "sin", "positions")}, options)
+
+    def results(returned: Any) -> dict[str, Tensor]:
+        if form.results_are_inputs or returned is None:
+            returned = tuple(inputs.values())
+        return dict(
+            zip(form.results, returned if isinstance(returned, tuple | list) else [returned], strict=True)
+        )
+
+    leaves = {f"d{name}": tensor for name, tensor in inputs.items()}
+    return Reading(call, results, leaves, remarks=_undeclared_views(declared, inputs))
+
+
+def _read_merge(kernel: Kernel, /, *_: Any, **__: Any) -> Reading:
+    raise CannotJudge("a merge is judged only by a gate")
 
 
 def _source(kernel: Kernel) -> Source:
     declared = kernel.declaration
-    precision: int = declared.generated.get("precision", 0)
-    reader = {"attention": _read_attention}.get(declared.op, _read_other)
+    op, precision = declared.op.removesuffix("-qk"), declared.generated.get("precision", 0)
     return Source(
-        declared.op,
+        op,
         kernel.name,
-        functools.partial(reader, kernel),
+        functools.partial(
+            {"attention": _read_attention, "rope": _read_rope, "merge": _read_merge}[op], kernel
+        ),
         _address(kernel),
         lambda *_, **__: precision,
+        overwrites=declared.form is not None and declared.form.overwrites,
     )
-
-
-def _read_other(kernel: Kernel, /, *_: Any, **__: Any) -> Reading:
-    raise CannotJudge(f"calls of {kernel.declaration.op} are not judged in a model")
 
 
 def install(patcher: Patcher) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import AttentionInterface
 
-from attncheck._calls import attention_call
+from attncheck._calls import dense_call
 from attncheck._watch import in_torch
 from attncheck._watch.hooks import Patcher
 from attncheck._watch.padding import PaddedCall
@@ -124,7 +124,7 @@ def _read(
     ]
     unknown += ["a further positional one"] if more else []
     return Reading(
-        PaddedCall.of(attention_call({"q": query, "k": key, "v": value, **options}, copy=True)),
+        PaddedCall.of(dense_call({"q": query, "k": key, "v": value, **options}, copy=True)),
         lambda returned: {"out": returned[0] if isinstance(returned, tuple | list) else returned},
         {"dq": query, "dk": key, "dv": value},
         lambda out: out.transpose(1, 2),

@@ -93,7 +93,7 @@ def _with_results(reading: Reading, returned: Any, copy: bool) -> Judgeable:
 
 def _judge(made: _Made, watch: "Watch", name: str) -> JudgedCall:
     try:
-        result = made.call.allowing(watch.precision).judge(watch.sample)
+        result = made.call.allowing(watch.precision).judge(watch.sample, watch.explains(name, made.source.op))
     except Exception as error:
         result = JudgedCall(None, _reason(error))
     if result.passed is False and made.doubt:
@@ -180,13 +180,13 @@ def _nested(
 def _unjudged(source: Source, reason: str) -> None:
     name = naming.name_of_caller()
     for watch in watches:
-        watch.add(JudgedCall(None, reason, op=source.op, name=name, function=source.label))
+        watch.add(JudgedCall(None, reason, op=source.op, name=name, function=source.label), source)
 
 
 def _outermost(
     source: Source, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
-    aliases = gradients.Aliases(arguments, keywords)
+    aliases = gradients.Aliases(arguments, keywords, not source.overwrites)
     reading = _read(source, aliases.arguments, aliases.keywords)
     if isinstance(reading, str):
         seen = _thread.calls
@@ -199,6 +199,8 @@ def _outermost(
     with _within(source.op) as outer:
         returned = function(*aliases.arguments, **aliases.keywords)
     leaves = aliases.among(reading.leaves)
+    if leaves and source.op == "attention":
+        returned = gradients.with_aliased_extras(returned)
     try:
         call = _with_results(reading, returned, copy=bool(leaves))
     except Exception as error:
@@ -209,7 +211,7 @@ def _outermost(
     name = naming.name_of_caller()
     results = [(watch, _judge_and_save(made, outer.kernels, watch, name)) for watch in list(watches)]
     for watch, result in results:
-        watch.add(result)
+        watch.add(result, source)
 
     kernel = source.kernel or next((inner.source.kernel for inner in outer.kernels), "KERNEL")
 

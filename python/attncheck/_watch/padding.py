@@ -23,10 +23,13 @@ class PaddedCall(AttentionCall):
         lowest = -65504 if bias.dtype.name == "float16" else _HIDING
         return float((bias.max(-1).astype("float32") <= lowest).mean())
 
-    def judge(self, sample: bool = False) -> JudgedCall:
-        result = super().judge(sample)
-        if result.passed is False and 'empty_rows="mean"' in result.diagnosis:
-            return replace(self, empty_rows="mean").judge(sample)
+    def judge(self, sample: bool = False, explain: bool = True) -> JudgedCall:
+        result = super().judge(sample, explain=False)
+        if result.passed is False:
+            other = replace(self, empty_rows="mean")
+            if self.empty_rows == "zero" and self.tensors.keys() & {"mask", "bias"} and other.passes(sample):
+                return other.judge(sample)
+            return super().judge(sample) if explain else result
         padding = self._share_of_padding() if result.passed is None else 0
         if padding > 0 and all(share < (1 + padding) / 2 for share in result.unjudged.values()):
             result.passed, result.diagnosis = True, ""

@@ -13,11 +13,12 @@ class CannotJudge(Exception):
     """The text says why."""
 
 
-class Judgeable(Savable, Protocol):
+class Judgeable(Protocol):
     def with_tensors(self, tensors: Mapping[str, Tensor], copy: bool = False) -> "Judgeable": ...
     def allowing(self, precision: int) -> "Judgeable": ...
     def in_type_of_results(self) -> "Judgeable": ...
-    def judge(self, sample: bool = False) -> JudgedCall: ...
+    def judge(self, sample: bool = False, explain: bool = True) -> JudgedCall: ...
+    def to_save(self, result: JudgedCall) -> Savable | None: ...
 
 
 def _as_it_is(tensor: Tensor) -> Tensor:
@@ -45,3 +46,5 @@ class Source:
     kernel: str = ""  # as `attncheck replay` names it, if it is a decorated one
     # The roundings that it is known to make on these arguments, as bits.
     roundings: Callable[..., int] = lambda *_, **__: 0
+    is_the_models_own: bool = False  # RoPE that nobody has replaced
+    overwrites: bool = False  # its inputs, so that aliases of them would change what autograd allows

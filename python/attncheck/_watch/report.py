@@ -108,6 +108,16 @@ def _gaps(calls: Sequence[JudgedCall]) -> list[str]:
     return lines if calls else [NOTHING_SEEN]
 
 
+def of_own_rope(calls: Sequence[JudgedCall]) -> list[str]:
+    lines = []
+    if ratios := [call.error_over_bound for call in calls if call.passed]:
+        count = _counted(len(ratios), "call")
+        lines.append(f"The model's own RoPE passed in {count}, at up to {max(ratios):.3g} of its bound.")
+    if reasons := [call.diagnosis for call in calls if call.passed is None]:
+        lines.append(f"The model's own RoPE was not judged in {_counted(len(reasons), 'call')}: {reasons[0]}")
+    return lines
+
+
 def _table(layers: Sequence[_Layer]) -> list[str]:
     ranked = sorted(layers, key=lambda layer: -math.inf if layer.worst is None else layer.worst, reverse=True)
     rows = [("layer", "function", "calls", "error/bound", "")] + [
