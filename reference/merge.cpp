@@ -10,7 +10,7 @@
 namespace attncheck {
 namespace {
 
-// The rounding steps of a merge. docs/merge.md derives the bound from these.
+// The rounding steps of a merge. docs/merging.md derives the bound from these.
 // Relative to the logarithms: a change of base there and back, their difference, its log-sigmoid, the last
 // sum.
 constexpr double kLogarithmSteps = 6;

@@ -149,14 +149,14 @@ std::vector<double> float32_angle_errors(double theta, Index rotary_dim) {
 }
 
 Turns turns_by(const Tensor<double>& angles, std::span<const double> relative_errors) {
-  using Row = Eigen::Array<double, 1, Eigen::Dynamic>;
+  using OneToken = Eigen::Array<double, 1, Eigen::Dynamic>;
   Turns turns = blank_turns(angles.shape());
   const Index tokens = angles.batch() * angles.rows();
   const auto all_of = [&](Tensor<double>& table) {
     return Eigen::Map<Pairs>(table.values().data(), tokens, angles.columns());
   };
   const Eigen::Map<const Pairs> angle(angles.values().data(), tokens, angles.columns());
-  const Pairs error = angle.abs().rowwise() * Row::Map(relative_errors.data(), angles.columns());
+  const Pairs error = angle.abs().rowwise() * OneToken::Map(relative_errors.data(), angles.columns());
   all_of(turns.cos) = angle.cos();
   all_of(turns.sin) = angle.sin();
   // Taylor's theorem, as far as the functions' range allows.

@@ -36,13 +36,14 @@ std::vector<Ways> elementwise_enlargements() {
   return {
       more_pairs({6, 8, 16, 64}),
       adding_to(&Case::q_len, {6, 16, 64}),
+      // First, because positions that count up may fail only while they wrap.
+      {[](Case& c) { c.positions = c.positions == Positions::kNone ? c.positions : Positions::kRandom; }},
       adding_to(&Case::max_position, {37}),
       {[](Case& c) {
         c.heads += 2 * (c.heads / c.kv_heads);
         c.kv_heads += 2;
       }},
       adding_to(&Case::batch, {2}),
-      {[](Case& c) { c.positions = c.positions == Positions::kNone ? c.positions : Positions::kRandom; }},
       {[](Case& c) { c.values = Values::kNormal; }},
       more_pairs({18, 32}),
       {[](Case& c) { c.theta = c.theta == 10'000 ? 500'000 : 10'000; }},

@@ -50,4 +50,10 @@ Statement read_rotation_back(Runner& runner, std::span<const RopeQkEvidence> fai
 // The frequency of a pair, in a kernel that forms its own angles.
 Statement read_frequency_back(Runner& runner, const RopeQkEvidence& failure, size_t output);
 
+// Probes keep a row's positions consecutive, since many kernels take only the first of them.
+void count_positions_from(Index first, Index limit, RopeQkProblem& problem);
+inline bool has_free_positions(const Case& c) {
+  return c.positions != Positions::kNone && c.positions != Positions::kCounting;
+}
+
 }  // namespace attncheck

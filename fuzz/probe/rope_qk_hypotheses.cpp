@@ -231,16 +231,17 @@ bool is_within(double unit, const RopeQkEvidence& piece, size_t output) {
 
 // At high positions so loose a bound fits anything, so it must also hold on a ladder of lower ones.
 Statement coarse_angles(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output) {
-  RopeQkEvidence ladder = failing.back();
-  const std::span positions = ladder.problem.positions.values();
-  for (size_t n = 0; n < positions.size(); ++n) {
-    const double height = static_cast<double>(n + 1) / static_cast<double>(positions.size());
-    positions[n] = std::llround(std::pow(static_cast<double>(ladder.subject.max_position), height)) - 1;
+  const Case& c = failing.back().subject;
+  std::vector<RopeQkEvidence> ladder;
+  for (Index first = 1; has_free_positions(c) && first + c.q_len <= c.max_position; first = 3 * first + 2) {
+    RopeQkEvidence& rung = ladder.emplace_back(failing.back());
+    count_positions_from(first, c.max_position, rung.problem);
+    rung.results = runner.call(c, rung.problem).results;
   }
-  ladder.results = runner.call(ladder.subject, ladder.problem).results;
   for (const auto& [unit, name] : {std::pair{0x1p-11, "FP16 or TF32"}, {0x1p-8, "BF16"}}) {
     const auto fits = [&, u = unit](const RopeQkEvidence& piece) { return is_within(u, piece, output); };
-    if (fits(ladder) && std::ranges::all_of(failing, fits)) return {"angles-coarse"_id, name};
+    if (std::ranges::all_of(ladder, fits) && std::ranges::all_of(failing, fits))
+      return {"angles-coarse"_id, name};
   }
   return {};
 }

@@ -40,9 +40,10 @@ class RotationReader {
 
   // At position 1 each angle is its frequency.
   Statement frequency_of_a_pair() {
-    if (p_.positions.empty() && c_.q_len < 2) return {};
-    std::ranges::fill(probe_.positions.values(), 1);
-    if (p_.positions.empty()) worst_.at[2] = 1;
+    const Index first = c_.q_len > 1 ? 0 : 1;
+    if (first > 0 && !has_free_positions(c_)) return {};
+    count_positions_from(first, std::max<Index>(2, c_.max_position), probe_);
+    worst_.at[2] = 1 - first;
     const std::vector<CosSin> turns = read_turns();
     Statement found;
     double largest = 4 * unit_roundoff(p_.dtype) + 0x1p-12;
@@ -194,6 +195,11 @@ class RotationReader {
 };
 
 }  // namespace
+
+void count_positions_from(Index first, Index limit, RopeQkProblem& problem) {
+  const std::span positions = problem.positions.values();
+  for (Index n = 0; n < std::ssize(positions); ++n) positions[n] = (first + n % problem.q.rows()) % limit;
+}
 
 Statement read_rotation_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output) {
   // The shrunk case has the plainest numbers, but a position shows only in the angles of several pairs.
