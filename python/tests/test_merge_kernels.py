@@ -54,7 +54,7 @@ def test_empty_sides_are_tried_as_far_as_they_are_declared(bench, arguments, way
 
 
 def test_a_result_without_lse_is_an_error_that_says_what_to_return(bench):
-    assert "return (out, lse)" in bench.catch(MERGE.format("", "return out_a"), batch=None)["detail"]
+    assert "return (out, lse)" in bench.catch(MERGE.format("", "return out_a"), batch=None)["diagnosis"]
 
 
 def test_a_merge_takes_four_tensors_and_two_roundings():

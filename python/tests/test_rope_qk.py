@@ -1,6 +1,7 @@
 """RoPE on (q, k) and on (q): the decorator, assert_rope and the bound on a kernel's own angles."""
 
 import importlib.util
+import re
 
 import ml_dtypes
 import numpy as np
@@ -51,16 +52,56 @@ def test_q_and_k_in_place_on_slices_of_one_tensor(bench):
 
 
 def test_in_place_is_held_to_what_it_declares(bench):
-    assert "changed its input" in bench.catch(IN_PLACE.format(False, WRITES + "; return q, k"))["detail"]
-    assert 'in_place="maybe"' in bench.catch(IN_PLACE.format(True, "return results"))["detail"]
+    assert "changed its input" in bench.catch(IN_PLACE.format(False, WRITES + "; return q, k"))["diagnosis"]
+    assert 'in_place="maybe"' in bench.catch(IN_PLACE.format(True, "return results"))["diagnosis"]
     bench.judge(IN_PLACE.format('"maybe"', "q[...] = 0; return results"), cases=20).passed()
 
 
-def test_angles_in_float32_pass_and_those_in_fp16_are_named(bench):
-    bench.judge(OWN_ANGLES.format("np.float32"), cases=100).passed()
+def test_angles_in_fp16_are_named(bench):
     finding = bench.explain(OWN_ANGLES.format("np.float16"), max_position="1..60000")
     assert "formed in FP16 or TF32" in finding["cause"]
     assert "elements are wrong" in bench.run_script_of(finding).text
+
+
+@pytest.mark.parametrize(
+    ("page", "right", "wrong"),
+    [
+        ("rope.md", 'positions.astype("f")', 'positions.astype("float16")'),
+        ("merging.md", "np.where(np.isinf(lse), 0, lse)", "lse"),
+    ],
+)
+def test_the_manuals_kernel_passes_and_its_mistake_is_named(bench, page, right, wrong):
+    text = (bench.root / "docs" / page).read_text()
+    source, said = re.findall(r"```\w*\n(.*?)```", text, re.DOTALL)[:2]
+    where = {"batch": None} if page == "merging.md" else {"max_position": "1..60000"}
+    bench.judge(source, **where).passed()
+    assert bench.explain(source.replace(right, wrong), **where)["cause"] == said.strip()
+
+
+def test_a_kernel_that_takes_one_offset_a_row_is_probed_only_on_such_positions(bench):
+    source = OWN_ANGLES.format("ml_dtypes.bfloat16").replace(
+        "positions[:, None, :, None]", "(positions[:, :1] + np.arange(q.shape[2]))[:, None, :, None]"
+    )
+    declared = source.replace(
+        "dtypes=", 'where=["positions=counting,offset", "q_len<=max_position"], dtypes='
+    )
+    assert "formed in BF16" in bench.explain("\n    import ml_dtypes" + declared, dtype="bf16")["cause"]
+    finding = bench.explain(source.replace("ml_dtypes.bfloat16", "np.float32"))
+    assert finding["cause"] == "A row's positions are taken to count up from its first."
+
+
+def test_naming_interleaved_declares_both_pairings(bench):
+    source = """
+    @attncheck.rope("numpy")
+    def kernel(q, *, cos, sin, interleaved):
+        order = np.arange(q.shape[3]).reshape(-1, 2).T.flatten() if {} else slice(None)
+        out = np.empty_like(q)
+        out[..., order] = turn(q[..., order], cos[:, None], sin[:, None])
+        return out
+    """
+    bench.judge(TURN + source.format("interleaved")).passed()
+    assert 'declare pairing="split"' in bench.explain(TURN + source.format(False))["diagnosis"]
+    assert 'declare pairing="interleaved"' in bench.explain(TURN + source.format(True))["diagnosis"]
 
 
 def test_the_script_of_an_in_place_finding_fails_until_the_kernel_is_mended(bench):
@@ -77,8 +118,11 @@ def test_pytorchs_eager_order_and_autograd_in_place(bench):
     source = """
         import torch
 
-        @attncheck.rope(dtypes=["bf16", "fp16"], rounding="eager", backward=True, in_place=True)
+        @attncheck.rope(dtypes=["bf16", "fp16"], rounding="eager", backward=True, in_place=True, strided="outer")
         def kernel(q, k, *, cos, sin):
+            first, second = q.untyped_storage(), k.untyped_storage()
+            if first.data_ptr() <= k.data_ptr() <= first.data_ptr() + first.nbytes():
+                assert (first.data_ptr(), first.nbytes()) == (second.data_ptr(), second.nbytes())
             cos, sin = cos.tile(2)[:, None], sin.tile(2)[:, None]
             for x in (q, k):
                 a, b = x.clone().chunk(2, dim=-1)
@@ -206,6 +250,13 @@ def test_assert_rope_names_what_does_not_fit(change, message):
         attncheck.assert_rope(**{"out": (Q, K), "x": (Q, K), "cos": COS, "sin": SIN} | change)
 
 
+def test_an_adapter_says_which_library_it_needs(bench):
+    bench.write("raise ImportError('not installed')", "onnxruntime.py", "")
+    bench.environment["PYTHONPATH"] = str(bench.folder)
+    run = bench.command("gate", "onnxruntime-rope")
+    assert (run.code, "this adapter needs onnxruntime" in run.text) == (3, True)
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize(
     ("adapter", "library"),
@@ -222,4 +273,5 @@ def test_the_adapters_pass_their_gates(bench, has_gpu, adapter, library):
         pytest.skip(f"{library} is not installed")
     if library not in ("transformers", "onnxruntime") and not has_gpu:
         pytest.skip("no GPU")
-    bench.command("gate", adapter).passed()
+    known = bench.root / "examples" / "known" / f"{adapter}.json"
+    bench.command("gate", adapter, *["--known", known] * known.exists()).passed()
