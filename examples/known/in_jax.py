@@ -72,6 +72,15 @@ def pallas_causal_past_the_keys() -> None:
     )
 
 
+def pallas_fp16_partials() -> None:
+    """Each split's sum of P V is stored in FP16 before it is divided by the row sum."""
+    from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
+
+    q, v = jnp.zeros((1, 1, 64), jnp.float16), jnp.full((1, 8, 16, 64), 1000, jnp.float16)
+    out = paged_attention(q, v, v, jnp.arange(8)[None], jnp.array([128]), k_splits=1)
+    print(out[0, 0, 0], "should be 1000")
+
+
 BUGS = {
     "cudnn/window-without-causal": lambda: cudnn_against_xla(*normal(64), local_window_size=(8, 0)),
     "cudnn/scale-not-positive": lambda: cudnn_against_xla(*normal(8), scale=-0.125),
@@ -87,6 +96,7 @@ BUGS = {
     "xla/fp16-vector-of-channels": lambda: xla_fp16_vector(64, 64, 1),
     "xla/one-channel": lambda: print(jax.jit(dot_product_attention)(*normal(64, width=1)).sum()),
     "pallas/causal-past-the-keys": pallas_causal_past_the_keys,
+    "pallas/fp16-partials": pallas_fp16_partials,
 }
 
 if __name__ == "__main__":

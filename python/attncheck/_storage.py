@@ -35,7 +35,12 @@ def is_dense(named: Collection[str]) -> bool:
 def implied_conditions(named: Collection[str], framework: str) -> list[str]:
     only_indices = "key_indices" in named and "page_table" not in named and "kv_indptr" not in named
     compiles_each_shape = framework == "jax" and not is_dense(named)
-    return ["key_indices=true"] * only_indices + ["static_shapes=true"] * compiles_each_shape
+    copies_pools = framework == "jax" and is_paged(named)
+    return (
+        ["key_indices=true"] * only_indices
+        + ["static_shapes=true"] * compiles_each_shape
+        + ["page_table!=far"] * copies_pools
+    )
 
 
 def _require_lengths(named: Collection[str], page_sizes: list[read.Range]) -> None:

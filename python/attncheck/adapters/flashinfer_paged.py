@@ -42,13 +42,19 @@ def numbers(**scales: Tensor | None) -> dict[str, float]:
     return {name: scale.item() for name, scale in scales.items() if scale is not None}
 
 
-def is_documented(case: attncheck.Case) -> bool:
-    """K and V must have the same strides. Two of the kernels have limits of their own."""
-    if case.config == "cuda-cores" and case.heads // case.kv_heads not in (1, 2, 3, 4, 8):
-        return False
-    if case.config == "fa3" and case.kv_dtype != "plain":
-        return False
+def has_one_view(case: attncheck.Case) -> bool:
+    """K and V must have the same strides."""
     return bool(case.k_view == case.v_view)
+
+
+def decode_takes(case: attncheck.Case) -> bool:
+    on_tensor_cores = case.config == 1
+    return has_one_view(case) and (on_tensor_cores or case.heads // case.kv_heads in (1, 2, 3, 4, 8))
+
+
+def prefill_takes(case: attncheck.Case) -> bool:
+    is_fa2 = case.config == 0
+    return has_one_view(case) and (is_fa2 or case.kv_dtype == "plain")
 
 
 # It splits long sequences over the keys, and holds the parts' results in the input type.
@@ -62,7 +68,6 @@ declare = functools.partial(
     page_sizes=range(1, 1025),
     gqa=True,
     causal_align="per-sequence",
-    supports=is_documented,
     strided="outer",
     align=16,
     unused_keys="any",
@@ -72,7 +77,9 @@ declare = functools.partial(
 )
 
 
-@declare(q_lengths=[1], where="window_right=none", configs=("cuda-cores", "tensor-cores"))
+@declare(
+    q_lengths=[1], where="window_right=none", supports=decode_takes, configs=("cuda-cores", "tensor-cores")
+)
 def decode(
     q: Tensor,
     k: Tensor,
@@ -96,7 +103,11 @@ def decode(
     return (result[0][:, None], result[1][..., None]) if return_lse else result[:, None]
 
 
-@declare(where=("q_len<=kv_len", "window_right=none"), configs=("fa2", *["fa3"] * ON_HOPPER))
+@declare(
+    where=("q_len<=kv_len", "window_right=none"),
+    supports=prefill_takes,
+    configs=("fa2", *["fa3"] * ON_HOPPER),
+)
 def prefill(
     q: Tensor,
     k: Tensor,

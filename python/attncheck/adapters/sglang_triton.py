@@ -44,7 +44,6 @@ declare = functools.partial(
     gqa=True,
     causal_align="per-sequence",
     supports=is_documented,
-    unused_keys="any",
     unused_entries="any",
     graph=True,
 )
@@ -56,6 +55,7 @@ declare = functools.partial(
     q_lengths=[1],
     empty_rows="never",
     sink_in_lse=False,
+    unused_keys="any",
     strided="outer",
     configs=(1, 8, 64),
     precision=("products", "q-fp8", "p-fp8-unscaled", "fp8-sums"),
@@ -80,8 +80,9 @@ def decode(
     batch, _, heads, channels = out.shape
     floats = functools.partial(torch.empty, dtype=torch.float32, device=q.device)
     lse = floats(batch, heads, 1)
+    # The server's slots are int64, and the kernel forms its offsets in their type.
     decode_attention_fwd(
-        *(q[:, 0], k[:, 0], v[:, 0], out[:, 0], kv_indptr, kv_indices),
+        *(q[:, 0], k[:, 0], v[:, 0], out[:, 0], kv_indptr, kv_indices.long()),
         attn_logits=floats(batch, heads, config, channels),
         attn_lse=floats(batch, heads, config),
         num_kv_splits=kv_indptr.new_full((batch,), config),
@@ -96,7 +97,8 @@ def decode(
     return (out, lse) if return_lse else out
 
 
-# A scale of 0 stands for the default, and a window of 0 for none. Only the pool may be a view.
+# A scale of 0 stands for the default, and a window of 0 for none. Only the pool may be a view. It reads
+# slots before the window, so those must be finite.
 @declare(
     device="cuda",
     where=("new_keys=true", "scale!=0", "window_left!=0"),

@@ -67,7 +67,7 @@ def attend(
         softcap=softcap or 0.0,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
-        seq_threshold_3D=MOST_SPLIT_SEQUENCES // k.shape[2] if len(q) <= MOST_SPLIT_SEQUENCES else 0,
+        seq_threshold_3D=MOST_SPLIT_SEQUENCES // k.shape[2] if len(q) <= MOST_SPLIT_SEQUENCES else None,
         num_par_softmax_segments=SEGMENTS,
         softmax_segm_output=scratch((*segments, 1 << (q.shape[2] - 1).bit_length())),
         softmax_segm_max=scratch(segments),
