@@ -101,8 +101,11 @@ class Padded {
       tensor = tensor.rank == 3 ? arena.take(dtype, {batch, heads, length})
                                 : arena.take(dtype, {batch, heads, length, tensor.shape[3]});
     };
-    const int64_t queries = padded_q_len(call, most_queries(call));
-    const int64_t keys = padded_kv_len(call, most_keys(call));
+    // The maxima may be loose, and must not take a sequence past the end of its mask, bias or segment ids.
+    const bool bounds_queries = present(call.q_segments) || padded_q_len(call, 0) > 1;
+    const bool bounds_keys = present(call.kv_segments) || present(call.mask) || present(call.bias);
+    const int64_t queries = padded_q_len(call, bounds_queries ? 0 : most_queries(call));
+    const int64_t keys = padded_kv_len(call, bounds_keys ? 0 : most_keys(call));
     pad(dense_.q, queries, has_scaled_queries(call));
     for (const auto member : {&Call::out, &Call::lse, &Call::d_out, &Call::d_lse, &Call::dq})
       pad(dense_.*member, queries, false);
