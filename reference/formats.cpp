@@ -51,25 +51,47 @@ void decode_halves(DType type, const uint16_t* bits, float* values, int64_t coun
 
 int fraction_bits(DType fp8) { return fp8 == DType::kE4m3 ? 3 : 2; }
 
-float round_to_byte(DType type, float value) {
-  const Format& format = format_of(type);
-  const auto largest = static_cast<float>(format.largest_finite);
-  if (std::isnan(value)) return type == DType::kInt8 ? largest : value;
-  const float clamped = std::clamp(value, -largest, largest);
-  const auto step = static_cast<float>(2 * rounding_error(type, std::abs(clamped)));
-  return std::nearbyint(clamped / step) * step;
-}
-
 // Scaled by this, an FP8 number has the same exponent field in float32, subnormals included.
 float fp8_to_float32_exponent(DType fp8) { return fp8 == DType::kE4m3 ? 0x1p-120F : 0x1p-112F; }
 
-uint8_t to_byte(DType type, float value) {
-  const float rounded = round_to_byte(type, value);
-  if (type == DType::kInt8) return static_cast<uint8_t>(static_cast<int8_t>(rounded));
-  if (std::isnan(rounded)) return 0x7f;
-  const auto bits = std::bit_cast<uint32_t>(rounded * fp8_to_float32_exponent(type));
-  return static_cast<uint8_t>((bits >> 24 & 0x80) | (bits >> (23 - fraction_bits(type)) & 0x7f));
-}
+// Without branches too.
+class ByteFormat {
+ public:
+  explicit ByteFormat(DType type)
+      : is_integer_(type == DType::kInt8),
+        shift_(23 - fraction_bits(type)),
+        largest_(static_cast<float>(largest_finite(type))),
+        relative_step_(static_cast<float>(2 * unit_roundoff(type))),
+        least_step_(static_cast<float>(2 * underflow_error(type))),
+        to_float32_exponent_(fp8_to_float32_exponent(type)) {}
+
+  float rounded(float value) const {
+    const float magnitude = std::min(largest_, std::abs(value));
+    const auto binade = std::bit_cast<float>(std::bit_cast<uint32_t>(magnitude) & 0x7f800000);
+    // In a sum with this, the last place is the format's step.
+    const float large = 0x1p23F * std::max(binade * relative_step_, least_step_);
+    const float nearest = std::copysign(magnitude + large - large, value);
+    return value == value ? nearest : is_integer_ ? largest_ : value;
+  }
+
+  uint8_t code(float value) const {
+    const float nearest = rounded(value), magnitude = std::abs(nearest);
+    // A subnormal code is a count of steps. As a product it would be a slow subnormal float.
+    const bool is_subnormal = magnitude * relative_step_ < least_step_;
+    const float normal = (is_subnormal ? largest_ : magnitude) * to_float32_exponent_;
+    const int32_t count = static_cast<int32_t>(is_integer_    ? nearest
+                                               : is_subnormal ? magnitude / least_step_
+                                                              : 0);
+    const int32_t fp8 = (std::bit_cast<int32_t>(nearest) >> 24 & 0x80) |
+                        (is_subnormal ? count : std::bit_cast<int32_t>(normal) >> shift_);
+    return static_cast<uint8_t>(is_integer_ ? count : nearest == nearest ? fp8 : 0x7f);
+  }
+
+ private:
+  bool is_integer_;
+  int shift_;
+  float largest_, relative_step_, least_step_, to_float32_exponent_;
+};
 
 float from_byte(DType type, uint8_t bits) {
   if (type == DType::kInt8) return static_cast<int8_t>(bits);
@@ -92,14 +114,15 @@ void through_buffer(size_t size, const Use& use) {
 
 float round_to(DType type, float value) {
   if (type == DType::kFp32) return value;
-  if (format_of(type).is_quantised()) return round_to_byte(type, value);
+  if (format_of(type).is_quantised()) return ByteFormat(type).rounded(value);
   return type == DType::kBf16 ? from_bf16(to_bf16(value)) : static_cast<float>(Eigen::half(value));
 }
 
 void round_in_place(DType type, std::span<float> values) {
   if (type == DType::kFp32) return;
   if (format_of(type).is_quantised()) {
-    for (float& value : values) value = round_to_byte(type, value);
+    const ByteFormat format(type);
+    for (float& value : values) value = format.rounded(value);
     return;
   }
   through_buffer(values.size(), [&](int64_t first, int64_t count, uint16_t* bits) {
@@ -113,8 +136,9 @@ void encode(DType type, std::span<const float> values, void* bytes, int64_t stri
   if (type == DType::kFp32) {
     for (int64_t n = 0; n < std::ssize(values); ++n) static_cast<float*>(bytes)[n * stride] = values[n];
   } else if (format_of(type).is_quantised()) {
-    for (int64_t n = 0; n < std::ssize(values); ++n)
-      static_cast<uint8_t*>(bytes)[n * stride] = to_byte(type, values[n]);
+    const ByteFormat format(type);
+    auto* const codes = static_cast<uint8_t*>(bytes);
+    for (int64_t n = 0; n < std::ssize(values); ++n) codes[n * stride] = format.code(values[n]);
   } else if (stride == 1) {
     encode_halves(type, values.data(), halves, std::ssize(values));
   } else {

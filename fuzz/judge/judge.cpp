@@ -148,6 +148,14 @@ Expected expect(const RopeProblem& problem, const Tensor<float>& out) {
 }
 
 Verdict judge_rope(const RopeProblem& problem, const Tensor<float>& out) {
+  // Most results have the bits of the first order that is allowed, and need no float64 copy.
+  const auto is_same = [](float a, float b) { return same_bits(a, b) && std::isfinite(a); };
+  if (problem.rounding != Rounding::kAny && out.shape() == problem.x.shape() &&
+      std::ranges::equal(rotate(problem, allowed_fusions(problem).front()).values(), out.values(), is_same)) {
+    Verdict exact;
+    record(exact, 0, {});
+    return exact;
+  }
   const Expected expected = expect(problem, out);
   Comparison found = compare(out, expected, problem.dtype);
   if (found.wrong == 0 && problem.rounding != Rounding::kAny) {

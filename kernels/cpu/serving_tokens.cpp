@@ -21,6 +21,8 @@ void Serving::load_token(const attncheck_tensor& tensor, const attncheck_tensor&
   if (is_quantised(source)) {
     const uint8_t* codes = static_cast<const uint8_t*>(source.data) + start;
     for (int64_t c = 0; c < std::ssize(row); ++c) row[c] = decode(source.dtype, codes[c * stride]);
+  } else if (stride == 1) {  // which vectorises
+    for (int64_t c = 0; c < std::ssize(row); ++c) row[c] = load_element(source, start + c);
   } else {
     for (int64_t c = 0; c < std::ssize(row); ++c) row[c] = load_element(source, start + c * stride);
   }

@@ -14,6 +14,7 @@ void QueryBlock::open(std::span<const Query> queries) {
   for (int64_t n = 0; n < std::ssize(queries); ++n) {
     const Query& query = queries[n];
     positions_[n] = static_cast<double>(query.position);
+    if (present(call().alibi_slopes)) slopes_[n] = load_element(call().alibi_slopes, query.h);
     const int64_t lowest = query.reach.lowest, highest = std::min<int64_t>(query.reach.highest, INT32_MAX);
     if (highest < lowest) continue;
     reach_ = {std::min(reach_.lowest, lowest), std::max(reach_.highest, highest)};
@@ -63,10 +64,9 @@ void QueryBlock::load_bias_and_mask(KeyTile tile) {
 }
 
 void QueryBlock::subtract_alibi(int64_t row, int32_t key_position) {
-  const float slope = load_element(call().alibi_slopes, queries_[0].h);
   float* const addends = addends_[row];
   for (int64_t lane = 0, end = lanes(); lane < end; ++lane)
-    addends[lane] -= slope * static_cast<float>(std::abs(positions_[lane] - key_position));
+    addends[lane] -= slopes_[lane] * static_cast<float>(std::abs(positions_[lane] - key_position));
 }
 
 Keys QueryBlock::find_seen(KeyTile tile) {

@@ -1,4 +1,4 @@
-// Up to 32 queries of one head, one to a lane, and the keys that they see.
+// Up to 32 queries of one KV head, one to a lane, and the keys that they see.
 #pragma once
 
 #include "kernels/cpu/flash.hpp"
@@ -10,7 +10,7 @@ class QueryBlock {
  public:
   static constexpr int64_t kMostQueries = 32, kMostKeys = 64;
 
-  // Neighbouring queries of one head, which must outlive their use here.
+  // Neighbouring queries, which must outlive their use here.
   void open(std::span<const Query> queries);
 
   std::span<const Query> queries() const { return queries_; }
@@ -48,6 +48,7 @@ class QueryBlock {
   Interval reach_{};  // of them all
   PerQuery lowest_{}, highest_{}, segments_{};
   std::array<double, kMostQueries> positions_{};
+  std::array<float, kMostQueries> slopes_{};
   std::array<int64_t, kMostKeys> seen_{};
   Panel by_query_;
   Panel addends_;  // bias and ALiBi, or -inf where a key is hidden

@@ -42,7 +42,10 @@ class ForwardPass {
     sum_ = {};
     if (!present(call_.sinks)) return;
     // The sink comes first, as a key with a value of zero.
-    max_.fill(all_lanes(load_element(call_.sinks, block_.queries()[0].h)));
+    for (int64_t n = 0; const Query& query : block_.queries()) {
+      max_[n / kLanes][n % kLanes] = load_element(call_.sinks, query.h);
+      ++n;
+    }
     sum_.fill(all_lanes(1));
   }
 
@@ -209,16 +212,17 @@ void VectorFlash::walk(const Call& call, Sums&... sums) const {
   Pass pass(call, block, sums...);
   std::vector<Query> queries;
   for (int64_t b = 0; b < call.q.shape[0]; ++b) {
-    for (int64_t h = 0; h < call.q.shape[1]; ++h) {
-      if (h % group == 0) pass.begin_head(b, h / group);
-      for (int64_t first = 0; first < length; first += QueryBlock::kMostQueries) {
+    for (int64_t kv_head = 0; kv_head < call.k.shape[1]; ++kv_head) {
+      pass.begin_head(b, kv_head);
+      // A token's heads lie side by side, so that decoding fills the lanes too.
+      for (int64_t first = 0; first < length * group; first += QueryBlock::kMostQueries) {
         queries.clear();
-        for (int64_t i = first; i < std::min(length, first + QueryBlock::kMostQueries); ++i)
-          queries.push_back(place_query(call, b, h, i));
+        for (int64_t n = first; n < std::min(length * group, first + QueryBlock::kMostQueries); ++n)
+          queries.push_back(place_query(call, b, kv_head * group + n % group, n / group));
         block.open(queries);
         walk_block(block, pass);
       }
-      if (h % group == group - 1) pass.end_head(b, h / group);
+      pass.end_head(b, kv_head);
     }
   }
 }
