@@ -46,7 +46,7 @@ class Problem:
     @property
     def distances(self) -> Integers:
         """[B or 1, 1, Sq, Sk]: j - p for each query and key."""
-        return self.kv_tokens - (self.q_tokens[:, None] + np.reshape(self.q_offset, (-1, 1, 1, 1)))
+        return np.asarray(self.kv_tokens - self.q_tokens[:, None] - np.reshape(self.q_offset, (-1, 1, 1, 1)))
 
     @property
     def is_query(self) -> Flags:

@@ -41,7 +41,9 @@ class Export:
     def stored(self) -> dict[str, Array]:
         """The tensors as a serving kernel gets them. A file leaves out those that have no elements."""
         prefix = "stored_"
-        found = {name.removeprefix(prefix): self.tensors[name] for name in self.tensors if name.startswith(prefix)}
+        found = {
+            name.removeprefix(prefix): self.tensors[name] for name in self.tensors if name.startswith(prefix)
+        }
         for name in "qkv" if found else "":
             found.setdefault(name, self.tensors[name][:1, :, :0])
         return found
@@ -52,7 +54,7 @@ def load(path: Path) -> Export:
         notes = file.metadata()
     tensors = {
         name: np.frombuffer(entry["data"], _FILE_TYPES[entry["dtype"]]).reshape(entry["shape"])
-        for name, entry in deserialize(path.read_bytes())
+        for name, entry in deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
     }
     scale, softcap = (float(notes[key]) if key in notes else None for key in ("scale", "softcap"))
     return Export(json.loads(notes["case"]), tensors, scale, softcap)
@@ -64,9 +66,12 @@ def _q_offset(export: Export) -> int | Integers:
     align = case.get("causal_align", "top-left")
     if align == "top-left":
         return 0
-    if align == "bottom-right" and {case.get("q_storage", "dense"), case.get("kv_storage", "dense")} == {"dense"}:
+    storages = {case.get("q_storage", "dense"), case.get("kv_storage", "dense")}
+    if align == "bottom-right" and storages == {"dense"}:
         return int(keys - queries)
-    return np.asarray(tensors.get("kv_lens", keys) - tensors.get("q_lens", queries), dtype=np.int64)
+    return np.asarray(tensors.get("kv_lens", keys), np.int64) - np.asarray(
+        tensors.get("q_lens", queries), np.int64
+    )
 
 
 def whole_problem(export: Export) -> Problem:
@@ -119,13 +124,14 @@ def stored_problem(export: Export) -> Problem:
     if "key_indices" in stored:
         mask = np.zeros((len(q), 1, q.shape[2], k.shape[2]), dtype=np.bool_)
     for b, sequence in enumerate(sequences):
-        q[b, :, : q_lens[b]], k[b, :, : kv_lens[b]], v[b, :, : kv_lens[b]] = sequence.q, sequence.k, sequence.v
+        q[b, :, : q_lens[b]] = sequence.q
+        k[b, :, : kv_lens[b]], v[b, :, : kv_lens[b]] = sequence.k, sequence.v
         if mask is not None and sequence.mask is not None:
             mask[b, 0, : q_lens[b], : kv_lens[b]] = sequence.mask
     bias = stored["bias"].astype(np.float64) if "bias" in stored else None
     found = replace(problem, q=q, k=k, v=v, q_lens=q_lens, kv_lens=kv_lens, mask=mask, bias=bias)
     # A freed page may hold NaN, which a weight of 0 would not stop.
-    is_seen = visible(found).any(axis=(1, 2))[:, None, :, None]
+    is_seen = np.expand_dims(visible(found).any(axis=(1, 2)), (1, 3))
     return replace(found, k=np.where(is_seen, k, 0), v=np.where(is_seen, v, 0))
 
 

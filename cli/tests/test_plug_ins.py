@@ -27,8 +27,8 @@ ATTNCHECK_EXPORT const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
 """
 REFUSED = {
     "a.own.features |= 1ull << 40": "features holds the unknown bits 0x10000000000",
-    "a.own.precision |= 1 << 20": "precision holds the unknown bits",
-    "a.own.dtypes |= 64": "dtypes must hold",
+    "a.own.precision |= 1u << 31": "precision holds the unknown bits",
+    "a.own.dtypes |= 1 << 20": "dtypes must hold",
     "a.own.layouts = 4": "layouts holds the unknown bits",
     "a.own.strided_k = 4": "unknown level",
     "k.own.flags |= 256": "flags holds the unknown bits",

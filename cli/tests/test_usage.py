@@ -96,7 +96,20 @@ def test_an_undeclared_case_is_not_judged(attncheck):
 
 @pytest.mark.parametrize(
     "command",
-    ["demo", "list", "gate", "fuzz", "replay", "probe", "score", "bench", "tune", "merge", "export", "generate"],
+    [
+        "demo",
+        "list",
+        "gate",
+        "fuzz",
+        "replay",
+        "probe",
+        "score",
+        "bench",
+        "tune",
+        "merge",
+        "export",
+        "generate",
+    ],
 )
 def test_help_has_an_example(attncheck, command):
     run = attncheck(command, "--help")

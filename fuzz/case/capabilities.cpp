@@ -83,7 +83,7 @@ std::vector<Capability> make_capabilities() {
       code_capability<DType::kE5m2>(),
       code_capability<DType::kInt8>(),
       {"fp8-q", kAttention, [](const Case& c) { return c.q_dtype.has_value(); },
-       [](Declared d) { return d.q_dtypes != 0; }},
+       [](Declared d) { return d.q_dtypes != 0; }, "dtype"},
       {"bias_dtype", kAttention, [](const Case& c) { return c.bias_dtype != c.dtype; },
        [](Declared d) { return d.has(ATTNCHECK_BIAS) && declares_mixed_types(d); }},
       {"mesh", kAttention, [](const Case& c) { return c.mesh > 1; }, declares_mesh},
@@ -116,14 +116,17 @@ std::vector<Capability> make_capabilities() {
 // The feature that a capability is a part of.
 std::string_view whole_of(std::string_view name) {
   static const std::map<std::string_view, std::string_view> wholes{
-      {"e4m3", "quantised"},    {"e5m2", "quantised"},    {"int8", "quantised"},  {"fp8-q", "quantised"},
-      {"key_indices", "paged"}, {"ring", "mesh"},         {"ulysses", "mesh"},    {"zigzag", "mesh"},
-      {"striped", "mesh"},      {"dbias", "backward"},    {"dsinks", "backward"}, {"dlse", "backward"},
-      {"bias_dtype", "bias"},   {"window", "window_left"}};
+      {"e4m3", "quantised"},     {"e5m2", "quantised"},     {"int8", "quantised"},
+      {"fp8-q", "quantised"},    {"key_indices", "paged"},  {"ring", "mesh"},
+      {"ulysses", "mesh"},       {"zigzag", "mesh"},        {"striped", "mesh"},
+      {"dbias", "backward"},     {"dsinks", "backward"},    {"dlse", "backward"},
+      {"bias_dtype", "bias"},    {"window", "window_left"}, {"bottom-right", "causal"},
+      {"per-sequence", "causal"}};
   return wholes.contains(name) ? wholes.at(name) : name;
 }
 
 bool excludes(std::string_view a, std::string_view b) {
+  if (a == "packed-keys" && whole_of(b) == "paged") return true;
   return std::ranges::any_of(features(), [&](const Feature* feature) {
     return (feature->name == a || feature->name == whole_of(a)) &&
            std::ranges::any_of(feature->excludes,

@@ -61,7 +61,9 @@ TEST_P(EachFeature, GoesOnlyToKernelsThatDeclareItAndShrinksAway) {
   Declaration lacking = scope.declaration;
   lacking.attention.features &= ~feature.bits;
   for (const Case& c : cases_with_it()) {
-    EXPECT_NE(undeclared_field(lacking, c), nullptr) << describe(c);
+    // Packed and paged keys bring their own lengths.
+    const bool is_implied = feature.name == "kv_lens" && c.kv_storage != Storage::kDense;
+    EXPECT_EQ(undeclared_field(lacking, c) == nullptr, is_implied) << describe(c);
     EXPECT_FALSE(feature.is_used(shrink(c, scope, [](const Case&) { return true; }))) << describe(c);
   }
 }

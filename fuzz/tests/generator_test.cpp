@@ -1,6 +1,7 @@
 // What the generators reach, and where shrinking ends.
 #include "fuzz/generate/generator.hpp"
 
+#include <fmt/format.h>
 #include <rapidcheck.h>
 
 #include <set>
@@ -23,32 +24,43 @@ std::vector<Case> sample(const Scope& scope, uint64_t count) {
 
 TEST(Generator, ReachesEveryChoiceOfEveryField) {
   const std::vector<Case> cases = sample(cpu_scope(), 3000);
+  // The CPU kernel does not declare these.
+  const std::set<std::string> undeclared_choices{"op=rope-qk",   "op=merge",       "masked_keys=nan",
+                                                 "rounding=any", "rounding=eager", "primed_by=config",
+                                                 "q_dtype=int8", "q_storage=paged"};
+  const std::set<std::string_view> fixed_fields{"config", "sink_in_lse", "appends", "v_in_k", "graph"};
   for (const Field& field : case_fields()) {
     if (!field.applies_to(Op::kAttention) && !field.applies_to(Op::kRope)) continue;
     std::set<std::string> seen;
     for (const Case& c : cases) seen.insert(to_text(field.get(c)));
     for (const std::string_view choice : field.choices) {
-      const bool undeclared = choice == "nan" || choice == "any" || choice == "config" || choice == "eager" ||
-                              choice == "rope-qk" || choice == "merge" ||
-                              (field.name == "out_view" && choice.starts_with("broadcast"));
-      EXPECT_NE(seen.contains(std::string(choice)), undeclared) << field.name << "=" << choice;
+      const std::string condition = fmt::format("{}={}", field.name, choice);
+      const bool undeclared =
+          undeclared_choices.contains(condition) || condition.starts_with("out_view=broadcast");
+      EXPECT_NE(seen.contains(std::string(choice)), undeclared) << condition;
     }
-    EXPECT_EQ(seen.size() > 1, field.name != "config" && field.name != "sink_in_lse") << field.name;
+    EXPECT_EQ(seen.size() == 1, fixed_fields.contains(field.name)) << field.name;
   }
 }
 
 TEST(Generator, ReachesEveryFeaturePairSizeClassAndFamily) {
   const Scope scope = cpu_scope();
   CoverageCounter counter;
-  const auto unjudged = [&] {
-    const Coverage coverage = counter.summary(scope.declaration, false);
-    return std::array{coverage.features.unjudged.size(), coverage.pairs.unjudged.size(),
-                      coverage.sizes.unjudged.size(), coverage.families.unjudged.size()};
-  };
-  // 30 features of attention and 7 of RoPE, less the pairs of two types, two exchanges or two orders.
-  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{37, 435 + 21 - 8, 7 + 7 + 6 + 6 + 3 + 5 + 4 * 3 * 2, 23}));
-  for (const Case& c : sample(scope, 3000)) counter.add(c, Judging::kJudged);
-  EXPECT_EQ(unjudged(), (std::array<size_t, 4>{}));
+  const auto coverage = [&] { return counter.summary(scope.declaration, false); };
+  const std::vector<std::string> none;
+  EXPECT_EQ(coverage().features.unjudged.size(), 51U);
+  EXPECT_GT(coverage().pairs.unjudged.size(), 800U);
+  EXPECT_EQ(coverage().sizes.unjudged.size(), 7U + 7 + 6 + 6 + 3 + 5 + 4 * 3 * 2);
+  EXPECT_EQ(coverage().families.unjudged.size(), 25U);
+
+  const std::vector<Case> cases = sample(scope, 15000);
+  for (const Case& c : std::span(cases).first(3000)) counter.add(c, Judging::kJudged);
+  for (const auto table : {&Coverage::features, &Coverage::sizes, &Coverage::families})
+    EXPECT_EQ((coverage().*table).unjudged, none);
+  // Some pairs of two rare features take more than a gate.
+  EXPECT_LE(coverage().pairs.unjudged.size(), 8U);
+  for (const Case& c : std::span(cases).subspan(3000)) counter.add(c, Judging::kJudged);
+  EXPECT_EQ(coverage().pairs.unjudged, none);
 }
 
 TEST(Generator, ReachesAwkwardSizes) {

@@ -45,6 +45,9 @@ def test_any_mesh_equals_no_mesh(mesh_exports, order, exchange):
     for export in mesh_exports:
         case, problem = export.case, whole_problem(export)
         sharded = exchange(problem, Mesh(case["mesh"], order, case["block_q"], case["block_kv"]))
+        sharded["lse"] = np.where(
+            problem.is_query, sharded["lse"], 0
+        )  # as the export has past a sequence's end
         assert not beyond_slack(export.tensors, sharded, attention_slack(problem)), case
 
 

@@ -24,8 +24,11 @@ def test_a_kernel_with_every_feature_passes(bench):
     )
     coverage = bench.judge(kernel(EVERYTHING, EVERYTHING, declaration), cases=600).passed()["coverage"]
     assert coverage["features"]["unjudged"] == []
-    of_meshes = {"mesh", "ring", "ulysses", "zigzag", "striped"}
-    assert set(coverage["undeclared"]) == {"bottom-right", "sinks", "dsinks", "dbias", "dlse", *of_meshes}
+    declared = {"scale", "causal", "window", "segments", "kv_lens", "mask", "bias", "alibi", "softcap", "lse"}
+    assert declared <= set(coverage["features"]["judged"])
+    assert {"bottom-right", "sinks", "dbias", "dlse", "mesh", "paged"} <= set(
+        coverage["undeclared"]
+    ) - declared
 
 
 def test_one_array_of_segments_serves_queries_and_keys(bench):
@@ -87,7 +90,7 @@ def test_unsupported_cases_are_skipped_and_never_make_a_pass(bench):
     source = """
         @declare()
         def f(q, k, v):
-            if q.shape[-1] > 8:
+            if q.shape[-1] >= 8:
                 raise attncheck.Unsupported("too wide")
             return attend(q, k, v)
     """

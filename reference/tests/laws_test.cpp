@@ -1,4 +1,5 @@
 #include "reference/shards.hpp"
+#include "reference/roundings.hpp"
 #include "reference/tests/problems.hpp"
 
 namespace attncheck::testing {
@@ -130,7 +131,10 @@ TEST(Laws, DeclaringARoundingNeverNarrowsABound) {
                                &Precision::dp,       &Precision::partials,    &Precision::tf32,
                                &Precision::delta,    &Precision::out_partials};
     looser.precision.*roundings[pick(0, 7)] = true;
-    const auto plain = expect_attention(p);
+    // Coarse roundings get a finer analysis, which may win back a little. So both sides must have it.
+    Model tighter;
+    tighter.precision.row_sum = looser.precision.row_sum = Roundings(p, looser.precision).coarse;
+    const auto plain = expect_attention(p, tighter);
     const auto declared = expect_attention(p, looser);
     for (const auto output : {&PerOutput<Expected>::out, &PerOutput<Expected>::dq, &PerOutput<Expected>::dk,
                               &PerOutput<Expected>::dv}) {
