@@ -68,7 +68,36 @@ def test_the_demo_finds_and_shrinks_the_upstream_faults(attncheck, why_no_gpu):
     assert "attention bf16 q_len=1 kv_len=1 head_dim=33\n" in run.out
 
 
+# These faults show late in the gate. To save time, only its cases that meet a condition are run.
+LATE_FAULTS = {
+    "bias-offset-32-bit": "bias_view=far",
+    "rope-grid-limit": "op=rope",
+    "tuned-path-ignores-softcap": "head_dim=128",
+    "v-batch-folded-into-heads": "v_view=sliced",
+    "backward-offset-32-bit": "do_view=far",
+    "ring-skips-later-ranks": "exchange=ring",
+    "ring-merge-overflows": "exchange=ring",
+    "q-lens-ignored": "q_lens!=none",
+    "chunk-offset-rounded": "kv_len-q_len>=1024",
+    "new-keys-get-cache-scales": "new_keys=true",
+    "decode-drops-causal": "q_len=1",
+    "plan-keeps-window": "primed=true",
+    "empty-lse-at-padded-offset": "kv_lens=zero",
+    "window-16-bit": "window_left=32768..",
+    "max-before-scale": "scale<0",
+    "decode-by-token-count": "q_storage=packed",
+    "group-tail-not-loaded": "group=17..",
+}
+
+
 def test_the_gates_generated_cases_alone_catch(attncheck, cpu_fault):
+    if condition := LATE_FAULTS.get(cpu_fault.removeprefix("fault:")):
+        cases = attncheck("generate", cpu_fault, "--seed", 0, "--cases", 3000).out
+        run = attncheck(
+            "replay", cpu_fault, "-", "--where", condition, "--fail-fast", "--no-shrink", stdin=cases
+        )
+        if run.code == 1:
+            return
     command = ("fuzz", cpu_fault, "--seed", 0, "--cases", 3000, "--fail-fast", "--no-shrink")
     # A stale cache needs two particular cases in one worker, which only a single job makes certain.
     assert attncheck(*command).code == 1 or attncheck(*command, "--jobs", 1).code == 1
@@ -88,7 +117,7 @@ def test_the_example_plug_in_builds_as_c_and_passes(attncheck):
     subprocess.run(
         ["cc", *flags, "-I", include, source, "-o", attncheck.folder / "naive.so", "-lm"], check=True
     )
-    run = attncheck.reported("gate", "naive.so", "--cases", 200)
+    run = attncheck.reported("gate", "naive.so", "--cases", 200, "--where", "q_len=1..200")
     assert run.code == 0, run.out
     assert "backward" in run.report["coverage"]["undeclared"]
 

@@ -113,24 +113,29 @@ std::vector<Capability> make_capabilities() {
   return table;
 }
 
-// The feature that a capability is a part of.
-std::string_view whole_of(std::string_view name) {
-  static const std::map<std::string_view, std::string_view> wholes{
-      {"e4m3", "quantised"},     {"e5m2", "quantised"},     {"int8", "quantised"},
-      {"fp8-q", "quantised"},    {"key_indices", "paged"},  {"ring", "mesh"},
-      {"ulysses", "mesh"},       {"zigzag", "mesh"},        {"striped", "mesh"},
-      {"dbias", "backward"},     {"dsinks", "backward"},    {"dlse", "backward"},
-      {"bias_dtype", "bias"},    {"window", "window_left"}, {"bottom-right", "causal"},
-      {"per-sequence", "causal"}};
-  return wholes.contains(name) ? wholes.at(name) : name;
+// Whether a case with the capability has that feature or field too.
+bool implies(std::string_view capability, std::string_view name) {
+  static const std::multimap<std::string_view, std::string_view> implied{
+      {"e4m3", "quantised"},     {"e5m2", "quantised"},      {"int8", "quantised"},
+      {"fp8-q", "quantised"},    {"fp8-q", "q_dtype"},       {"key_indices", "paged"},
+      {"ring", "mesh"},          {"ulysses", "mesh"},        {"zigzag", "mesh"},
+      {"striped", "mesh"},       {"bias_dtype", "bias"},     {"shared_rows", "mask"},
+      {"window", "window_left"}, {"bottom-right", "causal"}, {"per-sequence", "causal"}};
+  const auto [first, end] = implied.equal_range(capability);
+  const auto is_its_gradient = [&](const Feature* feature) {
+    return feature->name == capability &&
+           std::ranges::count(feature->operands, Pass::kBackward, &Operand::pass) > 0;
+  };
+  return capability == name ||
+         std::any_of(first, end, [&](const auto& entry) { return entry.second == name; }) ||
+         (name == "backward" && std::ranges::any_of(features(), is_its_gradient));
 }
 
 bool excludes(std::string_view a, std::string_view b) {
-  if (a == "packed-keys" && whole_of(b) == "paged") return true;
+  if (a == "packed-keys" && implies(b, "paged")) return true;
   return std::ranges::any_of(features(), [&](const Feature* feature) {
-    return (feature->name == a || feature->name == whole_of(a)) &&
-           std::ranges::any_of(feature->excludes,
-                               [&](std::string_view field) { return field == b || field == whole_of(b); });
+    return implies(a, feature->name) &&
+           std::ranges::any_of(feature->excludes, [&](std::string_view field) { return implies(b, field); });
   });
 }
 

@@ -28,7 +28,8 @@ TEST(Generator, ReachesEveryChoiceOfEveryField) {
   const std::set<std::string> undeclared_choices{"op=rope-qk",   "op=merge",       "masked_keys=nan",
                                                  "rounding=any", "rounding=eager", "primed_by=config",
                                                  "q_dtype=int8", "q_storage=paged"};
-  const std::set<std::string_view> fixed_fields{"config", "sink_in_lse", "appends", "v_in_k", "graph"};
+  const std::set<std::string_view> fixed_fields{"config", "sink_in_lse", "appends",
+                                                "v_in_k", "graph",       "scales_q"};
   for (const Field& field : case_fields()) {
     if (!field.applies_to(Op::kAttention) && !field.applies_to(Op::kRope)) continue;
     std::set<std::string> seen;

@@ -11,8 +11,11 @@
 namespace attncheck::testing {
 namespace {
 
-const std::string kTwoSequences = R"("batch": 2, "q_len": 3, "kv_len": 9, "head_dim": 2, "q_lens": [1, 3],
-    "kv_lens": [9, 4], "kv_storage": "paged", "page_size": 4, )";
+Case two_sequences(const std::string& fields) {
+  return case_of(R"("batch": 2, "q_len": 3, "kv_len": 9, "head_dim": 2, "q_lens": [1, 3],
+    "kv_lens": [9, 4], "kv_storage": "paged", "page_size": 4, )" +
+                 fields);
+}
 
 std::vector<int32_t> indices_of(const StoredAttention& stored, std::string_view name) {
   const OperandValues& values = std::ranges::find(stored.tensors(), name, &StoredTensor::name)->values;
@@ -21,7 +24,7 @@ std::vector<int32_t> indices_of(const StoredAttention& stored, std::string_view 
 }
 
 TEST(Storage, TheTableAndTheListsNameTheSamePages) {
-  const Case c = case_of(kTwoSequences + R"("page_table": [[5, 0, 2], [3, -1, -1]], "q_storage": "packed")");
+  const Case c = two_sequences(R"("page_table": [[5, 0, 2], [3, -1, -1]], "q_storage": "packed")");
   const AttentionProblem p = build_attention(c);
   const StoredAttention stored(c, p);
   EXPECT_EQ(indices_of(stored, "cu_seqlens_q"), (std::vector{0, 1, 4}));
@@ -32,14 +35,14 @@ TEST(Storage, TheTableAndTheListsNameTheSamePages) {
   EXPECT_EQ(std::vector(table.begin(), table.begin() + 4), (std::vector{5, 0, 2, 3}));
   const OperandValues& pool =
       std::ranges::find(stored.tensors(), std::string_view("k"), &StoredTensor::name)->values;
-  EXPECT_EQ(static_cast<const float*>(pool.data)[(2 * 4 + 0) * 2], p.k(0, 0, 8, 0));
+  EXPECT_EQ(static_cast<const float*>(pool.data)[Index{2 * 4 + 0} * 2], p.k(0, 0, 8, 0));
   EXPECT_EQ(case_file_from(to_json(CaseFile{c})).subject, c);
 }
 
 TEST(Storage, NewKeysHavePagesOnlyIfTheyAreAppended) {
   for (const auto& [appends, offsets] :
        {std::pair{"false", std::vector{0, 2, 3}}, std::pair{"true", std::vector{0, 3, 4}}}) {
-    const Case c = case_of(kTwoSequences + R"("new_keys": true, "appends": )" + appends);
+    const Case c = two_sequences(std::string(R"("new_keys": true, "appends": )") + appends);
     const AttentionProblem p = build_attention(c);
     EXPECT_EQ(indices_of(StoredAttention(c, p), "kv_indptr"), offsets);
     EXPECT_EQ(indices_of(StoredAttention(c, p), "kv_lens"), (std::vector{9, 4}));
@@ -54,7 +57,7 @@ TEST(Storage, ATableThatMakesNoSenseIsRefused) {
         std::pair{R"("page_table": [[1, 2, 3], [3]], "new_keys": true, "appends": true)",
                   "page that is shared"},
         std::pair{R"("backward": true)", "a case with paged cannot have backward"}})
-    EXPECT_TRUE(mentions(complaint_of([&, given = fields] { case_of(kTwoSequences + given); }), complaint));
+    EXPECT_TRUE(mentions(complaint_of([&, given = fields] { two_sequences(given); }), complaint));
   EXPECT_TRUE(mentions(complaint_of([] { case_of(R"("page_table": [[1]])"); }), "kv_storage"));
 }
 

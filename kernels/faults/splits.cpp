@@ -32,8 +32,8 @@ struct DecodeRemainderDropped : SequenceSplits {
   std::vector<KeyTile> splits(const Query& query) const override {
     const int64_t keys = own_kv_len(query);
     if (own_q_len(query) > 1 || keys < 256) return {{0, keys}};
-    std::vector<KeyTile> found;
-    for (int64_t n = 0; n < 4; ++n) found.push_back({n * (keys / 4), (n + 1) * (keys / 4)});
+    std::vector<KeyTile> found(4);
+    for (int64_t n = 0; n < 4; ++n) found[n] = {n * (keys / 4), (n + 1) * (keys / 4)};
     return found;
   }
 };

@@ -25,9 +25,8 @@ struct FromPageLists : Serving {
 struct SplitsOfTheLongest : SequenceSplits {
   std::vector<KeyTile> splits(const Query& query) const override {
     const int64_t keys = own_kv_len(query), length = ceil_div(query.call.max_kv_len, 8);
-    std::vector<KeyTile> found;
-    for (int64_t n = 0; n < 8; ++n)
-      found.push_back({std::min(keys, n * length), std::min(keys, (n + 1) * length)});
+    std::vector<KeyTile> found(8);
+    for (int64_t n = 0; n < 8; ++n) found[n] = {std::min(keys, n * length), std::min(keys, (n + 1) * length)};
     return found;
   }
 };

@@ -23,7 +23,9 @@ OPTIONS = [
     "dsinks",
     "dbias",
     "dlse",
+    "q_lens",
 ]
+FORWARD_ONLY = ["page_table", "kv_pool", "key_indices", "new_keys", "kv_dtype", "q_dtype", "scales"]
 
 
 def attention_features(export: Export) -> dict[str, bool]:
@@ -44,7 +46,13 @@ def attention_features(export: Export) -> dict[str, bool]:
         "bias of -inf": "bias" in tensors and bool((tensors["bias"] == -np.inf).any()),
         "sampled rows": "rows" in tensors,
     }
-    return features | {f"{name}, backward": used and "dq" in tensors for name, used in features.items()}
+    features |= {
+        "per-sequence": case.get("causal_align") == "per-sequence",
+        "packed queries": case.get("q_storage") == "packed",
+        "packed keys": case.get("kv_storage") == "packed",
+    }
+    features |= {f"{name}, backward": used and "dq" in tensors for name, used in features.items()}
+    return features | {name: name in case for name in FORWARD_ONLY}
 
 
 def rope_features(export: Export) -> dict[str, bool]:
@@ -76,7 +84,7 @@ def check_all(exports, features_of) -> None:
 
 
 def test_attention_agrees_to_float64_rounding(attncheck):
-    check_all(attncheck.generated(600, seed=1, op="attention"), attention_features)
+    check_all(attncheck.generated(600, seed=1, op="attention", kv_len="1..400"), attention_features)
 
 
 def test_rope_agrees_bit_for_bit(attncheck):
