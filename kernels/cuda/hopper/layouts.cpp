@@ -63,10 +63,9 @@ CUtensorMap tensor_map_of(const attncheck_tensor& tensor, int tokens) {
   const cuuint32_t box[4] = {kPanelChannels, static_cast<cuuint32_t>(tokens), 1, 1};
   const cuuint32_t steps[4] = {1, 1, 1, 1};
   CUtensorMap map{};
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, shape, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CUtensorMapL2promotion(knob("PROMOTE", 2)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, shape, strides, box,
+                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     throw std::runtime_error("cuTensorMapEncodeTiled returned " + std::to_string(result));
   return map;
@@ -80,16 +79,10 @@ attncheck_tensor words_of(attncheck_tensor cache) {
   return cache;
 }
 
-int knob(const char* name, int usual) {
-  const char* v = getenv((std::string("KNOB_") + name).c_str());
-  return v ? atoi(v) : usual;
-}  // TUNE
-
 Paging paging_of(const attncheck_attention& call, int tile_keys) {
   if (!present(call.page_table)) return {nullptr, 0, 0, tile_keys};
   const auto page_size = static_cast<int>(call.k.shape[2]);
-  int box_tokens = std::gcd(page_size, tile_keys);
-  if (knob("GATHER", 0)) box_tokens = 1;  // TUNE
+  const int box_tokens = std::gcd(page_size, tile_keys);
   return {static_cast<const int32_t*>(call.page_table.data), static_cast<int>(call.page_table.shape[1]),
           page_size, box_tokens % kSwizzledTokens == 0 ? box_tokens : 0};
 }

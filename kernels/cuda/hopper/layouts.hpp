@@ -32,8 +32,6 @@ attncheck_tensor words_of(attncheck_tensor cache);
 Paging paging_of(const attncheck_attention& call, int tile_keys);
 CUtensorMap tensor_map_of(const attncheck_tensor& words, const Paging& paging);
 
-int knob(const char* name, int usual);  // TUNE
-
 // A view that does not fit a tensor map goes through a copy whose rows are padded with zeros to whole
 // vectors.
 class Repacking {

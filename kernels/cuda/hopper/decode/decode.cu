@@ -23,7 +23,7 @@ class Consumer {
         softmax_(1.0F) {}
 
   __device__ __forceinline__ void run() {
-    for (TuneSlot slot;; slot = slot.next(launch_.stages)) {
+    for (Slot<kStages> slot;; slot = slot.next()) {
       shared_.posted[slot.stage()].wait(slot.parity());
       const Step& step = shared_.steps[slot.stage()];
       Stage<C>& stage = shared_.stages[slot.stage()];
@@ -31,15 +31,12 @@ class Consumer {
       if ((flags & kStop) != 0) return;
       if ((flags & kFirstOfItem) != 0) begin_split(step);
       shared_.full[slot.stage()].wait(slot.parity());
-      if (warp_ == 0) mark(launch_, slot.count == 0 ? 3 : 4);  // TUNE
       // Neighbouring warps hold all the rows between them, and each takes the slices of all.
       const int first_slice = warp_ & -row_warps_;
 #pragma unroll 1
       for (int slice = first_slice; slice < first_slice + row_warps_; ++slice)
         attend(stage, slice * C::kSliceKeys, step.first_key + slice * C::kSliceKeys);
-      if (warp_ == 0) mark(launch_, 5);  // TUNE
       if ((flags & kLastOfItem) != 0) end_split(step, stage);
-      if (warp_ == 0) mark(launch_, 6);  // TUNE
       shared_.empty[slot.stage()].arrive();
     }
   }
@@ -172,7 +169,6 @@ template <class C>
 __global__ void __launch_bounds__(kThreads, C::kBlocks) decode_kernel(const __grid_constant__ Launch launch) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
-  if (threadIdx.x == kConsumerThreads) mark(launch, 0), mark(launch, 7);  // TUNE
   admit_next_grid();
   prefetch_page_table(launch);
   if (threadIdx.x == kThreads - 1) {
@@ -188,15 +184,13 @@ __global__ void __launch_bounds__(kThreads, C::kBlocks) decode_kernel(const __gr
   // Neighbouring blocks take the heads of the same keys, which may be neighbours in memory too.
   unsigned worker = blockIdx.x;
   const auto kv_head = static_cast<int>(take_coordinate(worker, launch.kv_heads));
-  Shares shares;
-  const Start start = shared.survey.find(launch, static_cast<int>(worker), shares);
-  if (threadIdx.x == 0) mark(launch, 1);  // TUNE
+  const Share share = shared.survey.find(launch, static_cast<int>(worker));
 
   const int warp = warp_uniform(static_cast<int>(threadIdx.x / kWarpSize));
   if (warp < kConsumerWarps) {
     Consumer<C>(launch, shared, warp, kv_head).run();
   } else {
-    Producer<C>(launch, shared, shares, static_cast<int>(worker), kv_head).run(start);
+    Producer<C>(launch, shared, share, static_cast<int>(worker), kv_head).run();
     // Later work on the stream waits for this grid alone, so this grid must outlast the one it overlaps.
     wait_for_previous_grid();
   }

@@ -74,9 +74,7 @@ struct Launch {
   Masks masks;
   int kv_heads, group;
   int workers;
-  int late_workers, late_share, stages;  // TUNE
-  unsigned long long* trace;             // TUNE
-  int head_dim, tile_keys;               // of the compiled kernel
+  int head_dim, tile_keys;  // of the compiled kernel
   bool quantised;
   bool evict_first;  // whether L2 gives K and V up before anything else
   bool sink_in_lse;

@@ -55,9 +55,7 @@ __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_const
   const auto kv_head = static_cast<int>(take_coordinate(index, launch.kv_heads));
   const float v_scale = scale_of(launch.v_scales, kv_head);
   Merge merge = launch.splitting.fixed ? fixed_merge(launch, index) : Merge{};
-  if (threadIdx.x == 0) mark(launch, 0, 4096);  // TUNE
   wait_for_previous_grid();
-  if (threadIdx.x == 0) mark(launch, 1, 4096);  // TUNE
   if (!launch.splitting.fixed) merge = launch.splitting.merges[index];
   if (merge.splits < 2) return;
 
@@ -74,7 +72,6 @@ __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_const
     if (busy && (task & ((1 << lane_bits) - 1)) == 0)
       store_result(launch, query_at(launch, kv_head, merge.rows, row), channel, whole, v_scale);
   }
-  if (threadIdx.x == 0) mark(launch, 2, 4096);  // TUNE
 }
 
 }  // namespace

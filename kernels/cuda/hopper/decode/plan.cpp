@@ -38,28 +38,18 @@ Plan::Plan(const attncheck_attention& call, const Sequences& sequences, Batching
   launch_.sequences = sequences;
 
   // The host knows only limits of the lengths.
-  int64_t blocks =
+  const int64_t blocks =
       int64_t{device_attribute(cudaDevAttrMultiProcessorCount)} * blocks_per_multiprocessor(launch_.head_dim);
-  blocks = knob("BLOCKS", blocks);  // TUNE
   const int64_t shares = ceil_div(longest_line(call, sequences, launch_.tile_keys), kFewestShareTiles);
   launch_.workers = static_cast<int>(std::clamp<int64_t>(blocks / launch_.kv_heads, 1, shares));
-  launch_.late_workers = knob("LATE", 0);  // TUNE
-  launch_.late_share =
-      launch_.late_workers ? 65536 * knob("TAIL", 10) / 100 / launch_.late_workers : 0;  // TUNE
-  launch_.workers += launch_.late_workers;                                               // TUNE
-  launch_.stages = knob("STAGES", 3);                                                    // TUNE
-  if (const char* t = getenv("KNOB_TRACE"))
-    launch_.trace = reinterpret_cast<unsigned long long*>(strtoull(t, nullptr, 10));  // TUNE
   const int64_t head_bytes =
       sequences.keys.limit * (call.k.shape[3] + call.v.shape[3]) * element_bytes(call.k.dtype);
   launch_.evict_first = most_items(call, sequences) * launch_.kv_heads <= kEvictFirstBytes / head_bytes;
-  launch_.evict_first = knob("EVICT", launch_.evict_first);  // TUNE
 
   // Sequences that fit in one fixed split are left whole, which saves the merge.
   Splitting& splitting = launch_.splitting;
   splitting.most_splits =
       static_cast<int>(std::min<int64_t>(ceil_div(sequences.keys.limit, kFixedSplitKeys), kMostFixedSplits));
-  if (knob("WHOLE", 0)) splitting.most_splits = 1;  // TUNE
   splitting.fixed = batching == Batching::kInvariant || splitting.most_splits == 1;
   if (splitting.most_splits == 1) return;
   splitting.most_queries =

@@ -9,15 +9,15 @@ namespace attncheck::kernels::cuda::hopper::decode {
 template <class C>
 class Producer {
  public:
-  __device__ Producer(const Launch& launch, Shared<C>& shared, const Shares& shares, int worker, int kv_head)
-      : launch_(launch), shared_(shared), shares_(shares), worker_(worker), kv_head_(kv_head) {}
+  __device__ Producer(const Launch& launch, Shared<C>& shared, const Share& share, int worker, int kv_head)
+      : launch_(launch), shared_(shared), share_(share), worker_(worker), kv_head_(kv_head) {}
 
-  __device__ void run(const Start& from) {
+  __device__ void run() {
     for (int slot = 2 * worker_; slot < 2 * worker_ + 2; ++slot) post_merge(slot, {});
-    const int begin = shares_.begin(worker_);
-    const int end = shares_.begin(worker_ + 1);
-    int position = from.position;
-    for (int index = from.sequence; index < launch_.sequences.count && position < end; ++index) {
+    const int begin = worker_ * share_.size;
+    const int end = begin + share_.size;
+    int position = share_.position;
+    for (int index = share_.sequence; index < launch_.sequences.count && position < end; ++index) {
       const Items items = items_of(launch_, index, C::kKeys);
       for (int item = 0; item < items.count() && position < end; ++item, position += items.pitch()) {
         const Interval own{max(begin - position, 0), min(end - position, items.tiles) - 1};
@@ -49,8 +49,8 @@ class Producer {
       feed(items.sequence, rows, {items.first_tile + first, items.first_tile + last}, slot);
     }
     if (splitting.fixed || first_slot == kNoSlot) return;
-    const int first_worker = shares_.worker_at(position);
-    const int splits = shares_.worker_at(position + items.tiles - 1) + 1 - first_worker;
+    const int first_worker = position / share_.size;
+    const int splits = (position + items.tiles - 1) / share_.size + 1 - first_worker;
     post_merge(first_slot, {rows, 2 * first_worker + 1, splits, worker_ - first_worker, splits});
   }
 
@@ -89,8 +89,7 @@ class Producer {
     }
     __syncwarp();
     if (lane_index() == 0) full.arrive();
-    if (slot_.count == 0) mark(launch_, 2);  // TUNE
-    slot_ = slot_.next(launch_.stages);
+    slot_ = slot_.next();
   }
 
   // The consumers learn of a step before its tile comes, and can fetch their queries meanwhile.
@@ -103,9 +102,9 @@ class Producer {
 
   const Launch& launch_;
   Shared<C>& shared_;
-  const Shares shares_;
+  const Share share_;
   const int worker_, kv_head_;
-  TuneSlot slot_;
+  Slot<kStages> slot_;
 };
 
 }  // namespace attncheck::kernels::cuda::hopper::decode

@@ -24,15 +24,6 @@ struct Config {
   using Tile = SharedTile<kKeys, kVectors * kVectorChannels>;
 };
 
-struct TuneSlot {
-  uint32_t count = 0, s = 0, p = 0;
-  __device__ uint32_t stage() const { return s; }
-  __device__ uint32_t parity() const { return p; }
-  __device__ TuneSlot next(uint32_t n) const {
-    return s + 1 == n ? TuneSlot{count + 1, 0, p ^ 1} : TuneSlot{count + 1, s + 1, p};
-  }
-};  // TUNE
-
 // One tile of keys, of one split of an item.
 struct Step {
   Rows rows;

@@ -6,15 +6,6 @@
 
 namespace attncheck::kernels::cuda::hopper::decode {
 
-__device__ inline void mark(const Launch& launch, int what, int base = 0) {
-  if (launch.trace != nullptr && lane_index() == 0) {
-    unsigned long long t;
-    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t));
-    if (what == 7) asm volatile("{.reg .b32 s; mov.u32 s, %smid; cvt.u64.u32 %0, s;}" : "=l"(t));
-    launch.trace[(base + blockIdx.x) * 8 + what] = t;
-  }
-}  // TUNE
-
 // Of one sequence. They all take the same length of the line.
 struct Items {
   Sequence sequence;
@@ -60,48 +51,29 @@ __device__ inline int slot_of(const Splitting& splitting, int first_slot, int sp
   return first_slot + (splitting.fixed ? split : max(2 * split - 1, 0));
 }
 
-// How the line is shared out.
-struct Shares {
-  int early_workers;
-  int early_size, late_size;
-
-  __device__ static Shares of(const Launch& launch, int length) {
-    const int early_workers = launch.workers - launch.late_workers;
-    const int late_size = static_cast<int>(int64_t{length} * launch.late_share >> 16);
-    const unsigned early_length = length - late_size * launch.late_workers;
-    return {early_workers,
-            max(static_cast<int>((early_length + early_workers - 1) / early_workers), kFewestShareTiles),
-            late_size};
-  }
-
-  __device__ int begin(int worker) const {
-    return min(worker, early_workers) * early_size + max(worker - early_workers, 0) * late_size;
-  }
-
-  __device__ int worker_at(int position) const {
-    const int late = position - early_workers * early_size;
-    return late < 0 ? position / early_size : early_workers + late / late_size;
-  }
+// A worker's part of the line.
+struct Share {
+  int size;                // the same for all workers
+  int sequence, position;  // a sequence that starts no later than the share does, and where it starts
 };
 
-// A sequence that starts no later than a worker's share does, and where it starts.
-struct Start {
-  int sequence, position;
-};
+__device__ inline int share_size(const Launch& launch, int line_length) {
+  return max((line_length + launch.workers - 1) / launch.workers, kFewestShareTiles);
+}
 
 // Every block measures the whole line, which is sooner done than a kernel of its own could start.
 template <int kThreads, int kTileKeys>
 class Survey {
  public:
   // The whole block calls it, and it ends in a barrier.
-  __device__ Start find(const Launch& launch, int worker, Shares& shares) {
+  __device__ Share find(const Launch& launch, int worker) {
     const Sequences& sequences = launch.sequences;
     if (sequences.alike) {
       const int length = items_of(launch, 0, kTileKeys).length();
-      shares = Shares::of(launch, sequences.count * length);
-      const int sequence = shares.begin(worker) / length;
+      const int size = share_size(launch, sequences.count * length);
+      const int sequence = worker * size / length;
       __syncthreads();
-      return {sequence, sequence * length};
+      return {size, sequence, sequence * length};
     }
     // Each thread measures a run of sequences.
     const int run = (sequences.count + kThreads - 1) / kThreads;
@@ -114,17 +86,17 @@ class Survey {
     const int warp = static_cast<int>(threadIdx.x / kWarpSize);
     int end = running_sum(own);
     if (lane_index() == kWarpSize - 1) warp_lengths_[warp] = end;
-    if (threadIdx.x == 0) start_ = {sequences.count, 0};  // for a worker past the line's end
+    if (threadIdx.x == 0) share_ = {0, sequences.count, 0};  // for a worker past the line's end
     __syncthreads();
     int length = 0;
     for (int other = 0; other < kWarps; ++other) {
       if (other == warp) end += length;
       length += warp_lengths_[other];
     }
-    shares = Shares::of(launch, length);
-    if (end - own <= shares.begin(worker) && shares.begin(worker) < end) start_ = {first, end - own};
+    const int size = share_size(launch, length);
+    if (end - own <= worker * size && worker * size < end) share_ = {size, first, end - own};
     __syncthreads();
-    return start_;
+    return share_;
   }
 
  private:
@@ -140,7 +112,7 @@ class Survey {
   }
 
   int warp_lengths_[kWarps];
-  Start start_;
+  Share share_;
 };
 
 }  // namespace attncheck::kernels::cuda::hopper::decode
