@@ -62,6 +62,7 @@ struct Step {
 // What a step of the ragged form adds. Rows count within Q, and columns within the sequence.
 struct RaggedStep {
   Span keys;
+  int first_used_key;
   int kv_head;
   int shift;  // from a row to its query's position
   int end_row;

@@ -27,6 +27,12 @@ __device__ Interval keys_seen(const Call& call, const Sequence& sequence, int qu
   return visible_positions<true>(call, query + sequence.shift, sequence.keys.count);
 }
 
+// A server frees the pages before this key, which lie behind the window of every query.
+template <class Call>
+__device__ int first_key_in_use(const Call& call, const Sequence& sequence) {
+  return keys_seen(call, sequence, 0).first;
+}
+
 // The tiles that hold a key which one of these queries sees. There may be none.
 template <class Call>
 __device__ Interval tiles_seen(const Call& call, const Sequence& sequence, Interval queries, int tile_keys) {

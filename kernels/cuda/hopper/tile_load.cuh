@@ -1,6 +1,6 @@
 // Loads a tile of one sequence's tokens, be they dense, packed or paged. The copy engine moves it, a box for
-// each page. Where the pages are too small for that, or the sequence ends within the tile, the lanes gather
-// it instead. They put zeros past the end, and read nothing there, since that memory may hold NaN.
+// each page. Where the pages are too small for that, or some of the tile is not in use, the lanes gather it
+// instead. They put zeros for the unused tokens and do not read them, since that memory may hold NaN.
 #pragma once
 
 #include "kernels/cuda/hopper/ptx/tma.cuh"
@@ -13,13 +13,16 @@ namespace attncheck::kernels::cuda::hopper {
 template <int kTokens>
 class TileLoad {
  public:
-  __device__ TileLoad(const Paging& paging, const Span& span, int first)
-      : box_tokens_(span.count - first >= kTokens ? paging.box_tokens : 0) {
-    const int tokens = min(span.count - first, kTokens);
+  // The tile starts at token `first` of the span. Tokens before `first_used` are unused, as are those past
+  // the end.
+  __device__ TileLoad(const Paging& paging, const Span& span, int first, int first_used = 0)
+      : box_tokens_(first >= first_used && span.count - first >= kTokens ? paging.box_tokens : 0) {
+    const int end = min(span.count, first + kTokens);
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const int token = (round * kWarpSize + lane_index()) * max(box_tokens_, 1);
-      places_[round] = token < tokens ? place_of(paging, span, first + token) : Place{0, kNowhere};
+      const int token = first + (round * kWarpSize + lane_index()) * max(box_tokens_, 1);
+      places_[round] =
+          first_used <= token && token < end ? place_of(paging, span, token) : Place{0, kNowhere};
     }
   }
 

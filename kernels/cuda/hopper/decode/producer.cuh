@@ -67,17 +67,18 @@ class Producer {
       tiles = {max(tiles.first, seen.first), min(tiles.last, seen.last)};
     }
     Step step{rows, sequence.keys.count, sequence.shift, slot, sequence.keys.count, kFirstOfItem};
+    const int first_used = first_key_in_use(launch_.masks, sequence);
     int tile = tiles.first;
     do {
       if (tile <= tiles.last) step.first_key = tile * C::kKeys;
       if (tile >= tiles.last) step.flags |= kLastOfItem;
-      load(sequence.keys, step);
+      load(sequence.keys, first_used, step);
       step.flags = 0;
     } while (++tile <= tiles.last);
   }
 
-  __device__ void load(const Span& keys, const Step& step) {
-    const TileLoad<C::kKeys> tile_load(launch_.paging, keys, step.first_key);
+  __device__ void load(const Span& keys, int first_used, const Step& step) {
+    const TileLoad<C::kKeys> tile_load(launch_.paging, keys, step.first_key, first_used);
     post(step);
     Stage<C>& stage = shared_.stages[slot_.stage()];
     Barrier& full = shared_.full[slot_.stage()];

@@ -30,7 +30,8 @@ class Producer {
       if ((step.flags & kStop) != 0) break;
       const RaggedStep& ragged = shared_.ragged_steps[stage];
       const int kv_head = ragged.kv_head;
-      const TileLoad<C::kColumns> tile_load(launch_.ragged.paging, ragged.keys, step.first_column);
+      const TileLoad<C::kColumns> tile_load(launch_.ragged.paging, ragged.keys, step.first_column,
+                                            ragged.first_used_key);
       // A step's record shares the buffer of its keys.
       if (operand == 1) {
         shared_.empty[0][stage].arrive();
@@ -58,7 +59,8 @@ class Producer {
     const Interval tiles = tiles_seen(launch_.call, sequence, queries, C::kColumns);
     const Interval seen_by_all{keys_seen(launch_.call, sequence, queries.last).first,
                                keys_seen(launch_.call, sequence, queries.first).last};
-    const RaggedStep ragged{sequence.keys, item.head / launch_.group, sequence.shift - sequence.queries.first,
+    const RaggedStep ragged{sequence.keys, first_key_in_use(launch_.call, sequence),
+                            item.head / launch_.group, sequence.shift - sequence.queries.first,
                             sequence.queries.first + sequence.queries.count};
     unsigned next_index = 0;
     unsigned flags = kFirstOfItem;
