@@ -23,7 +23,7 @@ class Consumer {
         softmax_(1.0F) {}
 
   __device__ __forceinline__ void run() {
-    for (Slot<kStages> slot;; slot = slot.next()) {
+    for (Slot<C::kStages> slot;; slot = slot.next()) {
       shared_.posted[slot.stage()].wait(slot.parity());
       const Step& step = shared_.steps[slot.stage()];
       Stage<C>& stage = shared_.stages[slot.stage()];
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocks) decode_kernel(const __gr
   if (threadIdx.x == kThreads - 1) {
     prefetch_map(launch.key_map);
     prefetch_map(launch.value_map);
-    for (int stage = 0; stage < kStages; ++stage) {
+    for (int stage = 0; stage < C::kStages; ++stage) {
       shared.posted[stage].init(1);
       shared.full[stage].init(1);
       shared.empty[stage].init(kConsumerThreads);

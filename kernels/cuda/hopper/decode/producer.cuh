@@ -1,6 +1,7 @@
 // Decode's producer: one warp that walks its worker's share of the line, and keeps the ring full.
 #pragma once
 
+#include "kernels/cuda/hopper/decode/results.cuh"
 #include "kernels/cuda/hopper/decode/ring.cuh"
 #include "kernels/cuda/hopper/tile_load.cuh"
 
@@ -73,8 +74,22 @@ class Producer {
       if (tile <= tiles.last) step.first_key = tile * C::kKeys;
       if (tile >= tiles.last) step.flags |= kLastOfItem;
       load(sequence.keys, first_used, step);
+      if ((step.flags & kFirstOfItem) != 0) prefetch_queries(rows);
       step.flags = 0;
     } while (++tile <= tiles.last);
+  }
+
+  // The consumers are still at the previous split.
+  __device__ void prefetch_queries(const Rows& rows) const {
+    constexpr int kLines = C::kHeadDim / kPanelChannels;
+    const attncheck_tensor& q = launch_.q;
+#pragma unroll 1
+    for (int line = lane_index(); line < rows.count * kLines; line += kWarpSize) {
+      const Row query = query_at(launch_, kv_head_, rows, line / kLines);
+      const int channel = line % kLines * kPanelChannels;
+      if (channel < q.shape[3])
+        prefetch_line(&element<uint16_t>(q, offset_of(q, query.batch, query.head, query.token) + channel));
+    }
   }
 
   __device__ void load(const Span& keys, int first_used, const Step& step) {
@@ -105,7 +120,7 @@ class Producer {
   Shared<C>& shared_;
   const Share share_;
   const int worker_, kv_head_;
-  Slot<kStages> slot_;
+  Slot<C::kStages> slot_;
 };
 
 }  // namespace attncheck::kernels::cuda::hopper::decode

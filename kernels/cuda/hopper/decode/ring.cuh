@@ -9,7 +9,6 @@ constexpr int kConsumerWarps = 4;
 constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
 constexpr int kThreads = kConsumerThreads + kWarpSize;
 constexpr int kWarpRows = kTileRows / kConsumerWarps;
-constexpr int kStages = 3;
 constexpr int kNoSlot = -1;
 
 template <class ElementType, int kHeadDimValue, bool kQuantisedValue>
@@ -18,6 +17,8 @@ struct Config {
   static constexpr int kHeadDim = kHeadDimValue;
   static constexpr bool kQuantised = kQuantisedValue;
   static constexpr int kBlocks = blocks_per_multiprocessor(kHeadDim);
+  // Two keep the memory busy, and more only slow it. An FP8 tile takes longer to use up.
+  static constexpr int kStages = kQuantised ? 3 : 2;
   static constexpr int kKeys = tile_keys(kHeadDim, kQuantised);
   static constexpr int kSliceKeys = kKeys / kConsumerWarps;  // that a warp takes at a time
   static constexpr int kVectors = kHeadDim / kVectorChannels / (kQuantised ? 2 : 1);  // in a key
@@ -44,10 +45,10 @@ union Stage {
 
 template <class C>
 struct Shared {
-  Stage<C> stages[kStages];
-  Step steps[kStages];
+  Stage<C> stages[C::kStages];
+  Step steps[C::kStages];
   float2 totals[kConsumerWarps][kWarpRows];  // with the sums: (reference score, sum of weights)
-  Barrier posted[kStages], full[kStages], empty[kStages];
+  Barrier posted[C::kStages], full[C::kStages], empty[C::kStages];
   Survey<kThreads, C::kKeys> survey;
 };
 
