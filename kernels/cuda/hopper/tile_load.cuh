@@ -32,8 +32,7 @@ class TileLoad {
   // is gathered.
   template <int kChannels>
   __device__ void start(SharedTile<kTokens, kChannels>& tile, const CUtensorMap& map,
-                        const attncheck_tensor& tensor, int head, Barrier& full,
-                        bool evict_first = false) const {
+                        const attncheck_tensor& tensor, int head, Barrier& full, bool evict_first) const {
     if (gathers()) return gather(tile, tensor, head);
     if (lane_index() == 0) full.expect(sizeof tile);
     const Place& place = places_[0];
@@ -46,6 +45,24 @@ class TileLoad {
       } else {
         load_box(box, map, full, panel * kPanelChannels, place.token, head, place.batch);
       }
+    }
+  }
+
+  // The same, with a page's panels one after the other. Prefill gains by that order, and decode loses.
+  template <int kChannels>
+  __device__ void start_by_page(SharedTile<kTokens, kChannels>& tile, const CUtensorMap& map,
+                                const attncheck_tensor& tensor, int head, Barrier& full) const {
+    if (gathers()) return gather(tile, tensor, head);
+    if (lane_index() == 0) full.expect(sizeof tile);
+#pragma unroll 1
+    for (int lane = 0, token = 0; token < kTokens; ++lane, token += box_tokens_) {
+      const Place place{__shfl_sync(kAllLanes, places_[0].batch, lane),
+                        __shfl_sync(kAllLanes, places_[0].token, lane)};
+      if (!elect_one()) continue;
+#pragma unroll
+      for (int panel = 0; panel < tile.kPanels; ++panel)
+        load_box(tile.panels[panel][token], map, full, panel * kPanelChannels, place.token, head,
+                 place.batch);
     }
   }
 

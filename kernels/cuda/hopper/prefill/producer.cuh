@@ -114,7 +114,7 @@ class Producer {
   __device__ static void load(const TileLoad<kTokens>& tile_load, SharedTile<kTokens, C::kHeadDim>& tile,
                               const CUtensorMap& map, const attncheck_tensor& tensor, int head,
                               Barrier& full) {
-    tile_load.start(tile, map, tensor, head, full);
+    tile_load.start_by_page(tile, map, tensor, head, full);
     if (tile_load.gathers()) {
       wait_for_vectors();
       publish_shared_memory();
