@@ -16,6 +16,14 @@ CUDA_FAULTS = [
     "grid-limit",
     "wrong-stream",
 ]
+# The pages behind the window then hold NaN.
+FREED_PAGES = (
+    "kv_storage=paged",
+    "unused_keys=nan",
+    "window_left=0..200",
+    "causal_align=per-sequence",
+    "kv_len=300..",
+)
 
 
 def needs_hopper(attncheck):
@@ -34,47 +42,39 @@ def test_the_gate_passes_with_many_cases_on_the_hopper_path(attncheck):
     assert run.report["paths"]["cuda-hopper-decode"]["forward"] >= 100
 
 
+def where(*conditions):
+    return [word for condition in conditions for word in ("--where", condition)]
+
+
 def plain_cases(*conditions):
     """Options that keep to the features of the plain form."""
     off = [f"{feature}=none" for feature in ("segments", "mask", "bias", "alibi", "softcap", "sinks")]
-    return [
-        word
-        for condition in ("mesh=1", "dtype!=fp32", "dlse=false", *off, *conditions)
-        for word in ("--where", condition)
-    ]
+    return where("mesh=1", "dtype!=fp32", "dlse=false", *off, *conditions)
 
 
 @pytest.mark.parametrize("keys", ["1..512", "513.."])
 def test_decode_passes_over_one_split_and_many(attncheck, keys):
     needs_hopper(attncheck)
-    where = plain_cases("q_len=1..8", f"kv_len={keys}", "head_dim=1..256", "v_head_dim=1..256")
-    run = attncheck.reported("fuzz", "cuda", "--seed", 1, "--cases", 1000, *where)
+    options = plain_cases("q_len=1..8", f"kv_len={keys}", "head_dim=1..256", "v_head_dim=1..256")
+    run = attncheck.reported("fuzz", "cuda", "--seed", 1, "--cases", 1000, *options)
     assert run.code == 0, run.out
     assert run.report["paths"]["cuda-hopper-decode"]["forward"] >= 700
 
 
-def serving_cases(*conditions):
-    """Options that keep to the features of decode and prefill."""
-    off = [f"{feature}=none" for feature in ("segments", "mask", "bias", "alibi")]
-    return [
-        word
-        for condition in ("mesh=1", "backward=false", *off, *conditions)
-        for word in ("--where", condition)
-    ]
-
-
-@pytest.mark.parametrize("kernel", ["cuda-hopper", "cuda-hopper-invariant"])
+@pytest.mark.parametrize("kernel", ["cuda-hopper-serving", "cuda-hopper-serving-invariant"])
 @pytest.mark.parametrize(
     ("conditions", "path"),
     [
         (("kv_storage=paged", "q_len=1..8"), "decode"),
         (("kv_dtype=e4m3",), "decode"),
         (("kv_storage=paged,packed", "kv_dtype=plain", "q_len=65.."), "prefill"),
+        ((*FREED_PAGES, "q_len=1..8"), "decode"),
+        ((*FREED_PAGES, "kv_dtype=plain", "q_len=65.."), "prefill"),
     ],
 )
 def test_serving_calls_pass(attncheck, kernel, conditions, path):
     needs_hopper(attncheck)
-    run = attncheck.reported("fuzz", kernel, "--seed", 1, "--cases", 500, *serving_cases(*conditions))
+    run = attncheck.reported("fuzz", kernel, "--seed", 1, "--cases", 500, *where(*conditions))
     assert run.code == 0, run.out
     assert run.report["paths"][f"cuda-hopper-{path}"]["forward"] >= 300
 
@@ -138,7 +138,7 @@ def test_the_fused_pass_keeps_the_padding_of_the_keys_out_of_dq(attncheck):
 
 def test_the_fused_backward_pass_serves_large_cases(attncheck):
     needs_hopper(attncheck)
-    where = plain_cases(
+    options = plain_cases(
         "backward=true",
         "q_len=512..700",
         "kv_len=512..700",
@@ -148,7 +148,7 @@ def test_the_fused_backward_pass_serves_large_cases(attncheck):
         "head_dim=1..128",
         "v_head_dim=1..128",
     )
-    run = attncheck.reported("fuzz", "cuda", "--seed", 1, "--cases", 20, *where)
+    run = attncheck.reported("fuzz", "cuda", "--seed", 1, "--cases", 20, *options)
     assert run.code == 0, run.out
     assert run.report["paths"]["cuda-hopper-fused"]["backward"] >= 12
 
@@ -161,6 +161,8 @@ def test_the_fused_backward_pass_serves_large_cases(attncheck):
         "cuda-mla",
         "cuda-hopper",
         "cuda-hopper-invariant",
+        "cuda-hopper-serving",
+        "cuda-hopper-serving-invariant",
         "variant:cuda-simple",
     ],
 )
@@ -169,6 +171,7 @@ def test_each_kernel_passes_alone(attncheck, kernel):
         needs_hopper(attncheck)
     run = attncheck.reported("gate", kernel, "--cases", 3000)
     assert run.code == 0, run.out
+    assert run.report["unsupported"] <= run.report["cases"] // 20
     if kernel == "cuda-hopper":  # its configuration "fused" takes that pass at small sizes too
         assert run.report["paths"]["cuda-hopper-fused"]["backward"] >= 10
 

@@ -41,8 +41,7 @@ Listing hopper_listing(const char* name, const char* description, hopper::Batchi
     for (int n = 0; n < hopper::kConfigCount; ++n) names[n] = hopper::kLaunchConfigs[n].name;
     return names;
   }();
-  Listing listed =
-      with_caches(listing<hopper::Attention, hopper::Rope>(name, description, hopper::Attention(batching)));
+  Listing listed = listing<hopper::Attention, hopper::Rope>(name, description, hopper::Attention(batching));
   listed.require_machine = [] {
     require_sm80();
     if (const std::string reason = hopper::machine_refusal(); !reason.empty()) throw Unsupported(reason);
@@ -51,10 +50,7 @@ Listing hopper_listing(const char* name, const char* description, hopper::Batchi
   attncheck_rope_declaration& rope = listed.rope_declaration;
   attention.dtypes = rope.dtypes = ATTNCHECK_BF16 | ATTNCHECK_FP16;
   attention.head_dims = attention.v_head_dims = {&kHeadDims, 1};
-  attention.features |= ATTNCHECK_SINKS | ATTNCHECK_GRAPH;
-  attention.features &= ~uint64_t{ATTNCHECK_KEY_INDICES | ATTNCHECK_NEW_KEYS | ATTNCHECK_SHARED_ROWS};
-  attention.kv_dtypes = uint32_t{ATTNCHECK_KV_SAME} | ATTNCHECK_E4M3;
-  attention.scales = ATTNCHECK_SCALES_TENSOR | ATTNCHECK_SCALES_HEAD;
+  attention.features |= ATTNCHECK_GRAPH;
   if (batching == hopper::Batching::kInvariant) {
     // A chunk of few queries goes to decode, which sums in another order than prefill.
     static constexpr std::array<const char*, 2> kWhere{"invariance!=chunks", nullptr};
@@ -66,6 +62,25 @@ Listing hopper_listing(const char* name, const char* description, hopper::Batchi
   rope.strided_x = rope.strided_tables = ATTNCHECK_STRIDED_BROADCAST;
   rope.strided_out = ATTNCHECK_STRIDED_OUTER;
   rope.align = 16;
+  return listed;
+}
+
+// The Hopper kernels take serving calls only without gradients and dense masks. One declaration cannot say
+// that, so those calls have a listing of their own.
+Listing hopper_serving_listing(const char* name, const char* description, hopper::Batching batching) {
+  static constexpr attncheck_range kHeadDims{16, hopper::kMaxHeadDim, 16};  // whole vectors, in FP8 too
+  Listing listed = for_inference(with_caches(hopper_listing(name, description, batching)));
+  attncheck_attention_declaration& attention = listed.attention_declaration;
+  attention.features |= ATTNCHECK_SINKS;
+  attention.features &=
+      ~uint64_t{ATTNCHECK_SEGMENTS | ATTNCHECK_CROSS_SEGMENTS | ATTNCHECK_MASK | ATTNCHECK_BIAS |
+                ATTNCHECK_ALIBI | ATTNCHECK_SHARED_ROWS | ATTNCHECK_KEY_INDICES | ATTNCHECK_NEW_KEYS};
+  attention.head_dims = attention.v_head_dims = {&kHeadDims, 1};
+  attention.strided_k = attention.strided_v = ATTNCHECK_STRIDED_OUTER;
+  attention.align = 16;
+  attention.kv_dtypes = uint32_t{ATTNCHECK_KV_SAME} | ATTNCHECK_E4M3;
+  attention.scales = ATTNCHECK_SCALES_TENSOR | ATTNCHECK_SCALES_HEAD;
+  attention.configs = nullptr;
   return listed;
 }
 
@@ -84,6 +99,12 @@ Catalogue cuda_kernels() {
   kernels.add(hopper_listing(hopper::kInvariantName,
                              "the same, with a sequence's bits independent of its batch",
                              hopper::Batching::kInvariant));
+  kernels.add(hopper_serving_listing("cuda-hopper-serving",
+                                     "cuda-hopper's decode and prefill, on packed and paged batches",
+                                     hopper::Batching::kFastest));
+  kernels.add(hopper_serving_listing("cuda-hopper-serving-invariant",
+                                     "the same, with a sequence's bits independent of its batch",
+                                     hopper::Batching::kInvariant));
   portable::add_elementwise_kernels(kernels);
   return kernels;
 }
