@@ -118,7 +118,7 @@ def test_pytorchs_eager_order_and_autograd_in_place(bench):
     source = """
         import torch
 
-        @attncheck.rope(dtypes=["bf16", "fp16"], rounding="eager", backward=True, in_place=True, strided="outer")
+        @attncheck.rope(dtypes=["bf16", "fp16"], rounding="eager", backward=True, in_place=True, strided=True)
         def kernel(q, k, *, cos, sin):
             first, second = q.untyped_storage(), k.untyped_storage()
             if first.data_ptr() <= k.data_ptr() <= first.data_ptr() + first.nbytes():
