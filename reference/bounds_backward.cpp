@@ -70,6 +70,7 @@ class BackwardAnalysis {
       if (bounds_d_scores_) b_.d_scores.row(r).setZero();
     } else {
       ds_error(r, delta);
+      if (r_.precision.max && r_.precision.scores) through_maximum(r, delta);
       if (bounds_d_scores_) bound_d_scores(r, delta);
       if (capped_) slope_ds(r);
       round_ds(r, delta);
@@ -188,6 +189,17 @@ class BackwardAnalysis {
                       (f_.scores.row(r) > -kInfinity).cast<double>();
     b_.ds_error += lost;
     b_.ds_size += lost;
+  }
+
+  // Autograd gives a maximum that was subtracted the negated sum of the row's dS. That sum is 0 but for its
+  // errors, which go to whichever key had the largest rounded score.
+  void through_maximum(Index r, double delta_error) {
+    const double sum = b_.ds_error.sum() + delta_error + compound(3, r_.unit) * b_.ds_size.sum() +
+                       std::min(b_.ds_size.sum(), block_.visible[r] * r_.underflow);
+    const double slack = 2 * (fb_.dot_error[r] + compound(3, r_.unit) * std::abs(f_.max[r]));
+    const Grid::Row added = (f_.scores.row(r) >= f_.max[r] - slack).cast<double>() * sum;
+    b_.ds_error += added;
+    b_.ds_size += added;
   }
 
   // The gradient of a score is dS before the slope and the scale. It may be rounded as dS is.

@@ -98,6 +98,9 @@ class ForwardAnalysis {
     if ((declared.max || declared.lse) && block_.visible[r] > 0 &&
         std::abs(f_.lse[r]) * std::numbers::log2e > largest)
       return true;
+    // A part of the keys may have only the lowest scores, and a maximum that is as far off as theirs.
+    if (declared.max && r_.logarithm_rounding(sees(r).select(dot(r).abs(), 0).maxCoeff()) > std::log(largest))
+      return true;
     if (values_overflow(block_, r_, r)) return true;
     return (declared.scores || declared.products) &&
            std::max(1.0, r_.scale) * largest_seen(r, b_.dot_magnitude[r]) > largest;

@@ -97,6 +97,13 @@ bool has_features_of(const Case& c, const Case& shrunk) {
   return (telling_features(shrunk) & ~telling_features(c)).none() && has_awkward_inputs_of(c, shrunk);
 }
 
+bool may_be_twin(const Case& c, const Finding& shrunk) {
+  static const CapabilitySet alignments = capability_named("bottom-right") | capability_named("per-sequence");
+  const Case& least = shrunk.file.subject;
+  if (unusual_inputs(c).empty() && !unusual_inputs(least).empty()) return false;
+  return !shrunk.fully_shrunk || (features_but_type(least) & ~features_but_type(c) & ~alignments).none();
+}
+
 bool contains(const Case& c, const Case& shrunk) {
   return has_features_of(c, shrunk) && is_as_large(c, shrunk) &&
          (shrunk.values == Values::kNormal || shrunk.values == c.values);

@@ -6,6 +6,7 @@
 #include "fuzz/findings/remedies.hpp"
 #include "fuzz/isolate/conditions.hpp"
 #include "fuzz/isolate/history.hpp"
+#include "fuzz/isolate/page_numbers.hpp"
 #include "fuzz/isolate/strides.hpp"
 #include "fuzz/shrink/guesses.hpp"
 #include "fuzz/shrink/neighbours.hpp"
@@ -20,6 +21,7 @@ constexpr Index kHangEffort = 75, kGpuStartEffort = 100;
 
 // A framework may take seconds to start or to compile, so there the clock sets a limit too.
 constexpr Seconds kPatienceWithPython{45};
+constexpr std::chrono::seconds kLeastPatience{10};
 
 // Long enough for any small case. The last trial gets the full time-out.
 constexpr Seconds kShrinkingTimeout{0.5};
@@ -60,7 +62,11 @@ void Investigator::allow(Index effort) {
   give_up_at_ = options_.deadline.value_or(Clock::time_point::max());
   if (!scope_.declaration.in_python && !scope_.declaration.compiles()) return;
   const auto patience = std::chrono::duration_cast<Clock::duration>(kPatienceWithPython * effort / kEffort);
-  give_up_at_ = std::min(give_up_at_, Clock::now() + patience);
+  // Each look takes only a share of the time that is left, so that the failures after it get theirs.
+  const Clock::duration share =
+      options_.deadline ? std::max<Clock::duration>((*options_.deadline - Clock::now()) / 3, kLeastPatience)
+                        : patience;
+  give_up_at_ = std::min(give_up_at_, Clock::now() + std::min(patience, share));
 }
 
 bool Investigator::fails_alone(const Case& c) {
@@ -291,6 +297,8 @@ void Investigator::explain(Finding& finding) {
     if (same_kind(probed, finding.verdict)) {
       lines = probed.explanation;
       finding.verdict.cause = probed.cause;
+    } else if (probed.failed() && lines.empty()) {
+      lines.emplace_back("probe-ended"_id, name_of(probed.failure));
     }
     finding.pictures = probed.pictures;
     keep_proved_remedies(worker_, finding, lines);
@@ -313,8 +321,9 @@ void Investigator::explain(Finding& finding) {
   if (file.subject.calls < kRepeatedCalls && file.after.empty()) {
     fresh_trials_ = fresh_trials_ || has_history;
     const Probe probe = probe_for(finding);
-    if (const Statement cause =
-            has_history ? Statement() : stride_cause(file.subject, scope_.declaration, probe)) {
+    Statement cause = has_history ? Statement() : page_number_cause(file.subject, probe);
+    if (!has_history && !cause) cause = stride_cause(file.subject, scope_.declaration, probe);
+    if (cause) {
       keep_only_the_location();
       name_cause(cause);
     }

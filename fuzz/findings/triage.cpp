@@ -136,12 +136,15 @@ std::optional<size_t> Triage::likeliest_finding(const Checked& failure) const {
   const Case& c = failure.job.file.subject;
   const auto is_alike = [&](const Finding& finding) {
     return finding.file.subject.op == c.op && same_kind(finding.verdict, failure.verdict) &&
-           finding.verdict.pass == failure.verdict.pass;
+           (finding.verdict.pass == failure.verdict.pass || !failure.verdict.has_wrong_results());
   };
   for (const Reproducer& reproducer : reproducers_) {
     const Finding& shrunk = reproducer.shrunk;
     if (is_alike(shrunk) && (!shrunk.confirmed || has_features_of(c, shrunk.file.subject)))
       return reproducer.finding;
+  }
+  for (const Reproducer& reproducer : reproducers_) {
+    if (is_alike(reproducer.shrunk) && may_be_twin(c, reproducer.shrunk)) return reproducer.finding;
   }
   for (const size_t index : unexamined_) {
     if (is_alike(findings_[index])) return index;

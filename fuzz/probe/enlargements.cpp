@@ -8,7 +8,12 @@ namespace {
 // Adds to some sizes.
 Enlargement adding(Index step, const std::vector<Index Case::*>& sizes, bool for_each_rank = false) {
   return [=](Case& c) {
-    for (Index Case::*size : sizes) c.*size += step * (for_each_rank ? c.mesh : 1);
+    for (Index Case::*size : sizes) {
+      c.*size += step * (for_each_rank ? c.mesh : 1);
+      if (size != &Case::q_len && size != &Case::kv_len) continue;
+      for (Index& length : size == &Case::q_len ? c.listed_q_lens : c.listed_kv_lens)
+        length += length > 0 ? step : 0;
+    }
   };
 }
 
@@ -62,6 +67,7 @@ std::vector<std::vector<Enlargement>> enlargements() {
           {[](Case& c) { c.prefix += c.prefix > 0 && c.prefix < c.kv_len ? 2 : 0; }},
           {[](Case& c) { c.scale = c.scale ? std::optional(*c.scale * 0.375) : c.scale; }},
           {[](Case& c) { c.kv_lens = c.kv_lens == KvLens::kShort ? KvLens::kRandom : c.kv_lens; }},
+          {[](Case& c) { c.q_lens = c.q_lens == QLens::kShort ? QLens::kRandom : c.q_lens; }},
           {next_seed},
           {next_seed},
           steps({70, 64}, {&Case::q_len, &Case::kv_len}, false)};

@@ -7,9 +7,11 @@
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/hypotheses.hpp"
+#include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/locate.hpp"
 #include "fuzz/probe/precision.hpp"
 #include "fuzz/probe/readback.hpp"
+#include "fuzz/probe/refits.hpp"
 #include "fuzz/probe/relatives.hpp"
 #include "fuzz/probe/signs.hpp"
 #include "fuzz/protocol/errors.hpp"
@@ -23,20 +25,6 @@ bool has_history(const Case& c) { return c.primed || c.calls > 1; }
 
 Case earlier_call(const Case& c, const Runner& runner) {
   return c.primed ? priming_case(c, runner.declaration()) : c;
-}
-
-std::optional<AttentionEvidence> observe_attention(Runner& runner, const Case& wanted) {
-  const Case c = canonical(wanted);
-  return unless_cut_short(runner, [&]() -> std::optional<AttentionEvidence> {
-    if (!is_declared(runner, c)) return std::nullopt;
-    AttentionEvidence piece{c, build_attention(c), runner.conventions(), {}, {}};
-    if (piece.conventions.model.empty_rows == EmptyRows::kNever &&
-        std::ranges::max(empty_rows(piece.problem).values()) != 0)
-      return std::nullopt;
-    piece.results = runner.attention(c, piece.problem).results;
-    piece.expected = expect(piece.problem, piece.conventions, piece.results.lse);
-    return piece;
-  });
 }
 
 std::optional<RopeEvidence> observe_rope(Runner& runner, const Case& c) {
@@ -83,6 +71,7 @@ AttentionHypotheses hypotheses_for(const std::vector<AttentionEvidence>& failing
 AttentionEvidence with_plain_roundings(AttentionEvidence piece) {
   Precision& precision = piece.conventions.model.precision;
   precision.q_scaled = precision.scores = precision.dp = precision.tf32 = true;
+  precision.q_fp8 = precision.p_fp8_unscaled = precision.fp8_sums = true;
   piece.expected = expect(piece.problem, piece.conventions, piece.results.lse);
   return piece;
 }
@@ -102,6 +91,33 @@ Diagnosis conventions_that_fit_roughly(AttentionHypotheses hypotheses,
   std::ranges::transform(relatives.passing, std::back_inserter(loose.passing), with_plain_roundings);
   std::erase_if(hypotheses, [](const auto& hypothesis) { return hypothesis.what.remedy.empty(); });
   Diagnosis found = causes_among(hypotheses, loose);
+  if (!holds_everywhere(found)) return {};
+  found.lines.emplace_back("fits-roughly"_id);
+  return found;
+}
+
+// Ordinary values show a small mistake no better than the rounding beside it. These families avoid that.
+Diagnosis mistake_beside_a_rounding(const Relatives<AttentionEvidence>& relatives, size_t output,
+                                    const Observe& observe) {
+  constexpr Index kExactPieces = 12;
+  Relatives<AttentionEvidence> loose;
+  const auto add = [&](const AttentionEvidence& given) {
+    AttentionEvidence piece = with_plain_roundings(given);
+    (first_wrong_output(piece) < kOutputs.size() ? loose.failing : loose.passing).push_back(std::move(piece));
+  };
+  const auto is_roomy = [](const AttentionEvidence& piece) {
+    return std::min(piece.subject.kv_len, piece.subject.head_dim) >= 6;
+  };
+  const auto roomy = std::ranges::find_if(relatives.failing, is_roomy);
+  Case c = (roomy != relatives.failing.end() ? *roomy : relatives.failing.back()).subject;
+  c = with_field(c, field_named("values"), std::string("two-levels"));
+  for (c.seed = 1; c.seed <= kExactPieces; ++c.seed) {
+    if (const std::optional<AttentionEvidence> piece = observe(c)) add(*piece);
+  }
+  for (const auto* pieces : {&relatives.failing, &relatives.passing}) std::ranges::for_each(*pieces, add);
+  if (std::ssize(loose.failing) < kExactPieces / 3) return {};
+  Diagnosis found = causes_among(hypotheses_for(loose.failing, output), loose);
+  if (!holds_everywhere(found)) found = causes_among(fitted_hypotheses(loose.failing, output), loose);
   if (!holds_everywhere(found)) return {};
   found.lines.emplace_back("fits-roughly"_id);
   return found;
@@ -127,11 +143,10 @@ Statement stale_cause(const Runner& runner, const AttentionEvidence& failure, si
 }
 
 // No computation fits a large, plainly wrong result by chance.
-bool rules_out_chance(const std::vector<AttentionEvidence>& failing) {
-  constexpr size_t kFewestPieces = 8;
-  return failing.size() >= kFewestPieces && std::ranges::any_of(failing, [](const AttentionEvidence& piece) {
+bool rules_out_chance(const std::vector<AttentionEvidence>& failing, size_t fewest_pieces = 8) {
+  return failing.size() >= fewest_pieces && std::ranges::any_of(failing, [](const AttentionEvidence& piece) {
            const Case& c = piece.subject;
-           return std::min({c.q_len, c.kv_len, c.head_dim}) >= 6 && is_gross(piece);
+           return std::min({c.heads * c.q_len, c.kv_len, c.head_dim}) >= 6 && is_gross(piece);
          });
 }
 
@@ -179,18 +194,46 @@ Diagnosis attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& ga
   const AttentionHypotheses hypotheses = hypotheses_for(failing, output);
   Diagnosis found = causes_among(hypotheses, relatives);
   if (!found.cause) found = conventions_that_fit_roughly(hypotheses, relatives);
-  if (forward && !holds_everywhere(found))
-    append(found, unless_cut_short(runner, [&] { return read_mask_back(runner, failing); }));
   const auto otherwise = [&](bool applies, const std::function<Diagnosis()>& way) {
     if (applies && found.lines.empty()) found = unless_cut_short(runner, way);
   };
+  const auto in_this_pass = [&](const Statement& mistake) {
+    return mistake && !forward ? Statement("in-backward"_id, mistake) : mistake;
+  };
+  const auto among = [&](const Mistakes& mistakes) {
+    AttentionHypotheses list;
+    add_mistakes(mistakes, output, list);
+    return rules_out_chance(failing, 4) ? causes_among(list, relatives) : Diagnosis();
+  };
+  otherwise(true, [&] { return in_this_pass(misplaced_queries(failing, output)); });
+  if (found.lines.empty() || (forward && !holds_everywhere(found))) {
+    const Diagnosis mask = unless_cut_short(runner, [&] {
+      return forward ? read_mask_back(runner, failing) : read_gradient_mask_back(runner, failing);
+    });
+    if (!mask.lines.empty() && !has_exact_rules(mask)) {
+      otherwise(true, [&] { return in_this_pass(miscounted(failing, output)); });
+      otherwise(true, [&] { return in_this_pass(misindexed_input(failing, output)); });
+      otherwise(true, [&] { return among(token_index_mistakes(at_largest_sizes(failing))); });
+      otherwise(true, [&] { return among(mistakes_on_some_keys(at_largest_sizes(failing))); });
+    }
+    append(found, mask);
+  }
   otherwise(forward, [&] { return read_padding_back(runner, failing); });
-  otherwise(!forward, [&] { return read_gradient_mask_back(runner, failing); });
-  otherwise(forward, [&] { return read_heads_back(runner, failing); });
   otherwise(true, [&] { return misplaced_results(failing, output); });
+  otherwise(true, [&] { return in_this_pass(misindexed_input(failing, output)); });
+  otherwise(output == kLseIndex, [&] { return wrong_lse_formula(failing); });
   otherwise(forward, [&] { return read_bias_type_back(runner, failing); });
-  otherwise(true, [&] { return hazard_behind(relatives, output); });
+  otherwise(forward, [&] { return read_codes_back(runner, failing); });
+  otherwise(forward, [&] { return overflow_of_values(runner, failing); });
+  otherwise(true, [&] {
+    return hazard_behind(relatives, output, [&](const ProblemChange& change) {
+      return passes_after(runner, std::span(failing).first(1), change);
+    });
+  });
   otherwise(true, [&] { return causes_among(fitted_hypotheses(failing, output), relatives); });
+  otherwise(true, [&] { return in_this_pass(miscounted(failing, output)); });
+  otherwise(true, [&] { return among(token_index_mistakes(at_largest_sizes(failing))); });
+  otherwise(forward, [&] { return among(mistakes_on_some_keys(at_largest_sizes(failing))); });
   otherwise(true, [&] { return cause_among_several(runner, gatherer, failing, output); });
   const auto roundings = [&] {
     // A shrunk case is often the most marginal failure, so a looser model must also cover the unshrunk one.
@@ -202,9 +245,20 @@ Diagnosis attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& ga
   };
   if (is_rounded_lse(found.cause)) append(found, unless_cut_short(runner, roundings));
   otherwise(true, roundings);
+  otherwise(forward, [&] { return misplaced_scales(runner, failing); });
+  otherwise(forward, [&] { return read_unequal_weights_back(runner, failing); });
+  otherwise(true, [&] {
+    return in_this_pass(mistake_in_wrong_rows(failing, output, usual_mistakes(at_largest_sizes(failing))));
+  });
+  otherwise(true, [&] { return mistake_beside_a_rounding(relatives, output, observe); });
   otherwise(forward, [&] { return read_weights_back(runner, failing); });
+  otherwise(!forward, [&] { return wrong_softcap_slope(runner, failing); });
   otherwise(!forward, [&] { return wrong_row_statistic(failing); });
   otherwise(forward, [&] { return read_mask_back_alone(runner, failing); });
+  if (forward && found.lines.empty()) {
+    if (const Statement step = unless_cut_short(runner, [&] { return failing_step(runner, failing); }))
+      found.lines = {"unknown-cause"_id, step};
+  }
   return found;
 }
 
@@ -269,6 +323,20 @@ Diagnosis diagnose(Runner& runner, const Location& location, const std::vector<E
 }
 
 }  // namespace
+
+std::optional<AttentionEvidence> observe_attention(Runner& runner, const Case& wanted) {
+  const Case c = canonical(wanted);
+  return unless_cut_short(runner, [&]() -> std::optional<AttentionEvidence> {
+    if (!is_declared(runner, c)) return std::nullopt;
+    AttentionEvidence piece{c, build_attention(c), runner.conventions(), {}, {}};
+    if (piece.conventions.model.empty_rows == EmptyRows::kNever &&
+        std::ranges::max(empty_rows(piece.problem).values()) != 0)
+      return std::nullopt;
+    piece.results = runner.attention(c, piece.problem).results;
+    piece.expected = expect(piece.problem, piece.conventions, piece.results.lse);
+    return piece;
+  });
+}
 
 Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std::optional<Case>& unshrunk) {
   const size_t output = first_wrong_output(failure);

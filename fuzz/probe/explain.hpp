@@ -6,6 +6,9 @@
 
 namespace attncheck {
 
+// The kernel's results on a case; nothing if it does not take it.
+std::optional<AttentionEvidence> observe_attention(Runner& runner, const Case& wanted);
+
 // The first line says where the results are wrong, and the others why, or that this is unknown.
 Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std::optional<Case>& unshrunk);
 Diagnosis explain_rope(Runner& runner, RopeEvidence failure);

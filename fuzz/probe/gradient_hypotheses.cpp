@@ -129,21 +129,45 @@ bool fits_row_by_row(const Evidence& evidence, void (*change)(Share&, double), d
   return shares_fit(evidence, by_row, only({kDqIndex})) != Outcome::kFail;
 }
 
-Outcome differentiates(const Evidence& evidence, const AttentionProblem& other) {
+// Shares say nothing of the gradients of a bias or a sink, which are then left empty.
+std::optional<PerOutput<Expected>> gradients_instead(const Evidence& evidence,
+                                                     const AttentionProblem& other) {
   const AttentionProblem& own = evidence.problem;
   // The shares still go to the rows of this problem.
-  if (other.k.shape() != own.k.shape()) return Outcome::kFail;
+  if (other.k.shape() != own.k.shape()) return std::nullopt;
   const Scores scores = scores_of(other);
   // Other scores meet the LSE of the right ones, which is no problem that the reference solves.
-  if (scores.whole == scores_of(own).whole)
-    return gradients_fit(evidence, expect(other, evidence.conventions, evidence.results.lse),
-                         wrong_or_all(evidence));
+  if (scores.whole == scores_of(own).whole) return expect(other, evidence.conventions, evidence.results.lse);
+  if (!own.sampled_rows.empty()) return std::nullopt;
   const Tensor<uint8_t> visible = visibility(other);
-  const auto take_scores = [&](Share& s) {
+  PerOutput<Expected> expected = changed_by(evidence, [&](Share& s) {
     s.take(scores, visible);
     s.scale = other.scale;
+  });
+  expected.dsinks = expected.dbias = {};
+  return expected;
+}
+
+// The gradient of a tensor that batch rows or heads share is a sum over them.
+void add_lost_summands(AttentionHypotheses& list) {
+  const auto add = [&](StatementId id, Dim dim, bool last) {
+    const auto change = [=](AttentionProblem& p) {
+      for (Tensor<float>* incoming : {&p.d_out, &p.d_lse}) {
+        for_each_row(incoming->shape(), [&](Index b, Index h, Index i) {
+          const Index own = dim == Dim::kBatch ? b : h, count = incoming->shape()[dim == Dim::kBatch ? 0 : 1];
+          if (own != (last ? count - 1 : 0)) std::fill_n(incoming->row(b, h, i), incoming->columns(), 0.0F);
+        });
+      }
+    };
+    const Hypothesis<Evidence> lost = differentiates_instead({{id, axis_name(dim)}, change});
+    list.push_back({lost.what, [=](const Evidence& piece) {
+                      return first_wrong_output(piece) > kDvIndex ? lost.test(piece) : Outcome::kFail;
+                    }});
   };
-  return shares_fit(evidence, take_scores, wrong_or_all(evidence));
+  for (const Dim dim : {Dim::kBatch, Dim::kHeads}) {
+    add("only-last-summand"_id, dim, true);
+    add("only-first-summand"_id, dim, false);
+  }
 }
 
 }  // namespace
@@ -156,16 +180,30 @@ Outcome gradient_fits_mask(const Evidence& evidence, size_t output, const Tensor
       evidence, [&](Share& s) { s.take(scores, visible); }, only({output}));
 }
 
+std::optional<PerOutput<Expected>> expected_instead(const Evidence& evidence, AttentionProblem other,
+                                                    size_t output) {
+  try {
+    if (is_gradient(output)) return gradients_instead(evidence, other);
+    other.d_out = other.d_lse = {};
+    return expect(other, evidence.conventions);
+  } catch (const BadInput&) {
+    return std::nullopt;
+  }
+}
+
 Hypothesis<Evidence> differentiates_instead(const Mistake& mistake) {
   return {{"in-backward"_id, with_remedy(mistake.what, "")},
           [change = mistake.change](const Evidence& evidence) {
             AttentionProblem other = evidence.problem;
             change(other);
-            try {
-              return differentiates(evidence, other);
-            } catch (const BadInput&) {
-              return Outcome::kFail;  // the other computation has no finite result
-            }
+            const std::optional<PerOutput<Expected>> expected = expected_instead(evidence, other, kDqIndex);
+            if (!expected)
+              return evidence.problem.sampled_rows.empty() ? Outcome::kFail : Outcome::kInconclusive;
+            OutputSet judged = wrong_or_all(evidence);
+            for (const size_t output : {kDsinksIndex, kDbiasIndex})
+              judged[output] = judged[output] && !each_output(*expected)[output]->exact.empty();
+            return judged == OutputSet{} ? Outcome::kInconclusive
+                                         : gradients_fit(evidence, *expected, judged);
           },
           mistake.family ? Statement("in-backward"_id, mistake.family) : Statement()};
 }
@@ -202,6 +240,9 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
   };
   add(true, "delta-missing"_id, [](Share& s) { s.delta = 0; });
   add(c.softcap.has_value(), "softcap-derivative-missing"_id, [](Share& s) { s.tanh = 0; });
+  add(c.sinks != Sinks::kNone, "backward-lse-without-sink"_id, [](Share& s) {
+    if (!s.problem.sinks.empty()) s.lse += std::log1p(-std::exp(s.problem.sinks[s.h] - s.lse));
+  });
   add(c.dtype != DType::kFp32, "backward-lse-rounded"_id,
       [](Share& s) { s.lse = round_to(s.problem.dtype, static_cast<float>(s.lse)); });
   add(true, "backward-lse-as-base-2"_id, [](Share& s) { s.lse *= std::numbers::ln2; });
@@ -219,6 +260,7 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
   sums_only(c.mesh > 1, "first-rank-only"_id, [](const Share& s) { return s.query_rank() == 0; });
   sums_only(c.mesh > 1, "own-rank-only"_id,
             [](const Share& s) { return s.query_rank() == s.rank_of(s.n, s.problem.k.rows()); });
+  if (c.dsinks || c.dbias) add_lost_summands(list);
   return list;
 }
 

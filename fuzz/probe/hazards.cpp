@@ -15,6 +15,7 @@ struct Row {
   bool own_shard_hidden = false;                           // on a ring
   double top = -kInfinity, bottom = kInfinity, first = 0;  // of the visible scores
   double top_hidden = -kInfinity;  // of those that a mask hides, and of a mesh's padding
+  double sink = -kInfinity;
   double top_dot = 0, top_tanh_argument = 0;
   double gain = 0;  // the log of the most by which dS exceeds a weight
   bool wrong = false, non_finite = false, zero = false;
@@ -33,6 +34,7 @@ void note_scores(Row& row, const AttentionProblem& p, const Scores& scores, cons
   row.half = p.dtype == DType::kFp16;
   row.negative_scale = p.scale < 0;
   row.zero_scale = p.scale == 0;
+  if (!p.sinks.empty()) row.sink = p.sinks[h];
   row.first_key_hidden = visible(b, h, i, 0) == 0;
   for (Index n = 0; n < visible.columns(); ++n) {
     const double score = scores.whole(b, h, i, n);
@@ -100,11 +102,19 @@ struct Hazard {
   StatementId id;
   RowTest symptom;  // of some wrong row
   RowTest exposed;
+  void (*defuse)(AttentionProblem&) = nullptr;        // takes the exposure away
   RowTest doomed = [](const Row&) { return false; };  // such rows are seldom right
 };
 
 bool is_non_finite(const Row& row) { return row.non_finite; }
 bool is_lost(const Row& row) { return row.non_finite || (row.zero && !row.empty()); }
+
+void level_scores(AttentionProblem& p) {
+  std::ranges::fill(p.q.values(), 0.0F);
+  std::ranges::fill(p.alibi_slopes, 0.0F);
+  std::ranges::fill(p.sinks, 0.0F);
+  for (float& bias : p.bias.values()) bias = std::isinf(bias) ? bias : 0;
+}
 
 // In either pass.
 constexpr Hazard kNegativeScale{"negative-scale-nan"_id, is_non_finite,
@@ -115,28 +125,37 @@ std::vector<Hazard> forward_hazards() {
   return {
       {"empty-row-nan"_id, is_non_finite, [](const Row& r) { return r.empty(); }},
       {"tanh-overflows"_id, is_non_finite,
-       [](const Row& r) { return r.top_tanh_argument > (r.half ? 5 : 40); }},
+       [](const Row& r) { return r.top_tanh_argument > (r.half ? 5 : 40); },
+       [](AttentionProblem& p) { p.softcap = p.softcap.value_or(1) * 0x1p16F; }},
       {"dots-overflow"_id, is_non_finite,
-       [](const Row& r) { return r.half && r.top_dot > largest_finite(DType::kFp16); }},
+       [](const Row& r) { return r.half && r.top_dot > largest_finite(DType::kFp16); }, level_scores},
       {"max-before-scale"_id, is_non_finite,
        [](const Row& r) { return r.negative_scale && r.top - r.bottom > r.overflow(); }},
       kNegativeScale,
       kZeroScale,
       {"low-scores-underflow"_id, is_lost, [](const Row& r) { return !r.empty() && r.top < -r.underflow(); },
-       [](const Row& r) { return !r.empty() && r.top < -kTotalUnderflow; }},
+       level_scores, [](const Row& r) { return !r.empty() && r.top < -kTotalUnderflow; }},
       {"max-not-subtracted"_id, is_lost,
        [](const Row& r) { return !r.empty() && std::abs(r.top) > std::min(r.underflow(), 75.0); },
-       [](const Row& r) { return !r.empty() && std::abs(r.top) > kTotalUnderflow; }},
+       level_scores, [](const Row& r) { return !r.empty() && std::abs(r.top) > kTotalUnderflow; }},
       {"max-before-mask"_id, is_lost,
        [](const Row& r) { return r.top_hidden - r.top > r.underflow() && r.top > -1e3 && !r.empty(); }},
+      {"hidden-start-underflows"_id, is_lost,
+       [](const Row& r) {
+         return r.first_key_hidden && !r.empty() && r.top < -r.underflow() && r.top > -1e3;
+       },
+       level_scores},
       {"hidden-outweigh"_id, [](const Row&) { return true; },
        [](const Row& r) { return r.top < -1e3 && r.top_hidden > -kInfinity && !r.empty(); }},
       {"low-bias-hides"_id, is_lost, [](const Row& r) { return r.very_low_bias; }},
+      {"very-low-scores-lost"_id, is_lost, [](const Row& r) { return !r.empty() && r.top < -1e3; },
+       level_scores},
+      {"sink-overflows"_id, is_lost, [](const Row& r) { return r.sink - r.top > 75; }, level_scores},
       {"first-keys-hidden"_id, is_non_finite, [](const Row& r) { return r.first_key_hidden; }},
       {"late-rescale"_id, is_non_finite,
        [](const Row& r) { return r.half && r.top - r.first > r.overflow(); }},
       {"own-shard-hidden"_id, is_non_finite, [](const Row& r) { return r.own_shard_hidden; }},
-      {"rescale-overflows"_id, is_lost, [](const Row& r) { return r.top - r.bottom > 75; }}};
+      {"rescale-overflows"_id, is_lost, [](const Row& r) { return r.top - r.bottom > 75; }, level_scores}};
 }
 
 std::vector<Hazard> backward_hazards() {
@@ -167,7 +186,8 @@ bool spares_the_doomed(const Hazard& hazard, const std::vector<Row>& rows) {
 
 }  // namespace
 
-Statement hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t output) {
+Statement hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t output,
+                        const PassesAfter& passes_after) {
   const bool backward = is_gradient(output);
   if (backward && output != kDqIndex) return {};
   const auto add_rows = [&](const std::vector<AttentionEvidence>& pieces, std::vector<Row>& rows) {
@@ -178,12 +198,16 @@ Statement hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t ou
   add_rows(relatives.failing, rows);
   add_rows(relatives.passing, rows);
   if (std::ranges::none_of(rows, &Row::wrong)) return {};
+  const std::vector<Row> first_rows = rows_of(relatives.failing.front(), backward ? kDqIndex : kOutIndex);
   std::vector<Row> all_rows = rows;
   add_rows(relatives.doubtful, all_rows);
   for (const Hazard& hazard : backward ? backward_hazards() : forward_hazards()) {
-    if (accounts_for(hazard, rows) && shows_its_symptom(hazard, all_rows) &&
-        !spares_the_doomed(hazard, all_rows))
-      return hazard.id;
+    // An underflow may first show as a loss of precision, but NaN has no milder form.
+    const std::vector<Row>& witnesses = hazard.symptom == is_non_finite ? first_rows : all_rows;
+    if (!accounts_for(hazard, rows) || !shows_its_symptom(hazard, witnesses) ||
+        spares_the_doomed(hazard, all_rows))
+      continue;
+    if (hazard.defuse == nullptr || !passes_after || passes_after(hazard.defuse)) return hazard.id;
   }
   return {};
 }

@@ -30,12 +30,26 @@ Outcome test_on(const Hypothesis<Evidence>& hypothesis, const std::vector<Eviden
 // Each list is in order of preference, and holds only what could matter up to the case's sizes. `output` is
 // the first wrong one.
 Mistakes usual_mistakes(const Case& c);
+// These two are many, and are tried only if none of those fits.
+Mistakes mistakes_on_some_keys(const Case& c);
+Mistakes token_index_mistakes(const Case& c);
 // What a kernel might have kept from the call before, to which they refer.
 Mistakes stale_inputs(const AttentionProblem& earlier);
 
 // That the kernel makes the mistake in both passes, or in the backward one alone.
 Hypothesis<AttentionEvidence> solves_instead(const Mistake& mistake);
 Hypothesis<AttentionEvidence> differentiates_instead(const Mistake& mistake);
+
+// What the kernel would return if the pass that gives `output` took `other` for its problem. Nothing if that
+// has no finite result.
+std::optional<PerOutput<Expected>> expected_instead(const AttentionEvidence& evidence, AttentionProblem other,
+                                                    size_t output);
+
+// Changes the scales of quantised tensors, whose real values follow.
+void with_same_codes(AttentionProblem& problem, const std::function<void()>& change_scales);
+// As reindex, but under other scales the codes stay.
+void misindex(const Operand& operand, AttentionProblem& problem, size_t axis,
+              const std::function<Index(Index)>& source);
 
 // That each element of one output, and its bound, is what `change` makes of them. n counts the elements.
 Hypothesis<AttentionEvidence> returns_instead(

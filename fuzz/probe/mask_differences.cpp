@@ -11,12 +11,20 @@ namespace {
 
 // What the traits need to know of a reading, beyond its two masks.
 struct Layers {
-  Layers(const Case& c, const AttentionProblem& p)
+  Layers(const Case& c, const AttentionProblem& p, const Tensor<uint8_t>& asked)
       : queries(c.q_len, c.mesh, c.block_q, c.shard_order),
-        keys(c.kv_len, c.mesh, c.block_kv, c.shard_order) {
+        keys(c.kv_len, c.mesh, c.block_kv, c.shard_order),
+        ends({asked.batch(), asked.heads(), asked.rows(), 2}, -1) {
+    for_each_row(asked.shape(), [&](Index b, Index h, Index i) {
+      for (Index j = 0; j < asked.columns(); ++j) {
+        if (asked(b, h, i, j) == 0) continue;
+        if (ends(b, h, i, 0) < 0) ends(b, h, i, 0) = j;
+        ends(b, h, i, 1) = j;
+      }
+    });
     for (Index rank = 0; rank < c.mesh && c.mesh > 1; ++rank) key_tokens.push_back(keys.positions(rank));
     for (const Feature* feature : features()) {
-      if (!feature->is_used(c)) continue;
+      if (!feature->is_used(c) || feature->kind == Feature::Kind::kStorage) continue;
       AttentionProblem without = p;
       feature->turn_off(without);
       visible_without[feature] = visibility(without);
@@ -24,6 +32,7 @@ struct Layers {
   }
 
   ShardPlan queries, keys;
+  Tensor<Index> ends;  // the first and the last key that each query should see, or -1
   std::vector<std::vector<int32_t>> key_tokens;
   std::map<const Feature*, Tensor<uint8_t>> visible_without;
 };
@@ -36,6 +45,11 @@ struct Pair {
 
   const AttentionProblem& p() const { return reading->evidence->problem; }
   Index offset() const { return j - query_position(p(), b, i); }
+  Index length() const { return p().kv_len(b); }
+  Index page_size() const { return reading->evidence->subject.page_size; }
+  bool is_seen_by(Index query) const {
+    return reading->asked(b, h, std::min(query, p().q_len(b) - 1), j) != 0;
+  }
   Index query_rank() const { return layers->queries.locate(i).rank; }
   Index key_rank() const { return layers->keys.locate(j).rank; }
   Index gathered_slot() const {
@@ -50,17 +64,18 @@ struct Trait {
   Statement by_itself{};  // the whole rule, if this trait alone picks out the pairs
 };
 
-StatementId verb_for(bool extra) { return extra ? "also-sees"_id : "does-not-see"_id; }
-
 class Traits {
  public:
-  Traits(std::span<const Pair> differing, bool extra) : first_(differing.front()), extra_(extra) {
+  Traits(std::span<const Pair> differing, bool extra, StatementId verb)
+      : first_(differing.front()), extra_(extra), verb_(verb) {
     add_edges();
     if (extra) add_hiders();
     add_limits(differing);
     add_tiles(differing);
     if (!first_.p().kv_segments.empty()) add_segments();
     if (first_.p().mesh > 1) add_ranks();
+    add_sequences();
+    add_reaches();
     std::erase_if(list_, [&](const Trait& trait) { return !std::ranges::all_of(differing, trait.holds); });
   }
 
@@ -75,7 +90,7 @@ class Traits {
   void add_edges() {
     const AttentionProblem& p = first_.p();
     const Index step = extra_ ? 1 : 0;
-    const StatementId verb = verb_for(extra_);
+    const StatementId verb = verb_;
     const auto add_window = [&](const char* side, Index sign, std::optional<Index> AttentionProblem::*reach) {
       if (!(p.*reach)) return;
       add({extra_ ? "just-outside-window"_id : "window-end"_id, side},
@@ -166,6 +181,55 @@ class Traits {
     add({"above"_id, "j", 0}, [](const Pair& x) { return x.j > 0; });
   }
 
+  void add_sequences() {
+    const Case& c = first_.reading->evidence->subject;
+    const auto is_own = [](const Pair& x) { return x.j >= x.length() - x.p().q_len(x.b); };
+    add({"key-among"_id, Statement(c.new_keys ? "new-keys"_id : "own-keys"_id)}, is_own);
+    add({"key-among"_id, Statement(c.new_keys ? "cached-keys"_id : "earlier-keys"_id)}, std::not_fn(is_own));
+    add({"at-least"_id, "j", "q_len"}, [](const Pair& x) { return x.j >= x.p().q_len(x.b); });
+    add({"at-least"_id, "i", "kv_len"}, [](const Pair& x) { return x.i >= x.length(); });
+    add({"above"_id, "batch-index", 0}, [](const Pair& x) { return x.b > 0; });
+    add({"above"_id, "place-in-group", 0}, [](const Pair& x) { return x.h % x.p().group() > 0; });
+    add("head-is-last-in-group"_id, [](const Pair& x) { return (x.h + 1) % x.p().group() == 0; });
+    if (c.is_ragged()) add("lone-query"_id, [](const Pair& x) { return x.p().q_len(x.b) == 1; });
+    if (c.is_paged() && c.page_size > 1) {
+      const auto on_last_page = [](const Pair& x) {
+        return x.j / x.page_size() == (x.length() - 1) / x.page_size();
+      };
+      add("on-last-page"_id, on_last_page);
+      add("on-full-last-page"_id,
+          [=](const Pair& x) { return on_last_page(x) && x.length() % x.page_size() == 0; });
+      add("on-partial-last-page"_id,
+          [=](const Pair& x) { return on_last_page(x) && x.length() % x.page_size() != 0; });
+      add("on-first-seen-page"_id, [](const Pair& x) {
+        const Index first = x.layers->ends(x.b, x.h, x.i, 0);
+        return first % x.page_size() > 0 && x.j / x.page_size() == first / x.page_size();
+      });
+    }
+    for (Index tile = 2; tile <= 256 && c.is_ragged(); tile *= 2)
+      add({"in-key-tail"_id, tile}, [=](const Pair& x) { return x.j >= x.length() / tile * tile; });
+  }
+
+  // Kernels find the range of keys for a whole tile of queries, and in whole tiles of keys.
+  void add_reaches() {
+    add({"as-for-query"_id, Statement("of-sequence"_id, "last")},
+        [extra = extra_](const Pair& x) { return x.is_seen_by(x.p().q.rows()) == extra; });
+    add({"as-for-query"_id, Statement("of-sequence"_id, "first")},
+        [extra = extra_](const Pair& x) { return x.is_seen_by(0) == extra; });
+    for (Index tile = 128; tile >= 4; tile /= 2) {
+      for (const Index last : {0, 1}) {
+        const char* const end = last != 0 ? "last" : "first";
+        add({"as-for-query"_id, Statement("of-tile"_id, end, tile)}, [=, extra = extra_](const Pair& x) {
+          return x.is_seen_by(x.i / tile * tile + last * (tile - 1)) == extra;
+        });
+        add({"in-tile-of-end"_id, end, tile}, [=](const Pair& x) {
+          const Index key = x.layers->ends(x.b, x.h, x.i, last);
+          return key >= 0 && x.j / tile == key / tile;
+        });
+      }
+    }
+  }
+
   void add_segments() {
     const int32_t id = first_.key_id(first_.j);
     add({"segment-id-is"_id, id}, [=](const Pair& x) { return x.key_id(x.j) == id; });
@@ -207,6 +271,7 @@ class Traits {
 
   Pair first_;
   bool extra_;
+  StatementId verb_;
   std::vector<Trait> list_;
 };
 
@@ -223,10 +288,9 @@ Statement example_of(std::span<const Pair> differing, StatementId verb) {
 }
 
 // Takes the shared trait that leaves the fewest `others`, until none is left or none helps.
-Statement rule_for(std::span<const Pair> differing, std::vector<Pair> others, bool extra) {
+Statement rule_for(std::span<const Pair> differing, std::vector<Pair> others, bool extra, StatementId verb) {
   constexpr size_t kMostTraits = 3;
-  const StatementId verb = verb_for(extra);
-  const Traits traits(differing, extra);
+  const Traits traits(differing, extra, verb);
   std::vector<const Trait*> chosen;
   while (!others.empty() && chosen.size() < kMostTraits) {
     const Trait* best = nullptr;
@@ -250,11 +314,11 @@ Statement rule_for(std::span<const Pair> differing, std::vector<Pair> others, bo
 
 }  // namespace
 
-Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead) {
+Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead, StatementId lacking) {
   std::vector<Layers> layers;
   layers.reserve(readings.size());
   for (const MaskReading& reading : readings)
-    layers.emplace_back(reading.evidence->subject, reading.evidence->problem);
+    layers.emplace_back(reading.evidence->subject, reading.evidence->problem, reading.asked);
 
   Statements differences;
   for (const bool extra : {true, false}) {
@@ -263,14 +327,15 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead)
       const MaskReading& reading = readings[n];
       if (reading.asked == reading.applied) continue;
       for_each_row(reading.asked.shape(), [&](Index b, Index h, Index i) {
-        for (Index j = 0; j < reading.asked.columns(); ++j) {
+        for (Index j = 0; j < reading.asked.columns() && i < reading.evidence->problem.q_len(b); ++j) {
           if ((reading.asked(b, h, i, j) == 0) != extra) continue;
           (reading.asked(b, h, i, j) != reading.applied(b, h, i, j) ? differing : others)
               .push_back({&reading, &layers[n], b, h, i, j});
         }
       });
     }
-    if (!differing.empty()) differences.push_back(rule_for(differing, std::move(others), extra));
+    if (!differing.empty())
+      differences.push_back(rule_for(differing, std::move(others), extra, extra ? "also-sees"_id : lacking));
   }
   if (differences.size() == 2 && differences[0] == differences[1]) differences.pop_back();
   if (differences.empty()) return {};
@@ -279,6 +344,14 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead)
   if (std::ranges::any_of(differences, [](const Statement& rule) { return rule.is("mask-example"_id); }))
     found.cause = {};
   return found;
+}
+
+bool has_exact_rules(const Diagnosis& mask) {
+  const auto* const rules =
+      mask.cause.parameters.empty() ? nullptr : std::get_if<Statements>(&mask.cause.parameters.back());
+  return mask.cause && (rules == nullptr || std::ranges::none_of(*rules, [](const Statement& rule) {
+                          return rule.is("some-pairs-where"_id);
+                        }));
 }
 
 }  // namespace attncheck

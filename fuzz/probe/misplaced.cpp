@@ -15,8 +15,10 @@ struct Move {
 
 bool holds_row(const Tensor<float>& got, const Place& at, const Expected& expected, const Place& home) {
   for (Index c = 0; c < got.columns(); ++c) {
+    // A row of LSE is one number, which tells rows apart only by being far better than its bound.
+    const double share = got.columns() == 1 && at != home ? 1.0 / 64 : 1;
     if (!within_bound(got(at[0], at[1], at[2], c), expected.exact(home[0], home[1], home[2], c),
-                      expected.bound(home[0], home[1], home[2], c)))
+                      share * expected.bound(home[0], home[1], home[2], c)))
       return false;
   }
   return true;
@@ -27,6 +29,7 @@ bool find_moves(const AttentionEvidence& piece, size_t output, std::vector<Move>
   const Tensor<float>& got = *each_output(piece.results)[output];
   const Expected& expected = *each_output(piece.expected)[output];
   bool all_found = true;
+  Index strays = 0;
   for_each_row(got.shape(), [&](Index b, Index h, Index i) {
     const Place at{b, h, i};
     const bool blank = std::all_of(got.row(b, h, i), got.row(b, h, i) + got.columns(),
@@ -36,7 +39,9 @@ bool find_moves(const AttentionEvidence& piece, size_t output, std::vector<Move>
     for_each_row(got.shape(), [&](Index home_b, Index home_h, Index home_i) {
       if (holds_row(got, at, expected, {home_b, home_h, home_i})) homes.push_back({home_b, home_h, home_i});
     });
-    all_found = !homes.empty();
+    // A row of padding or a spare token has no place among the expected ones.
+    all_found =
+        !homes.empty() || (output == kLseIndex && !piece.subject.is_dense() && ++strays <= got.heads());
     if (homes.size() == 1) moves.push_back({&piece, at, homes[0]});
   });
   return all_found;
@@ -72,8 +77,9 @@ Statement misplaced_results(std::span<const AttentionEvidence> failing, size_t o
   for (const AttentionEvidence& piece : failing) {
     const Case& c = piece.subject;
     const Shape shape = each_output(piece.results)[output]->shape();
-    const bool telling = std::min({shape[3], c.q_len, c.kv_len}) >= kFewest && c.values == Values::kNormal &&
-                         piece.problem.sampled_rows.empty() && shape[0] * shape[1] * shape[2] <= kMostRows;
+    const bool telling = std::min({output == kLseIndex ? kFewest : shape[3], c.q_len, c.kv_len}) >= kFewest &&
+                         c.values == Values::kNormal && piece.problem.sampled_rows.empty() &&
+                         shape[0] * shape[1] * shape[2] <= kMostRows;
     if (telling && !find_moves(piece, output, moves)) return {};
   }
   if (std::ssize(moves) < 4 * kFewest) return {};

@@ -68,6 +68,7 @@ void add_tensor_mistakes(const Case& c, const Feature& feature, Mistakes& list) 
   if (feature.kind == Feature::Kind::kVisibility || inputs.empty()) return;
   add("rounded"_id, [](const Problem& p, float value) { return round_to(p.dtype, value); });
   add("times-scale"_id, [](const Problem& p, float value) { return value * p.scale; });
+  add("negated"_id, [](const Problem&, float value) { return -value; });
   add("lacks-log2e"_id, [](const Problem&, float value) { return value * std::numbers::ln2_v<float>; });
 }
 
@@ -138,12 +139,14 @@ Mistakes mesh_mistakes(const Case& c) {
 // right only if no query stands further than that from a key.
 void add_wide_window_mistakes(const Case& c, Mistakes& list) {
   for (const auto& [opens, closes] : {std::pair{true, true}, {true, false}, {false, true}}) {
-    const auto change = [opens = opens, closes = closes](Problem& p) {
+    const auto change = [c, opens = opens, closes = closes](Problem& p) {
+      const bool is_tight = !c.is_dense() && !c.graph && !c.static_shapes && !p.kv_lens.empty();
+      const Index max_kv_len = (is_tight ? std::ranges::max(p.kv_lens) : p.k.rows()) + c.max_slack;
       for (std::optional<Index>* side : {&p.window_left, &p.window_right}) {
-        if (opens && *side >= p.k.rows()) side->reset();
+        if (opens && *side >= max_kv_len) side->reset();
       }
       if (!closes || p.window_left.has_value() == p.window_right.has_value()) return;
-      (p.window_left ? p.window_right : p.window_left) = p.k.rows();
+      (p.window_left ? p.window_right : p.window_left) = max_kv_len;
     };
     list.push_back({"wide-window-is-open"_id, change, c.has_window()});
   }
@@ -277,6 +280,26 @@ Mistakes stale_inputs(const Problem& earlier) {
                       length = std::min(length, static_cast<int32_t>(earlier.k.rows()));
                   }});
   return list;
+}
+
+void with_same_codes(Problem& p, const std::function<void()>& change_scales) {
+  const std::array before{p.q_scale, p.k_scale, p.v_scale};
+  change_scales();
+  const std::array tensors{std::pair{&p.q, &p.q_scale}, std::pair{&p.k, &p.k_scale},
+                           std::pair{&p.v, &p.v_scale}};
+  for (size_t n = 0; n < tensors.size(); ++n) {
+    Tensor<float>&values = *tensors[n].first, &scales = *tensors[n].second;
+    if (scales == before[n]) continue;
+    for_each_row(values.shape(), [&](Index b, Index h, Index i) {
+      const Index row = i % scales.rows();
+      for (float& value : std::span(values.row(b, h, i), static_cast<size_t>(values.columns())))
+        value = value / before[n](b, h, row, 0) * scales(b, h, row, 0);
+    });
+  }
+}
+
+void misindex(const Operand& operand, Problem& p, size_t axis, const std::function<Index(Index)>& source) {
+  with_same_codes(p, [&] { reindex(operand, &p, axis, source); });
 }
 
 Hypothesis<AttentionEvidence> solves_instead(const Mistake& mistake) {

@@ -22,6 +22,7 @@ std::vector<Flag> order_of_doubt(const Precision& shown, bool lse_was_seen) {
     std::ranges::stable_partition(order, [=](Flag other) { return other != flag; });
   };
   if (shown.int8_qk) trust(&P::k_centred);
+  if (shown.scores) trust(&P::max);
   if (lse_was_seen) trust(&P::lse);
   return order;
 }

@@ -1,6 +1,9 @@
 #include "fuzz/probe/readback.hpp"
 
 #include "fuzz/case/feature.hpp"
+#include "fuzz/case/features/lengths.hpp"
+#include "fuzz/probe/locate.hpp"
+#include "reference/masks.hpp"
 #include "reference/shards.hpp"
 
 namespace attncheck {
@@ -44,7 +47,24 @@ AttentionProblem as_observed(AttentionProblem p, const ObservedMask& observed) {
     }
     bias(b, h, i, keys) = std::log(static_cast<float>(observed.phantoms(b, h, i, 0)));
   });
+  // Taking the masks away must not move the queries, whose positions ALiBi needs.
+  const AttentionProblem placed = p;
   remove_masks(p);
+  if (!p.alibi_slopes.empty() && placed.per_sequence) {
+    p.alibi_slopes.clear();
+    for_each_row(bias.shape(), [&](Index b, Index h, Index i) {
+      for (Index n = 0; n < keys; ++n)
+        bias(b, h, i, n) -=
+            placed.alibi_slopes[h] * static_cast<float>(std::abs(query_position(placed, b, i) - n));
+    });
+  }
+  for (Tensor<float>* scales : {&p.k_scale, &p.v_scale}) {
+    if (scales->rows() > 1)
+      *scales = with_rows_from(*scales, {scales->batch(), scales->heads(), keys + 1, 1},
+                               [=](Index b, Index h, Index n) {
+                                 return std::array{b, h, std::min(n, keys - 1)};
+                               });
+  }
   p.bias = bias;
   return p;
 }
@@ -53,9 +73,11 @@ bool is_padding(const Case& c, Index count) {
   for (Index tile = 2; tile <= 512; tile *= 2) {
     // The count comes from weights that were rounded.
     const double error = 2 * unit_roundoff(c.dtype) * static_cast<double>(round_up(c.kv_len, tile));
-    const Index padding = round_up(c.kv_len, tile) - c.kv_len;
-    if (padding > 0 && std::abs(count - padding) <= std::min(static_cast<Index>(error), padding / 8))
-      return true;
+    for (const Index length : kv_lengths(c)) {
+      const Index padding = round_up(length, tile) - length;
+      if (padding > 0 && std::abs(count - padding) <= std::min(static_cast<Index>(error), padding / 8))
+        return true;
+    }
   }
   return false;
 }
@@ -67,7 +89,8 @@ Statement phantom_origin(const MaskReading& reading, const Tensor<Index>& phanto
   bool in_a_full_row = false;
   for_each_row(phantoms.shape(), [&](Index b, Index h, Index i) {
     const uint8_t* row = reading.asked.row(b, h, i);
-    in_a_full_row = in_a_full_row || (phantoms(b, h, i, 0) > 0 && std::count(row, row + c.kv_len, 0) == 0);
+    in_a_full_row = in_a_full_row || (phantoms(b, h, i, 0) > 0 &&
+                                      std::count(row, row + reading.evidence->problem.kv_len(b), 0) == 0);
   });
   if (c.mesh > 1 && count == ShardPlan(c.kv_len, c.mesh, 1, c.shard_order).padded_length() - c.kv_len)
     return "from-mesh-padding"_id;
@@ -82,7 +105,7 @@ bool has_equal_weights(const Tensor<float>& weights, DType type) {
     const std::span row(weights.row(b, h, i), static_cast<size_t>(weights.columns()));
     const auto count = static_cast<double>(std::ssize(row) - std::ranges::count(row, 0.0F));
     const double room = std::max(0x1p-9, 8 * unit_roundoff(type));
-    equal = equal && count > 0 && std::ranges::all_of(row, [=](float weight) {
+    equal = equal && std::ranges::all_of(row, [=](float weight) {
               return weight == 0 || std::abs(weight * count - 1) < room;
             });
   });
@@ -112,11 +135,16 @@ std::optional<Tensor<float>> read_weights(Runner& runner, const Case& placement,
   for (Index first = 0; first < keys; first += channels) {
     const Index count = std::min(channels, keys - first);
     std::ranges::fill(probe.v.values(), 0.0F);
-    for_each_row({probe.v.batch(), probe.v.heads(), count, 1},
-                 [&](Index b, Index h, Index c) { probe.v(b, h, first + c, c) = height; });
+    const auto scale_of = [&](Index b, Index h, Index c) {
+      return probe.v_scale.empty() ? 1 : probe.v_scale(b, h, (first + c) % probe.v_scale.rows(), 0);
+    };
+    for_each_row({probe.v.batch(), probe.v.heads(), count, 1}, [&](Index b, Index h, Index c) {
+      probe.v(b, h, first + c, c) = height * scale_of(b, h, c);
+    });
     const Tensor<float> out = runner.attention(placement, probe).results.out;
     for_each_row(out.shape(), [&](Index b, Index h, Index i) {
-      std::copy_n(out.row(b, h, i), count, weights.row(b, h, i) + first);
+      for (Index c = 0; c < count; ++c)
+        weights(b, h, i, first + c) = out(b, h, i, c) / scale_of(b, h / probe.group(), c);
     });
   }
   return weights;
@@ -165,6 +193,46 @@ Diagnosis read_padding_back(Runner& runner, std::span<const AttentionEvidence> f
   // One count could be any factor on the results.
   if (std::set(counts.begin(), counts.end()).size() < 2) return {};
   return in_part(Statement("phantom-keys"_id, counts[0], Statement("from-padding"_id)));
+}
+
+Diagnosis read_unequal_weights_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+  std::vector<MaskReading> readings;
+  bool in_multiples = true, in_runs = true, has_long_row = false;
+  Statement example;
+  for (const AttentionEvidence& piece : failing) {
+    const std::optional<ObservedMask> observed = observe_mask(runner, piece);
+    if (!observed) continue;
+    MaskReading reading{&piece, visibility(piece.problem), observed->visible};
+    if (reading.asked != reading.applied) return {};
+    const double room = std::max(0x1p-6, 8 * unit_roundoff(piece.problem.dtype));
+    for_each_row(reading.asked.shape(), [&](Index b, Index h, Index i) {
+      const std::span row(observed->weights.row(b, h, i), static_cast<size_t>(reading.asked.columns()));
+      const float least =
+          std::ranges::min(row, {}, [](float weight) { return weight > 0 ? weight : kInfinity; });
+      std::set<Index> heavier;
+      Index seen = 0, steps = 0;
+      for (Index n = 0, last = -1; n < std::ssize(row); ++n) {
+        if (!(row[n] > 0)) continue;
+        const double times = row[n] / least;
+        if (times > 1 + room) heavier.insert(n);
+        in_multiples = in_multiples && std::abs(times - std::round(times)) < std::min(0.2, room * times);
+        steps += last >= 0 && std::abs(row[n] / row[last] - 1) > room ? 1 : 0;
+        ++seen;
+        last = n;
+      }
+      if (heavier.empty()) return;
+      for (const Index n : heavier) reading.applied(b, h, i, n) = 0;
+      in_runs = in_runs && (seen < 16 || 3 * steps <= seen);
+      has_long_row = has_long_row || seen >= 8;
+      if (!example)
+        example = {"unequal-weights"_id, indices_on("key", heavier), seen,
+                   double{row[*heavier.begin()] / least}};
+    });
+    readings.push_back(std::move(reading));
+  }
+  if (!has_long_row) return {};
+  if (in_multiples) return mask_difference(readings, "repeated-keys"_id, "repeats"_id).lines.front();
+  return in_runs ? example : Statement();
 }
 
 Diagnosis read_mask_back_alone(Runner& runner, std::span<const AttentionEvidence> failing) {

@@ -32,7 +32,11 @@ struct MaskReading {
 };
 
 // Adds the rules by which the readings differ to `lead`. Where there is no rule, an example names no cause.
-Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead);
+// `lacking` is what a query does to a key that is asked for and not applied.
+Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
+                          StatementId lacking = "does-not-see"_id);
+// Whether its rules pick out exactly the pairs that differ.
+bool has_exact_rules(const Diagnosis& mask);
 
 Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing);
 // Equal scores are exact at any precision, so what these two read is wrong even if it does not account for
@@ -41,8 +45,13 @@ Diagnosis read_padding_back(Runner& runner, std::span<const AttentionEvidence> f
 Diagnosis read_mask_back_alone(Runner& runner, std::span<const AttentionEvidence> failing);
 Diagnosis read_gradient_mask_back(Runner& runner, std::span<const AttentionEvidence> failing);
 
-// The KV head that each query head reads, and the rows and columns of RoPE's tables.
-Statement read_heads_back(Runner& runner, std::span<const AttentionEvidence> failing);
+// Keys that get more weight than others, although all scores are equal.
+Diagnosis read_unequal_weights_back(Runner& runner, std::span<const AttentionEvidence> failing);
+
+// The value that the kernel takes each code of a quantised cache for.
+Statement read_codes_back(Runner& runner, std::span<const AttentionEvidence> failing);
+
+// The rows and columns of RoPE's tables.
 Statement read_tables_back(Runner& runner, std::span<const RopeEvidence> failing);
 
 // Whether a 16-bit kernel reads a float32 bias as if it had its own type.

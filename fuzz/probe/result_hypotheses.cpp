@@ -73,12 +73,20 @@ Hypothesis<Evidence> truncates(size_t output) {
             const std::span got = each_output(evidence.results)[output]->values();
             const std::span exact = each_output(evidence.expected)[output]->exact.values();
             if (fit != Outcome::kPass) return fit;
-            if (std::ssize(got) < kFewestRows * each_output(evidence.results)[output]->columns() ||
-                got.empty() || got.size() != exact.size())
+            if (got.empty() || got.size() != exact.size()) return Outcome::kInconclusive;
+            // An exact result has no direction, and one that underflows has only this one.
+            Index smaller = 0, inexact = 0;
+            for (size_t n = 0; n < got.size(); ++n) {
+              if (got[n] == 0 || got[n] == exact[n]) continue;
+              ++inexact;
+              smaller += std::abs(got[n]) < std::abs(exact[n]) ? 1 : 0;
+            }
+            if (inexact < kFewestRows * each_output(evidence.results)[output]->columns())
               return Outcome::kInconclusive;
-            Index smaller = 0;
-            for (size_t n = 0; n < got.size(); ++n) smaller += std::abs(got[n]) <= std::abs(exact[n]) ? 1 : 0;
-            return 4 * smaller >= 3 * std::ssize(got) ? Outcome::kPass : Outcome::kInconclusive;
+            if (4 * smaller >= 3 * inexact) return Outcome::kPass;
+            const bool is_balanced =
+                20 * smaller < 11 * inexact && evidence.subject.values == Values::kNormal;
+            return is_balanced ? Outcome::kFail : Outcome::kInconclusive;
           }};
 }
 

@@ -104,7 +104,7 @@ class StepProbes {
 
   Precision shown() {
     Precision found = of_sums_;
-    found.tf32 = true;
+    found.tf32 = is_gradient(first_wrong_output(piece_)) || values_lose_bits();
     found.out_partials = sums_are_rounded();
     found.fp16_pv =
         piece_.problem.dtype != DType::kFp16 && !piece_.problem.kv_dtype && small_values_are_lost();
@@ -127,6 +127,7 @@ class StepProbes {
     found.q_scaled = found.q_fp8 = shows(close_pair, ones, {});
     // Codes are too coarse for such a pair.
     found.k_scaled = found.k_centred = piece_.problem.kv_dtype || shows(ones, close_pair, {});
+    found.tf32 = found.tf32 || found.q_scaled || found.k_scaled;
     found.products = piece_.problem.kv_dtype ||
                      shows([&](const Draw& draw) { return opposite(any_size(draw)); }, close_pair, {});
 
@@ -136,7 +137,7 @@ class StepProbes {
     found.scores = shows(large_and_small, both, {1, 0});
     if (piece_.results.lse.empty() && piece_.problem.has_gradients()) found.lse = last_probe_needs_lse();
     found.max = (!found.scores && shows(large_and_small, both, {1, 0}, Halves::kInOrder)) ||
-                shows(both, both, {}, Halves::kThinning);
+                shows(both, both, {}, Halves::kThinning) || (found.scores && maximum_has_a_gradient());
 
     // INT8 has no step as small as the second channel.
     found.int8_qk = shows(
@@ -216,6 +217,37 @@ class StepProbes {
       has_factor = has_factor && least <= most;
     });
     return !has_factor;
+  }
+
+  bool values_lose_bits() {
+    if (inputs_.p.dtype != DType::kFp32) return false;
+    return inputs_.error_under(
+               {}, {call_with_equal_scores([](Index, Index, Index) { return 1 + 0x1p-12; }).out}) > 1;
+  }
+
+  // Of keys that are alike in every way, the one that stands for the row's maximum then gets another dK.
+  bool maximum_has_a_gradient() {
+    AttentionProblem& p = inputs_.p;
+    if (!p.has_gradients()) return false;
+    const Tensor<uint8_t> visible = visibility(p);
+    Index row = 0;
+    for (Index i = 0; i < p.q.rows(); ++i)
+      row = keys_seen(visible, i).size() > keys_seen(visible, row).size() ? i : row;
+    const std::vector<Index> keys = keys_seen(visible, row);
+    const Tensor<float> d_out = p.d_out;
+    bool differs = false;
+    for (Index trial = 0; trial < 2 * kProbeTrials && !differs; ++trial) {
+      const Draw draw(trial, Stream::kV);
+      fill_by_row(p.q, [](Index, Index, Index c) { return c == 0 ? 1 : 0; });
+      std::ranges::fill(p.k.values(), 0.0F);
+      fill_by_row(p.v, [&](Index, Index n, Index) { return draw[n % 2].normal(); });
+      fill_by_row(p.d_out, [&](Index h, Index i, Index c) { return h == 0 && i == row && c == 0 ? 1 : 0; });
+      const Tensor<float> dk = inputs_.call().dk;
+      for (const Index n : keys)
+        differs = differs || ((n - keys[0]) % 2 == 0 && dk(0, 0, n, 0) != dk(0, 0, keys[0], 0));
+    }
+    p.d_out = d_out;
+    return differs;
   }
 
   bool small_values_are_lost() {

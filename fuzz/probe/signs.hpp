@@ -6,8 +6,14 @@
 
 namespace attncheck {
 
-// The overflow or underflow that every wrong row is exposed to, while other rows are right.
-Statement hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t output);
+// The overflow or underflow that every wrong row is exposed to, while other rows are right. If the kernel can
+// be called, it must also pass once the exposure is taken away.
+using PassesAfter = std::function<bool(const std::function<void(AttentionProblem&)>& change)>;
+Statement hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t output,
+                        const PassesAfter& passes_after = {});
+
+// What LSE is made of, in place of a row's maximum plus the logarithm of its sum.
+Statement wrong_lse_formula(std::span<const AttentionEvidence> failing);
 
 // Whether each wrong row that holds anything holds what belongs in another row, head or batch.
 Statement misplaced_results(std::span<const AttentionEvidence> failing, size_t output);

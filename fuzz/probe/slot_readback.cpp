@@ -5,6 +5,9 @@
 
 #include <set>
 
+#include "fuzz/case/fields.hpp"
+#include "fuzz/probe/explain.hpp"
+#include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/relatives.hpp"
 #include "fuzz/protocol/errors.hpp"
@@ -19,6 +22,7 @@ using SlotSet = std::set<Index>;
 struct Misread {
   Index b, h, i;
   SlotSet wanted, used;
+  SlotSet repeated{};  // of the used ones
 
   SlotSet extra() const { return without(used, wanted); }
   SlotSet missing() const { return without(wanted, used); }
@@ -52,11 +56,14 @@ class SlotReading {
       });
     }
     for_each_row(weights.shape(), [&](Index b, Index h, Index i) {
-      if (i >= problem_.q_len(b) || h > 0) return;
+      if (i >= problem_.q_len(b) || (h > 0 && h < c_.heads - 1)) return;
+      const float least = std::ranges::min(std::span(weights.row(b, h, i), static_cast<size_t>(slots)), {},
+                                           [](float weight) { return weight > 0 ? weight : kInfinity; });
       Misread& row = rows_.emplace_back(Misread{b, h, i, wanted_slots(b, h, i), {}});
       for (Index slot = 0; slot < slots; ++slot) {
         is_readable_ = is_readable_ && std::isfinite(weights(b, h, i, slot));
         if (weights(b, h, i, slot) > 0) row.used.insert(slot);
+        if (least > 0 && weights(b, h, i, slot) > 1.5F * least) row.repeated.insert(slot);
       }
     });
   }
@@ -91,7 +98,9 @@ class SlotReading {
       if (reads_only([&](Index, Index slot) { return owner_of(slot) < 0; })) return "reads-spare-tokens"_id;
       const bool strays =
           std::ranges::any_of(wrong, [&](const Misread& row) { return has_foreign_slot(row); });
-      return strays ? Statement("reads-other-sequence"_id) : Statement();
+      if (!strays) return {};
+      const Statement start = wrong_start(wrong);
+      return start ? start : "reads-other-sequence"_id;
     }
     const Index size = c_.page_size;
     const PageTable& table = stored_.pool().table;
@@ -107,27 +116,24 @@ class SlotReading {
     if (reads_only([&](Index b, Index slot) { return on_last_page(b, slot) && !owns(b, slot); }))
       return "reads-page-tail"_id;
     if (reads_only([&](Index b, Index slot) { return !owns(b, slot); })) return "reads-unused-entries"_id;
-    for (const int bits : {16, 15}) {
-      if (c_.page_table == Pages::kHigh &&
-          misses_only([&](Index, Index slot) { return id_of(slot) >> bits != 0; }))
-        return {"page-id-too-narrow"_id, bits};
-    }
-    if (c_.page_table == Pages::kFar &&
-        misses_only([&](Index, Index slot) { return id_of(slot) > size_of_near_pool(); }))
-      return "pool-offset-too-narrow"_id;
     for (const auto& [id, page_for] : table_mistakes()) {
       if (always([&, pages = page_for](const Misread& row) { return row.used == moved(row, pages); }))
         return id;
     }
+    if (always([](const Misread& row) { return row.extra().empty() && row.repeated.empty(); })) {
+      // At either end of a sequence, a mask could hide that page.
+      const auto has_it_inside = [&](const Misread& row) {
+        return !row.used.empty() && table[row.b].front() != 0 && table[row.b].back() != 0;
+      };
+      return misses_only([&](Index, Index slot) { return id_of(slot) == 0; }) &&
+                     std::ranges::any_of(wrong, has_it_inside)
+                 ? Statement("page-zero-unread"_id)
+                 : Statement();
+    }
     const bool strays = std::ranges::any_of(wrong, [&](const Misread& row) { return has_foreign_slot(row); });
-    if (strays) return "reads-foreign-slots"_id;
-    const auto drops_last_page = [&](const Misread& row) {
-      return row.extra().empty() &&
-             std::ranges::none_of(row.used, [&](Index slot) { return on_last_page(row.b, slot); });
-    };
-    return size > 1 && misses_only(on_last_page) && always(drops_last_page) && depends_on_pages_
-               ? Statement("drops-last-page"_id)
-               : Statement();
+    const bool is_moved = strays || always([](const Misread& row) { return !row.missing().empty(); });
+    if (const Statement lookup = is_moved ? wrong_lookup(wrong) : Statement()) return lookup;
+    return strays ? Statement("reads-foreign-slots"_id) : Statement();
   }
 
   Statement example() const {
@@ -155,7 +161,7 @@ class SlotReading {
     Picture observed = expected;
     observed.kind = Picture::Kind::kObservedSlots;
     for (const Misread& row : rows_) {
-      if (row.b != expected.batch) continue;
+      if (row.b != expected.batch || row.h != wrong.front().h) continue;
       std::string& wanted = expected.cells.emplace_back(slots, Picture::kHidden);
       for (const Index slot : row.wanted) wanted[slot] = Picture::kVisible;
       std::string& used = observed.cells.emplace_back(wanted);
@@ -164,9 +170,6 @@ class SlotReading {
     }
     return {expected, observed};
   }
-
-  // A mask that is off by one may look like a page that is dropped, but does so on pages of any size.
-  void set_depends_on_pages(bool depends) { depends_on_pages_ = depends; }
 
  private:
   using PageFor = std::function<Index(Index b, Index n)>;
@@ -205,7 +208,66 @@ class SlotReading {
   }
 
   Index id_of(Index slot) const { return stored_.pool().ids[slot / c_.page_size]; }
-  Index size_of_near_pool() const { return 2 * std::ssize(stored_.pool().ids); }
+
+  // Whether each sequence's packed keys are all read from some other place.
+  Statement wrong_start(const std::vector<Misread>& wrong) const {
+    Statement found;
+    for (const Misread& row : wrong) {
+      if (row.used.empty() || row.wanted.empty()) continue;
+      const Index shift = *row.used.begin() - *row.wanted.begin(),
+                  start = stored_.key_slots().of[row.b].front();
+      SlotSet shifted;
+      for (const Index slot : row.wanted) {
+        if (slot + shift < stored_.key_slots().count()) shifted.insert(slot + shift);
+      }
+      if (shifted != row.used) return {};
+      if (!found && shift != 0) found = {"wrong-key-start"_id, row.b, start + shift, start};
+    }
+    return found;
+  }
+
+  // Whether the slots that stand in for the missing ones have their pages, or their places on a page.
+  Statement wrong_lookup(const std::vector<Misread>& wrong) const {
+    const Index size = c_.page_size;
+    const PageTable& table = stored_.pool().table;
+    const auto stand_ins = [](const Misread& row) {
+      return row.extra().empty() ? row.repeated : row.extra();
+    };
+    const auto all_share = [&](Index (*part)(Index slot, Index size)) {
+      return std::ranges::all_of(wrong, [&](const Misread& row) {
+        const SlotSet missing = row.missing();
+        return std::ranges::all_of(stand_ins(row), [&](Index slot) {
+          return std::ranges::any_of(missing,
+                                     [&](Index other) { return part(slot, size) == part(other, size); });
+        });
+      });
+    };
+    const auto shown = std::ranges::find_if(
+        wrong, [&](const Misread& row) { return !stand_ins(row).empty() && !row.missing().empty(); });
+    if (shown == wrong.end() || c_.key_indices) return {};
+    if (all_share([](Index slot, Index width) { return slot / width; })) return "wrong-place-on-page"_id;
+    if (!all_share([](Index slot, Index width) { return slot % width; })) return {};
+    const SlotSet missing = shown->missing();
+    const std::vector<Index>& own = table[shown->b];
+    const auto entry = std::ranges::find_if(own, [&](Index page) {
+      return std::ranges::any_of(missing, [&](Index slot) { return slot / size == page; });
+    });
+    const auto entry_of = [&](Index slot) -> std::pair<Index, Index> {
+      for (Index step = 0; step < c_.batch; ++step) {
+        const Index b = (shown->b + step) % c_.batch,
+                    n = std::ranges::find(table[b], slot / size) - table[b].begin();
+        if (n < std::ssize(table[b])) return {b, n};
+      }
+      return {c_.batch, 0};
+    };
+    const Index read = std::ranges::min(stand_ins(*shown), {}, entry_of);
+    const auto [b, n] = entry_of(read);
+    const Statement example{
+        "page-in-place-of"_id, shown->b,
+        entry - own.begin(),   stored_.pool().ids[*entry],
+        id_of(read),           b < c_.batch ? Statement("which-is-entry"_id, b, n) : Statement()};
+    return {"wrong-page"_id, Statement("example"_id, example)};
+  }
 
   // Each gives the place in the pool of a sequence's n-th page.
   std::vector<std::pair<StatementId, PageFor>> table_mistakes() const {
@@ -270,7 +332,7 @@ class SlotReading {
   AttentionProblem problem_;
   const StoredAttention stored_;
   std::vector<Misread> rows_;
-  bool is_readable_ = true, depends_on_pages_ = false;
+  bool is_readable_ = true;
 };
 
 // Whether the same problem passes when it is stored that way. Nothing if the kernel does not take it so.
@@ -286,23 +348,107 @@ std::optional<bool> passes_when(Runner& runner, const AttentionEvidence& failure
               .failed();
 }
 
-Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure) {
+// The shrunk case may have a single page, on which many mistakes agree.
+std::optional<AttentionEvidence> with_more_pages(Runner& runner, const AttentionEvidence& failure) {
+  const Index more = failure.subject.is_paged() ? 4 * failure.subject.page_size : 8;
+  for (const Index more_sequences : {2, 0}) {
+    Case c = failure.subject;
+    c.kv_len += more;
+    for (Index& length : c.listed_kv_lens) length += length > 0 ? more : 0;
+    if (!runner.declaration().attention.has(ATTNCHECK_CROSS)) c.q_len = c.kv_len;
+    c.batch += more_sequences;
+    if (c.page_table < Pages::kShared) c = with_field(c, field_named("page_table"), std::string("shuffled"));
+    if (c.page_table == Pages::kShuffled) c.listed_pages.clear();
+    for (const Index channels : {16, 0}) {
+      Case wider = c;
+      wider.head_dim += channels;
+      wider.v_head_dim += channels;
+      std::optional<AttentionEvidence> piece =
+          small_enough(wider) ? observe_attention(runner, wider) : std::nullopt;
+      if (piece && wrong_outputs(*piece)[kOutIndex]) return piece;
+      if (piece) break;
+    }
+  }
+  return std::nullopt;
+}
+
+// Which of the slots without a key it is that NaN leaks from.
+Statement leaking_slots(Runner& runner, const AttentionEvidence& failure) {
+  Case c = failure.subject;
+  c.unused_keys = MaskedKeys::kLarge;
+  const auto leaks_from = [&](bool before_window) {
+    const auto poison = [&](const Slots& slots, Tensor<float>& v) {
+      for (Index b = 0; b < c.batch; ++b) {
+        const std::vector<Index>& own = slots.of[b];
+        const Index unseen = std::min(keys_in_reach(failure.problem, b, 0).first, std::ssize(own));
+        std::vector<Index> chosen(own.begin(),
+                                  own.begin() + (before_window ? unseen / c.page_size * c.page_size : 0));
+        for (Index slot = own.empty() ? 0 : own.back() + 1; !before_window && slot % c.page_size != 0; ++slot)
+          chosen.push_back(slot);
+        for (const Index slot : chosen) {
+          for (Index h = 0; h < v.heads(); ++h) std::fill_n(slots.row(v, slot, h), v.columns(), NAN);
+        }
+      }
+    };
+    const Tensor<float> out = runner.attention(c, failure.problem, false, {.change_v = poison}).results.out;
+    return std::ranges::any_of(out.values(), [](float value) { return std::isnan(value); });
+  };
+  if (!c.is_paged()) return "slots-without-key"_id;
+  return leaks_from(false) ? "page-tails"_id : leaks_from(true) ? "freed-pages"_id : "slots-without-key"_id;
+}
+
+// With equal scores, and a V that is each sequence's number on its new keys.
+bool takes_other_new_keys(Runner& runner, const AttentionEvidence& failure) {
+  const auto out_for = [&](bool numbered) {
+    AttentionProblem p = with_equal_scores(failure.problem);
+    for_each_row(p.v.shape(), [&](Index b, Index h, Index n) {
+      const bool is_new = n >= p.kv_len(b) - p.q_len(b);
+      std::fill_n(p.v.row(b, h, n), p.v.columns(),
+                  !is_new    ? 0.0F
+                  : numbered ? std::ldexp(1.0F, static_cast<int>(b % 4))
+                             : 1.0F);
+    });
+    return runner.attention(failure.subject, p).results.out;
+  };
+  const Tensor<float> plain = out_for(false), numbered = out_for(true);
+  bool differs = false;
+  for_each_row(plain.shape(), [&](Index b, Index h, Index i) {
+    const float wanted = std::ldexp(plain(b, h, i, 0), static_cast<int>(b % 4));
+    differs = differs || std::abs(numbered(b, h, i, 0) - wanted) > wanted / 16 + 0x1p-14F;
+  });
+  return differs;
+}
+
+Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure) {
+  const SlotReading reading(runner, failure);
+  if (reading.misreads().empty()) return {};
+  const std::optional<AttentionEvidence> larger = with_more_pages(runner, failure);
+  Diagnosis found = reading.rule();
+  if (larger) {
+    const SlotReading more(runner, *larger);
+    if (!more.misreads().empty() && more.rule()) found = more.rule();
+  }
+  if (found.cause && !found.cause.is("wrong-page"_id) && !found.cause.is("wrong-key-start"_id))
+    found.lines.push_back(reading.example());
+  return found;
+}
+
+// `is_explained` is whether the values have a cause already, which is then not replaced by a mere condition.
+Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool is_explained) {
   const Case& c = failure.subject;
   const auto passes = [&](const std::function<void(Case&)>& change) {
     return passes_when(runner, failure, change);
   };
   if (passes([](Case& other) { other.graph = false; }) == true) return Statement("stale-in-graph"_id);
-  SlotReading reading(runner, failure);
-  reading.set_depends_on_pages(passes([](Case& other) { other.page_size = 1; }) != false &&
-                               passes([](Case& other) { other.kv_storage = Storage::kDense; }) != false);
-  Diagnosis found = is_gradient(first_wrong_output(failure)) ? Statement() : reading.rule();
-  if (found.cause) {
-    found.lines.push_back(reading.example());
-    return found;
-  }
+  const bool forward = !is_gradient(first_wrong_output(failure));
+  if (Diagnosis found = forward ? misread_slots(runner, failure) : Diagnosis(); found.cause) return found;
+  // Declaring those slots finite would only stop the cases from being generated, so it is no remedy.
   if (c.unused_keys == MaskedKeys::kNan &&
       passes([](Case& other) { other.unused_keys = MaskedKeys::kLarge; }) == true)
-    return with_remedy("unused-nan-leaks"_id, "unused_keys=\"finite\"");
+    return Statement("unused-nan-leaks"_id, leaking_slots(runner, failure));
+  if (forward && c.new_keys && c.batch > 1 && takes_other_new_keys(runner, failure))
+    return Statement("other-sequences-new-keys"_id);
+  if (is_explained) return {};
   // The others say what the kernel takes for granted.
   const std::initializer_list<std::pair<StatementId, void (*)(Case&)>> habits{
       {"unused-keys-leak"_id, [](Case& other) { other.unused_keys = MaskedKeys::kPlain; }},
@@ -314,6 +460,15 @@ Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure) {
   for (const auto& [id, change] : habits) {
     if (passes(change) == true) return Statement(id);
   }
+  // The slots of V were read back, and are right.
+  const auto in_order = [](Case& other) {
+    other.page_table = Pages::kOrdered;
+    other.listed_pages.clear();
+  };
+  const auto without_dots = [](AttentionProblem& p) { std::ranges::fill(p.q.values(), 0.0F); };
+  if (forward && is_gross(failure) && passes(in_order) == true &&
+      passes_after(runner, {&failure, 1}, without_dots))
+    return Statement("k-from-other-slots"_id);
   return {};
 }
 
@@ -328,7 +483,9 @@ bool can_be_probed(const Runner& runner, const AttentionEvidence& failure) {
 Diagnosis with_storage_cause(Runner& runner, const AttentionEvidence& failure, Diagnosis found) {
   if (!can_be_probed(runner, failure)) return found;
   try {
-    Diagnosis better = storage_cause(runner, failure);
+    Diagnosis better = storage_cause(runner, failure,
+                                     found.cause && error_over_bound(failure) < kInfinity &&
+                                         failure.subject.unused_keys == MaskedKeys::kPlain);
     if (!better.cause) return found;
     better.lines.insert(better.lines.begin(), found.lines.front());
     return better;

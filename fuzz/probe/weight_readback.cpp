@@ -25,23 +25,22 @@ struct WeightRow {
 
 std::vector<WeightRow> read_rows(Runner& runner, const Case& c, const AttentionProblem& p) {
   // So that small weights do not underflow in out.
-  constexpr float kHeight = 0x1p14F;
-  const std::optional<Tensor<float>> weights = read_weights(runner, c, p, kHeight);
+  const float height = p.kv_dtype ? 64 : 0x1p14F;
+  const std::optional<Tensor<float>> weights = c.v_in_k ? std::nullopt : read_weights(runner, c, p, height);
   if (!weights) return {};
-  const Tensor<double> scores = scores_of(p).whole;
+  const Scores all = scores_of(p);
+  const Tensor<double>&scores = all.whole, &lse = all.lse;
   std::vector<WeightRow> rows;
   for_each_row(scores.shape(), [&](Index b, Index h, Index i) {
     const std::span own(scores.row(b, h, i), static_cast<size_t>(scores.columns()));
     const double top = std::ranges::max(own);
-    if (top == -kInfinity) return;
-    double sum = 0;
-    for (const double score : own) sum += std::exp(score - top);
+    if (top == -kInfinity || i >= p.q_len(b)) return;
     WeightRow& row = rows.emplace_back();
     row.noise = 2.1 * unit_roundoff(p.dtype) + 0x1p-18 * (std::abs(top) + 32);
     for (Index n = 0; n < std::ssize(own); ++n) {
-      const double exact = std::exp(own[n] - top) / sum;
+      const double exact = std::exp(own[n] - lse(b, h, i, 0));
       if (exact > (p.dtype == DType::kFp16 ? 0x1p-23 : 0x1p-100))
-        row.weights.push_back({n, top - own[n], (*weights)(b, h, i, n) / kHeight / exact});
+        row.weights.push_back({n, top - own[n], (*weights)(b, h, i, n) / height / exact});
     }
   });
   return rows;
@@ -148,31 +147,6 @@ Statement read_bias_type_back(Runner& runner, std::span<const AttentionEvidence>
   };
   if (error_with(0) > 1 || error_with(std::bit_cast<float>(kAlternating)) < kGrossError) return {};
   return "bias-misread"_id;
-}
-
-Statement read_heads_back(Runner& runner, std::span<const AttentionEvidence> failing) {
-  Statement found;
-  for (const AttentionEvidence& piece : failing) {
-    AttentionProblem probe = with_equal_scores(piece.problem);
-    probe.d_out = {};
-    const Index kv_heads = probe.v.heads();
-    if (kv_heads == 1 || kv_heads > 64) return {};
-    for_each_row(probe.v.shape(), [&](Index b, Index h, Index n) {
-      std::fill_n(probe.v.row(b, h, n), probe.v.columns(), static_cast<float>(h + 1));
-    });
-    const Tensor<float> out = runner.attention(piece.subject, probe).results.out;
-    std::vector<Index> read(static_cast<size_t>(out.heads()));
-    for (Index h = 0; h < out.heads(); ++h) {
-      const float seen = out(0, h, out.rows() - 1, 0) - 1;
-      const Index right = h / probe.group();
-      read[h] = seen > -0.5F && seen < static_cast<float>(kv_heads) - 0.5F ? std::lround(seen) : right;
-      if (read[h] != right && !found) found = {"wrong-kv-head"_id, out.heads(), kv_heads, h, read[h], right};
-    }
-    AttentionProblem other = piece.problem;
-    take_kv_heads(other, [&](Index h) { return read[h]; });
-    if (forward_fits(piece, std::move(other)) == Outcome::kFail) return {};
-  }
-  return found;
 }
 
 }  // namespace attncheck

@@ -29,7 +29,7 @@ const std::vector<Question>& questions() {
       {"empty_rows", {{"sinks=none", "empty_rows=true"}}, false, "never"},
       {"lse_base", {{"return_lse=true", "sinks=none", "kv_len>2"}}, true},
       {"empty_lse", {{"return_lse=true", "sinks=none", "empty_rows=true"}}, true, "any"},
-      {"sink_in_lse", {{"return_lse=true", "sinks=normal"}}, true},
+      {"sink_in_lse", {{"return_lse=true", "sinks=normal"}, {"return_lse=true", "sinks=extreme"}}, true},
       {"pairing", {{"head_dim>2"}}},
       {"rounding", {{"dtype!=fp32", "head_dim>8"}, {"dtype=fp32", "head_dim>8"}}, false, "any"}};
   return table;
@@ -84,7 +84,12 @@ class ConventionFinder {
         if (chosen.size() == end) break;
         if (of_rope ? !field_named(question.convention).applies_to(c.op) : c.op != Op::kAttention) continue;
         if (!of_rope) {
-          c.values = question.convention == "sink_in_lse" ? Values::kNegative : Values::kReadback;
+          c.values = Values::kReadback;
+          // Many keys would outweigh the sink.
+          if (question.convention == "sink_in_lse") {
+            c.q_len = declaration.attention.q_lengths.at_least(1).value_or(c.q_len);
+            c.kv_len = declaration.attention.kv_lengths.at_least(c.q_len).value_or(c.kv_len);
+          }
           c.masked_keys = MaskedKeys::kPlain;
           c.backward = false;
           c.return_lse = c.return_lse && question.about_lse;
@@ -125,9 +130,10 @@ class ConventionFinder {
       const Count count = counts[value] = count_under(convention.argument(value), cases);
       if (count.failed == 0 && count.passed > 0) return value;
     }
+    std::erase_if(order, [&](size_t value) { return counts[value].passed + counts[value].failed == 0; });
+    if (order.empty()) return std::nullopt;
     const size_t best = std::ranges::min(
         order, {}, [&](size_t value) { return counts[value].failed - counts[value].passed; });
-    if (counts[best].passed + counts[best].failed == 0) return std::nullopt;
     if (declared == last_resort) return declared;
     // A kernel that gets some empty rows right means to take them, so the others are a fault.
     if (question.last_resort == "never" && counts[best].passed == 0) return last_resort;

@@ -5,6 +5,7 @@
 
 #include "fuzz/case/precisions.hpp"
 #include "fuzz/case/redeclaration.hpp"
+#include "fuzz/protocol/errors.hpp"
 #include "tools/probe/sample.hpp"
 
 namespace attncheck {
@@ -13,7 +14,7 @@ namespace {
 constexpr uint64_t kCasesToMeasureOn = 500;
 // A kernel with a fault fails again and again, and the gate will say why.
 constexpr Index kMostUnexplained = 150;
-constexpr int kMostGates = 3;
+constexpr int kMostGates = 6;
 
 Precision precision_in(const std::string& arguments) {
   return redeclared({}, arguments).attention.model().precision;
@@ -33,8 +34,16 @@ class Measurement {
     // The gate has larger cases, and may meet a rounding that the small ones did not.
     for (int gates = 1;; ++gates) {
       plan_.worker.redeclared = found_.arguments();
-      found_.gate = run_campaign(plan_, observers_);
-      if (gates == kMostGates || found_.gate.interrupted || !take_remedies()) return std::move(found_);
+      const std::optional<Precision> before = found_.precision;
+      // The rest of a gate that is to be repeated would be wasted.
+      Observers until_remedy = observers_;
+      until_remedy.found = [&](const RunResult& so_far) {
+        if (gates < kMostGates) take_remedies(so_far);
+      };
+      until_remedy.interrupted = [&] { return observers_.interrupted() || found_.precision != before; };
+      found_.gate = run_campaign(plan_, until_remedy);
+      if (found_.precision == before) return std::move(found_);
+      if (observers_.interrupted()) throw Cancelled();
     }
   }
 
@@ -79,9 +88,8 @@ class Measurement {
   }
 
   // A finding has a remedy only if a rerun proved it. The conventions stand as they were measured.
-  bool take_remedies() {
-    const std::optional<Precision> before = found_.precision;
-    for (const Finding& finding : found_.gate.findings) {
+  void take_remedies(const RunResult& gate) {
+    for (const Finding& finding : gate.findings) {
       for (const Statement& line : finding.diagnosis) {
         if (!line.remedy.starts_with("precision=")) continue;
         const Precision needed = precision_in(line.remedy);
@@ -89,7 +97,6 @@ class Measurement {
           found_.precision.value().*rounding.flag |= needed.*rounding.flag;
       }
     }
-    return found_.precision != before;
   }
 
   Plan plan_;

@@ -102,6 +102,11 @@ class PagedFeature : public StorageFeature {
   }
 
   const char* contradiction(const Case& c) const override {
+    // A case file could not hold these, as when shrinking has made the pages larger.
+    for (const std::vector<Index>& row : c.listed_pages) {
+      if (!row.empty() && std::ranges::max(row) * c.page_size > Index{3} << 29)
+        return "a page lies too far into the pool";
+    }
     if (!c.is_paged()) return nullptr;
     if (c.kv_pool == KvPool::kPages && c.v_head_dim != c.head_dim)
       return "K and V can alternate by pages only if their head dims are equal";

@@ -1,0 +1,114 @@
+#include "fuzz/probe/interventions.hpp"
+
+#include "fuzz/case/operation.hpp"
+#include "fuzz/probe/hypotheses.hpp"
+#include "fuzz/probe/readback.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr float kFarSmaller = 0x1p-8F;
+
+bool has_non_finite_out(const AttentionEvidence& piece) {
+  return !std::ranges::all_of(piece.results.out.values(), [](float value) { return std::isfinite(value); });
+}
+
+// Smaller codes, for nearly the same real values.
+void shrink_codes(Tensor<float>& values, Tensor<float>& scales, DType type) {
+  for (float& scale : scales.values()) scale /= kFarSmaller;
+  for_each_row(values.shape(), [&](Index b, Index h, Index n) {
+    const float scale = scales(b, h, n % scales.rows(), 0);
+    for (float& value : std::span(values.row(b, h, n), static_cast<size_t>(values.columns())))
+      value = round_to(type, value / scale) * scale;
+  });
+}
+
+bool values_can_add_up_past_the_range(const AttentionProblem& p) {
+  double largest = 0;
+  for (const float value : p.v.values())
+    largest = std::max(largest, std::isfinite(value) ? std::abs(value) : 0.0);
+  return largest * static_cast<double>(p.k.rows()) > largest_finite(p.dtype);
+}
+
+}  // namespace
+
+bool passes_after(Runner& runner, std::span<const AttentionEvidence> failing, const ProblemChange& change) {
+  bool passed = false;
+  for (const AttentionEvidence& piece : failing) {
+    AttentionProblem p = piece.problem;
+    change(p);
+    Case placement = piece.subject;
+    if (!p.softcap) placement.softcap.reset();
+    const Results results = runner.attention(placement, p).results;
+    const Outcome outcome = judge_attention(p, expect(p, piece.conventions, results.lse), results).outcome;
+    if (outcome == Outcome::kFail) return false;
+    passed = passed || outcome == Outcome::kPass;
+  }
+  return passed;
+}
+
+Statement overflow_of_values(Runner& runner, std::span<const AttentionEvidence> failing) {
+  const AttentionEvidence& shrunk = failing.front();
+  const AttentionProblem& own = shrunk.problem;
+  if (!has_non_finite_out(shrunk) || shrunk.subject.v_in_k) return {};
+  const auto passes = [&](const ProblemChange& change) {
+    return passes_after(runner, failing.first(1), change);
+  };
+  if (!own.k_scale.empty() && !shrunk.subject.new_keys) {
+    if (passes([](AttentionProblem& p) { shrink_codes(p.k, p.k_scale, p.kv_dtype.value()); }))
+      return {"codes-overflow"_id, "K"};
+    if (passes([](AttentionProblem& p) { shrink_codes(p.v, p.v_scale, p.kv_dtype.value()); }))
+      return {"codes-overflow"_id, "V"};
+  }
+  const auto shrink_v = [](AttentionProblem& p) {
+    for (Tensor<float>* tensor : {&p.v, &p.v_scale}) {
+      for (float& value : tensor->values()) value *= kFarSmaller;
+    }
+    if (p.v_scale.empty()) round_in_place(p.kv_dtype.value_or(p.dtype), p.v.values());
+  };
+  return values_can_add_up_past_the_range(own) && passes(shrink_v) ? "value-sums-overflow"_id : Statement();
+}
+
+Statement misplaced_scales(Runner& runner, std::span<const AttentionEvidence> failing) {
+  if (failing.front().subject.scales != Scales::kToken || failing.size() < 2) return {};
+  const std::span operands = attention_operation().operands();
+  const std::initializer_list<std::pair<const char*, std::vector<std::string_view>>> groups{
+      {"q_scale", {"q_scale"}},
+      {"k_scale", {"k_scale"}},
+      {"v_scale", {"v_scale"}},
+      {"kv_scales", {"k_scale", "v_scale"}}};
+  // The slots without a token hold this scale too.
+  constexpr float kUnusedScale = 0x1p-6F;
+  for (const auto& [name, members] : groups) {
+    const auto level = [&, names = members](AttentionProblem& p) {
+      for (const std::string_view member : names) {
+        const Operand& operand = *std::ranges::find(operands, member, &Operand::name);
+        if (!operand.get(&p).empty())
+          with_same_codes(p, [&] { change_values(operand, p, [](float) { return kUnusedScale; }); });
+      }
+    };
+    if (passes_after(runner, failing, level)) return {"scales-of-other-tokens"_id, name};
+  }
+  return {};
+}
+
+Statement wrong_softcap_slope(Runner& runner, std::span<const AttentionEvidence> failing) {
+  const auto has_wrong_dv = [](const AttentionEvidence& piece) { return wrong_outputs(piece)[kDvIndex]; };
+  if (!failing.front().problem.softcap || !any_gross(std::vector(failing.begin(), failing.end())) ||
+      std::ranges::any_of(failing, has_wrong_dv) || first_wrong_output(failing.front()) > kDkIndex)
+    return {};
+  return passes_after(runner, failing, [](AttentionProblem& p) { p.softcap.reset(); })
+             ? "wrong-softcap-slope"_id
+             : Statement();
+}
+
+Statement failing_step(Runner& runner, std::span<const AttentionEvidence> failing) {
+  const auto out_is_wrong = [](const AttentionEvidence& piece) {
+    return wrong_outputs(piece)[kOutIndex] && is_gross(piece);
+  };
+  if (failing.front().subject.v_in_k || std::ranges::none_of(failing, out_is_wrong)) return {};
+  const auto without_dots = [](AttentionProblem& p) { std::ranges::fill(p.q.values(), 0.0F); };
+  return passes_after(runner, failing, without_dots) ? "right-without-dots"_id : Statement();
+}
+
+}  // namespace attncheck

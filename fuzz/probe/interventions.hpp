@@ -1,0 +1,28 @@
+// Causes that are shown by changing one thing in the inputs, after which the kernel is right. Each function
+// returns no statement if it finds none, and may throw CutShort.
+#pragma once
+
+#include "fuzz/probe/evidence.hpp"
+#include "fuzz/runner/runner.hpp"
+
+namespace attncheck {
+
+using ProblemChange = std::function<void(AttentionProblem&)>;
+
+// Whether the kernel is right on each piece once it is changed. A piece that is then not judged counts for
+// neither side.
+bool passes_after(Runner& runner, std::span<const AttentionEvidence> failing, const ProblemChange& change);
+
+// Results that are not finite, because V or the stored codes are large.
+Statement overflow_of_values(Runner& runner, std::span<const AttentionEvidence> failing);
+
+// Scales that are right only if all tokens have the same.
+Statement misplaced_scales(Runner& runner, std::span<const AttentionEvidence> failing);
+
+// dS is wrong under a softcap, although P is right.
+Statement wrong_softcap_slope(Runner& runner, std::span<const AttentionEvidence> failing);
+
+// The last step of the forward pass that is still right, when nothing more is known.
+Statement failing_step(Runner& runner, std::span<const AttentionEvidence> failing);
+
+}  // namespace attncheck

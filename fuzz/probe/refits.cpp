@@ -1,0 +1,310 @@
+#include "fuzz/probe/refits.hpp"
+
+#include <map>
+#include <numeric>
+
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/operation.hpp"
+#include "fuzz/probe/hypotheses.hpp"
+#include "reference/masks.hpp"
+
+namespace attncheck {
+namespace {
+
+// A part of an output: its index along one axis, or a whole row.
+constexpr size_t kEachRow = 4;
+using Part = Index;
+using Parts = std::set<Part>;
+
+// The parts that are outside these bounds. Having no bound is no fit, unless the element never had one.
+Parts parts_outside(const AttentionEvidence& piece, const PerOutput<Expected>& expected, size_t first_output,
+                    size_t axis) {
+  Parts outside;
+  for (const size_t output : std::set{first_output, is_gradient(first_output) ? first_output : kOutIndex}) {
+    const Tensor<float>& got = *each_output(piece.results)[output];
+    const Expected &other = *each_output(expected)[output], &own = *each_output(piece.expected)[output];
+    if (got.empty()) continue;
+    for_each_row(got.shape(), [&](Index b, Index h, Index i) {
+      for (Index c = 0; c < got.columns(); ++c) {
+        const bool fits = other.exact.shape() == got.shape() &&
+                          within_bound(got(b, h, i, c), other.exact(b, h, i, c), other.bound(b, h, i, c)) &&
+                          (has_bound(other.bound(b, h, i, c)) || !has_bound(own.bound(b, h, i, c)));
+        if (!fits) outside.insert(std::array{b, h, i, c, (b * got.heads() + h) * got.rows() + i}[axis]);
+      }
+    });
+  }
+  return outside;
+}
+
+// Other problems, one for each value of some number.
+struct Variation {
+  size_t axis;
+  std::function<std::set<Index>(const AttentionEvidence&)> values;
+  std::function<void(AttentionProblem&, Index)> apply;
+};
+
+struct Refit {
+  const AttentionEvidence* piece;
+  Part part;
+  std::vector<Index> values;  // under which that part is right
+};
+
+// So many plainly wrong numbers fit nothing by chance.
+bool is_telling(const AttentionEvidence& piece) {
+  return std::min(piece.subject.head_dim, piece.subject.v_head_dim) >= 4 && is_gross(piece);
+}
+
+// The shrunk case, the smallest telling ones and the largest, of those that bear many runs of the reference.
+std::vector<const AttentionEvidence*> pieces_to_refit(std::span<const AttentionEvidence> failing) {
+  constexpr size_t kMostPieces = 7;
+  std::vector<const AttentionEvidence*> pieces;
+  for (const AttentionEvidence& piece : failing) {
+    if (!piece.problem.sampled_rows.empty() || plain_work(piece.subject, 16) > 8e6) continue;
+    if (pieces.empty() || is_telling(piece)) pieces.push_back(&piece);
+  }
+  if (pieces.size() > kMostPieces) pieces.erase(pieces.begin() + kMostPieces - 2, pieces.end() - 2);
+  return std::ranges::any_of(pieces, [](const auto* piece) { return is_telling(*piece); })
+             ? pieces
+             : decltype(pieces)();
+}
+
+// Nothing unless each wrong part of each piece is right under some value.
+std::vector<Refit> refit(std::span<const AttentionEvidence> failing, size_t output,
+                         const Variation& variation) {
+  constexpr size_t kMostValues = 160;
+  std::vector<Refit> found;
+  for (const AttentionEvidence* piece : pieces_to_refit(failing)) {
+    const std::set<Index> values = variation.values(*piece);
+    if (values.size() > kMostValues) continue;
+    std::map<Part, std::vector<Index>> fitting;
+    for (const Part part : parts_outside(*piece, piece->expected, output, variation.axis)) fitting[part];
+    for (const Index value : values) {
+      AttentionProblem other = piece->problem;
+      variation.apply(other, value);
+      const std::optional<PerOutput<Expected>> expected = expected_instead(*piece, other, output);
+      if (!expected) continue;
+      const Parts outside = parts_outside(*piece, *expected, output, variation.axis);
+      for (auto& [part, list] : fitting) {
+        if (!outside.contains(part)) list.push_back(value);
+      }
+    }
+    for (auto& [part, list] : fitting) {
+      if (list.empty()) return {};
+      found.push_back({piece, part, std::move(list)});
+    }
+  }
+  // A row of zeros fits whatever hides all its keys, so some part must leave no choice.
+  const bool is_sure = std::ranges::any_of(
+      found, [](const Refit& each) { return each.values.size() == 1 && is_telling(*each.piece); });
+  return is_sure ? found : std::vector<Refit>();
+}
+
+const Refit& clearest_refit(const std::vector<Refit>& refits) {
+  return *std::ranges::min_element(refits, {}, [](const Refit& each) { return each.values.size(); });
+}
+
+std::set<Index> values_from(Index first, Index end) {
+  std::set<Index> values;
+  for (Index value = first; value < end; ++value) values.insert(value);
+  return values;
+}
+
+// One input, or several that go together.
+struct InputGroup {
+  std::string_view name;
+  std::vector<const Operand*> operands;
+};
+
+std::vector<InputGroup> input_groups(const AttentionProblem& p) {
+  const std::span all = attention_operation().operands();
+  std::vector<InputGroup> groups;
+  const auto add = [&](std::string_view name, std::initializer_list<std::string_view> members) {
+    InputGroup group{name, {}};
+    for (const std::string_view member : members) {
+      const auto found = std::ranges::find(all, member, &Operand::name);
+      if (found != all.end() && !found->output && !found->get(&p).empty()) group.operands.push_back(&*found);
+    }
+    if (group.operands.size() == members.size()) groups.push_back(std::move(group));
+  };
+  // A scale explains less than its tensor does, so it comes first.
+  for (auto operand = all.rbegin(); operand != all.rend(); ++operand) add(operand->name, {operand->name});
+  add("kv_scales", {"k_scale", "v_scale"});
+  add("kv", {"k", "v"});
+  add("segments", {"q_segments", "kv_segments"});
+  return groups;
+}
+
+Statement misindexed_along(std::span<const AttentionEvidence> failing, size_t output, const InputGroup& group,
+                           Dim dim, size_t axis) {
+  const auto own_axis = [=](const Operand* operand) {
+    return static_cast<size_t>(std::ranges::find(operand->dims, dim) - operand->dims.begin());
+  };
+  const Operand* const first = group.operands.front();
+  if (own_axis(first) == first->dims.size()) return {};
+  const auto size_in = [&](const AttentionEvidence& piece) {
+    return first->get(&piece.problem).shape[own_axis(first)];
+  };
+  const std::vector<Refit> refits =
+      refit(failing, output,
+            {axis, [&](const AttentionEvidence& piece) { return values_from(0, size_in(piece)); },
+             [&](AttentionProblem& p, Index source) {
+               for (const Operand* operand : group.operands)
+                 misindex(*operand, p, own_axis(operand), [=](Index) { return source; });
+             }});
+  if (refits.empty()) return {};
+  const auto& [piece, part, sources] = clearest_refit(refits);
+  const Case& c = piece->subject;
+  if (dim == Dim::kKvHeads && kOutputs[output].dims[1] == Dim::kHeads)
+    return {"wrong-kv-head"_id,           group.name, c.heads, c.kv_heads, part, sources[0],
+            part / piece->problem.group()};
+  return {"misindexed"_id, group.name, axis_name(dim), size_in(*piece), part, sources[0]};
+}
+
+// Every position for short sequences. For long ones, what can be made of the lengths.
+std::set<Index> first_positions(const AttentionEvidence& piece) {
+  const AttentionProblem& p = piece.problem;
+  if (p.q.rows() + p.k.rows() <= 48) return values_from(-p.q.rows() - 1, p.k.rows() + 2);
+  std::set<Index> keys{0, p.k.rows()}, queries{0, 1, p.q.rows()}, positions;
+  for (Index b = 0; b < p.q.batch(); ++b) {
+    keys.insert(p.kv_len(b));
+    queries.insert(p.q_len(b));
+    const Index own = first_query_position(p, b);
+    positions.insert({own - 2, own - 1, own + 1, own + 2, -own, 2 * own});
+    for (const Index tile : {Index{16}, Index{32}, Index{64}, Index{128}, piece.subject.page_size}) {
+      positions.insert({own / tile * tile, round_up(own, tile), own % tile,
+                        round_up(p.kv_len(b), tile) - p.q_len(b), p.kv_len(b) - round_up(p.q_len(b), tile),
+                        round_up(p.kv_len(b), tile) - round_up(p.q_len(b), tile)});
+    }
+  }
+  for (const Index key_count : keys) {
+    for (const Index query_count : queries) positions.insert(key_count - query_count);
+  }
+  return positions;
+}
+
+// Small counts, and those near to `own` or rounded from it.
+std::set<Index> counts_near(Index own, Index most) {
+  std::set<Index> counts = values_from(0, 24);
+  counts.insert({own - 2, own - 1, own + 1, own + 2, own / 2, 2 * own, most});
+  for (Index tile = 2; tile <= 256; tile *= 2) counts.insert({own / tile * tile, round_up(own, tile), tile});
+  std::erase_if(counts, [=](Index count) { return count < 0 || count > most; });
+  return counts;
+}
+
+Statement sink_count(std::span<const AttentionEvidence> failing, size_t output) {
+  const auto count_as = [](AttentionProblem& p, Index times) {
+    for (float& sink : p.sinks) sink += std::log(static_cast<float>(times));
+  };
+  const std::vector<Refit> refits = refit(
+      failing, output, {kEachRow, [](const AttentionEvidence&) { return values_from(2, 34); }, count_as});
+  return refits.empty() ? Statement() : Statement("sink-counted"_id, clearest_refit(refits).values[0]);
+}
+
+Statement key_count(std::span<const AttentionEvidence> failing, size_t output) {
+  const auto counts = [](const AttentionEvidence& piece) {
+    const AttentionProblem& p = piece.problem;
+    std::set<Index> all;
+    for (Index b = 0; b < p.q.batch(); ++b) {
+      all.merge(counts_near(p.kv_len(b), p.k.rows()));
+      all.insert({std::min(p.q_len(b), p.k.rows()), std::max<Index>(0, p.kv_len(b) - p.q_len(b))});
+    }
+    return all;
+  };
+  const std::vector<Refit> refits =
+      refit(failing, output, {0, counts, [](AttentionProblem& p, Index count) {
+                                p.kv_lens.assign(p.q.batch(), static_cast<int32_t>(count));
+                              }});
+  if (refits.empty()) return {};
+  const auto& [piece, b, values] = clearest_refit(refits);
+  return {"key-count"_id, b, values[0], piece->problem.kv_len(b)};
+}
+
+Statement option_count(std::span<const AttentionEvidence> failing, size_t output, const Option& option) {
+  const auto given = [&](const AttentionEvidence& piece) {
+    const FieldValue value = option.get(piece.problem);
+    return std::holds_alternative<Index>(value) ? std::get<Index>(value) : Index{-1};
+  };
+  if (given(failing.front()) < 0) return {};
+  const auto counts = [&](const AttentionEvidence& piece) {
+    return counts_near(given(piece), piece.subject.q_len + piece.subject.kv_len);
+  };
+  const std::vector<Refit> refits =
+      refit(failing, output, {0, counts, [&](AttentionProblem& p, Index count) { option.set(p, count); }});
+  if (refits.empty()) return {};
+  const Refit& clearest = clearest_refit(refits);
+  return {"option-acts-as"_id, option.name, given(*clearest.piece), clearest.values[0]};
+}
+
+}  // namespace
+
+Statement misindexed_input(std::span<const AttentionEvidence> failing, size_t output) {
+  const Dims& dims = kOutputs[output].dims;
+  for (const InputGroup& group : input_groups(failing.front().problem)) {
+    for (size_t axis = 0; axis < dims.size(); ++axis) {
+      if (dims[axis] == Dim::kNone || dims[axis] == Dim::kKeys || (axis == 3 && output != kOutIndex))
+        continue;
+      Statement found = misindexed_along(failing, output, group, dims[axis], axis);
+      if (!found && dims[axis] == Dim::kHeads)
+        found = misindexed_along(failing, output, group, Dim::kKvHeads, axis);
+      if (found) return found;
+    }
+  }
+  return {};
+}
+
+Statement misplaced_queries(std::span<const AttentionEvidence> failing, size_t output) {
+  if (!failing.front().subject.uses_positions()) return {};
+  const auto start_at = [](AttentionProblem& p, Index position) {
+    p.per_sequence = false;
+    p.q_offset = position;
+  };
+  const std::vector<Refit> refits = refit(failing, output, {0, first_positions, start_at});
+  const auto own = [](const Refit& each) { return first_query_position(each.piece->problem, each.part); };
+  const auto is_always_off_by = [&](Index step) {
+    return std::ranges::all_of(
+        refits, [&](const Refit& each) { return std::ranges::count(each.values, own(each) + step) > 0; });
+  };
+  const Case& shrunk = failing.front().subject;
+  if (refits.empty() || (shrunk.alibi == Alibi::kNone && (is_always_off_by(1) || is_always_off_by(-1))))
+    return {};
+  const Refit& clearest = clearest_refit(refits);
+  const AttentionProblem& p = clearest.piece->problem;
+  return {"wrong-first-position"_id, p.q_len(clearest.part), p.kv_len(clearest.part), clearest.values[0],
+          own(clearest)};
+}
+
+Statement miscounted(std::span<const AttentionEvidence> failing, size_t output) {
+  const Case& c = failing.front().subject;
+  Statement found = c.sinks != Sinks::kNone ? sink_count(failing, output) : Statement();
+  for (const Feature* feature : features()) {
+    for (const Option& option : feature->options) {
+      if (!found && feature->is_used(c)) found = option_count(failing, output, option);
+    }
+  }
+  return found ? found : key_count(failing, output);
+}
+
+Statement mistake_in_wrong_rows(std::span<const AttentionEvidence> failing, size_t output,
+                                const Mistakes& mistakes) {
+  const std::vector<const AttentionEvidence*> pieces = pieces_to_refit(failing);
+  Statements fitting;
+  for (const Mistake& mistake : mistakes) {
+    const auto mends_wrong_rows = [&](const AttentionEvidence* piece) {
+      AttentionProblem other = piece->problem;
+      mistake.change(other);
+      const std::optional<PerOutput<Expected>> expected = expected_instead(*piece, other, output);
+      if (!expected) return false;
+      const Parts outside = parts_outside(*piece, *expected, output, kEachRow);
+      return std::ranges::none_of(parts_outside(*piece, piece->expected, output, kEachRow),
+                                  [&](Part row) { return outside.contains(row); });
+    };
+    const Statement what = with_remedy(mistake.family ? mistake.family : mistake.what, "");
+    if (pieces.size() > 2 && std::ranges::count(fitting, what) == 0 &&
+        std::ranges::all_of(pieces, mends_wrong_rows))
+      fitting.push_back(what);
+  }
+  // The first in the list is the plainest. Many fits mean that the rows cannot tell them apart.
+  return fitting.empty() || fitting.size() > 3 ? Statement() : Statement("in-wrong-rows"_id, fitting[0]);
+}
+
+}  // namespace attncheck
