@@ -11,7 +11,7 @@ namespace {
 
 using ModelLayer = ModelConfig::Layer;
 
-constexpr Index kLongestContext = 1 << 17;
+constexpr Index kLongestContext = 1 << 17, kMostPositions = 1 << 22;
 
 bool takes_head_dims(const OpDeclaration& d, const ModelLayer& layer) {
   return d.offered && d.head_dims.contains(layer.head_dim) &&
@@ -19,9 +19,20 @@ bool takes_head_dims(const OpDeclaration& d, const ModelLayer& layer) {
                                        : d.v_head_dims.contains(layer.v_head_dim));
 }
 
-bool rotates_for(const OpDeclaration& d, const ModelConfig& model) {
-  return d.offered && model.rotary_dim > 0 &&
-         (d.head_dims.contains(model.rope_head_dim) || d.head_dims.contains(model.rotary_dim));
+// The channels that a RoPE kernel gets: a whole head if it can leave a part alone, or else those that turn.
+Index rope_channels(const OpDeclaration& d, const ModelConfig& model) {
+  const bool takes_whole =
+      (d.forms & ATTNCHECK_ROPE_PARTIAL) != 0 && d.head_dims.contains(model.rope_head_dim);
+  return takes_whole ? model.rope_head_dim : model.rotary_dim;
+}
+
+std::vector<Op> rotations_for(const Declaration& declaration, const ModelConfig& model) {
+  std::vector<Op> ops;
+  for (const Op op : {Op::kRope, Op::kRopeQk}) {
+    const OpDeclaration& d = declaration.of(op);
+    if (d.offered && model.rotary_dim > 0 && d.head_dims.contains(rope_channels(d, model))) ops.push_back(op);
+  }
+  return ops;
 }
 
 class ConfiguredCall {
@@ -63,6 +74,25 @@ class ConfiguredCall {
     c_.head_dim = model_.rotary_dim;
     draw_rope_options(dice_, declaration_, c_);
     shorten_rope();
+    return c_;
+  }
+
+  Case rope_qk() {
+    c_.op = Op::kRopeQk;
+    draw_rope_qk_shape(dice_, declaration_, c_);
+    take_heads(true);
+    const Index channels = c_.head_dim = rope_channels(declaration_.rope_qk, model_);
+    draw_rope_qk_options(dice_, declaration_, c_);
+    c_.head_dim = channels;
+    c_.rotary_dim = model_.rotary_dim < channels ? std::optional(model_.rotary_dim) : std::nullopt;
+    c_.theta = model_.thetas[dice_.between(0, std::ssize(model_.thetas) - 1)];
+    if (c_.angles == Angles::kRandom && dice_.percent(70)) c_.angles = Angles::kModel;
+    shorten_rope();
+    // A table for the whole context costs more than the call.
+    const bool is_whole = model_.max_position > 0 && dice_.percent(c_.angles == Angles::kOwn ? 50 : 3);
+    c_.max_position = !is_whole                   ? std::min(c_.max_position, longest_)
+                      : c_.angles == Angles::kOwn ? std::min(model_.max_position, kMostPositions)
+                                                  : longest_;
     return c_;
   }
 
@@ -177,7 +207,8 @@ class ConfiguredCall {
 std::vector<std::string> undeclared_needs(const ModelConfig& model, const Declaration& declaration) {
   const OpDeclaration& d = declaration.attention;
   const auto is_taken = [&](const ModelLayer& layer) { return takes_head_dims(d, layer); };
-  if (std::ranges::none_of(model.layers, is_taken) && (d.offered || !rotates_for(declaration.rope, model))) {
+  if (std::ranges::none_of(model.layers, is_taken) &&
+      (d.offered || rotations_for(declaration, model).empty())) {
     throw Unavailable(fmt::format("the kernel declares no call of this model, which has {}{}",
                                   describe(model),
                                   !d.offered && model.rotary_dim == 0 ? ", and no RoPE" : ""));
@@ -202,11 +233,13 @@ std::vector<std::string> undeclared_needs(const ModelConfig& model, const Declar
 std::optional<Case> draw_configured_case(Dice& dice, const Scope& scope, int attempt) {
   const Declaration& declaration = scope.declaration;
   ConfiguredCall call(dice, scope);
-  const bool attends =
-      declaration.attention.offered && !(rotates_for(declaration.rope, *scope.model) && dice.percent(12));
-  const Case drawn = attends ? call.attention() : call.rope();
+  const std::vector<Op> rotations = rotations_for(declaration, *scope.model);
+  const bool attends = rotations.empty() || (declaration.attention.offered && !dice.percent(12));
+  const Op op = attends ? Op::kAttention : rotations[dice.between(0, std::ssize(rotations) - 1)];
+  const Case drawn = attends ? call.attention() : op == Op::kRope ? call.rope() : call.rope_qk();
   const Case c = canonical(draw_serving(scope, draw_selected(dice, scope, drawn, attempt), attempt, false));
-  return scope.admits(c) ? std::optional(sampled_to_budget(scope, c)) : std::nullopt;
+  // --where may have named another operation, for which these are not the model's sizes.
+  return c.op == op && scope.admits(c) ? std::optional(sampled_to_budget(scope, c)) : std::nullopt;
 }
 
 }  // namespace attncheck

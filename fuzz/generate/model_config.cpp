@@ -14,7 +14,7 @@ namespace {
 
 using Keys = std::initializer_list<const char*>;
 
-constexpr size_t kLargestConfig = size_t{16} << 20;
+constexpr size_t kLargestConfig = size_t{16} << 20, kMostKindsOfLayers = 256;
 constexpr Keys kHeadKeys{"num_attention_heads",     "n_head",         "n_heads", "num_heads",
                          "decoder_attention_heads", "attention_heads"};
 
@@ -50,6 +50,8 @@ const Json& class_defaults() {
 // These have sinks, with no key that says so.
 constexpr Keys kTypesWithSinks{"gpt_oss",        "deepseek_v4", "flint",         "granite_swa",
                                "granitemoe_swa", "hy_v4",       "mimo_v2_flash", "openai_privacy_filter"};
+// These do not scale their scores.
+constexpr Keys kUnscaledTypes{"t5", "mt5", "umt5", "gpt_neo", "gemma3n_text", "gemma4_text"};
 // These have RoPE even where their configs do not mention it.
 constexpr Keys kTypesWithRope{"llama",   "mistral", "mixtral", "qwen2", "qwen3",    "gemma",  "gemma2",
                               "cohere2", "phi",     "phi3",    "glm4",  "gpt_neox", "falcon", "chatglm"};
@@ -92,10 +94,11 @@ class ConfigReader {
     model.softcap = positive({"attn_logit_softcapping", "attn_logit_softcap", "attention_logit_cap"});
     model.scale = positive({"attention_multiplier", "softmax_scale"});
     if (const auto scalar = positive({"query_pre_attn_scalar"})) model.scale = 1 / std::sqrt(*scalar);
-    if (type_ == "t5" || type_ == "mt5") model.scale = 1;
+    if (is_one_of(kUnscaledTypes)) model.scale = 1;
     model.max_position =
         count({"max_position_embeddings", "n_positions", "max_seq_len", "seq_length"}).value_or(0);
     read_layers(model);
+    read_unusual_layers(model);
     read_rope(model);
   }
 
@@ -137,8 +140,10 @@ class ConfigReader {
   bool is_encoder() const {
     if (is_true("is_decoder")) return false;
     const std::string classes = whole_.contains("architectures") ? json_text(whole_["architectures"]) : "";
-    return is_true("use_bidirectional_attention") || type_.find("bert") != std::string::npos ||
-           type_ == "vit" || classes.find("ForMaskedLM") != std::string::npos;
+    // Beside a vision model, that is only how the text model reads its prompt.
+    return (is_true("use_bidirectional_attention") && !whole_.contains("vision_config")) ||
+           type_.find("bert") != std::string::npos || type_ == "vit" ||
+           classes.find("ForMaskedLM") != std::string::npos;
   }
 
   Index kv_heads(Index heads) const {
@@ -196,11 +201,33 @@ class ConfigReader {
     }
   }
 
+  // per_layer_config has what differs, by the layer's number.
+  void read_unusual_layers(ModelConfig& model) const {
+    const Json *const changes = find({"per_layer_config"}), *const kinds = find({"layer_types"});
+    if (changes == nullptr || !changes->is_object()) return;
+    std::set<std::pair<std::string, bool>> seen;
+    for (const auto& [number, change] : changes->items()) {
+      const size_t index = std::strtoul(number.c_str(), nullptr, 10);
+      const bool is_full = kinds != nullptr && kinds->is_array() && index < kinds->size() &&
+                           (*kinds)[index] == "full_attention";
+      if (!change.is_object() || !seen.emplace(json_text(change), is_full).second) continue;
+      if (seen.size() > kMostKindsOfLayers)
+        throw BadInput(fmt::format("per_layer_config has more than {} kinds of layers", kMostKindsOfLayers));
+      ConfigReader reader = *this;
+      reader.config_.update(change);
+      ModelConfig own;
+      reader.read_layers(own);
+      model.layers.push_back(is_full ? own.layers.back() : own.layers.front());
+    }
+  }
+
   // Newer configs hold RoPE's numbers in rope_parameters, and there perhaps for each kind of layer.
   static void collect(const Json& json, const std::set<std::string>& keys, std::set<double>& found) {
     for (const auto& [key, value] : json.items()) {
       if (value.is_object() && (key.starts_with("rope_") || key.ends_with("_attention")))
         collect(value, keys, found);
+      // Under this type, the factor makes the slower pairs stand still, and they keep their partners.
+      if (key == "partial_rotary_factor" && json.value("rope_type", Json()) == "proportional") continue;
       if (keys.contains(key) && value.is_number() && value > 0) found.insert(value.get<double>());
     }
   }

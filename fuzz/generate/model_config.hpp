@@ -29,7 +29,7 @@ struct ModelConfig {
 // `path` is the file or the model's folder. Throws BadInput.
 ModelConfig load_model_config(const std::filesystem::path& path);
 
-// "9 heads of 64, 3 KV heads, causal".
+// "heads=9 kv_heads=3 head_dim=64 causal".
 std::string describe(const ModelConfig& model);
 
 // What the model needs and the kernel does not declare, as "the model has a softcap, which ...". Throws
