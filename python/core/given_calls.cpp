@@ -72,8 +72,8 @@ using FailureRow = std::tuple<std::string, std::vector<std::string>, std::option
 std::string page_of_watch(std::string verdict, std::string summary, const std::vector<LayerRow>& layers,
                           const std::vector<FailureRow>& failures, std::vector<std::string> notes) {
   WatchReport report{std::move(verdict), std::move(summary), {}, {}, std::move(notes)};
-  for (const auto& [name, function, calls, failed, unjudged, ratio] : layers)
-    report.layers.push_back({name, function, calls, failed, unjudged, ratio});
+  for (const auto& [name, op, calls, failed, unjudged, ratio] : layers)
+    report.layers.push_back({name, op, calls, failed, unjudged, ratio});
   for (const auto& [title, lines, seen] : failures)
     report.failures.push_back({title, lines, seen ? seen->pictures : std::vector<Picture>()});
   return watch_page(report);

@@ -61,7 +61,7 @@ Html bar_chart(const BarChart& chart) {
     rows += html(R"(<span class="name" style="--bars:{}">{}</span>)", std::max<size_t>(1, group.bars.size()),
                  group.label);
     for (size_t series = 0; series < group.bars.size(); ++series)
-      rows += track(chart, scale, group.bars[series], series);
+      rows += track(chart, scale, group.bars[series], series + (group.bars[series].stands_out ? 1 : 0));
     rows += Html::trusted(chart.series.size() > 1 ? "<hr>\n" : "\n");
   }
   std::vector<std::pair<std::string, std::string>> keys;

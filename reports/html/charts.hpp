@@ -14,6 +14,7 @@ struct Bar {
   std::optional<double> value{};  // none: no bar, only the text
   std::string text{};             // after the bar: "612 TFLOP/s", or why there is none
   std::optional<std::pair<double, double>> whisker{};
+  bool stands_out = false;  // in the next series' colour
 };
 
 struct BarGroup {

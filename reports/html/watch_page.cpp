@@ -10,18 +10,19 @@
 namespace attncheck {
 namespace {
 
-Html layer_chart(const std::vector<WatchedLayer>& layers, const std::string& function) {
+Html layer_chart(const std::vector<WatchedLayer>& layers, const std::string& op) {
   BarChart chart{.reference = 1, .logarithmic = true};
   for (const WatchedLayer& layer : layers) {
-    if (layer.function != function) continue;
+    if (layer.op != op) continue;
     Bar bar{layer.error_over_bound, "not judged"};
     if (bar.value) bar.text = std::isfinite(*bar.value) ? fmt::format("{:.3g}", *bar.value) : "not finite";
     if (bar.value && !std::isfinite(*bar.value)) bar.value.reset();
     if (layer.failed > 0)
       bar.text += fmt::format(": {} of {} failed", layer.failed, counted(layer.calls, "call"));
+    bar.stands_out = layer.failed > 0;
     chart.groups.push_back({layer.name, {bar}});
   }
-  return panel(function, bar_chart(chart));
+  return panel(op, bar_chart(chart));
 }
 
 Html failure_panel(const WatchedFailure& failure) {
@@ -42,11 +43,11 @@ std::string watch_page(const WatchReport& report) {
 
   Html failures, charts;
   for (const WatchedFailure& failure : report.failures) failures += failure_panel(failure);
-  std::vector<std::string> functions;
+  std::vector<std::string> ops;
   for (const WatchedLayer& layer : report.layers) {
-    if (std::ranges::count(functions, layer.function) > 0) continue;
-    functions.push_back(layer.function);
-    charts += layer_chart(report.layers, layer.function);
+    if (std::ranges::count(ops, layer.op) > 0) continue;
+    ops.push_back(layer.op);
+    charts += layer_chart(report.layers, layer.op);
   }
   page.body += section("Error over bound",
                        "Each layer's largest error as a share of its bound. A call fails past the line at 1.",

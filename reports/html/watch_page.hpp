@@ -10,7 +10,7 @@
 namespace attncheck {
 
 struct WatchedLayer {
-  std::string name, function;
+  std::string name, op;
   int64_t calls = 0, failed = 0, unjudged = 0;
   std::optional<double> error_over_bound;  // the largest; none if no call was judged
 };

@@ -110,9 +110,9 @@ def _gaps(calls: Sequence[JudgedCall]) -> list[str]:
 
 def of_own_rope(calls: Sequence[JudgedCall]) -> list[str]:
     lines = []
-    if ratios := [call.error_over_bound for call in calls if call.passed]:
-        count = _counted(len(ratios), "call")
-        lines.append(f"The model's own RoPE passed in {count}, at up to {max(ratios):.3g} of its bound.")
+    if passed := sum(call.passed is True for call in calls):
+        count = _counted(passed, "call")
+        lines.append(f"The model's own RoPE passed in {count}.")
     if reasons := [call.diagnosis for call in calls if call.passed is None]:
         lines.append(f"The model's own RoPE was not judged in {_counted(len(reasons), 'call')}: {reasons[0]}")
     return lines
@@ -192,8 +192,8 @@ def write(folder: Path, calls: Sequence[JudgedCall], notes: Sequence[str], finis
         _summary(calls),
         [
             (
-                _printable(layer.name),
-                _printable(layer.function),
+                _printable(f"{layer.name}, {layer.function}"),
+                layer.calls[0].op,
                 len(layer.calls),
                 layer.count(False),
                 layer.count(None),
