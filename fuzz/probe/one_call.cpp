@@ -41,12 +41,19 @@ std::vector<WrongRow> ranked_wrong_rows(const AttentionEvidence& failure, size_t
 Hypothesis<AttentionEvidence> solves_closely(const Mistake& mistake) {
   const auto test = [roughly = solves_instead(mistake).test,
                      change = mistake.change](const AttentionEvidence& piece) {
-    if (const Outcome outcome = roughly(piece); outcome != Outcome::kPass) return outcome;
+    // On long rows that may be inconclusive.
+    if (roughly(piece) == Outcome::kFail) return Outcome::kFail;
     AttentionProblem other = piece.problem;
     change(other);
     other.d_out = {};
     const Results forward{piece.results.out, piece.results.lse};
-    return judge_fit(other, expect_probable(other, piece.conventions, forward), forward);
+    const PerOutput<Expected> expected = expect_probable(other, piece.conventions, forward);
+    // Anything fits where there is no bound.
+    const auto bounded = [](const Expected& out) {
+      return std::ranges::count_if(out.bound.values(), has_bound);
+    };
+    return bounded(expected.out) < bounded(piece.expected.out) ? Outcome::kInconclusive
+                                                               : judge_fit(other, expected, forward);
   };
   return {mistake.what, test, mistake.family};
 }
@@ -114,6 +121,7 @@ class OneCall {
     if (!found.cause && affordable_runs() > 0)
       found = hazard_behind({.failing = {pieces_.back()}, .passing = {}, .doubtful = {}}, output_);
     if (!found.cause) found = among(fitted());
+    if (!found.cause && output_ == kOutIndex) found = among(lost_keys());
     if (!found.cause && is_whole_ && is_gradient(output_)) found = wrong_row_statistic(pieces_);
     return found;
   }
@@ -257,6 +265,16 @@ class OneCall {
         {{std::abs(on_scores - 1) < 0.005 ? "inexact-constant"_id : "wrong-scale"_id, on_scores},
          [by = on_scores](AttentionProblem& p) { p.scale = static_cast<float>(p.scale * by); }}));
     return list;
+  }
+
+  AttentionHypotheses lost_keys() const {
+    // Among so many runs of keys, one fits any few numbers.
+    constexpr size_t kFewestNumbers = 32;
+    const AttentionEvidence& piece = pieces_.back();
+    const std::vector<WrongRow> wrong = ranked_wrong_rows(piece, kOutIndex);
+    if (wrong.empty() || piece.results.out.values().size() < kFewestNumbers) return {};
+    const Mistake mistake = likeliest_lost_keys(piece, wrong.front().b, wrong.front().h, wrong.front().i);
+    return mistake.applies ? AttentionHypotheses{solves_closely(mistake)} : AttentionHypotheses{};
   }
 
   Diagnosis among(const AttentionHypotheses& hypotheses) const {

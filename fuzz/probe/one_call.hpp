@@ -14,4 +14,8 @@ AttentionEvidence as_evidence(const Case& subject, const Conventions& convention
 // Masks that kernels apply by mistake. Where a kernel can be called, its mask is read back instead.
 Mistakes mask_mistakes(const Case& c);
 
+// That the run of keys is lost without which a row of O comes nearest to the kernel's: the first keys, the
+// last ones, or one block. No row of the evidence is left out of its sample.
+Mistake likeliest_lost_keys(const AttentionEvidence& evidence, Index b, Index h, Index i);
+
 }  // namespace attncheck

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 OPERANDS = _core.operands["attention"]
 _EMPTY_ROWS = ("zero", "mean", "never")
 _NO_CAUSE = "These tensors alone do not tell the cause. Replaying the saved call asks the kernel more."
+# In fewer elements no factor is fitted, so a wrong scale would look like a rounding.
+_FEWEST_TO_TELL_A_ROUNDING = 16
 _LARGEST_REACH = 2**31 - 1
 _ONLY_IN_BACKWARD = ("dp", "delta", "partials", "do-scaled")
 _ONLY_QUANTISED = ("p-fp8", "p-fp8-unscaled", "fp8-row-sum", "q-fp8", "fp8-sums", "v-scaled")
@@ -149,6 +151,8 @@ class AttentionCall:
         return fitting or self._looser_precisions(sample) or [_NO_CAUSE]
 
     def _looser_precisions(self, sample: bool) -> list[str]:
+        if self.tensors["out"].values.size < _FEWEST_TO_TELL_A_ROUNDING:
+            return []
         moot = {"tf32"} if self.tensors["out"].format != "fp32" else set()
         moot.update(() if "kv_dtype" in self.options else _ONLY_QUANTISED)
         moot.update(() if "do" in self.tensors else _ONLY_IN_BACKWARD)

@@ -64,6 +64,20 @@ def test_the_cause_is_named(cause, tokens):
     assert error.result.cause in str(error)
 
 
+@pytest.mark.parametrize(("first", "end"), [(3000, 4000), (1024, 1280), (0, 300)])
+def test_a_run_of_keys_that_a_long_row_loses_is_found(first, end):
+    q, k, v, _ = tensors(1, 4000, 32)
+    kept = (np.arange(4000) < first) | (np.arange(4000) >= end)
+    error = failure(attend(q, k[:, :, kept], v[:, :, kept]), q, k, v)
+    assert f"does not see key j when j = {first} to {end - 1}" in error.result.cause
+
+
+def test_a_lost_split_of_a_very_long_row_is_no_matter_of_precision():
+    q, k, v = (x[:1, :1] for x in tensors(1, 32768, 32)[:3])
+    error = failure(attend(q, k[:, :, :-1024], v[:, :, :-1024]), q, k, v)
+    assert "j = 31744 to 32767" in error.result.cause
+
+
 def test_no_cause_is_named_for_noise():
     q, k, v, noise = tensors(40, 40, 16)
     error = failure((attend(q, k, v) + noise * 0.1).astype(BF16), q, k, v)
