@@ -46,7 +46,7 @@ def _rounding_of(dtype: Any) -> tuple[float, float, float]:
     """A format's largest number, and the relative and absolute steps between its numbers."""
     if dtype == np.int8:
         return 127, 0, 1
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     return float(limits.max), float(limits.eps), float(limits.smallest_subnormal)
 
 
@@ -94,7 +94,7 @@ class ServedCall:
     def _like_input(self, name: str, tensor: Tensor) -> HostTensor:
         if OPERANDS[name].in_backward and not self.has_gradients:
             raise TypeError("a call that is paged or quantised, or has new keys, is judged without gradients")
-        side, *channels = _SHAPED_LIKE[name]
+        side, channels = _SHAPED_LIKE[name][0], _SHAPED_LIKE[name][1:]
         wanted = [*self.shapes[side][:-1], *(self.shapes[other][-1] for other in channels)]
         is_packed = self.sequences.q_storage == "packed"
         if not channels and (is_packed or self.sequences.layout == "bshd"):
@@ -283,8 +283,8 @@ class ServedCall:
         call, results, weights = self._with_unscaled_new_keys(), [], []
         for rows in self._parts():
             result = call._part(rows).judge(sample, explain)
-            result.sequences = rows.tolist()
             if result.passed is False:
+                result.sequences = rows.tolist()
                 detail, _, causes = result.diagnosis.partition("\n")
                 result.diagnosis = "\n".join([detail, *self._places(detail, rows), causes])
                 return result
@@ -296,6 +296,7 @@ class ServedCall:
         }
         if self.wrong_append:
             whole.passed, whole.diagnosis = False, self.wrong_append
+            whole.sequences = self._parts()[0].tolist()
         return whole
 
 
@@ -359,7 +360,7 @@ def _view_of(tensor: Tensor) -> tuple[int, ...] | None:
 
 def is_served(arguments: Mapping[str, Any]) -> bool:
     """Whether the core cannot take the call's tensors as they are."""
-    inputs = [tensor for name in "qkv" if hasattr(tensor := arguments.get(name), "shape")]
+    inputs = [arguments[name] for name in "qkv" if hasattr(arguments.get(name), "shape")]
     return len(inputs) == 3 and (
         any(arguments.get(name) is not None for name in ARGUMENTS if name != "kv_lens")
         or any(format_of(tensor) in _CODES or 0 in tensor.shape for tensor in inputs)

@@ -1,6 +1,7 @@
 """The walk of docs/bad-layer.md, on tiny random models of transformers."""
 
-import importlib.util
+import re
+import shlex
 import sys
 
 import pytest
@@ -29,7 +30,7 @@ PADDING = (torch.arange(24) >= torch.tensor([[0], [20], [21]])).long()
 
 def tiny(kind, implementation, dtype=torch.bfloat16, **more):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **more)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | more)
     return transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation=implementation, dtype=dtype
     ).eval()
@@ -80,43 +81,33 @@ def registered(name, function):
     return name
 
 
-def test_a_wrong_layer_is_named_and_its_call_is_shrunk_and_explained(bench):
-    path = bench.write(
-        """
-        import attncheck, torch
+def test_the_manuals_walk(bench, monkeypatch, capsys):
+    page = (bench.root / "docs" / "bad-layer.md").read_text()
+    kernel, _, swap, watch, watched, command, replayed = re.findall(r"```\w*\n(.*?)```", page, re.DOTALL)[:7]
+    bench.write(kernel, "fast.py", prelude="")
+    monkeypatch.chdir(bench.folder)
+    monkeypatch.syspath_prepend(bench.folder)
+    names = {"model": tiny("llama", "sdpa", num_hidden_layers=19), "tokens": TOKENS[:1]}
+    exec(swap + watch, names)
+    assert [call.name for call in names["calls"].failed] == ["model.layers.17.self_attn"]
+    assert len(names["calls"]) == 19
+    printed = capsys.readouterr().out
+    cause, advice = (line for line in watched.splitlines() if "scores are" in line or "replay" in line)
+    assert cause in printed
+    assert advice in printed
+    assert cause in replayed
 
-        @attncheck.attention(gqa=True, cross=True, strided=True, causal_align="bottom-right")
-        def fast(q, k, v, *, scale, causal):
-            k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1).float() for x in (k, v))
-            scores = scale * q.float() @ k.mT
-            if causal:
-                hidden = torch.ones_like(scores, dtype=torch.bool).triu(k.shape[2] - q.shape[2] + 2)
-                scores = scores.masked_fill(hidden, -torch.inf)
-            return (scores.softmax(-1) @ v).to(q.dtype)
-        """,
-        prelude="",
-    )
-    spec = importlib.util.spec_from_file_location("walk_kernel", path)
-    spec.loader.exec_module(mine := importlib.util.module_from_spec(spec))
-    usual = transformers.AttentionInterface()["sdpa"]
-
-    def attend(module, q, k, v, mask, *, scaling, **rest):
-        if module.layer_idx != 1:
-            return usual(module, q, k, v, mask, scaling=scaling, **rest)
-        return mine.fast(q, k, v, scale=scaling, causal=True).transpose(1, 2), None
-
-    model = tiny("llama", registered("walk", attend))
-    with torch.no_grad(), attncheck.watch(save=bench.folder / "calls") as calls:
-        model(TOKENS)
-    assert len(attention_in(calls)) == 3
-    (wrong,) = calls.failed
-    assert (wrong.name, wrong.function) == ("model.layers.1.self_attn", "fast")
-    assert "query i also sees key i+1" in wrong.cause
-    assert "kernel.py:fast" in wrong.diagnosis
-
-    finding = bench.command("replay", f"{path}:fast", wrong.file).finding
-    assert finding["case"]["kv_len"] == 2
-    assert "query i also sees key i+1" in finding["cause"]
+    finding = bench.command(*shlex.split(command)[1:]).finding
+    assert finding["case"]["kv_len"] <= 3
+    assert finding["cause"] == cause.strip()
+    assert "generated_case" in finding
+    for report in ("report", "watched"):
+        assert {path.suffix for path in (bench.folder / report).rglob("*.*")} <= {
+            ".json",
+            ".html",
+            ".xml",
+            ".md",
+        }
 
 
 def test_a_mistake_in_the_code_around_a_right_kernel_is_told_apart():

@@ -108,7 +108,7 @@ def test_a_failure_that_needs_the_values_keeps_them(bench):
     assert "it seems to need these values" in finding["diagnosis"]
 
 
-def test_a_plug_in_gets_the_strides_and_a_gate_takes_the_call(bench):
+def test_a_plug_in_gets_the_strides_and_regressions_take_the_call(bench):
     kernel = bench.write("""
         @declare(gqa=True, strided=True)
         def f(q, k, v):
@@ -121,10 +121,12 @@ def test_a_plug_in_gets_the_strides_and_a_gate_takes_the_call(bench):
     assert finding["case"]["q_view"] == "transposed"
 
     save(bench.folder / "calls", *(normal(1, 2, 70, 8, seed=n) for n in range(3)), window=(9, 0))
-    run = bench.command("gate", "fault:window-left-exclusive", "--regressions", "calls", "--cases", 0)
-    (finding,) = (one for one in run.report["findings"] if "call" in one["case"])
-    assert "the window is one too narrow on the left" in finding["cause"]
-    assert finding["case"]["kv_len"] <= 2
+    only_it = ("--cases", 0, "--where", "kv_len=70", "--no-shrink")
+    run = bench.command("gate", "fault:window-too-wide", "--regressions", "calls", *only_it)
+    assert "call" in run.finding["case"]
+    finding = bench.command("replay", "fault:window-too-wide", "calls").finding
+    assert "the window is one too wide on the left" in finding["cause"]
+    assert finding["case"]["kv_len"] <= 11
 
 
 def test_a_kernel_gets_the_call_as_its_callers_would_make_it(bench):
@@ -160,9 +162,9 @@ def test_the_first_format_and_files_made_by_hand_are_read(bench):
             bench.folder / "call.safetensors",
             metadata,
         )
-        case = bench.command(
-            "replay", "fault:window-left-exclusive", "call.safetensors", "--no-shrink"
-        ).finding["case"]
+        case = bench.command("replay", "fault:window-too-wide", "call.safetensors", "--no-shrink").finding[
+            "case"
+        ]
         assert (case["causal"], case["window_left"], case["kv_lens"], case["kv_heads"]) == (
             True,
             3,

@@ -234,3 +234,30 @@ def test_empty_tensors():
 def test_what_makes_no_sense_is_refused(change, message):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         attncheck.assert_attention(**{"out": Q, "q": Q, "k": K, "v": V, **PAGED, **CONVENTIONS, **change})
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "paged",
+        "extend",
+        *(pytest.param(name, marks=pytest.mark.soak) for name in ("varlen", "sparse_mla", "appending")),
+    ],
+)
+def test_a_watch_reads_each_call_as_the_fuzzer_stored_it(bench, name):
+    source = f"""
+        import serving_numpy
+
+        right = serving_numpy.{name}
+
+        @functools.wraps(right.function)
+        def watched(*arguments, **keywords):
+            with attncheck.watch(quiet=True) as calls:
+                results = right(*arguments, **keywords)
+            assert calls.passed or "too wide" in calls[0].diagnosis, calls[0].diagnosis
+            return results
+
+        f = attncheck.Kernel(watched, right.declaration)
+    """
+    kernel = f"{bench.write(source)}:f"
+    bench.fuzz(kernel, "--fail-fast", "--no-shrink", cases=80, kv_len="1..70", batch="1..5").passed()

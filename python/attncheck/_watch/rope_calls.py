@@ -69,7 +69,7 @@ class RopeCall:
         def each(form: str) -> list[Any] | None:
             return [part[form.format(name)] for name in "qk" if form.format(name) in part] or None
 
-        angles = {name: part.get(name) for name in _ANGLES}
+        angles: dict[str, Any] = {name: part.get(name) for name in _ANGLES}
         return rope_asserts.rope_verdict(
             each("{}_out"), each("{}"), do=each("d{}_out"), gradients=each("d{}"), **angles, **options
         )
