@@ -3,6 +3,7 @@
 #include <set>
 
 #include "fuzz/probe/one_call.hpp"
+#include "reference/masks.hpp"
 #include "reference/scores.hpp"
 
 namespace attncheck {
