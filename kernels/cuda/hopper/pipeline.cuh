@@ -114,8 +114,8 @@ struct Shared : DqBuffers<C> {
     for (int operand = 0; operand < 2; ++operand) {
       for (int stage = 0; stage < C::kStages; ++stage) {
         full[operand][stage].init(1);
-        // In the ragged form, the warp that loads V reads the steps too.
-        const int followers = C::kRagged && operand == 0 ? kWarpSize : 0;
+        // In the ragged form, the warps that load K and V read the steps too.
+        const int followers = C::kRagged && operand == 0 ? 2 * kWarpSize : 0;
         empty[operand][stage].init(kWarpgroupThreads * C::kWarpgroups + followers);
       }
     }

@@ -33,10 +33,8 @@ class Producer {
       const TileLoad<C::kColumns> tile_load(launch_.ragged.paging, ragged.keys, step.first_column,
                                             ragged.first_used_key);
       // A step's record shares the buffer of its keys.
-      if (operand == 1) {
-        shared_.empty[0][stage].arrive();
-        shared_.empty[1][stage].wait(slot_.parity() ^ 1);
-      }
+      shared_.empty[0][stage].arrive();
+      if (operand == 1) shared_.empty[1][stage].wait(slot_.parity() ^ 1);
       load(tile_load, shared_.streamed[operand][stage], launch_.streamed[operand], tensor, kv_head,
            shared_.full[operand][stage]);
     }
