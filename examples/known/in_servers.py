@@ -1,4 +1,4 @@
-"""The bugs of serving kernels, without attncheck: python in_servers.py NAME. Some end the CUDA context."""
+"""The bugs of serving and RoPE kernels, without attncheck: python in_servers.py NAME. Some end the CUDA context."""
 
 import importlib
 import sys
@@ -80,6 +80,51 @@ def sglang_fp16_products() -> None:
     print(out[0, 0, 0].item(), "should be 1")
 
 
+def sglang_extend(cached: int, queries: int, dim: int, v_dim: int, window: int, sinks: bool = False) -> None:
+    module = importlib.import_module("sglang.kernels.ops.attention.extend_attention")
+    q, k, v = normal(queries, 1, dim), normal(cached + queries, 1, dim), normal(cached + queries, 1, v_dim)
+    out = torch.empty_like(v[:queries])
+    module.extend_attention_fwd(
+        *(
+            q,
+            k[cached:],
+            v[cached:],
+            out,
+            k,
+            v,
+            int32([0, queries]),
+            int32([0, cached]),
+            int32(range(cached)),
+        ),
+        *(None, True, None, queries, 1.0, 1.0),
+        sm_scale=0.125,
+        sliding_window_size=window,
+        sinks=torch.full((1,), -100.0, device="cuda") if sinks else None,
+    )
+    behind = -distances(cached + queries)[cached:]
+    compare(out, q, k, v, 0.125, torch.where((behind >= 0) & (behind <= window), 0, -torch.inf))
+
+
+def vllm_merge_grid_limit() -> None:
+    merge = importlib.import_module("vllm.v1.attention.ops.triton_merge_attn_states").merge_attn_states
+    side, lse = normal(1, 65536, 8), torch.zeros(65536, 1, device="cuda")
+    merge(torch.empty_like(side), side, lse, side, lse)
+
+
+def fla_grid_limit() -> None:
+    rotate = importlib.import_module("fla.modules.rotary").rotary_embedding
+    rotate(normal(1, 1, 65536, 8), *normal(2, 1, 4))
+
+
+def liger_expanded_tables() -> None:
+    """With one token, a table whose token axis has a stride of 0 counts as contiguous."""
+    rotate = importlib.import_module("liger_kernel.transformers.rope").liger_rotary_pos_emb
+    q, (cos, sin) = normal(2, 1, 1, 8), normal(2, 2, 1, 8)
+    right, _ = rotate(q.clone(), q.clone(), cos, sin)
+    wrong, _ = rotate(q.clone(), q.clone(), cos, sin.as_strided(sin.shape, (8, 0, 1)))
+    print((right - wrong).abs().max().item())
+
+
 def flashinfer_decode(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """Each query has the one page, which is full."""
     workspace = torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
@@ -98,9 +143,10 @@ def flashinfer_finite_mask() -> None:
     compare(flashinfer_decode(q, k, v, 0.01), q, k, v, 0.01)
 
 
-def flashinfer_scale_not_positive() -> None:
+def flashinfer_small_scales() -> None:
+    """The scale multiplies those -50,000 too."""
     q, (k, v) = normal(1, 1, 128), normal(2, 5, 1, 128)
-    for scale in (0.0, -0.125):
+    for scale in (1e-5, 0.0, -0.125):
         compare(flashinfer_decode(q, k, v, scale), q, k, v, scale)
 
 
@@ -138,15 +184,19 @@ BUGS = {
     "vllm/widest-window": lambda: vllm(*normal(3, 16, 1, 64), window=2**31 - 1),
     "vllm/softcap": vllm_softcap,
     "vllm/fp8-scales": vllm_fp8_scales,
+    "vllm/merge-grid-limit": vllm_merge_grid_limit,
     "sglang/fp16-products": sglang_fp16_products,
+    "sglang/widest-window": lambda: sglang_extend(4, 4, 64, 64, 2**31 - 1),
     "flashinfer/finite-mask": flashinfer_finite_mask,
-    "flashinfer/scale-not-positive": flashinfer_scale_not_positive,
+    "flashinfer/finite-mask-and-small-scales": flashinfer_small_scales,
     "flashinfer/large-strides": flashinfer_large_strides,
     "varlen/wide-window": varlen_wide_window,
     "varlen/scale-not-positive": varlen_scale_not_positive,
     "varlen/no-tokens": lambda: varlen(normal(0, 1, 64), *normal(2, 8, 1, 64)),
     "varlen/no-tokens-in-backward": varlen_no_keys,
     "varlen/grid-limit": lambda: varlen(*normal(3, 2, 65536, 8)),
+    "fla/grid-limit": fla_grid_limit,
+    "liger/expanded-tables": liger_expanded_tables,
 }
 
 if __name__ == "__main__":
