@@ -66,6 +66,16 @@ auto filler(const Case& c, MaskedKeys kind, DType type, bool is_scale) {
   };
 }
 
+// Towards zero by less than half a step of the cache's type, and in the type of the new keys.
+void move_between_codes(std::span<float> row, float scale, DType code_type, DType type) {
+  for (float& value : row) {
+    const float code = value / scale;
+    const auto half_step = static_cast<float>(rounding_error(code_type, std::abs(code) * 0.999));
+    const float moved = round_to(type, (code - std::copysign(0.7F * half_step, code)) * scale);
+    if (code != 0 && std::abs(moved / scale - code) < 0.9F * half_step) value = moved;
+  }
+}
+
 }  // namespace
 
 StoredAttention::StoredAttention(const Case& c, const AttentionProblem& problem, StorageVariation variation)
@@ -142,9 +152,13 @@ void StoredAttention::share_rows() {
 void StoredAttention::add_new_keys() {
   for (const auto& [name, keys] : {std::pair{"k_new", &problem_.k}, std::pair{"v_new", &problem_.v}}) {
     Tensor<float> tokens({keys->batch(), keys->heads(), problem_.q.rows(), keys->columns()});
+    const Tensor<float>& scales = keys == &problem_.k ? problem_.k_scale : problem_.v_scale;
     for_each_row(tokens.shape(), [&, all = keys](Index b, Index h, Index i) {
       const Index n = sequences_[b].cached + i;
       if (n < sequences_[b].keys) std::copy_n(all->row(b, h, n), tokens.columns(), tokens.row(b, h, i));
+      if (!variation_.new_keys_between_codes || !c_.kv_dtype) return;
+      move_between_codes({tokens.row(b, h, i), static_cast<size_t>(tokens.columns())},
+                         scales.empty() ? 1 : scales(b, h, 0, 0), *c_.kv_dtype, problem_.dtype);
     });
     tensors_.push_back({name, {{}, problem_.dtype}, operand_named(name).dims, View::kDense, c_.layout});
     replace(tensors_.back(), std::move(tokens));

@@ -28,6 +28,7 @@ struct StorageVariation {
   Index least_pages = 0;
   Index compact_gap = 0;  // see PagePool::compact
   bool after_appending = false;
+  bool new_keys_between_codes = false;  // they still round to the same ones
   // Of the V that is packed or in the cache. The new keys' is then zero.
   std::function<void(const Slots&, Tensor<float>&)> change_v{};
 };

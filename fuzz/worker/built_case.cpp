@@ -32,6 +32,9 @@ class BuiltAttention : public BuiltCase {
   }
 
   std::optional<Verdict> further_failure(const Results& results) override {
+    // A case's new keys are exact codes, so that its results are defined. Only the cache is judged here.
+    if (seen_.subject.appends && seen_.subject.kv_dtype)
+      runner_.attention(seen_.subject, seen_.problem, false, {.new_keys_between_codes = true});
     return find_variance(runner_, seen_.subject, seen_.problem, results);
   }
 
