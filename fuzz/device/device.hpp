@@ -48,6 +48,8 @@ class Device {
   virtual Block allocate_sparse(size_t bytes, std::span<const Extent> extents) = 0;
   // Whether anything has read or written that page of a new sparse range, where the device can tell.
   virtual bool was_touched(const std::byte* /*address*/) const { return false; }
+  // Whether a kernel can work in staging memory itself.
+  virtual bool is_host() const { return false; }
   // Host memory that copies can use without waiting.
   virtual Block allocate_staging(size_t bytes) = 0;
 

@@ -42,10 +42,13 @@ class Host : public Device {
     return mincore(const_cast<std::byte*>(address - offset), 1, &resident) != 0 || (resident & 1) != 0;
   }
 
+  bool is_host() const override { return true; }
   Block allocate_staging(size_t bytes) override { return allocate(bytes); }
 
   void upload(std::byte* to, const std::byte* from, size_t bytes) override { std::memcpy(to, from, bytes); }
-  void download(std::byte* to, const std::byte* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+  void download(std::byte* to, const std::byte* from, size_t bytes) override {
+    if (to != from) std::memcpy(to, from, bytes);
+  }
   void fill(std::byte* to, uint16_t pattern, size_t bytes) override {
     std::fill_n(reinterpret_cast<uint16_t*>(to), bytes / 2, pattern);
   }

@@ -183,9 +183,7 @@ void Stage::lay_out(bool zero_outputs) {
   const auto alone =
       std::partition(slots_.begin(), slots_.end(), [&](const Slot& slot) { return shares_pool(slot); });
   std::for_each(slots_.begin(), alone, [&](Slot& slot) { plan_pieces(slot); });
-  if (image_bytes_ > 0) transfers_.push_back({grown(memory_.tensors_, image_bytes_, false), 0, image_bytes_});
-  std::for_each(slots_.begin(), alone,
-                [&](Slot& slot) { slot.pieces[0].address = transfers_[0].address + slot.pieces[0].image; });
+  const size_t pooled_bytes = image_bytes_;
   std::for_each(alone, slots_.end(), [&](Slot& slot) {
     plan_pieces(slot);
     if (!slot.spec.pages.empty()) return allocate_pages(slot);
@@ -196,7 +194,15 @@ void Stage::lay_out(bool zero_outputs) {
   image_bytes_ += kGuardBytes;
 
   before_ = grown(memory_.before_, image_bytes_, true);
-  after_ = grown(memory_.after_, image_bytes_, true);
+  // On the host they are the second image, which saves copying them back.
+  const bool is_host = memory_.device().is_host();
+  after_ = grown(memory_.after_, image_bytes_, !is_host);
+  if (pooled_bytes > 0) {
+    std::byte* const pool = is_host ? after_ : grown(memory_.tensors_, pooled_bytes, false);
+    transfers_.insert(transfers_.begin(), {pool, 0, pooled_bytes});
+    std::for_each(slots_.begin(), alone,
+                  [&](Slot& slot) { slot.pieces[0].address = pool + slot.pieces[0].image; });
+  }
   write_images(zero_outputs);
   for (const Slot& slot : slots_) {
     describe(*slot.tensor, slot.spec, slot.pieces[0].address + slot.pieces[0].first_element,

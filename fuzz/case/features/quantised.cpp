@@ -60,8 +60,10 @@ Tensor<float> draw_scales(const Tensor<float>& values, const Shape& shape, DType
 void quantise(Tensor<float>& values, Tensor<float>& scales, DType type) {
   parallel_rows(values.shape(), [&](Index b, Index h, Index i) {
     const float scale = scales.empty() ? 1 : scale_at(scales, b, h, i);
-    for (float& value : std::span(values.row(b, h, i), static_cast<size_t>(values.columns())))
-      value = round_to(type, value / scale) * scale;
+    const std::span row(values.row(b, h, i), static_cast<size_t>(values.columns()));
+    for (float& value : row) value /= scale;
+    round_in_place(type, row);
+    for (float& code : row) code *= scale;
   });
 }
 
