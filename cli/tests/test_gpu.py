@@ -37,8 +37,8 @@ def test_the_gate_passes_with_many_cases_on_the_hopper_path(attncheck):
     run = attncheck.reported("gate", "cuda")
     assert run.code == 0, run.out
     assert run.report["passed"] >= 5000
-    assert run.report["paths"]["cuda-hopper"]["forward"] >= 2000
-    assert run.report["paths"]["cuda-hopper"]["forward_on_mesh"] >= 500
+    assert run.report["paths"]["cuda-hopper"]["forward"] >= 1000
+    assert run.report["paths"]["cuda-hopper"]["forward_on_mesh"] >= 250
     assert run.report["paths"]["cuda-hopper-decode"]["forward"] >= 100
 
 

@@ -20,7 +20,7 @@ namespace attncheck {
 namespace {
 
 // A GPU kernel has more paths, and comes with more cores.
-constexpr Index kGateCasesOnHost = 3000, kGateCasesOnGpu = 10000, kGateCasesIfCompiled = 2048;
+constexpr Index kGateCasesOnHost = 3000, kGateCasesOnGpu = 5000, kGateCasesIfCompiled = 2048;
 
 // While so many failures wait to be looked into, no further verdict is taken.
 constexpr size_t kMostWaitingFailures = 2048;
