@@ -244,6 +244,8 @@ int run_command_line(int count, char** arguments) {
 int main(int count, char** arguments) {
   using namespace attncheck;
   if (count == 2 && std::string_view(arguments[1]) == kWorkerArgument) serve(load_plugin, ToolChecker());
+  // For the workers: tensors come and go on their heaps, which with huge pages takes fewer faults.
+  setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1", 0);
   // Findings must reach a CI log as they are found.
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   try {

@@ -42,7 +42,9 @@ class Budget {
   // length is what reaches the most code. What the reference cannot afford is then met by sampling rows.
   Case fit(Case c) const {
     const bool oversized = std::max({c.batch, c.heads, c.q_len, c.kv_len}) >= 1 << 15;
-    while (!oversized && exceeds(c, 1) && (halve_padding(c) || halve_batch_or_heads(c))) {
+    // A plug-in's call costs no more than its size, and the shapes of models bring it many heads.
+    const double share = scope_.declaration.in_python || generosity_ > 1 ? 1 : 0.5;
+    while (!oversized && exceeds(c, share) && (halve_padding(c) || halve_batch_or_heads(c))) {
     }
     // --where may have fixed the sizes that an oversized case keeps small.
     while (exceeds(c, oversized ? 24 : 8) &&
@@ -81,7 +83,7 @@ class Budget {
 
  private:
   bool exceeds(const Case& c, double slack) const {
-    return elements(c) > std::max(slack, generosity_) * kElementBudget ||
+    return elements(c) > (generosity_ > 1 ? std::max(slack, generosity_) : slack) * kElementBudget ||
            kernel_work(c) > kernel_ * generosity_ * slack / 32;
   }
 

@@ -74,9 +74,9 @@ std::optional<Case> draw_usual_case(Dice& dice, const Scope& scope, int attempt)
   return with_slices(dice, scope, fit_to_budget(dice, scope, c));
 }
 
-// Enough for some dozens in a gate, which on a GPU has more cases unless the kernel compiles.
+// Enough for some dozens in a gate.
 Index large_percent(const Declaration& declaration) {
-  return declaration.on_gpu && run_length(declaration) == 1 ? 1 : 2;
+  return run_length(declaration) > 1 || (declaration.in_python && !declaration.on_gpu) ? 2 : 1;
 }
 
 std::optional<Case> draw_large_case(Dice& dice, const Scope& scope, int attempt) {
