@@ -180,7 +180,7 @@ double milliseconds(const Case& c, const Declaration& declaration) {
 
 // Beside a framework's or a GPU's own cost for each call, a larger case weighs less.
 double model_budget(const Declaration& declaration) {
-  return declaration.in_python && !declaration.compiles() ? 110 : declaration.on_gpu ? 70 : 45;
+  return declaration.in_python && !declaration.compiles() ? 110 : declaration.on_gpu ? 70 : 40;
 }
 
 Case sampled_to_budget(const Scope& scope, const Case& c) { return Budget(scope, 1).finish(c); }

@@ -25,7 +25,11 @@ constexpr Index kCasesBetweenReleases = 4096;
 
 // Such a worker is replaced, so that a kernel's leak cannot exhaust the machine.
 bool has_grown_too_much(double growth) {
-  return growth > kMuchBytes || (growth > kLittleBytes && growth > memory_available());
+  // Reading what is available takes as long as a small case, so that waits for further growth.
+  static double harmless = kLittleBytes;
+  if (growth <= harmless) return false;
+  harmless = std::min(kMuchBytes, growth + kLittleBytes / 8);
+  return growth > kMuchBytes || growth > memory_available();
 }
 
 // Without destructors: the kernel's may crash or hang.
