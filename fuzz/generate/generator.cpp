@@ -74,9 +74,11 @@ std::optional<Case> draw_usual_case(Dice& dice, const Scope& scope, int attempt)
   return with_slices(dice, scope, fit_to_budget(dice, scope, c));
 }
 
-// Enough for some dozens in a gate.
+// Enough for some dozens in a gate. With `cross`, the calls of models bring long batches too.
 Index large_percent(const Declaration& declaration) {
-  return run_length(declaration) > 1 || (declaration.in_python && !declaration.on_gpu) ? 2 : 1;
+  const bool has_others =
+      declaration.on_gpu || (!declaration.in_python && declaration.attention.has(ATTNCHECK_CROSS));
+  return has_others && run_length(declaration) == 1 ? 1 : 2;
 }
 
 std::optional<Case> draw_large_case(Dice& dice, const Scope& scope, int attempt) {
