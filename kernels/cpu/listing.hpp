@@ -21,6 +21,14 @@ struct PartFor<Base, First, Rest...>
     : std::conditional_t<std::is_base_of_v<Base, First>, std::type_identity<First>, PartFor<Base, Rest...>> {
 };
 
+// std::make_shared would be compiled anew for each of hundreds of faults, which takes longer than they do.
+template <class Base, class Part, class... Arguments>
+std::shared_ptr<const Base> shared_as(Arguments... arguments) {
+  static_assert(std::has_virtual_destructor_v<Base>);
+  const Base* const part = new Part(std::move(arguments)...);
+  return std::shared_ptr<const Base>(part);
+}
+
 }  // namespace detail
 
 // The whole CPU kernel, less its optional features. A fault or a variant swaps one part for a subclass.
@@ -31,8 +39,9 @@ Listing cpu_listing(const char* name, const char* description) {
   using Movement = typename detail::PartFor<HostMover, Parts...>::type;
   return {.name = name,
           .description = description,
-          .attention = std::make_shared<Ranks>(std::make_shared<Local>(), std::make_shared<Movement>()),
-          .rope = std::make_shared<typename detail::PartFor<Rope, Parts...>::type>()};
+          .attention = detail::shared_as<AttentionKernel, Ranks>(detail::shared_as<AttentionKernel, Local>(),
+                                                                 detail::shared_as<Mover, Movement>()),
+          .rope = detail::shared_as<RopeKernel, typename detail::PartFor<Rope, Parts...>::type>()};
 }
 
 // The same behind Serving, or the part that replaces it. `features` are declared too.
@@ -40,7 +49,8 @@ template <class... Parts>
 Listing ragged_listing(const char* name, const char* description, uint64_t features = 0) {
   using Front = typename detail::PartFor<Serving, Parts...>::type;
   Listing listing = cpu_listing<Parts...>(name, description);
-  listing.attention = std::make_shared<Front>(listing.attention, (features & ATTNCHECK_APPENDS) != 0);
+  listing.attention =
+      detail::shared_as<AttentionKernel, Front>(listing.attention, (features & ATTNCHECK_APPENDS) != 0);
   return with_ragged_batches(also_declaring(features, listing));
 }
 
