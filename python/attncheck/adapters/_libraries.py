@@ -1,8 +1,19 @@
 """Imports what an adapter calls, and says what it needs if the installed library lacks that."""
 
+import contextlib
 import importlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
+
+
+@contextlib.contextmanager
+def needing(library: str) -> Iterator[None]:
+    """Around an adapter's imports. `library` names the releases that it was written for."""
+    try:
+        yield
+    except ImportError as error:
+        raise type(error)(f"this adapter needs {library}: {error}") from None
 
 
 def imported(library: str, module: str, name: str, *parameters: str) -> Any:

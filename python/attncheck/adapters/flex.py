@@ -2,11 +2,13 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
-
 import attncheck
+from attncheck.adapters._libraries import needing
+
+with needing("PyTorch 2.9 or later"):
+    import torch
+    from torch import Tensor
+    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 ON_GPU = torch.cuda.is_available()
 OPEN_SIDE = 2**31 - 1

@@ -5,11 +5,16 @@ Its LSE has the type of the inputs, which is too coarse to judge, so it is not a
 
 import functools
 
-import jax
-from jax import Array
-
 import attncheck
 from attncheck._frameworks.cuda_driver import gpu_count
+from attncheck.adapters._libraries import needing
+
+with needing("JAX 0.8.2 or later"):
+    import jax
+    from jax import Array
+
+    if jax.__version_info__ < (0, 8, 2):
+        raise ImportError(f"{jax.__version__} ignores a window that comes without another mask")
 
 Window = tuple[int | None, int | None] | None
 

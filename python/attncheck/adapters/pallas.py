@@ -2,10 +2,15 @@
 
 from typing import Any
 
-from jax import Array
-from jax.experimental.pallas.ops.gpu.attention import mha
-
 import attncheck
+from attncheck.adapters._libraries import imported, needing
+
+RELEASES = "JAX 0.8.2 to 0.12.0"
+
+with needing(RELEASES):
+    from jax import Array
+
+mha = imported(RELEASES, "jax.experimental.pallas.ops.gpu.attention", "mha", "return_residuals")
 
 # A length must be a whole number of blocks, and Triton's blocks are powers of two from 16.
 LENGTHS = (16, 32, 64, range(128, 2**31, 128))

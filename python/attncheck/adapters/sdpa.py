@@ -4,14 +4,17 @@ import functools
 import warnings
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
-from torch.backends import cuda
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
-
 import attncheck
-from attncheck._frameworks.in_torch import DTYPES
+from attncheck.adapters._libraries import needing
+
+with needing("PyTorch 2.9 or later"):
+    import torch
+    from torch import Tensor
+    from torch.backends import cuda
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.functional import scaled_dot_product_attention
+
+    from attncheck._frameworks.in_torch import DTYPES
 
 ON_GPU = torch.cuda.is_available()
 HALF_TYPES = ("bf16", "fp16")
