@@ -4,6 +4,8 @@
 BUILD ?= build
 SANITIZE_BUILD ?= build-sanitize
 CMAKE_FLAGS ?=
+# OFF makes a full build slower, and the build after a small change much faster.
+BUNDLES ?= ON
 JOBS ?= $(shell nproc)
 # Most tests start a worker for each core.
 PYTEST_JOBS ?= 2
@@ -23,9 +25,12 @@ ifneq ($(NVCC),)
 export CUDACXX := $(NVCC)
 endif
 
+# For the test of the reports' pages. Ubuntu has Chromium only as a snap, which containers cannot install.
+BROWSER_PACKAGE := $(shell grep -qsx ID=debian /etc/os-release && echo chromium)
+
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build configure packages demo test soak lint format sanitize clean
+.PHONY: build configure packages demo test soak lint format sanitize wheels test-arm clean
 
 packages:
 	@scripts/install-system.sh g++ cmake ninja-build ccache libeigen3-dev librapidcheck-dev libcli11-dev \
@@ -33,7 +38,8 @@ packages:
 
 configure: packages
 	@scripts/install-python.sh build
-	cmake --preset release -B $(BUILD) -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/python" $(CMAKE_FLAGS)
+	cmake --preset release -B $(BUILD) -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/python" \
+	  -DATTNCHECK_BUNDLES=$(BUNDLES) $(CMAKE_FLAGS)
 
 build: configure
 	cmake --build $(BUILD) --parallel $(JOBS)
@@ -42,10 +48,9 @@ demo: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target product
 	$(BUILD)/attncheck demo
 
-# PyTorch is downloaded while the compiler works.
+# PyTorch and the browser are downloaded while the compiler works.
 test: configure
-	@scripts/install-system.sh git qemu-user
-	scripts/install-python.sh test & download=$$!; \
+	(scripts/install-python.sh test && scripts/install-system.sh git qemu-user $(BROWSER_PACKAGE)) & download=$$!; \
 	  cmake --build $(BUILD) --parallel $(JOBS); built=$$?; wait $$download && exit $$built
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(VENV)/pytest --numprocesses $(PYTEST_JOBS) --dist loadfile --durations 10
@@ -76,5 +81,11 @@ sanitize: packages
 	cmake --build $(SANITIZE_BUILD) --parallel $(JOBS)
 	ctest --test-dir $(SANITIZE_BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 
+wheels:
+	scripts/build-wheels.sh
+
+test-arm:
+	JOBS=$(JOBS) scripts/test-on-arm.sh
+
 clean:
-	rm -rf $(BUILD) $(SANITIZE_BUILD) build-wheel
+	rm -rf $(BUILD) $(SANITIZE_BUILD) build-wheel build-arm build-manylinux-*

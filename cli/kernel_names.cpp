@@ -113,7 +113,10 @@ KernelAddress resolve_kernel(const std::string& name) {
   }
   if (names_cuda_built_in(name) && !fs::exists(plugin_path("cuda.so"))) {
     throw Unavailable(
-        "no GPU kernels: this attncheck was built without CUDA, which needs nvcc 12.3 or later");
+        "no GPU kernels: this attncheck was built without its own CUDA kernels, which yours do not need. To "
+        "get "
+        "them, run `ATTNCHECK_CUDA=ON pip install .` or `make` in its source folder, with nvcc 12.3 or "
+        "later");
   }
   if (!fs::exists(plugin_path("cpu.so")))
     throw Unavailable(fmt::format("the built-in kernels are missing from {}", plugin_path("").string()));

@@ -11,11 +11,11 @@ namespace attncheck {
 namespace {
 
 // Some queries of one sequence, and its first keys.
-struct Part {
+struct Subcall {
   Index b, first, queries, keys;
 };
 
-void cut(const Operand& operand, const AttentionProblem& whole, const Part& part, AttentionProblem& p) {
+void cut(const Operand& operand, const AttentionProblem& whole, const Subcall& part, AttentionProblem& p) {
   const OperandValues values = operand.get(&whole);
   if (operand.output || values.empty()) return;
   Shape origin{}, shape = values.shape;
@@ -80,7 +80,7 @@ class Comparer {
     const Index edge = draw.one_in(3) ? queries - 1 : 1 + draw[b].below(queries - 1);
     const bool looks_back = problem_.causal && problem_.prefix == 0;
     const Index first_keys = looks_back ? std::min(keys, query_position(problem_, b, edge)) : keys;
-    for (const Part part : {Part{b, 0, edge, first_keys}, Part{b, edge, queries - edge, keys}}) {
+    for (const Subcall part : {Subcall{b, 0, edge, first_keys}, Subcall{b, edge, queries - edge, keys}}) {
       const std::optional<Results> own = results_of(part, true);
       if (!own) continue;
       if (auto verdict =
@@ -93,7 +93,7 @@ class Comparer {
 
  private:
   // Nothing if no declared call puts those queries at their positions.
-  std::optional<Results> results_of(const Part& part, bool is_trimmed) {
+  std::optional<Results> results_of(const Subcall& part, bool is_trimmed) {
     if (part.queries <= 0 || part.keys <= 0) return std::nullopt;
     Case c = c_;
     c.batch = 1;
@@ -122,8 +122,8 @@ class Comparer {
     return std::nullopt;
   }
 
-  std::optional<Verdict> difference(const Results& other, Index other_b, const Part& part, StatementId cause,
-                                    std::string_view when) const {
+  std::optional<Verdict> difference(const Results& other, Index other_b, const Subcall& part,
+                                    StatementId cause, std::string_view when) const {
     for (const size_t output : {kOutIndex, kLseIndex}) {
       const Tensor<float>&first = *each_output(results_)[output], &second = *each_output(other)[output];
       for (Index h = 0; h < first.heads(); ++h) {

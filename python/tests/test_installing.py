@@ -26,21 +26,27 @@ def setting(bench, name):
     return found[1] if found and not found[1].endswith("NOTFOUND") else ""
 
 
-@pytest.fixture
-def pip(bench):
-    """Of a new environment, which borrows this one's packages so that nothing is downloaded."""
-    if not setting(bench, "CCACHE_PROGRAM"):
-        pytest.skip("without ccache, all would be compiled again")
+def borrowing_environment(bench):
+    """Makes env/, which borrows this one's packages so that nothing is downloaded."""
     succeed(bench, sys.executable, "-m", "venv", "--without-pip", "env")
     (packages,) = bench.folder.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     del bench.environment["ATTNCHECK_PYTHON"]
+
+
+@pytest.fixture
+def pip(bench):
+    if not setting(bench, "CCACHE_PROGRAM"):
+        pytest.skip("without ccache, all would be compiled again")
+    borrowing_environment(bench)
+    bench.environment.pop("ATTNCHECK_CUDA", None)
     # The same compilers and flags as the build's, for the cache's sake.
     bench.environment |= {
         "CC": setting(bench, "CMAKE_C_COMPILER"),
         "CXX": setting(bench, "CMAKE_CXX_COMPILER"),
     }
-    defines = ";".join(f"{name}={setting(bench, name)}" for name in ("ATTNCHECK_WERROR", "ATTNCHECK_CUDA"))
+    options = ("ATTNCHECK_WERROR", "ATTNCHECK_BUNDLES", "ATTNCHECK_QUICK_COMPILE")
+    defines = ";".join(f"{name}={setting(bench, name)}" for name in options)
     offline = ("--no-index", "--no-deps", "--no-build-isolation")
     return lambda *arguments: succeed(
         bench, "env/bin/python", "-m", "pip", *arguments, *offline, SKBUILD_CMAKE_DEFINE=defines
@@ -51,8 +57,17 @@ def use_the_installed_package(bench):
     assert "\nFAIL" in succeed(bench, "env/bin/attncheck", "demo")
     judged = succeed(bench, "env/bin/attncheck", "fuzz", bench.write(KERNEL), "--cases=5", "--where=q_len=3")
     assert "5 cases judged" in judged
-    code = "import attncheck, kernel; print(attncheck.__file__); attncheck.fuzz(kernel.f, cases=2)"
-    assert succeed(bench, "env/bin/python", "-c", code).startswith(str(bench.folder / "env"))
+    test = """
+        import attncheck, kernel
+        def test_it():
+            assert "/env/" in attncheck.__file__
+            assert attncheck.fuzz(kernel.f, where="q_len=3")["cases"] == 2
+    """
+    options = ("--attncheck-cases=2", "--attncheck-report=reports")
+    succeed(bench, "env/bin/python", "-m", "pytest", *options, bench.write(test, "test_mine.py", ""))
+    assert list(bench.folder.glob("reports/test_it-*/index.html"))
+    lacking = bench.execute("env/bin/attncheck", "gate", "cuda")
+    assert (lacking.code, "ATTNCHECK_CUDA=ON pip install" in lacking.text) == (3, True), lacking.text
 
 
 def test_a_wheel(bench, pip):
@@ -82,6 +97,53 @@ def test_a_git_url(bench, pip):
     pip("install", f"git+{(bench.folder / 'clone').as_uri()}")
     shutil.rmtree(bench.folder / "clone")
     use_the_installed_package(bench)
+
+
+@pytest.mark.soak
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="micromamba is not installed")
+def test_the_manylinux_wheel(bench):
+    version = sysconfig.get_python_version()
+    succeed(bench, bench.root / "scripts" / "build-wheels.sh", version, ATTNCHECK_CUDA="OFF")
+    borrowing_environment(bench)
+    install = (
+        "install",
+        "--no-index",
+        "--no-deps",
+        "--ignore-installed",
+        f"--find-links={bench.root / 'dist'}",
+    )
+    succeed(bench, "env/bin/python", "-m", "pip", *install, "attncheck")
+    use_the_installed_package(bench)
+    # Our own libstdc++ must catch what the system's throws.
+    source = (bench.root / "examples" / "naive_attention.c").read_text()
+    bench.write(source.replace("a->scale", "fail()"), "kernel.c", "float fail(void);\n")
+    bench.write(
+        'extern "C" float fail() { throw std::runtime_error("oops"); }', "fail.cpp", "#include <stdexcept>\n"
+    )
+    flags = ("-shared", "-fPIC", "-fexceptions", f"-I{bench.root / 'kernels' / 'include'}")
+    succeed(bench, "gcc", *flags, "kernel.c", "fail.cpp", "-lstdc++", "-lm", "-o", "kernel.so")
+    run = bench.execute("env/bin/attncheck", "gate", "./kernel.so", "--fail-fast", "--no-shrink")
+    assert "uncaught exception: oops" in run.text, run.text
+
+
+@pytest.mark.parametrize(
+    ("kernel", "library", "source", "needed"),
+    [
+        ("torch-math", "torch", "raise ModuleNotFoundError('no torch')", "PyTorch 2.9 or later: no torch"),
+        ("torch-flex", "torch", "Tensor = None", "PyTorch 2.9 or later: No module named 'torch.nn'"),
+        (
+            "jax-xla",
+            "jax",
+            "Array, __version__, __version_info__ = 0, '0.8.1', (0, 8, 1)",
+            "JAX 0.8.2 or later: 0.8.1",
+        ),
+        ("jax-pallas", "jax", "Array = None", "JAX 0.8.2 to 0.12.0, for jax.experimental.pallas"),
+    ],
+)
+def test_an_adapter_says_which_releases_it_needs(bench, kernel, library, source, needed):
+    bench.write(source, f"other/{library}/__init__.py", "")
+    run = bench.execute(bench.executable, "gate", kernel, PYTHONPATH=str(bench.folder / "other"))
+    assert (run.code, f"this adapter needs {needed}" in run.text) == (3, True), run.text
 
 
 @pytest.fixture
