@@ -19,18 +19,23 @@ class CommandLine {
   CommandLine() {
     app_.set_version_flag("--version", "attncheck " ATTNCHECK_VERSION);
     app_.require_subcommand(0, 1);
-    add("demo", "Pass a correct kernel, then find the upstream faults", "attncheck demo", demo_command);
-    add("list", "List the built-in kernels, faults or regression cases", "attncheck list faults", [this] {
-      return list_command(list_);
-    }).add_option("WHAT", list_, "kernels, faults or regressions");
+    app_.footer(
+        "Start with `attncheck demo`. `attncheck COMMAND --help` lists a command's options.\n"
+        "Exit codes: 0 passed, 1 the kernel failed, 2 bad usage, 3 too little was judged, 4 not finished.");
+    add("demo", "Show a correct kernel passing, then find bugs that real projects have had", "attncheck demo",
+        demo_command);
+    add("list", "List the built-in kernels and adapters, planted faults or regression cases",
+        "attncheck list faults", [this] { return list_command(list_); })
+        .add_option("WHAT", list_, "kernels, faults or regressions");
 
-    CLI::App& gate =
-        add_run(Mode::kGate, "gate", "Judge the regression cases, then a fixed set of generated ones",
-                "attncheck gate build/libmine.so --report report");
+    CLI::App& gate = add_run(Mode::kGate, "gate", "Judge a kernel on the same cases every time, as in CI",
+                             "attncheck gate build/libmine.so --report report");
     add_list(gate, "--regressions", "PATH", run_.files, "A file or folder of your own cases, to judge first");
-    add_run(Mode::kFuzz, "fuzz", "Judge fresh cases until the budget is spent (60 s unless given)",
+    add_run(Mode::kFuzz, "fuzz",
+            "Judge a kernel on new random cases, for 60 s or until --time or --cases is spent",
             "attncheck fuzz cpu --time 10m --where head_dim=64,128");
-    add_run(Mode::kReplay, "replay", "Judge saved cases", "attncheck replay cpu report/findings")
+    add_run(Mode::kReplay, "replay", "Judge a kernel on saved cases, such as the findings of a run",
+            "attncheck replay cpu report/findings")
         .add_option("CASE", run_.files, "Case files, saved calls or folders; - is standard input")
         ->required();
 
@@ -95,7 +100,7 @@ class CommandLine {
   void add_selection(CLI::App& command) {
     command
         .add_option("KERNEL", run_.kernel,
-                    "A built-in kernel, fault:NAME, path/lib.so or path/file.py:function")
+                    "Your path/file.py:function or path/lib.so, or a name from `attncheck list`")
         ->required();
     add_text(command, "--seed", "N", run_.seed, "The seed of the generated cases");
     add_text(command, "--cases", "N", run_.cases, "How many generated cases to judge");
@@ -108,23 +113,27 @@ class CommandLine {
   CLI::App& add_run(Mode mode, const char* name, const char* summary, const char* example) {
     CLI::App& command = add(name, summary, example, [this, mode] { return run_command(mode, run_); });
     add_selection(command);
-    add_text(command, "--time", "TIME", run_.time, "Start no case after this long: 90s, 10m");
-    add_text(command, "--jobs", "N", run_.jobs, "Worker processes (one for each core)");
-    add_text(command, "--shard", "I/N", run_.shard, "Run only part I of N");
-    add_text(command, "--timeout", "TIME", run_.timeout, "A kernel call that takes longer is a hang (30s)");
-    add_text(command, "--known", "FILE", run_.known, "Failures that are reported, but do not fail the run");
+    add_text(command, "--time", "TIME", run_.time, "Start no case after this long, such as 90s or 10m");
+    add_text(command, "--jobs", "N", run_.jobs, "Worker processes (default: one for each core)");
+    add_text(command, "--shard", "I/N", run_.shard,
+             "Run only part I of N; `attncheck merge` joins the parts' reports");
+    add_text(command, "--timeout", "TIME", run_.timeout,
+             "A kernel call that takes longer is a hang (default: 30s)");
+    add_text(command, "--known", "FILE", run_.known,
+             "A JSON file of known bugs, which are reported but do not fail the run");
     add_text(command, "--report", "DIR", run_.report, "Write the report and each finding's case file here");
-    add_text(command, "--declare", "ARGUMENTS", run_.declare,
-             R"(Other conventions or roundings than the kernel declares: 'lse_base=2, precision={"dp"}')");
+    add_text(
+        command, "--declare", "ARGUMENTS", run_.declare,
+        R"(Override the kernel's declared conventions or roundings, as in 'lse_base=2, precision={"dp"}')");
     command.add_flag("--fail-fast", run_.fail_fast, "Stop at the first failure");
-    command.add_flag("--strict", run_.strict, "A declared case that the kernel refuses is a finding");
+    command.add_flag("--strict", run_.strict, "Fail if the kernel refuses a case that it declares");
     command.add_flag("--no-shrink", run_.no_shrink,
                      "Report failures as they were seen, without shrinking or diagnosis");
     command.add_flag(
         "--copy-source", run_.copy_source,
         "Put a copy of a Python kernel's source into each finding's script, so that it stands alone");
     command.add_flag("--exact-allocations", run_.exact_allocations,
-                     "No guard bands, so that a sanitizer sees each overrun");
+                     "Put no guard bands around tensors, so that a sanitizer sees each overrun");
     return command;
   }
 
@@ -140,7 +149,7 @@ class CommandLine {
     command.add_option("KERNEL", bench_.kernels, "One or more kernels; speeds are compared with the first")
         ->required();
     add_timing(command, "dense (the default), ltx2, rope, serving or sweep; may be repeated",
-               "Timed calls of each kernel on each case (15)");
+               "Timed calls of each kernel on each case (default: 15)");
     add_text(command, "--save", "FILE", bench_.save, "Write the times, for a later --baseline");
     add_text(command, "--baseline", "FILE", bench_.baseline,
              "Exit 1 if a time is slower than in this file, beyond the noise");
@@ -152,7 +161,7 @@ class CommandLine {
             "attncheck tune mine.py:attention --report report", [this] { return tune_command(bench_); });
     command.add_option("KERNEL", bench_.run.kernel, "A kernel that declares two or more configs")->required();
     add_timing(command, "sweep (the default), dense, ltx2, rope or serving; may be repeated",
-               "Timed calls of each configuration on each case (7)");
+               "Timed calls of each configuration on each case (default: 7)");
     add_text(command, "--seed", "N", bench_.run.seed, "The seed of each gate");
     add_text(command, "--cases", "N", bench_.run.cases, "How many cases each gate generates");
     add_list(command, "--regressions", "PATH", bench_.regressions, "Your own cases, for each gate");
@@ -163,38 +172,42 @@ class CommandLine {
   void add_timing(CLI::App& command, const char* suites, const char* rounds) {
     add_list(command, "--suite", "NAME", bench_.suites, suites);
     add_list(command, "--case", "PATH", bench_.run.files, "A file or folder of your own cases");
-    add_list(command, "--where", "FIELD=VALUES", bench_.run.where, "Only such cases");
+    add_list(command, "--where", "FIELD=VALUES", bench_.run.where,
+             "Only cases that meet this condition, as in gate");
     add_text(command, "--rounds", "N", bench_.rounds, rounds);
-    add_text(command, "--jobs", "N", bench_.run.jobs, "Cores to judge with (all)");
+    add_text(command, "--jobs", "N", bench_.run.jobs, "Cores to judge with (default: all)");
     add_text(command, "--timeout", "TIME", bench_.run.timeout,
-             "A kernel call that takes longer is a hang (30s)");
+             "A kernel call that takes longer is a hang (default: 30s)");
     add_text(command, "--report", "DIR", bench_.run.report, "Write the report, with charts, here");
   }
 
   void add_probe() {
-    CLI::App& command = add("probe", "Measure a kernel's conventions and precision, and gate it under them",
+    CLI::App& command = add("probe", "Measure which conventions and roundings a kernel should declare",
                             "attncheck probe mine.py:attention", [this] { return probe_command(run_); });
     add_selection(command);
-    add_text(command, "--jobs", "N", run_.jobs, "Worker processes (one for each core)");
-    add_text(command, "--timeout", "TIME", run_.timeout, "A kernel call that takes longer is a hang (30s)");
+    add_text(command, "--jobs", "N", run_.jobs, "Worker processes (default: one for each core)");
+    add_text(command, "--timeout", "TIME", run_.timeout,
+             "A kernel call that takes longer is a hang (default: 30s)");
     add_text(command, "--known", "FILE", run_.known, "Failures that are reported, but do not fail the gate");
     add_text(command, "--report", "DIR", run_.report, "Write the gate's report, with the declaration, here");
   }
 
   void add_score() {
     CLI::App& command =
-        add("score", "Fuzz each planted fault, beside the pass rules of other suites",
+        add("score", "Count how many planted faults attncheck and other suites' rules catch",
             "attncheck score --seeds 20 --peer-cases 0", [this] { return score_command(score_); });
     command.add_option("FAULT", score_.faults, "Only these faults");
-    add_text(command, "--seed", "N", score_.run.seed, "The first seed (1)");
-    add_text(command, "--seeds", "N", score_.seeds, "How many seeds to fuzz each fault on (1)");
-    add_text(command, "--cases", "N", score_.run.cases, "The most cases for a fault and a seed (2000)");
+    add_text(command, "--seed", "N", score_.run.seed, "The first seed (default: 1)");
+    add_text(command, "--seeds", "N", score_.seeds, "How many seeds to fuzz each fault on (default: 1)");
+    add_text(command, "--cases", "N", score_.run.cases,
+             "The most cases for a fault and a seed (default: 2000)");
     add_text(command, "--peer-cases", "N", score_.peer_cases,
-             "Our shapes that the other rules get; 0 leaves those rules out (200)");
+             "How many of our cases the other suites' rules get; 0 leaves those rules out (default: 200)");
     add_text(command, "--widest-cases", "N", score_.widest_cases,
-             "The most cases for a fault under the widest declaration; 0 leaves that out (3000)");
-    add_text(command, "--variant-cases", "N", score_.variant_cases, "Cases for each correct variant (50)");
-    add_text(command, "--jobs", "N", score_.run.jobs, "Worker processes (one for each core)");
+             "The most cases for a fault under the widest declaration; 0 leaves that out (default: 3000)");
+    add_text(command, "--variant-cases", "N", score_.variant_cases,
+             "Cases for each correct variant (default: 50)");
+    add_text(command, "--jobs", "N", score_.run.jobs, "Worker processes (default: one for each core)");
     add_text(command, "--report", "DIR", score_.run.report, "Write the table, with charts, here");
     command.add_flag("--findings", score_.findings, "Also print each fault's finding");
   }

@@ -80,7 +80,7 @@ Lines path_lines(const Tally& tally) {
   for (const auto& [path, counts] : tally.paths) {
     Lines parts;
     for (const auto& [kind, count] : counts) parts.push_back(fmt::format("{} {}", kind, with_commas(count)));
-    lines.push_back(fmt::format("on {}: {}", path, fmt::join(parts, ", ")));
+    lines.push_back(fmt::format("cases run on {}: {}", path, fmt::join(parts, ", ")));
   }
   return lines;
 }
@@ -90,9 +90,11 @@ void add_coverage(const Coverage& coverage, Lines& lines) {
     return fmt::format("{} of {}", table.judged.size(), table.judged.size() + table.unjudged.size());
   };
   if (!coverage.features.judged.empty()) {
-    lines.push_back(fmt::format("judged {} features, {} feature pairs, {} size classes and {} input families",
-                                share(coverage.features), share(coverage.pairs), share(coverage.sizes),
-                                share(coverage.families)));
+    const bool has_pairs = !coverage.pairs.judged.empty() || !coverage.pairs.unjudged.empty();
+    lines.push_back(fmt::format("the cases covered {} features, {}{} size classes and {} input families",
+                                share(coverage.features),
+                                has_pairs ? share(coverage.pairs) + " pairs of features, " : "",
+                                share(coverage.sizes), share(coverage.families)));
   }
   if (!coverage.undeclared.empty())
     lines.push_back(fmt::format("not declared, so not tested: {}", fmt::join(coverage.undeclared, ", ")));
@@ -139,7 +141,9 @@ std::string counts_sentence(const Tally& tally) {
   return fmt::format(
       "{} passed, {} failed, {} inconclusive, {} unsupported{}", with_commas(tally.passed),
       with_commas(tally.failed), with_commas(tally.inconclusive), with_commas(tally.unsupported),
-      tally.skipped > 0 ? fmt::format(", {} skipped by steering", with_commas(tally.skipped)) : "");
+      tally.skipped > 0
+          ? fmt::format(", {} skipped as likely to repeat a failure", with_commas(tally.skipped))
+          : "");
 }
 
 std::string share_sentence(const RunResult& result) {
@@ -176,8 +180,9 @@ Lines warning_lines(const RunResult& result) {
   Index unexamined = 0;
   for (const Finding& finding : result.findings) unexamined += finding.unexamined;
   if (unexamined > 0)
-    lines.push_back(fmt::format("not looked into: {}. Put the findings in --known to see what else fails",
-                                counted(unexamined, "failed case")));
+    lines.push_back(
+        fmt::format("not shrunk or explained: {}. Put the findings in --known to see what else fails",
+                    counted(unexamined, "failed case")));
   add_first_few(known_lines(result, true), "known entries that no longer fail", lines);
   add_first_few(narrowing_lines(result), "known entries to narrow: see \"seen\" in report.json", lines);
   return lines;
@@ -189,7 +194,8 @@ Lines detail_lines(const RunResult& result) {
   if (!tally.not_judged.empty() && (tally.unsupported > 0 || tally.judged() == 0)) {
     const auto commonest =
         std::ranges::max_element(tally.not_judged, {}, [](const auto& reason) { return reason.second; });
-    lines.push_back(fmt::format("most often not judged ({}): {}", with_commas(commonest->second),
+    lines.push_back(fmt::format("the commonest reason for no verdict ({}): {}",
+                                counted(commonest->second, "case"),
                                 shortened(commonest->first, kLongestReason)));
   }
 
@@ -199,9 +205,10 @@ Lines detail_lines(const RunResult& result) {
       ratios.push_back(fmt::format("{} {:.3f}", kOutputNames[output], tally.error_over_bound[output]));
   }
   if (!ratios.empty())
-    lines.push_back(fmt::format("largest error over bound that passed: {}", fmt::join(ratios, ", ")));
+    lines.push_back(
+        fmt::format("largest error that passed, as a share of its bound: {}", fmt::join(ratios, ", ")));
   if (const std::string unjudged = unjudged_elements_sentence(tally); !unjudged.empty())
-    lines.push_back("in the cases that passed, " + unjudged);
+    lines.push_back("in the cases that passed, rounding leaves " + unjudged);
   std::ranges::copy(result.untested, std::back_inserter(lines));
   if (tally.sampled > 0) {
     lines.push_back(fmt::format("in {}, a sample of {:.1f}% of the rows was judged",
@@ -221,7 +228,7 @@ std::string known_state(const RunResult& result, const KnownEntry& entry) {
                            ? "any fields"
                            : shortened(fmt::format("{}", fmt::join(entry.where, " ")), kLongestReason));
   if (entry.is_stale()) return "did not fail in this part of the run";
-  return entry.judged == 0 ? "not reached" : with_commas(entry.failures) + " failed";
+  return entry.judged == 0 ? "not reached by any case" : with_commas(entry.failures) + " failed";
 }
 
 std::string finding_title(const Finding& finding) {

@@ -40,7 +40,14 @@ std::string too_few_sentence(const RunResult& result) {
 }
 
 void add_gap_lines(const RunResult& result, std::vector<std::string>& lines) {
-  const std::vector<std::string> names = result.coverage.missed();
+  std::vector<std::string> names = result.coverage.missed();
+  // That a run which was cut short did not get to draw something says nothing of the kernel.
+  if (!result.stopped_early.empty()) {
+    std::erase_if(names, [&](const std::string& name) {
+      const auto gap = result.gaps.find(name);
+      return gap != result.gaps.end() && gap->second.tried == 0;
+    });
+  }
   if (result.mode == Mode::kReplay || names.empty()) return;
   lines.push_back(fmt::format("declared, but never judged: {}", fmt::join(names, ", ")));
   NamesByReason groups;

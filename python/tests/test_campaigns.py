@@ -189,7 +189,7 @@ def test_a_rare_symptom_is_looked_into_after_dozens_of_other_faults(bench):
 def test_failures_that_were_not_looked_into_are_told_and_widen_no_known_entry(bench):
     run = bench.judge(WRONG_WHEN.format("True"), "--no-shrink")
     assert run.finding["unexamined"] == run.finding["failures"] - 1 > 10
-    assert f"not looked into: {run.finding['unexamined']} failed cases" in run.text
+    assert f"not shrunk or explained: {run.finding['unexamined']} failed cases" in run.text
     assert f"head_dim={run.finding['case']['head_dim']}.." in run.finding["known_entry"]["where"]
 
 

@@ -21,7 +21,8 @@ Html counts(const Tally& tally) {
   std::vector figures{figure(tally.passed, "passed", Tone::kGood), figure(tally.failed, "failed", Tone::kBad),
                       figure(tally.inconclusive, "inconclusive", Tone::kWarning),
                       figure(tally.unsupported, "unsupported", Tone::kWarning)};
-  if (tally.skipped > 0) figures.push_back(figure(tally.skipped, "skipped by steering", Tone::kPlain));
+  if (tally.skipped > 0)
+    figures.push_back(figure(tally.skipped, "skipped as likely to repeat a failure", Tone::kPlain));
   return key_figures(figures);
 }
 

@@ -95,7 +95,7 @@ TEST(Report, AMergeKeepsVersionsSkippedCasesAndNotes) {
   ASSERT_EQ(sum.findings.size(), 1U);
   EXPECT_EQ(sum.findings[0].failures, 4);
   for (const std::string& text : {run_page(sum), junit_text(sum), markdown_summary(sum)}) {
-    for (const char* part : {"9 and 10", "skipped by steering", "It needs unusual input.",
+    for (const char* part : {"9 and 10", "skipped as likely to repeat a failure", "It needs unusual input.",
                              "no useful bound on 12% of out", "Scores are not tested."})
       EXPECT_NE(text.find(part), std::string::npos) << part;
   }
