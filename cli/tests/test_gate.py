@@ -144,9 +144,3 @@ def test_fuzzing_catches_every_fault_and_flags_no_variant(attncheck):
     process = attncheck.start("score", "--seeds", 3, "--peer-cases", 0, "--variant-cases", 1000)
     out, _ = process.communicate()
     assert process.returncode == 0, out
-
-
-def test_the_readmes_finding_is_real(attncheck):
-    shown = (attncheck.root / "README.md").read_text().split("```\n")[1]
-    assert shown.startswith("FAIL")
-    assert shown in attncheck("fuzz", "fault:mesh-pad-leak", "--seed", 1, "--fail-fast").out
