@@ -21,7 +21,6 @@ SAMPLE = [
     "gqa-group-by-shift",
     "bias-scaled",
     "softcap-slope-missing",
-    "delta-narrowed",
     "short-log2e",
     "lse-in-base-2",
     "empty-row-averages",
@@ -39,6 +38,14 @@ SAMPLE = [
     "rope-one-rounding",
     "rope-power-of-two",
     "ds-clipped",
+    "causal-offset-from-maxima",
+    "sink-in-prefix-and-chunk",
+    "table-of-32-entries",
+    "page-offset-32-bit",
+    "token-scale-by-tile",
+    "int8-read-as-unsigned",
+    "dbias-not-summed",
+    "qk-angle-tf32",
 ]
 
 
@@ -111,3 +118,11 @@ def test_a_limit_on_a_product_is_not_taken_for_one_on_its_factor(attncheck):
     [finding] = attncheck.reported("replay", "fault:rope-grid-limit", case).report["findings"]
     assert "signed" not in finding["diagnosis"]
     assert "a grid's y or z axis" in finding["diagnosis"]
+
+
+def test_a_fault_of_the_gpu_during_a_probe_is_not_blamed_on_attncheck(attncheck, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(attncheck.path.parent / "mock_driver"))
+    kernel = attncheck.misbehaving("mock-gpu-probe-fault")
+    run = attncheck.reported("replay", kernel, attncheck.case(kv_len=4, head_dim=8), "--jobs", 1)
+    assert (run.code, run.report["partial"]) == (1, False), run.out
+    assert "The scores are 3 times" in run.report["findings"][0]["diagnosis"]

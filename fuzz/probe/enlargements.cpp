@@ -11,8 +11,9 @@ Enlargement adding(Index step, const std::vector<Index Case::*>& sizes, bool for
     for (Index Case::*size : sizes) {
       c.*size += step * (for_each_rank ? c.mesh : 1);
       if (size != &Case::q_len && size != &Case::kv_len) continue;
+      // The shorter sequences fall further behind, so that no mistake is always one of 1.
       for (Index& length : size == &Case::q_len ? c.listed_q_lens : c.listed_kv_lens)
-        length += length > 0 ? step : 0;
+        length += length == 0 ? 0 : length + step < c.*size && step > 2 ? step - 2 : step;
     }
   };
 }
@@ -47,7 +48,23 @@ std::vector<std::vector<Enlargement>> enlargements() {
       c.v_head_dim += channels;
     };
   };
+  // On pages of one slot, a page is a key.
+  const auto on_pages_of = [](Index size, bool filled) -> Enlargement {
+    return [=](Case& c) {
+      if (!c.is_paged() || c.page_size > 1 || !c.listed_pages.empty()) return;
+      c.page_size = size;
+      c.kv_len = filled ? round_up(c.kv_len, size) : c.kv_len;
+    };
+  };
+  const auto at_random = [](const char* name) -> Enlargement {
+    return [&field = field_named(name)](Case& c) {
+      if (!field.applies_to(c.op) || field.is_default(c)) return;
+      (c.*field.list.value().entries).clear();
+      field.assign(c, std::string("random"));
+    };
+  };
   return {{well_past(32), well_past(0)},
+          {on_pages_of(4, false), on_pages_of(4, true), on_pages_of(16, false), on_pages_of(16, true)},
           steps({6, 8, 16, 64}, {&Case::head_dim, &Case::v_head_dim}, false),
           steps({6, 8, 16, 64}, {&Case::q_len, &Case::kv_len}, true),
           steps({3, 16, 64}, {&Case::kv_len}, true),
@@ -66,11 +83,12 @@ std::vector<std::vector<Enlargement>> enlargements() {
           {widen(&Case::window_right)},
           {[](Case& c) { c.prefix += c.prefix > 0 && c.prefix < c.kv_len ? 2 : 0; }},
           {[](Case& c) { c.scale = c.scale ? std::optional(*c.scale * 0.375) : c.scale; }},
-          {[](Case& c) { c.kv_lens = c.kv_lens == KvLens::kShort ? KvLens::kRandom : c.kv_lens; }},
-          {[](Case& c) { c.q_lens = c.q_lens == QLens::kShort ? QLens::kRandom : c.q_lens; }},
+          {at_random("kv_lens")},
+          {at_random("q_lens")},
           {next_seed},
           {next_seed},
-          steps({70, 64}, {&Case::q_len, &Case::kv_len}, false)};
+          {adding(70, {&Case::q_len, &Case::kv_len}), adding(64, {&Case::q_len, &Case::kv_len}),
+           adding(37, {&Case::kv_len}), adding(32, {&Case::kv_len})}};
 }
 
 std::vector<Enlargement> other_values() {

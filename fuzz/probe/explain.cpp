@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "fuzz/case/call_file.hpp"
 #include "fuzz/case/fields.hpp"
 #include "fuzz/case/priming.hpp"
 #include "fuzz/inputs/inputs.hpp"
@@ -9,10 +10,12 @@
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/locate.hpp"
+#include "fuzz/probe/one_call.hpp"
 #include "fuzz/probe/precision.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/refits.hpp"
 #include "fuzz/probe/relatives.hpp"
+#include "fuzz/probe/rounding_probes.hpp"
 #include "fuzz/probe/signs.hpp"
 #include "fuzz/protocol/errors.hpp"
 #include "reference/masks.hpp"
@@ -68,12 +71,21 @@ AttentionHypotheses hypotheses_for(const std::vector<AttentionEvidence>& failing
   return all;
 }
 
-AttentionEvidence with_plain_roundings(AttentionEvidence piece) {
-  Precision& precision = piece.conventions.model.precision;
-  precision.q_scaled = precision.scores = precision.dp = precision.tf32 = true;
-  precision.q_fp8 = precision.p_fp8_unscaled = precision.fp8_sums = true;
+// The roundings that kernels most often leave undeclared, and that exact inputs avoid.
+constexpr std::array kPlainRoundings{&Precision::q_scaled, &Precision::scores,        &Precision::products,
+                                     &Precision::dp,       &Precision::tf32,          &Precision::q_fp8,
+                                     &Precision::p_fp8,    &Precision::p_fp8_unscaled};
+
+AttentionEvidence with_roundings(AttentionEvidence piece, const Precision& added) {
+  for (const auto flag : kPlainRoundings) piece.conventions.model.precision.*flag |= added.*flag;
   piece.expected = expect(piece.problem, piece.conventions, piece.results.lse);
   return piece;
+}
+
+AttentionEvidence with_plain_roundings(AttentionEvidence piece) {
+  return with_roundings(
+      std::move(piece),
+      {.q_scaled = true, .scores = true, .dp = true, .tf32 = true, .p_fp8 = true, .q_fp8 = true});
 }
 
 // An undeclared rounding keeps a convention from fitting, so conventions get a second try with it allowed. So
@@ -97,19 +109,23 @@ Diagnosis conventions_that_fit_roughly(AttentionHypotheses hypotheses,
 }
 
 // Ordinary values show a small mistake no better than the rounding beside it. These families avoid that.
-Diagnosis mistake_beside_a_rounding(const Relatives<AttentionEvidence>& relatives, size_t output,
-                                    const Observe& observe) {
+Diagnosis mistake_beside_a_rounding(Runner& runner, const Relatives<AttentionEvidence>& relatives,
+                                    size_t output, const Observe& observe) {
   constexpr Index kExactPieces = 12;
-  Relatives<AttentionEvidence> loose;
-  const auto add = [&](const AttentionEvidence& given) {
-    AttentionEvidence piece = with_plain_roundings(given);
-    (first_wrong_output(piece) < kOutputs.size() ? loose.failing : loose.passing).push_back(std::move(piece));
-  };
   const auto is_roomy = [](const AttentionEvidence& piece) {
     return std::min(piece.subject.kv_len, piece.subject.head_dim) >= 6;
   };
-  const auto roomy = std::ranges::find_if(relatives.failing, is_roomy);
-  Case c = (roomy != relatives.failing.end() ? *roomy : relatives.failing.back()).subject;
+  const auto first_roomy = std::ranges::find_if(relatives.failing, is_roomy);
+  const AttentionEvidence& roomy =
+      first_roomy != relatives.failing.end() ? *first_roomy : relatives.failing.back();
+  // A wide bound lets a wrong cause fit, so it gets only the roundings that the kernel shows.
+  const Precision shown = applicable_part(roomy.problem, roundings_shown(runner, roomy));
+  Relatives<AttentionEvidence> loose;
+  const auto add = [&](const AttentionEvidence& given) {
+    AttentionEvidence piece = with_roundings(given, shown);
+    (first_wrong_output(piece) < kOutputs.size() ? loose.failing : loose.passing).push_back(std::move(piece));
+  };
+  Case c = roomy.subject;
   c = with_field(c, field_named("values"), std::string("two-levels"));
   for (c.seed = 1; c.seed <= kExactPieces; ++c.seed) {
     if (const std::optional<AttentionEvidence> piece = observe(c)) add(*piece);
@@ -143,10 +159,19 @@ Statement stale_cause(const Runner& runner, const AttentionEvidence& failure, si
 }
 
 // No computation fits a large, plainly wrong result by chance.
-bool rules_out_chance(const std::vector<AttentionEvidence>& failing, size_t fewest_pieces = 8) {
-  return failing.size() >= fewest_pieces && std::ranges::any_of(failing, [](const AttentionEvidence& piece) {
+bool rules_out_chance(const std::vector<AttentionEvidence>& failing) {
+  constexpr size_t kFewestPieces = 8;
+  return failing.size() >= kFewestPieces && std::ranges::any_of(failing, [](const AttentionEvidence& piece) {
            const Case& c = piece.subject;
-           return std::min({c.heads * c.q_len, c.kv_len, c.head_dim}) >= 6 && is_gross(piece);
+           return std::min({c.q_len, c.kv_len, c.head_dim}) >= 6 && is_gross(piece);
+         });
+}
+
+// The same for a kernel that may take one query only.
+bool bears_many_guesses(const std::vector<AttentionEvidence>& failing) {
+  return failing.size() >= 4 && std::ranges::any_of(failing, [](const AttentionEvidence& piece) {
+           const Case& c = piece.subject;
+           return std::min({c.batch * c.heads * c.q_len, c.kv_len, c.head_dim}) >= 6 && is_gross(piece);
          });
 }
 
@@ -197,31 +222,36 @@ Diagnosis attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& ga
   const auto otherwise = [&](bool applies, const std::function<Diagnosis()>& way) {
     if (applies && found.lines.empty()) found = unless_cut_short(runner, way);
   };
+  // These need no further call, so they also serve after a probe has made the kernel fault.
+  const auto or_by_fitting = [&](bool applies, const std::function<Diagnosis()>& way) {
+    if (applies && found.lines.empty()) found = way();
+  };
   const auto in_this_pass = [&](const Statement& mistake) {
     return mistake && !forward ? Statement("in-backward"_id, mistake) : mistake;
   };
   const auto among = [&](const Mistakes& mistakes) {
     AttentionHypotheses list;
     add_mistakes(mistakes, output, list);
-    return rules_out_chance(failing, 4) ? causes_among(list, relatives) : Diagnosis();
+    const Diagnosis fitting = bears_many_guesses(failing) ? causes_among(list, relatives) : Diagnosis();
+    return holds_everywhere(fitting) ? fitting : Diagnosis();
   };
-  otherwise(true, [&] { return in_this_pass(misplaced_queries(failing, output)); });
+  or_by_fitting(true, [&] { return in_this_pass(misplaced_queries(failing, output)); });
   if (found.lines.empty() || (forward && !holds_everywhere(found))) {
     const Diagnosis mask = unless_cut_short(runner, [&] {
       return forward ? read_mask_back(runner, failing) : read_gradient_mask_back(runner, failing);
     });
     if (!mask.lines.empty() && !has_exact_rules(mask)) {
-      otherwise(true, [&] { return in_this_pass(miscounted(failing, output)); });
-      otherwise(true, [&] { return in_this_pass(misindexed_input(failing, output)); });
-      otherwise(true, [&] { return among(token_index_mistakes(at_largest_sizes(failing))); });
-      otherwise(true, [&] { return among(mistakes_on_some_keys(at_largest_sizes(failing))); });
+      or_by_fitting(true, [&] { return in_this_pass(miscounted(failing, output)); });
+      or_by_fitting(true, [&] { return in_this_pass(misindexed_input(failing, output)); });
+      or_by_fitting(true, [&] { return among(token_index_mistakes(at_largest_sizes(failing))); });
+      or_by_fitting(true, [&] { return among(mistakes_on_some_keys(at_largest_sizes(failing))); });
     }
     append(found, mask);
   }
   otherwise(forward, [&] { return read_padding_back(runner, failing); });
-  otherwise(true, [&] { return misplaced_results(failing, output); });
-  otherwise(true, [&] { return in_this_pass(misindexed_input(failing, output)); });
-  otherwise(output == kLseIndex, [&] { return wrong_lse_formula(failing); });
+  or_by_fitting(true, [&] { return misplaced_results(failing, output); });
+  or_by_fitting(true, [&] { return in_this_pass(misindexed_input(failing, output)); });
+  or_by_fitting(output == kLseIndex, [&] { return wrong_lse_formula(failing); });
   otherwise(forward, [&] { return read_bias_type_back(runner, failing); });
   otherwise(forward, [&] { return read_codes_back(runner, failing); });
   otherwise(forward, [&] { return overflow_of_values(runner, failing); });
@@ -230,11 +260,10 @@ Diagnosis attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& ga
       return passes_after(runner, std::span(failing).first(1), change);
     });
   });
-  otherwise(true, [&] { return causes_among(fitted_hypotheses(failing, output), relatives); });
-  otherwise(true, [&] { return in_this_pass(miscounted(failing, output)); });
-  otherwise(true, [&] { return among(token_index_mistakes(at_largest_sizes(failing))); });
-  otherwise(forward, [&] { return among(mistakes_on_some_keys(at_largest_sizes(failing))); });
-  otherwise(true, [&] { return cause_among_several(runner, gatherer, failing, output); });
+  or_by_fitting(true, [&] { return causes_among(fitted_hypotheses(failing, output), relatives); });
+  or_by_fitting(true, [&] { return in_this_pass(miscounted(failing, output)); });
+  or_by_fitting(true, [&] { return among(token_index_mistakes(at_largest_sizes(failing))); });
+  or_by_fitting(forward, [&] { return among(mistakes_on_some_keys(at_largest_sizes(failing))); });
   const auto roundings = [&] {
     // A shrunk case is often the most marginal failure, so a looser model must also cover the unshrunk one.
     std::vector<AttentionEvidence> all = failing;
@@ -247,19 +276,41 @@ Diagnosis attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& ga
   otherwise(true, roundings);
   otherwise(forward, [&] { return misplaced_scales(runner, failing); });
   otherwise(forward, [&] { return read_unequal_weights_back(runner, failing); });
-  otherwise(true, [&] {
+  or_by_fitting(true, [&] {
     return in_this_pass(mistake_in_wrong_rows(failing, output, usual_mistakes(at_largest_sizes(failing))));
   });
-  otherwise(true, [&] { return mistake_beside_a_rounding(relatives, output, observe); });
+  otherwise(true, [&] { return cause_among_several(runner, gatherer, failing, output); });
+  otherwise(true, [&] { return mistake_beside_a_rounding(runner, relatives, output, observe); });
   otherwise(forward, [&] { return read_weights_back(runner, failing); });
   otherwise(!forward, [&] { return wrong_softcap_slope(runner, failing); });
-  otherwise(!forward, [&] { return wrong_row_statistic(failing); });
+  or_by_fitting(!forward, [&] { return wrong_row_statistic(failing); });
   otherwise(forward, [&] { return read_mask_back_alone(runner, failing); });
   if (forward && found.lines.empty()) {
     if (const Statement step = unless_cut_short(runner, [&] { return failing_step(runner, failing); }))
       found.lines = {"unknown-cause"_id, step};
   }
   return found;
+}
+
+// It can have no relatives, and needs none: nothing fits so many numbers by chance.
+Diagnosis causes_of_large(Runner& runner, const AttentionEvidence& failure, size_t output) {
+  constexpr double kMostWork = 4e9;
+  const double work = plain_work(failure.subject, 16);
+  if (work > kMostWork || !is_gross(failure)) return {};
+  const std::span alone(&failure, 1);
+  Diagnosis read;
+  if (work <= kMostReadWork && !is_gradient(output)) read = misplaced_queries(alone, output);
+  if (work <= kMostReadWork && !read.cause) {
+    read = unless_cut_short(runner, [&] {
+      return is_gradient(output) ? read_gradient_mask_back(runner, alone) : read_mask_back(runner, alone);
+    });
+  }
+  if (has_exact_rules(read)) return read;
+  const GivenCall call = given_call(failure.subject, failure.problem, failure.results);
+  const Diagnosis fitted =
+      causes_in_call(call, as_evidence(failure.subject, failure.conventions,
+                                       judge_given(call, failure.conventions, kReplayedPairs, 1)));
+  return fitted.cause ? fitted : read;
 }
 
 // RoPE is judged bit for bit, so an undeclared rounding would hide whatever else differs.
@@ -350,8 +401,11 @@ Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std
         return is_gradient(wrong) == is_gradient(output) ? Outcome::kFail : Outcome::kInconclusive;
       }};
   const Location location = location_of(runner, failure, gatherer);
-  if (!small_enough(failure.subject)) return located(location);
-  if (has_history(failure.subject)) return located(location, stale_cause(runner, failure, output));
+  if (has_history(failure.subject))
+    return located(location,
+                   small_enough(failure.subject) ? stale_cause(runner, failure, output) : Statement());
+  if (!small_enough(failure.subject))
+    return located(location, location.unwritten ? Diagnosis() : causes_of_large(runner, failure, output));
 
   const Relatives<AttentionEvidence> relatives = gatherer.around(std::move(failure));
   Diagnosis found = diagnose(runner, location, relatives.failing,

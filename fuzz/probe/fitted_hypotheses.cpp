@@ -36,7 +36,7 @@ double best_factor(std::span<const Evidence> failing, size_t output, const Dial&
       if (!piece.problem.sampled_rows.empty()) continue;
       const std::optional<Expected> here = with_factor(piece, output, dial, factor);
       const std::optional<Expected> further = with_factor(piece, output, dial, factor * (1 + kStep));
-      if (!here || !further || here->exact.values().size() != got.size()) continue;
+      if (!here || !further || here->exact.values().size() != got.size() || further->exact.empty()) continue;
       for (size_t n = 0; n < got.size(); ++n) {
         fit.add(got[n] - here->exact.values()[n],
                 (further->exact.values()[n] - here->exact.values()[n]) / kStep, here->bound.values()[n]);

@@ -130,15 +130,15 @@ bool fits_row_by_row(const Evidence& evidence, void (*change)(Share&, double), d
 }
 
 // Shares say nothing of the gradients of a bias or a sink, which are then left empty.
-std::optional<PerOutput<Expected>> gradients_instead(const Evidence& evidence,
-                                                     const AttentionProblem& other) {
+std::optional<PerOutput<Expected>> gradients_instead(const Evidence& evidence, const AttentionProblem& other,
+                                                     size_t output) {
   const AttentionProblem& own = evidence.problem;
   // The shares still go to the rows of this problem.
   if (other.k.shape() != own.k.shape()) return std::nullopt;
   const Scores scores = scores_of(other);
   // Other scores meet the LSE of the right ones, which is no problem that the reference solves.
   if (scores.whole == scores_of(own).whole) return expect(other, evidence.conventions, evidence.results.lse);
-  if (!own.sampled_rows.empty()) return std::nullopt;
+  if (!own.sampled_rows.empty() || output > kDvIndex) return std::nullopt;
   const Tensor<uint8_t> visible = visibility(other);
   PerOutput<Expected> expected = changed_by(evidence, [&](Share& s) {
     s.take(scores, visible);
@@ -150,23 +150,29 @@ std::optional<PerOutput<Expected>> gradients_instead(const Evidence& evidence,
 
 // The gradient of a tensor that batch rows or heads share is a sum over them.
 void add_lost_summands(AttentionHypotheses& list) {
-  const auto add = [&](StatementId id, Dim dim, bool last) {
+  const auto add = [&](StatementId id, const char* what, bool of_batch, bool of_heads, bool last) {
     const auto change = [=](AttentionProblem& p) {
+      const auto is_kept = [=](Index index, Index count) { return index == (last ? count - 1 : 0); };
       for (Tensor<float>* incoming : {&p.d_out, &p.d_lse}) {
         for_each_row(incoming->shape(), [&](Index b, Index h, Index i) {
-          const Index own = dim == Dim::kBatch ? b : h, count = incoming->shape()[dim == Dim::kBatch ? 0 : 1];
-          if (own != (last ? count - 1 : 0)) std::fill_n(incoming->row(b, h, i), incoming->columns(), 0.0F);
+          if ((of_batch && !is_kept(b, incoming->batch())) || (of_heads && !is_kept(h, incoming->heads())))
+            std::fill_n(incoming->row(b, h, i), incoming->columns(), 0.0F);
         });
       }
     };
-    const Hypothesis<Evidence> lost = differentiates_instead({{id, axis_name(dim)}, change});
-    list.push_back({lost.what, [=](const Evidence& piece) {
-                      return first_wrong_output(piece) > kDvIndex ? lost.test(piece) : Outcome::kFail;
+    const Hypothesis<Evidence> lost = differentiates_instead({{id, what}, change});
+    list.push_back({{id, what}, [=](const Evidence& piece) {
+                      const size_t wrong = first_wrong_output(piece);
+                      return wrong == kOutputs.size() ? Outcome::kInconclusive
+                             : wrong > kDvIndex       ? lost.test(piece)
+                                                      : Outcome::kFail;
                     }});
   };
-  for (const Dim dim : {Dim::kBatch, Dim::kHeads}) {
-    add("only-last-summand"_id, dim, true);
-    add("only-first-summand"_id, dim, false);
+  for (const bool last : {true, false}) {
+    const StatementId id = last ? "only-last-summand"_id : "only-first-summand"_id;
+    add(id, "batch row", true, false, last);
+    add(id, "head", false, true, last);
+    add(id, "batch row and head", true, true, last);
   }
 }
 
@@ -183,7 +189,7 @@ Outcome gradient_fits_mask(const Evidence& evidence, size_t output, const Tensor
 std::optional<PerOutput<Expected>> expected_instead(const Evidence& evidence, AttentionProblem other,
                                                     size_t output) {
   try {
-    if (is_gradient(output)) return gradients_instead(evidence, other);
+    if (is_gradient(output)) return gradients_instead(evidence, other, output);
     other.d_out = other.d_lse = {};
     return expect(other, evidence.conventions);
   } catch (const BadInput&) {
@@ -196,7 +202,9 @@ Hypothesis<Evidence> differentiates_instead(const Mistake& mistake) {
           [change = mistake.change](const Evidence& evidence) {
             AttentionProblem other = evidence.problem;
             change(other);
-            const std::optional<PerOutput<Expected>> expected = expected_instead(evidence, other, kDqIndex);
+            const size_t wrong = first_wrong_output(evidence);
+            const std::optional<PerOutput<Expected>> expected = expected_instead(
+                evidence, other, wrong == kDsinksIndex || wrong == kDbiasIndex ? wrong : kDqIndex);
             if (!expected)
               return evidence.problem.sampled_rows.empty() ? Outcome::kFail : Outcome::kInconclusive;
             OutputSet judged = wrong_or_all(evidence);

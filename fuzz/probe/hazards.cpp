@@ -191,17 +191,22 @@ Statement hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t ou
   const bool backward = is_gradient(output);
   if (backward && output != kDqIndex) return {};
   const auto add_rows = [&](const std::vector<AttentionEvidence>& pieces, std::vector<Row>& rows) {
-    for (const AttentionEvidence& piece : pieces)
-      std::ranges::move(rows_of(piece, backward ? kDqIndex : kOutIndex), std::back_inserter(rows));
+    for (const AttentionEvidence& piece : pieces) {
+      if (!each_output(piece.results)[output]->empty())
+        std::ranges::move(rows_of(piece, output), std::back_inserter(rows));
+    }
   };
   std::vector<Row> rows;
   add_rows(relatives.failing, rows);
   add_rows(relatives.passing, rows);
-  if (std::ranges::none_of(rows, &Row::wrong)) return {};
-  const std::vector<Row> first_rows = rows_of(relatives.failing.front(), backward ? kDqIndex : kOutIndex);
+  // An LSE that is merely wrong is no sign of these.
+  if (std::ranges::none_of(rows, output == kLseIndex ? &Row::non_finite : &Row::wrong)) return {};
+  const std::vector<Row> first_rows = rows_of(relatives.failing.front(), output);
   std::vector<Row> all_rows = rows;
   add_rows(relatives.doubtful, all_rows);
   for (const Hazard& hazard : backward ? backward_hazards() : forward_hazards()) {
+    // A wrong LSE alone is too weak a sign for a hazard that cannot be tested.
+    if (output == kLseIndex && hazard.defuse == nullptr) continue;
     // An underflow may first show as a loss of precision, but NaN has no milder form.
     const std::vector<Row>& witnesses = hazard.symptom == is_non_finite ? first_rows : all_rows;
     if (!accounts_for(hazard, rows) || !shows_its_symptom(hazard, witnesses) ||

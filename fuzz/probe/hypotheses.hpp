@@ -30,6 +30,13 @@ Outcome test_on(const Hypothesis<Evidence>& hypothesis, const std::vector<Eviden
 // Each list is in order of preference, and holds only what could matter up to the case's sizes. `output` is
 // the first wrong one.
 Mistakes usual_mistakes(const Case& c);
+// One input, or several that go together.
+struct InputGroup {
+  std::string_view name;
+  std::vector<const Operand*> operands;
+};
+std::vector<InputGroup> input_groups(const Case& c);
+
 // These two are many, and are tried only if none of those fits.
 Mistakes mistakes_on_some_keys(const Case& c);
 Mistakes token_index_mistakes(const Case& c);

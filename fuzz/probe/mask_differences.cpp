@@ -66,16 +66,17 @@ struct Trait {
 
 class Traits {
  public:
-  Traits(std::span<const Pair> differing, bool extra, StatementId verb)
+  Traits(std::span<const Pair> differing, bool extra, StatementId verb, bool with_reaches)
       : first_(differing.front()), extra_(extra), verb_(verb) {
     add_edges();
     if (extra) add_hiders();
+    if (first_.reading->evidence->subject.is_paged()) add_pages();
     add_limits(differing);
     add_tiles(differing);
     if (!first_.p().kv_segments.empty()) add_segments();
     if (first_.p().mesh > 1) add_ranks();
     add_sequences();
-    add_reaches();
+    if (with_reaches) add_reaches();
     std::erase_if(list_, [&](const Trait& trait) { return !std::ranges::all_of(differing, trait.holds); });
   }
 
@@ -181,6 +182,21 @@ class Traits {
     add({"above"_id, "j", 0}, [](const Pair& x) { return x.j > 0; });
   }
 
+  void add_pages() {
+    const auto on_last_page = [](const Pair& x) {
+      return x.j / x.page_size() == (x.length() - 1) / x.page_size();
+    };
+    add("on-last-page"_id, on_last_page);
+    add("on-full-last-page"_id,
+        [=](const Pair& x) { return on_last_page(x) && x.length() % x.page_size() == 0; });
+    add("on-partial-last-page"_id,
+        [=](const Pair& x) { return on_last_page(x) && x.length() % x.page_size() != 0; });
+    add("on-first-seen-page"_id, [](const Pair& x) {
+      const Index first = x.layers->ends(x.b, x.h, x.i, 0);
+      return first % x.page_size() > 0 && x.j / x.page_size() == first / x.page_size();
+    });
+  }
+
   void add_sequences() {
     const Case& c = first_.reading->evidence->subject;
     const auto is_own = [](const Pair& x) { return x.j >= x.length() - x.p().q_len(x.b); };
@@ -192,20 +208,6 @@ class Traits {
     add({"above"_id, "place-in-group", 0}, [](const Pair& x) { return x.h % x.p().group() > 0; });
     add("head-is-last-in-group"_id, [](const Pair& x) { return (x.h + 1) % x.p().group() == 0; });
     if (c.is_ragged()) add("lone-query"_id, [](const Pair& x) { return x.p().q_len(x.b) == 1; });
-    if (c.is_paged() && c.page_size > 1) {
-      const auto on_last_page = [](const Pair& x) {
-        return x.j / x.page_size() == (x.length() - 1) / x.page_size();
-      };
-      add("on-last-page"_id, on_last_page);
-      add("on-full-last-page"_id,
-          [=](const Pair& x) { return on_last_page(x) && x.length() % x.page_size() == 0; });
-      add("on-partial-last-page"_id,
-          [=](const Pair& x) { return on_last_page(x) && x.length() % x.page_size() != 0; });
-      add("on-first-seen-page"_id, [](const Pair& x) {
-        const Index first = x.layers->ends(x.b, x.h, x.i, 0);
-        return first % x.page_size() > 0 && x.j / x.page_size() == first / x.page_size();
-      });
-    }
     for (Index tile = 2; tile <= 256 && c.is_ragged(); tile *= 2)
       add({"in-key-tail"_id, tile}, [=](const Pair& x) { return x.j >= x.length() / tile * tile; });
   }
@@ -288,9 +290,10 @@ Statement example_of(std::span<const Pair> differing, StatementId verb) {
 }
 
 // Takes the shared trait that leaves the fewest `others`, until none is left or none helps.
-Statement rule_for(std::span<const Pair> differing, std::vector<Pair> others, bool extra, StatementId verb) {
+Statement rule_for(std::span<const Pair> differing, std::vector<Pair> others, bool extra, StatementId verb,
+                   bool with_reaches) {
   constexpr size_t kMostTraits = 3;
-  const Traits traits(differing, extra, verb);
+  const Traits traits(differing, extra, verb, with_reaches);
   std::vector<const Trait*> chosen;
   while (!others.empty() && chosen.size() < kMostTraits) {
     const Trait* best = nullptr;
@@ -334,8 +337,21 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
         }
       });
     }
-    if (!differing.empty())
-      differences.push_back(rule_for(differing, std::move(others), extra, extra ? "also-sees"_id : lacking));
+    if (differing.empty()) continue;
+    // The traits of a tile's reach are so many that one of them nearly always fits in part.
+    const StatementId verb = extra ? "also-sees"_id : lacking;
+    const auto is_exact = [](const Statement& rule) {
+      return !rule.is("some-pairs-where"_id) && !rule.is("mask-example"_id);
+    };
+    const auto clauses = [](const Statement& rule) {
+      return rule.is("pairs-when"_id) ? std::get<Statements>(rule.parameters.back()).size() : 1;
+    };
+    const Statement plain = rule_for(differing, others, extra, verb, false);
+    const Statement reaching = is_exact(plain) && clauses(plain) == 1
+                                   ? plain
+                                   : rule_for(differing, std::move(others), extra, verb, true);
+    const bool is_better = is_exact(reaching) && clauses(reaching) < (is_exact(plain) ? clauses(plain) : 3);
+    differences.push_back(is_better ? reaching : plain);
   }
   if (differences.size() == 2 && differences[0] == differences[1]) differences.pop_back();
   if (differences.empty()) return {};

@@ -216,6 +216,33 @@ void add_product_mistakes(const Case& c, Mistakes& list) {
   }
 }
 
+// The softcap gets the product of the codes, and the scales come after it.
+void cap_before_scales(Problem& p, bool q_too) {
+  if (!p.softcap) return;
+  const Tensor<double> dots = scores_of(p).dot;
+  const double cap = *p.softcap;
+  const auto scale_at = [](const Tensor<float>& scales, Index b, Index h, Index n) {
+    return scales.empty() ? 1.0 : scales(b, h, n % scales.rows(), 0);
+  };
+  add_to_scores(p, [&](Index b, Index h, Index i, Index j) {
+    const double late = scale_at(p.k_scale, b, h / p.group(), j) * (q_too ? scale_at(p.q_scale, b, h, i) : 1);
+    return cap * (late * std::tanh(dots(b, h, i, j) / late / cap) - std::tanh(dots(b, h, i, j) / cap));
+  });
+}
+
+void add_quantising_mistakes(const Case& c, Mistakes& list) {
+  if (c.scales == Scales::kNone || !c.kv_dtype) return;
+  for (const bool q_too : {false, true}) {
+    list.push_back({{"after-softcap"_id, q_too ? "qk_scales" : "k_scale"},
+                    [=](Problem& p) { cap_before_scales(p, q_too); },
+                    c.softcap && (!q_too || (c.q_dtype && c.scales_q))});
+  }
+  const auto by_kv_head = [](Problem& p) {
+    misindex(input_named("q_scale").front(), p, 1, [&](Index h) { return h / p.group(); });
+  };
+  list.push_back({{"indexed-by-kv-head"_id, "q_scale"}, by_kv_head, c.q_dtype && c.kv_heads != c.heads});
+}
+
 // Lets every hidden key take part, with `value` as its score or added to it.
 void hide_with(Problem& p, double value, bool added) {
   const Tensor<uint8_t> visible = visibility(p);
@@ -243,6 +270,7 @@ Mistakes usual_mistakes(const Case& c) {
   }
   add_scale_mistakes(c, list);
   add_product_mistakes(c, list);
+  add_quantising_mistakes(c, list);
   for (const double value : {-1e3, -1e4, -3e4, -5e4, -65504.0, -1e5, -1e6}) {
     for (const bool added : {false, true}) {
       list.push_back({{added ? "finite-mask-added"_id : "finite-mask-set"_id, value},

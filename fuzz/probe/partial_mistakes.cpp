@@ -56,6 +56,26 @@ std::vector<std::pair<Statement, KeyTest>> key_parts(const Case& c) {
 
 }  // namespace
 
+std::vector<InputGroup> input_groups(const Case& c) {
+  const std::span all = attention_operation().operands();
+  std::vector<InputGroup> groups;
+  const auto add = [&](std::string_view name, std::initializer_list<std::string_view> members) {
+    InputGroup group{name, {}};
+    for (const std::string_view member : members) {
+      const auto found = std::ranges::find(all, member, &Operand::name);
+      if (found != all.end() && !found->output && element_count(found->shape_in(c)) > 0)
+        group.operands.push_back(&*found);
+    }
+    if (group.operands.size() == members.size()) groups.push_back(std::move(group));
+  };
+  // A scale explains less than its tensor does, so it comes first.
+  for (auto operand = all.rbegin(); operand != all.rend(); ++operand) add(operand->name, {operand->name});
+  add("kv_scales", {"k_scale", "v_scale"});
+  add("kv", {"k", "v"});
+  add("segments", {"q_segments", "kv_segments"});
+  return groups;
+}
+
 Mistakes mistakes_on_some_keys(const Case& c) {
   Mistakes list;
   Mistakes whole = usual_mistakes(c);
@@ -71,24 +91,23 @@ Mistakes mistakes_on_some_keys(const Case& c) {
 
 Mistakes token_index_mistakes(const Case& c) {
   Mistakes list;
-  for (const Operand& operand : attention_operation().operands()) {
-    if (operand.output || element_count(operand.shape_in(c)) == 0) continue;
-    for (size_t axis = 0; axis < operand.dims.size(); ++axis) {
-      const Dim dim = operand.dims[axis];
-      const Index size = operand.shape_in(c)[axis];
+  for (const InputGroup& group : input_groups(c)) {
+    const Operand& first = *group.operands.front();
+    for (size_t axis = 0; axis < first.dims.size(); ++axis) {
+      const Dim dim = first.dims[axis];
+      const Index size = first.shape_in(c)[axis];
       if ((dim != Dim::kQueries && dim != Dim::kKeys) || size < 2) continue;
-      const auto add = [&](StatementId id, Index number, Index (*source)(Index n, Index number, Index size)) {
-        list.push_back({{id, operand.name, axis_name(dim), number}, [=, &operand](AttentionProblem& p) {
-                          const Index own = operand.get(&p).shape[axis];
-                          misindex(operand, p, axis, [=](Index n) {
-                            return std::clamp<Index>(source(n, number, own), 0, own - 1);
-                          });
-                        }});
+      const auto add = [&](StatementId id, Index tile, Index (*source)(Index n, Index tile)) {
+        const auto change = [=](AttentionProblem& p) {
+          for (const Operand* operand : group.operands)
+            misindex(*operand, p, axis, [=](Index n) { return source(n, tile); });
+        };
+        list.push_back({{id, group.name, axis_name(dim), tile}, change});
       };
-      add("one-for-all"_id, 0, [](Index, Index, Index) { return Index{0}; });
+      add("one-for-all"_id, 0, [](Index, Index) { return Index{0}; });
       for (Index tile = 4; tile < size && tile <= 256; tile *= 2) {
-        add("indexed-within-tile"_id, tile, [](Index n, Index width, Index) { return n % width; });
-        add("indexed-by-tile"_id, tile, [](Index n, Index width, Index) { return n / width * width; });
+        add("indexed-within-tile"_id, tile, [](Index n, Index width) { return n % width; });
+        add("indexed-by-tile"_id, tile, [](Index n, Index width) { return n / width * width; });
       }
     }
   }

@@ -9,21 +9,23 @@ namespace {
 
 using Flag = bool Precision::*;
 
-// The first is the first to be done without: a wide one before a narrow one, and one whose probe other
-// roundings set off before those.
-std::vector<Flag> order_of_doubt(const Precision& shown, bool lse_was_seen) {
+// The first is the first to be done without: a rare one that has no probe, then a wide one before a narrow
+// one, and one whose probe other roundings set off before those.
+std::vector<Flag> order_of_doubt(const Precision& shown, const AttentionEvidence& piece) {
   using P = Precision;
   std::vector<Flag> order{
-      &P::fp8_row_sum, &P::p_fp8_unscaled, &P::max,       &P::k_centred,    &P::partials, &P::row_sum,
-      &P::lse,         &P::products,       &P::do_scaled, &P::out_partials, &P::dp,       &P::delta,
-      &P::fp8_sums,    &P::v_scaled,       &P::exp,       &P::scores,       &P::k_scaled, &P::q_scaled,
-      &P::fp16_pv,     &P::tf32,           &P::p_fp8,     &P::q_fp8,        &P::int8_qk};
+      &P::exp,      &P::do_scaled, &P::fp8_row_sum, &P::p_fp8_unscaled, &P::max,          &P::k_centred,
+      &P::partials, &P::row_sum,   &P::lse,         &P::products,       &P::out_partials, &P::delta,
+      &P::dp,       &P::fp8_sums,  &P::v_scaled,    &P::scores,         &P::k_scaled,     &P::q_scaled,
+      &P::fp16_pv,  &P::tf32,      &P::p_fp8,       &P::q_fp8,          &P::int8_qk};
   const auto trust = [&](Flag flag) {
     std::ranges::stable_partition(order, [=](Flag other) { return other != flag; });
   };
   if (shown.int8_qk) trust(&P::k_centred);
   if (shown.scores) trust(&P::max);
-  if (lse_was_seen) trust(&P::lse);
+  if (has_narrow_lse(piece)) trust(&P::lse);
+  // A sink is what O is rescaled for.
+  if (!piece.problem.sinks.empty()) trust(&P::do_scaled);
   return order;
 }
 
@@ -92,15 +94,17 @@ Diagnosis undeclared_roundings(Runner& runner, std::vector<AttentionEvidence> fa
   add_telling_families(clearest.subject, observe, failing);
   if (fit_under(failing, needed) == Outcome::kFail) return {};
 
-  for (const Flag flag : order_of_doubt(shown, has_narrow_lse(clearest))) {
+  for (const Flag flag : order_of_doubt(shown, clearest)) {
     // Nothing else sets off INT8's probe, and few inputs leave other roundings room to stand in for it.
     if (declared.*flag || !(needed.*flag) || flag == &Precision::int8_qk) continue;
     needed.*flag = false;
     needed.*flag = fit_under(failing, needed) == Outcome::kFail;
   }
-  // Zeros would pass if nothing were judged any more, which only a rounding that a probe proves may bring
-  // about.
-  const bool is_proved = needed.int8_qk || needed.fp16_pv || needed.scores || needed.lse;
+  // Zeros would pass if nothing were judged any more. So then a probe must prove the rounding, or the errors
+  // must be of a rounding's size.
+  const bool is_slight = std::ranges::all_of(
+      failing, [](const AttentionEvidence& piece) { return error_over_bound(piece) < 4 * kGrossError; });
+  const bool is_proved = needed.int8_qk || needed.fp16_pv || needed.scores || needed.lse || is_slight;
   if (needed == declared || (!is_proved && fit_under(failing, needed) != Outcome::kPass)) return {};
   return is_right_where_exact(runner, clearest, needed) ? looser_model(needed, declared) : Diagnosis();
 }

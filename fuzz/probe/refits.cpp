@@ -1,11 +1,12 @@
 #include "fuzz/probe/refits.hpp"
 
 #include <map>
-#include <numeric>
+#include <set>
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/operation.hpp"
 #include "fuzz/probe/hypotheses.hpp"
+#include "fuzz/probe/relatives.hpp"
 #include "reference/masks.hpp"
 
 namespace attncheck {
@@ -24,7 +25,10 @@ Parts parts_outside(const AttentionEvidence& piece, const PerOutput<Expected>& e
     const Tensor<float>& got = *each_output(piece.results)[output];
     const Expected &other = *each_output(expected)[output], &own = *each_output(piece.expected)[output];
     if (got.empty()) continue;
+    // What a backward pass makes of an LSE of -inf is anyone's guess.
+    const Tensor<uint8_t> is_left_out = output == kDqIndex ? empty_rows(piece.problem) : Tensor<uint8_t>();
     for_each_row(got.shape(), [&](Index b, Index h, Index i) {
+      if (!is_left_out.empty() && is_left_out(b, h, i, 0) != 0) return;
       for (Index c = 0; c < got.columns(); ++c) {
         const bool fits = other.exact.shape() == got.shape() &&
                           within_bound(got(b, h, i, c), other.exact(b, h, i, c), other.bound(b, h, i, c)) &&
@@ -59,7 +63,9 @@ std::vector<const AttentionEvidence*> pieces_to_refit(std::span<const AttentionE
   constexpr size_t kMostPieces = 7;
   std::vector<const AttentionEvidence*> pieces;
   for (const AttentionEvidence& piece : failing) {
-    if (!piece.problem.sampled_rows.empty() || plain_work(piece.subject, 16) > 8e6) continue;
+    if (!piece.problem.sampled_rows.empty() ||
+        plain_work(piece.subject, 16) > (pieces.empty() ? kMostReadWork : 8e6))
+      continue;
     if (pieces.empty() || is_telling(piece)) pieces.push_back(&piece);
   }
   if (pieces.size() > kMostPieces) pieces.erase(pieces.begin() + kMostPieces - 2, pieces.end() - 2);
@@ -107,31 +113,6 @@ std::set<Index> values_from(Index first, Index end) {
   std::set<Index> values;
   for (Index value = first; value < end; ++value) values.insert(value);
   return values;
-}
-
-// One input, or several that go together.
-struct InputGroup {
-  std::string_view name;
-  std::vector<const Operand*> operands;
-};
-
-std::vector<InputGroup> input_groups(const AttentionProblem& p) {
-  const std::span all = attention_operation().operands();
-  std::vector<InputGroup> groups;
-  const auto add = [&](std::string_view name, std::initializer_list<std::string_view> members) {
-    InputGroup group{name, {}};
-    for (const std::string_view member : members) {
-      const auto found = std::ranges::find(all, member, &Operand::name);
-      if (found != all.end() && !found->output && !found->get(&p).empty()) group.operands.push_back(&*found);
-    }
-    if (group.operands.size() == members.size()) groups.push_back(std::move(group));
-  };
-  // A scale explains less than its tensor does, so it comes first.
-  for (auto operand = all.rbegin(); operand != all.rend(); ++operand) add(operand->name, {operand->name});
-  add("kv_scales", {"k_scale", "v_scale"});
-  add("kv", {"k", "v"});
-  add("segments", {"q_segments", "kv_segments"});
-  return groups;
 }
 
 Statement misindexed_along(std::span<const AttentionEvidence> failing, size_t output, const InputGroup& group,
@@ -231,15 +212,79 @@ Statement option_count(std::span<const AttentionEvidence> failing, size_t output
   const std::vector<Refit> refits =
       refit(failing, output, {0, counts, [&](AttentionProblem& p, Index count) { option.set(p, count); }});
   if (refits.empty()) return {};
+  // One that depends on the lengths is a wrong position.
   const Refit& clearest = clearest_refit(refits);
+  const auto agrees = [&](const Refit& each) {
+    return given(*each.piece) != given(*clearest.piece) ||
+           std::ranges::count(each.values, clearest.values[0]) > 0;
+  };
+  if (!std::ranges::all_of(refits, agrees)) return {};
   return {"option-acts-as"_id, option.name, given(*clearest.piece), clearest.values[0]};
+}
+
+Statement any_option_count(std::span<const AttentionEvidence> failing, size_t output) {
+  for (const Feature* feature : features()) {
+    for (const Option& option : feature->options) {
+      if (!feature->is_used(failing.front().subject)) continue;
+      if (Statement found = option_count(failing, output, option)) return found;
+    }
+  }
+  return {};
+}
+
+Statement channel_count(std::span<const AttentionEvidence> failing, size_t output) {
+  const auto counts = [](const AttentionEvidence& piece) {
+    const Case& c = piece.subject;
+    std::set<Index> all = counts_near(c.head_dim, c.head_dim - 1);
+    for (Index tile = 8; tile <= 256; tile *= 2) all.insert(std::min(c.v_head_dim + tile, c.head_dim));
+    all.erase(0);
+    return all;
+  };
+  const auto keep = [](AttentionProblem& p, Index count) {
+    for_each_row(p.q.shape(), [&](Index b, Index h, Index i) {
+      std::fill(p.q.row(b, h, i) + count, p.q.row(b, h, i) + p.q.columns(), 0.0F);
+    });
+  };
+  const std::vector<Refit> refits = refit(failing, output, {0, counts, keep});
+  if (refits.empty()) return {};
+  const Refit& clearest = clearest_refit(refits);
+  return {"channel-count"_id, clearest.values[0], clearest.piece->subject.head_dim};
+}
+
+Statement first_position(std::span<const AttentionEvidence> failing, size_t output, bool may_be_off_by_one) {
+  const Case& shrunk = failing.front().subject;
+  if (!shrunk.uses_positions()) return {};
+  const auto start_at = [](AttentionProblem& p, Index position) {
+    p.per_sequence = false;
+    p.q_offset = position;
+  };
+  const std::vector<Refit> refits = refit(failing, output, {0, first_positions, start_at});
+  const auto own = [](const Refit& each) { return first_query_position(each.piece->problem, each.part); };
+  const auto is_always_off_by = [&](Index step) {
+    return std::ranges::all_of(
+        refits, [&](const Refit& each) { return std::ranges::count(each.values, own(each) + step) > 0; });
+  };
+  if (refits.empty() || (!may_be_off_by_one && (is_always_off_by(1) || is_always_off_by(-1)))) return {};
+  // Moving the queries moves a window with one side just as another width does.
+  if (Statement option = any_option_count(failing, output)) return option;
+  const Refit& clearest = clearest_refit(refits);
+  const AttentionProblem& p = clearest.piece->problem;
+  return {"wrong-first-position"_id, p.q_len(clearest.part), p.kv_len(clearest.part), clearest.values[0],
+          own(clearest)};
+}
+
+// Only dQ has a row for each query, and a head for each query head.
+size_t finest_output(std::span<const AttentionEvidence> failing, size_t output) {
+  const auto has_wrong_dq = [](const AttentionEvidence& piece) { return wrong_outputs(piece)[kDqIndex]; };
+  return is_gradient(output) && std::ranges::any_of(failing, has_wrong_dq) ? kDqIndex : output;
 }
 
 }  // namespace
 
-Statement misindexed_input(std::span<const AttentionEvidence> failing, size_t output) {
+Statement misindexed_input(std::span<const AttentionEvidence> failing, size_t first_output) {
+  const size_t output = finest_output(failing, first_output);
   const Dims& dims = kOutputs[output].dims;
-  for (const InputGroup& group : input_groups(failing.front().problem)) {
+  for (const InputGroup& group : input_groups(failing.front().subject)) {
     for (size_t axis = 0; axis < dims.size(); ++axis) {
       if (dims[axis] == Dim::kNone || dims[axis] == Dim::kKeys || (axis == 3 && output != kOutIndex))
         continue;
@@ -253,35 +298,17 @@ Statement misindexed_input(std::span<const AttentionEvidence> failing, size_t ou
 }
 
 Statement misplaced_queries(std::span<const AttentionEvidence> failing, size_t output) {
-  if (!failing.front().subject.uses_positions()) return {};
-  const auto start_at = [](AttentionProblem& p, Index position) {
-    p.per_sequence = false;
-    p.q_offset = position;
-  };
-  const std::vector<Refit> refits = refit(failing, output, {0, first_positions, start_at});
-  const auto own = [](const Refit& each) { return first_query_position(each.piece->problem, each.part); };
-  const auto is_always_off_by = [&](Index step) {
-    return std::ranges::all_of(
-        refits, [&](const Refit& each) { return std::ranges::count(each.values, own(each) + step) > 0; });
-  };
-  const Case& shrunk = failing.front().subject;
-  if (refits.empty() || (shrunk.alibi == Alibi::kNone && (is_always_off_by(1) || is_always_off_by(-1))))
-    return {};
-  const Refit& clearest = clearest_refit(refits);
-  const AttentionProblem& p = clearest.piece->problem;
-  return {"wrong-first-position"_id, p.q_len(clearest.part), p.kv_len(clearest.part), clearest.values[0],
-          own(clearest)};
+  return first_position(failing, finest_output(failing, output),
+                        failing.front().subject.alibi != Alibi::kNone);
 }
 
-Statement miscounted(std::span<const AttentionEvidence> failing, size_t output) {
-  const Case& c = failing.front().subject;
-  Statement found = c.sinks != Sinks::kNone ? sink_count(failing, output) : Statement();
-  for (const Feature* feature : features()) {
-    for (const Option& option : feature->options) {
-      if (!found && feature->is_used(c)) found = option_count(failing, output, option);
-    }
-  }
-  return found ? found : key_count(failing, output);
+Statement miscounted(std::span<const AttentionEvidence> failing, size_t first_output) {
+  const size_t output = finest_output(failing, first_output);
+  Statement found = failing.front().subject.sinks != Sinks::kNone ? sink_count(failing, output) : Statement();
+  if (!found) found = any_option_count(failing, output);
+  if (!found) found = first_position(failing, output, true);
+  if (!found && !is_gradient(output)) found = key_count(failing, output);
+  return found ? found : channel_count(failing, output);
 }
 
 Statement mistake_in_wrong_rows(std::span<const AttentionEvidence> failing, size_t output,

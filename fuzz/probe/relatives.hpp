@@ -10,6 +10,9 @@ namespace attncheck {
 // Each hypothesis costs one run of the reference.
 inline bool small_enough(const Case& c) { return plain_work(c, 16) <= 2e7; }
 
+// Up to this, a case is still read back by itself.
+constexpr double kMostReadWork = 6e7;
+
 template <class Evidence>
 struct Gatherer {
   using Filter = std::function<bool(const Evidence&)>;

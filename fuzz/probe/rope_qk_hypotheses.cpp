@@ -104,7 +104,8 @@ class OtherRotations {
     turning("not-rotated"_id, [](const RopeQkProblem& p, Turns& turns) { repeat_turns(p.dtype, 0, turns); });
     turning("rotated-twice"_id,
             [](const RopeQkProblem& p, Turns& turns) { repeat_turns(p.dtype, 2, turns); });
-    if (output_ == kKOutIndex || output_ == kDkIndex) {
+    // With one query head, this would be the right rotation under a wider bound.
+    if ((output_ == kKOutIndex || output_ == kDkIndex) && c.heads > c.kv_heads) {
       turning("rotated-for-each-query-head"_id, [](const RopeQkProblem& p, Turns& turns) {
         repeat_turns(p.dtype, p.q.heads() / p.k.heads(), turns);
       });

@@ -109,6 +109,7 @@ class StepProbes {
     found.fp16_pv =
         piece_.problem.dtype != DType::kFp16 && !piece_.problem.kv_dtype && small_values_are_lost();
     found.lse = has_narrow_lse(piece_);
+    found.dp = dp_may_be_rounded();
     found.row_sum = small_weight_is_lost(0.9 * unit_roundoff(piece_.problem.dtype), false);
     const std::optional<DType> codes = piece_.problem.kv_dtype;
     found.p_fp8 = codes && weights_are_coarse();
@@ -225,29 +226,55 @@ class StepProbes {
                {}, {call_with_equal_scores([](Index, Index, Index) { return 1 + 0x1p-12; }).out}) > 1;
   }
 
-  // Of keys that are alike in every way, the one that stands for the row's maximum then gets another dK.
-  bool maximum_has_a_gradient() {
+  // With equal scores, and a dO of 1 in the first channels of the one query that sees the most keys. Returns
+  // each of those keys with its dK.
+  template <class Value>
+  std::vector<std::pair<Index, float>> key_gradients(const Value& value, Index channels) {
     AttentionProblem& p = inputs_.p;
-    if (!p.has_gradients()) return false;
     const Tensor<uint8_t> visible = visibility(p);
     Index row = 0;
     for (Index i = 0; i < p.q.rows(); ++i)
       row = keys_seen(visible, i).size() > keys_seen(visible, row).size() ? i : row;
-    const std::vector<Index> keys = keys_seen(visible, row);
     const Tensor<float> d_out = p.d_out;
-    bool differs = false;
-    for (Index trial = 0; trial < 2 * kProbeTrials && !differs; ++trial) {
-      const Draw draw(trial, Stream::kV);
-      fill_by_row(p.q, [](Index, Index, Index c) { return c == 0 ? 1 : 0; });
-      std::ranges::fill(p.k.values(), 0.0F);
-      fill_by_row(p.v, [&](Index, Index n, Index) { return draw[n % 2].normal(); });
-      fill_by_row(p.d_out, [&](Index h, Index i, Index c) { return h == 0 && i == row && c == 0 ? 1 : 0; });
-      const Tensor<float> dk = inputs_.call().dk;
-      for (const Index n : keys)
-        differs = differs || ((n - keys[0]) % 2 == 0 && dk(0, 0, n, 0) != dk(0, 0, keys[0], 0));
-    }
+    fill_by_row(p.q, [](Index, Index, Index c) { return c == 0 ? 1 : 0; });
+    std::ranges::fill(p.k.values(), 0.0F);
+    fill_by_row(p.v, value);
+    fill_by_row(p.d_out,
+                [&](Index h, Index i, Index c) { return h == 0 && i == row && c < channels ? 1 : 0; });
+    const Tensor<float> dk = inputs_.call().dk;
     p.d_out = d_out;
-    return differs;
+    std::vector<std::pair<Index, float>> gradients;
+    for (const Index n : keys_seen(visible, row)) gradients.emplace_back(n, dk(0, 0, n, 0));
+    return gradients;
+  }
+
+  // Two keys' dP differ by less than the input type holds.
+  bool dp_may_be_rounded() {
+    const AttentionProblem& p = inputs_.p;
+    if (!p.has_gradients() || p.v.columns() < 2) return true;
+    const double small = 64 * unit_roundoff(p.dtype);
+    const auto gradients =
+        key_gradients([=](Index, Index n, Index c) { return c == 0       ? 256
+                                                            : n % 2 == 0 ? small
+                                                                         : -small; }, 2);
+    // The first key may stand for the maximum.
+    for (size_t n = 2; n < gradients.size(); ++n) {
+      if ((gradients[n].first - gradients[1].first) % 2 != 0)
+        return gradients[n].second == gradients[1].second;
+    }
+    return true;
+  }
+
+  // Of keys that are alike in every way, the one that stands for the row's maximum then gets another dK.
+  bool maximum_has_a_gradient() {
+    for (Index trial = 0; trial < 2 * kProbeTrials && inputs_.p.has_gradients(); ++trial) {
+      const Draw draw(trial, Stream::kV);
+      const auto gradients = key_gradients([&](Index, Index n, Index) { return draw[n % 2].normal(); }, 1);
+      for (const auto& [n, dk] : gradients) {
+        if ((n - gradients[0].first) % 2 == 0 && dk != gradients[0].second) return true;
+      }
+    }
+    return false;
   }
 
   bool small_values_are_lost() {

@@ -63,7 +63,7 @@ class SlotReading {
       for (Index slot = 0; slot < slots; ++slot) {
         is_readable_ = is_readable_ && std::isfinite(weights(b, h, i, slot));
         if (weights(b, h, i, slot) > 0) row.used.insert(slot);
-        if (least > 0 && weights(b, h, i, slot) > 1.5F * least) row.repeated.insert(slot);
+        if (least > 0 && weights(b, h, i, slot) > 1.25F * least) row.repeated.insert(slot);
       }
     });
   }
@@ -117,9 +117,11 @@ class SlotReading {
       return "reads-page-tail"_id;
     if (reads_only([&](Index b, Index slot) { return !owns(b, slot); })) return "reads-unused-entries"_id;
     for (const auto& [id, page_for] : table_mistakes()) {
-      if (always([&, pages = page_for](const Misread& row) { return row.used == moved(row, pages); }))
+      if (std::ranges::all_of(
+              rows_, [&, pages = page_for](const Misread& row) { return row.used == moved(row, pages); }))
         return id;
     }
+    if (Statement cut = c_.key_indices ? list_cut_short(wrong) : Statement()) return cut;
     if (always([](const Misread& row) { return row.extra().empty() && row.repeated.empty(); })) {
       // At either end of a sequence, a mask could hide that page.
       const auto has_it_inside = [&](const Misread& row) {
@@ -226,6 +228,29 @@ class SlotReading {
     return found;
   }
 
+  // Whether each query uses just the first entries of its list.
+  Statement list_cut_short(const std::vector<Misread>& wrong) const {
+    const OperandValues lists =
+        std::ranges::find(stored_.tensors(), std::string_view("key_indices"), &StoredTensor::name)->values;
+    const Index width = lists.shape[3];
+    bool at_minus_one = true;
+    for (const Misread& row : wrong) {
+      Index token = row.i;
+      for (Index b = 0; b < row.b; ++b)
+        token += c_.q_storage == Storage::kPacked ? problem_.q_len(b) : c_.q_len;
+      const std::span list(static_cast<const int32_t*>(lists.data) + token * width,
+                           static_cast<size_t>(width));
+      SlotSet used;
+      for (const Index slot : row.used) used.insert(id_of(slot) * c_.page_size + slot % c_.page_size);
+      const auto end =
+          std::ranges::find_if(list, [&](int32_t slot) { return slot >= 0 && !used.contains(slot); });
+      if (std::count_if(list.begin(), end, [](int32_t slot) { return slot >= 0; }) != std::ssize(used))
+        return {};
+      at_minus_one = at_minus_one && std::ranges::find(list, -1) - list.begin() == std::ssize(used);
+    }
+    return at_minus_one ? "list-ends-at-minus-one"_id : "list-cut-short"_id;
+  }
+
   // Whether the slots that stand in for the missing ones have their pages, or their places on a page.
   Statement wrong_lookup(const std::vector<Misread>& wrong) const {
     const Index size = c_.page_size;
@@ -247,6 +272,13 @@ class SlotReading {
     if (shown == wrong.end() || c_.key_indices) return {};
     if (all_share([](Index slot, Index width) { return slot / width; })) return "wrong-place-on-page"_id;
     if (!all_share([](Index slot, Index width) { return slot % width; })) return {};
+    for (const Index step : {1, -1}) {
+      const PageFor neighbour = [&](Index b, Index n) { return table[b][n] + step; };
+      const auto is_off = [&](const Misread& row) {
+        return Misread::without(row.used, moved(row, neighbour)).empty();
+      };
+      if (wrong.size() > 2 && std::ranges::all_of(wrong, is_off)) return "page-id-off-by-one"_id;
+    }
     const SlotSet missing = shown->missing();
     const std::vector<Index>& own = table[shown->b];
     const auto entry = std::ranges::find_if(own, [&](Index page) {
@@ -289,7 +321,8 @@ class SlotReading {
     SlotSet slots;
     for (Index n = 0; n < std::ssize(own); ++n) {
       if (row.wanted.contains(own[n]))
-        slots.insert(page_for(row.b, n / c_.page_size) * c_.page_size + n % c_.page_size);
+        slots.insert((page_for(row.b, n / c_.page_size) * c_.page_size + n % c_.page_size) %
+                     stored_.key_slots().count());
     }
     return slots;
   }
@@ -350,7 +383,7 @@ std::optional<bool> passes_when(Runner& runner, const AttentionEvidence& failure
 
 // The shrunk case may have a single page, on which many mistakes agree.
 std::optional<AttentionEvidence> with_more_pages(Runner& runner, const AttentionEvidence& failure) {
-  const Index more = failure.subject.is_paged() ? 4 * failure.subject.page_size : 8;
+  const Index more = failure.subject.is_paged() ? std::max<Index>(40, 4 * failure.subject.page_size) : 8;
   for (const Index more_sequences : {2, 0}) {
     Case c = failure.subject;
     c.kv_len += more;
@@ -426,7 +459,9 @@ Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure) {
   Diagnosis found = reading.rule();
   if (larger) {
     const SlotReading more(runner, *larger);
-    if (!more.misreads().empty() && more.rule()) found = more.rule();
+    // Of one rule, the shrunk case has the example that the reader can follow.
+    if (const Statement rule = more.rule(); !more.misreads().empty() && rule.id != found.cause.id)
+      found = rule;
   }
   if (found.cause && !found.cause.is("wrong-page"_id) && !found.cause.is("wrong-key-start"_id))
     found.lines.push_back(reading.example());
@@ -449,6 +484,8 @@ Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool i
   if (forward && c.new_keys && c.batch > 1 && takes_other_new_keys(runner, failure))
     return Statement("other-sequences-new-keys"_id);
   if (is_explained) return {};
+  if (error_over_bound(failure) == kInfinity && passes([](Case& other) { other.max_slack = 0; }) == true)
+    return Statement("empty-split-nan"_id);
   // The others say what the kernel takes for granted.
   const std::initializer_list<std::pair<StatementId, void (*)(Case&)>> habits{
       {"unused-keys-leak"_id, [](Case& other) { other.unused_keys = MaskedKeys::kPlain; }},
@@ -456,6 +493,7 @@ Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool i
       {"takes-maxima-as-tight"_id, [](Case& other) { other.max_slack = 0; }},
       {"takes-table-as-tight"_id, [](Case& other) { other.spare_entries = 0; }},
       {"takes-tokens-as-tight"_id, [](Case& other) { other.spare_tokens = 0; }},
+      {"shared-row-not-broadcast"_id, [](Case& other) { other.shared_rows = false; }},
       {"takes-pools-as-separate"_id, [](Case& other) { other.kv_pool = KvPool::kSeparate; }}};
   for (const auto& [id, change] : habits) {
     if (passes(change) == true) return Statement(id);
@@ -474,8 +512,8 @@ Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool i
 
 bool can_be_probed(const Runner& runner, const AttentionEvidence& failure) {
   const Case& c = failure.subject;
-  return (!c.is_dense() || c.new_keys || c.graph) && !runner.spoiled() && !c.primed && small_enough(c) &&
-         first_wrong_output(failure) < kOutputs.size();
+  return (!c.is_dense() || c.new_keys || c.graph || c.shared_rows) && !runner.spoiled() && !c.primed &&
+         small_enough(c) && first_wrong_output(failure) < kOutputs.size();
 }
 
 }  // namespace

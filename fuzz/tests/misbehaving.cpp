@@ -64,6 +64,16 @@ struct OnStreamZero : Flash {
   }
 };
 
+// Its scale is wrong, and it faults on the Q of zeros that only a probe gives it.
+struct FaultsInProbe : Flash {
+  void forward(const Call& call, attncheck_context& context) const override {
+    if (*static_cast<const uint16_t*>(call.q.data) == 0) setenv("MOCK_GPU_FAULT", "1", 1);
+    Call other = call;
+    other.scale *= 3;
+    Flash::forward(other, context);
+  }
+};
+
 struct WritesPastOut : Flash {
   void forward(const Call& call, attncheck_context& context) const override {
     Flash::forward(call, context);
@@ -143,6 +153,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     for (Listing on_gpu : {cpu_listing<NamesItsGpu>("on-mock-gpu", ""),
                            cpu_listing<AtSeven<segfault>>("mock-gpu-segfault", ""),
                            cpu_listing<OnStreamZero>("mock-gpu-stream-0", ""),
+                           cpu_listing<FaultsInProbe>("mock-gpu-probe-fault", ""),
                            cpu_listing<WritesPastOut>("mock-gpu-overrun", "")}) {
       on_gpu.device = ATTNCHECK_DEVICE_CUDA;
       kernels.add(on_gpu);

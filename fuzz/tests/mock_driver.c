@@ -1,7 +1,7 @@
 // A libcuda.so.1 with three GPUs whose memory is the host's, for tests of what surrounds a GPU kernel.
 // MOCK_GPU_BYTES is the memory that each has free. MOCK_GPU_LOG is a file that gets the bytes in use at each
 // change. With MOCK_GPU_LOCKS, a folder, the GPUs are in exclusive-process mode. With MOCK_GPU_VIRTUAL they
-// lack the virtual memory calls.
+// lack the virtual memory calls. A kernel sets MOCK_GPU_FAULT to have made an illegal access.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <malloc.h>
@@ -12,7 +12,14 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 
-enum { kSuccess = 0, kOutOfMemory = 2, kUnavailable = 46, kNotSupported = 801, kGpus = 3 };
+enum {
+  kSuccess = 0,
+  kOutOfMemory = 2,
+  kUnavailable = 46,
+  kIllegalAddress = 700,
+  kNotSupported = 801,
+  kGpus = 3
+};
 enum { kComputeMode = 20, kExclusiveProcess = 3, kHasVirtualMemory = 102 };
 
 #define CALL __attribute__((visibility("default"))) int
@@ -24,7 +31,6 @@ NO_OP(cuInit)
 NO_OP(cuDeviceGet)
 NO_OP(cuCtxSetCurrent)
 NO_OP(cuCtxSynchronize)
-NO_OP(cuStreamSynchronize)
 NO_OP(cuLaunchHostFunc)
 NO_OP(cuEventCreate)
 NO_OP(cuEventRecord)
@@ -112,9 +118,11 @@ CALL cuMemFreeHost(void* memory) {
 
 CALL cuMemFree_v2(void* memory) { return cuMemFreeHost(memory); }
 
+CALL cuStreamSynchronize(void) { return getenv("MOCK_GPU_FAULT") != NULL ? kIllegalAddress : kSuccess; }
+
 CALL cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes) {
   memcpy(to, from, bytes);
-  return kSuccess;
+  return cuStreamSynchronize();
 }
 
 CALL cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes) {

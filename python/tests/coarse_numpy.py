@@ -84,16 +84,67 @@ def fp8_weights_times(of_scale):
 fp8_weights, fp8_high_scale = fp8_weights_times(1), fp8_weights_times(1.01)
 
 
-@declare(causal_align="bottom-right")
-def wide_window_dropped(q, k, v, *, window):
-    """As FlashAttention-2."""
-    keys = k.shape[2]
-    left, right = (None if side is None or side >= keys else side for side in window or (None, None))
+@declare(dtypes=["fp32"])
+def cubic_exponential(q, k, v):
+    scores = dots(q, k) / 4
+    fraction, whole = np.modf(np.log2(np.e) * (scores.max(-1, keepdims=True) - scores))
+    nodes = np.linspace(0, 1, 4)
+    p = np.exp2(-whole) * np.polyval(np.polyfit(nodes, np.exp2(-nodes), 3), fraction)
+    return (p @ v / p.sum(-1, keepdims=True)).astype(q.dtype)
+
+
+def eager_gradients(do, q, k, v, out, lse):
+    """As autograd takes them in BF16 through GPT-OSS's `scores - scores.max()`."""
+    scores = narrow(narrow(dots(q, k)) / 4)
+    p, dp = eager_weights(scores), narrow(dots(do, v))
+    ds = narrow(p * (dp - (p * dp).sum(-1, keepdims=True)))
+    is_maximum = np.arange(k.shape[2]) == scores.argmax(-1)[..., None]
+    ds = narrow(ds - is_maximum * narrow(ds.sum(-1, keepdims=True))) / 4
+    return [x.astype(q.dtype) for x in (dots(ds, k.mT), dots(ds.mT, q.mT), dots(p.mT, do.mT))]
+
+
+def eager_weights(scores):
+    p = np.exp(narrow(scores - scores.max(-1, keepdims=True)))
+    return narrow(p / p.sum(-1, keepdims=True))
+
+
+@declare(backward=eager_gradients)
+def eager_with_maximum(q, k, v):
+    return dots(eager_weights(narrow(narrow(dots(q, k)) / 4)), v.mT).astype(q.dtype)
+
+
+@declare()
+def sink_outside_lse(q, k, v, *, sinks, return_lse):
+    out, lse = softmax(dots(q, k) / 4, v)
+    if sinks is not None:
+        out = out * np.exp(lse - np.logaddexp(lse, sinks[:, None]))[..., None]
+    return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
+
+
+def in_window(q, k, v, window, longest):
+    """As FlashAttention-2, which takes a side of `longest` keys for an open one."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    left, right = (None if side is None or side >= longest else side for side in window or (None, None))
     if (left is None) != (right is None):
-        left, right = (keys if side is None else side for side in (left, right))
-    offset = np.arange(keys) - np.arange(q.shape[2])[:, None] - (keys - q.shape[2])
+        left, right = (longest if side is None else side for side in (left, right))
+    offset = np.arange(keys) - np.arange(queries)[:, None] - (keys - queries)
     seen = np.True_ if left is None else (offset >= -left) & (offset <= right)
     return softmax(np.where(seen, dots(q, k) / 4, -np.inf), v)[0].astype(q.dtype)
+
+
+@declare(causal_align="bottom-right")
+def wide_window_dropped(q, k, v, *, window):
+    return in_window(q, k, v, window, k.shape[2])
+
+
+@declare(causal_align="per-sequence")
+def varlen_window_dropped(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_kv_len, window):
+    out = np.zeros_like(q)
+    for b in np.flatnonzero(np.diff(cu_seqlens_k)):
+        own, keys = slice(*cu_seqlens_q[b : b + 2]), slice(*cu_seqlens_k[b : b + 2])
+        parts = (x.swapaxes(0, 1) for x in (q[own], k[keys], v[keys]))
+        out[own] = in_window(*parts, window, max_kv_len).swapaxes(0, 1)
+    return out
 
 
 @declare()

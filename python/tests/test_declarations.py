@@ -80,7 +80,7 @@ def test_a_backward_function_gets_the_kernels_own_results_and_is_judged(bench):
     assert bench.catch(source.format("-"))["pass"] == "backward"
 
 
-@pytest.mark.parametrize("more", ["", "gqa=True, dtypes='fp32'"])
+@pytest.mark.parametrize("more", ["", pytest.param("gqa=True, dtypes='fp32'", marks=pytest.mark.soak)])
 @pytest.mark.parametrize(("declared", "meant"), [("bhsd", "bshd"), ("bshd", "bhsd")])
 def test_the_other_layout_is_named(bench, declared, meant, more):
     result = "attend(*(x.swapaxes(1, 2) for x in (q, k, v)), causal=causal).swapaxes(1, 2)"
@@ -165,7 +165,13 @@ CONVENTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", CONVENTIONS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("bottom-right", "nan", "tf32") else pytest.param(name, marks=pytest.mark.soak)
+        for name in CONVENTIONS
+    ],
+)
 def test_a_finding_names_the_declaration_that_makes_the_kernel_pass(bench, name):
     body, parameters, others, lacking = CONVENTIONS[name]
 
@@ -194,6 +200,7 @@ def test_rope_on_views_and_wider_tables(bench):
     assert report["cases"] == 150
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("convention", ['rounding="single"', 'pairing="interleaved"'])
 def test_a_rope_finding_names_the_declaration_that_makes_the_kernel_pass(bench, convention):
     assert convention in bench.explain(ROPE.format("", convention))["diagnosis"]

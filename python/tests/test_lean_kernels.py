@@ -86,7 +86,7 @@ def test_a_fault_is_found(bench, fault):
     parameter, right, wrong = FAULTS[fault]
     source = kernel_taking(parameter)
     assert source.count(right) == 1
-    finding = bench.catch(source.replace(right, wrong), cases=1500, **SIZES)
+    finding = bench.catch(source.replace(right, wrong), cases=3000, **SIZES)
     assert finding["kind"] in ("wrong-values", "non-finite")
 
 

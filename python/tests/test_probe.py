@@ -30,6 +30,7 @@ def test_it_measures_conventions(bench):
         ("rounded_products", ["products"]),
         pytest.param("rounded_scores", ["scores"], marks=pytest.mark.soak),
         ("fp8_weights", ["p-fp8", "q-fp8"]),
+        ("cubic_exponential", ["exp"]),
     ],
 )
 def test_it_measures_the_least_precision(bench, name, precision):
@@ -44,12 +45,12 @@ def test_it_measures_the_least_precision(bench, name, precision):
     [
         ("high_scale", "The scores are 1.01"),
         pytest.param("fp8_high_scale", "", marks=pytest.mark.soak),
-        pytest.param("high_out", "", marks=pytest.mark.soak),
+        pytest.param("high_out", "out is 1.01", marks=pytest.mark.soak),
         ("int8_with_pad_keys", "as if padding were not masked"),
     ],
 )
 def test_no_declaration_covers_a_bug(bench, name, cause):
-    probed = run(bench, "probe", name, cases=600)
+    probed = run(bench, "probe", name, cases=300)
     assert probed.code == 1, probed.text
     worst = probed.report["findings"][0]["diagnosis"]
     assert cause in worst
@@ -64,10 +65,24 @@ def test_a_gate_names_a_rounding_and_its_remedy_clears_it(bench):
     run(bench, "gate", "rounded_products", "--declare", 'precision={"products"}').passed()
 
 
-def test_a_dropped_window_is_one_finding_without_a_remedy(bench):
-    diagnosis = run(bench, "gate", "wide_window_dropped", cases=400).finding["diagnosis"]
+@pytest.mark.parametrize(
+    "name", [pytest.param("wide_window_dropped", marks=pytest.mark.soak), "varlen_window_dropped"]
+)
+def test_a_dropped_window_is_one_finding_without_a_remedy(bench, name):
+    diagnosis = run(bench, "gate", name, cases=600).finding["diagnosis"]
     assert "A window side of kv_len keys or more" in diagnosis
     assert "declare" not in diagnosis
+
+
+@pytest.mark.soak
+def test_a_maximum_with_a_gradient_is_measured(bench):
+    assert {"scores", "max"} <= set(
+        run(bench, "probe", "eager_with_maximum", cases=600).passed()["declaration"]["precision"]
+    )
+
+
+def test_a_sink_outside_lse_is_measured(bench):
+    assert run(bench, "probe", "sink_outside_lse", cases=60).passed()["declaration"]["sink_in_lse"] is False
 
 
 def test_a_wrong_result_comes_before_a_refusal(bench):

@@ -61,6 +61,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"rounded", "{0:is} rounded to the input type."},
       {"times-scale", "{0:is} multiplied by the scale."},
       {"lacks-log2e", "{0:is} not multiplied by the log2(e) that exp2 needs."},
+      {"after-softcap", "{0:is} applied after the softcap."},
       {"before-softcap", "{0:is} applied before the softcap."},
       {"first-repeated", "Every {1} uses {0:noun} of {1} 0."},
       {"negated", "{0:is} negated."},
@@ -72,6 +73,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
        "{0:is} indexed by a {1}'s place in its tile of {2}, without the tile's start."},
       {"indexed-by-tile", "All {1:plural} in a tile of {2} use {0:noun} of the tile's first."},
       {"option-acts-as", "{0:is} applied wrongly: {1} acts as {2}."},
+      {"channel-count", "q.k covers only the first {0} of {1} channels."},
       {"key-count", "The number of keys is wrong: sequence {0} is taken to have {1}, not {2}."},
       {"in-wrong-rows", "In the rows that are wrong, this fits: {0}"},
       {"on-some-keys", "For {0} alone: {1}"},
@@ -116,7 +118,8 @@ const std::map<std::string_view, std::string_view>& sentences() {
        "A window side of kv_len keys or more is taken to be the same as an open one, which is wrong when "
        "q_len > kv_len."},
       {"wrong-first-position",
-       "The queries get the wrong positions: of {0} on {1} keys, the first stands at {2}, not {3}."},
+       "The queries get the wrong positions: in a sequence with q_len={0} kv_len={1}, the first stands at "
+       "{2}, not {3}."},
       {"causal-unasked", "A causal mask is applied, although none was asked for."},
       {"local-query-positions",
        "Queries are placed at their local position in the shard, not their global one."},
@@ -162,8 +165,8 @@ const std::map<std::string_view, std::string_view>& sentences() {
        "The weights, read back with probes, are right within each block of keys but not between blocks, as "
        "when partial results are rescaled or merged wrongly."},
       {"unequal-weights",
-       "With equal scores, {0} of {1} get more weight than the others, such as {2:factor} times, as when "
-       "partial results are merged with the wrong weights."},
+       "Equal scores get unequal weights, as when partial results are merged wrongly: of {1} keys, "
+       "{2:factor} times the least goes to {0}."},
       {"repeated-keys", "Some keys are counted more than once: {0:semi}."},
       {"repeats", "repeats"},
       {"right-without-dots",
@@ -456,6 +459,7 @@ const std::map<std::string_view, Noun>& nouns() {
                                                       {"kv", {"K and V", true}},
                                                       {"kv_scales", {"the scales of K and V", true}},
                                                       {"scales", {"the scales of Q, K and V", true}},
+                                                      {"qk_scales", {"the scales of Q and K", true}},
                                                       {"lse", {"LSE"}},
                                                       {"do", {"the dO"}},
                                                       {"row-maximum", {"the row's maximum"}},

@@ -1,5 +1,6 @@
 #include "tools/score/score.hpp"
 
+#include "fuzz/case/operation.hpp"
 #include "fuzz/case/redeclaration.hpp"
 #include "fuzz/generate/generator.hpp"
 
@@ -89,16 +90,26 @@ Index Scorer::cases_to_catch_at_widest(const KernelAddress& kernel) const {
   widest.redeclared = widest_arguments();
   Worker worker(widest, plan_.interrupted);
   const Scope scope = scope_of(worker);
-  const auto generated = [&](uint64_t index) {
-    return static_cast<Index>(index) < plan_.widest_cases ? generate_case(scope, plan_.first_seed, index)
-                                                          : std::nullopt;
-  };
-  Index count = 0;
-  run(widest, generated, false, [&](const Checked& checked) {
-    if (checked.verdict.failed()) count = static_cast<Index>(checked.index) + 1;
-    return count == 0;
-  });
-  return count;
+  // Any of the cases would fail a gate, so the few large ones, which take nearly all the time, come last.
+  constexpr std::array kWorkSteps{0.0, 3e5, 1e7, kInfinity};
+  for (size_t step = 1; step < kWorkSteps.size(); ++step) {
+    std::vector<std::pair<Index, Case>> chosen;
+    Index drawn = 0, count = 0;
+    const auto next = [&](uint64_t place) {
+      for (; chosen.size() <= place && drawn < plan_.widest_cases; ++drawn) {
+        const std::optional<Case> c = generate_case(scope, plan_.first_seed, static_cast<uint64_t>(drawn));
+        const double work = c ? plain_work(*c, 16) : -1;
+        if (work >= kWorkSteps[step - 1] && work < kWorkSteps[step]) chosen.emplace_back(drawn, c.value());
+      }
+      return place < chosen.size() ? std::optional(chosen[place].second) : std::nullopt;
+    };
+    run(widest, next, false, [&](const Checked& checked) {
+      if (checked.verdict.failed()) count = chosen[checked.index].first + 1;
+      return count == 0;
+    });
+    if (count > 0) return count;
+  }
+  return 0;
 }
 
 FaultScore Scorer::score_fault(const std::string& name, const KernelAddress& kernel) const {

@@ -26,7 +26,8 @@ struct FaultScore {
   std::optional<Finding> finding;     // of that catch
   // The peer rules that catch it, where they pass the correct kernel.
   uint32_t peers_on_our_shapes = 0, peers_on_grid = 0;
-  // If it is a fault of logic: the cases to its catch under the widest declaration, or 0 for a miss.
+  // If it is a fault of logic: the number of a case that catches it under the widest declaration, or 0 for a
+  // miss.
   std::optional<Index> cases_at_widest;
 };
 
