@@ -68,7 +68,8 @@ void add_tensor_mistakes(const Case& c, const Feature& feature, Mistakes& list) 
   if (feature.kind == Feature::Kind::kVisibility || inputs.empty()) return;
   add("rounded"_id, [](const Problem& p, float value) { return round_to(p.dtype, value); });
   add("times-scale"_id, [](const Problem& p, float value) { return value * p.scale; });
-  add("negated"_id, [](const Problem&, float value) { return -value; });
+  if (feature.name != "alibi")  // which has its own words for that
+    add("negated"_id, [](const Problem&, float value) { return -value; });
   add("lacks-log2e"_id, [](const Problem&, float value) { return value * std::numbers::ln2_v<float>; });
 }
 

@@ -45,7 +45,7 @@ def test_it_measures_the_least_precision(bench, name, precision):
     [
         ("high_scale", "The scores are 1.01"),
         pytest.param("fp8_high_scale", "", marks=pytest.mark.soak),
-        pytest.param("high_out", "out is 1.01", marks=pytest.mark.soak),
+        pytest.param("high_out", "times what it should be", marks=pytest.mark.soak),
         ("int8_with_pad_keys", "as if padding were not masked"),
     ],
 )
