@@ -1,5 +1,8 @@
 # Installed packages come first; a missing one is downloaded at a pinned version.
 
+if(POLICY CMP0135)
+  cmake_policy(SET CMP0135 NEW)  # unpacked files get the present time, so a new version is rebuilt
+endif()
 include(FetchContent)
 
 # Further arguments go to FetchContent_Declare.
