@@ -10,7 +10,7 @@ import attncheck
 from attncheck.adapters._libraries import imported
 
 paged_attention = imported(
-    "JAX 0.10 or later",
+    "JAX 0.10 to 0.12.0",
     "jax.experimental.pallas.ops.gpu.paged_attention",
     "paged_attention",
     "k_scales_pages",
