@@ -87,6 +87,14 @@ LATE_FAULTS = {
     "max-before-scale": "scale<0",
     "decode-by-token-count": "q_storage=packed",
     "group-tail-not-loaded": "group=17..",
+    "length-clipped-to-window": "window_left=0..",
+    "packed-group-grid-short": "q_storage=packed",
+    "ring-window-of-last-query": "exchange=ring",
+    "e4m3-subnormals-as-normal": "kv_dtype=e4m3",
+    "empty-grid-launched": "q_lens=zero",
+    "key-grid-from-max-q-len": "kv_storage=packed",
+    "index-list-in-whole-tiles": "key_indices=true",
+    "search-finds-empty-sequence": "q_lens=zero",
 }
 
 

@@ -1,4 +1,5 @@
 #include "kernels/faults/faults.hpp"
+#include "kernels/faults/held_out.hpp"
 
 const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
   using namespace attncheck::kernels;
@@ -32,6 +33,13 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_latent_faults(faults);
     add_index_list_faults(faults);
     add_quantised_faults(faults);
+    add_held_out_forward_faults(faults);
+    add_held_out_backward_faults(faults);
+    add_held_out_serving_faults(faults);
+    add_held_out_quantised_faults(faults);
+    add_held_out_mesh_faults(faults);
+    add_held_out_rope_qk_faults(faults);
+    add_held_out_merge_faults(faults);
     return faults;
   }();
   return catalogue.at(index);
