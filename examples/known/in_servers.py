@@ -1,4 +1,4 @@
-"""The bugs of serving and RoPE kernels, without attncheck: python in_servers.py NAME. Some end the CUDA context."""
+"""Bugs of serving and RoPE kernels, without attncheck: python in_servers.py NAME. Some end the context."""
 
 import importlib
 import sys
