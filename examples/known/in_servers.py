@@ -116,8 +116,8 @@ def fla_grid_limit() -> None:
     rotate(normal(1, 1, 65536, 8), *normal(2, 1, 4))
 
 
-def liger_expanded_tables() -> None:
-    """With one token, a table whose token axis has a stride of 0 counts as contiguous."""
+def liger_one_token_tables() -> None:
+    """With one token, a table counts as contiguous whatever the stride of its token axis."""
     rotate = importlib.import_module("liger_kernel.transformers.rope").liger_rotary_pos_emb
     q, (cos, sin) = normal(2, 1, 1, 8), normal(2, 2, 1, 8)
     right, _ = rotate(q.clone(), q.clone(), cos, sin)
@@ -187,6 +187,7 @@ BUGS = {
     "vllm/merge-grid-limit": vllm_merge_grid_limit,
     "sglang/fp16-products": sglang_fp16_products,
     "sglang/widest-window": lambda: sglang_extend(4, 4, 64, 64, 2**31 - 1),
+    "sglang/narrow-values": lambda: sglang_extend(1400, 200, 96, 32, 1001, sinks=True),
     "flashinfer/finite-mask": flashinfer_finite_mask,
     "flashinfer/finite-mask-and-small-scales": flashinfer_small_scales,
     "flashinfer/large-strides": flashinfer_large_strides,
@@ -196,7 +197,7 @@ BUGS = {
     "varlen/no-tokens-in-backward": varlen_no_keys,
     "varlen/grid-limit": lambda: varlen(*normal(3, 2, 65536, 8)),
     "fla/grid-limit": fla_grid_limit,
-    "liger/expanded-tables": liger_expanded_tables,
+    "liger/one-token-tables": liger_one_token_tables,
 }
 
 if __name__ == "__main__":
