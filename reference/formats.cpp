@@ -138,7 +138,10 @@ void encode(DType type, std::span<const float> values, void* bytes, int64_t stri
   } else if (format_of(type).is_quantised()) {
     const ByteFormat format(type);
     auto* const codes = static_cast<uint8_t*>(bytes);
-    for (int64_t n = 0; n < std::ssize(values); ++n) codes[n * stride] = format.code(values[n]);
+    through_buffer(values.size(), [&](int64_t first, int64_t count, uint16_t* bits) {
+      for (int64_t n = 0; n < count; ++n) bits[n] = format.code(values[first + n]);
+      for (int64_t n = 0; n < count; ++n) codes[(first + n) * stride] = static_cast<uint8_t>(bits[n]);
+    });
   } else if (stride == 1) {
     encode_halves(type, values.data(), halves, std::ssize(values));
   } else {

@@ -19,12 +19,13 @@ ConstStrided matrix_of(const Grid& grid) {
 
 // Calls use(first, panel) on stretches of the factor's rows, in float64, that stay in the cache.
 template <class Use>
-void for_each_panel(const Factor& factor, const Use& use) {
-  constexpr Index kPanelRows = 128;
+void for_each_panel(const Factor& factor, Index uses, const Use& use) {
+  // A panel that is used once should not even leave the first level.
+  const Index panel_rows = uses == 1 ? 16 : 128;
   thread_local Grid panel;
-  for (Index first = 0; first < std::ssize(factor.rows); first += kPanelRows) {
+  for (Index first = 0; first < std::ssize(factor.rows); first += panel_rows) {
     Factor part = factor;
-    part.rows = factor.rows.subspan(first, std::min(kPanelRows, std::ssize(factor.rows) - first));
+    part.rows = factor.rows.subspan(first, std::min(panel_rows, std::ssize(factor.rows) - first));
     load(panel, part);
     use(first, matrix_of(std::as_const(panel)));
   }
@@ -47,14 +48,14 @@ void load(Grid& to, const Factor& from) {
 void multiply(Grid& product, const Grid& a, const Factor& b) {
   product.reshape(a.rows(), b.columns);
   matrix_of(product).setZero();
-  for_each_panel(b, [&](Index first, const ConstStrided& panel) {
+  for_each_panel(b, a.rows(), [&](Index first, const ConstStrided& panel) {
     matrix_of(product).noalias() += matrix_of(a).middleCols(first, panel.rows()) * panel;
   });
 }
 
 void multiply_transposed(Grid& product, const Grid& a, const Factor& b) {
   product.reshape(a.rows(), std::ssize(b.rows));
-  for_each_panel(b, [&](Index first, const ConstStrided& panel) {
+  for_each_panel(b, a.rows(), [&](Index first, const ConstStrided& panel) {
     matrix_of(product).middleCols(first, panel.rows()).noalias() = matrix_of(a) * panel.transpose();
   });
 }

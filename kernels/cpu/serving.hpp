@@ -5,6 +5,8 @@
 // Each step is a small virtual function, so that a planted fault or a variant replaces just one.
 #pragma once
 
+#include <array>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -99,7 +101,9 @@ class Serving : public AttentionKernel {
 
  private:
   using Pass = decltype(&AttentionKernel::forward);
+  using CodeValues = std::array<float, 256>;
 
+  const CodeValues& values_of_codes(uint32_t dtype) const;
   void run(Pass pass, Call dense, attncheck_context& context) const;
   void attend(const Call& call, std::span<const Sequence> sequences, attncheck_context& context) const;
   void copy_tokens(const attncheck_tensor& to, Place to_first, const attncheck_tensor& from, Place from_first,
@@ -107,6 +111,7 @@ class Serving : public AttentionKernel {
 
   std::shared_ptr<const AttentionKernel> dense_;
   bool appends_;
+  mutable std::map<uint32_t, CodeValues> code_values_;  // by type
 };
 
 }  // namespace attncheck::kernels

@@ -10,6 +10,13 @@ int64_t Serving::offset(const attncheck_tensor& tensor, Place place, int64_t h) 
 
 float Serving::decode(uint32_t dtype, uint8_t code) const { return from_code(dtype, code); }
 
+const Serving::CodeValues& Serving::values_of_codes(uint32_t dtype) const {
+  const auto [entry, is_new] = code_values_.try_emplace(dtype);
+  for (size_t code = 0; is_new && code < entry->second.size(); ++code)
+    entry->second[code] = decode(dtype, static_cast<uint8_t>(code));
+  return entry->second;
+}
+
 float Serving::scale_at(const attncheck_tensor& scales, Place place, int64_t h) const {
   return load_element(scales, offset(broadcastable(scales), place, h));
 }
@@ -20,7 +27,8 @@ void Serving::load_token(const attncheck_tensor& tensor, const attncheck_tensor&
   const int64_t start = offset(tensor, place, h), stride = source.stride[3];
   if (is_quantised(source)) {
     const uint8_t* codes = static_cast<const uint8_t*>(source.data) + start;
-    for (int64_t c = 0; c < std::ssize(row); ++c) row[c] = decode(source.dtype, codes[c * stride]);
+    const CodeValues& values = values_of_codes(source.dtype);
+    for (int64_t c = 0; c < std::ssize(row); ++c) row[c] = values[codes[c * stride]];
   } else if (stride == 1) {  // which vectorises
     for (int64_t c = 0; c < std::ssize(row); ++c) row[c] = load_element(source, start + c);
   } else {
