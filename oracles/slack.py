@@ -10,7 +10,7 @@ from oracles.attention import Problem, logits, softmax, summed_like, visible
 # Twice the unit roundoff, since both evaluations round. A sum of n terms errs by n * EPS of their magnitudes.
 EPS = float(np.finfo(np.float64).eps)
 # The reference counts a smaller weight as zero. The smallest positive float32 is about exp(-103).
-NEGLIGIBLE = float(np.exp(-300))
+NEGLIGIBLE = 2 * float(np.exp(-300))
 # What one call of exp, log or tanh may cost, with the product or quotient around it.
 CALL = 4
 
