@@ -1,5 +1,5 @@
-#include "reference/shards.hpp"
 #include "reference/roundings.hpp"
+#include "reference/shards.hpp"
 #include "reference/tests/problems.hpp"
 
 namespace attncheck::testing {
