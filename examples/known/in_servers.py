@@ -175,7 +175,7 @@ def varlen_scale_not_positive() -> None:
 
 def varlen_no_keys() -> None:
     q, k = normal(8, 1, 64).requires_grad_(), normal(0, 1, 64)
-    varlen(q, k, k).sum().backward()  # type: ignore[no-untyped-call]
+    varlen(q, k, k).sum().backward()
 
 
 BUGS = {

@@ -90,6 +90,7 @@ TEST(Elementwise, EachChoiceIsPinned) {
 
 std::vector<Case> generated_for(const Declaration& declaration) {
   std::vector<Case> cases;
+  cases.reserve(3000);
   for (uint64_t index = 0; index < 3000; ++index)
     cases.push_back(generate_case({declaration, {}}, 0, index).value());
   return cases;
