@@ -94,8 +94,11 @@ class Budget {
     return true;
   }
 
-  // A block that is far longer than a shard adds nothing else.
+  // A block that is far longer than a shard adds nothing else, nor do more spare tokens than real ones.
   bool halve_padding(Case& c) const {
+    Case fewer_spare = c;
+    if (c.spare_tokens > c.batch * std::max(c.q_len, c.kv_len) / 2) fewer_spare.spare_tokens /= 2;
+    if (take(c, fewer_spare)) return true;
     Case tighter = c;
     if (c.block_q > 4 * ceil_div(c.q_len, c.mesh)) tighter.block_q /= 2;
     if (c.block_kv > 4 * ceil_div(c.kv_len, c.mesh)) tighter.block_kv /= 2;
@@ -162,7 +165,8 @@ double elements(const Case& c) {
     const Shape shape = pair_shape(c, axes);
     return real(shape[0] * shape[1]) * keys * std::max(real(c.q_len), queries / 8);
   };
-  return rows * real(c.head_dim + c.v_head_dim) * (c.backward ? 2 : 1) +
+  const double spare_rows = real(c.spare_tokens * (c.heads + c.kv_heads));
+  return (rows + spare_rows) * real(c.head_dim + c.v_head_dim) * (c.backward ? 2 : 1) +
          (c.is_paged() ? real(c.batch * c.kv_heads * c.page_size * (c.head_dim + c.v_head_dim)) / 8 : 0) +
          (c.key_indices ? pairs(Axes::kBatch) / 2 : 0) +
          (c.mask == Mask::kNone ? 0 : pairs(c.mask_axes) / 2) +
