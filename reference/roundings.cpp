@@ -49,7 +49,7 @@ Roundings::Roundings(const AttentionProblem& problem, const Precision& declared)
       input(precision.tf32 ? kTf32Error : 0),
       operand(std::max(unit, input)),
       prescaled((precision.q_scaled ? 1 : 0) + (precision.k_scaled ? 1 : 0)),
-      renormalised(problem.sinks.empty() ? 0 : 1),
+      renormalised(renormalisations(problem)),
       d_out_scaled(precision.do_scaled ? 1 : 0),
       by_rank(problem.mesh == 1      ? 0
               : problem.group() == 1 ? 1

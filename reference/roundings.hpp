@@ -65,6 +65,9 @@ struct Roundings {
   // Q or K, as the other operand of dS, may be flushed, or underflow when it is scaled.
   double operand_floor() const { return kFlushLimit * std::max(1.0, scale) + prescaled * underflow; }
 
+  // How often O is rounded before its last time: a sink may be applied to the finished O.
+  static double renormalisations(const AttentionProblem& problem) { return problem.sinks.empty() ? 0 : 1; }
+
   // Autograd takes a sink's weight as 1 - sigmoid(LSE - sink), whose error does not shrink with it. This is
   // what that adds to the sink's gradient, if Delta is at most `delta`.
   static double null_key_complement(double delta) { return 2 * kStep * delta; }
@@ -89,14 +92,13 @@ struct Roundings {
   DType type;
   Precision precision;  // as far as it applies
   double mesh;
-  double scale;      // its magnitude
-  double unit;       // relative, of rounding to the input type
-  double underflow;  // absolute, of the same
-  double input;      // relative, of Q, K, V or dO entering a matrix product
-  double operand;    // relative, of P or dS entering one
-  double prescaled;  // how many of Q and K are scaled in their own type
-  double
-      renormalised;  // how often O is rounded before its last time: a sink may be applied to the finished O
+  double scale;            // its magnitude
+  double unit;             // relative, of rounding to the input type
+  double underflow;        // absolute, of the same
+  double input;            // relative, of Q, K, V or dO entering a matrix product
+  double operand;          // relative, of P or dS entering one
+  double prescaled;        // how many of Q and K are scaled in their own type
+  double renormalised;     // the renormalisations of this problem
   double d_out_scaled;     // how often dO is scaled in its own type
   double rescale = kStep;  // what each key may add to a weight's error, by a rescale
   double by_rank;  // how often a rank rounds its share of dK and dV: for each query head, then their sum

@@ -68,3 +68,17 @@ def test_the_oracles_import_nothing_of_the_product():
     }
     assert "numpy" in imported
     assert not imported & {"attncheck", "ctypes"}
+
+
+@pytest.mark.parametrize("feature", ["sink", "alibi|slopes"])
+def test_few_files_of_the_harness_name_a_feature(feature):
+    """Its own file, its equation and bounds, the structs, its sentences and the public signatures."""
+    naming = [
+        str(path.relative_to(ROOT))
+        for folder in ("reference", "fuzz", "reports", "cli", "python")
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".c", ".cpp", ".hpp", ".py", ".pyi")
+        and not {"tests", "adapters"} & {*path.relative_to(ROOT).parts}
+        and re.search(feature, path.read_text(), re.IGNORECASE)
+    ]
+    assert 0 < len(naming) <= 12, naming

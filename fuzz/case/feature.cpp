@@ -32,6 +32,12 @@ void Feature::copy(const AttentionProblem& from, AttentionProblem& to) const {
   for (const Option& option : options) option.set(to, option.get(from));
 }
 
+bool is_side_gradient(size_t output) {
+  return is_gradient(output) && std::ranges::any_of(features(), [=](const Feature* feature) {
+           return std::ranges::count(feature->operands, output, &Operand::output) > 0;
+         });
+}
+
 AttentionProblem problem_with_features(const Case& c) {
   AttentionProblem p;
   p.dtype = c.dtype;

@@ -11,11 +11,48 @@ namespace attncheck {
 // A Python kernel declares a feature by having a parameter of this name.
 struct Parameter {
   std::string_view name;
-  uint64_t declares;                         // bits of the plug-in header
-  std::vector<std::string_view> fields;      // what `compiles_on` means by it
-  std::vector<std::string_view> synonyms{};  // what other libraries call it
-  std::string_view needs{};                  // another parameter
-  std::string_view operand = name;           // or option
+  uint64_t declares;                                // bits of the plug-in header
+  std::vector<std::string_view> fields;             // what `compiles_on` means by it
+  std::vector<std::string_view> synonyms{};         // what other libraries call it
+  std::string_view needs{};                         // another parameter
+  std::string_view operand = name;                  // or option
+  std::vector<std::string_view> in_transformers{};  // its keywords in a call of an attention function there
+  bool is_always_learnt = false;                    // so that its gradient is judged by default
+};
+
+// A flag among its options, on which correct kernels differ. It is true unless the kernel declares that bit.
+struct FeatureConvention {
+  std::string_view name;
+  uint64_t bit;
+};
+
+// Cases on which the values of a convention give different results. `probe` asks a kernel with them.
+struct TellingCases {
+  std::string_view convention;
+  std::vector<std::string> conditions;
+  bool of_fewest_keys = false;
+};
+
+// A model's config.json.
+class ModelKeys {
+ public:
+  using Names = std::initializer_list<const char*>;
+
+  virtual bool is_one_of(Names model_types) const = 0;
+  virtual bool is_true(const char* key) const = 0;
+  // Of the first that it has. Nothing for null and for 0, which turn an option off.
+  virtual std::optional<double> positive(Names keys) const = 0;
+
+ protected:
+  ~ModelKeys() = default;
+};
+
+// How --model finds a feature that all of a model's layers share.
+struct ModelOption {
+  void (*read)(const ModelKeys&, Case&);  // sets its first field
+  std::string_view needed_as{};           // in words, if a kernel that lacks it cannot serve such a model
+  uint64_t stand_ins = 0;                 // features that can take its place in a kernel
+  bool replaces_rope = false;
 };
 
 struct FeatureInterface {
@@ -68,9 +105,23 @@ class Feature : public FeatureInterface {
   virtual std::string_view unusual_input(const Case& /*c*/) const { return {}; }
   // Changes the fields that kernels differ on to this kernel's.
   virtual void take_conventions(const OpDeclaration& /*declared*/, Case& /*c*/) const {}
-  // For probes: gives its tensors values under which equal scores give equal weights, that sum to 1.
-  virtual void make_neutral(AttentionProblem& problem) const;
+  virtual std::vector<FeatureConvention> conventions() const { return {}; }
+  // For those, and for the conventions of attention itself that it shows.
+  virtual std::vector<TellingCases> telling_cases() const { return {}; }
+  virtual std::optional<ModelOption> model_option() const { return std::nullopt; }
 
+  // Mistakes of other kinds, for the probes. Each is tried on cases that use it.
+  virtual std::vector<CountedMistake> counted_mistakes() const { return {}; }
+  virtual std::vector<BackwardMistake> backward_mistakes() const { return {}; }
+  virtual std::vector<RangeMistake> range_mistakes() const { return {}; }
+  // For a case without it: the mistakes that act as if it were there.
+  virtual Mistakes imitations(const Case& /*c*/) const { return {}; }
+  // Gives its tensors values under which equal scores give equal weights, that sum to 1.
+  virtual void make_neutral(AttentionProblem& problem) const;
+  // If it adds to the scores by position: turns it off, and adds as much to the bias.
+  virtual void turn_into_bias(AttentionProblem& /*problem*/) const {}
+
+  bool uses_positions() const { return (bits & kPositionalFeatures) != 0; }
   void turn_off(Case& c) const;
   void turn_off(AttentionProblem& problem) const { copy({}, problem); }
   // Its inputs and options.
@@ -84,6 +135,9 @@ class Feature : public FeatureInterface {
 
 // In the order of their fields.
 std::span<const Feature* const> features();
+
+// The gradient of a feature's tensor. It sums those of the scores over all that shares the tensor.
+bool is_side_gradient(size_t output);
 
 // The case's options and side tensors, without Q, K, V and dO.
 AttentionProblem problem_with_features(const Case& c);

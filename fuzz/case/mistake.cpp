@@ -19,7 +19,21 @@ void remove_masks(AttentionProblem& p) {
   }
 }
 
+void level_scores(AttentionProblem& p) {
+  std::ranges::fill(p.q.values(), 0.0F);
+  for (const Feature* feature : features()) {
+    if (feature->kind != Feature::Kind::kWeights) continue;
+    for (const Operand& operand : feature->operands) change_values(operand, p, [](float) { return 0.0F; });
+  }
+}
+
+void pin_positions(AttentionProblem& p) {
+  if (!p.per_sequence) return;
+  for (const Feature* feature : features()) feature->turn_into_bias(p);
+}
+
 Scores unmasked_scores(AttentionProblem p) {
+  pin_positions(p);
   remove_masks(p);
   // Hidden keys may hold NaN.
   for (Tensor<float>* tensor : {&p.k, &p.v})

@@ -13,15 +13,56 @@ struct Mistake {
   bool applies = true;
   // What to say, once, if several of this family fit: they differ in a number that the results do not tell.
   Statement family{};
+  // One of those that any feature invites, if this is the same mistake in better words.
+  StatementId replaces{};
 };
 
 using Mistakes = std::vector<Mistake>;
+
+// One for each whole number of a range, which may differ from row to row. It is the statement's parameter.
+struct CountedMistake {
+  StatementId id;
+  Index first, end;
+  void (*change)(AttentionProblem&, Index count);
+};
+
+// What a backward pass takes to recompute one weight and its slope.
+struct Recomputed {
+  double lse, tanh;
+};
+
+// After a right forward pass, so that no other problem stands for it.
+struct BackwardMistake {
+  StatementId id;
+  void (*change)(const AttentionProblem&, Index h, Recomputed&);
+};
+
+// Over the keys that a query of head h sees.
+struct RowScores {
+  Index h = 0;
+  double top = -kInfinity;
+  double top_dot = 0;  // the largest magnitude of scale * q.k
+};
+
+// An overflow or underflow, which is told by the rows that it strikes.
+struct RangeMistake {
+  StatementId id;
+  bool (*exposes)(const AttentionProblem&, const RowScores&);
+  void (*defuse)(AttentionProblem&);  // takes the exposure away
+  bool may_give_zeros;                // and not only NaN or infinity
+};
+
+// Makes every score 0, unless it is infinite.
+void level_scores(AttentionProblem& problem);
 
 // [B, H, Sq, Sk]: whether the query sees the key.
 Tensor<uint8_t> visibility(const AttentionProblem& problem);
 
 // Drops every condition on visibility but a bias of -inf.
 void remove_masks(AttentionProblem& problem);
+
+// Keeps the scores that depend on a query's position as they are, if the sequences' lengths are dropped next.
+void pin_positions(AttentionProblem& problem);
 
 // Those of hidden keys too, unless the bias hides them.
 Scores unmasked_scores(AttentionProblem problem);

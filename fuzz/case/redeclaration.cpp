@@ -5,6 +5,7 @@
 
 #include <bit>
 
+#include "fuzz/case/feature.hpp"
 #include "fuzz/case/precisions.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
@@ -50,6 +51,23 @@ Convention feature_convention(std::string_view name, std::vector<std::string_vie
           }};
 }
 
+std::vector<Convention> make_conventions() {
+  std::vector<Convention> table{
+      set_convention("layout", &OpDeclaration::layouts),
+      set_convention("causal_align", &OpDeclaration::causal_aligns),
+      numbered_convention("empty_rows", {"zero", "mean", "never"}, &OpDeclaration::empty_rows),
+      numbered_convention("lse_base", {"e", "2"}, &OpDeclaration::lse_base),
+      numbered_convention("empty_lse", {"any", "-inf", "+inf"}, &OpDeclaration::empty_lse)};
+  for (const Feature* feature : features()) {
+    for (const auto& [name, bit] : feature->conventions())
+      table.push_back(feature_convention(name, {"True", "False"}, bit));
+  }
+  table.insert(table.end(), {feature_convention("unused_keys", {"finite", "any"}, ATTNCHECK_ANY_UNUSED_KEYS),
+                             set_convention("pairing", &OpDeclaration::pairings),
+                             set_convention("rounding", &OpDeclaration::roundings)});
+  return table;
+}
+
 // The pieces between separators that are outside brackets, without the spaces, quotes and brackets around.
 std::vector<std::string_view> split_outside_brackets(std::string_view text, char separator) {
   constexpr std::string_view kWrapping = " \"'";
@@ -90,16 +108,7 @@ std::string Convention::argument(size_t value) const {
 }
 
 std::span<const Convention> declarable_conventions() {
-  static const std::vector<Convention> table{
-      set_convention("layout", &OpDeclaration::layouts),
-      set_convention("causal_align", &OpDeclaration::causal_aligns),
-      numbered_convention("empty_rows", {"zero", "mean", "never"}, &OpDeclaration::empty_rows),
-      numbered_convention("lse_base", {"e", "2"}, &OpDeclaration::lse_base),
-      numbered_convention("empty_lse", {"any", "-inf", "+inf"}, &OpDeclaration::empty_lse),
-      feature_convention("sink_in_lse", {"True", "False"}, ATTNCHECK_SINK_OUTSIDE_LSE),
-      feature_convention("unused_keys", {"finite", "any"}, ATTNCHECK_ANY_UNUSED_KEYS),
-      set_convention("pairing", &OpDeclaration::pairings),
-      set_convention("rounding", &OpDeclaration::roundings)};
+  static const std::vector<Convention> table = make_conventions();
   return table;
 }
 

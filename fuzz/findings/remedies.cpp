@@ -50,8 +50,8 @@ bool clears(Worker& worker, const Finding& finding, const std::string& remedy, b
 
 // These name a rounding for which there is no declaration.
 bool names_a_rounding(const Statement& cause) {
-  constexpr std::array kRoundings{"rounded"_id, "truncated"_id, "alibi-distance-rounded"_id,
-                                  "backward-lse-rounded"_id, "subnormal-weights-flushed"_id};
+  constexpr std::array kRoundings{"rounded"_id, "truncated"_id, "backward-lse-rounded"_id,
+                                  "subnormal-weights-flushed"_id};
   return std::ranges::any_of(kRoundings, [&](StatementId id) { return cause.is(id); });
 }
 

@@ -1,6 +1,7 @@
 // Cases around one model: its heads, head dims and options stay, and all else is drawn as usual.
 #include <fmt/format.h>
 
+#include "fuzz/case/feature.hpp"
 #include "fuzz/generate/budget.hpp"
 #include "fuzz/generate/draw_fields.hpp"
 #include "fuzz/generate/model_config.hpp"
@@ -138,11 +139,11 @@ class ConfiguredCall {
 
   void take_options() {
     c_.prefix = 0;
-    c_.scale = d_.has(ATTNCHECK_SCALE) ? model_.scale : std::nullopt;
-    c_.softcap = d_.has(ATTNCHECK_SOFTCAP) ? model_.softcap : std::nullopt;
-    c_.sinks = model_.sinks && d_.has(ATTNCHECK_SINKS) ? Sinks::kNormal : Sinks::kNone;
-    c_.sink_in_lse = !d_.has(ATTNCHECK_SINK_OUTSIDE_LSE);
-    c_.alibi = model_.alibi && d_.has(ATTNCHECK_ALIBI) ? Alibi::kStandard : Alibi::kNone;
+    for (const Feature* feature : features()) {
+      if (!feature->model_option() || !feature->is_declared(d_)) continue;
+      const Field& field = feature->fields.front();
+      field.assign(c_, field.get(model_.options));
+    }
     c_.causal_align = static_cast<CausalAlign>(std::bit_width(d_.causal_aligns) - 1);
     // From the top left, a few queries would see only the first few keys.
     const bool is_aligned = c_.q_len == c_.kv_len || c_.causal_align != CausalAlign::kTopLeft;
@@ -215,8 +216,8 @@ std::vector<std::string> undeclared_needs(const ModelConfig& model, const Declar
   }
   std::vector<std::string> needs;
   // A mask or a bias can stand for some of them.
-  const auto need = [&](bool is_needed, uint64_t features, const char* what) {
-    if (is_needed && d.offered && !d.has(features))
+  const auto need = [&](bool is_needed, uint64_t bits, std::string_view what) {
+    if (is_needed && d.offered && !d.has(bits))
       needs.push_back(fmt::format("the model has {}, which the kernel does not declare", what));
   };
   constexpr uint64_t kAnyMask = ATTNCHECK_MASK | ATTNCHECK_BIAS;
@@ -224,9 +225,11 @@ std::vector<std::string> undeclared_needs(const ModelConfig& model, const Declar
   need(!std::ranges::all_of(model.layers, is_taken), 0, "layers of another head dim");
   need(window > 0 && (model.max_position == 0 || window < model.max_position), ATTNCHECK_WINDOW | kAnyMask,
        "a window");
-  need(model.softcap.has_value(), ATTNCHECK_SOFTCAP, "a softcap");
-  need(model.sinks, ATTNCHECK_SINKS, "sinks");
-  need(model.alibi, ATTNCHECK_ALIBI | ATTNCHECK_BIAS, "ALiBi");
+  for (const Feature* feature : features()) {
+    if (const std::optional<ModelOption> option = feature->model_option();
+        option && !option->needed_as.empty())
+      need(feature->is_used(model.options), feature->bits | option->stand_ins, option->needed_as);
+  }
   return needs;
 }
 

@@ -6,13 +6,14 @@
 #include <regex>
 #include <set>
 
+#include "fuzz/case/feature.hpp"
 #include "fuzz/case/json_text.hpp"
 #include "reference/bad_input.hpp"
 
 namespace attncheck {
 namespace {
 
-using Keys = std::initializer_list<const char*>;
+using Keys = ModelKeys::Names;
 
 constexpr size_t kLargestConfig = size_t{16} << 20, kMostKindsOfLayers = 256;
 constexpr Keys kHeadKeys{"num_attention_heads",     "n_head",         "n_heads", "num_heads",
@@ -41,17 +42,11 @@ const Json& class_defaults() {
     "glm4": {"num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128, "partial_rotary_factor": 0.5},
     "gpt_neox": {"hidden_size": 6144, "num_attention_heads": 64, "rotary_pct": 0.25},
     "falcon": {"hidden_size": 4544, "num_attention_heads": 71, "multi_query": true},
-    "gpt_bigcode": {"multi_query": true},
-    "bloom": {"alibi": true}
+    "gpt_bigcode": {"multi_query": true}
   })");
   return table;
 }
 
-// These have sinks, with no key that says so.
-constexpr Keys kTypesWithSinks{"gpt_oss",        "deepseek_v4", "flint",         "granite_swa",
-                               "granitemoe_swa", "hy_v4",       "mimo_v2_flash", "openai_privacy_filter"};
-// These do not scale their scores.
-constexpr Keys kUnscaledTypes{"t5", "mt5", "umt5", "gpt_neo", "gemma3n_text", "gemma4_text"};
 // These have RoPE even where their configs do not mention it.
 constexpr Keys kTypesWithRope{"llama",   "mistral", "mixtral", "qwen2", "qwen3",    "gemma",  "gemma2",
                               "cohere2", "phi",     "phi3",    "glm4",  "gpt_neox", "falcon", "chatglm"};
@@ -71,7 +66,7 @@ const Json* text_part_of(const Json& config) {
   return &config;
 }
 
-class ConfigReader {
+class ConfigReader final : public ModelKeys {
  public:
   explicit ConfigReader(const Json& whole) : whole_(whole), config_(*text_part_of(whole)) {
     if (config_.contains("model_type") && config_["model_type"].is_string()) type_ = config_["model_type"];
@@ -88,18 +83,18 @@ class ConfigReader {
 
   void read(ModelConfig& model) const {
     model.causal = !is_encoder();
-    model.sinks = is_one_of(kTypesWithSinks) || is_true("add_swa_attention_sink_bias") ||
-                  is_true("add_full_attention_sink_bias");
-    model.alibi = is_true("alibi");
-    model.softcap = positive({"attn_logit_softcapping", "attn_logit_softcap", "attention_logit_cap"});
-    model.scale = positive({"attention_multiplier", "softmax_scale"});
-    if (const auto scalar = positive({"query_pre_attn_scalar"})) model.scale = 1 / std::sqrt(*scalar);
-    if (is_one_of(kUnscaledTypes)) model.scale = 1;
+    bool may_have_rope = true;
+    for (const Feature* feature : features()) {
+      const std::optional<ModelOption> option = feature->model_option();
+      if (!option) continue;
+      option->read(*this, model.options);
+      if (option->replaces_rope && feature->is_used(model.options)) may_have_rope = false;
+    }
     model.max_position =
         count({"max_position_embeddings", "n_positions", "max_seq_len", "seq_length"}).value_or(0);
     read_layers(model);
     read_unusual_layers(model);
-    read_rope(model);
+    if (may_have_rope) read_rope(model);
   }
 
  private:
@@ -112,12 +107,11 @@ class ConfigReader {
     return nullptr;
   }
 
-  bool is_one_of(Keys types) const { return std::ranges::count(types, type_) > 0; }
+  bool is_one_of(Keys types) const override { return std::ranges::count(types, type_) > 0; }
 
-  bool is_true(const char* key) const { return config_.contains(key) && config_[key] == true; }
+  bool is_true(const char* key) const override { return config_.contains(key) && config_[key] == true; }
 
-  // Nothing for null and for 0, which turn an option off.
-  std::optional<double> positive(Keys keys) const {
+  std::optional<double> positive(Keys keys) const override {
     const char* key = nullptr;
     const Json* const value = find(keys, &key);
     if (value == nullptr || *value == 0 || *value == false) return std::nullopt;
@@ -243,8 +237,7 @@ class ConfigReader {
            thetas);
     gather({"partial_rotary_factor", "rotary_pct", "rope_pct"}, shares);
     const std::optional<Index> apart = count({"qk_rope_head_dim"}), own = count({"rotary_dim"});
-    if (model.alibi || (thetas.empty() && shares.empty() && !apart && !own && !is_one_of(kTypesWithRope)))
-      return;
+    if (thetas.empty() && shares.empty() && !apart && !own && !is_one_of(kTypesWithRope)) return;
     model.rope_head_dim = apart.value_or(model.layers.front().head_dim);
     const double share = shares.empty() || apart ? 1 : std::min(1.0, *shares.rbegin());
     model.rotary_dim =
@@ -282,10 +275,13 @@ std::string describe(const ModelConfig& model) {
   if (layer.v_head_dim != layer.head_dim) parts.push_back(fmt::format("v_head_dim={}", layer.v_head_dim));
   if (model.causal) parts.emplace_back("causal");
   if (layer.window > 0) parts.push_back(fmt::format("window_left={}", layer.window - 1));
-  if (model.scale) parts.push_back(fmt::format("scale={:g}", *model.scale));
-  if (model.softcap) parts.push_back(fmt::format("softcap={:g}", *model.softcap));
-  if (model.sinks) parts.emplace_back("sinks");
-  if (model.alibi) parts.emplace_back("alibi");
+  for (const Feature* feature : features()) {
+    if (!feature->is_used(model.options)) continue;
+    const FieldValue value = feature->fields.front().get(model.options);
+    const double* const number = std::get_if<double>(&value);
+    parts.push_back(number != nullptr ? fmt::format("{}={:g}", feature->name, *number)
+                                      : std::string(feature->name));
+  }
   if (model.rotary_dim > 0)
     parts.push_back(fmt::format("rotary_dim={} theta={}", model.rotary_dim, fmt::join(model.thetas, ",")));
   return fmt::format("{}", fmt::join(parts, " "));

@@ -17,8 +17,8 @@ struct ModelConfig {
 
   std::filesystem::path file;
   std::vector<Layer> layers{};
-  bool causal = true, sinks = false, alibi = false;
-  std::optional<double> scale{}, softcap{};
+  bool causal = true;
+  Case options{};          // the fields of those features that have a ModelOption
   Index max_position = 0;  // 0 if it does not say
 
   // Of the channels that a RoPE kernel gets, those that turn; 0 without RoPE.

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <set>
 
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/operation.hpp"
 #include "fuzz/inputs/parts.hpp"
 #include "reference/masks.hpp"
 #include "reference/parallel.hpp"
@@ -190,16 +192,17 @@ JudgedCall part_of(const GivenCall& call, Picks picks) {
   }
   for (size_t output = 0; output < kOutputs.size(); ++output) {
     const Output& row = kOutputs[output];
-    const bool is_whole_sum = picks.empty() || (output < kDsinksIndex &&
+    const bool is_whole_sum = picks.empty() || (!is_side_gradient(output) &&
                                                 (has_query_rows(output) || !picks.contains(Dim::kQueries)));
     if (!call.tensors.contains(row.name) || !is_whole_sum) continue;
     Tensor<float>& result = *each_output(part.results)[output] =
         gather(call.tensors.at(row.name), row.dims, row.form(p).shape, picks);
-    if (has_query_rows(output) && output != kDbiasIndex) clear_rows_past_lengths(p, result);
+    if (has_query_rows(output) && !is_side_gradient(output)) clear_rows_past_lengths(p, result);
   }
   for (Tensor<float>* input : {&p.q, &p.d_out, &p.d_lse}) clear_rows_past_lengths(p, *input);
-  p.wants_dbias = !part.results.dbias.empty();
-  p.wants_dsinks = !part.results.dsinks.empty();
+  for (const Operand& operand : attention_operation().operands()) {
+    if (operand.output && operand.set) operand.set(&p, {each_output(part.results)[*operand.output]->shape()});
+  }
   return part;
 }
 

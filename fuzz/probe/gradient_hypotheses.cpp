@@ -2,6 +2,8 @@
 #include <numbers>
 #include <numeric>
 
+#include "fuzz/case/feature.hpp"
+#include "fuzz/case/operation.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/signs.hpp"
 #include "reference/bad_input.hpp"
@@ -129,7 +131,7 @@ bool fits_row_by_row(const Evidence& evidence, void (*change)(Share&, double), d
   return shares_fit(evidence, by_row, only({kDqIndex})) != Outcome::kFail;
 }
 
-// Shares say nothing of the gradients of a bias or a sink, which are then left empty.
+// Shares say nothing of the gradients of side tensors, which are then left empty.
 std::optional<PerOutput<Expected>> gradients_instead(const Evidence& evidence, const AttentionProblem& other,
                                                      size_t output) {
   const AttentionProblem& own = evidence.problem;
@@ -138,13 +140,15 @@ std::optional<PerOutput<Expected>> gradients_instead(const Evidence& evidence, c
   const Scores scores = scores_of(other);
   // Other scores meet the LSE of the right ones, which is no problem that the reference solves.
   if (scores.whole == scores_of(own).whole) return expect(other, evidence.conventions, evidence.results.lse);
-  if (!own.sampled_rows.empty() || output > kDvIndex) return std::nullopt;
+  if (!own.sampled_rows.empty() || is_side_gradient(output)) return std::nullopt;
   const Tensor<uint8_t> visible = visibility(other);
   PerOutput<Expected> expected = changed_by(evidence, [&](Share& s) {
     s.take(scores, visible);
     s.scale = other.scale;
   });
-  expected.dsinks = expected.dbias = {};
+  for (size_t each = 0; each < kOutputs.size(); ++each) {
+    if (is_side_gradient(each)) *each_output(expected)[each] = {};
+  }
   return expected;
 }
 
@@ -163,9 +167,9 @@ void add_lost_summands(AttentionHypotheses& list) {
     const Hypothesis<Evidence> lost = differentiates_instead({{id, what}, change});
     list.push_back({{id, what}, [=](const Evidence& piece) {
                       const size_t wrong = first_wrong_output(piece);
-                      return wrong == kOutputs.size() ? Outcome::kInconclusive
-                             : wrong > kDvIndex       ? lost.test(piece)
-                                                      : Outcome::kFail;
+                      return wrong == kOutputs.size()  ? Outcome::kInconclusive
+                             : is_side_gradient(wrong) ? lost.test(piece)
+                                                       : Outcome::kFail;
                     }});
   };
   for (const bool last : {true, false}) {
@@ -204,12 +208,14 @@ Hypothesis<Evidence> differentiates_instead(const Mistake& mistake) {
             change(other);
             const size_t wrong = first_wrong_output(evidence);
             const std::optional<PerOutput<Expected>> expected = expected_instead(
-                evidence, other, wrong == kDsinksIndex || wrong == kDbiasIndex ? wrong : kDqIndex);
+                evidence, other, wrong < kOutputs.size() && is_side_gradient(wrong) ? wrong : kDqIndex);
             if (!expected)
               return evidence.problem.sampled_rows.empty() ? Outcome::kFail : Outcome::kInconclusive;
             OutputSet judged = wrong_or_all(evidence);
-            for (const size_t output : {kDsinksIndex, kDbiasIndex})
-              judged[output] = judged[output] && !each_output(*expected)[output]->exact.empty();
+            for (size_t output = 0; output < judged.size(); ++output) {
+              if (is_side_gradient(output) && each_output(*expected)[output]->exact.empty())
+                judged[output] = false;
+            }
             return judged == OutputSet{} ? Outcome::kInconclusive
                                          : gradients_fit(evidence, *expected, judged);
           },
@@ -247,10 +253,16 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
           {id, [=](const Evidence& piece) { return shares_fit(piece, change, wrong_or_all(piece)); }});
   };
   add(true, "delta-missing"_id, [](Share& s) { s.delta = 0; });
-  add(c.softcap.has_value(), "softcap-derivative-missing"_id, [](Share& s) { s.tanh = 0; });
-  add(c.sinks != Sinks::kNone, "backward-lse-without-sink"_id, [](Share& s) {
-    if (!s.problem.sinks.empty()) s.lse += std::log1p(-std::exp(s.problem.sinks[s.h] - s.lse));
-  });
+  for (const Feature* feature : features()) {
+    for (const BackwardMistake& mistake : feature->backward_mistakes()) {
+      add(feature->is_used(c), mistake.id, [=](Share& s) {
+        Recomputed taken{s.lse, s.tanh};
+        mistake.change(s.problem, s.h, taken);
+        s.lse = taken.lse;
+        s.tanh = taken.tanh;
+      });
+    }
+  }
   add(c.dtype != DType::kFp32, "backward-lse-rounded"_id,
       [](Share& s) { s.lse = round_to(s.problem.dtype, static_cast<float>(s.lse)); });
   add(true, "backward-lse-as-base-2"_id, [](Share& s) { s.lse *= std::numbers::ln2; });
@@ -268,7 +280,10 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
   sums_only(c.mesh > 1, "first-rank-only"_id, [](const Share& s) { return s.query_rank() == 0; });
   sums_only(c.mesh > 1, "own-rank-only"_id,
             [](const Share& s) { return s.query_rank() == s.rank_of(s.n, s.problem.k.rows()); });
-  if (c.dsinks || c.dbias) add_lost_summands(list);
+  const auto is_shared_gradient = [&](const Operand& operand) {
+    return operand.output && is_side_gradient(*operand.output) && element_count(operand.shape_in(c)) > 0;
+  };
+  if (std::ranges::any_of(attention_operation().operands(), is_shared_gradient)) add_lost_summands(list);
   return list;
 }
 

@@ -1,6 +1,7 @@
 // Overflow and underflow are told by which rows they strike.
 #include <numeric>
 
+#include "fuzz/case/feature.hpp"
 #include "fuzz/judge/compare.hpp"
 #include "fuzz/probe/signs.hpp"
 #include "reference/shards.hpp"
@@ -8,16 +9,15 @@
 namespace attncheck {
 namespace {
 
-struct Row {
+struct Row : RowScores {
+  const AttentionProblem* problem = nullptr;
   bool half = false;  // whether weights are rounded to FP16
   bool negative_scale = false, zero_scale = false;
   bool first_key_hidden = false, very_low_bias = false;
-  bool own_shard_hidden = false;                           // on a ring
-  double top = -kInfinity, bottom = kInfinity, first = 0;  // of the visible scores
-  double top_hidden = -kInfinity;  // of those that a mask hides, and of a mesh's padding
-  double sink = -kInfinity;
-  double top_dot = 0, top_tanh_argument = 0;
-  double gain = 0;  // the log of the most by which dS exceeds a weight
+  bool own_shard_hidden = false;         // on a ring
+  double bottom = kInfinity, first = 0;  // of the visible scores
+  double top_hidden = -kInfinity;        // of those that a mask hides, and of a mesh's padding
+  double gain = 0;                       // the log of the most by which dS exceeds a weight
   bool wrong = false, non_finite = false, zero = false;
 
   bool empty() const { return top == -kInfinity; }
@@ -34,7 +34,8 @@ void note_scores(Row& row, const AttentionProblem& p, const Scores& scores, cons
   row.half = p.dtype == DType::kFp16;
   row.negative_scale = p.scale < 0;
   row.zero_scale = p.scale == 0;
-  if (!p.sinks.empty()) row.sink = p.sinks[h];
+  row.problem = &p;
+  row.h = h;
   row.first_key_hidden = visible(b, h, i, 0) == 0;
   for (Index n = 0; n < visible.columns(); ++n) {
     const double score = scores.whole(b, h, i, n);
@@ -46,9 +47,7 @@ void note_scores(Row& row, const AttentionProblem& p, const Scores& scores, cons
     row.very_low_bias = row.very_low_bias || (!p.bias.empty() && p.bias(b, h, i, n) < -1e3);
     row.top = std::max(row.top, score);
     row.bottom = std::min(row.bottom, score);
-    const double dot = std::abs(scores.dot(b, h, i, n));
-    if (p.scale != 0) row.top_dot = std::max(row.top_dot, dot / std::abs(p.scale));
-    if (p.softcap) row.top_tanh_argument = std::max(row.top_tanh_argument, dot / *p.softcap);
+    row.top_dot = std::max(row.top_dot, std::abs(scores.dot(b, h, i, n)));
   }
 }
 
@@ -101,7 +100,7 @@ using RowTest = bool (*)(const Row&);
 struct Hazard {
   StatementId id;
   RowTest symptom;  // of some wrong row
-  RowTest exposed;
+  std::function<bool(const Row&)> exposed;
   void (*defuse)(AttentionProblem&) = nullptr;        // takes the exposure away
   RowTest doomed = [](const Row&) { return false; };  // such rows are seldom right
 };
@@ -109,30 +108,26 @@ struct Hazard {
 bool is_non_finite(const Row& row) { return row.non_finite; }
 bool is_lost(const Row& row) { return row.non_finite || (row.zero && !row.empty()); }
 
-void level_scores(AttentionProblem& p) {
-  std::ranges::fill(p.q.values(), 0.0F);
-  std::ranges::fill(p.alibi_slopes, 0.0F);
-  std::ranges::fill(p.sinks, 0.0F);
-  for (float& bias : p.bias.values()) bias = std::isinf(bias) ? bias : 0;
+// In either pass.
+Hazard negative_scale_hazard() {
+  return {"negative-scale-nan"_id, is_non_finite, [](const Row& r) { return r.negative_scale; }};
+}
+Hazard zero_scale_hazard() {
+  return {"zero-scale-nan"_id, is_non_finite, [](const Row& r) { return r.zero_scale; }};
 }
 
-// In either pass.
-constexpr Hazard kNegativeScale{"negative-scale-nan"_id, is_non_finite,
-                                [](const Row& r) { return r.negative_scale; }};
-constexpr Hazard kZeroScale{"zero-scale-nan"_id, is_non_finite, [](const Row& r) { return r.zero_scale; }};
-
 std::vector<Hazard> forward_hazards() {
-  return {
+  std::vector<Hazard> list{
       {"empty-row-nan"_id, is_non_finite, [](const Row& r) { return r.empty(); }},
-      {"tanh-overflows"_id, is_non_finite,
-       [](const Row& r) { return r.top_tanh_argument > (r.half ? 5 : 40); },
-       [](AttentionProblem& p) { p.softcap = p.softcap.value_or(1) * 0x1p16F; }},
       {"dots-overflow"_id, is_non_finite,
-       [](const Row& r) { return r.half && r.top_dot > largest_finite(DType::kFp16); }, level_scores},
+       [](const Row& r) {
+         return r.half && r.top_dot > largest_finite(DType::kFp16) * std::abs(r.problem->scale);
+       },
+       level_scores},
       {"max-before-scale"_id, is_non_finite,
        [](const Row& r) { return r.negative_scale && r.top - r.bottom > r.overflow(); }},
-      kNegativeScale,
-      kZeroScale,
+      negative_scale_hazard(),
+      zero_scale_hazard(),
       {"low-scores-underflow"_id, is_lost, [](const Row& r) { return !r.empty() && r.top < -r.underflow(); },
        level_scores, [](const Row& r) { return !r.empty() && r.top < -kTotalUnderflow; }},
       {"max-not-subtracted"_id, is_lost,
@@ -150,12 +145,21 @@ std::vector<Hazard> forward_hazards() {
       {"low-bias-hides"_id, is_lost, [](const Row& r) { return r.very_low_bias; }},
       {"very-low-scores-lost"_id, is_lost, [](const Row& r) { return !r.empty() && r.top < -1e3; },
        level_scores},
-      {"sink-overflows"_id, is_lost, [](const Row& r) { return r.sink - r.top > 75; }, level_scores},
       {"first-keys-hidden"_id, is_non_finite, [](const Row& r) { return r.first_key_hidden; }},
       {"late-rescale"_id, is_non_finite,
        [](const Row& r) { return r.half && r.top - r.first > r.overflow(); }},
       {"own-shard-hidden"_id, is_non_finite, [](const Row& r) { return r.own_shard_hidden; }},
       {"rescale-overflows"_id, is_lost, [](const Row& r) { return r.top - r.bottom > 75; }, level_scores}};
+  for (const Feature* feature : features()) {
+    for (const RangeMistake& own : feature->range_mistakes()) {
+      // A row of zeros has plainer causes, which come first.
+      const StatementId next = own.may_give_zeros ? "first-keys-hidden"_id : "dots-overflow"_id;
+      list.insert(std::ranges::find(list, next.name, [](const Hazard& other) { return other.id.name; }),
+                  {own.id, own.may_give_zeros ? is_lost : is_non_finite,
+                   [=](const Row& r) { return own.exposes(*r.problem, r); }, own.defuse});
+    }
+  }
+  return list;
 }
 
 std::vector<Hazard> backward_hazards() {
@@ -164,8 +168,8 @@ std::vector<Hazard> backward_hazards() {
            [](const Row& r) { return !r.empty() && r.gain - r.top > std::min(r.overflow(), 75.0); }},
           {"backward-hidden-overflows"_id, is_non_finite,
            [](const Row& r) { return r.gain + r.top_hidden - r.top > r.overflow(); }},
-          kNegativeScale,
-          kZeroScale};
+          negative_scale_hazard(),
+          zero_scale_hazard()};
 }
 
 bool accounts_for(const Hazard& hazard, const std::vector<Row>& rows) {

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <set>
 
+#include "fuzz/case/feature.hpp"
 #include "fuzz/probe/one_call.hpp"
 #include "reference/masks.hpp"
 #include "reference/scores.hpp"
@@ -66,19 +67,6 @@ void add_lost_keys(const Case& c, Mistakes& list) {
   for (Index limit = 16; limit < c.kv_len; limit *= 2) {
     if (ends.insert(limit).second)
       list.push_back(loses({limit, c.kv_len}, unseen_when({"at-least"_id, "j", limit})));
-  }
-}
-
-// Keys with score 0 and value 0 add their number to the denominator, as a sink does.
-void add_phantom_keys(const Case& c, Mistakes& list) {
-  std::map<Index, Statement> origins{{1, {}}};
-  for (Index tile = 4; tile <= 512; tile *= 2)
-    origins[round_up(c.kv_len, tile) - c.kv_len] = "from-padding"_id;
-  for (const auto& [count, origin] : origins) {
-    const auto add_sinks = [keys = static_cast<float>(count)](AttentionProblem& p) {
-      p.sinks.assign(static_cast<size_t>(p.q.heads()), std::log(keys));
-    };
-    list.push_back({{"phantom-keys"_id, count, origin}, add_sinks, count > 0 && c.sinks == Sinks::kNone});
   }
 }
 
@@ -175,7 +163,9 @@ Mistakes mask_mistakes(const Case& c) {
   Mistakes list{causal_for_mask(c)};
   add_moved_edges(c, list);
   add_lost_keys(c, list);
-  add_phantom_keys(c, list);
+  for (const Feature* feature : features()) {
+    if (!feature->is_used(c)) std::ranges::move(feature->imitations(c), std::back_inserter(list));
+  }
   std::erase_if(list, [](const Mistake& mistake) { return !mistake.applies; });
   return list;
 }

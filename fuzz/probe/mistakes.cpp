@@ -68,8 +68,7 @@ void add_tensor_mistakes(const Case& c, const Feature& feature, Mistakes& list) 
   if (feature.kind == Feature::Kind::kVisibility || inputs.empty()) return;
   add("rounded"_id, [](const Problem& p, float value) { return round_to(p.dtype, value); });
   add("times-scale"_id, [](const Problem& p, float value) { return value * p.scale; });
-  if (feature.name != "alibi")  // which has its own words for that
-    add("negated"_id, [](const Problem&, float value) { return -value; });
+  add("negated"_id, [](const Problem&, float value) { return -value; });
   add("lacks-log2e"_id, [](const Problem&, float value) { return value * std::numbers::ln2_v<float>; });
 }
 
@@ -89,8 +88,13 @@ void add_feature_mistakes(const Case& c, const Feature& feature, Mistakes& list)
       list.push_back({{"ignored"_id, option.name}, [&option](Problem& p) { option.set(p, {}); }});
     if (feature.kind == Feature::Kind::kWeights) list.push_back(rounded_option(option));
   }
-  std::ranges::move(feature.mistakes(c), std::back_inserter(list));
-  add_tensor_mistakes(c, feature, list);
+  const Mistakes own = feature.mistakes(c);
+  Mistakes invited;
+  add_tensor_mistakes(c, feature, invited);
+  for (const Mistake& mistake : own)
+    std::erase_if(invited, [&](const Mistake& other) { return other.what.is(mistake.replaces); });
+  std::ranges::copy(own, std::back_inserter(list));
+  std::ranges::move(invited, std::back_inserter(list));
 }
 
 // Each token's position, as `position` makes it from its place in a shard.

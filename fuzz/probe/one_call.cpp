@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "fuzz/case/feature.hpp"
 #include "fuzz/judge/compare.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/signs.hpp"
@@ -155,7 +156,7 @@ class OneCall {
     const Index row_work = c_.heads / c_.kv_heads * c_.kv_len * (c_.head_dim + c_.v_head_dim);
     is_whole_ = c_.batch * c_.kv_heads * c_.q_len * row_work <= kSmallWork;
     if (is_whole_) add_piece({});
-    if (is_whole_ || output_ >= kDsinksIndex) return is_whole_;
+    if (is_whole_ || is_side_gradient(output_)) return is_whole_;
 
     const std::vector<WrongRow> wrong = ranked_wrong_rows(failure_, output_);
     const WrongRow& worst = wrong.front();

@@ -3,6 +3,7 @@
 #include "fuzz/case/precisions.hpp"
 #include "fuzz/case/redeclaration.hpp"
 #include "fuzz/probe/rounding_probes.hpp"
+#include "reference/roundings.hpp"
 
 namespace attncheck {
 namespace {
@@ -24,8 +25,8 @@ std::vector<Flag> order_of_doubt(const Precision& shown, const AttentionEvidence
   if (shown.int8_qk) trust(&P::k_centred);
   if (shown.scores) trust(&P::max);
   if (has_narrow_lse(piece)) trust(&P::lse);
-  // A sink is what O is rescaled for.
-  if (!piece.problem.sinks.empty()) trust(&P::do_scaled);
+  // The backward pass scales dO where the forward pass rescaled the finished O.
+  if (Roundings::renormalisations(piece.problem) > 0) trust(&P::do_scaled);
   return order;
 }
 

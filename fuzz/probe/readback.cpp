@@ -31,6 +31,9 @@ ObservedMask interpret(const Tensor<float>& weights, DType type) {
 // The problem under the observed mask. One more key, all zeros, stands for a query's phantoms.
 AttentionProblem as_observed(AttentionProblem p, const ObservedMask& observed) {
   const Index keys = p.k.rows();
+  std::ranges::replace(p.bias.values(), -kInfinity, 0.0F);
+  pin_positions(p);
+  remove_masks(p);
   for (Tensor<float>* tensor : {&p.k, &p.v}) {
     Tensor<float> longer({tensor->batch(), tensor->heads(), keys + 1, tensor->columns()});
     for_each_row(tensor->shape(), [&](Index b, Index h, Index n) {
@@ -42,22 +45,10 @@ AttentionProblem as_observed(AttentionProblem p, const ObservedMask& observed) {
                      -std::numeric_limits<float>::infinity());
   for_each_row(bias.shape(), [&](Index b, Index h, Index i) {
     for (Index n = 0; n < keys; ++n) {
-      const float own = p.bias.empty() || std::isinf(p.bias(b, h, i, n)) ? 0 : p.bias(b, h, i, n);
-      if (observed.visible(b, h, i, n) != 0) bias(b, h, i, n) = own;
+      if (observed.visible(b, h, i, n) != 0) bias(b, h, i, n) = p.bias.empty() ? 0 : p.bias(b, h, i, n);
     }
     bias(b, h, i, keys) = std::log(static_cast<float>(observed.phantoms(b, h, i, 0)));
   });
-  // Taking the masks away must not move the queries, whose positions ALiBi needs.
-  const AttentionProblem placed = p;
-  remove_masks(p);
-  if (!p.alibi_slopes.empty() && placed.per_sequence) {
-    p.alibi_slopes.clear();
-    for_each_row(bias.shape(), [&](Index b, Index h, Index i) {
-      for (Index n = 0; n < keys; ++n)
-        bias(b, h, i, n) -=
-            placed.alibi_slopes[h] * static_cast<float>(std::abs(query_position(placed, b, i) - n));
-    });
-  }
   for (Tensor<float>* scales : {&p.k_scale, &p.v_scale}) {
     if (scales->rows() > 1)
       *scales = with_rows_from(*scales, {scales->batch(), scales->heads(), keys + 1, 1},

@@ -172,13 +172,16 @@ std::set<Index> counts_near(Index own, Index most) {
   return counts;
 }
 
-Statement sink_count(std::span<const AttentionEvidence> failing, size_t output) {
-  const auto count_as = [](AttentionProblem& p, Index times) {
-    for (float& sink : p.sinks) sink += std::log(static_cast<float>(times));
-  };
-  const std::vector<Refit> refits = refit(
-      failing, output, {kEachRow, [](const AttentionEvidence&) { return values_from(2, 34); }, count_as});
-  return refits.empty() ? Statement() : Statement("sink-counted"_id, clearest_refit(refits).values[0]);
+Statement feature_count(std::span<const AttentionEvidence> failing, size_t output) {
+  for (const Feature* feature : features()) {
+    if (!feature->is_used(failing.front().subject)) continue;
+    for (const CountedMistake& mistake : feature->counted_mistakes()) {
+      const auto counts = [&](const AttentionEvidence&) { return values_from(mistake.first, mistake.end); };
+      const std::vector<Refit> refits = refit(failing, output, {kEachRow, counts, mistake.change});
+      if (!refits.empty()) return {mistake.id, clearest_refit(refits).values[0]};
+    }
+  }
+  return {};
 }
 
 Statement key_count(std::span<const AttentionEvidence> failing, size_t output) {
@@ -298,13 +301,17 @@ Statement misindexed_input(std::span<const AttentionEvidence> failing, size_t fi
 }
 
 Statement misplaced_queries(std::span<const AttentionEvidence> failing, size_t output) {
-  return first_position(failing, finest_output(failing, output),
-                        failing.front().subject.alibi != Alibi::kNone);
+  // Under masks alone, a position that is off by one is an edge that is off by one.
+  const bool moves_scores = std::ranges::any_of(features(), [&](const Feature* feature) {
+    return feature->kind == Feature::Kind::kWeights && feature->uses_positions() &&
+           feature->is_used(failing.front().subject);
+  });
+  return first_position(failing, finest_output(failing, output), moves_scores);
 }
 
 Statement miscounted(std::span<const AttentionEvidence> failing, size_t first_output) {
   const size_t output = finest_output(failing, first_output);
-  Statement found = failing.front().subject.sinks != Sinks::kNone ? sink_count(failing, output) : Statement();
+  Statement found = feature_count(failing, output);
   if (!found) found = any_option_count(failing, output);
   if (!found) found = first_position(failing, output, true);
   if (!found && !is_gradient(output)) found = key_count(failing, output);

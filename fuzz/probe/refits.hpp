@@ -12,7 +12,7 @@ Statement misindexed_input(std::span<const AttentionEvidence> failing, size_t ou
 // The position that a sequence's queries are given, unless it is always off by one.
 Statement misplaced_queries(std::span<const AttentionEvidence> failing, size_t output);
 
-// How often the sink is counted, a window's side, the prefix, or the number of keys or channels.
+// A feature's own counted mistake, a window's side, the prefix, or the number of keys or channels.
 Statement miscounted(std::span<const AttentionEvidence> failing, size_t output);
 
 // A mistake that the wrong rows have, while the others are right.

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from attncheck._served_call import ServedCall
 
 OPERANDS = _core.operands["attention"]
+_BY_POSITION = {parameter.operand for parameter in _core.parameters.values() if parameter.uses_positions}
 _EMPTY_ROWS = ("zero", "mean", "never")
 _NO_CAUSE = "These tensors alone do not tell the cause. Replaying the saved call asks the kernel more."
 # In fewer elements no factor is fitted, so a wrong scale would look like a rounding.
@@ -128,7 +129,7 @@ class AttentionCall:
         is_ragged = bool(tensors.keys() & {"q_lens", "kv_lens"})
         is_dense = {options.get("q_storage"), options.get("kv_storage")} <= {None, "dense"}
         alignments = {"top-left": True, "bottom-right": differ and is_dense, "per-sequence": is_ragged}
-        if options["causal"] or windowed or "alibi_slopes" in tensors:
+        if options["causal"] or windowed or tensors.keys() & _BY_POSITION:
             for other, may_differ in alignments.items():
                 if may_differ and other != options["causal_align"]:
                     yield f'causal_align="{other}"', self.with_option("causal_align", other)
@@ -136,9 +137,9 @@ class AttentionCall:
             yield 'empty_rows="mean"', replace(self, empty_rows="mean")
         if "lse" in tensors and self.lse_base == "e":
             yield "lse_base=2", replace(self, lse_base="2")
-        if "lse" in tensors and "sinks" in tensors:
-            other_way = not options["sink_in_lse"]
-            yield f"sink_in_lse={other_way}", self.with_option("sink_in_lse", other_way)
+        for name, (operand, _) in _core.feature_conventions.items():
+            if operand in tensors:
+                yield f"{name}={not options[name]}", self.with_option(name, not options[name])
 
     def _causes(self, fitting: list[str], sample: bool) -> list[str]:
         """A coarser precision comes last, since it can fit a bug too."""
@@ -208,7 +209,7 @@ def dense_call(arguments: Mapping[str, Any], copy: bool = False) -> AttentionCal
         "prefix": min(int(get("prefix") or 0), _LARGEST_REACH),
         "window_left": None if left is None else min(int(left), _LARGEST_REACH),
         "window_right": None if right is None else min(int(right), _LARGEST_REACH),
-        "sink_in_lse": bool(get("sink_in_lse", True)),
+        **{name: bool(get(name, True)) for name in _core.feature_conventions},
         "mesh": max(1, int(get("mesh", 1))),
     }
     tensors = {

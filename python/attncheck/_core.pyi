@@ -23,11 +23,16 @@ class Parameter:
     synonyms: list[str]
     needs: str
     operand: str
+    in_transformers: list[str]  # its keywords there
+    is_always_learnt: bool
+    uses_positions: bool
 
 operands: dict[str, dict[str, Operand]]  # by operation
 parameters: dict[str, Parameter]
 feature_bits: dict[str, int]  # of the plug-in header
 rope_forms: dict[str, int]  # the same
+excluded_fields: dict[str, list[str]]  # that cannot go with each feature
+feature_conventions: dict[str, tuple[str, int]]  # each flag's operand, and the bit that declares it false
 
 def usable_cores() -> int: ...
 def check_conditions(texts: list[str], /) -> None: ...

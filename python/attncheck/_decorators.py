@@ -88,9 +88,9 @@ def _backward_parameters(backward: Function, forward: Collection[str]) -> tuple[
 
 
 def _gradients(given: object, named: Collection[str], can_give: bool) -> tuple[str, ...]:
-    """Sinks are always learnt, so theirs is judged by default."""
     if given is None:
-        return ("sinks",) if "sinks" in named and can_give else ()
+        learnt = [name for name, parameter in _core.parameters.items() if parameter.is_always_learnt]
+        return tuple(name for name in learnt if name in named and can_give)
     chosen = {choice("name in gradients", name, _DIFFERENTIABLE) for name in read.as_list(given)}
     if chosen and not can_give:
         raise ValueError("`gradients` needs `backward`, and is not judged with `sharding`")
@@ -159,6 +159,8 @@ def attention(
     graph: bool = False,
 ) -> Decorator:
     """Declares `f(q, k, v, *, ...)` to be attention. Its keyword parameters name the features to test."""
+    given = dict(locals())
+    conventions = sum(bit for name, (_, bit) in _core.feature_conventions.items() if not given[name])
     framework = choice("framework", framework, FRAMEWORKS)
     layout = choice("layout", layout, _LAYOUTS)
     sharding = None if sharding is None else choice("sharding", sharding, _SHARDINGS)
@@ -172,7 +174,7 @@ def attention(
         named = _parameters.named_by(function, ("q", "k", "v"), _parameters.ATTENTION)
         _parameters.require_companions(named)
         judged = _gradients(gradients, named, bool(backward) and sharding is None)
-        flags = [*(f"d{name}" for name in judged), *([] if sink_in_lse else ["sink_outside_lse"])]
+        flags = [f"d{name}" for name in judged]
         flags += _storage.flags(
             named,
             framework,
@@ -192,6 +194,7 @@ def attention(
             ),
             **_storage.declared(named, page_sizes, kv_dtypes, scales, out_dtype),
             "features": _parameters.features_declared_by(named)
+            | conventions
             | sum(_core.feature_bits[flag] for flag in flags),
             "gqa": bool(gqa),
             # These are there for sequences that have more keys than queries.

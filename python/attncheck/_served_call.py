@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from attncheck import _core
 from attncheck._calls import OPERANDS, AttentionCall, dense_call
 from attncheck._host import HostTensor, Tensor, format_of, host_tensor, strides_of
 from attncheck._judged import JudgedCall, together
@@ -17,7 +18,9 @@ from attncheck._spelling import DTYPES
 _CODES = ("e4m3", "e5m2", "int8")
 # Of the results and of dO: the input whose tokens each has, and the one whose channels.
 _SHAPED_LIKE = {"out": "qv", "do": "qv", "dq": "qq", "dk": "kk", "dv": "kv", "lse": "q", "dlse": "q"}
-_OF_POSITIONS = ("causal", "window", "alibi_slopes", "mask", "bias", "segments", "q_segments", "k_new")
+_NOT_WITH_KEY_INDICES = [
+    name for name, own in _core.parameters.items() if {*own.fields} & {*_core.excluded_fields["key_indices"]}
+]
 # In padded elements: a call that is never split, and the most that a part of several sequences has.
 _SMALL_CALL, _LARGEST_PART = 1 << 22, 1 << 26
 _LARGEST_PAGE, _MOST_PAIRS = 1 << 16, 1 << 31
@@ -144,7 +147,7 @@ class ServedCall:
         """A server's batch has one long prompt among many decodes, and padding all alike would fill the
         memory. So a large call is judged in parts, each of sequences with similar lengths."""
         own, everything = self.sequences, np.arange(self.sequences.batch)
-        has_sums = self.rest.tensors.keys() & {"dsinks", "dbias"}
+        has_sums = any(OPERANDS[name].is_output for name in self.rest.tensors)
         if self._padded_size(everything) <= (_LARGEST_PART if has_sums else _SMALL_CALL):
             return [everything]
         similar: dict[tuple[int, ...], list[int]] = {}
@@ -376,8 +379,9 @@ def served_call(arguments: Mapping[str, Any], copy: bool) -> ServedCall:
     own = Sequences(q, k, rest.options["layout"], arguments)
     if list(v.shape[:-1]) != list(k.shape[:-1]):
         raise ValueError(f"v has the shape {list(v.shape)}, but k has {list(k.shape)}")
-    for name in _OF_POSITIONS if own.lists is not None else ():
-        if arguments.get(name) is not None and arguments[name] is not False:
+    for name in _NOT_WITH_KEY_INDICES if own.lists is not None else ():
+        given = arguments.get(name)
+        if given is not None and not (isinstance(given, int) and given == 0):
             raise ValueError(f"key_indices says all that a query sees, so {name} cannot go with it")
 
     tokens = {

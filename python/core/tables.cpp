@@ -46,16 +46,25 @@ void bind_parameters(nb::module_& module) {
       .def_ro("fields", &Parameter::fields)
       .def_ro("synonyms", &Parameter::synonyms)
       .def_ro("needs", &Parameter::needs)
-      .def_ro("operand", &Parameter::operand);
-  nb::dict by_name, bits;
+      .def_ro("operand", &Parameter::operand)
+      .def_ro("in_transformers", &Parameter::in_transformers)
+      .def_ro("is_always_learnt", &Parameter::is_always_learnt)
+      .def_prop_ro("uses_positions",
+                   [](const Parameter& own) { return (own.declares & kPositionalFeatures) != 0; });
+  nb::dict by_name, bits, excluded, conventions;
   for (const Feature* feature : features()) {
     bits[nb::cast(feature->name)] = feature->bits;
     for (const auto& [name, bit] : feature->flags) bits[name] = bit;
+    excluded[nb::cast(feature->name)] = feature->excludes;
+    for (const auto& [name, bit] : feature->conventions())
+      conventions[nb::cast(name)] = std::pair(feature->parameters.front().operand, bit);
     for (const Parameter& parameter : feature->parameters) by_name[nb::cast(parameter.name)] = parameter;
   }
   by_name["return_lse"] = Parameter{"return_lse", ATTNCHECK_LSE, {"return_lse"}};
   module.attr("parameters") = by_name;
   module.attr("feature_bits") = bits;
+  module.attr("excluded_fields") = excluded;
+  module.attr("feature_conventions") = conventions;
 }
 
 }  // namespace

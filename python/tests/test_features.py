@@ -45,3 +45,9 @@ def test_a_kernel_that_ignores_it_is_caught_and_one_that_uses_it_passes(bench, n
 )
 def test_assert_attention_takes_it(name):
     assert name in inspect.signature(attncheck.assert_attention).parameters
+
+
+@pytest.mark.parametrize("name", _core.feature_conventions)
+def test_a_convention_can_be_declared_and_asserted(name):
+    for function in (attncheck.attention, attncheck.assert_attention):
+        assert inspect.signature(function).parameters[name].default is True

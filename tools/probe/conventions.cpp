@@ -1,4 +1,5 @@
 // Tries each value of a convention on the cases that tell them apart, under the widest precision.
+#include "fuzz/case/feature.hpp"
 #include "fuzz/case/redeclaration.hpp"
 #include "fuzz/findings/deduplication.hpp"
 #include "tools/probe/sample.hpp"
@@ -11,28 +12,44 @@ constexpr size_t kCasesOfEachKind = 6;
 
 struct Question {
   std::string_view convention;
-  std::vector<std::vector<std::string>> kinds;  // of telling cases, as conditions
-  bool about_lse = false;
   std::string_view last_resort{};  // the value that asks less of the kernel than the others
+  // A feature that has conventions of its own, which are asked later, could change the answer.
+  bool comes_before_features = false;
 };
 
 // Each is asked with the answers to those before it.
-const std::vector<Question>& questions() {
-  static const std::vector<Question> table{
-      {"layout", {{"kv_len>1", "heads>1"}, {"kv_len>1", "heads=1"}}},
-      {"causal_align",
-       {{"causal=true", "q_len<kv_len", "q_len>1"},
-        {"causal=true", "q_len!=kv_len"},
-        {"causal=true", "kv_lens!=none", "kv_lens!=full", "q_len>1", "q_len<kv_len"},
-        {"window_left>=0", "window_left<kv_len", "q_len!=kv_len"},
-        {"alibi!=none", "q_len!=kv_len"}}},
-      {"empty_rows", {{"sinks=none", "empty_rows=true"}}, false, "never"},
-      {"lse_base", {{"return_lse=true", "sinks=none", "kv_len>2"}}, true},
-      {"empty_lse", {{"return_lse=true", "sinks=none", "empty_rows=true"}}, true, "any"},
-      {"sink_in_lse", {{"return_lse=true", "sinks=normal"}, {"return_lse=true", "sinks=extreme"}}, true},
-      {"pairing", {{"head_dim>2"}}},
-      {"rounding", {{"dtype!=fp32", "head_dim>8"}, {"dtype=fp32", "head_dim>8"}}, false, "any"}};
-  return table;
+std::vector<Question> questions() {
+  std::vector<Question> list{{"layout"},
+                             {"causal_align"},
+                             {"empty_rows", "never", true},
+                             {"lse_base", {}, true},
+                             {"empty_lse", "any", true}};
+  for (const Feature* feature : features()) {
+    for (const FeatureConvention& convention : feature->conventions()) list.push_back({convention.name});
+  }
+  list.insert(list.end(), {{"pairing"}, {"rounding", "any"}});
+  return list;
+}
+
+std::vector<TellingCases> kinds_that_tell(std::string_view convention) {
+  std::vector<TellingCases> kinds{{"layout", {"kv_len>1", "heads>1"}},
+                                  {"layout", {"kv_len>1", "heads=1"}},
+                                  {"empty_rows", {"empty_rows=true"}},
+                                  {"lse_base", {"return_lse=true", "kv_len>2"}},
+                                  {"empty_lse", {"return_lse=true", "empty_rows=true"}},
+                                  {"pairing", {"head_dim>2"}},
+                                  {"rounding", {"dtype!=fp32", "head_dim>8"}},
+                                  {"rounding", {"dtype=fp32", "head_dim>8"}}};
+  for (const Feature* feature : features())
+    std::ranges::move(feature->telling_cases(), std::back_inserter(kinds));
+  std::erase_if(kinds, [=](const TellingCases& kind) { return kind.convention != convention; });
+  return kinds;
+}
+
+bool meets_a_feature_convention(const Case& c) {
+  return std::ranges::any_of(features(), [&](const Feature* feature) {
+    return feature->is_used(c) && !feature->conventions().empty();
+  });
 }
 
 struct Count {
@@ -77,22 +94,23 @@ class ConventionFinder {
     const bool of_rope = question.convention == "pairing" || question.convention == "rounding";
     const Declaration declaration = redeclared(scope_.declaration, known_);
     std::vector<Case> chosen;
-    for (const std::vector<std::string>& kind : question.kinds) {
-      const Scope wanted{{}, parse_conditions(kind)};
+    for (const TellingCases& kind : kinds_that_tell(question.convention)) {
+      const Scope wanted{{}, parse_conditions(kind.conditions)};
+      const bool about_lse = std::ranges::count(kind.conditions, "return_lse=true") > 0;
       const size_t end = chosen.size() + kCasesOfEachKind;
       for (Case c : cases_) {
         if (chosen.size() == end) break;
         if (of_rope ? !field_named(question.convention).applies_to(c.op) : c.op != Op::kAttention) continue;
+        if (question.comes_before_features && meets_a_feature_convention(c)) continue;
         if (!of_rope) {
           c.values = Values::kReadback;
-          // Many keys would outweigh the sink.
-          if (question.convention == "sink_in_lse") {
+          if (kind.of_fewest_keys) {
             c.q_len = declaration.attention.q_lengths.at_least(1).value_or(c.q_len);
             c.kv_len = declaration.attention.kv_lengths.at_least(c.q_len).value_or(c.kv_len);
           }
           c.masked_keys = MaskedKeys::kPlain;
           c.backward = false;
-          c.return_lse = c.return_lse && question.about_lse;
+          c.return_lse = c.return_lse && about_lse;
         }
         c = conforming_to(declaration, c);
         if (contradiction(c) == nullptr && wanted.selects(c) && scope_.selects(c)) chosen.push_back(c);

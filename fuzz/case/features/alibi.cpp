@@ -19,16 +19,20 @@ float draw_slope(const Case& c, Index h) {
   return 0.25F * Draw(c.seed, kSlopeStream)[h].normal();
 }
 
-// In place of ALiBi, each score gets its head's slope times this term of query i and key j.
-Mistake adds(StatementId id,
-             const std::function<double(const AttentionProblem&, Index b, Index i, Index j)>& term,
-             bool applies = true) {
-  const auto change = [=](AttentionProblem& p) {
-    add_to_scores(p,
-                  [&](Index b, Index h, Index i, Index j) { return p.alibi_slopes[h] * term(p, b, i, j); });
-    p.alibi_slopes.clear();
-  };
-  return {id, change, applies};
+void read_alibi(const ModelKeys& model, Case& c) {
+  if (model.is_true("alibi") || model.is_one_of({"bloom"})) c.alibi = Alibi::kStandard;
+}
+
+// Of the signed distance from key j to a query.
+using SlopeFactor = double (*)(const AttentionProblem&, float distance, Index j);
+
+// In place of ALiBi, each score gets its head's slope times that factor.
+void add_slopes_times(SlopeFactor factor, AttentionProblem& p) {
+  if (p.alibi_slopes.empty()) return;
+  add_to_scores(p, [&](Index b, Index h, Index i, Index j) {
+    return p.alibi_slopes[h] * factor(p, static_cast<float>(query_position(p, b, i) - j), j);
+  });
+  p.alibi_slopes.clear();
 }
 
 class AlibiFeature : public Feature {
@@ -58,22 +62,33 @@ class AlibiFeature : public Feature {
 
   Mistakes mistakes(const Case& c) const override {
     using Problem = const AttentionProblem&;
-    const auto distance = [](Problem p, Index b, Index i, Index j) {
-      return static_cast<float>(query_position(p, b, i) - j);
-    };
+    const auto adds = [](SlopeFactor factor) { return std::bind_front(add_slopes_times, factor); };
     return {
-        adds("alibi-signed"_id, [=](Problem p, Index b, Index i, Index j) { return -distance(p, b, i, j); }),
-        adds("alibi-added"_id,
-             [=](Problem p, Index b, Index i, Index j) { return std::abs(distance(p, b, i, j)); }),
-        adds("alibi-distance-rounded"_id,
-             [=](Problem p, Index b, Index i, Index j) {
-               return -std::abs(round_to(p.dtype, distance(p, b, i, j)));
-             }),
-        adds(
-            "alibi-from-first-key"_id, [](Problem, Index, Index, Index j) { return j; }, c.causal),
-        adds(
-            "alibi-from-last-key"_id, [](Problem p, Index, Index, Index j) { return j + 1 - p.k.rows(); },
-            c.causal)};
+        {"alibi-signed"_id, adds([](Problem, float distance, Index) -> double { return -distance; })},
+        {.what = "alibi-added"_id,
+         .change = adds([](Problem, float distance, Index) -> double { return std::abs(distance); }),
+         .replaces = "negated"_id},
+        {{"rounded"_id, "alibi-distance"}, adds([](Problem p, float distance, Index) -> double {
+           return -std::abs(round_to(p.dtype, distance));
+         })},
+        {"alibi-from-first-key"_id, adds([](Problem, float, Index j) { return static_cast<double>(j); }),
+         c.causal},
+        {"alibi-from-last-key"_id,
+         adds([](Problem p, float, Index j) { return static_cast<double>(j + 1 - p.k.rows()); }), c.causal}};
+  }
+
+  void turn_into_bias(AttentionProblem& p) const override {
+    add_slopes_times(
+        [](const AttentionProblem&, float distance, Index) -> double { return -std::abs(distance); }, p);
+  }
+
+  std::vector<TellingCases> telling_cases() const override {
+    return {{"causal_align", {"alibi!=none", "q_len!=kv_len"}}};
+  }
+
+  std::optional<ModelOption> model_option() const override {
+    return ModelOption{
+        .read = read_alibi, .needed_as = "ALiBi", .stand_ins = ATTNCHECK_BIAS, .replaces_rope = true};
   }
 };
 

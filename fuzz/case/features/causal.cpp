@@ -30,6 +30,12 @@ class CausalFeature : public Feature {
   }
 
   Mistakes mistakes(const Case& /*c*/) const override { return {}; }
+
+  std::vector<TellingCases> telling_cases() const override {
+    return {{"causal_align", {"causal=true", "q_len<kv_len", "q_len>1"}},
+            {"causal_align", {"causal=true", "q_len!=kv_len"}},
+            {"causal_align", {"causal=true", "kv_lens!=none", "kv_lens!=full", "q_len>1", "q_len<kv_len"}}};
+  }
 };
 
 }  // namespace

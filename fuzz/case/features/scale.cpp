@@ -5,13 +5,24 @@
 namespace attncheck {
 namespace {
 
+void read_scale(const ModelKeys& model, Case& c) {
+  c.scale = model.positive({"attention_multiplier", "softmax_scale"});
+  if (const auto scalar = model.positive({"query_pre_attn_scalar"})) c.scale = 1 / std::sqrt(*scalar);
+  // These do not scale their scores.
+  if (model.is_one_of({"t5", "mt5", "umt5", "gpt_neo", "gemma3n_text", "gemma4_text"})) c.scale = 1;
+}
+
 class ScaleFeature : public Feature {
  public:
   ScaleFeature()
       : Feature({"scale",
                  Kind::kWeights,
                  ATTNCHECK_SCALE,
-                 {{"scale", ATTNCHECK_SCALE, {"scale"}, {"sm_scale", "softmax_scale"}}},
+                 {{.name = "scale",
+                   .declares = ATTNCHECK_SCALE,
+                   .fields = {"scale"},
+                   .synonyms = {"sm_scale", "softmax_scale"},
+                   .in_transformers = {"scaling"}}},
                  {FieldBuilder("scale", &Case::scale).attention()},
                  {},
                  {{"scale", &AttentionProblem::scale, &attncheck_attention::scale}}}) {}
@@ -48,6 +59,8 @@ class ScaleFeature : public Feature {
              }},
             {"scale-sign-dropped"_id, [](AttentionProblem& p) { p.scale = std::abs(p.scale); }}};
   }
+
+  std::optional<ModelOption> model_option() const override { return ModelOption{read_scale}; }
 };
 
 }  // namespace

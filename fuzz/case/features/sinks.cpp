@@ -1,4 +1,6 @@
 // A logit for each query head that joins the softmax's denominator alone, and its gradient.
+#include <map>
+
 #include "fuzz/case/draws.hpp"
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/features/common.hpp"
@@ -19,20 +21,36 @@ float draw_sink(const Case& c, Index h) {
   return draw.normal() + (draw[0].one_in(4) ? 0 : whole_row);
 }
 
+void read_sinks(const ModelKeys& model, Case& c) {
+  // These have no key that says so.
+  if (model.is_one_of({"gpt_oss", "deepseek_v4", "flint", "granite_swa", "granitemoe_swa", "hy_v4",
+                       "mimo_v2_flash", "openai_privacy_filter"}) ||
+      model.is_true("add_swa_attention_sink_bias") || model.is_true("add_full_attention_sink_bias"))
+    c.sinks = Sinks::kNormal;
+}
+
+void count_sinks(AttentionProblem& p, Index times) {
+  for (float& sink : p.sinks) sink += std::log(static_cast<float>(times));
+}
+
 class SinksFeature : public Feature {
  public:
   SinksFeature()
       : Feature({"sinks",
                  Kind::kWeights,
                  ATTNCHECK_SINKS,
-                 {{"sinks", ATTNCHECK_SINKS, {"sinks"}, {"s_aux", "learnable_sink", "attn_sink"}}},
+                 {{.name = "sinks",
+                   .declares = ATTNCHECK_SINKS,
+                   .fields = {"sinks"},
+                   .synonyms = {"s_aux", "learnable_sink", "attn_sink"},
+                   .in_transformers = {"s_aux", "sinks"},
+                   .is_always_learnt = true}},
                  {FieldBuilder("sinks", &Case::sinks, {"none", "normal", "extreme"}).attention(),
                   FieldBuilder("sink_in_lse", &Case::sink_in_lse).attention(has_sinks)},
                  {OperandBuilder("sinks", kForEachHead, offsetof(attncheck_attention, sinks),
                                  &AttentionProblem::sinks, DType::kFp32)
                       .when(has_sinks)},
-                 {{"sink_in_lse", &AttentionProblem::sink_in_lse, &attncheck_attention::sink_in_lse}},
-                 {{"sink_outside_lse", ATTNCHECK_SINK_OUTSIDE_LSE}}}) {}
+                 {{"sink_in_lse", &AttentionProblem::sink_in_lse, &attncheck_attention::sink_in_lse}}}) {}
 
   bool is_used(const Case& c) const override { return has_sinks(c); }
 
@@ -45,6 +63,18 @@ class SinksFeature : public Feature {
   void take_conventions(const OpDeclaration& d, Case& c) const override {
     if (has_sinks(c)) c.sink_in_lse = !d.has(ATTNCHECK_SINK_OUTSIDE_LSE);
   }
+
+  std::vector<FeatureConvention> conventions() const override {
+    return {{"sink_in_lse", ATTNCHECK_SINK_OUTSIDE_LSE}};
+  }
+
+  // Many keys would outweigh the sink.
+  std::vector<TellingCases> telling_cases() const override {
+    return {{"sink_in_lse", {"return_lse=true", "sinks=normal"}, true},
+            {"sink_in_lse", {"return_lse=true", "sinks=extreme"}, true}};
+  }
+
+  std::optional<ModelOption> model_option() const override { return ModelOption{read_sinks, "sinks"}; }
 
   void draw(Dice& dice, const OpDeclaration& d, Index chance, Case& c) const override {
     if (dice.percent(chance)) c.sinks = dice.percent(85) ? Sinks::kNormal : Sinks::kExtreme;
@@ -63,13 +93,42 @@ class SinksFeature : public Feature {
   }
 
   Mistakes mistakes(const Case& c) const override {
-    const auto count_for_each_rank = [](AttentionProblem& p) {
-      for (float& sink : p.sinks) sink += std::log(static_cast<float>(p.mesh));
-    };
     return {{c.sink_in_lse ? with_remedy("sink-outside-lse"_id, "sink_in_lse=False")
                            : with_remedy("sink-in-lse"_id, "sink_in_lse=True"),
              [](AttentionProblem& p) { p.sink_in_lse = !p.sink_in_lse; }},
-            {"sink-for-each-rank"_id, count_for_each_rank, c.mesh > 1}};
+            {"sink-for-each-rank"_id, [](AttentionProblem& p) { count_sinks(p, p.mesh); }, c.mesh > 1}};
+  }
+
+  std::vector<CountedMistake> counted_mistakes() const override {
+    return {{"sink-counted"_id, 2, 34, count_sinks}};
+  }
+
+  std::vector<BackwardMistake> backward_mistakes() const override {
+    return {{"backward-lse-without-sink"_id, [](const AttentionProblem& p, Index h, Recomputed& r) {
+               if (!p.sinks.empty()) r.lse += std::log1p(-std::exp(p.sinks[h] - r.lse));
+             }}};
+  }
+
+  std::vector<RangeMistake> range_mistakes() const override {
+    const auto is_far_above = [](const AttentionProblem& p, const RowScores& row) {
+      return !p.sinks.empty() && p.sinks[row.h] - row.top > 75;
+    };
+    return {{"sink-overflows"_id, is_far_above, level_scores, true}};
+  }
+
+  // Keys with score 0 and value 0 add their number to the denominator.
+  Mistakes imitations(const Case& c) const override {
+    std::map<Index, Statement> origins{{1, {}}};
+    for (Index tile = 4; tile <= 512; tile *= 2)
+      origins[round_up(c.kv_len, tile) - c.kv_len] = "from-padding"_id;
+    Mistakes list;
+    for (const auto& [count, origin] : origins) {
+      const auto add_keys = [keys = static_cast<float>(count)](AttentionProblem& p) {
+        p.sinks.assign(static_cast<size_t>(p.q.heads()), std::log(keys));
+      };
+      list.push_back({{"phantom-keys"_id, count, origin}, add_keys, count > 0});
+    }
+    return list;
   }
 
   void make_neutral(AttentionProblem& p) const override { std::ranges::fill(p.sinks, -1e4F); }

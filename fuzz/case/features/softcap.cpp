@@ -29,6 +29,10 @@ void cap_with(const Feature& other, AttentionProblem& p) {
   });
 }
 
+void read_softcap(const ModelKeys& model, Case& c) {
+  c.softcap = model.positive({"attn_logit_softcapping", "attn_logit_softcap", "attention_logit_cap"});
+}
+
 class SoftcapFeature : public Feature {
  public:
   SoftcapFeature()
@@ -70,6 +74,21 @@ class SoftcapFeature : public Feature {
     }
     return list;
   }
+
+  std::vector<BackwardMistake> backward_mistakes() const override {
+    return {
+        {"softcap-derivative-missing"_id, [](const AttentionProblem&, Index, Recomputed& r) { r.tanh = 0; }}};
+  }
+
+  std::vector<RangeMistake> range_mistakes() const override {
+    const auto is_far_past_cap = [](const AttentionProblem& p, const RowScores& row) {
+      return p.softcap && row.top_dot / *p.softcap > (p.dtype == DType::kFp16 ? 5 : 40);
+    };
+    const auto raise_cap = [](AttentionProblem& p) { p.softcap = p.softcap.value_or(1) * 0x1p16F; };
+    return {{"tanh-overflows"_id, is_far_past_cap, raise_cap, false}};
+  }
+
+  std::optional<ModelOption> model_option() const override { return ModelOption{read_softcap, "a softcap"}; }
 };
 
 }  // namespace

@@ -70,6 +70,10 @@ class WindowFeature : public Feature {
          c.causal},
         {"window-sides-swapped"_id, [](AttentionProblem& p) { std::swap(p.window_left, p.window_right); }}};
   }
+
+  std::vector<TellingCases> telling_cases() const override {
+    return {{"causal_align", {"window_left>=0", "window_left<kv_len", "q_len!=kv_len"}}};
+  }
 };
 
 }  // namespace

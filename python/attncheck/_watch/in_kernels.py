@@ -43,7 +43,7 @@ def _conventions(declared: Declaration) -> dict[str, Any]:
         "causal_align": read.ALIGNMENTS[generated["causal_aligns"].bit_length() - 1],
         "empty_rows": ("zero", "mean", "never")[generated["empty_rows"]],
         "lse_base": 2 if generated["lse_base"] else "e",
-        "sink_in_lse": not generated["features"] & _core.feature_bits["sink_outside_lse"],
+        **{name: not generated["features"] & bit for name, (_, bit) in _core.feature_conventions.items()},
         **{name: bool(generated["features"] & _core.feature_bits[name]) for name in ("appends", "v_in_k")},
     }
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import AttentionInterface
 
+from attncheck import _core
 from attncheck._calls import dense_call
 from attncheck._watch import in_torch
 from attncheck._watch.hooks import Patcher
@@ -113,12 +114,11 @@ def _read(
     options = _mask_options(implementation, module, query, key, attention_mask, keywords)
     if (added := keywords.pop("position_bias", None)) is not None:
         options["bias"] = added.detach().float() + options["bias"].float() if "bias" in options else added
-    sinks = [tensor for name in ("s_aux", "sinks") if (tensor := keywords.pop(name, None)) is not None]
-    options |= {
-        "scale": keywords.pop("scaling", None),
-        "softcap": keywords.get("softcap") or None,
-        "sinks": sinks[0].flatten() if sinks else None,
-    }
+    for name, parameter in _core.parameters.items():
+        for keyword in parameter.in_transformers:
+            if (given := keywords.pop(keyword, None)) is not None:
+                options.setdefault(name, given.flatten() if isinstance(given, Tensor) else given)
+    options["softcap"] = keywords.get("softcap") or None  # some models pass 0 for none
     unknown = [
         name for name, given in keywords.items() if isinstance(given, Tensor) and name not in _PASSED_ALONG
     ]
