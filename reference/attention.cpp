@@ -13,18 +13,6 @@
 namespace attncheck {
 namespace {
 
-// Tall blocks read long keys less often; low ones follow a mask's edge more closely.
-Index block_rows(const AttentionProblem& problem) { return problem.k.rows() > 512 ? 96 : 48; }
-
-void store(Tensor<double>& to, const Block& block, Index first_row, const Grid& from) {
-  for (Index r = 0; r < from.rows(); ++r)
-    std::copy_n(from[r], from.columns(), to.row(block.b, block.h, first_row + r));
-}
-
-void store(Tensor<double>& to, const Block& block, Index first_row, const Column& from) {
-  std::copy_n(from.data(), from.size(), to.row(block.b, block.h, first_row));
-}
-
 // Where the weights have only a ceiling, a bound says no more than that nothing overflows.
 void keep_only_finiteness(double* bounds, Index count) {
   for (double& bound : std::span(bounds, static_cast<size_t>(count))) bound = std::max(bound, kAnyFinite);
@@ -120,6 +108,8 @@ struct Job {
         model(kernel),
         roundings(whole, kernel.precision),
         bounded(with_bounds),
+        joins_heads(can_join_heads(whole, kernel.precision)),
+        block_queries(ceil_div(block_rows_for(whole.k.rows()), joins_heads ? whole.group() : 1)),
         rows(whole.sampled_rows) {
     if (rows.empty()) {
       rows.resize(static_cast<size_t>(problem.q.rows()));
@@ -129,7 +119,8 @@ struct Job {
       return Expected{Tensor<double>(shape), bounded ? Tensor<double>(shape) : Tensor<double>()};
     };
     const auto per_query = [&](Index columns) {
-      return allocate({problem.q.batch(), problem.q.heads(), std::ssize(rows), columns});
+      const Shape shape{problem.q.batch(), problem.q.heads(), std::ssize(rows), columns};
+      return Expected{{shape, Unset{}}, {bounded ? shape : Shape{}, Unset{}}};
     };
     expected.out = per_query(problem.v.columns());
     expected.lse = per_query(1);
@@ -179,7 +170,8 @@ struct Job {
   const AttentionProblem& problem;
   const Model& model;
   const Roundings roundings;
-  const bool bounded;
+  const bool bounded, joins_heads;
+  const Index block_queries;
   std::vector<Index> rows;
   PerOutput<Expected> expected;
 };
@@ -205,11 +197,11 @@ class Walk {
     const Index rows = std::ssize(job_.rows);
     if (job_.roundings.precision.partials) count_queries_with_gradients(b, kv_head);
     if (problem_.has_gradients()) key_errors_.unresolved.setConstant(problem_.k.rows() + 1, false);
-    for (Index h = kv_head * problem_.group(); h < end; ++h) {
+    for (Index h = kv_head * problem_.group(); h < end; h += job_.joins_heads ? problem_.group() : 1) {
       if (problem_.has_gradients()) start_key_gradients(b, kv_head);
-      for (Index first = part * block_rows(problem_); first < rows; first += parts * block_rows(problem_)) {
-        block_.select(b, h,
-                      std::span(job_.rows).subspan(first, std::min(block_rows(problem_), rows - first)));
+      for (Index first = part * job_.block_queries; first < rows; first += parts * job_.block_queries) {
+        const auto queries = std::span(job_.rows).subspan(first, std::min(job_.block_queries, rows - first));
+        job_.joins_heads ? block_.select_group(b, kv_head, queries) : block_.select(b, h, queries);
         forward_pass(first);
         if (problem_.has_gradients()) backward_pass(first);
         if (block_.null_score && !expected_.dsinks.exact.empty()) add_to_dsinks();
@@ -232,32 +224,46 @@ class Walk {
     }
   }
 
+  // Where row r of the block goes, if its first query is judged row `first`.
+  double* place(Tensor<double>& to, Index first, Index r) const {
+    const Index queries = block_.row_count() / (block_.heads.back() - block_.h + 1);
+    return to.row(block_.b, block_.heads[r], first + r - (block_.heads[r] - block_.h) * queries);
+  }
+
+  void store(Tensor<double>& to, Index first, const Grid& from) const {
+    for (Index r = 0; r < from.rows(); ++r) std::copy_n(from[r], from.columns(), place(to, first, r));
+  }
+
+  void store(Tensor<double>& to, Index first, const Column& from) const {
+    for (Index r = 0; r < from.size(); ++r) *place(to, first, r) = from[r];
+  }
+
   void forward_pass(Index first) {
     attend(block_, job_.model.empty_rows, forward_);
-    store(expected_.out.exact, block_, first, forward_.out);
-    store(expected_.lse.exact, block_, first, forward_.lse);
+    store(expected_.out.exact, first, forward_.out);
+    store(expected_.lse.exact, first, forward_.lse);
     if (!job_.bounded) return;
     bound_forward(block_, job_.roundings, forward_, forward_bounds_);
-    store(expected_.out.bound, block_, first, forward_bounds_.out);
-    store(expected_.lse.bound, block_, first, forward_bounds_.lse);
+    store(expected_.out.bound, first, forward_bounds_.out);
+    store(expected_.lse.bound, first, forward_bounds_.lse);
     for (Index r = 0; r < block_.row_count(); ++r) {
       if (forward_bounds_.weight_ceiling[r] == 0) continue;
-      keep_only_finiteness(expected_.out.bound.row(block_.b, block_.h, first + r), problem_.v.columns());
-      keep_only_finiteness(expected_.lse.bound.row(block_.b, block_.h, first + r), 1);
+      keep_only_finiteness(place(expected_.out.bound, first, r), problem_.v.columns());
+      keep_only_finiteness(place(expected_.lse.bound, first, r), 1);
     }
   }
 
   void backward_pass(Index first) {
     differentiate(block_, forward_, backward_, {dk_.exact, dv_.exact});
-    store(expected_.dq.exact, block_, first, backward_.dq);
+    store(expected_.dq.exact, first, backward_.dq);
     if (!job_.bounded) return;
     narrow_to_returned_lse();
     bound_backward(block_, job_.roundings, queries_, forward_, backward_, forward_bounds_, backward_bounds_,
                    key_errors_);
-    store(expected_.dq.bound, block_, first, backward_bounds_.dq);
+    store(expected_.dq.bound, first, backward_bounds_.dq);
     for (Index r = 0; r < block_.row_count(); ++r) {
       if (forward_bounds_.weight_ceiling[r] > 0 && has_gradient(block_, backward_, r))
-        keep_only_finiteness(expected_.dq.bound.row(block_.b, block_.h, first + r), problem_.q.columns());
+        keep_only_finiteness(place(expected_.dq.bound, first, r), problem_.q.columns());
     }
   }
 
@@ -358,10 +364,10 @@ PerOutput<Expected> walk(const AttentionProblem& problem, const Model& model, bo
   // One thread adds up a KV head's gradients, so that their order is fixed. Without them it can be shared.
   const Index kv_heads = problem.k.heads();
   const Index heads = problem.k.batch() * kv_heads;
-  const Index parts = problem.has_gradients() || threads <= 1
-                          ? 1
-                          : std::min(ceil_div(4 * Index{threads}, heads),
-                                     ceil_div(std::ssize(job.rows), block_rows(problem)));
+  const Index parts =
+      problem.has_gradients() || threads <= 1
+          ? 1
+          : std::min(ceil_div(4 * Index{threads}, heads), ceil_div(std::ssize(job.rows), job.block_queries));
   run_tasks(heads * parts, threads, [&](Index task, int thread) {
     walks[thread].visit_kv_head(task / parts / kv_heads, task / parts % kv_heads, task % parts, parts);
   });

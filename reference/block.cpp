@@ -91,13 +91,39 @@ void KvHead::survey(const AttentionProblem& problem, Index b, const Precision& p
   k_mean += mean_of(keys).max(mean_of(std::clamp<Index>(problem.kv_len(b), 1, keys)));
 }
 
+bool can_join_heads(const AttentionProblem& problem, const Precision& precision) {
+  return problem.group() > 1 && !problem.has_gradients() && problem.sinks.empty() && !precision.int8_qk;
+}
+
 void Block::select(Index batch, Index query_head, std::span<const Index> query_rows,
                    std::optional<KeyRange> part) {
   if (model_.precision.int8_qk && (b != batch || h != query_head))
     q_magnitudes = magnitudes_of(problem.q.row(batch, query_head, 0), problem.q.rows() * problem.q.columns());
   b = batch;
   h = query_head;
-  rows = query_rows;
+  list_rows(1, query_rows);
+  find_keys(part);
+}
+
+void Block::select_group(Index batch, Index kv_head, std::span<const Index> query_rows) {
+  b = batch;
+  h = kv_head * problem.group();
+  list_rows(problem.group(), query_rows);
+  find_keys({});
+}
+
+void Block::list_rows(Index head_count, std::span<const Index> query_rows) {
+  for (std::vector<Index>* list : {&heads, &rows, &rows_from_h_}) list->clear();
+  for (Index member = 0; member < head_count; ++member) {
+    for (const Index i : query_rows) {
+      heads.push_back(h + member);
+      rows.push_back(i);
+      rows_from_h_.push_back(member * problem.q.rows() + i);
+    }
+  }
+}
+
+void Block::find_keys(std::optional<KeyRange> part) {
   null_score = sink_of(problem, h);
   const bool takes_mean = model_.empty_rows == EmptyRows::kMean && !null_score;
   if (part) null_score.reset();
@@ -159,7 +185,7 @@ KeyRange Block::find_seen(KeyRange among) {
   KeyRange span;
   for (Index r = 0; r < row_count(); ++r) {
     uint8_t* const flags = seen_.data() + r * length;
-    const KeyRange own = visible_keys(problem, b, h, rows[r], {flags, length}, among);
+    const KeyRange own = visible_keys(problem, b, heads[r], rows[r], {flags, length}, among);
     uint32_t count = 0;
     for (Index n = own.first; n < own.end; ++n) {
       by_any[n] |= flags[n];

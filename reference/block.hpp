@@ -1,4 +1,4 @@
-// The unit of the reference's work: some query rows of one head, and the keys that they see.
+// The unit of the reference's work: some query rows of one head or group, and the keys that they see.
 #pragma once
 
 #include "reference/attention.hpp"
@@ -35,6 +35,10 @@ class KvHead {
   std::vector<float> own_k_, own_v_;
 };
 
+// Whether a block may have the heads of a whole group, which then reads its keys once. The others have sums
+// or scalars for each head.
+bool can_join_heads(const AttentionProblem& problem, const Precision& precision);
+
 // Grids over a block's pairs have a column for each of its `keys`, so a key that no row sees costs nothing.
 // The last may be a null key: every row sees it, its K and V are zero, and its score is given.
 class Block {
@@ -45,14 +49,16 @@ class Block {
   // With `part`, the block is as if the other keys were hidden.
   void select(Index batch, Index query_head, std::span<const Index> query_rows,
               std::optional<KeyRange> part = {});
+  // The same queries of each head that shares the KV head, head after head. See `can_join_heads`.
+  void select_group(Index batch, Index kv_head, std::span<const Index> query_rows);
 
   Index row_count() const { return std::ssize(rows); }
   Index key_count() const { return std::ssize(keys); }
   std::span<const Index> real_keys() const { return {keys.begin(), keys.end() - (null_score ? 1 : 0)}; }
 
-  Factor q() const { return {problem.q.row(b, h, 0), problem.q.columns(), rows}; }
-  Factor d_out() const { return {problem.d_out.row(b, h, 0), problem.d_out.columns(), rows}; }
-  double d_lse(Index r) const { return problem.d_lse.empty() ? 0 : problem.d_lse(b, h, rows[r], 0); }
+  Factor q() const { return {problem.q.row(b, h, 0), problem.q.columns(), rows_from_h_}; }
+  Factor d_out() const { return {problem.d_out.row(b, h, 0), problem.d_out.columns(), rows_from_h_}; }
+  double d_lse(Index r) const { return problem.d_lse.empty() ? 0 : problem.d_lse(b, heads[r], rows[r], 0); }
   Factor k() const { return {head.k, problem.k.columns(), keys}; }
   Factor v() const { return {head.v, problem.v.columns(), keys}; }
 
@@ -76,9 +82,9 @@ class Block {
 
   const AttentionProblem& problem;
   const KvHead& head;
-  Index b = -1, h = -1;
-  std::span<const Index> rows;
-  std::vector<Index> keys;  // ascending
+  Index b = -1, h = -1;            // the first head
+  std::vector<Index> heads, rows;  // of each row
+  std::vector<Index> keys;         // ascending
   std::optional<double> null_score;
   // For each of `keys`: the head's k_sum and v_sum and, if the problem changes the dots, its position.
   Grid::Row k_sums, v_sums, key_positions;
@@ -86,11 +92,14 @@ class Block {
   Magnitudes q_magnitudes;  // of the whole head, under `int8-qk`
 
  private:
+  void list_rows(Index head_count, std::span<const Index> query_rows);
+  void find_keys(std::optional<KeyRange> part);
   KeyRange find_seen(KeyRange among);
   void list_keys(KeyRange among);
   void describe_keys();
 
   const Model& model_;
+  std::vector<Index> rows_from_h_;  // counted from the first head's first row
   std::vector<uint8_t> seen_, seen_by_any_;
   std::vector<KeyRange> runs_;  // `keys` as ranges
 };

@@ -165,13 +165,13 @@ class ForwardAnalysis {
     error += steps * problem_.softcap.value_or(1) * (problem_.softcap ? f_.tanh.row(r) : dot(r)).abs();
     if (!problem_.alibi_slopes.empty()) {
       // Causal kernels add slope * j alone, so the positions count, not just their distance.
-      const double slope = std::abs(problem_.alibi_slopes[block_.h]);
+      const double slope = std::abs(problem_.alibi_slopes[block_.heads[r]]);
       const auto position = static_cast<double>(std::abs(query_position(problem_, block_.b, i)));
       error += steps * slope * (position + block_.key_positions.abs());
     }
     b_.dot_error[r] = largest_seen(r, error.data());
     if (!problem_.bias.empty()) {
-      const float* const bias = problem_.bias.row(block_.b, block_.h, i);
+      const float* const bias = problem_.bias.row(block_.b, block_.heads[r], i);
       block_.for_each_key(
           [=, to = error.data()](Index n, Index key) { to[n] += steps * std::abs(bias[key]); });
     }

@@ -21,11 +21,11 @@ void score_row(const Block& block, Index r, Forward& f) {
     f.scores.row(r) = cap * f.tanh.row(r);
   }
   if (!problem.bias.empty()) {
-    const float* const bias = problem.bias.row(block.b, block.h, i);
+    const float* const bias = problem.bias.row(block.b, block.heads[r], i);
     block.for_each_key([=](Index n, Index key) { scores[n] += bias[key]; });
   }
   if (!problem.alibi_slopes.empty()) {
-    const double slope = problem.alibi_slopes[block.h];
+    const double slope = problem.alibi_slopes[block.heads[r]];
     f.scores.row(r) -=
         slope * (block.key_positions - static_cast<double>(query_position(problem, block.b, i))).abs();
   }

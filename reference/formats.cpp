@@ -13,6 +13,8 @@ namespace {
 static_assert(std::ranges::count_if(kFormats, &Format::is_real) == 6,
               "a new format needs its conversions here");
 
+constexpr int64_t kStretch = 512;
+
 // Without branches, so that loops vectorise.
 uint16_t to_bf16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
@@ -59,11 +61,11 @@ class ByteFormat {
  public:
   explicit ByteFormat(DType type)
       : is_integer_(type == DType::kInt8),
-        shift_(23 - fraction_bits(type)),
+        shift_(10 - fraction_bits(type)),
         largest_(static_cast<float>(largest_finite(type))),
         relative_step_(static_cast<float>(2 * unit_roundoff(type))),
         least_step_(static_cast<float>(2 * underflow_error(type))),
-        to_float32_exponent_(fp8_to_float32_exponent(type)) {}
+        to_half_exponent_(fp8_to_float32_exponent(type) * 0x1p112F) {}
 
   float rounded(float value) const {
     const float magnitude = std::min(largest_, std::abs(value));
@@ -74,23 +76,28 @@ class ByteFormat {
     return value == value ? nearest : is_integer_ ? largest_ : value;
   }
 
-  uint8_t code(float value) const {
-    const float nearest = rounded(value), magnitude = std::abs(nearest);
-    // A subnormal code is a count of steps. As a product it would be a slow subnormal float.
-    const bool is_subnormal = magnitude * relative_step_ < least_step_;
-    const float normal = (is_subnormal ? largest_ : magnitude) * to_float32_exponent_;
-    const int32_t count = static_cast<int32_t>(is_integer_    ? nearest
-                                               : is_subnormal ? magnitude / least_step_
-                                                              : 0);
-    const int32_t fp8 = (std::bit_cast<int32_t>(nearest) >> 24 & 0x80) |
-                        (is_subnormal ? count : std::bit_cast<int32_t>(normal) >> shift_);
-    return static_cast<uint8_t>(is_integer_ ? count : nearest == nearest ? fp8 : 0x7f);
+  // Of up to kStretch values, with one code in each element of `codes`.
+  void encode(const float* values, uint16_t* codes, int64_t count) const {
+    if (is_integer_) {
+      for (int64_t n = 0; n < count; ++n)
+        codes[n] = static_cast<uint16_t>(static_cast<int32_t>(rounded(values[n])));
+      return;
+    }
+    float scaled[kStretch];
+    for (int64_t n = 0; n < count; ++n) scaled[n] = rounded(values[n]) * to_half_exponent_;
+    encode_halves(DType::kFp16, scaled, codes, count);
+    for (int64_t n = 0; n < count; ++n) {
+      const int magnitude = codes[n] & 0x7fff;
+      codes[n] =
+          static_cast<uint16_t>(magnitude > 0x7c00 ? 0x7f : (codes[n] >> 8 & 0x80) | magnitude >> shift_);
+    }
   }
 
  private:
   bool is_integer_;
   int shift_;
-  float largest_, relative_step_, least_step_, to_float32_exponent_;
+  float largest_, relative_step_, least_step_;
+  float to_half_exponent_;  // scaled by this, a code has the same exponent field in FP16
 };
 
 float from_byte(DType type, uint8_t bits) {
@@ -101,10 +108,18 @@ float from_byte(DType type, uint8_t bits) {
   return bits == magnitude ? value : -value;
 }
 
+template <class From, class To>
+void spread(const From* __restrict from, int64_t count, To* __restrict to, int64_t stride) {
+  if (stride == 1) {  // which vectorises
+    for (int64_t n = 0; n < count; ++n) to[n] = static_cast<To>(from[n]);
+  } else {
+    for (int64_t n = 0; n < count; ++n) to[n * stride] = static_cast<To>(from[n]);
+  }
+}
+
 // Calls use(first, count, room) on stretches of `size` values, with room for a stretch in 16 bits.
 template <class Use>
 void through_buffer(size_t size, const Use& use) {
-  constexpr int64_t kStretch = 512;
   uint16_t room[kStretch];
   for (int64_t first = 0, end = static_cast<int64_t>(size); first < end; first += kStretch)
     use(first, std::min(kStretch, end - first), room);
@@ -134,20 +149,20 @@ void round_in_place(DType type, std::span<float> values) {
 void encode(DType type, std::span<const float> values, void* bytes, int64_t stride) {
   auto* const halves = static_cast<uint16_t*>(bytes);
   if (type == DType::kFp32) {
-    for (int64_t n = 0; n < std::ssize(values); ++n) static_cast<float*>(bytes)[n * stride] = values[n];
+    spread(values.data(), std::ssize(values), static_cast<float*>(bytes), stride);
   } else if (format_of(type).is_quantised()) {
     const ByteFormat format(type);
     auto* const codes = static_cast<uint8_t*>(bytes);
     through_buffer(values.size(), [&](int64_t first, int64_t count, uint16_t* bits) {
-      for (int64_t n = 0; n < count; ++n) bits[n] = format.code(values[first + n]);
-      for (int64_t n = 0; n < count; ++n) codes[(first + n) * stride] = static_cast<uint8_t>(bits[n]);
+      format.encode(&values[first], bits, count);
+      spread(bits, count, codes + first * stride, stride);
     });
   } else if (stride == 1) {
     encode_halves(type, values.data(), halves, std::ssize(values));
   } else {
     through_buffer(values.size(), [&](int64_t first, int64_t count, uint16_t* bits) {
       encode_halves(type, &values[first], bits, count);
-      for (int64_t n = 0; n < count; ++n) halves[(first + n) * stride] = bits[n];
+      spread(bits, count, halves + first * stride, stride);
     });
   }
 }

@@ -46,7 +46,7 @@ std::vector<Fusion> allowed_fusions(const RopeProblem& problem) {
 }
 
 Tensor<float> rotate(const RopeProblem& problem, Fusion fusion) {
-  Tensor<float> result(problem.x.shape());
+  Tensor<float> result(problem.x.shape(), Unset{});
   const std::span out = result.values();
   for_each_element(problem, [&](Index at, float own, float /*partner*/, float cos, float /*sin*/) {
     out[at] = own * cos;

@@ -6,9 +6,10 @@
 
 namespace attncheck {
 
-void* allocate_zeroed(size_t count, size_t element_bytes) {
+void* allocate_elements(size_t count, size_t element_bytes, bool zeroed) {
   constexpr size_t kHugePage = size_t{2} << 20;
-  void* const memory = std::calloc(count, element_bytes);
+  void* const memory =
+      zeroed ? std::calloc(count, element_bytes) : reallocarray(nullptr, count, element_bytes);
   if (memory == nullptr) throw std::bad_alloc();
   const size_t bytes = count * element_bytes;
   if (bytes >= 16 * kHugePage) {

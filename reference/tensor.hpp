@@ -17,9 +17,12 @@ constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor -
 constexpr Index round_up(Index value, Index multiple) { return ceil_div(value, multiple) * multiple; }
 constexpr Index element_count(const Shape& shape) { return shape[0] * shape[1] * shape[2] * shape[3]; }
 
-// Zeroed memory for std::free. A large block is not touched, so the threads that fill it share its page
-// faults. Throws std::bad_alloc.
-void* allocate_zeroed(size_t count, size_t element_bytes);
+// Memory for std::free. A large block is not touched, so the threads that fill it share its page faults.
+// Throws std::bad_alloc.
+void* allocate_elements(size_t count, size_t element_bytes, bool zeroed);
+
+// For a tensor of which every element is about to be written.
+struct Unset {};
 
 // Dense, row-major, and always [batch, heads, rows, columns]. An empty tensor stands for "not used".
 // Tensor<float> also holds BF16 and FP16 values, which are all exact in float32.
@@ -27,12 +30,10 @@ template <class T>
 class Tensor {
  public:
   Tensor() = default;
-  explicit Tensor(const Shape& shape) : shape_(shape) {
-    if (const auto count = static_cast<size_t>(element_count(shape)); count > 0)
-      values_.reset(static_cast<T*>(allocate_zeroed(count, sizeof(T))));
-  }
-  Tensor(const Shape& shape, T fill) : Tensor(shape) { std::fill_n(values_.get(), size(), fill); }
-  Tensor(const Tensor& other) : Tensor(other.empty() ? Shape{} : other.shape_) {
+  explicit Tensor(const Shape& shape) : shape_(shape), values_(memory_for(shape, true)) {}
+  Tensor(const Shape& shape, Unset /*tag*/) : shape_(shape), values_(memory_for(shape, false)) {}
+  Tensor(const Shape& shape, T fill) : Tensor(shape, Unset{}) { std::fill_n(values_.get(), size(), fill); }
+  Tensor(const Tensor& other) : Tensor(other.empty() ? Shape{} : other.shape_, Unset{}) {
     shape_ = other.shape_;
     std::copy_n(other.values_.get(), size(), values_.get());
   }
@@ -68,6 +69,11 @@ class Tensor {
   struct Free {
     void operator()(T* values) const { std::free(values); }
   };
+
+  static T* memory_for(const Shape& shape, bool zeroed) {
+    const auto count = static_cast<size_t>(element_count(shape));
+    return count > 0 ? static_cast<T*>(allocate_elements(count, sizeof(T), zeroed)) : nullptr;
+  }
 
   size_t size() const { return empty() ? 0 : static_cast<size_t>(element_count(shape_)); }
 

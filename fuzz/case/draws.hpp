@@ -106,7 +106,7 @@ template <class T, class Value>
 // A tensor whose element is value(draw[b][h][i][c]).
 template <class T, class Value>
 Tensor<T> draw_tensor(const Shape& shape, const Draw& draw, const Value& value) {
-  Tensor<T> tensor(shape);
+  Tensor<T> tensor(shape, Unset{});
   parallel_rows(shape, [&](Index b, Index h, Index i) {
     const std::span elements(tensor.row(b, h, i), static_cast<size_t>(shape[3]));
 #ifdef __x86_64__

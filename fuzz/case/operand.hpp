@@ -109,7 +109,7 @@ class OperandBuilder {
   }
   template <class T>
   static void copy(const OperandValues& values, Tensor<T>& tensor) {
-    tensor = Tensor<T>(values.shape);
+    tensor = Tensor<T>(values.shape, Unset{});
     std::copy_n(static_cast<const T*>(values.data), element_count(values.shape), tensor.values().begin());
   }
   template <class T>

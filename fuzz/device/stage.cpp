@@ -168,7 +168,7 @@ std::byte* Stage::grown(StageMemory::Pool& pool, size_t bytes, bool staging) {
     pool = {};
     const size_t size = bytes > 16 * kUsual ? bytes : std::bit_ceil(std::max(bytes, kUsual));
     if (staging && size > kMostPinnedBytes) {
-      pool = {Block(static_cast<std::byte*>(allocate_zeroed(size, 1)), std::free), size};
+      pool = {Block(static_cast<std::byte*>(allocate_elements(size, 1, false)), std::free), size};
       // Else a copy from the device would take every page fault in one thread.
       fill_with_guards(pool.block.get(), size);
     } else {
@@ -312,7 +312,7 @@ Tensor<float> Stage::read(const attncheck_tensor& output) const {
   const Alias part = alias == aliases_.end() ? Alias{nullptr, slot->spec, nullptr, {}, 1} : *alias;
   const Index stride = slot->geometry.stride[3];
   const std::byte* const first = after_ + part.origin[3] * stride * element_bytes(slot->spec.type);
-  Tensor<float> values(part.spec.shape);
+  Tensor<float> values(part.spec.shape, Unset{});
   parallel_rows(values.shape(), [&](Index b, Index h, Index i) {
     decode(
         slot->spec.type,

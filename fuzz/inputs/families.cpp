@@ -264,6 +264,10 @@ class Family {
   // Keys that share a channel of V have the same K.
   void fill_with_signs(Index b, Index kv_head, float size) {
     for (Index n = 0; n < c_.kv_len; ++n) {
+      if (n >= value_period() && n + 1 < c_.kv_len) {
+        std::copy_n(p_.k.row(b, kv_head, n - value_period()), c_.head_dim, p_.k.row(b, kv_head, n));
+        continue;
+      }
       const Draw signs = draw_[b][kv_head][-2][n % value_period() / 2];
       const float own = n + 1 == c_.kv_len && n % 2 == 0 ? 0 : n % 2 == 0 ? size : -size;
       for (Index c = 0; c < c_.head_dim; ++c) p_.k(b, kv_head, n, c) = signs[c].one_in(2) ? own : -own;
@@ -382,9 +386,17 @@ Tensor<float> draw_d_out(const Case& c) {
 }  // namespace
 
 void draw_values(const Case& c, AttentionProblem& p) {
-  p.q = normal_tensor({c.batch, c.heads, c.q_len, c.head_dim}, Draw(c.seed, Stream::kQ));
-  p.k = normal_tensor({c.batch, c.kv_heads, c.kv_len, c.head_dim}, Draw(c.seed, Stream::kK));
-  p.v = normal_tensor({c.batch, c.kv_heads, c.kv_len, c.v_head_dim}, Draw(c.seed, Stream::kV));
+  // A family that replaces a whole tensor needs no draws for it.
+  const auto start = [&](const Shape& shape, Stream stream, std::initializer_list<Values> replacing) {
+    return std::ranges::count(replacing, c.values) > 0 ? Tensor<float>(shape, Unset{})
+                                                       : normal_tensor(shape, Draw(c.seed, stream));
+  };
+  using enum Values;
+  p.q = start({c.batch, c.heads, c.q_len, c.head_dim}, Stream::kQ,
+              {kTies, kKeyRuns, kEdge, kNeedles, kTwoLevels});
+  p.k = start({c.batch, c.kv_heads, c.kv_len, c.head_dim}, Stream::kK, {kSparse, kNeedles, kTwoLevels});
+  p.v = start({c.batch, c.kv_heads, c.kv_len, c.v_head_dim}, Stream::kV,
+              {kReadback, kFaint, kKeyRuns, kAligned, kNeedles, kTwoLevels});
   if (c.backward) p.d_out = draw_d_out(c);
   Family(c, p).apply();
 }

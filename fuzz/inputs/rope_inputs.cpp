@@ -85,8 +85,7 @@ float draw_x(const Case& c, const Draw& draw) {
 RopeProblem build_rope(const Case& c) {
   const Index half = c.head_dim / 2;
   const Shape table{c.batch, c.heads, c.q_len, half};
-  RopeProblem p{c.dtype,    c.table_dtype, {}, Tensor<float>(table), Tensor<float>(table),
-                c.rounding, c.pairing};
+  RopeProblem p{c.dtype, c.table_dtype, {}, {table, Unset{}}, {table, Unset{}}, c.rounding, c.pairing};
   p.x = draw_tensor<float>({c.batch, c.heads, c.q_len, c.head_dim}, Draw(c.seed, Stream::kX),
                            [&](const Draw& draw) { return draw_x(c, draw); });
 

@@ -10,6 +10,7 @@
 #include "fuzz/case/operation.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/machine/control_groups.hpp"
+#include "reference/attention.hpp"
 
 namespace attncheck {
 namespace {
@@ -42,10 +43,11 @@ double bytes_for(const Operand& operand, const Case& c, bool on_gpu) {
          2 * sizeof(double) * elements({shape[0], shape[1], rows, shape[3]});
 }
 
-// Each of its threads has some grids of up to 96 rows, and a few single rows.
+// Each of its threads has some grids of a block's rows, and a few single rows.
 double reference_bytes(const Case& c, int threads) {
-  const Index rows =
-      std::min<Index>(judged_row_count(c), 96) * ((c.backward ? 11 : 5) + (c.softcap ? 4 : 1)) + 12;
+  const Index heads = c.backward ? 1 : c.heads / c.kv_heads;
+  const Index block = heads * std::min(judged_row_count(c), ceil_div(block_rows_for(c.kv_len), heads));
+  const Index rows = block * ((c.backward ? 11 : 5) + (c.softcap ? 4 : 1)) + 12;
   const Index busy = c.backward ? std::min<Index>(threads, c.batch * c.kv_heads) : threads;
   return elements({busy, rows, operation_of(c.op).terms(c), sizeof(double)});
 }

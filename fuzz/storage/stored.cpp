@@ -41,7 +41,7 @@ Tensor<float> scattered(const OperandValues& values, const Slots& slots,
   for (Index b = 0; b < std::ssize(slots.of); ++b) {
     for (auto [n, end] = held(b); n < end; ++n) sources[slots.of[b][n]] = {b, n};
   }
-  Tensor<float> stored({slots.outer, values.shape[1], slots.inner, values.shape[3]});
+  Tensor<float> stored({slots.outer, values.shape[1], slots.inner, values.shape[3]}, Unset{});
   parallel_rows(stored.shape(), [&](Index outer, Index h, Index inner) {
     const std::span row(stored.row(outer, h, inner), static_cast<size_t>(stored.columns()));
     const Index slot = outer * slots.inner + inner;
@@ -176,10 +176,12 @@ void StoredAttention::store_codes() {
     tensor.values.type = *type;
     const Tensor<float>& scale = problem_.*scales;
     if (scale.empty()) continue;
-    Tensor<float>& codes = replace(tensor, problem_.*values);
+    const Tensor<float>& real = problem_.*values;
+    Tensor<float>& codes = replace(tensor, {real.shape(), Unset{}});
     parallel_rows(codes.shape(), [&](Index b, Index h, Index i) {
       const float divisor = scale(b, h, scale.rows() > 1 ? i : 0, 0);
-      for (float& code : std::span(codes.row(b, h, i), static_cast<size_t>(codes.columns()))) code /= divisor;
+      std::ranges::transform(std::span(real.row(b, h, i), static_cast<size_t>(real.columns())),
+                             codes.row(b, h, i), [=](float value) { return value / divisor; });
     });
   }
 }
@@ -203,7 +205,8 @@ void StoredAttention::store_queries() {
     if (tensor.is_output) {
       tensor.values.shape = {1, tensor.values.shape[1], query_slots_.inner, tensor.values.shape[3]};
     } else if (operand.pass == Pass::kBackward) {
-      replace(tensor, scattered(tensor.values, query_slots_, held, [](std::span<float>, Index) {}));
+      replace(tensor, scattered(tensor.values, query_slots_, held,
+                                [](std::span<float> row, Index) { std::ranges::fill(row, 0.0F); }));
     } else {
       const auto fill = filler(c_, MaskedKeys::kPlain, tensor.values.type, tensor.dims[3] == Dim::kNone);
       replace(tensor, scattered(tensor.values, query_slots_, held, fill));

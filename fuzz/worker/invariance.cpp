@@ -30,6 +30,7 @@ void cut(const Operand& operand, const AttentionProblem& whole, const Subcall& p
   }
   const Index size = element_bytes(format_of(values.type).is_real() ? DType::kFp32 : values.type);
   std::vector<std::byte> bytes;
+  bytes.reserve(static_cast<size_t>(element_count(shape) * size));
   for_each_row(shape, [&](Index b, Index h, Index i) {
     const Index row = ((origin[0] + b) * values.shape[1] + h) * values.shape[2] + origin[2] + i;
     const auto* const first =
@@ -110,7 +111,7 @@ class Comparer {
       if (contradiction(placement) != nullptr ||
           undeclared_field(runner_.declaration(), placement) != nullptr)
         continue;
-      AttentionProblem p = problem_;
+      AttentionProblem& p = part_ ? *part_ : part_.emplace(problem_);
       for (const Operand& operand : attention_operation().operands()) cut(operand, problem_, part, p);
       std::ranges::fill(p.q_lens, c.listed_q_lens[0]);
       std::ranges::fill(p.kv_lens, c.listed_kv_lens[0]);
@@ -147,6 +148,7 @@ class Comparer {
   Case c_;
   const AttentionProblem& problem_;
   const Results& results_;
+  std::optional<AttentionProblem> part_;  // kept, so that the whole is copied only once
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "kernels/cpu/vector/vector_flash.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/cpu/vector/query_block.hpp"
 
@@ -29,8 +30,11 @@ class ForwardPass {
   ForwardPass(const Call& call, const QueryBlock& block) : call_(call), block_(block) {}
 
   void begin_head(int64_t b, int64_t kv_head) {
-    load_head(call_.k, b, kv_head, k_);
-    load_head(call_.v, b, kv_head, v_);
+    b_ = b;
+    kv_head_ = kv_head;
+    k_.reshape(call_.k.shape[2], call_.k.shape[3]);
+    v_.reshape(call_.v.shape[2], call_.v.shape[3]);
+    is_loaded_.assign(static_cast<size_t>(k_.rows()), 0);
   }
   void end_head(int64_t /*b*/, int64_t /*kv_head*/) {}
 
@@ -50,6 +54,7 @@ class ForwardPass {
   }
 
   void add_tile(Keys keys) {
+    load_keys(keys);
     multiply(weights_, k_, keys, q_);
     for (int64_t lane = 0; lane < block_.lanes(); lane += kLanes) softmax_step(lane);
     add_transposed_product(out_, v_, keys, weights_);
@@ -71,6 +76,15 @@ class ForwardPass {
   }
 
  private:
+  // A key is converted when it is first seen, so padding and the keys before a window cost nothing.
+  void load_keys(Keys keys) {
+    for (const int64_t n : keys) {
+      if (std::exchange(is_loaded_[n], 1) != 0) continue;
+      load_floats(call_.k, row_start(call_.k, b_, kv_head_, n), call_.k.shape[3], k_[n]);
+      load_floats(call_.v, row_start(call_.v, b_, kv_head_, n), call_.v.shape[3], v_[n]);
+    }
+  }
+
   // One step of the online softmax, which turns q.k into weights.
   void softmax_step(int64_t lane) {
     const Lanes old_max = max_[lane / kLanes];
@@ -95,6 +109,8 @@ class ForwardPass {
 
   const Call& call_;
   const QueryBlock& block_;
+  int64_t b_ = 0, kv_head_ = 0;
+  std::vector<uint8_t> is_loaded_;
   Panel k_, v_, rows_, q_, weights_, out_;
   PerLane max_{}, sum_{};
 };
