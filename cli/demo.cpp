@@ -45,7 +45,7 @@ std::string description_of(const std::string& fault) {
 }  // namespace
 
 int demo_command() {
-  const TextStyle style{takes_colour(stdout)};
+  const TextStyle style{.colour = takes_colour(stdout), .offers_known_entry = false};
   fmt::print("First a correct kernel.\n\n");
   const RunResult correct = fuzz_correct_kernel();
   if (!correct.findings.empty()) fmt::print("{}\n", finding_text(correct, 0, style));

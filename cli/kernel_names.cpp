@@ -60,6 +60,10 @@ bool names_cuda_built_in(const std::string& name) {
          name.starts_with("variant:cuda-");
 }
 
+bool is_source_file(const fs::path& path) {
+  return std::ranges::count(std::array{".c", ".cc", ".cpp", ".cu"}, path.extension()) > 0;
+}
+
 // "path/lib.so", "path/lib.so:NAME" or "path/file.py:NAME". A colon may also be part of the path.
 KernelAddress file_address(const std::string& name) {
   std::error_code ignored;
@@ -100,6 +104,11 @@ bool names_a_file(const std::string& name) {
 }
 
 KernelAddress resolve_kernel(const std::string& name) {
+  if (is_source_file(name)) {
+    throw BadInput(fmt::format(
+        "{} is source code: compile it into a shared library, and give that (see docs/plug-ins.md)",
+        in_quotes(name)));
+  }
   if (names_a_file(name)) return file_address(name);
 
   const Shelf shelf = name.starts_with("fault:")     ? Shelf::kFaults
@@ -113,14 +122,14 @@ KernelAddress resolve_kernel(const std::string& name) {
   }
   if (names_cuda_built_in(name) && !fs::exists(plugin_path("cuda.so"))) {
     throw Unavailable(
-        "no GPU kernels: this attncheck was built without its own CUDA kernels, which yours do not need. To "
-        "get "
-        "them, run `ATTNCHECK_CUDA=ON pip install .` or `make` in its source folder, with nvcc 12.3 or "
-        "later");
+        "no GPU kernels: this attncheck was built without its own CUDA kernels, which yours do not need. "
+        "To get them, run `ATTNCHECK_CUDA=ON pip install .` or `make` in its source folder, "
+        "with nvcc 12.3 or later");
   }
   if (!fs::exists(plugin_path("cpu.so")))
     throw Unavailable(fmt::format("the built-in kernels are missing from {}", plugin_path("").string()));
-  throw BadInput(unknown_name("kernel", name, names));
+  throw BadInput(unknown_name("kernel", name, names) +
+                 " (yours is file.py:function or ./lib.so, and `attncheck list` has the built-in ones)");
 }
 
 }  // namespace attncheck

@@ -29,15 +29,18 @@ class CommandLine {
         .add_option("WHAT", list_, "kernels, faults or regressions");
 
     CLI::App& gate = add_run(Mode::kGate, "gate", "Judge a kernel on the same cases every time, as in CI",
-                             "attncheck gate build/libmine.so --report report");
+                             "attncheck gate mine.py:attention --report report");
     add_list(gate, "--regressions", "PATH", run_.files, "A file or folder of your own cases, to judge first");
     add_run(Mode::kFuzz, "fuzz",
             "Judge a kernel on new random cases, for 60 s or until --time or --cases is spent",
             "attncheck fuzz cpu --time 10m --where head_dim=64,128");
-    add_run(Mode::kReplay, "replay", "Judge a kernel on saved cases, such as the findings of a run",
-            "attncheck replay cpu report/findings")
-        .add_option("CASE", run_.files, "Case files, saved calls or folders; - is standard input")
+    CLI::App& replay =
+        add_run(Mode::kReplay, "replay", "Judge a kernel on saved cases, such as the findings of a run",
+                "attncheck replay cpu report/findings");
+    replay.add_option("CASE", run_.files, "Case files, saved calls or folders; - is standard input")
         ->required();
+    // It draws no cases, so its help leaves these out.
+    for (const char* name : {"--seed", "--cases", "--model"}) replay.get_option(name)->group("");
 
     add_probe();
     add_score();
@@ -204,7 +207,7 @@ class CommandLine {
     add_text(command, "--peer-cases", "N", score_.peer_cases,
              "How many of our cases the other suites' rules get; 0 leaves those rules out (default: 200)");
     add_text(command, "--widest-cases", "N", score_.widest_cases,
-             "The most cases for a fault under the widest declaration; 0 leaves that out (default: 3000)");
+             "The most cases for a fault with every rounding declared; 0 leaves that out (default: 3000)");
     add_text(command, "--variant-cases", "N", score_.variant_cases,
              "Cases for each correct variant (default: 50)");
     add_text(command, "--jobs", "N", score_.run.jobs, "Worker processes (default: one for each core)");

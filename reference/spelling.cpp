@@ -1,6 +1,7 @@
 #include "reference/spelling.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <numeric>
@@ -9,6 +10,7 @@ namespace attncheck {
 namespace {
 
 constexpr size_t kLongestQuote = 120;
+constexpr size_t kMostListed = 16;
 
 size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<size_t> costs(to.size() + 1);
@@ -42,7 +44,11 @@ std::string unknown_name(std::string_view what, std::string_view name,
   const auto distance = [&](std::string_view other) {
     return edit_distance(name.substr(0, kLongestQuote), other);
   };
-  return fmt::format("{}; did you mean {}?", message, in_quotes(std::ranges::min(known, {}, distance)));
+  const std::string_view nearest = std::ranges::min(known, {}, distance);
+  if (2 * distance(nearest) <= std::max(name.size(), nearest.size()))
+    return fmt::format("{}; did you mean {}?", message, in_quotes(nearest));
+  return known.size() > kMostListed ? message
+                                    : fmt::format("{}; it may be {}", message, fmt::join(known, ", "));
 }
 
 }  // namespace attncheck

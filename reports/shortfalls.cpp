@@ -53,7 +53,8 @@ void add_gap_lines(const RunResult& result, std::vector<std::string>& lines) {
   NamesByReason groups;
   for (const std::string& name : names) {
     if (const auto gap = result.gaps.find(name); gap != result.gaps.end())
-      groups[gap->second.tried == 0 ? "no such case was drawn" : gap->second.reason].push_back(name);
+      groups[gap->second.tried == 0 ? "no such case was drawn, so try more --cases" : gap->second.reason]
+          .push_back(name);
   }
   for (const auto& [reason, group] : groups) {
     lines.push_back(fmt::format(
@@ -94,7 +95,7 @@ std::vector<std::string> shortfall_lines(const RunResult& result) {
 
 std::string passed_over_sentence(const std::vector<std::string>& files) {
   const size_t named = std::min(kMostNamedFiles, files.size());
-  return fmt::format("passed over, as not case files (*.json, *.jsonl): {}{}",
+  return fmt::format("ignored, since they are not case files (*.json, *.jsonl): {}{}",
                      fmt::join(std::span(files).first(named), ", "),
                      named < files.size() ? fmt::format(" and {} more", files.size() - named) : "");
 }

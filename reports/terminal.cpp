@@ -62,7 +62,7 @@ std::string finding_text(const RunResult& result, size_t index, const TextStyle&
   std::string text =
       fmt::format("{}  {}\n", label("FAIL", Colour::red, style), printable(finding_title(finding)));
   for (const std::string& line : finding_lines(finding)) text += fmt::format("  {}\n", printable(line));
-  text += fmt::format("  For --known: {}\n", known_entry_text(finding));
+  if (style.offers_known_entry) text += fmt::format("  For --known: {}\n", known_entry_text(finding));
   std::optional<std::filesystem::path> file;
   if (style.report_folder) {
     file = *style.report_folder / finding_path(finding, index);

@@ -14,6 +14,7 @@ bool takes_colour(std::FILE* stream);
 struct TextStyle {
   bool colour = false;
   std::optional<std::filesystem::path> report_folder{};  // where the findings' files are
+  bool offers_known_entry = true;
 };
 
 std::string finding_text(const RunResult& result, size_t index, const TextStyle& style);

@@ -61,6 +61,7 @@ def test_a_folder_is_read_through_links_and_nothing_in_it_goes_unmentioned(attnc
     (cases / "linked").symlink_to("../elsewhere")
     (cases / "circle").symlink_to(".")
     (cases / "case.txt").write_text("{}")
+    (cases / "report.py").write_text("# A finding's script is expected beside its case.")
     run = judge(attncheck, ("replay",), "cpu", "cases")
     assert (run.code, run.report["cases"], run.report["passed_over"]) == (0, 6, ["cases/case.txt"])
     assert "cases/case.txt" in run.out

@@ -75,6 +75,13 @@ void read_cases(const fs::path& file, bool from_folder, CaseFiles& found) {
   }
 }
 
+// A report keeps a finding's script and its tensors beside the case file.
+bool belongs_to_a_case(fs::path file) {
+  std::error_code ignored;
+  return (file.extension() == ".py" || has_call_extension(file)) &&
+         fs::exists(file.replace_extension(".json"), ignored);
+}
+
 // Links may lead to a folder twice, or in a circle.
 void read_folder(const fs::path& folder, std::set<fs::path>& visited, CaseFiles& found) {
   if (!visited.insert(fs::canonical(folder)).second) return;
@@ -113,6 +120,7 @@ CaseFiles load_case_files(const std::vector<std::string>& paths) {
     if (found.cases.size() == earlier)
       throw BadInput(fmt::format("{}: this folder holds no case file (*.json) and no saved call", path));
   }
+  std::erase_if(found.passed_over, belongs_to_a_case);
   return found;
 }
 

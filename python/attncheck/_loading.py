@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from attncheck._kernel import Kernel
-from attncheck._problems import Problem, Reported, headline, their_traceback
+from attncheck._problems import Problem, Reported, headline, installing_advice, their_traceback
 from attncheck._spelling import unknown
 
 # While this is true, a script's own calls of `gate` must not start more workers.
@@ -50,7 +50,11 @@ def _import_file(path: Path) -> ModuleType:
 
 def failure_to_load(error: BaseException) -> Reported:
     text = f"the kernel did not load: {headline(error)}"
-    return Reported(Problem("unavailable", text, their_traceback(error)))
+    # Nothing in an adapter's own lines helps with a library that is missing.
+    lacks_library = isinstance(error, ImportError) and str(error).startswith("this adapter needs")
+    return Reported(
+        Problem("unavailable", text, (installing_advice(),) if lacks_library else their_traceback(error))
+    )
 
 
 def framework_advice(kernel: Kernel) -> tuple[str, ...]:

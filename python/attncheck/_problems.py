@@ -95,8 +95,12 @@ def their_traceback(error: BaseException) -> tuple[str, ...]:
     if (first := _first_cause(error)) is not error:
         lines.append(f"It came from {headline(first)}")
     if isinstance(error, ModuleNotFoundError):
-        lines.append(f"Install it for {sys.executable}, or name another Python in ATTNCHECK_PYTHON.")
+        lines.append(installing_advice())
     return tuple(lines)
+
+
+def installing_advice() -> str:
+    return f"Install it for {sys.executable}, or name another Python in ATTNCHECK_PYTHON."
 
 
 def _without_numbers(text: str) -> str:
@@ -112,6 +116,8 @@ def _wants_gpu(error: BaseException) -> bool:
 
 def _no_gpu(error: BaseException) -> Problem:
     advice = 'If it is meant to run on a CPU, declare device="cpu", and this error becomes a finding.'
+    if "0 active drivers" in str(error):
+        advice = "To run a Triton kernel on the CPU, set TRITON_INTERPRET=1."
     text = f"no GPU: the kernel seems to need one. On the CPU it raised {headline(error)}"
     return Problem("unavailable", text, (*their_traceback(error), advice))
 

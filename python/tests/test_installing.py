@@ -144,6 +144,7 @@ def test_an_adapter_says_which_releases_it_needs(bench, kernel, library, source,
     bench.write(source, f"other/{library}/__init__.py", "")
     run = bench.execute(bench.executable, "gate", kernel, PYTHONPATH=str(bench.folder / "other"))
     assert (run.code, f"this adapter needs {needed}" in run.text) == (3, True), run.text
+    assert ("Install it for" in run.text, "Traceback" in run.text) == (True, False), run.text
 
 
 @pytest.fixture

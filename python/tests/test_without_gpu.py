@@ -29,7 +29,9 @@ def assert_no_gpu(run):
 @needs("triton")
 @pytest.mark.parametrize("command", ["gate", "tune"])
 def test_the_triton_example(bench, command):
-    assert_no_gpu(bench.command(command, bench.root / "examples" / "triton_attention.py:attention"))
+    run = bench.command(command, bench.root / "examples" / "triton_attention.py:attention")
+    assert_no_gpu(run)
+    assert "TRITON_INTERPRET=1" in run.text
 
 
 @needs("torch")
