@@ -25,8 +25,11 @@ constexpr Index kGateCasesOnHost = 3000, kGateCasesOnGpu = 5000, kGateCasesIfCom
 // While so many failures wait to be looked into, no further verdict is taken.
 constexpr size_t kMostWaitingFailures = 2048;
 constexpr int kMostInvestigators = 6;
-// Failures are still looked into for this long after --time has run out.
-constexpr std::chrono::seconds kOvertime{45};
+// With fewer workers, trials that are run ahead of need would only take the cores of those that are needed.
+constexpr int kFewestWorkersToShare = 4;
+
+// How long failures are still looked into after --time has run out. Many workers need less.
+Seconds overtime(int workers) { return Seconds(std::clamp(160.0 / workers, 10.0, 45.0)); }
 
 // A kernel that hangs on every case would otherwise keep a gate waiting for a day.
 constexpr Seconds kPatienceWithHangs{300};
@@ -269,7 +272,7 @@ class Campaign {
       result_.stopped_early = fmt::format("the kernel hung on {} cases", hangs_);
       result_.interrupted = true;  // even known hangs must not make an unfinished run pass
     }
-    if (!result_.stopped_early.empty()) pool_.reset();
+    if (!result_.stopped_early.empty()) stop_pool();
     if (is_new) triage.add(std::move(checked));
   }
 
@@ -288,18 +291,29 @@ class Campaign {
               run_length(),
               [this](uint64_t index, const Case& c) { return is_steered_away(index, c); },
               plan_.mode == Mode::kFuzz};
+    if (shared_trials_) jobs.errands = [this](Worker& worker) { shared_trials_->serve(worker); };
     pool_ = std::make_unique<Pool>(
         spread_over_gpus(plan_.worker, workers_for(to_run_.value_or(plan_.jobs)), worker_.room().gpus),
         CheckOptions{.threads = threads()}, std::move(jobs));
   }
 
+  void stop_pool() {
+    pool_.reset();
+    if (shared_trials_) shared_trials_->close();
+  }
+
   Triage new_triage() {
-    InvestigatorOptions options{plan_.worker.timeout, threads(), result_.known, {}, plan_.scripts};
-    if (plan_.time)
-      options.deadline = started_ + std::chrono::duration_cast<Clock::duration>(*plan_.time) + kOvertime;
-    // Where a trial may take seconds, a few failures are looked into at once, with fresh workers at hand.
     const Declaration& declaration = scope_.declaration;
     const int workers = workers_for(plan_.jobs);
+    InvestigatorOptions options{plan_.worker.timeout, threads(), result_.known, {}, plan_.scripts};
+    if (plan_.investigate && plan_.mode != Mode::kReplay && has_costly_trials(declaration) &&
+        workers >= kFewestWorkersToShare && !worker_.room().exclusive)
+      options.shared = &shared_trials_.emplace(declaration);
+    if (plan_.time) {
+      options.deadline = started_ + std::chrono::duration_cast<Clock::duration>(
+                                        *plan_.time + overtime(shared_trials_ ? workers : 1));
+    }
+    // Where a trial may take seconds, a few failures are looked into at once, with fresh workers at hand.
     const bool slow = plan_.mode != Mode::kReplay && (declaration.in_python || declaration.compiles());
     const int count = slow ? std::clamp(workers / 3, 1, kMostInvestigators) : 1;
     const size_t spares = declaration.on_gpu && workers > 2 ? 1 : 0;
@@ -367,6 +381,7 @@ class Campaign {
   std::atomic<bool> out_of_cases_ = false, out_of_time_ = false;
   Steering steering_;
   Index hangs_ = 0;
+  std::optional<SharedTrials> shared_trials_;
   std::unique_ptr<Pool> pool_;  // last, since its threads use the rest
 };
 

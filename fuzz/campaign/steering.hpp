@@ -8,11 +8,6 @@
 
 namespace attncheck {
 
-// Such a failure takes a new worker, which on a GPU holds up all the others.
-constexpr bool costs_a_process(Failure failure) {
-  return failure == Failure::kMemory || failure == Failure::kCrash || failure == Failure::kHang;
-}
-
 // A region is the cases that share two traits, such as causal=true and a negative scale. Once avoided, it
 // stays so: a worker that asks early then skips nothing that would be run if it asked later.
 class Steering {

@@ -5,6 +5,22 @@
 
 namespace attncheck {
 
+std::vector<uint64_t> Claims::owners_of(const Case& c, const Verdict& verdict) {
+  const std::lock_guard lock(mutex_);
+  std::vector<uint64_t> owners;
+  for (const auto& [owner, finding] : claims_) {
+    if (accounts_for(finding, c, verdict)) owners.push_back(owner);
+  }
+  return owners;
+}
+
+std::optional<uint64_t> Claims::claim(uint64_t number, const Case& shrunk, const Verdict& verdict) {
+  const std::lock_guard lock(mutex_);
+  if (const std::vector<uint64_t> owners = owners_of(shrunk, verdict); !owners.empty()) return owners[0];
+  claims_.emplace_back(number, unexamined({{"", {shrunk}}, verdict, {}}));
+  return std::nullopt;
+}
+
 BackgroundInvestigator::BackgroundInvestigator(const WorkerOptions& worker, const Scope& scope,
                                                InvestigatorOptions options, size_t spares)
     : worker_(worker, [this] { return closing_.load(); }),
@@ -15,20 +31,21 @@ BackgroundInvestigator::BackgroundInvestigator(const WorkerOptions& worker, cons
 BackgroundInvestigator::~BackgroundInvestigator() { closing_ = true; }
 
 void BackgroundInvestigator::start(Checked failure, std::vector<Reproducer> known,
-                                   std::optional<size_t> unless_alone) {
+                                   std::optional<size_t> unless_alone, Claims* claims) {
   failure_ = std::move(failure);
-  outcome_ =
-      std::async(std::launch::async, [this, failure = *failure_, known = std::move(known), unless_alone] {
-        const GpuTurns::Turn turn = worker_.take_turn();
-        worker_.keep_spares(spares_);
-        if (unless_alone && !investigator_.fails_alone(failure.job.file.subject))
-          return Outcome{{}, unless_alone};
-        return look_into(failure, known);
-      });
+  outcome_ = std::async(std::launch::async,
+                        [this, failure = *failure_, known = std::move(known), unless_alone, claims] {
+                          const GpuTurns::Turn turn = worker_.take_turn();
+                          worker_.keep_spares(spares_);
+                          if (unless_alone && !investigator_.fails_alone(failure.job.file.subject))
+                            return Outcome{{}, unless_alone};
+                          return look_into(failure, known, claims);
+                        });
 }
 
 BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked& failure,
-                                                                  const std::vector<Reproducer>& known) {
+                                                                  const std::vector<Reproducer>& known,
+                                                                  Claims* claims) {
   if (failure.job.file.call) return {investigator_.examine_saved_call(failure), std::nullopt};
   const auto owner_of = [&](const Case& c, const Verdict& verdict) {
     return std::ranges::find_if(known, [&](const Reproducer& reproducer) {
@@ -38,10 +55,18 @@ BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked&
     });
   };
   // Shrinking must not slip into the sizes at which another fault shows.
-  Finding reduced = investigator_.reduce(failure, [&](const Case& c) {
+  const auto shows_another = [&](const Case& c) {
     const auto owner = owner_of(c, failure.verdict);
     return owner != known.end() && !owner->shrunk.tests.empty();
-  });
+  };
+  std::optional<uint64_t> twin;
+  const auto is_old = [&](const Case& c, const Verdict& verdict) {
+    if (owner_of(c, verdict) != known.end()) return true;
+    if (claims != nullptr) twin = claims->claim(failure.index, c, verdict);
+    return twin.has_value();
+  };
+  Finding reduced = investigator_.reduce(failure, shows_another, is_old);
+  if (twin) return {{}, {}, twin};
   if (const auto owner = owner_of(reduced.file.subject, reduced.verdict); owner != known.end()) {
     reduced.size_rules = owner->shrunk.size_rules;
     reduced.tests = owner->shrunk.tests;

@@ -13,11 +13,25 @@ struct Reproducer {
   size_t finding = 0;
 };
 
+// The shrunk failures that a run's investigators have set about explaining.
+class Claims {
+ public:
+  // The numbers of the cases whose claims account for this failure.
+  std::vector<uint64_t> owners_of(const Case& c, const Verdict& verdict);
+  // The first of those. If there is none, the failure is claimed for case `number`.
+  std::optional<uint64_t> claim(uint64_t number, const Case& shrunk, const Verdict& verdict);
+
+ private:
+  std::recursive_mutex mutex_;
+  std::vector<std::pair<uint64_t, Finding>> claims_;
+};
+
 class BackgroundInvestigator {
  public:
   struct Outcome {
-    std::optional<Finding> shrunk;  // none if the failure does not come without earlier calls
-    std::optional<size_t> finding;  // if it was known before a diagnosis was made
+    std::optional<Finding> shrunk;   // none if the failure does not come without earlier calls
+    std::optional<size_t> finding;   // if it was known before a diagnosis was made
+    std::optional<uint64_t> twin{};  // in place of those: the case whose investigation it should wait for
   };
 
   BackgroundInvestigator(const WorkerOptions& worker, const Scope& scope, InvestigatorOptions options,
@@ -27,14 +41,16 @@ class BackgroundInvestigator {
   BackgroundInvestigator& operator=(const BackgroundInvestigator&) = delete;
 
   // The failure belongs to the finding `unless_alone`, if that is given, unless it needs no earlier call.
-  void start(Checked failure, std::vector<Reproducer> known, std::optional<size_t> unless_alone);
+  // With `claims`, it may turn out to have a twin.
+  void start(Checked failure, std::vector<Reproducer> known, std::optional<size_t> unless_alone,
+             Claims* claims);
   // Of the last start, until its outcome has been taken.
   const std::optional<Checked>& failure() const { return failure_; }
   // Rethrows what the investigation threw.
   std::optional<Outcome> take_outcome(Seconds patience);
 
  private:
-  Outcome look_into(const Checked& failure, const std::vector<Reproducer>& known);
+  Outcome look_into(const Checked& failure, const std::vector<Reproducer>& known, Claims* claims);
 
   std::atomic<bool> closing_ = false;
   Worker worker_;

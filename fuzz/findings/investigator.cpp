@@ -8,6 +8,7 @@
 #include "fuzz/isolate/history.hpp"
 #include "fuzz/isolate/page_numbers.hpp"
 #include "fuzz/isolate/strides.hpp"
+#include "fuzz/machine/memory.hpp"
 #include "fuzz/shrink/guesses.hpp"
 #include "fuzz/shrink/neighbours.hpp"
 
@@ -30,6 +31,9 @@ constexpr Seconds kShrinkingTimeout{0.5};
 constexpr Index kRepeatedCalls = 32;
 // Enough for an 8-bit counter to wrap.
 constexpr Index kManyCalls = 300;
+
+// How many compiles are made ahead of need. Each that ends a process holds up all the others on its GPU.
+constexpr size_t kCompilesAhead = 8, kCrashesAhead = 3;
 
 // The case cut down until many calls of it are cheap.
 Case cut_down(const Case& c, const Scope& scope) {
@@ -74,14 +78,39 @@ bool Investigator::fails_alone(const Case& c) {
   return fails_when_fresh({with_field(c, field_named("primed"), false)}, ignored);
 }
 
+void Investigator::look_ahead(const Case& compiled, std::vector<Case> upcoming) {
+  if (!shares_trials_) return;
+  compiled_ = compile_key(scope_.declaration, compiled);
+  upcoming_ = std::move(upcoming);
+  std::erase_if(upcoming_, [&](const Case& c) { return is_large(c) || (avoid_ && avoid_(c)); });
+  options_.shared->ask(this, {}, 0);
+}
+
+std::optional<Verdict> Investigator::shared_trial(const Case& c, const Verdict& like) {
+  const bool crashes = costs_a_process(like.failure);
+  const auto is_costly = [&](const Case& one) {
+    return crashes || compile_key(scope_.declaration, one) != compiled_;
+  };
+  if (!shares_trials_ || !is_costly(c) || is_large(c)) return std::nullopt;
+  std::vector wanted{c};
+  std::copy_if(std::ranges::find(upcoming_, c), upcoming_.end(), std::back_inserter(wanted), is_costly);
+  options_.shared->ask(this, wanted, crashes ? kCrashesAhead : kCompilesAhead);
+  const auto gives_up = [&] { return is_spent() || worker_.is_cancelled(); };
+  std::optional<Verdict> verdict = options_.shared->wait_for(c, gives_up);
+  if (!verdict && is_spent()) verdict.emplace().outcome = Outcome::kInconclusive;
+  return verdict;
+}
+
 Verdict Investigator::trial(const CaseFile& file, const Verdict& like) {
   if (fresh_trials_) worker_.stop();
   const bool hunting_a_hang = like.failure == Failure::kHang;
+  const std::optional<Verdict> shared = shared_trial(file.subject, like);
   Verdict verdict =
-      check_file(worker_, file, {.threads = options_.threads},
-                 hunting_a_hang ? std::min(options_.timeout, kShrinkingTimeout) : options_.timeout);
-  const bool restarts =
-      scope_.declaration.on_gpu && (fresh_trials_ || !file.after.empty() || !worker_.is_running());
+      shared ? *shared
+             : check_file(worker_, file, {.threads = options_.threads},
+                          hunting_a_hang ? std::min(options_.timeout, kShrinkingTimeout) : options_.timeout);
+  const bool ended = shared ? verdict.failed() && costs_a_process(verdict.failure) : !worker_.is_running();
+  const bool restarts = scope_.declaration.on_gpu && (fresh_trials_ || !file.after.empty() || ended);
   const bool hung = verdict.failed() && verdict.failure == Failure::kHang;
   effort_ -= hung ? (hunting_a_hang ? kHangEffort : kEffort / 3) : restarts ? kGpuStartEffort : 1;
   effort_ -= file.subject.calls / kRepeatedCalls;
@@ -91,9 +120,10 @@ Verdict Investigator::trial(const CaseFile& file, const Verdict& like) {
 bool Investigator::fails(const CaseFile& file, const Verdict& like) {
   if (is_spent() || (avoid_ && avoid_(file.subject))) return false;
   const Verdict verdict = trial(file, like);
-  return same_kind(verdict, like) && std::ranges::none_of(options_.known, [&](const KnownEntry& entry) {
-           return entry.covers(file.subject, verdict);
-         });
+  const auto covers = [&](const KnownEntry& entry) { return entry.covers(file.subject, verdict); };
+  if (!same_kind(verdict, like) || std::ranges::any_of(options_.known, covers)) return false;
+  last_failure_ = verdict;
+  return true;
 }
 
 // On a failure, `like` becomes the fresh verdict.
@@ -142,6 +172,54 @@ void Investigator::shrink_with_earlier_call(CaseFile& file, const Verdict& like)
   });
 }
 
+std::optional<Case> Investigator::failing_guess(const Case& c, const Verdict& like) {
+  const std::vector<Case> guesses = shrink_guesses(c, scope_);
+  look_ahead(c, guesses);
+  const auto failing = std::ranges::find_if(guesses, [&](const Case& guess) { return fails({guess}, like); });
+  return failing == guesses.end() ? std::nullopt : std::optional(*failing);
+}
+
+// `part` is one of the file's cases.
+void Investigator::shrink_part(CaseFile& file, Case& part, const Verdict& like) {
+  std::map<std::string, bool> tried;
+  // A failure that comes only sometimes keeps all its chances.
+  const Index least_calls = part.calls >= kRepeatedCalls ? part.calls : 1;
+  const auto still_fails = [&](const Case& candidate) {
+    if (candidate.calls < least_calls) return false;
+    const auto [known, is_new] = tried.try_emplace(describe(candidate));
+    part = candidate;
+    if (is_new) known->second = fails(file, like);
+    return known->second;
+  };
+  part = shrink(Case(part), scope_, still_fails, std::bind_front(&Investigator::look_ahead, this));
+}
+
+// Most failures need no earlier call, so only the end of this is confirmed in a fresh process.
+bool Investigator::reduce_in_warm_workers(Finding& finding, const FailureTest& is_old) {
+  const Verdict like = finding.verdict;
+  if (!has_costly_trials(scope_.declaration) || !finding.file.after.empty() ||
+      finding.original.calls >= kRepeatedCalls || like.failure == Failure::kHang)
+    return false;
+  allow(kEffort);
+  shares_trials_ = options_.shared != nullptr;
+  CaseFile file{with_field(finding.original, field_named("primed"), false)};
+  const std::optional<Case> guess = failing_guess(file.subject, like);
+  const bool comes_again = guess || fails(file, like);
+  if (guess) file.subject = *guess;
+  if (comes_again) shrink_part(file, file.subject, like);
+  look_ahead(file.subject, {});
+  shares_trials_ = false;
+  const bool in_time = Clock::now() <= give_up_at_;
+  Verdict verdict = last_failure_;
+  if (!comes_again || !((is_old && is_old(file.subject, verdict)) || fails_when_fresh(file, verdict)))
+    return false;
+  finding.file = file;
+  finding.verdict = verdict;
+  finding.fully_shrunk = in_time;
+  finding.marginal = finding.marginal && is_marginal(verdict);
+  return true;
+}
+
 CaseFile Investigator::smallest(CaseFile file, const Verdict& like) {
   // Earlier calls go in ever shorter runs.
   for (auto run = std::ssize(file.after); run > 0; run /= 2) {
@@ -156,31 +234,15 @@ CaseFile Investigator::smallest(CaseFile file, const Verdict& like) {
     }
   }
 
-  const auto shrink_part = [&](Case& part) {
-    std::map<std::string, bool> tried;
-    // A failure that comes only sometimes keeps all its chances.
-    const Index least_calls = part.calls >= kRepeatedCalls ? part.calls : 1;
-    part = shrink(Case(part), scope_, [&](const Case& candidate) {
-      if (candidate.calls < least_calls) return false;
-      const auto [known, is_new] = tried.try_emplace(describe(candidate));
-      part = candidate;
-      if (is_new) known->second = fails(file, like);
-      return known->second;
-    });
-  };
   // Step by step, each step that still fails would cost a process or a compile.
   const bool steps_are_costly =
       scope_.declaration.compiles() || (scope_.declaration.starts_slowly() && !like.has_wrong_results());
-  if (steps_are_costly && file.after.empty() && file.subject.calls < kRepeatedCalls) {
-    const std::vector<Case> guesses = shrink_guesses(file.subject, scope_);
-    const auto failing =
-        std::ranges::find_if(guesses, [&](const Case& guess) { return fails({guess}, like); });
-    if (failing != guesses.end()) file.subject = *failing;
-  }
+  if (steps_are_costly && file.after.empty() && file.subject.calls < kRepeatedCalls)
+    file.subject = failing_guess(file.subject, like).value_or(file.subject);
   if (file.after.size() == 1) shrink_with_earlier_call(file, like);
-  shrink_part(file.subject);
-  for (Case& earlier : file.after) shrink_part(earlier);
-  if (!file.after.empty()) shrink_part(file.subject);
+  shrink_part(file, file.subject, like);
+  for (Case& earlier : file.after) shrink_part(file, earlier, like);
+  if (!file.after.empty()) shrink_part(file, file.subject, like);
   // What then still differs is what the kernel keeps.
   if (file.after.size() == 1) shrink_with_earlier_call(file, like);
   return file;
@@ -199,11 +261,12 @@ void Investigator::drop_needless_priming(CaseFile& file, Verdict& like) {
     file = alone;
 }
 
-Finding Investigator::reduce(const Checked& failure, CaseTest avoid) {
+Finding Investigator::reduce(const Checked& failure, CaseTest avoid, const FailureTest& is_old) {
   avoid_ = std::move(avoid);
   Finding finding = unexamined(failure);
   finding.diagnosis.clear();
   fresh_trials_ = false;
+  if (reduce_in_warm_workers(finding, is_old)) return finding;
   std::optional<CaseFile> reproduced = reproduce(failure, finding.verdict);
   if (!reproduced) {
     finding.confirmed = false;
@@ -244,10 +307,25 @@ Statement Investigator::observed_rate(const CaseFile& file, const Verdict& like)
   return failure_rate(failed_calls, calls);
 }
 
+bool Investigator::may_probe(const Case& c) const {
+  return !is_spent() && contradiction(c) == nullptr && undeclared_field(scope_.declaration, c) == nullptr;
+}
+
+// A dry run, in which every case passes, tells most of what the real one will try.
+void Investigator::look_ahead_to_conditions(const Case& failing) {
+  std::vector<Case> asked;
+  find_conditions(failing, scope_.declaration, [&](const Case& c) -> std::optional<Trial> {
+    if (!may_probe(c)) return std::nullopt;
+    if (compile_key(scope_.declaration, c) != compile_key(scope_.declaration, failing)) asked.push_back(c);
+    return Trial{};
+  });
+  look_ahead(failing, asked);
+  options_.shared->ask(this, upcoming_, SIZE_MAX);
+}
+
 Probe Investigator::probe_for(const Finding& finding) {
   return [this, &finding](const Case& c) -> std::optional<Trial> {
-    if (is_spent() || contradiction(c) != nullptr || undeclared_field(scope_.declaration, c) != nullptr)
-      return std::nullopt;
+    if (!may_probe(c)) return std::nullopt;
     const Verdict verdict = trial({c, finding.file.after}, finding.verdict);
     if (!verdict.judged()) return std::nullopt;
     const double ratio = std::ranges::max(verdict.error_over_bound);
@@ -289,11 +367,23 @@ void Investigator::explain(Finding& finding) {
   const CaseFile& file = finding.file;
   const bool has_history = file.subject.primed || file.subject.calls > 1 || !file.after.empty();
   Statements lines = finding.verdict.explanation;
+  shares_trials_ = options_.shared != nullptr && !has_history && !fresh_trials_ &&
+                   finding.verdict.failure != Failure::kHang;
+  look_ahead(file.subject, {});
+  if (shares_trials_ && !costs_a_process(finding.verdict.failure)) look_ahead_to_conditions(file.subject);
   if (finding.verdict.has_wrong_results()) {
-    worker_.stop();
-    const Verdict probed = check_file(
-        worker_, file,
-        {.explain = true, .draw = true, .threads = options_.threads, .unshrunk = finding.original});
+    const auto probe = [&] {
+      return check_file(
+          worker_, file,
+          {.explain = true, .draw = true, .threads = options_.threads, .unshrunk = finding.original});
+    };
+    // The process that has just confirmed the failure will mostly do.
+    const bool tries_warm = has_costly_trials(scope_.declaration) && !has_history && !fresh_trials_;
+    Verdict probed = tries_warm ? probe() : Verdict{};
+    if (!same_kind(probed, finding.verdict)) {
+      worker_.stop();
+      probed = probe();
+    }
     if (same_kind(probed, finding.verdict)) {
       lines = probed.explanation;
       finding.verdict.cause = probed.cause;
@@ -334,6 +424,8 @@ void Investigator::explain(Finding& finding) {
     finding.least_sizes = conditions.least_sizes;
     finding.size_rules = conditions.size_rules;
   }
+  look_ahead(file.subject, {});
+  shares_trials_ = false;
   if (finding.verdict.has_wrong_results()) lines.push_back(kind_of_wrong(worker_, finding, lines));
   if (!finding.fully_shrunk) lines.emplace_back("shrinking-unfinished"_id);
   lines.insert(lines.end(), finding.diagnosis.begin(), finding.diagnosis.end());

@@ -6,6 +6,11 @@
 
 namespace attncheck {
 
+// Such a failure takes a new worker, which on a GPU holds up all the others.
+constexpr bool costs_a_process(Failure failure) {
+  return failure == Failure::kMemory || failure == Failure::kCrash || failure == Failure::kHang;
+}
+
 // Empty ones say nothing, and so include every failure.
 struct Symptoms {
   std::array<double, kOutputNames.size()> errors{};  // the largest relative error of each output

@@ -89,6 +89,12 @@ BackgroundInvestigator* Triage::investigator_for(const Checked& failure) const {
   return idle;
 }
 
+bool Triage::is_looked_into(uint64_t number) const {
+  return std::ranges::any_of(investigators_, [&](const auto& investigator) {
+    return investigator->failure() && investigator->failure()->index == number;
+  });
+}
+
 bool Triage::count_as_priming_call(const Checked& failure) {
   const std::optional<Case> suspect =
       priming_call_to_blame(failure.job.file.subject, failure.verdict, declaration_);
@@ -119,6 +125,9 @@ bool Triage::sort(Checked& failure) {
   }
   BackgroundInvestigator* const investigator = investigator_for(failure);
   if (investigator == nullptr) return false;
+  for (const uint64_t owner : claims_.owners_of(failure.job.file.subject, failure.verdict)) {
+    if (is_looked_into(owner)) return false;
+  }
   if (is_in_doubt) {
     ++fresh_checks_;
   } else if (reproducer != nullptr) {
@@ -126,8 +135,10 @@ bool Triage::sort(Checked& failure) {
   } else {
     investigated_.emplace_back(failure.job.file.subject.op, failure.verdict);
   }
+  const bool may_wait = grouped_ && investigators_.size() > 1 && !were_twins_.contains(failure.index);
   investigator->start(std::move(failure), reproducers_,
-                      is_in_doubt ? std::optional(reproducer->finding) : std::nullopt);
+                      is_in_doubt ? std::optional(reproducer->finding) : std::nullopt,
+                      may_wait ? &claims_ : nullptr);
   return true;
 }
 
@@ -169,7 +180,24 @@ void Triage::add_unexamined(const Checked& failure) {
   changed_ = true;
 }
 
+void Triage::release_twins() {
+  std::erase_if(twins_, [&](const auto& twin) {
+    const bool must_wait = is_looked_into(twin.first);
+    if (!must_wait) waiting_.push_back(twin.second);
+    return !must_wait;
+  });
+}
+
 void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outcome) {
+  if (outcome.twin) {
+    twins_.emplace(*outcome.twin, seen);
+    were_twins_.insert(seen.index);
+    // It was cut short, and so does not count.
+    const auto own = std::ranges::find_if(
+        investigated_, [&](const auto& earlier) { return earlier.second.detail == seen.verdict.detail; });
+    if (own != investigated_.end()) investigated_.erase(own);
+    return;
+  }
   if (!outcome.shrunk) {
     Finding& finding = findings_[outcome.finding.value_or(0)];
     finding.count(seen.job.file.subject, seen.verdict, finding);
@@ -204,7 +232,8 @@ bool Triage::advance(Seconds patience) {
     if (std::optional<BackgroundInvestigator::Outcome> outcome =
             investigator->take_outcome(std::exchange(patience, Seconds(0)))) {
       conclude(seen, std::move(*outcome));
-      if (investigators_.size() > 1) put_promising_first();
+      release_twins();
+      if (investigators_.size() > 1 || (grouped_ && has_costly_trials(declaration_))) put_promising_first();
       put_off_ = 0;
     }
   }
@@ -223,6 +252,7 @@ void Triage::abandon() {
     if (investigator->failure()) waiting_.push_front(*investigator->failure());
   }
   investigators_.clear();
+  release_twins();
   for (Checked& failure : waiting_) sort(failure);
   waiting_.clear();
 }

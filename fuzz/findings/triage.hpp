@@ -9,8 +9,8 @@ namespace attncheck {
 
 class Triage {
  public:
-  // Without investigators, failures stay as they were seen. With one, they are taken strictly in order, so
-  // the findings do not depend on timing. Without `grouped`, each is its own finding.
+  // Without investigators, failures stay as they were seen. With one and cheap trials, they are taken
+  // strictly in order, so the findings do not depend on timing. Without `grouped`, each is its own finding.
   Triage(const Declaration& declaration, std::vector<std::unique_ptr<BackgroundInvestigator>> investigators,
          bool grouped, std::optional<Clock::time_point> deadline, std::vector<Finding>& findings)
       : declaration_(declaration),
@@ -20,7 +20,7 @@ class Triage {
         findings_(findings) {}
 
   void add(Checked failure) { waiting_.push_back(std::move(failure)); }
-  size_t unsorted() const { return waiting_.size() + busy(); }
+  size_t unsorted() const { return waiting_.size() + twins_.size() + busy(); }
 
   // Does what can be done within `patience`. Returns whether the findings changed in more than a count.
   bool advance(Seconds patience);
@@ -37,14 +37,17 @@ class Triage {
   bool may_investigate(const Checked& failure) const;
   void put_promising_first();
   BackgroundInvestigator* investigator_for(const Checked& failure) const;
+  bool is_looked_into(uint64_t number) const;
   bool count_as_priming_call(const Checked& failure);
   // Returns false if it has to wait.
   bool sort(Checked& failure);
   std::optional<size_t> likeliest_finding(const Checked& failure) const;
   void add_unexamined(const Checked& failure);
+  void release_twins();
   void conclude(const Checked& seen, BackgroundInvestigator::Outcome outcome);
 
   const Declaration& declaration_;
+  Claims claims_;
   std::vector<std::unique_ptr<BackgroundInvestigator>> investigators_;
   bool grouped_;
   std::optional<Clock::time_point> deadline_;
@@ -52,7 +55,9 @@ class Triage {
   std::vector<Reproducer> reproducers_;
   std::vector<size_t> unexamined_;  // the findings that have no reproducer
   std::deque<Checked> waiting_;
-  size_t put_off_ = 0;  // of those, since an investigator last ended
+  size_t put_off_ = 0;                      // of those, since an investigator last ended
+  std::multimap<uint64_t, Checked> twins_;  // by the case whose investigation they wait for
+  std::set<uint64_t> were_twins_;           // each waits only once
   std::vector<std::pair<Op, Verdict>> investigated_;
   std::multiset<size_t> second_looks_;  // by finding
   size_t fresh_checks_ = 0, turns_ = 0;

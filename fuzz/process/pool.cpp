@@ -7,7 +7,7 @@ namespace {
 
 // How far the workers may run ahead of a slow case. It keeps memory flat.
 constexpr uint64_t kLookahead = 4096;
-constexpr Seconds kPatience{0.05};
+constexpr Seconds kPatience{0.05}, kPatienceOfErrands{0.005};
 
 }  // namespace
 
@@ -39,10 +39,16 @@ Pool::~Pool() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-std::pair<uint64_t, uint64_t> Pool::claim() {
+std::pair<uint64_t, uint64_t> Pool::claim(Worker& worker) {
   std::unique_lock lock(mutex_);
-  room_ready_.wait(lock,
-                   [&] { return closing_ || claimed_ < std::min(jobs_.count, delivered_ + kLookahead); });
+  const auto has_room = [&] { return claimed_ < std::min(jobs_.count, delivered_ + kLookahead); };
+  while (jobs_.errands && !closing_ && (exhausted_ || !has_room())) {
+    lock.unlock();
+    jobs_.errands(worker);
+    lock.lock();
+    room_ready_.wait_for(lock, kPatienceOfErrands);
+  }
+  room_ready_.wait(lock, [&] { return closing_ || has_room(); });
   if (closing_ || exhausted_) return {};
   const uint64_t first = claimed_;
   const uint64_t length = first < jobs_.singles ? 1 : jobs_.run - (first - jobs_.singles) % jobs_.run;
@@ -67,9 +73,10 @@ std::optional<Checked> Pool::check(Worker& worker, uint64_t index, const CheckOp
 void Pool::work(const WorkerOptions& options, const CheckOptions& checks) {
   try {
     Worker worker(options, [this] { return closing_.load(); });
-    for (auto run = claim(); run.first < run.second; run = claim()) {
+    for (auto run = claim(worker); run.first < run.second; run = claim(worker)) {
       bool skip = false;
       for (uint64_t index = run.first; index < run.second; ++index) {
+        if (jobs_.errands) jobs_.errands(worker);
         const GpuTurns::Turn turn = worker.take_turn();
         std::optional<Checked> checked = check(worker, index, checks, skip);
         skip = skip || (jobs_.skips_rest_of_costly_run && checked && checked->verdict.failed() &&

@@ -32,6 +32,8 @@ struct Jobs {
   uint64_t singles = 0, run = 1;
   std::function<bool(uint64_t index, const Case&)> skips = [](auto&&...) { return false; };
   bool skips_rest_of_costly_run = false;  // once it has cost a worker
+  // More urgent work, which a worker is offered before each job and while it has none.
+  std::function<void(Worker&)> errands{};
 };
 
 class Pool {
@@ -50,7 +52,7 @@ class Pool {
 
  private:
   void work(const WorkerOptions& options, const CheckOptions& checks);
-  std::pair<uint64_t, uint64_t> claim();  // first and end; equal once there is no more work
+  std::pair<uint64_t, uint64_t> claim(Worker& worker);  // first and end; equal once there is no more work
   std::optional<Checked> check(Worker& worker, uint64_t index, const CheckOptions& checks, bool skip);
   bool all_delivered() const { return delivered_ == claimed_ && (exhausted_ || claimed_ >= jobs_.count); }
 

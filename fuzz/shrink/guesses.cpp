@@ -1,5 +1,7 @@
 #include "fuzz/shrink/guesses.hpp"
 
+#include <set>
+
 #include "fuzz/shrink/neighbours.hpp"
 
 namespace attncheck {
@@ -23,24 +25,40 @@ std::vector<Case> shrink_guesses(const Case& c, const Scope& scope) {
   }
 
   std::vector<Case> guesses;
-  const auto add = [&](std::span<const Field* const> kept) {
-    Case guess = plain;
+  const auto with = [&](std::span<const Field* const> kept, Case guess) {
     for (const Field& field : case_fields()) {
       if (std::ranges::count(kept, &field) > 0 ||
           (is_detail(field) && !field.matters(plain) && !field.is_default(c)))
         guess = with_field(guess, field, field.get(c));
     }
-    guess = canonical(guess);
+    return canonical(guess);
+  };
+  const auto add = [&](const Case& guess) {
     if (guess != c && scope.admits(guess) && std::ranges::count(guesses, guess) == 0)
       guesses.push_back(guess);
   };
-  add({});
-  for (const Field* const option : options) add(std::array{option});
-  // Each might take a compile.
-  for (size_t a = 0; a < options.size() && !scope.declaration.compiles(); ++a) {
-    for (size_t b = 0; b < a; ++b) add(std::array{options[a], options[b]});
+  add(with({}, plain));
+  for (const Field* const option : options) add(with(std::array{option}, plain));
+  std::set<std::string> compiled;
+  for (const Case& guess : guesses) compiled.insert(compile_key(scope.declaration, guess));
+  for (size_t a = 0; a < options.size(); ++a) {
+    for (size_t b = 0; b < a; ++b) {
+      const Case guess = with(std::array{options[a], options[b]}, plain);
+      if (compiled.empty() || compiled.contains(compile_key(scope.declaration, guess))) add(guess);
+    }
   }
-  add(options);
+  add(with(options, plain));
+
+  using Sizes = std::array<Index Case::*, 2>;
+  Case unshrunk = plain;
+  for (const Sizes sizes : {Sizes{&Case::q_len, &Case::kv_len}, Sizes{&Case::head_dim, &Case::v_head_dim},
+                            Sizes{&Case::heads, &Case::kv_heads}, Sizes{&Case::batch, &Case::batch}}) {
+    Case sized = plain;
+    for (Index Case::*size : sizes) sized.*size = unshrunk.*size = c.*size;
+    add(with({}, sized));
+    add(with(options, sized));
+  }
+  add(with({}, unshrunk));
   return guesses;
 }
 

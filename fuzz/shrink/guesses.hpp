@@ -5,7 +5,7 @@
 namespace attncheck {
 
 // Guesses at where shrinking `c` will end, plainest first: the least sizes with none, one or two of its
-// options, and last with all of them. Most will pass, and a pass costs no process.
+// options and with all of them, and then some of its own sizes. Most will pass, and a pass costs no process.
 std::vector<Case> shrink_guesses(const Case& c, const Scope& scope);
 
 }  // namespace attncheck

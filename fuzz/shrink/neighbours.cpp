@@ -260,17 +260,21 @@ std::string step_between(const Case& c, const Case& neighbour) {
 
 // With few results, a neighbour may pass by the luck of its values alone.
 std::optional<Case> reseeded_neighbour(const Case& c, const Scope& scope,
-                                       const std::function<bool(const Case&)>& fails) {
+                                       const std::function<bool(const Case&)>& fails,
+                                       const Announcer& announce) {
   constexpr Index kFewResults = 256;
   if (c.batch * c.heads * c.q_len * c.v_head_dim > kFewResults) return std::nullopt;
+  std::vector<Case> list;
   for (Case neighbour : smaller_neighbours(c, scope)) {
     if (neighbour.seed != c.seed) continue;
     for (const Index step : {1, 2, 3}) {
       neighbour.seed = (c.seed + step) % 4;
-      if (scope.admits(neighbour) && fails(neighbour)) return neighbour;
+      if (scope.admits(neighbour)) list.push_back(neighbour);
     }
   }
-  return std::nullopt;
+  announce(c, list);
+  const auto failing = std::ranges::find_if(list, fails);
+  return failing == list.end() ? std::nullopt : std::optional(*failing);
 }
 
 }  // namespace
@@ -292,7 +296,8 @@ std::vector<Case> smaller_neighbours(const Case& c, const Scope& scope) {
   return Neighbours(c, scope).list();
 }
 
-Case shrink(const Case& failing, const Scope& scope, const std::function<bool(const Case&)>& fails) {
+Case shrink(const Case& failing, const Scope& scope, const std::function<bool(const Case&)>& fails,
+            const Announcer& announce) {
   // A step that passed once will mostly pass again, so it waits until no other step is left.
   std::set<std::string> passed_steps;
   Case smallest = failing;
@@ -300,6 +305,7 @@ Case shrink(const Case& failing, const Scope& scope, const std::function<bool(co
     std::vector<Case> list = smaller_neighbours(c, scope);
     std::ranges::stable_partition(
         list, [&](const Case& next) { return !passed_steps.contains(step_between(c, next)); });
+    announce(c, list);
     return rc::seq::fromContainer(std::move(list));
   };
   const auto take = [&](const Case& next) {
@@ -310,7 +316,8 @@ Case shrink(const Case& failing, const Scope& scope, const std::function<bool(co
     passed_steps.insert(step_between(smallest, next));
     return false;
   };
-  for (std::optional<Case> start = failing; start; start = reseeded_neighbour(smallest, scope, fails)) {
+  for (std::optional<Case> start = failing; start;
+       start = reseeded_neighbour(smallest, scope, fails, announce)) {
     smallest = *start;
     rc::shrinkable::findLocalMin(rc::shrinkable::shrinkRecur(*start, neighbours), take);
   }

@@ -10,8 +10,13 @@ namespace attncheck {
 // chain of steps ends.
 std::vector<Case> smaller_neighbours(const Case& c, const Scope& scope);
 
+// Is told the least failing case so far, and those that will be tried next unless one of them fails.
+using Announcer = std::function<void(const Case& smallest, const std::vector<Case>& next)>;
+
 // Follows neighbours that still fail until none does, then puts back each default that makes no difference.
-Case shrink(const Case& failing, const Scope& scope, const std::function<bool(const Case&)>& fails);
+Case shrink(
+    const Case& failing, const Scope& scope, const std::function<bool(const Case&)>& fails,
+    const Announcer& announce = [](auto&&...) {});
 
 // `resized` as it should be after starting from `before`: equal lengths hide the alignment, which must be the
 // kernel's once they differ.

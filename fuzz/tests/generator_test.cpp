@@ -213,9 +213,12 @@ TEST(Shrinking, LeapsToEachOptionWithItsDetails) {
   std::vector<std::string> guesses;
   for (const Case& guess : shrink_guesses(c, cpu_scope())) guesses.push_back(describe(guess));
   const std::string plain = "attention bf16 q_len=2 kv_len=2 head_dim=1";
+  const std::string long_rows = "attention bf16 q_len=300 kv_len=300 head_dim=1";
+  ASSERT_GE(guesses.size(), 5U);
+  guesses.resize(5);
   EXPECT_EQ(guesses,
             (std::vector{plain, plain + " bias=large bias_dtype=fp32", plain + " k_view=offset align=4",
-                         plain + " bias=large bias_dtype=fp32 k_view=offset align=4"}));
+                         plain + " bias=large bias_dtype=fp32 k_view=offset align=4", long_rows}));
 }
 
 TEST(Shrinking, NeverMakesAnInputUnusual) {
