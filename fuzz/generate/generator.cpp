@@ -178,6 +178,19 @@ Scope compiled_like(const Case& first, Scope scope) {
   return scope;
 }
 
+// --where also says which programs the user is willing to have compiled.
+Case primed_within(const Scope& scope, const Case& c) {
+  if (!c.primed || !scope.declaration.compiles()) return c;
+  const Case earlier = priming_case(c, scope.declaration);
+  const std::vector<std::string>& compiled_in = scope.declaration.of(c.op).compiles_on;
+  const bool strays = std::ranges::any_of(scope.where, [&](const Condition& condition) {
+    return std::ranges::count(compiled_in, condition.field->name) > 0 && !condition.holds(earlier);
+  });
+  Case plainer = c;
+  plainer.primed_by = Priming::kValues;
+  return strays && scope.admits(plainer) ? plainer : c;
+}
+
 Case draw_sibling(const Case& first, const Scope& scope, uint64_t seed, uint64_t index) {
   const Declaration& declaration = scope.declaration;
   const auto needs_compile = [&](const Case& c) {
@@ -218,7 +231,9 @@ rc::Gen<Case> cases_in(const Scope& scope, std::optional<uint64_t> model_turn) {
 std::optional<Case> generate_case(const Scope& scope, uint64_t seed, uint64_t index) {
   const uint64_t first_index = index - index % run_length(scope.declaration);
   const std::optional<Case> first = draw_numbered(scope, seed, first_index, 0);
-  return first && index != first_index ? draw_sibling(*first, scope, seed, index) : first;
+  if (!first) return std::nullopt;
+  const Case leader = primed_within(scope, *first);
+  return index == first_index ? leader : draw_sibling(leader, scope, seed, index);
 }
 
 }  // namespace attncheck
