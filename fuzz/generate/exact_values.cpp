@@ -9,7 +9,10 @@ namespace {
 // The other families keep a share, for the faults of range that only they show.
 constexpr Index kLeastExactPercent = 3, kMostExactPercent = 70;
 
-Index exact_percent(const Precision& declared) {
+Index exact_percent(const Precision& declared, const Case& c) {
+  // These roundings add up along a row, until most other families cannot be told from zeros.
+  constexpr Index kBlurredLength = 2048;
+  if ((declared.out_partials || declared.row_sum) && c.kv_len > kBlurredLength) return kMostExactPercent;
   Index percent = kLeastExactPercent;
   for (const DeclarableRounding& rounding : kDeclarableRoundings)
     percent += declared.*rounding.flag ? rounding.exact_percent : 0;
@@ -21,7 +24,7 @@ Index exact_percent(const Precision& declared) {
 Case with_exact_values_at_times(const Scope& scope, const Case& c) {
   const Precision declared = scope.declaration.attention.model().precision;
   Dice dice = dice_of(rc::Random({static_cast<uint64_t>(c.seed), static_cast<uint64_t>(c.kv_len), 0, 0}));
-  if (c.op != Op::kAttention || !dice.percent(exact_percent(declared))) return c;
+  if (c.op != Op::kAttention || !dice.percent(exact_percent(declared, c))) return c;
   Case exact = c;
   const bool is_long = c.kv_len > 256;
   exact.values = dice.weighted<Values>(
