@@ -256,3 +256,61 @@ def test_a_hazard_is_named_though_the_compiles_run_out_before_the_case_has_grown
     case = {"dtype": "bf16", "q_len": 1, "kv_len": 4, "head_dim": 8, "backward": True, "seed": 1, **fields}
     (bench.folder / "case.json").write_text(json.dumps(case))
     assert cause in bench.command("replay", bench.write(source), "case.json").finding["diagnosis"]
+
+
+def fuzz_on_many_workers(bench, source, cases):
+    """With so many, the workers run the trials of those that shrink."""
+    sizes = [f"--where={size}" for size in ("batch=1..2", "heads=1..2", "q_len=1..24", "head_dim=1..16")]
+    options = ("--seed", 1, "--cases", cases, "--jobs", 6, "--report", "report")
+    return bench.execute(bench.executable, "fuzz", bench.write(source), *options, *sizes)
+
+
+def test_many_workers_give_a_kernel_that_compiles_one_shrunk_finding_for_each_fault(bench):
+    source = """
+        @declare(compiles_on=["shape", "causal"])
+        def f(q, k, v, *, causal, softcap):
+            if causal and q.shape[3] > 8:
+                os.abort()
+            return attend(q, k, v, causal=causal)
+    """
+    run = fuzz_on_many_workers(bench, source, 240)
+    found = sorted(run.report["findings"], key=lambda finding: finding["kind"])
+    assert [(finding["kind"], finding["fully_shrunk"]) for finding in found] == [
+        ("crash", True),
+        ("wrong-values", True),
+    ], run.text
+    assert (found[0]["case"]["q_len"], found[0]["case"]["head_dim"]) == (1, 9)
+    assert "Passes without softcap=1" in found[1]["diagnosis"]
+
+
+def test_state_that_other_cases_left_in_the_workers_is_not_taken_for_a_fault_of_one_call(bench):
+    source = """
+        scales = {}
+
+        @declare(compiles_on=["head_dim"], head_dims=[8])
+        def f(q, k, v, *, scale):
+            return attend(q, k, v, scale=scales.setdefault(q.dtype, scale))
+    """
+    finding = fuzz_on_many_workers(bench, source, 16).report["findings"][0]
+    assert finding["case"].get("primed") or finding["case"].get("after"), finding["diagnosis"]
+
+
+def test_no_priming_call_compiles_what_where_leaves_out(bench):
+    source = """
+        @declare(dtypes=["bf16", "fp16"], head_dims=[8, 16], compiles_on=["dtype", "head_dim"])
+        def f(q, k, v):
+            assert (q.dtype, q.shape[3]) == (np.float16, 8)
+            return attend(q, k, v)
+    """
+    bench.judge(source, "--no-shrink", cases=320, dtype="fp16", head_dim=8, primed="true").passed()
+
+
+def test_most_long_rows_are_judged_when_partial_results_are_rounded(bench):
+    source = """
+        @declare(dtypes=["bf16"], head_dims=[64], cross=True, precision="out-partials")
+        def f(q, k, v):
+            return attend(q, k, v)
+    """
+    sizes = {"batch": 1, "heads": 1, "q_len": 1, "kv_len": "4096..5000", "head_dim": 64}
+    report = bench.judge(source, cases=40, **sizes).passed()
+    assert report["passed"] > 2 * report["inconclusive"]
