@@ -1,5 +1,8 @@
 # What `cmake --install` and the wheel hold. The executable finds its plug-ins and its Python package beside itself.
 
+if(POLICY CMP0177)
+  cmake_policy(SET CMP0177 NEW)  # "./include" is "include"
+endif()
 include(CMakePackageConfigHelpers)
 
 if(SKBUILD)
