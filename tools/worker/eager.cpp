@@ -1,6 +1,6 @@
 #include <Eigen/Core>
 
-#include "reference/masks.hpp"
+#include "reference/head_scores.hpp"
 #include "tools/worker/peer_rules.hpp"
 
 namespace attncheck {
@@ -35,14 +35,15 @@ class EagerHead {
       scores = rounded(capped * *p_.softcap);
     }
     Doubles lse(scores.rows(), 1);
-    const Doubles weights = rounded(softmax(rounded(masked(scores)), lse));
+    const Doubles weights = rounded(softmax(rounded(scores + added_to_scores()), lse));
     add(results.out, h_, rounded(times(weights, v)));
     add(results.lse, h_, lse);
     if (!p_.has_gradients()) return;
 
     const Doubles d_out = head_of(p_.d_out, b_, h_).cast<double>();
     const Doubles dp = rounded(times_transposed(d_out, v));
-    const Eigen::ArrayXd delta = (weights * dp).rowwise().sum();
+    Eigen::ArrayXd delta = (weights * dp).rowwise().sum();
+    if (!p_.d_lse.empty()) delta -= head_of(p_.d_lse, b_, h_).col(0).cast<double>();
     const Doubles ds = rounded(rounded(weights * (dp.colwise() - delta)) * gain);
     add(results.dq, h_, rounded(times(ds, k)));
     add(results.dk, kv_head_, rounded(transposed_times(ds, q)));
@@ -56,30 +57,29 @@ class EagerHead {
     return values.cast<double>();
   }
 
-  Doubles masked(Doubles scores) const {
-    std::vector<uint8_t> visible(static_cast<size_t>(scores.cols()));
-    const double slope = p_.alibi_slopes.empty() ? 0 : p_.alibi_slopes[h_];
-    for (Index i = 0; i < scores.rows(); ++i) {
-      visible_keys(p_, b_, h_, i, visible);
-      for (Index n = 0; n < scores.cols(); ++n) {
-        const double added = (p_.bias.empty() ? 0 : p_.bias(b_, h_, i, n)) -
-                             slope * static_cast<double>(std::abs(query_position(p_, b_, i) - n));
-        scores(i, n) = visible[n] != 0 ? scores(i, n) + added : -kInfinity;
-      }
-    }
-    return scores;
+  // What the reference's scores have beyond the capped dots: -inf where a key is hidden.
+  Doubles added_to_scores() const {
+    const Scores exact = scores_of_head(p_, b_, h_);
+    const auto grid = [](const Tensor<double>& part) {
+      return Doubles::Map(part.row(0, 0, 0), part.rows(), part.columns());
+    };
+    Doubles added = grid(exact.whole) - p_.softcap.value_or(1) * grid(p_.softcap ? exact.tanh : exact.dot);
+    added.bottomRows(added.rows() - p_.q_len(b_)).setConstant(-kInfinity);
+    return added;
   }
 
-  static Doubles softmax(Doubles scores, Doubles& lse) {
+  Doubles softmax(Doubles scores, Doubles& lse) const {
+    const double sink = p_.sinks.empty() ? -kInfinity : p_.sinks[h_];
     for (Index i = 0; i < scores.rows(); ++i) {
-      const double max = lse(i, 0) = scores.row(i).maxCoeff();
+      const double max = lse(i, 0) = std::max(scores.row(i).maxCoeff(), sink);
       if (max == -kInfinity) {
         scores.row(i).setZero();
         continue;
       }
       scores.row(i) = (scores.row(i) - max).max(-200.0).exp();
-      lse(i, 0) += std::log(scores.row(i).sum());
-      scores.row(i) /= scores.row(i).sum();
+      const double sum = scores.row(i).sum() + std::exp(sink - max);
+      lse(i, 0) += std::log(sum);
+      scores.row(i) /= sum;
     }
     return scores;
   }

@@ -28,14 +28,16 @@ uint32_t rejections(const Tensor<float>& got, const Expected& expected, const Te
       if (error > kTolerances[rule] * (1 + std::abs(exact))) rejected |= 1U << rule;
     }
     largest_error = std::max(largest_error, error);
-    largest_eager_error = std::max(largest_eager_error, std::abs(eager.values()[n] - exact));
+    if (!eager.empty())
+      largest_eager_error = std::max(largest_eager_error, std::abs(eager.values()[n] - exact));
     largest_value = std::max(largest_value, std::abs(exact));
     squared_error += error * error;
     squared_value += exact * exact;
   }
-  // The suite with the eager rule tests 16-bit types only, and adds a float32-sized floor.
+  // The suite with the eager rule tests 16-bit types only, and no gradient of a side tensor. It adds a
+  // float32-sized floor.
   const double floor = 1e-6 * std::max(1.0, largest_value);
-  if (type != DType::kFp32 && largest_error > eager_factor * largest_eager_error + floor)
+  if (type != DType::kFp32 && !eager.empty() && largest_error > eager_factor * largest_eager_error + floor)
     rejected |= kEagerRule;
   if (squared_error > 5e-4 * squared_value && largest_error > floor) rejected |= kNmseRule;
   return rejected;
