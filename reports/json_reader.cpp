@@ -8,8 +8,7 @@
 #include "fuzz/protocol/statement_json.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/spelling.hpp"
-#include "reports/json_report.hpp"
-#include "reports/phrases.hpp"
+#include "reports/report_members.hpp"
 
 namespace attncheck {
 namespace {
@@ -18,9 +17,6 @@ constexpr size_t kLargestReport = size_t{64} << 20;
 
 // Each is compared with every other.
 constexpr size_t kMostProposedEntries = 1024;
-
-// Thousands of such counts still add up within 63 bits.
-constexpr Index kLargestCount = Index{1} << 48;
 
 // A value and its place in the file. An absent one reads as empty or zero, unless it was `required`.
 class Node {
@@ -81,24 +77,6 @@ class Node {
     return value;
   }
 
-  std::vector<std::string> texts() const {
-    std::vector<std::string> list;
-    for (const Node& item : items()) list.push_back(item.text());
-    return list;
-  }
-
-  std::map<std::string, Index> counts() const {
-    std::map<std::string, Index> table;
-    for (const auto& [name, value] : members()) table[name] = value.count();
-    return table;
-  }
-
-  std::map<std::string, std::string> named_texts() const {
-    std::map<std::string, std::string> table;
-    for (const auto& [name, value] : members()) table[name] = value.text();
-    return table;
-  }
-
   template <class Enum>
   Enum choice(std::span<const char* const> names) const {
     const auto found = std::ranges::find(names, text());
@@ -126,31 +104,63 @@ class Node {
   std::string place_;
 };
 
-constexpr double kMostSeconds = 1e13;
+class MemberReader {
+ public:
+  static void read(const Node& node, bool& flag) { flag = node.flag(); }
+  static void read(const Node& node, std::string& text) { text = node.text(); }
+  static void read(const Node& node, uint64_t& whole) { whole = node.whole(); }
+  static void read(const Node& node, Index& count) { count = node.count(); }
+  static void read(const Node& node, double& seconds) { seconds = node.number(1e13); }
+  static void read(const Node& node, std::optional<Index>& count) {
+    count = node ? std::optional(node.count()) : std::nullopt;
+  }
+  template <class T>
+  static void read(const Node& node, std::vector<T>& items) {
+    for (const Node& item : node.items()) read(item, items.emplace_back());
+  }
+  template <class T>
+  static void read(const Node& node, std::map<std::string, T>& named) {
+    for (const auto& [name, value] : node.members()) read(value, named[name]);
+  }
+  template <class T>
+  static void read(const Node& node, T& value) {
+    MemberReader reader(node);
+    each_member(reader, value);
+  }
 
-uint64_t read_digest(const Node& node) {
-  const std::string text = node.text();
-  uint64_t digest = 0;
-  const char* const end = text.data() + text.size();
-  if (node && (text.size() != 16 || std::from_chars(text.data(), end, digest, 16).ptr != end))
-    node.refuse("must be 16 hexadecimal digits");
-  return digest;
-}
+  template <class T>
+  void operator()(const char* name, T& value, Accepted accepted = {}) const {
+    const Node member = accepted.is_required ? node_.required(name) : node_[name];
+    if constexpr (std::is_same_v<T, Index>) {
+      value = member.count(accepted.least, accepted.most);
+    } else {
+      read(member, value);
+    }
+  }
+
+  void unless_empty(const char* name, auto& list) const { (*this)(name, list); }
+
+  template <class Enum>
+  void choice(const char* name, Enum& value, std::span<const char* const> names) const {
+    value = node_.required(name).choice<Enum>(names);
+  }
+
+  void digest(const char* name, uint64_t& value) const {
+    const std::string text = node_[name].text();
+    const char* const end = text.data() + text.size();
+    if (node_[name] && (text.size() != 16 || std::from_chars(text.data(), end, value, 16).ptr != end))
+      node_[name].refuse("must be 16 hexadecimal digits");
+  }
+
+ private:
+  explicit MemberReader(const Node& node) : node_(node) {}
+
+  const Node& node_;
+};
 
 Picture read_picture(const Node& node) {
   Picture picture;
-  picture.kind = node.required("kind").choice<Picture::Kind>(kPictureKinds);
-  picture.output = node["output"].text();
-  picture.batch = node["batch"].count();
-  picture.head = node["head"].count();
-  picture.rows = node.required("rows").count(1);
-  picture.columns = node.required("columns").count(1);
-  picture.row_step = node.required("row_step").count(1);
-  picture.column_step = node.required("column_step").count(1);
-  picture.row_shard = node["row_shard"].count();
-  picture.column_shard = node["column_shard"].count();
-  picture.fits = node["fits"].flag();
-  picture.cells = node.required("cells").texts();
+  MemberReader::read(node, picture);
   const Index down = ceil_div(picture.rows, picture.row_step);
   const Index across = ceil_div(picture.columns, picture.column_step);
   if (std::max(down, across) > Picture::kMostCells)
@@ -175,15 +185,15 @@ std::string read_script(const Node& node) {
 
 KnownEntry read_known(const Node& node) {
   KnownEntry entry = node.through(known_entry_from);
-  entry.judged = node["judged"].count();
-  entry.failures = node["failures"].count(0, entry.judged);
+  MemberReader::read(node, entry);
   if (node["seen"]) entry.seen = node["seen"].through(symptoms_in);
-  entry.lapsed = node["lapsed"].flag();
   return entry;
 }
 
 Finding read_finding(const Node& node) {
   Finding finding;
+  MemberReader::read(node, finding);
+  if (!node["confirmed"]) finding.confirmed = true;
   finding.file = node.required("case").through(case_file_from);
   finding.original =
       node["original"] ? node["original"].through(case_file_from).subject : finding.file.subject;
@@ -194,23 +204,15 @@ Finding read_finding(const Node& node) {
     line = diagnosis.substr(start, end - start);
     finding.diagnosis.push_back(verbatim(line));
   }
-  finding.verdict = failed(node.required("kind").choice<Failure>(kFailureNames), node["pass"].text(), line);
+  finding.verdict = failed(finding.verdict.failure, finding.verdict.pass, line);
   finding.verdict.cause =
       node["cause_data"] ? node["cause_data"].through(statement_from) : verbatim(node["cause"].text());
-  finding.marginal = node["faint"].flag();
-  finding.fully_shrunk = node["fully_shrunk"].flag();
-  finding.confirmed = !node["confirmed"] || node["confirmed"].flag();
-  finding.size_rules = node["size_rules"].texts();
   for (const Condition& rule : parse_conditions(finding.size_rules))
     finding.tests.emplace_back([rule](const Case& c) { return rule.holds(c); });
-  finding.least_sizes = node["least_sizes"].counts();
   const std::vector<Node> entries = node["known_entries"].items();
   if (entries.size() > kMostProposedEntries)
     node["known_entries"].refuse(fmt::format("must have at most {} entries", kMostProposedEntries));
   for (const Node& item : entries) finding.reported_entries.push_back(read_known(item));
-  finding.source = node["source"].text();
-  finding.failures = node.required("failures").count(1, kLargestCount);
-  finding.unexamined = node["unexamined"].count(0, finding.failures);
   finding.script = read_script(node["script"]);
   finding.unusual_input = verbatim(node["unusual_input"].text());
   for (const Node& item : node["pictures"].items()) finding.pictures.push_back(read_picture(item));
@@ -229,17 +231,11 @@ std::vector<Finding> read_findings(const Node& node) {
   return findings;
 }
 
-Tally read_tally(const Node& report) {
-  Tally tally;
-  tally.passed = report.required("passed").count();
-  tally.failed = report.required("failed").count();
+// What the report holds in another form than the tally.
+void finish_tally(const Node& report, Tally& tally) {
   if (report.required("cases").count() != tally.judged())
     report["cases"].refuse("must be passed plus failed");
-  tally.inconclusive = report["inconclusive"].count();
-  tally.unsupported = report["unsupported"].count();
-  tally.filtered = report["filtered"].count(0, tally.unsupported);
-  tally.skipped = report["skipped"].count();
-  tally.not_judged = report["not_judged"].counts();
+  MemberReader::read(report["not_judged"], tally.not_judged);
   tally.sampled = report["sampled"]["cases"].count(0, tally.judged());
   tally.sampled_shares = report["sampled"]["share_of_rows"].number(1) * static_cast<double>(tally.sampled);
   for (size_t output = 0; output < kOutputNames.size(); ++output) {
@@ -254,51 +250,11 @@ Tally read_tally(const Node& report) {
     tally.unjudged_shares[output] = report["unjudged_elements"][kOutputNames[output]].number(1) *
                                     static_cast<double>(tally.passed_with(output));
   }
-  for (const auto& [path, counts] : report["paths"].members()) tally.paths[path] = counts.counts();
-  tally.digest = read_digest(report["digest"]);
-  return tally;
-}
-
-Coverage read_coverage(const Node& node) {
-  const auto table = [&](const char* name) {
-    return CoverageTable{node[name]["judged"].counts(), node[name]["unjudged"].texts(),
-                         node[name]["refused"].texts()};
-  };
-  Coverage coverage;
-  coverage.features = table("features");
-  coverage.pairs = table("pairs");
-  coverage.sizes = table("sizes");
-  coverage.families = table("families");
-  coverage.undeclared = node["undeclared"].texts();
-  return coverage;
-}
-
-Selection read_selection(const Node& node) {
-  Selection selection;
-  selection.shards = node["shards"].count(0, UINT32_MAX);
-  selection.shard = node["shard"].count(0, std::max<Index>(0, selection.shards - 1));
-  if (node["cases"]) selection.cases = node["cases"].count();
-  selection.where = node["where"].texts();
-  return selection;
-}
-
-MergedRun read_merged_run(const Node& node) {
-  return {node["folder"].text(),
-          node["device"].text(),
-          node.required("seed").whole(),
-          read_digest(node["digest"]),
-          read_selection(node["selection"]),
-          node["cases"].count(),
-          node["seconds"].number(kMostSeconds),
-          node["stopped_because"].text(),
-          node["fingerprints"].named_texts()};
 }
 
 void read_ending(const Node& report, RunResult& result) {
   const Index code = report.required("exit_code").count(0, kExitAborted);
-  result.missing = report["missing"].texts();
-  result.stopped_early = report["stopped_because"].text();
-  result.interrupted = report["interrupted"] ? report["interrupted"].flag() : code == kExitAborted;
+  if (!report["interrupted"]) result.interrupted = code == kExitAborted;
   if (report.required("partial").flag() && result.stopped_early.empty() && result.missing.empty()) {
     result.stopped_early = kStillRunning;
     result.interrupted = true;
@@ -323,29 +279,14 @@ RunResult parse_report(std::string_view text) {
   const Node command = report.required("command");
   if (std::ranges::find(kCommandNames, command.text()) == kCommandNames.end())
     command.refuse(fmt::format("is {}, not gate, fuzz or replay", in_quotes(command.text())));
-  result.mode = command.choice<Mode>(kCommandNames);
-  result.attncheck = report["attncheck"].text();
-  result.fingerprints = report["fingerprints"].named_texts();
-  result.kernel = report.required("kernel").text();
-  result.device = report["device"].text();
+  MemberReader::read(report, result);
   for (const auto& [name, version] : report["versions"].members())
     result.versions.emplace_back(name, version.text());
-  result.seed = report.required("seed").whole();
-  result.selection = read_selection(report["selection"]);
-  result.replay_options = report["replay_options"].texts();
-  result.seconds = report.required("seconds").number(kMostSeconds);
-  result.planned = report["planned"].count();
-  result.tally = read_tally(report);
+  finish_tally(report, result.tally);
   result.findings = read_findings(report.required("findings"));
   for (const Node& item : report["known"].items()) result.known.push_back(read_known(item));
-  result.coverage = read_coverage(report["coverage"]);
-  for (const auto& [name, gap] : report["gaps"].members())
-    result.gaps[name] = {gap["tried"].count(), gap["reason"].text(), gap["beyond_chance"].flag()};
   for (const Node& item : report["unjudged_files"].items())
     result.unjudged_files[item.required("file").text()] = item["reason"].text();
-  result.untested = report["untested"].texts();
-  result.passed_over = report["passed_over"].texts();
-  for (const Node& item : report["merged"].items()) result.merged.push_back(read_merged_run(item));
   read_ending(report, result);
   return result;
 }
