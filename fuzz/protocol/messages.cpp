@@ -11,41 +11,44 @@
 namespace attncheck {
 namespace {
 
+// The binding does not compile unless it names as many members as the struct has.
+#define ATTNCHECK_ALL_MEMBERS(...) \
+  auto& [__VA_ARGS__] = value;     \
+  return std::tie(__VA_ARGS__)
+
 // Both ends are one build, so a struct travels as the list of its members.
 template <class T>
 auto members(T& value) {
   using Plain = std::remove_const_t<T>;
   if constexpr (std::is_same_v<Plain, SizeSet>) {
-    return std::tie(value.ranges);
+    ATTNCHECK_ALL_MEMBERS(ranges);
   } else if constexpr (std::is_same_v<Plain, OpDeclaration>) {
-    return std::tie(value.offered, value.backward, value.features, value.dtypes, value.side_dtypes,
-                    value.head_dims, value.v_head_dims, value.q_lengths, value.kv_lengths, value.meshes,
-                    value.layouts, value.causal_aligns, value.roundings, value.pairings, value.exchanges,
-                    value.shard_orders, value.strided, value.align, value.empty_rows, value.empty_lse,
-                    value.lse_base, value.precision, value.sharding, value.configs, value.compiles_on,
-                    value.q_storages, value.kv_storages, value.page_sizes, value.plain_dtypes, value.q_dtypes,
-                    value.out_dtype, value.kv_dtypes, value.scales, value.scales_q, value.lengths_divide,
-                    value.merged_heads, value.forms, value.where);
+    ATTNCHECK_ALL_MEMBERS(offered, backward, features, dtypes, side_dtypes, head_dims, v_head_dims, q_lengths,
+                          kv_lengths, meshes, layouts, causal_aligns, roundings, pairings, exchanges,
+                          shard_orders, strided, align, empty_rows, empty_lse, lse_base, precision, sharding,
+                          configs, compiles_on, where, q_storages, kv_storages, page_sizes, plain_dtypes,
+                          q_dtypes, out_dtype, kv_dtypes, scales, scales_q, lengths_divide, merged_heads,
+                          forms);
   } else if constexpr (std::is_same_v<Plain, Declaration>) {
-    return std::tie(value.name, value.description, value.on_gpu, value.deterministic, value.zeroed_outputs,
-                    value.attention, value.rope, value.rope_qk, value.merge, value.in_python, value.processes,
-                    value.versions);
+    ATTNCHECK_ALL_MEMBERS(name, description, on_gpu, deterministic, zeroed_outputs, attention, rope, rope_qk,
+                          merge, in_python, processes, versions);
   } else if constexpr (std::is_same_v<Plain, GpuRoom>) {
-    return std::tie(value.gpus, value.free_bytes, value.exclusive);
+    ATTNCHECK_ALL_MEMBERS(gpus, free_bytes, exclusive);
   } else if constexpr (std::is_same_v<Plain, CheckOptions>) {
-    return std::tie(value.task, value.explain, value.draw, value.peer_rules, value.threads, value.copy_source,
-                    value.redeclared);
+    // A request holds the other three by name, if it has them.
+    auto& [task, explain, draw, peer_rules, threads, unshrunk, script, copy_source, call, redeclared] = value;
+    return std::tie(task, explain, draw, peer_rules, threads, copy_source, redeclared);
   } else if constexpr (std::is_same_v<Plain, Picture>) {
-    return std::tie(value.kind, value.output, value.batch, value.head, value.rows, value.columns,
-                    value.row_step, value.column_step, value.row_shard, value.column_shard, value.cells,
-                    value.fits);
+    ATTNCHECK_ALL_MEMBERS(kind, output, batch, head, rows, columns, row_step, column_step, row_shard,
+                          column_shard, cells, fits);
   } else if constexpr (std::is_same_v<Plain, Verdict>) {
-    return std::tie(value.outcome, value.failure, value.pass, value.detail, value.explanation, value.cause,
-                    value.pictures, value.error_over_bound, value.judged_share, value.forward_path,
-                    value.backward_path, value.seconds, value.peer_rejections, value.unjudged_share,
-                    value.relative_error);
+    ATTNCHECK_ALL_MEMBERS(outcome, failure, pass, detail, explanation, cause, pictures, error_over_bound,
+                          unjudged_share, relative_error, judged_share, forward_path, backward_path, seconds,
+                          peer_rejections);
   }
 }
+
+#undef ATTNCHECK_ALL_MEMBERS
 
 template <class T>
 constexpr bool kHasMembers = !std::is_void_v<decltype(members(std::declval<T&>()))>;
@@ -142,6 +145,7 @@ Request decode_request(std::string_view line) {
   return request;
 }
 
+// An error keeps these names, since a worker of another version must be able to say so.
 std::string encode_line(const Reply& reply) {
   Json json{{"kind", reply.kind},
             {"text", reply.text},
@@ -150,7 +154,7 @@ std::string encode_line(const Reply& reply) {
   if (reply.kind == Reply::Kind::kReady)
     json.update({{"declaration", pack(reply.declaration)}, {"room", pack(reply.room)}});
   if (!reply.notes.empty()) json["notes"] = reply.notes;
-  if (reply.kind != Reply::Kind::kInKernel) json["verdict"] = pack(reply.verdict);
+  if (reply.kind == Reply::Kind::kVerdict) json["verdict"] = pack(reply.verdict);
   return line_of(json);
 }
 
@@ -163,7 +167,7 @@ Reply decode_reply(std::string_view line) {
   if (json.contains("notes")) unpack(json["notes"], reply.notes);
   if (json.contains("room")) unpack(json["room"], reply.room);
   if (json.contains("declaration")) unpack(json["declaration"], reply.declaration);
-  if (json.contains("verdict")) unpack(json["verdict"], reply.verdict);
+  if (reply.kind == Reply::Kind::kVerdict) unpack(json.at("verdict"), reply.verdict);
   return reply;
 }
 
