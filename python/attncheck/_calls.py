@@ -116,9 +116,8 @@ class AttentionCall:
         if result.passed is None:
             result.diagnosis = f"attncheck cannot judge this: {verdict.detail}.\n{self.why_unjudged()}"
         elif not result.passed:
-            location, *causes = verdict.explanation
-            causes = self._causes(causes, sample) if explain else []
-            result.diagnosis = "\n".join([verdict.detail, location, *causes])
+            causes = self._causes(verdict, sample) if explain else []
+            result.diagnosis = "\n".join([verdict.detail, verdict.explanation[0], *causes])
         return result
 
     def _other_conventions(self) -> Iterator[tuple[str, "AttentionCall"]]:
@@ -141,15 +140,12 @@ class AttentionCall:
             if operand in tensors:
                 yield f"{name}={not options[name]}", self.with_option(name, not options[name])
 
-    def _causes(self, fitting: list[str], sample: bool) -> list[str]:
-        """A coarser precision comes last, since it can fit a bug too."""
+    def _causes(self, verdict: _core.Verdict, sample: bool) -> list[str]:
+        """They follow the error's location. A coarser precision comes last, since it can fit a bug too."""
         conventions = [text for text, call in self._other_conventions() if call.passes(sample)]
         if conventions:
-            return [
-                *(line.partition(" If that is meant")[0] for line in fitting[:1]),
-                *declaring(conventions),
-            ]
-        return fitting or self._looser_precisions(sample) or [_NO_CAUSE]
+            return [*verdict.without_remedies[1:2], *declaring(conventions)]
+        return verdict.explanation[1:] or self._looser_precisions(sample) or [_NO_CAUSE]
 
     def _looser_precisions(self, sample: bool) -> list[str]:
         if self.tensors["out"].values.size < _FEWEST_TO_TELL_A_ROUNDING:

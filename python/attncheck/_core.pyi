@@ -43,6 +43,7 @@ class Verdict:
     outcome: str
     detail: str
     explanation: list[str]
+    without_remedies: list[str]  # the same lines
     cause: str
     judged_share: float
     error_over_bound: dict[str, float]

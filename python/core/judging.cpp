@@ -91,6 +91,12 @@ void bind_judging(nb::module_& module) {
                    })
       .def_ro("detail", &Verdict::detail)
       .def_prop_ro("explanation", [](const Verdict& verdict) { return sentences_of(verdict.explanation); })
+      .def_prop_ro("without_remedies",
+                   [](const Verdict& verdict) {
+                     Statements lines = verdict.explanation;
+                     for (Statement& line : lines) line.remedy.clear();
+                     return sentences_of(lines);
+                   })
       .def_prop_ro("cause",
                    [](const Verdict& verdict) { return sentence_of(with_remedy(verdict.cause, "")); })
       .def_ro("judged_share", &Verdict::judged_share)
