@@ -82,3 +82,10 @@ def test_few_files_of_the_harness_name_a_feature(feature):
         and re.search(feature, path.read_text(), re.IGNORECASE)
     ]
     assert 0 < len(naming) <= 12, naming
+
+
+def test_each_feature_is_in_the_table():
+    folder = ROOT / "fuzz/case/features"
+    sources = "".join(path.read_text() for path in folder.glob("*.cpp"))
+    listed = re.findall(r"&(\w+)\(\)", (folder / "table.cpp").read_text())
+    assert sorted(re.findall(r"^const Feature& (\w+)\(\) \{", sources, re.MULTILINE)) == sorted(listed) != []

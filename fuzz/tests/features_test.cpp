@@ -3,6 +3,7 @@
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/json_text.hpp"
+#include "fuzz/case/redeclaration.hpp"
 #include "fuzz/generate/generator.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/shrink/neighbours.hpp"
@@ -76,6 +77,18 @@ TEST_P(EachFeature, HasEachOfItsRecipesPinned) {
   for (const std::string_view choice : feature.fields.front().choices) {
     const auto has_it = [&](const Case& c) { return to_text(feature.fields.front().get(c)) == choice; };
     EXPECT_TRUE(std::ranges::any_of(pinned, has_it)) << choice;
+  }
+}
+
+TEST_P(EachFeature, GivesProbeCasesForEachOfItsConventions) {
+  const std::vector<TellingCases> kinds = feature.telling_cases();
+  for (const FeatureConvention& convention : feature.conventions()) {
+    EXPECT_EQ(std::ranges::count(feature.options, convention.name, &Option::name), 1);
+    EXPECT_GT(std::ranges::count(kinds, convention.name, &TellingCases::convention), 0);
+  }
+  for (const TellingCases& kind : kinds) {
+    EXPECT_EQ(std::ranges::count(declarable_conventions(), kind.convention, &Convention::name), 1);
+    EXPECT_NO_THROW(parse_conditions(kind.conditions));
   }
 }
 
