@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "fuzz/campaign/gaps.hpp"
+#include "fuzz/campaign/novelty.hpp"
 #include "fuzz/campaign/schedule.hpp"
 #include "fuzz/campaign/steering.hpp"
 #include "fuzz/case/call_file.hpp"
@@ -28,8 +29,14 @@ constexpr int kMostInvestigators = 6;
 // With fewer workers, trials that are run ahead of need would only take the cores of those that are needed.
 constexpr int kFewestWorkersToShare = 4;
 
-// How long failures are still looked into after --time has run out. Many workers need less.
-Seconds overtime(int workers) { return Seconds(std::clamp(160.0 / workers, 10.0, 45.0)); }
+// How long failures are still looked into after `time` has run out. Many workers that share the trials have
+// little left to do by then, unless the time was short.
+Seconds overtime(Seconds time, int sharing_workers) {
+  constexpr Seconds kLongest{45}, kLeastInAll{67};
+  constexpr int kManyWorkers = 12;
+  return sharing_workers < kManyWorkers ? kLongest
+                                        : std::min(kLongest, std::max(time / 9, kLeastInAll - time));
+}
 
 // A kernel that hangs on every case would otherwise keep a gate waiting for a day.
 constexpr Seconds kPatienceWithHangs{300};
@@ -186,6 +193,11 @@ class Campaign {
                                      : kGateCasesOnHost;
     const Share share{static_cast<uint64_t>(plan_.shard), static_cast<uint64_t>(plan_.shards), run_length()};
     schedule_.emplace(share, cases);
+    if (!cases && declaration.compiles()) {
+      novelty_.emplace(declaration, [this](uint64_t run) {
+        return generate_case(scope_, plan_.seed, schedule_->case_number(run * run_length()));
+      });
+    }
     if (!cases) return;
     to_run_ = static_cast<Index>(files_.size() + share.count_among(*cases));
     result_.planned += *to_run_;
@@ -197,7 +209,9 @@ class Campaign {
       return std::nullopt;
     }
     if (index < files_.size()) return files_[index];
-    const uint64_t number = schedule_->case_number(index - files_.size());
+    uint64_t place = index - files_.size();
+    if (novelty_) place = novelty_->run_at(place / run_length()) * run_length() + place % run_length();
+    const uint64_t number = schedule_->case_number(place);
     const std::optional<Case> generated = generate_case(scope_, plan_.seed, number);
     if (!generated) out_of_cases_ = true;
     return generated ? std::optional(NamedCase{fmt::format("case {}", number), {*generated}}) : std::nullopt;
@@ -311,7 +325,7 @@ class Campaign {
       options.shared = &shared_trials_.emplace(declaration);
     if (plan_.time) {
       options.deadline = started_ + std::chrono::duration_cast<Clock::duration>(
-                                        *plan_.time + overtime(shared_trials_ ? workers : 1));
+                                        *plan_.time + overtime(*plan_.time, shared_trials_ ? workers : 0));
     }
     // Where a trial may take seconds, a few failures are looked into at once, with fresh workers at hand.
     const bool slow = plan_.mode != Mode::kReplay && (declaration.in_python || declaration.compiles());
@@ -377,6 +391,7 @@ class Campaign {
   std::set<size_t> unreached_;   // the others, until their verdict
   std::optional<Index> to_run_;  // the planned cases and their replacements so far
   std::optional<Schedule> schedule_;
+  std::optional<Novelty> novelty_;
   bool gave_up_ = false;  // on replacing cases
   std::atomic<bool> out_of_cases_ = false, out_of_time_ = false;
   Steering steering_;

@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "fuzz/campaign/novelty.hpp"
 #include "fuzz/campaign/schedule.hpp"
 #include "fuzz/tests/support.hpp"
 #include "reports/wording/wording.hpp"
@@ -223,6 +224,21 @@ TEST(Schedule, ReplacementsTakeNoCaseTwiceAndFillWholeRuns) {
   EXPECT_GT(places, 2 * kPlanned);
   EXPECT_EQ(numbers.size(), places);
   EXPECT_LE(runs.size(), places / kRun + kShards);
+}
+
+TEST(Novelty, FavoursRareConstantsButKeepsEveryOtherRunAsDrawn) {
+  Declaration declaration;
+  declaration.attention.compiles_on = {"causal", "head_dim"};
+  const auto is_rare = [](uint64_t run) { return run % 20 == 5; };
+  Novelty novelty(declaration, [&](uint64_t run) {
+    return case_of(is_rare(run) ? R"("q_len": 2, "causal": true)" : R"("q_len": 2)");
+  });
+  int rare = 0;
+  for (uint64_t turn = 0; turn < 40; turn += 2) {
+    EXPECT_EQ(novelty.run_at(turn), turn / 2 * 9);
+    rare += is_rare(novelty.run_at(turn + 1)) ? 1 : 0;
+  }
+  EXPECT_EQ(rare, 8) << "all among the candidates, where chance would give one";
 }
 
 TEST(Campaign, JobsChangeNeitherCasesNorFindingsAndShardsShareThemOut) {
