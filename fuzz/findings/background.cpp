@@ -59,6 +59,7 @@ BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked&
     const auto owner = owner_of(c, failure.verdict);
     return owner != known.end() && !owner->shrunk.tests.empty();
   };
+  const Clock::time_point started = Clock::now();
   std::optional<uint64_t> twin;
   const auto is_old = [&](const Case& c, const Verdict& verdict) {
     if (owner_of(c, verdict) != known.end()) return true;
@@ -66,11 +67,11 @@ BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked&
     return twin.has_value();
   };
   Finding reduced = investigator_.reduce(failure, shows_another, is_old);
-  if (twin) return {{}, {}, twin};
+  if (twin) return {{}, {}, twin, true};
   if (const auto owner = owner_of(reduced.file.subject, reduced.verdict); owner != known.end()) {
     reduced.size_rules = owner->shrunk.size_rules;
     reduced.tests = owner->shrunk.tests;
-    return {std::move(reduced), owner->finding};
+    return {std::move(reduced), owner->finding, {}, Clock::now() - started < Seconds(1)};
   }
   investigator_.explain(reduced);
   reduced.note_unusual_input();

@@ -32,6 +32,7 @@ class BackgroundInvestigator {
     std::optional<Finding> shrunk;   // none if the failure does not come without earlier calls
     std::optional<size_t> finding;   // if it was known before a diagnosis was made
     std::optional<uint64_t> twin{};  // in place of those: the case whose investigation it should wait for
+    bool was_brief = false;
   };
 
   BackgroundInvestigator(const WorkerOptions& worker, const Scope& scope, InvestigatorOptions options,

@@ -173,7 +173,7 @@ void Investigator::shrink_with_earlier_call(CaseFile& file, const Verdict& like)
 }
 
 std::optional<Case> Investigator::failing_guess(const Case& c, const Verdict& like) {
-  const std::vector<Case> guesses = shrink_guesses(c, scope_);
+  const std::vector<Case> guesses = shrink_guesses(c, scope_, c.backward && like.pass == "backward");
   look_ahead(c, guesses);
   const auto failing = std::ranges::find_if(guesses, [&](const Case& guess) { return fails({guess}, like); });
   return failing == guesses.end() ? std::nullopt : std::optional(*failing);

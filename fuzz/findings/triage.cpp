@@ -9,7 +9,7 @@ namespace {
 
 // After this many, only a failure whose symptom has had few is looked into, up to as many again.
 constexpr size_t kMostInvestigations = 32, kFewInvestigations = 6;
-constexpr size_t kMostFreshChecks = 64, kMostSecondLooks = 16;
+constexpr size_t kMostFreshChecks = 64, kMostSecondLooks = 16, kMostBriefLooks = 512;
 
 // If so, what is learnt of one will probably account for the other.
 bool look_alike(const Checked& a, const Checked& b) {
@@ -189,13 +189,15 @@ void Triage::release_twins() {
 }
 
 void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outcome) {
-  if (outcome.twin) {
-    twins_.emplace(*outcome.twin, seen);
-    were_twins_.insert(seen.index);
-    // It was cut short, and so does not count.
+  // The limit is there for the time, which a look that only found an old fault again has hardly taken.
+  if (outcome.was_brief && has_costly_trials(declaration_) && ++brief_looks_ <= kMostBriefLooks) {
     const auto own = std::ranges::find_if(
         investigated_, [&](const auto& earlier) { return earlier.second.detail == seen.verdict.detail; });
     if (own != investigated_.end()) investigated_.erase(own);
+  }
+  if (outcome.twin) {
+    twins_.emplace(*outcome.twin, seen);
+    were_twins_.insert(seen.index);
     return;
   }
   if (!outcome.shrunk) {

@@ -60,7 +60,7 @@ class Triage {
   std::set<uint64_t> were_twins_;           // each waits only once
   std::vector<std::pair<Op, Verdict>> investigated_;
   std::multiset<size_t> second_looks_;  // by finding
-  size_t fresh_checks_ = 0, turns_ = 0;
+  size_t fresh_checks_ = 0, brief_looks_ = 0, turns_ = 0;
   bool changed_ = false;
 };
 

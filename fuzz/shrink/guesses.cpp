@@ -12,10 +12,13 @@ bool is_detail(const Field& field) { return field.condition && !field.name.ends_
 
 }  // namespace
 
-std::vector<Case> shrink_guesses(const Case& c, const Scope& scope) {
-  // Two queries and two keys, since one of each leaves most masks and strides without effect.
+std::vector<Case> shrink_guesses(const Case& c, const Scope& scope, bool in_backward) {
+  // Two queries and two keys, since one of each leaves most masks and strides without effect. With one query,
+  // Q has a stride only if the batch or the heads have two.
   const Case plain = shrink(c, scope, [&](const Case& smaller) {
-    return smaller.q_len >= std::min<Index>(c.q_len, 2) && smaller.kv_len >= std::min<Index>(c.kv_len, 2);
+    const auto rows = [](const Case& one) { return std::min<Index>(one.batch * one.heads * one.q_len, 2); };
+    return smaller.q_len >= std::min<Index>(c.q_len, 2) && smaller.kv_len >= std::min<Index>(c.kv_len, 2) &&
+           rows(smaller) == rows(c) && (smaller.backward || !in_backward);
   });
   std::vector<const Field*> options;
   for (const Field& field : case_fields()) {
