@@ -63,9 +63,17 @@ int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
 
   ProgressLine progress(plan.time ? std::optional(plan.time->count()) : std::nullopt);
   std::vector<std::string> printed;  // the entries for --known, as they were then
+  size_t mentioned = 0;
   Observers observers;
   observers.interrupted = interrupted;
   observers.progress = [&](const RunResult& so_far, std::optional<Index> planned) {
+    // A finding that is printed only at the end must not be kept from someone who waits.
+    constexpr double kLongWait = 5;
+    for (; so_far.seconds > kLongWait && mentioned < so_far.findings.size(); ++mentioned) {
+      if (severity_of(so_far.findings[mentioned]) == Severity::kSilent) continue;
+      progress.clear();
+      show(fmt::format("Found {}\n", printable(finding_title(so_far.findings[mentioned]))), stderr);
+    }
     progress.update(so_far, planned);
   };
   observers.found = [&](const RunResult& so_far) {
