@@ -4,14 +4,18 @@ import contextlib
 import gc
 import importlib.machinery
 import os
+import select
 import socket
 import sys
+from pathlib import Path
 from typing import Any
 
 from attncheck import _core, _loading, _worker
 
 # Each is slow to import, and opens no GPU, which would not survive a fork.
 _PRELOADED = ("numpy", "ml_dtypes", "torch", "triton", "jax")
+# PyTorch imports it on the first call of a custom operator, which would cost each new worker seconds.
+_LATE = "torch._dynamo"
 
 
 def _next_library(source: str) -> str | None:
@@ -44,6 +48,30 @@ def _preload(source: str) -> None:
             importlib.import_module("ml_dtypes")  # for the worker's own BF16 arrays
 
 
+class _LateImportWatcher:
+    """A finder that only tells the server of that import, unless the kernel has configured it."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = os.pipe()
+        self._server, self._settings = os.getpid(), self._current_settings()
+
+    @staticmethod
+    def _current_settings() -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if "TORCH" in name or "TRITON" in name}
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == _LATE and os.getpid() != self._server and self._current_settings() == self._settings:
+            with contextlib.suppress(OSError):
+                os.write(self._writer, b".")
+
+    def has_seen_it(self) -> bool:
+        return bool(select.select([self._reader], [], [], 0)[0])
+
+
+def _has_opened_a_gpu() -> bool:
+    return any(str(link.resolve()).startswith("/dev/nvidia") for link in Path("/proc/self/fd").iterdir())
+
+
 def _become_worker(channel: int, output: int) -> None:
     os.dup2(output, sys.stdout.fileno())
     os.dup2(output, sys.stderr.fileno())
@@ -60,7 +88,13 @@ def main() -> None:
     _preload(sys.argv.pop())
     gc.freeze()  # a collection would copy every page
     campaign = socket.socket(fileno=os.dup(_core.channel_descriptor))
+    sys.meta_path.insert(0, watcher := _LateImportWatcher())
     while descriptors := socket.recv_fds(campaign, 1, 2)[1]:
+        if "torch" in sys.modules and _LATE not in sys.modules and watcher.has_seen_it():
+            importlib.import_module(_LATE)
+            gc.freeze()
+            if _has_opened_a_gpu():
+                return  # the campaign then starts each worker anew
         id_reader, id_writer = os.pipe()
         if (parent := os.fork()) == 0:
             campaign.close()

@@ -314,3 +314,21 @@ def test_most_long_rows_are_judged_when_partial_results_are_rounded(bench):
     sizes = {"batch": 1, "heads": 1, "q_len": 1, "kv_len": "4096..5000", "head_dim": 64}
     report = bench.judge(source, cases=40, **sizes).passed()
     assert report["passed"] > 2 * report["inconclusive"]
+
+
+@pytest.mark.parametrize(("setting", "is_shared"), [("", True), ("TORCH_LOGS", False)])
+def test_new_workers_inherit_what_pytorch_imports_late_unless_it_was_configured(bench, setting, is_shared):
+    bench.write("class nn:\n    class Module: ...", "site/torch/__init__.py", prelude="")
+    bench.write("print(file=open('imports', 'a'), flush=True)", "site/torch/_dynamo.py", prelude="")
+    bench.environment["PYTHONPATH"] += f":{bench.folder / 'site'}"
+    source = f"""
+        import torch
+        os.environ["{setting or "OTHER"}"] = "1"
+
+        @declare()
+        def f(q, k, v):
+            import torch._dynamo
+            os.abort()
+    """
+    assert bench.judge(source, "--no-shrink", cases=5).report["failed"] == 5
+    assert len((bench.folder / "imports").read_text()) == (2 if is_shared else 5)
