@@ -23,6 +23,15 @@ def wrapper(kind: Any, **options: Any) -> Any:
     return kind(torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda"), "NHD", **options)
 
 
+def plan(kernel: Any, *lists: Tensor, **options: Any) -> None:
+    try:
+        kernel.plan(*lists, **options)
+    except RuntimeError as error:
+        if "Increase the workspace buffer size" not in str(error):
+            raise
+        raise attncheck.Unsupported("it asks for more than twice the recommended workspace") from None
+
+
 def planned(
     q: Tensor, k: Tensor, scale: float, window: tuple[int | None, int | None] | None, softcap: float | None
 ) -> dict[str, Any]:
@@ -98,7 +107,7 @@ def decode(
 ) -> Any:
     kernel = wrapper(Decode, use_tensor_cores=config == "tensor-cores")
     options = planned(q, k, scale, window, softcap)
-    kernel.plan(kv_indptr, kv_indices, last_page_len, head_dim=q.shape[3], **options)
+    plan(kernel, kv_indptr, kv_indices, last_page_len, head_dim=q.shape[3], **options)
     result = kernel.run(q[:, 0], (k, v), return_lse=return_lse, **numbers(k_scale=k_scale, v_scale=v_scale))
     return (result[0][:, None], result[1][..., None]) if return_lse else result[:, None]
 
@@ -128,8 +137,7 @@ def prefill(
 ) -> Any:
     kernel = wrapper(Prefill, backend=config)
     options = planned(q, k, scale, window, softcap)
-    kernel.plan(
-        cu_seqlens_q, kv_indptr, kv_indices, last_page_len, head_dim_qk=q.shape[2], causal=causal, **options
-    )
+    lists = cu_seqlens_q, kv_indptr, kv_indices, last_page_len
+    plan(kernel, *lists, head_dim_qk=q.shape[2], causal=causal, **options)
     result = kernel.run(q, (k, v), return_lse=return_lse, **numbers(k_scale=k_scale, v_scale=v_scale))
     return (result[0], result[1].T) if return_lse else result
