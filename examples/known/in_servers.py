@@ -1,6 +1,7 @@
 """Bugs of serving and RoPE kernels, without attncheck: python in_servers.py NAME. Some end the context."""
 
 import importlib
+import os
 import sys
 from typing import Any
 
@@ -80,29 +81,29 @@ def sglang_fp16_products() -> None:
     print(out[0, 0, 0].item(), "should be 1")
 
 
-def sglang_extend(cached: int, queries: int, dim: int, v_dim: int, window: int, sinks: bool = False) -> None:
+def sglang_extend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """One causal sequence, whose last keys are new."""
     module = importlib.import_module("sglang.kernels.ops.attention.extend_attention")
+    cached = len(k) - len(q)
+    out = torch.empty_like(v[cached:])
+    lists = int32([0, len(q)]), int32([0, cached]), int32(range(cached))
+    tensors = q, k[cached:], v[cached:], out, k, v
+    module.extend_attention_fwd(*tensors, *lists, None, True, None, len(q), 1.0, 1.0, 0.125, **options)
+    return out
+
+
+def sglang_window(cached: int, queries: int, dim: int, v_dim: int, window: int) -> None:
     q, k, v = normal(queries, 1, dim), normal(cached + queries, 1, dim), normal(cached + queries, 1, v_dim)
-    out = torch.empty_like(v[:queries])
-    module.extend_attention_fwd(
-        *(
-            q,
-            k[cached:],
-            v[cached:],
-            out,
-            k,
-            v,
-            int32([0, queries]),
-            int32([0, cached]),
-            int32(range(cached)),
-        ),
-        *(None, True, None, queries, 1.0, 1.0),
-        sm_scale=0.125,
-        sliding_window_size=window,
-        sinks=torch.full((1,), -100.0, device="cuda") if sinks else None,
-    )
     behind = -distances(cached + queries)[cached:]
-    compare(out, q, k, v, 0.125, torch.where((behind >= 0) & (behind <= window), 0, -torch.inf))
+    bias = torch.where((behind >= 0) & (behind <= window), 0, -torch.inf)
+    compare(sglang_extend(q, k, v, sliding_window_size=window), q, k, v, 0.125, bias)
+
+
+def sglang_high_sink() -> None:
+    """The sink is no part of the row's maximum, so its exponential overflows."""
+    lse, sink = torch.tensor([[[0.0]], [[100.0]]], device="cuda")
+    sglang_extend(*normal(3, 1, 1, 64), sinks=sink[0], lse_extend=lse)
+    print(lse.item(), "should be 100")
 
 
 def vllm_merge_grid_limit() -> None:
@@ -125,14 +126,14 @@ def liger_one_token_tables() -> None:
     print((right - wrong).abs().max().item())
 
 
-def flashinfer_decode(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def flashinfer_decode(q: Tensor, k: Tensor, v: Tensor, scale: float, **scales: float) -> Tensor:
     """Each query has the one page, which is full."""
     workspace = torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
     module = importlib.import_module("flashinfer")
     kernel = module.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)
     lists = int32(range(len(q) + 1)), int32([0] * len(q)), int32([len(k)] * len(q))
-    kernel.plan(*lists, 1, 1, 128, len(k), q_data_type=q.dtype, sm_scale=scale)
-    out: Tensor = kernel.run(q, (k[None], v[None]))
+    kernel.plan(*lists, 1, 1, 128, len(k), q_data_type=q.dtype, kv_data_type=k.dtype, sm_scale=scale)
+    out: Tensor = kernel.run(q, (k[None], v[None]), **scales)
     return out
 
 
@@ -150,10 +151,42 @@ def flashinfer_small_scales() -> None:
         compare(flashinfer_decode(q, k, v, scale), q, k, v, scale)
 
 
+def flashinfer_fp8_scales() -> None:
+    """So does K's scale, which is small when the codes fill their range."""
+    q, (k, v) = normal(1, 1, 128), normal(2, 5, 1, 128)
+    k_scale = k.abs().max().item() / 448
+    codes, v = (k / k_scale).to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
+    out = flashinfer_decode(q, codes, v, 0.005, k_scale=k_scale)
+    compare(out, q, codes.float() * k_scale, v.float(), 0.005)
+
+
 def flashinfer_large_strides() -> None:
     q = torch.zeros(3, 2**31 + 128, dtype=torch.bfloat16, device="cuda")[:, None, :128].normal_()
     k, v = normal(2, 5, 1, 128)
     compare(flashinfer_decode(q, k, v, 0.125), q, k, v, 0.125)
+
+
+def flashinfer_fa3(q: Tensor, k: Tensor, v: Tensor, window: int = -1) -> Tensor:
+    """One sequence, on pages of one slot."""
+    workspace = torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
+    module = importlib.import_module("flashinfer")
+    kernel = module.BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa3")
+    lists = int32([0, len(q)]), int32([0, len(k)]), int32(range(len(k))), int32([1])
+    kernel.plan(*lists, 1, 1, 128, 1, causal=True, q_data_type=q.dtype, sm_scale=0.125, window_left=window)
+    out: Tensor = kernel.run(q, (k[:, None], v[:, None]))
+    return out
+
+
+def flashinfer_reads_past_the_list() -> None:
+    """It reads a whole tile's entries of `kv_indices`. That seldom faults, so run it in compute-sanitizer."""
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    print(flashinfer_fa3(*normal(3, 8, 1, 128)).sum().item())
+
+
+def flashinfer_first_tile_of_a_window() -> None:
+    """The window's first tile of keys is paired with the sequence's first tile of values."""
+    q, (k, v) = normal(1, 1, 128), normal(2, 512, 1, 128)
+    compare(flashinfer_fa3(q, k, v, window=255), q, k[256:], v[256:], 0.125)
 
 
 def varlen(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -186,11 +219,15 @@ BUGS = {
     "vllm/fp8-scales": vllm_fp8_scales,
     "vllm/merge-grid-limit": vllm_merge_grid_limit,
     "sglang/fp16-products": sglang_fp16_products,
-    "sglang/widest-window": lambda: sglang_extend(4, 4, 64, 64, 2**31 - 1),
-    "sglang/narrow-values": lambda: sglang_extend(1400, 200, 96, 32, 1001, sinks=True),
+    "sglang/widest-window": lambda: sglang_window(4, 4, 64, 64, 2**31 - 1),
+    "sglang/narrow-values": lambda: sglang_window(17, 1, 40, 32, 1),
+    "sglang/high-sink": sglang_high_sink,
     "flashinfer/finite-mask": flashinfer_finite_mask,
     "flashinfer/finite-mask-and-small-scales": flashinfer_small_scales,
+    "flashinfer/finite-mask-and-fp8-scales": flashinfer_fp8_scales,
     "flashinfer/large-strides": flashinfer_large_strides,
+    "flashinfer/reads-past-the-list": flashinfer_reads_past_the_list,
+    "flashinfer/first-tile-of-a-window": flashinfer_first_tile_of_a_window,
     "varlen/wide-window": varlen_wide_window,
     "varlen/scale-not-positive": varlen_scale_not_positive,
     "varlen/no-tokens": lambda: varlen(normal(0, 1, 64), *normal(2, 8, 1, 64)),
