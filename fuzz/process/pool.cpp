@@ -9,6 +9,13 @@ namespace {
 constexpr uint64_t kLookahead = 4096;
 constexpr Seconds kPatience{0.05}, kPatienceOfErrands{0.005};
 
+// Most of the memory is left to the kernels, whose own need is not known.
+double room_for_large_cases(const Worker& worker) {
+  if (!worker.is_running()) return 0;  // it has yet to tell of its device
+  const GpuRoom& gpu = worker.room();
+  return std::min(memory_available(), gpu.gpus > 0 ? static_cast<double>(gpu.free_bytes) : kInfinity) / 8;
+}
+
 }  // namespace
 
 Verdict check_file(Worker& worker, const CaseFile& file, const CheckOptions& options,
@@ -63,8 +70,9 @@ std::optional<Checked> Pool::check(Worker& worker, uint64_t index, const CheckOp
   const CaseFile& file = checked.job.file;
   checked.skipped = skip || jobs_.skips(index, file.subject);
   if (checked.skipped) return checked;
-  std::unique_lock alone(large_case_, std::defer_lock);
-  if (is_large(file.subject)) alone.lock();
+  const std::shared_ptr<void> share =
+      is_large(file.subject) ? large_cases_.take(memory_needed(file.subject), room_for_large_cases(worker))
+                             : nullptr;
   checked.verdict = check_file(worker, file, checks);
   if (checked.verdict.failed()) checked.earlier = worker.suspects();
   return checked;

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "fuzz/case/case_file.hpp"
+#include "fuzz/process/memory_shares.hpp"
 #include "fuzz/process/worker.hpp"
 
 namespace attncheck {
@@ -57,7 +58,8 @@ class Pool {
   bool all_delivered() const { return delivered_ == claimed_ && (exhausted_ || claimed_ >= jobs_.count); }
 
   Jobs jobs_;
-  std::mutex mutex_, large_case_;
+  MemoryShares large_cases_;
+  std::mutex mutex_;
   std::condition_variable verdict_ready_, room_ready_;
   std::map<uint64_t, std::optional<Checked>> done_;  // empty where the source had nothing
   uint64_t claimed_ = 0, delivered_ = 0;

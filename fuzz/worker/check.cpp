@@ -13,6 +13,8 @@
 namespace attncheck {
 namespace {
 
+constexpr double kHugeBytes = 8 * kLargeBytes;
+
 // The first output whose bits differ.
 std::optional<size_t> first_difference(const Results& a, const Results& b) {
   for (size_t output = 0; output < kOutputNames.size(); ++output) {
@@ -29,8 +31,10 @@ struct Judged {
 };
 
 // Makes the case's calls, and stops at the first that fails.
-Judged call_and_judge(BuiltCase& built, const Case& c, bool deterministic) {
+Judged call_and_judge(Runner& runner, BuiltCase& built, const Case& c, bool keeps_call) {
   KernelRun first = built.call(c, false);
+  // The reference needs the room that the staged tensors took.
+  if (!keeps_call && memory_needed(c) > kHugeBytes) runner.release_memory();
   Judged checked{built.judge(first.results), std::move(first.results)};
   for (Index number = 2; number <= c.calls && !checked.verdict.failed(); ++number) {
     Results again = built.call(c, true).results;
@@ -39,7 +43,7 @@ Judged call_and_judge(BuiltCase& built, const Case& c, bool deterministic) {
     if (Verdict verdict = built.judge(again); verdict.failed()) {
       verdict.detail += fmt::format(", on call {} of the same inputs", number);
       checked = {verdict, std::move(again)};
-    } else if (deterministic) {
+    } else if (runner.declaration().deterministic) {
       checked.verdict =
           failed(Failure::kNondeterministic, name_of(kOutputs[*changed].pass),
                  fmt::format("the kernel is declared deterministic, but call {} gave other bits in {}",
@@ -98,7 +102,7 @@ bool needs_default_stream(Runner& runner, const std::function<bool()>& fails) {
 Verdict check_built(Runner& runner, BuiltCase& built, const Case& c, const CheckOptions& options,
                     const CheckHooks& hooks) {
   if (std::string reason = built.refusal(); !reason.empty()) return unsupported(std::move(reason));
-  auto [verdict, results] = call_and_judge(built, c, runner.declaration().deterministic);
+  auto [verdict, results] = call_and_judge(runner, built, c, hooks.keeps_call);
   if (hooks.after_judging) hooks.after_judging(built, results, verdict);
   if (!verdict.has_wrong_results()) return verdict;
 

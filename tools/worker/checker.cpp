@@ -36,7 +36,7 @@ Verdict ToolChecker::judge_for_timing(Runner& runner, const Case& c, int threads
     if (!built_) built_ = build_case(runner, subject, threads);
     return built_;
   };
-  Verdict verdict = check_case(runner, c, {.threads = threads}, {.build = build});
+  Verdict verdict = check_case(runner, c, {.threads = threads}, {.build = build, .keeps_call = true});
   // Zeros can run faster than real data.
   const bool d_out_has_zero_rows = c.backward && verdict.judged_share < 1;
   if (verdict.outcome == Outcome::kPass && !d_out_has_zero_rows) staged_ = without_config(c);
