@@ -61,6 +61,18 @@ def test_decode_passes_over_one_split_and_many(attncheck, keys):
     assert run.report["paths"]["cuda-hopper-decode"]["forward"] >= 700
 
 
+def test_decode_passes_on_even_batches_whose_keys_it_leaves_whole(attncheck):
+    """These fill 132 multiprocessors with one block each, or with two."""
+    needs_hopper(attncheck)
+    sizes = where("batch=16,31,32", "heads=8,32", "kv_heads=8", "q_len=1..4", "kv_len=513..900")
+    plain = where("mesh=1", *(f"{name}=none" for name in ("kv_lens", "segments", "mask", "bias", "alibi")))
+    run = attncheck.reported(
+        "fuzz", "cuda-hopper", "--seed", 1, "--cases", 40, *sizes, *plain, *where("backward=false")
+    )
+    assert run.code == 0, run.out
+    assert run.report["paths"]["cuda-hopper-decode"]["forward"] >= 20
+
+
 @pytest.mark.parametrize("kernel", ["cuda-hopper-serving", "cuda-hopper-serving-invariant"])
 @pytest.mark.parametrize(
     ("conditions", "path"),

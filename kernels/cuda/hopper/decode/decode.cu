@@ -23,21 +23,21 @@ class Consumer {
         softmax_(1.0F) {}
 
   __device__ __forceinline__ void run() {
-    for (Slot<C::kStages> slot;; slot = slot.next()) {
-      shared_.posted[slot.stage()].wait(slot.parity());
-      const Step& step = shared_.steps[slot.stage()];
-      Stage<C>& stage = shared_.stages[slot.stage()];
+    for (RingPlace place;; place.advance(launch_.stages)) {
+      shared_.posted[place.stage].wait(place.parity);
+      const Step& step = shared_.steps[place.stage];
+      Stage<C>& stage = shared_.stages[place.stage];
       const unsigned flags = warp_uniform(step.flags);
       if ((flags & kStop) != 0) return;
       if ((flags & kFirstOfItem) != 0) begin_split(step);
-      shared_.full[slot.stage()].wait(slot.parity());
+      shared_.full[place.stage].wait(place.parity);
       // Neighbouring warps hold all the rows between them, and each takes the slices of all.
       const int first_slice = warp_ & -row_warps_;
 #pragma unroll 1
       for (int slice = first_slice; slice < first_slice + row_warps_; ++slice)
         attend(stage, slice * C::kSliceKeys, step.first_key + slice * C::kSliceKeys);
       if ((flags & kLastOfItem) != 0) end_split(step, stage);
-      shared_.empty[slot.stage()].arrive();
+      shared_.empty[place.stage].arrive();
     }
   }
 
@@ -169,12 +169,11 @@ template <class C>
 __global__ void __launch_bounds__(kThreads, C::kBlocks) decode_kernel(const __grid_constant__ Launch launch) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
-  admit_next_grid();
   prefetch_page_table(launch);
   if (threadIdx.x == kThreads - 1) {
     prefetch_map(launch.key_map);
     prefetch_map(launch.value_map);
-    for (int stage = 0; stage < C::kStages; ++stage) {
+    for (int stage = 0; stage < kMostStages; ++stage) {
       shared.posted[stage].init(1);
       shared.full[stage].init(1);
       shared.empty[stage].init(kConsumerThreads);
@@ -191,6 +190,8 @@ __global__ void __launch_bounds__(kThreads, C::kBlocks) decode_kernel(const __gr
     Consumer<C>(launch, shared, warp, kv_head).run();
   } else {
     Producer<C>(launch, shared, share, static_cast<int>(worker), kv_head).run();
+    // Any sooner, and the merge's blocks would crowd onto the first multiprocessors to come free.
+    admit_next_grid();
     // Later work on the stream waits for this grid alone, so this grid must outlast the one it overlaps.
     wait_for_previous_grid();
   }

@@ -15,7 +15,9 @@
 namespace attncheck::kernels::cuda::hopper::decode {
 
 constexpr int kTileRows = 64;
+constexpr int kWarpRows = 16;
 constexpr int kFewestShareTiles = 2;  // less does not repay a merge
+constexpr int kMostStages = 3;
 
 // Fixed splits depend on their sequence alone.
 constexpr int kFixedSplitKeys = 512;  // at least
@@ -74,6 +76,7 @@ struct Launch {
   Masks masks;
   int kv_heads, group;
   int workers;
+  int stages;               // of the ring that are used
   int head_dim, tile_keys;  // of the compiled kernel
   bool quantised;
   bool evict_first;  // whether L2 gives K and V up before anything else

@@ -12,6 +12,9 @@ namespace {
 // Evict-first loads speed a short read up. They slow a long one down if L2 holds dirty lines.
 constexpr int64_t kEvictFirstBytes = int64_t{256} << 20;
 
+// Items stay whole only if the mean load of a multiprocessor is then this share of the highest.
+constexpr double kEvenLoad = 0.9;
+
 int group_of(const attncheck_attention& call) { return static_cast<int>(call.q.shape[1] / call.k.shape[1]); }
 
 Scales scales_of(const attncheck_tensor& scales) {
@@ -38,18 +41,25 @@ Plan::Plan(const attncheck_attention& call, const Sequences& sequences, Batching
   launch_.sequences = sequences;
 
   // The host knows only limits of the lengths.
-  const int64_t blocks =
-      int64_t{device_attribute(cudaDevAttrMultiProcessorCount)} * blocks_per_multiprocessor(launch_.head_dim);
+  const int64_t items = most_items(call, sequences);
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
+  const int blocks = multiprocessors * blocks_per_multiprocessor(launch_.head_dim);
   const int64_t shares = ceil_div(longest_line(call, sequences, launch_.tile_keys), kFewestShareTiles);
   launch_.workers = static_cast<int>(std::clamp<int64_t>(blocks / launch_.kv_heads, 1, shares));
+  const bool whole = batching != Batching::kInvariant && deal_whole_items(items, multiprocessors);
+
+  // Two stages keep the memory busy, and more only slow it. A third makes up for a block that is missing,
+  // or for an FP8 tile, which takes longer to use up.
+  const bool half_empty = 2 * int64_t{launch_.workers} * launch_.kv_heads <= blocks;
+  launch_.stages = half_empty || launch_.quantised ? kMostStages : 2;
   const int64_t head_bytes =
       sequences.keys.limit * (call.k.shape[3] + call.v.shape[3]) * element_bytes(call.k.dtype);
-  launch_.evict_first = most_items(call, sequences) * launch_.kv_heads <= kEvictFirstBytes / head_bytes;
+  launch_.evict_first = items * launch_.kv_heads <= kEvictFirstBytes / head_bytes;
 
-  // Sequences that fit in one fixed split are left whole, which saves the merge.
+  // Sequences that fit in one fixed split are left whole too, which saves the merge.
   Splitting& splitting = launch_.splitting;
-  splitting.most_splits =
-      static_cast<int>(std::min<int64_t>(ceil_div(sequences.keys.limit, kFixedSplitKeys), kMostFixedSplits));
+  const int64_t fixed_splits = whole ? 1 : ceil_div(sequences.keys.limit, kFixedSplitKeys);
+  splitting.most_splits = static_cast<int>(std::min<int64_t>(fixed_splits, kMostFixedSplits));
   splitting.fixed = batching == Batching::kInvariant || splitting.most_splits == 1;
   if (splitting.most_splits == 1) return;
   splitting.most_queries =
@@ -77,6 +87,21 @@ void Plan::describe(const attncheck_attention& call) {
   launch_.out = call.out;
   launch_.key_words = words_of(call.k);
   launch_.value_words = words_of(call.v);
+}
+
+// Items of one length need no merge if each worker can take as many of them. Returns whether they can.
+bool Plan::deal_whole_items(int64_t items, int multiprocessors) {
+  if (!launch_.sequences.alike) return false;
+  const int64_t each = ceil_div(items, launch_.workers);
+  const int64_t workers = ceil_div(items, each);
+  const int64_t resident = ceil_div(workers * launch_.kv_heads, multiprocessors);
+  // With more rows than one warp holds, a block alone on its multiprocessor can fall behind the memory.
+  const bool many_rows = int64_t{launch_.sequences.queries.limit} * launch_.group > kWarpRows;
+  if (many_rows && resident < blocks_per_multiprocessor(launch_.head_dim)) return false;
+  const auto room = static_cast<double>(each * resident * multiprocessors);
+  if (static_cast<double>(items * launch_.kv_heads) < kEvenLoad * room) return false;
+  launch_.workers = static_cast<int>(workers);
+  return true;
 }
 
 void Plan::take_slots(Arena& arena) {

@@ -22,6 +22,7 @@ class Plan {
 
  private:
   void describe(const attncheck_attention& call);
+  bool deal_whole_items(int64_t items, int multiprocessors);
   void take_slots(Arena& arena);
 
   Launch launch_{};

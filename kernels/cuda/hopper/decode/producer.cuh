@@ -95,8 +95,8 @@ class Producer {
   __device__ void load(const Span& keys, int first_used, const Step& step) {
     const TileLoad<C::kKeys> tile_load(launch_.paging, keys, step.first_key, first_used);
     post(step);
-    Stage<C>& stage = shared_.stages[slot_.stage()];
-    Barrier& full = shared_.full[slot_.stage()];
+    Stage<C>& stage = shared_.stages[place_.stage];
+    Barrier& full = shared_.full[place_.stage];
     if (step.first_key < keys.count) {
       tile_load.start(stage.keys, launch_.key_map, launch_.key_words, kv_head_, full, launch_.evict_first);
       tile_load.start(stage.values, launch_.value_map, launch_.value_words, kv_head_, full,
@@ -105,22 +105,22 @@ class Producer {
     }
     __syncwarp();
     if (lane_index() == 0) full.arrive();
-    slot_ = slot_.next();
+    place_.advance(launch_.stages);
   }
 
   // The consumers learn of a step before its tile comes, and can fetch their queries meanwhile.
   __device__ void post(const Step& step) {
-    shared_.empty[slot_.stage()].wait(slot_.parity() ^ 1);
+    shared_.empty[place_.stage].wait(place_.parity ^ 1);
     if (lane_index() != 0) return;
-    shared_.steps[slot_.stage()] = step;
-    shared_.posted[slot_.stage()].arrive();
+    shared_.steps[place_.stage] = step;
+    shared_.posted[place_.stage].arrive();
   }
 
   const Launch& launch_;
   Shared<C>& shared_;
   const Share share_;
   const int worker_, kv_head_;
-  Slot<C::kStages> slot_;
+  RingPlace place_;
 };
 
 }  // namespace attncheck::kernels::cuda::hopper::decode

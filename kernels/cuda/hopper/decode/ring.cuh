@@ -5,10 +5,9 @@
 
 namespace attncheck::kernels::cuda::hopper::decode {
 
-constexpr int kConsumerWarps = 4;
+constexpr int kConsumerWarps = kTileRows / kWarpRows;
 constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
 constexpr int kThreads = kConsumerThreads + kWarpSize;
-constexpr int kWarpRows = kTileRows / kConsumerWarps;
 constexpr int kNoSlot = -1;
 
 template <class ElementType, int kHeadDimValue, bool kQuantisedValue>
@@ -17,8 +16,6 @@ struct Config {
   static constexpr int kHeadDim = kHeadDimValue;
   static constexpr bool kQuantised = kQuantisedValue;
   static constexpr int kBlocks = blocks_per_multiprocessor(kHeadDim);
-  // Two keep the memory busy, and more only slow it. An FP8 tile takes longer to use up.
-  static constexpr int kStages = kQuantised ? 3 : 2;
   static constexpr int kKeys = tile_keys(kHeadDim, kQuantised);
   static constexpr int kSliceKeys = kKeys / kConsumerWarps;  // that a warp takes at a time
   static constexpr int kVectors = kHeadDim / kVectorChannels / (kQuantised ? 2 : 1);  // in a key
@@ -34,6 +31,15 @@ struct Step {
   unsigned flags;
 };
 
+struct RingPlace {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ void advance(int stages) {
+    if (++stage == stages) *this = {0, parity ^ 1};
+  }
+};
+
 template <class C>
 union Stage {
   struct {
@@ -45,10 +51,10 @@ union Stage {
 
 template <class C>
 struct Shared {
-  Stage<C> stages[C::kStages];
-  Step steps[C::kStages];
+  Stage<C> stages[kMostStages];
+  Step steps[kMostStages];
   float2 totals[kConsumerWarps][kWarpRows];  // with the sums: (reference score, sum of weights)
-  Barrier posted[C::kStages], full[C::kStages], empty[C::kStages];
+  Barrier posted[kMostStages], full[kMostStages], empty[kMostStages];
   Survey<kThreads, C::kKeys> survey;
 };
 
