@@ -34,6 +34,12 @@ def test_a_baseline_that_shows_no_slowdown(attncheck, bench, change, code):
     assert bench("cpu", "--baseline", "times.json").code == code
 
 
+@pytest.mark.soak
+def test_the_serving_suite_times_its_longest_sequence(attncheck):
+    run = attncheck.reported("bench", "cpu", "--suite", "serving", "--where", "kv_len=32768", "--rounds", 3)
+    assert (run.code, len(run.report["timings"])) == (0, 2), run.out
+
+
 def test_a_slowdown_fails(attncheck, bench):
     # A time far below zero lies beyond any noise.
     case = json.loads((attncheck.folder / "case.json").read_text())

@@ -80,8 +80,11 @@ Case served(Index batch, Index queries, Index keys) {
 std::vector<BenchCase> serving() {
   Case uneven = served(32, 1, 8192);
   uneven.kv_lens = KvLens::kUneven;
+  // Normal values average out over so many keys, until the bound cannot tell the output from zeros.
+  Case longest = served(1, 1, 32768);
+  longest.values = Values::kPeaked;
   std::vector<BenchCase> cases;
-  for (Case c : {served(1, 1, 32768), served(16, 1, 8192), served(128, 1, 2048), served(256, 1, 256), uneven,
+  for (Case c : {longest, served(16, 1, 8192), served(128, 1, 2048), served(256, 1, 256), uneven,
                  served(32, 4, 4096)}) {
     cases.push_back({"decode", canonical(c)});
     c.kv_dtype = DType::kE4m3;
