@@ -8,6 +8,8 @@ namespace attncheck {
 namespace {
 
 constexpr uint64_t kCandidates = 8;
+// Until then nothing is familiar, and the choice would only be of the programs that are slowest to compile.
+constexpr size_t kFirstRuns = 64;
 
 // Sizes count by their order of magnitude, and those that follow another by whether they do.
 std::string trait_of(const Field& field, const Case& c) {
@@ -46,7 +48,8 @@ uint64_t Novelty::run_at(uint64_t turn) {
     std::vector<std::string> best;
     double most = -1;
     uint64_t choice = next_;
-    for (const uint64_t end = next_ + (chosen_.size() % 2 == 0 ? 1 : kCandidates); next_ < end; ++next_) {
+    const bool chooses = chosen_.size() >= kFirstRuns && chosen_.size() % 2 == 1;
+    for (const uint64_t end = next_ + (chooses ? kCandidates : 1); next_ < end; ++next_) {
       std::vector<std::string> pairs = pairs_of_traits(next_);
       double novelty = 0;
       for (const std::string& pair : pairs) novelty += 1 / (1 + seen_[pair]);

@@ -10,8 +10,8 @@
 
 namespace attncheck {
 
-// Every other run of cases is the next that was drawn, which keeps the usual mix. The rest are each the
-// least familiar of the next few. The choice depends only on the drawn cases.
+// The first runs of cases and then every other one are the next that was drawn, which keeps the usual mix.
+// The rest are each the least familiar of the next few. The choice depends only on the drawn cases.
 class Novelty {
  public:
   // `first_of` gives the first case of a drawn run.

@@ -131,6 +131,8 @@ bool same_cause(const Finding& a, const Finding& b) {
   const Case& one = a.file.subject;
   const Case& other = b.file.subject;
   if (one.op != other.op || !same_kind(a.verdict, b.verdict)) return false;
+  // A kernel that takes one tensor to be aligned mostly takes them all to be.
+  if (a.fully_shrunk && b.fully_shrunk && is_misaligned(one) && is_misaligned(other)) return true;
   // A report without ids holds its causes as text, which can only be compared with text.
   const Statement &own = a.verdict.cause, &theirs = b.verdict.cause;
   if (own && theirs && own.is("verbatim"_id) == theirs.is("verbatim"_id))

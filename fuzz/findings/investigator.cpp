@@ -66,10 +66,12 @@ void Investigator::allow(Index effort) {
   give_up_at_ = options_.deadline.value_or(Clock::time_point::max());
   if (!scope_.declaration.in_python && !scope_.declaration.compiles()) return;
   const auto patience = std::chrono::duration_cast<Clock::duration>(kPatienceWithPython * effort / kEffort);
-  // Each look takes only a share of the time that is left, so that the failures after it get theirs.
+  // Each look takes only a share of the time that is left, so that the failures after it get theirs. With
+  // many workers, those have other investigators.
   const Clock::duration share =
-      options_.deadline ? std::max<Clock::duration>((*options_.deadline - Clock::now()) / 3, kLeastPatience)
-                        : patience;
+      options_.deadline && options_.shared == nullptr
+          ? std::max<Clock::duration>((*options_.deadline - Clock::now()) / 3, kLeastPatience)
+          : patience;
   give_up_at_ = std::min(give_up_at_, Clock::now() + std::min(patience, share));
 }
 

@@ -12,11 +12,13 @@ constexpr size_t kMostInvestigations = 32, kFewInvestigations = 6;
 constexpr size_t kMostFreshChecks = 64, kMostSecondLooks = 16, kMostBriefLooks = 512;
 
 // If so, what is learnt of one will probably account for the other.
-bool look_alike(const Checked& a, const Checked& b) {
-  return same_kind(a.verdict, b.verdict) && a.verdict.failure == b.verdict.failure &&
+bool look_alike(const Checked& a, const Checked& b, const Declaration& declaration) {
+  const Case &one = a.job.file.subject, &other = b.job.file.subject;
+  if (!same_kind(a.verdict, b.verdict)) return false;
+  if (declaration.compiles() && compile_key(declaration, one) == compile_key(declaration, other)) return true;
+  return a.verdict.failure == b.verdict.failure &&
          (!a.verdict.has_wrong_results() ||
-          (a.verdict.pass == b.verdict.pass &&
-           unusual_inputs(a.job.file.subject) == unusual_inputs(b.job.file.subject)));
+          (a.verdict.pass == b.verdict.pass && unusual_inputs(one) == unusual_inputs(other)));
 }
 
 bool tells_more(const Finding& one, const Finding& other) {
@@ -84,7 +86,8 @@ BackgroundInvestigator* Triage::investigator_for(const Checked& failure) const {
   BackgroundInvestigator* idle = nullptr;
   for (const auto& investigator : investigators_) {
     if (!investigator->failure() && idle == nullptr) idle = investigator.get();
-    if (grouped_ && investigator->failure() && look_alike(*investigator->failure(), failure)) return nullptr;
+    if (grouped_ && investigator->failure() && look_alike(*investigator->failure(), failure, declaration_))
+      return nullptr;
   }
   return idle;
 }

@@ -234,8 +234,8 @@ TEST(Novelty, FavoursRareConstantsButKeepsEveryOtherRunAsDrawn) {
     return case_of(is_rare(run) ? R"("q_len": 2, "causal": true)" : R"("q_len": 2)");
   });
   int rare = 0;
-  for (uint64_t turn = 0; turn < 40; turn += 2) {
-    EXPECT_EQ(novelty.run_at(turn), turn / 2 * 9);
+  for (uint64_t turn = 64; turn < 104; turn += 2) {
+    EXPECT_EQ(novelty.run_at(turn), 64 + (turn - 64) / 2 * 9);
     rare += is_rare(novelty.run_at(turn + 1)) ? 1 : 0;
   }
   EXPECT_EQ(rare, 8) << "all among the candidates, where chance would give one";
