@@ -166,27 +166,35 @@ def flashinfer_large_strides() -> None:
     compare(flashinfer_decode(q, k, v, 0.125), q, k, v, 0.125)
 
 
-def flashinfer_fa3(q: Tensor, k: Tensor, v: Tensor, window: int = -1) -> Tensor:
+def flashinfer_prefill(backend: str, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """One sequence, on pages of one slot."""
     workspace = torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
     module = importlib.import_module("flashinfer")
-    kernel = module.BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa3")
+    kernel = module.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
     lists = int32([0, len(q)]), int32([0, len(k)]), int32(range(len(k))), int32([1])
-    kernel.plan(*lists, 1, 1, 128, 1, causal=True, q_data_type=q.dtype, sm_scale=0.125, window_left=window)
+    kernel.plan(*lists, 1, 1, 128, 1, q_data_type=q.dtype, sm_scale=0.125, **options)
     out: Tensor = kernel.run(q, (k[:, None], v[:, None]))
     return out
+
+
+def flashinfer_window_without_causal() -> None:
+    """It splits as many keys as a causal window would have, and drops the later ones."""
+    q, k, v = normal(3, 512, 1, 128)
+    out = flashinfer_prefill("fa2", q, k, v, window_left=4)
+    compare(out, q, k, v, 0.125, torch.where(distances(512) >= -4, 0, -torch.inf))
 
 
 def flashinfer_reads_past_the_list() -> None:
     """It reads a whole tile's entries of `kv_indices`. That seldom faults, so run it in compute-sanitizer."""
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    print(flashinfer_fa3(*normal(3, 8, 1, 128)).sum().item())
+    print(flashinfer_prefill("fa3", *normal(3, 8, 1, 128)).sum().item())
 
 
 def flashinfer_first_tile_of_a_window() -> None:
     """The window's first tile of keys is paired with the sequence's first tile of values."""
     q, (k, v) = normal(1, 1, 128), normal(2, 512, 1, 128)
-    compare(flashinfer_fa3(q, k, v, window=255), q, k[256:], v[256:], 0.125)
+    out = flashinfer_prefill("fa3", q, k, v, causal=True, window_left=255)
+    compare(out, q, k[256:], v[256:], 0.125)
 
 
 def varlen(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -226,6 +234,7 @@ BUGS = {
     "flashinfer/finite-mask-and-small-scales": flashinfer_small_scales,
     "flashinfer/finite-mask-and-fp8-scales": flashinfer_fp8_scales,
     "flashinfer/large-strides": flashinfer_large_strides,
+    "flashinfer/window-without-causal": flashinfer_window_without_causal,
     "flashinfer/reads-past-the-list": flashinfer_reads_past_the_list,
     "flashinfer/first-tile-of-a-window": flashinfer_first_tile_of_a_window,
     "varlen/wide-window": varlen_wide_window,

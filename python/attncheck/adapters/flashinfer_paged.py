@@ -56,14 +56,20 @@ def has_one_view(case: attncheck.Case) -> bool:
     return bool(case.k_view == case.v_view)
 
 
+def has_nan_before_a_window(case: attncheck.Case) -> bool:
+    """Only the FlashAttention-2 kernel starts at the window. The others weigh earlier values by 0."""
+    return bool(case.window_left is not None and case.unused_keys == "nan")
+
+
 def decode_takes(case: attncheck.Case) -> bool:
     on_tensor_cores = case.config == 1
-    return has_one_view(case) and (on_tensor_cores or case.heads // case.kv_heads in (1, 2, 3, 4, 8))
+    on_cuda_cores = case.heads // case.kv_heads in (1, 2, 3, 4, 8) and not has_nan_before_a_window(case)
+    return has_one_view(case) and (on_tensor_cores or on_cuda_cores)
 
 
 def prefill_takes(case: attncheck.Case) -> bool:
     is_fa2 = case.config == 0
-    return has_one_view(case) and (is_fa2 or case.kv_dtype == "plain")
+    return has_one_view(case) and (is_fa2 or (case.kv_dtype == "plain" and not has_nan_before_a_window(case)))
 
 
 # It splits long sequences over the keys, and holds the parts' results in the input type.
