@@ -103,3 +103,9 @@ def test_a_bad_entry_is_named(attncheck, entry, cause):
     run = attncheck("gate", "cpu", "--known", "known.json")
     assert run.code == 2
     assert cause in run.err
+
+
+def test_an_entry_that_was_pasted_alone_is_told_where_it_belongs(attncheck):
+    (attncheck.folder / "known.json").write_text('{"where": [], "kind": "crash", "reason": "r"}')
+    run = attncheck("gate", "cpu", "--known", "known.json")
+    assert (run.code, 'put it into {"version": 1, "known": [...]}' in run.err) == (2, True), run.err

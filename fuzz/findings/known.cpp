@@ -77,6 +77,8 @@ std::vector<KnownEntry> load_known_file(const std::filesystem::path& path) {
   std::string place;
   try {
     const Json json = parse_json(read_text_file(path, kLargestKnownFile));
+    if (json.contains("where"))
+      throw BadInput(R"(this is one entry: put it into {"version": 1, "known": [...]})");
     require_version(json, "known findings", 1);
     require_keys(json, {"version", "known"}, R"({"version": 1, "known": [...]})");
     if (!json.contains("known") || !json["known"].is_array())
