@@ -46,6 +46,14 @@ SAMPLE = [
     "int8-read-as-unsigned",
     "dbias-not-summed",
     "qk-angle-tf32",
+    "one-masked-tile",
+    "alibi-key-within-tile",
+    "upper-channels-not-rescaled",
+    "delta-pointer-not-advanced",
+    "table-width-from-maximum",
+    "append-truncates-int8",
+    "qk-exponents-reach-one",
+    "merge-lse-read-after-written",
 ]
 
 
@@ -83,11 +91,18 @@ def test_a_loose_bound_lends_no_convention_to_a_fault(attncheck):
     assert "roughly" not in diagnosis_of(attncheck, f"fault:{fault}", **LABELLED[fault]["case"])
 
 
+def test_empty_rows_are_not_ruled_out_where_rows_with_keys_fail_too(attncheck):
+    fault = "bias-hides-first-tile"
+    diagnosis = diagnosis_of(attncheck, f"fault:{fault}", **LABELLED[fault]["case"])
+    assert "Only empty rows are wrong" in diagnosis
+    assert "empty_rows" not in diagnosis
+
+
 def test_every_fault_is_labelled_and_most_have_their_cause_named(attncheck):
     listed = [line.split()[0].removeprefix("fault:") for line in attncheck("list", "faults").out.splitlines()]
     assert set(LABELLED) == {name for name in listed if not name.startswith("cuda-")} >= set(SAMPLE)
     page = (attncheck.root / "docs" / "score.md").read_text()
-    for held_out in (False, True):
+    for held_out in {entry.get("held_out", False) for entry in LABELLED.values()}:
         labels = [entry["label"] for entry in LABELLED.values() if entry.get("held_out", False) == held_out]
         assert set(labels) <= {"cause", "symptom", *["false"] * held_out}
         assert f"{labels.count('cause')} of {len(labels)}" in page

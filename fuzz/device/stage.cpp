@@ -222,7 +222,9 @@ void Stage::lay_out(bool zero_outputs) {
 void Stage::write_images(bool zero_outputs) {
   fill_with_guards(before_, image_bytes_);
   for (const Slot& slot : slots_) {
-    const bool cleared = memory_.cleared_ == slot.spec.name;
+    const bool cleared =
+        !memory_.cleared_.empty() &&
+        (" " + memory_.cleared_ + " ").find(" " + std::string(slot.spec.name) + " ") != std::string::npos;
     for (const Piece& piece : slot.pieces) std::memset(before_ + piece.image, 0, cleared ? piece.bytes : 0);
     write_image(slot, zero_outputs || cleared);
   }

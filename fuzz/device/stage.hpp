@@ -25,8 +25,8 @@ class StageMemory {
   Device& device() const { return *device_; }
 
   // For a diagnosis: until the next call of this, zeros take the place of NaN in "workspace", or in the gaps,
-  // guard bands and unwritten elements of the tensor of that name.
-  void clear_only(std::string name) { cleared_ = std::move(name); }
+  // guard bands and unwritten elements of the tensors of these names, which spaces separate.
+  void clear_only(std::string names) { cleared_ = std::move(names); }
 
   // No stage may be using it. The next one allocates what it needs.
   void release() { tensors_ = workspace_ = before_ = after_ = {}; }

@@ -373,7 +373,7 @@ void Investigator::explain(Finding& finding) {
                    finding.verdict.failure != Failure::kHang;
   look_ahead(file.subject, {});
   if (shares_trials_ && !costs_a_process(finding.verdict.failure)) look_ahead_to_conditions(file.subject);
-  if (finding.verdict.has_wrong_results()) {
+  if (finding.verdict.has_wrong_results() || (file.subject.appends && finding.verdict.cause)) {
     const auto probe = [&] {
       return check_file(
           worker_, file,

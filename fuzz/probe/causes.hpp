@@ -5,6 +5,7 @@
 
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/locate.hpp"
+#include "fuzz/probe/regions.hpp"
 #include "fuzz/protocol/errors.hpp"
 #include "fuzz/runner/runner.hpp"
 
@@ -31,9 +32,11 @@ class Compiles {
   Compiles(const Runner& runner, const Case& failing)
       : runner_(runner), has_odd_scale_(failing.scale.value_or(1) <= 0) {}
 
+  void allow_more(size_t count) { most_ += count; }
+
   bool allow(const Case& c) {
     // The contrast that tells most about such a scale comes last.
-    const size_t most = has_odd_scale_ && !c.scale ? 9 : 8;
+    const size_t most = has_odd_scale_ && !c.scale ? most_ + 1 : most_;
     const std::string key = compile_key(runner_.declaration(), c);
     if (keys_.size() < most && is_declared(runner_, c)) keys_.insert(key);
     return keys_.contains(key);
@@ -42,8 +45,18 @@ class Compiles {
  private:
   const Runner& runner_;
   bool has_odd_scale_;
+  size_t most_ = 8;
   std::set<std::string> keys_;
 };
+
+inline bool holds_everywhere(const Diagnosis& found) {
+  return found.cause && !found.lines[0].is("where-it-fails"_id);
+}
+
+inline void append(Diagnosis& found, Diagnosis more) {
+  if (!found.cause) found.cause = std::move(more.cause);
+  std::ranges::move(more.lines, std::back_inserter(found.lines));
+}
 
 // The members of a family are told as one.
 template <class Evidence>
@@ -79,6 +92,55 @@ Diagnosis causes_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
   for (size_t n = 1; n < rivals.size(); ++n)
     found.lines.push_back(with_remedy({"or"_id, with_remedy(rivals[n], "")}, rivals[n].remedy));
   return found;
+}
+
+// Of a long list with the plainest first, in which many are the same at small sizes.
+template <class Evidence>
+Diagnosis plainest_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
+                         const Relatives<Evidence>& relatives) {
+  constexpr size_t kMostFits = 6;
+  std::vector<Hypothesis<Evidence>> always, sometimes;
+  for (auto each = hypotheses.begin();
+       each != hypotheses.end() && always.size() + sometimes.size() < kMostFits; ++each) {
+    if (test_on(*each, relatives.failing) == Outcome::kPass)
+      (test_on(*each, relatives.passing) != Outcome::kFail ? always : sometimes).push_back(*each);
+  }
+  const std::vector<Hypothesis<Evidence>>& fitting = always.empty() ? sometimes : always;
+  if (fitting.empty()) return {};
+  Diagnosis found = fitting.front().what;
+  if (always.empty()) found.lines[0] = {"where-it-fails"_id, found.cause};
+  const auto rival =
+      std::ranges::find_if(fitting, [&](const auto& other) { return other.what != found.cause; });
+  if (rival != fitting.end()) found.lines.emplace_back("or"_id, rival->what);
+  return found;
+}
+
+// A case with the largest sizes that any of them has.
+template <class Evidence>
+Case at_largest_sizes(const std::vector<Evidence>& failing) {
+  Case c = failing.front().subject;
+  for (const Evidence& piece : failing) {
+    for (Index Case::*size : {&Case::q_len, &Case::kv_len, &Case::head_dim, &Case::v_head_dim})
+      c.*size = std::max(c.*size, piece.subject.*size);
+  }
+  return c;
+}
+
+// The same, with the most sequences and heads too.
+template <class Evidence>
+Case with_most_heads(const std::vector<Evidence>& failing) {
+  Case c = at_largest_sizes(failing);
+  for (const Evidence& piece : failing) {
+    for (Index Case::*size : {&Case::batch, &Case::heads, &Case::kv_heads, &Case::max_position})
+      c.*size = std::max(c.*size, piece.subject.*size);
+  }
+  return c;
+}
+
+// The rule for the part of one output that is wrong.
+inline Statement wrong_region(size_t output, std::span<const Marks> pieces) {
+  const Statement region = region_of(pieces);
+  return region ? Statement("wrong-region"_id, kOutputNames[output], region) : region;
 }
 
 inline Diagnosis located(const Location& location, Diagnosis found = {}) {

@@ -2,6 +2,7 @@
 #include <map>
 #include <ranges>
 
+#include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/readback.hpp"
 
 namespace attncheck {
@@ -30,16 +31,19 @@ Decoding read_decoding(Runner& runner, const AttentionEvidence& piece, DType typ
   const Index channels = p.v.columns(), row = seen / visible.columns();
   const std::vector<float> codes = finite_codes(type);
   Decoding misread;
+  bool is_clear = false;
   for (Index first = 0; first < std::ssize(codes); first += channels) {
     const auto code_in = [&](Index c) { return codes[(first + c) % std::ssize(codes)]; };
     for (Index n = 0; n < std::ssize(p.v.values()); ++n) p.v.values()[n] = code_in(n % channels);
     const Tensor<float> out = runner.attention(piece.subject, p).results.out;
     for (Index c = 0; c < channels; ++c) {
       const float code = code_in(c), got = out.values()[row * channels + c];
-      if (!(std::abs(got - code) <= std::abs(code) / 32)) misread[code] = got;
+      if (!(std::abs(got - code) <= std::abs(code) * 2 * unit_roundoff(p.dtype) + 0x1p-16 * std::abs(code)))
+        misread[code] = got;
+      is_clear = is_clear || !(std::abs(got - code) <= std::abs(code) / 32);
     }
   }
-  return misread;
+  return is_clear ? misread : Decoding();
 }
 
 void decode_as(const Decoding& misread, Tensor<float>& values, const Tensor<float>& scales) {
@@ -56,7 +60,7 @@ Statement misread_codes(const Decoding& misread, DType type) {
   const auto [least, most] =
       std::ranges::minmax(misread | std::views::keys, {}, [](float code) { return std::abs(code); });
   if (misread.size() == finite_codes(type).size()) return "every-code"_id;
-  if (misread.rbegin()->first < 0) return "negative-codes"_id;
+  if (misread.rbegin()->first < 0 && std::abs(least) <= 1) return "negative-codes"_id;
   return {"codes-between"_id, double{std::abs(least)}, double{std::abs(most)}};
 }
 
@@ -68,6 +72,26 @@ Statement read_codes_back(Runner& runner, std::span<const AttentionEvidence> fai
   const std::optional<DType> type = widest.problem.kv_dtype;
   const Decoding misread = type ? read_decoding(runner, widest, *type) : Decoding();
   if (!type || misread.empty()) return {};
+  const auto example = std::ranges::min_element(
+      misread, {}, [](const auto& entry) { return std::abs(std::log2(std::abs(entry.first))); });
+  const Statement found{"codes-decoded-wrongly"_id, misread_codes(misread, *type), double{example->first},
+                        std::isfinite(example->second) ? Statement("value"_id, double{example->second})
+                                                       : Statement("not-finite"_id)};
+  // No sum overflows with one key, and no product with a scale of 1. Without those codes it must be right.
+  if (std::ranges::none_of(misread, [](const auto& entry) { return std::isfinite(entry.second); })) {
+    Decoding dropped = misread;
+    for (auto& [code, value] : dropped) value = 0;
+    const auto drop = [&](AttentionProblem& p) {
+      decode_as(dropped, p.k, p.k_scale);
+      decode_as(dropped, p.v, p.v_scale);
+      if (p.q_dtype == type) decode_as(dropped, p.q, p.q_scale);
+    };
+    const bool is_alone = failing.front().subject.kv_len == 1 &&
+                          read_decoding(runner, failing.front(), *type).size() == misread.size();
+    return is_alone && misread.size() < finite_codes(*type).size() && passes_after(runner, failing, drop)
+               ? found
+               : Statement();
+  }
   // V alone, K too, or Q too. A code that is read as NaN fits nothing.
   for (int tensors = 1; tensors <= 3; ++tensors) {
     Index fitting = 0, refuting = 0;
@@ -79,12 +103,7 @@ Statement read_codes_back(Runner& runner, std::span<const AttentionEvidence> fai
       if (tensors > 2 && other.q_dtype == type) decode_as(misread, other.q, other.q_scale);
       ++(forward_fits(piece, std::move(other)) == Outcome::kFail ? refuting : fitting);
     }
-    if (refuting > 0 || fitting < 2) continue;
-    const auto example = std::ranges::min_element(
-        misread, {}, [](const auto& entry) { return std::abs(std::log2(std::abs(entry.first))); });
-    return {"codes-decoded-wrongly"_id, misread_codes(misread, *type), double{example->first},
-            std::isfinite(example->second) ? Statement("value"_id, double{example->second})
-                                           : Statement("nan"_id)};
+    if (refuting == 0 && fitting >= 2) return found;
   }
   return {};
 }

@@ -1,5 +1,7 @@
 #include "fuzz/probe/elementwise.hpp"
 
+#include <ranges>
+
 #include "fuzz/case/priming.hpp"
 #include "fuzz/inputs/elementwise.hpp"
 #include "fuzz/judge/compare.hpp"
@@ -46,7 +48,8 @@ std::vector<Ways> elementwise_enlargements() {
       adding_to(&Case::batch, {2}),
       {[](Case& c) { c.values = Values::kNormal; }},
       more_pairs({18, 32}),
-      {[](Case& c) { c.theta = c.theta == 10'000 ? 500'000 : 10'000; }},
+      {[](Case& c) { c.theta = c.theta == 10'000 ? 500'000 : 10'000; },
+       [](Case& c) { c.theta *= c.theta < 1'000'000 ? 4 : 1; }},
       {[](Case& c) { c.lse_values = c.lse_values == LseValues::kEqual ? LseValues::kNormal : c.lse_values; }},
       {[](Case& c) { c.heads += c.heads > c.kv_heads ? 2 * c.kv_heads : 0; }}};
 }
@@ -76,12 +79,12 @@ Relatives<Observed<Problem>> relatives_of(Runner& runner, Observed<Problem> fail
   Compiles compiles(runner, failure.subject);
   Relatives<Observed<Problem>> relatives;
   relatives.failing.push_back(std::move(failure));
-  const auto add = [&](const Enlargement& change, bool is_contrast) {
-    Case c = relatives.failing.back().subject;
+  const auto add = [&](const Case from, const Enlargement& change, bool is_contrast) {
+    Case c = from;
     change(c);
     c = canonical(c);
-    if (c == relatives.failing.back().subject || !small_enough(c) || c.table_elements() > kLargestTable ||
-        !is_declared(runner, c) || !compiles.allow(c))
+    if (c == from || !small_enough(c) || c.table_elements() > kLargestTable || !is_declared(runner, c) ||
+        !compiles.allow(c))
       return false;
     return unless_cut_short(runner, [&] {
       Observed<Problem> piece{c, problem_for<Problem>(runner.declaration(), c), {}};
@@ -95,9 +98,17 @@ Relatives<Observed<Problem>> relatives_of(Runner& runner, Observed<Problem> fail
       return is_alike;
     });
   };
+  const Case shrunk = relatives.failing.front().subject;
   for (const Ways& ways : elementwise_enlargements())
-    std::ranges::any_of(ways, [&](const Enlargement& change) { return add(change, false); });
-  for (const Enlargement& change : elementwise_contrasts()) add(change, true);
+    std::ranges::any_of(ways, [&](const Enlargement& change) {
+      return add(relatives.failing.back().subject, change, false);
+    });
+  const auto grown = std::ssize(relatives.failing);
+  for (const Enlargement& change : elementwise_contrasts())
+    add(relatives.failing.back().subject, change, true);
+  for (const Enlargement& change : stretches()) add(shrunk, change, false);
+  // The largest stays the last.
+  std::rotate(relatives.failing.begin() + 1, relatives.failing.begin() + grown, relatives.failing.end());
   return relatives;
 }
 
@@ -109,6 +120,39 @@ Unwritten unwritten_for(const Declaration& declaration, const Case& c) {
                                                                                  : Unwritten::kPoison;
 }
 
+// NaN from outside a tensor fits nothing, so the search is made again with zeros there.
+template <class Problem, class Causes>
+Diagnosis with_zeros_outside(Runner& runner, Relatives<Observed<Problem>> relatives, size_t output,
+                             const Causes& causes) {
+  const auto spoilt = std::ranges::find_if(
+      relatives.failing, [&](const auto& piece) { return has_nan(*each_output(piece.results)[output]); });
+  const std::vector<std::string> names =
+      spoilt == relatives.failing.end()
+          ? std::vector<std::string>()
+          : sources_of_nan(runner, spoilt->subject.op, &spoilt->problem, [&] {
+              const Results results = runner.call(spoilt->subject, spoilt->problem).results;
+              return *each_output(results)[output];
+            });
+  if (names.empty()) return {};
+  const Cleared cleared(runner, names);
+  for (Observed<Problem>& piece : relatives.failing)
+    piece.results = runner.call(piece.subject, piece.problem).results;
+  std::erase_if(relatives.failing, [](const auto& piece) { return !first_wrong(piece); });
+  // Where the kernel reads nothing but those zeros, any index that leads outside would fit.
+  const auto has_wrong_number = [&](const Observed<Problem>& piece) {
+    const std::vector marks = marks_in<Problem>({&piece, 1}, output);
+    const std::span got = each_output(piece.results)[output]->values();
+    return std::ranges::any_of(std::views::iota(size_t{0}, got.size()), [&](size_t n) {
+      return marks.front().marks.values()[n] == Mark::kWrong && got[n] != 0;
+    });
+  };
+  Diagnosis found = std::ranges::any_of(relatives.failing, has_wrong_number)
+                        ? causes(relatives, output)
+                        : without_cause(wrong_region(output, marks_in<Problem>(relatives.failing, output)));
+  append(found, nan_from_outside(names));
+  return found;
+}
+
 template <class Problem, class Causes, class Stale>
 Diagnosis explained(Runner& runner, Observed<Problem> failure, const Causes& causes, const Stale& stale) {
   const Case c = failure.subject;
@@ -116,12 +160,14 @@ Diagnosis explained(Runner& runner, Observed<Problem> failure, const Causes& cau
   const size_t output = first_wrong(failure).value();
   const Location location = locate(failure.results, expect(failure.problem, failure.results),
                                    kElementwiseOutputs, unwritten_for(declaration, c));
-  if (!small_enough(c) || c.calls > 1 || location.unwritten) return located(location);
+  if (!small_enough(c) || c.calls > 1 || (location.unwritten && c.primed)) return located(location);
   if (c.primed)
     return located(location,
                    stale(failure, problem_for<Problem>(declaration, priming_case(c, declaration)), output));
 
   const Relatives relatives = relatives_of(runner, std::move(failure), output);
+  const Statement region = wrong_region(output, marks_in<Problem>(relatives.failing, output));
+  if (location.unwritten) return located(location, without_cause(region));
   const Statement stray = unless_cut_short(runner, [&] {
     return find_stray_read(runner, c.op, &relatives.failing.front().problem, kOutputNames[output], [&] {
       return std::ranges::none_of(relatives.failing, [&](const Observed<Problem>& piece) {
@@ -129,8 +175,14 @@ Diagnosis explained(Runner& runner, Observed<Problem> failure, const Causes& cau
       });
     });
   });
-  Diagnosis found = stray ? Diagnosis(stray) : causes(relatives, output);
-  if (found.lines.empty()) found.lines.emplace_back("unknown-cause"_id);
+  Diagnosis found =
+      stray ? Diagnosis(stray)
+            : unless_cut_short(runner, [&] { return with_zeros_outside(runner, relatives, output, causes); });
+  if (found.lines.empty()) found = causes(relatives, output);
+  if (found.lines.empty()) {
+    found = without_cause(region);
+    found.lines.emplace_back("unknown-cause"_id);
+  }
   return located(location, found);
 }
 
@@ -168,7 +220,9 @@ Diagnosis explain_elementwise(Runner& runner, RopeQkEvidence failure) {
 Diagnosis explain_elementwise(Runner& runner, MergeEvidence failure) {
   return explained(
       runner, std::move(failure),
-      [](const Relatives<MergeEvidence>& relatives, size_t) { return merge_causes(relatives); },
+      [&](const Relatives<MergeEvidence>& relatives, size_t output) {
+        return merge_causes(runner, relatives, output);
+      },
       [](const auto&, const auto&, size_t) { return Statement(); });
 }
 

@@ -3,6 +3,7 @@
 
 #include "fuzz/judge/elementwise.hpp"
 #include "fuzz/probe/evidence.hpp"
+#include "fuzz/probe/regions.hpp"
 #include "fuzz/runner/runner.hpp"
 
 namespace attncheck {
@@ -35,18 +36,36 @@ MergeProblem problem_for(const Declaration& declaration, const Case& c);
 Diagnosis explain_elementwise(Runner& runner, RopeQkEvidence failure);
 Diagnosis explain_elementwise(Runner& runner, MergeEvidence failure);
 
+template <class Problem>
+std::vector<Marks> marks_in(std::span<const Observed<Problem>> pieces, size_t output) {
+  std::vector<Marks> marks;
+  for (const Observed<Problem>& piece : pieces) {
+    const PerOutput<Expected> expected = expect(piece.problem, piece.results);
+    marks.push_back(
+        marks_of(piece.subject, output, *each_output(piece.results)[output], *each_output(expected)[output]));
+  }
+  return marks;
+}
+
 // The verdict on one output alone.
 Outcome judge_output(DType type, size_t output, Expected expected, const Results& results);
 
 // `output` is the first wrong one.
 Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relatives, size_t output);
-Diagnosis merge_causes(const Relatives<MergeEvidence>& relatives);
+Diagnosis merge_causes(Runner& runner, const Relatives<MergeEvidence>& relatives, size_t output);
 // What the kernel kept from the call before.
 Statement stale_rotation(const RopeQkEvidence& failure, const RopeQkProblem& earlier, size_t output);
 
 // These call the kernel on probe inputs, and may throw CutShort.
 // The partner, position or pair that a wrong channel really used.
 Statement read_rotation_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output);
+// The factors on a channel and on its partner. Without `with_example`, only a rule for them.
+Statement read_factors_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output,
+                            bool with_example);
+// The rule for the frequencies, in a kernel that forms its own angles.
+Statement read_frequency_rule_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output);
+// The weights of a merge, and what its results are made of.
+Diagnosis read_merge_back(Runner& runner, std::span<const MergeEvidence> failing, size_t output);
 // The frequency of a pair, in a kernel that forms its own angles.
 Statement read_frequency_back(Runner& runner, const RopeQkEvidence& failure, size_t output);
 

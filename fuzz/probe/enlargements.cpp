@@ -83,12 +83,103 @@ std::vector<std::vector<Enlargement>> enlargements() {
           {widen(&Case::window_right)},
           {[](Case& c) { c.prefix += c.prefix > 0 && c.prefix < c.kv_len ? 2 : 0; }},
           {[](Case& c) { c.scale = c.scale ? std::optional(*c.scale * 0.375) : c.scale; }},
+          {[](Case& c) { c.softcap = c.softcap ? std::optional(*c.softcap * 1.375) : c.softcap; }},
+          {[](Case& c) { c.v_head_dim += c.v_head_dim > c.head_dim ? 5 : 0; }},
+          {[](Case& c) { c.head_dim += c.head_dim > c.v_head_dim ? 5 : 0; }},
           {at_random("kv_lens")},
           {at_random("q_lens")},
           {next_seed},
           {next_seed},
           {adding(70, {&Case::q_len, &Case::kv_len}), adding(64, {&Case::q_len, &Case::kv_len}),
            adding(37, {&Case::kv_len}), adding(32, {&Case::kv_len})}};
+}
+
+std::vector<Enlargement> over_several_tiles() {
+  std::vector<Enlargement> ways;
+  for (const auto& [queries, keys] : {std::pair<Index, Index>{96, 192}, {128, 128}, {0, 192}, {96, 0}}) {
+    for (const Index channels : {32, 0}) {
+      ways.emplace_back([=, more_queries = queries, more_keys = keys](Case& c) {
+        adding(round_up(more_queries, 2 * c.mesh), {&Case::q_len})(c);
+        adding(round_up(more_keys, 2 * c.mesh), {&Case::kv_len})(c);
+        adding(channels, {&Case::head_dim, &Case::v_head_dim})(c);
+        if (c.softcap && channels > 0) *c.softcap *= 1.375;
+      });
+    }
+  }
+  return ways;
+}
+
+std::vector<Enlargement> other_edges() {
+  const auto further = [](Index reach, Index queries, Index keys) -> Enlargement {
+    return [=](Case& c) {
+      for (std::optional<Index>* side : {&c.window_left, &c.window_right})
+        *side = *side && **side < 64 ? **side + reach : *side;
+      for (Index* count : {&c.prefix, &c.segment_len, &c.top_k})
+        *count += *count > 0 && *count < 64 ? reach : 0;
+      c.softcap = c.softcap ? std::optional(*c.softcap * (1 + static_cast<double>(reach) / 64)) : c.softcap;
+      adding(queries, {&Case::q_len})(c);
+      adding(keys, {&Case::kv_len})(c);
+    };
+  };
+  const auto in_pattern = [](Mask pattern) -> Enlargement {
+    return [=](Case& c) {
+      if (c.mask == Mask::kNone && !hides_keys(c.bias)) return;
+      (c.mask != Mask::kNone ? c.mask : c.bias_mask) = pattern;
+      c.top_k = 1;
+      c.mask_block = 8;
+    };
+  };
+  const Enlargement more_sequences = [](Case& c) {
+    c.batch += c.q_len * c.heads < 16 ? 7 : 2;
+    c.listed_kv_lens = c.listed_q_lens = {};
+    c.kv_lens = c.kv_lens != KvLens::kNone ? KvLens::kUneven : c.kv_lens;
+    c.q_lens = c.q_lens != QLens::kNone && c.q_lens != QLens::kSame ? QLens::kRandom : c.q_lens;
+  };
+  const Enlargement more_heads = [](Case& c) {
+    const Index group = c.heads / c.kv_heads;
+    c.kv_heads += 2;
+    c.heads = c.kv_heads * (group > 1 ? group + 1 : 1);
+    if (c.q_len > 96 && c.q_len != c.kv_len && c.listed_q_lens.empty()) c.q_len -= 64;
+  };
+  const Enlargement other_pages = [=](Case& c) {
+    if (!c.is_paged()) return;
+    c.page_size = c.page_size < 16 ? 16 : 3 * c.page_size;
+    c.listed_pages.clear();
+    further(21, 0, 5)(c);
+  };
+  // Under top-k, each query is as near to an empty row as it can be.
+  return {further(37, 0, 101),
+          further(75, 43, 37),
+          further(21, 150, 0),
+          further(0, 43, 43),
+          more_sequences,
+          more_heads,
+          other_pages,
+          in_pattern(Mask::kBand),
+          in_pattern(Mask::kRows),
+          in_pattern(Mask::kTopK)};
+}
+
+std::vector<Enlargement> stretches() {
+  std::vector<Enlargement> list;
+  for (const Index more : {1, 5}) {
+    const auto stretch = [&](const std::vector<Index Case::*>& sizes, Index step) {
+      list.emplace_back([=](Case& c) {
+        if (c.*sizes.front() > step) adding(c.*sizes.front() + more * step, sizes)(c);
+      });
+    };
+    stretch({&Case::batch}, 1);
+    list.emplace_back([=](Case& c) {
+      if (c.heads == 1) return;
+      const bool is_grouped = c.heads > c.kv_heads;
+      c.heads += c.heads + more * (is_grouped ? c.kv_heads : 1);
+      c.kv_heads = is_grouped ? c.kv_heads : c.heads;
+    });
+    stretch({&Case::q_len}, 1);
+    stretch({&Case::kv_len}, 1);
+    stretch({&Case::head_dim, &Case::v_head_dim}, 2);
+  }
+  return list;
 }
 
 std::vector<Enlargement> other_values() {

@@ -13,6 +13,13 @@ using Enlargement = std::function<void(Case&)>;
 // Ways to make a case less special. Of each list, the first that still fails is to be kept.
 std::vector<std::vector<Enlargement>> enlargements();
 
+// Ways to give a case several tiles of queries and of keys. The first that still fails is to be kept.
+std::vector<Enlargement> over_several_tiles();
+// Changes to such a case that move its masks' edges against the tiles, each to be tried by itself.
+std::vector<Enlargement> other_edges();
+// Each makes one size odd and over twice as large, which tells a limit from a remainder.
+std::vector<Enlargement> stretches();
+
 // The input families that stress a case most, each to be tried on the largest relative.
 std::vector<Enlargement> other_values();
 

@@ -42,6 +42,12 @@ struct Diagnosis {
   }
 };
 
+inline Diagnosis without_cause(const Statement& line) {
+  Diagnosis found;
+  if (line) found.lines.push_back(line);
+  return found;
+}
+
 // So many rows are not all right by chance.
 constexpr Index kSeveralRows = 8;
 

@@ -6,17 +6,15 @@
 #include "fuzz/case/fields.hpp"
 #include "fuzz/case/priming.hpp"
 #include "fuzz/inputs/inputs.hpp"
+#include "fuzz/probe/attention_causes.hpp"
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/hypotheses.hpp"
-#include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/locate.hpp"
 #include "fuzz/probe/one_call.hpp"
 #include "fuzz/probe/precision.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/refits.hpp"
 #include "fuzz/probe/relatives.hpp"
-#include "fuzz/probe/rounding_probes.hpp"
-#include "fuzz/probe/signs.hpp"
 #include "fuzz/protocol/errors.hpp"
 #include "reference/masks.hpp"
 
@@ -39,106 +37,6 @@ std::optional<RopeEvidence> observe_rope(Runner& runner, const Case& c) {
   });
 }
 
-bool holds_everywhere(const Diagnosis& found) {
-  return found.cause && !found.lines[0].is("where-it-fails"_id);
-}
-
-void append(Diagnosis& found, Diagnosis more) {
-  if (!found.cause) found.cause = std::move(more.cause);
-  std::ranges::move(more.lines, std::back_inserter(found.lines));
-}
-
-// The shrunk case, with the largest sizes that its relatives have.
-Case at_largest_sizes(const std::vector<AttentionEvidence>& failing) {
-  Case c = failing.front().subject;
-  for (const AttentionEvidence& piece : failing) {
-    for (Index Case::*size : {&Case::q_len, &Case::kv_len, &Case::head_dim, &Case::v_head_dim})
-      c.*size = std::max(c.*size, piece.subject.*size);
-  }
-  return c;
-}
-
-void add_mistakes(const Mistakes& mistakes, size_t output, AttentionHypotheses& list) {
-  std::ranges::transform(mistakes, std::back_inserter(list),
-                         is_gradient(output) ? differentiates_instead : solves_instead);
-}
-
-AttentionHypotheses hypotheses_for(const std::vector<AttentionEvidence>& failing, size_t output) {
-  const Case c = at_largest_sizes(failing);
-  AttentionHypotheses all = result_hypotheses(c, failing.front().conventions, output);
-  if (is_gradient(output)) std::ranges::move(gradient_hypotheses(c), std::back_inserter(all));
-  add_mistakes(usual_mistakes(c), output, all);
-  return all;
-}
-
-// The roundings that kernels most often leave undeclared, and that exact inputs avoid.
-constexpr std::array kPlainRoundings{&Precision::q_scaled, &Precision::scores,        &Precision::products,
-                                     &Precision::dp,       &Precision::tf32,          &Precision::q_fp8,
-                                     &Precision::p_fp8,    &Precision::p_fp8_unscaled};
-
-AttentionEvidence with_roundings(AttentionEvidence piece, const Precision& added) {
-  for (const auto flag : kPlainRoundings) piece.conventions.model.precision.*flag |= added.*flag;
-  piece.expected = expect(piece.problem, piece.conventions, piece.results.lse);
-  return piece;
-}
-
-AttentionEvidence with_plain_roundings(AttentionEvidence piece) {
-  return with_roundings(
-      std::move(piece),
-      {.q_scaled = true, .scores = true, .dp = true, .tf32 = true, .p_fp8 = true, .q_fp8 = true});
-}
-
-// An undeclared rounding keeps a convention from fitting, so conventions get a second try with it allowed. So
-// loose a bound fits a marginal error, or the failing relatives alone, by chance.
-Diagnosis conventions_that_fit_roughly(AttentionHypotheses hypotheses,
-                                       const Relatives<AttentionEvidence>& relatives) {
-  Relatives<AttentionEvidence> loose;
-  for (const AttentionEvidence& failure : relatives.failing) {
-    AttentionEvidence piece = with_plain_roundings(failure);
-    const bool fails = first_wrong_output(piece) < kOutputs.size();
-    if (!fails && loose.failing.empty()) return {};
-    (fails ? loose.failing : loose.passing).push_back(std::move(piece));
-  }
-  if (!any_gross(loose.failing)) return {};
-  std::ranges::transform(relatives.passing, std::back_inserter(loose.passing), with_plain_roundings);
-  std::erase_if(hypotheses, [](const auto& hypothesis) { return hypothesis.what.remedy.empty(); });
-  Diagnosis found = causes_among(hypotheses, loose);
-  if (!holds_everywhere(found)) return {};
-  found.lines.emplace_back("fits-roughly"_id);
-  return found;
-}
-
-// Ordinary values show a small mistake no better than the rounding beside it. These families avoid that.
-Diagnosis mistake_beside_a_rounding(Runner& runner, const Relatives<AttentionEvidence>& relatives,
-                                    size_t output, const Observe& observe) {
-  constexpr Index kExactPieces = 12;
-  const auto is_roomy = [](const AttentionEvidence& piece) {
-    return std::min(piece.subject.kv_len, piece.subject.head_dim) >= 6;
-  };
-  const auto first_roomy = std::ranges::find_if(relatives.failing, is_roomy);
-  const AttentionEvidence& roomy =
-      first_roomy != relatives.failing.end() ? *first_roomy : relatives.failing.back();
-  // A wide bound lets a wrong cause fit, so it gets only the roundings that the kernel shows.
-  const Precision shown = applicable_part(roomy.problem, roundings_shown(runner, roomy));
-  Relatives<AttentionEvidence> loose;
-  const auto add = [&](const AttentionEvidence& given) {
-    AttentionEvidence piece = with_roundings(given, shown);
-    (first_wrong_output(piece) < kOutputs.size() ? loose.failing : loose.passing).push_back(std::move(piece));
-  };
-  Case c = roomy.subject;
-  c = with_field(c, field_named("values"), std::string("two-levels"));
-  for (c.seed = 1; c.seed <= kExactPieces; ++c.seed) {
-    if (const std::optional<AttentionEvidence> piece = observe(c)) add(*piece);
-  }
-  for (const auto* pieces : {&relatives.failing, &relatives.passing}) std::ranges::for_each(*pieces, add);
-  if (std::ssize(loose.failing) < kExactPieces / 3) return {};
-  Diagnosis found = causes_among(hypotheses_for(loose.failing, output), loose);
-  if (!holds_everywhere(found)) found = causes_among(fitted_hypotheses(loose.failing, output), loose);
-  if (!holds_everywhere(found)) return {};
-  found.lines.emplace_back("fits-roughly"_id);
-  return found;
-}
-
 Statement stale_cause(const Runner& runner, const AttentionEvidence& failure, size_t output) {
   const AttentionProblem earlier = build_attention(earlier_call(failure.subject, runner));
   const PerOutput<Expected> before = expect(earlier, failure.conventions);
@@ -152,144 +50,11 @@ Statement stale_cause(const Runner& runner, const AttentionEvidence& failure, si
                                               rounding_error(earlier.dtype, std::abs(exact));
                                    }));
   }
-  add_mistakes(stale_inputs(earlier), output, list);
+  std::ranges::transform(stale_inputs(earlier), std::back_inserter(list),
+                         is_gradient(output) ? differentiates_instead : solves_instead);
   const auto fitting = std::ranges::find_if(
       list, [&](const auto& hypothesis) { return hypothesis.test(failure) == Outcome::kPass; });
   return fitting == list.end() ? Statement() : fitting->what;
-}
-
-// No computation fits a large, plainly wrong result by chance.
-bool rules_out_chance(const std::vector<AttentionEvidence>& failing) {
-  constexpr size_t kFewestPieces = 8;
-  return failing.size() >= kFewestPieces && std::ranges::any_of(failing, [](const AttentionEvidence& piece) {
-           const Case& c = piece.subject;
-           return std::min({c.q_len, c.kv_len, c.head_dim}) >= 6 && is_gross(piece);
-         });
-}
-
-// The same for a kernel that may take one query only.
-bool bears_many_guesses(const std::vector<AttentionEvidence>& failing) {
-  return failing.size() >= 4 && std::ranges::any_of(failing, [](const AttentionEvidence& piece) {
-           const Case& c = piece.subject;
-           return std::min({c.batch * c.heads * c.q_len, c.kv_len, c.head_dim}) >= 6 && is_gross(piece);
-         });
-}
-
-// In a kernel with several faults, a larger relative may run into another one, which would refute the true
-// cause. So the case is grown again, only in those ways that an explanation of the shrunk case survives.
-Diagnosis cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
-                              const std::vector<AttentionEvidence>& failing, size_t output) {
-  const AttentionEvidence& shrunk = failing.front();
-  AttentionHypotheses left = hypotheses_for(failing, output);
-  std::erase_if(left, [&](const auto& hypothesis) { return hypothesis.test(shrunk) != Outcome::kPass; });
-  Diagnosis causes;
-  if (!left.empty()) {
-    const Relatives relatives = gatherer.around(shrunk, [&](const AttentionEvidence& piece) {
-      AttentionHypotheses fitting = left;
-      std::erase_if(fitting,
-                    [&](const auto& hypothesis) { return hypothesis.test(piece) == Outcome::kFail; });
-      if (!fitting.empty()) left = fitting;
-      return !fitting.empty();
-    });
-    if (rules_out_chance(relatives.failing)) causes = causes_among(left, relatives);
-  }
-  const auto is_masked_wrongly = [&](const AttentionEvidence& piece) {
-    const std::optional<ObservedMask> mask = observe_mask(runner, piece);
-    return mask && mask->fits;
-  };
-  if (causes.lines.empty() && !is_gradient(output) && is_masked_wrongly(shrunk)) {
-    const Relatives relatives = gatherer.around(shrunk, is_masked_wrongly);
-    if (rules_out_chance(relatives.failing)) causes = read_mask_back(runner, relatives.failing);
-  }
-  if (!causes.lines.empty()) causes.lines.emplace_back("second-fault"_id);
-  return causes;
-}
-
-bool is_rounded_lse(const Statement& cause) {
-  return cause == Statement("rounded"_id, "lse") || cause.is("backward-lse-rounded"_id);
-}
-
-// Each way is tried only if those before it have found nothing: they go from exact fits to mere signs.
-Diagnosis attention_causes(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
-                           const Relatives<AttentionEvidence>& relatives, size_t output,
-                           const std::optional<Case>& unshrunk) {
-  const std::vector<AttentionEvidence>& failing = relatives.failing;
-  const bool forward = !is_gradient(output);
-  const Observe observe = [&](const Case& c) { return observe_attention(runner, c); };
-  const AttentionHypotheses hypotheses = hypotheses_for(failing, output);
-  Diagnosis found = causes_among(hypotheses, relatives);
-  if (!found.cause) found = conventions_that_fit_roughly(hypotheses, relatives);
-  const auto otherwise = [&](bool applies, const std::function<Diagnosis()>& way) {
-    if (applies && found.lines.empty()) found = unless_cut_short(runner, way);
-  };
-  // These need no further call, so they also serve after a probe has made the kernel fault.
-  const auto or_by_fitting = [&](bool applies, const std::function<Diagnosis()>& way) {
-    if (applies && found.lines.empty()) found = way();
-  };
-  const auto in_this_pass = [&](const Statement& mistake) {
-    return mistake && !forward ? Statement("in-backward"_id, mistake) : mistake;
-  };
-  const auto among = [&](const Mistakes& mistakes) {
-    AttentionHypotheses list;
-    add_mistakes(mistakes, output, list);
-    const Diagnosis fitting = bears_many_guesses(failing) ? causes_among(list, relatives) : Diagnosis();
-    return holds_everywhere(fitting) ? fitting : Diagnosis();
-  };
-  or_by_fitting(true, [&] { return in_this_pass(misplaced_queries(failing, output)); });
-  if (found.lines.empty() || (forward && !holds_everywhere(found))) {
-    const Diagnosis mask = unless_cut_short(runner, [&] {
-      return forward ? read_mask_back(runner, failing) : read_gradient_mask_back(runner, failing);
-    });
-    if (!mask.lines.empty() && !has_exact_rules(mask)) {
-      or_by_fitting(true, [&] { return in_this_pass(miscounted(failing, output)); });
-      or_by_fitting(true, [&] { return in_this_pass(misindexed_input(failing, output)); });
-      or_by_fitting(true, [&] { return among(token_index_mistakes(at_largest_sizes(failing))); });
-      or_by_fitting(true, [&] { return among(mistakes_on_some_keys(at_largest_sizes(failing))); });
-    }
-    append(found, mask);
-  }
-  otherwise(forward, [&] { return read_padding_back(runner, failing); });
-  or_by_fitting(true, [&] { return misplaced_results(failing, output); });
-  or_by_fitting(true, [&] { return in_this_pass(misindexed_input(failing, output)); });
-  or_by_fitting(output == kLseIndex, [&] { return wrong_lse_formula(failing); });
-  otherwise(forward, [&] { return read_bias_type_back(runner, failing); });
-  otherwise(forward, [&] { return read_codes_back(runner, failing); });
-  otherwise(forward, [&] { return overflow_of_values(runner, failing); });
-  otherwise(true, [&] {
-    return hazard_behind(relatives, output, [&](const ProblemChange& change) {
-      return passes_after(runner, std::span(failing).first(1), change);
-    });
-  });
-  or_by_fitting(true, [&] { return causes_among(fitted_hypotheses(failing, output), relatives); });
-  or_by_fitting(true, [&] { return in_this_pass(miscounted(failing, output)); });
-  or_by_fitting(true, [&] { return among(token_index_mistakes(at_largest_sizes(failing))); });
-  or_by_fitting(forward, [&] { return among(mistakes_on_some_keys(at_largest_sizes(failing))); });
-  const auto roundings = [&] {
-    // A shrunk case is often the most marginal failure, so a looser model must also cover the unshrunk one.
-    std::vector<AttentionEvidence> all = failing;
-    std::optional<AttentionEvidence> original =
-        unshrunk && small_enough(*unshrunk) ? observe(*unshrunk) : std::nullopt;
-    if (original && first_wrong_output(*original) < kOutputs.size()) all.push_back(std::move(*original));
-    return undeclared_roundings(runner, std::move(all), observe);
-  };
-  if (is_rounded_lse(found.cause)) append(found, unless_cut_short(runner, roundings));
-  otherwise(true, roundings);
-  otherwise(forward, [&] { return misplaced_scales(runner, failing); });
-  otherwise(forward, [&] { return read_unequal_weights_back(runner, failing); });
-  or_by_fitting(true, [&] {
-    return in_this_pass(mistake_in_wrong_rows(failing, output, usual_mistakes(at_largest_sizes(failing))));
-  });
-  otherwise(true, [&] { return cause_among_several(runner, gatherer, failing, output); });
-  otherwise(true, [&] { return mistake_beside_a_rounding(runner, relatives, output, observe); });
-  otherwise(forward, [&] { return read_weights_back(runner, failing); });
-  otherwise(!forward, [&] { return wrong_softcap_slope(runner, failing); });
-  or_by_fitting(!forward, [&] { return wrong_row_statistic(failing); });
-  otherwise(forward, [&] { return read_mask_back_alone(runner, failing); });
-  if (forward && found.lines.empty()) {
-    if (const Statement step = unless_cut_short(runner, [&] { return failing_step(runner, failing); }))
-      found.lines = {"unknown-cause"_id, step};
-  }
-  return found;
 }
 
 // It can have no relatives, and needs none: nothing fits so many numbers by chance.
@@ -305,7 +70,7 @@ Diagnosis causes_of_large(Runner& runner, const AttentionEvidence& failure, size
       return is_gradient(output) ? read_gradient_mask_back(runner, alone) : read_mask_back(runner, alone);
     });
   }
-  if (has_exact_rules(read)) return read;
+  if (clauses_in_rules(read) != kNoExactRule) return read;
   const GivenCall call = given_call(failure.subject, failure.problem, failure.results);
   const Diagnosis fitted =
       causes_in_call(call, as_evidence(failure.subject, failure.conventions,
@@ -408,14 +173,15 @@ Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std
     return located(location, location.unwritten ? Diagnosis() : causes_of_large(runner, failure, output));
 
   const Relatives<AttentionEvidence> relatives = gatherer.around(std::move(failure));
-  Diagnosis found = diagnose(runner, location, relatives.failing,
-                             [&] { return attention_causes(runner, gatherer, relatives, output, unshrunk); });
-  const auto in_empty_rows = [](const AttentionEvidence& piece) { return locate(piece).only_empty_rows; };
+  compiles.allow_more(2);
+  AttentionCauses causes(runner, gatherer, relatives, unshrunk);
+  Diagnosis found = diagnose(runner, location, relatives.failing, [&] { return causes.find(); });
+  if (const Statement region = found.cause ? Statement() : causes.region())
+    found.lines.insert(found.lines.begin() + 1, region);
   // With any other cause, leaving empty rows out would only hide it.
   const bool is_unguarded =
       !found.cause || found.cause.is("empty-row-nan"_id) || found.cause.is("backward-empty-row-nan"_id);
-  if (is_unguarded && std::ranges::all_of(relatives.failing, in_empty_rows))
-    found.lines.emplace_back("no-empty-rows"_id);
+  if (is_unguarded && causes.spares_rows_with_keys()) found.lines.emplace_back("no-empty-rows"_id);
   return found;
 }
 

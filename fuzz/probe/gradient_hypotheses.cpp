@@ -1,4 +1,5 @@
 // Other gradients that a kernel might compute from a right forward pass.
+#include <cstring>
 #include <numbers>
 #include <numeric>
 
@@ -23,7 +24,9 @@ struct Share {
   Index b, h, i, n;
   double dp, delta, lse;
   double score, tanh, scale;
-  double times;  // how often it is counted
+  double times;                                              // how often it is counted
+  const float *q = nullptr, *k = nullptr, *d_out = nullptr;  // that dS and P multiply
+  bool ds_for_dv = false;
 
   double p() const { return times > 0 && lse > -kInfinity ? times * std::exp(score - lse) : 0; }
   double gain() const { return p() * scale * (1 - tanh * tanh); }
@@ -32,6 +35,11 @@ struct Share {
     score = scores.whole(b, h, i, n);
     tanh = scores.tanh(b, h, i, n);
     times = visible(b, h, i, n);
+  }
+  void take_operands(const AttentionProblem& from) {
+    q = from.q.row(b, h, i);
+    k = from.k.row(b, h / from.group(), n);
+    d_out = from.d_out.row(b, h, i);
   }
   Index rank_of(Index token, Index length) const {
     return ShardPlan(length, problem.mesh, 1, problem.shard_order).locate(token).rank;
@@ -74,13 +82,26 @@ PerOutput<Expected> changed_by(const Evidence& evidence, const Change& change) {
       const double dp = inner(d_out, p.v.row(b, kv_head, n), p.v.columns()) + d_lse;
       Share right{p, b, h, i, n, dp, delta, scores.lse(b, h, i, 0), 0, 0, p.scale, 0};
       right.take(scores, visible);
+      right.take_operands(p);
       Share other = right;
       change(other);
       const double ds = other.ds() - right.ds();
       const double ds_size = std::abs(ds) + std::abs(other.gain() - right.gain()) * delta_size;
-      move(expected.dq, b, h, i, ds, ds_size, p.k.row(b, kv_head, n));
-      move(expected.dk, b, kv_head, n, ds, ds_size, p.q.row(b, h, i));
-      move(expected.dv, b, kv_head, n, other.p() - right.p(), other.p() - right.p(), d_out);
+      move(expected.dq, b, h, i, ds, ds_size, other.k);
+      move(expected.dk, b, kv_head, n, ds, ds_size, other.q);
+      const double more = (other.ds_for_dv ? other.ds() : other.p()) - right.p();
+      move(expected.dv, b, kv_head, n, more,
+           other.ds_for_dv ? std::abs(more) + std::abs(other.gain()) * delta_size : more, other.d_out);
+      const auto exchange = [&](Expected& gradient, Index head, Index row, double weight, double size,
+                                const float* own, const float* taken) {
+        if (own == taken || std::equal(own, own + gradient.exact.columns(), taken)) return;
+        move(gradient, b, head, row, -weight, size, own);
+        move(gradient, b, head, row, weight, size, taken);
+      };
+      const double size = std::abs(right.ds()) + std::abs(right.gain()) * delta_size;
+      exchange(expected.dq, h, i, right.ds(), size, right.k, other.k);
+      exchange(expected.dk, kv_head, n, right.ds(), size, right.q, other.q);
+      exchange(expected.dv, kv_head, n, right.p(), right.p(), right.d_out, other.d_out);
     }
   });
   return expected;
@@ -133,18 +154,29 @@ bool fits_row_by_row(const Evidence& evidence, void (*change)(Share&, double), d
 
 // Shares say nothing of the gradients of side tensors, which are then left empty.
 std::optional<PerOutput<Expected>> gradients_instead(const Evidence& evidence, const AttentionProblem& other,
-                                                     size_t output) {
+                                                     size_t output, Steps steps = Steps::kAll) {
   const AttentionProblem& own = evidence.problem;
   // The shares still go to the rows of this problem.
   if (other.k.shape() != own.k.shape()) return std::nullopt;
   const Scores scores = scores_of(other);
-  // Other scores meet the LSE of the right ones, which is no problem that the reference solves.
-  if (scores.whole == scores_of(own).whole) return expect(other, evidence.conventions, evidence.results.lse);
+  // Other scores meet the LSE of the right ones, and another V the right O. The reference solves neither.
+  const auto is_same = [](const Tensor<float>& one, const Tensor<float>& two) {
+    return std::memcmp(one.values().data(), two.values().data(), one.values().size_bytes()) == 0;
+  };
+  const bool has_other_v = !is_same(other.v, own.v);
+  if (steps == Steps::kAll && !has_other_v && scores.whole == scores_of(own).whole)
+    return expect(other, evidence.conventions, evidence.results.lse);
   if (!own.sampled_rows.empty() || is_side_gradient(output)) return std::nullopt;
   const Tensor<uint8_t> visible = visibility(other);
   PerOutput<Expected> expected = changed_by(evidence, [&](Share& s) {
+    s.take_operands(other);
+    if (steps == Steps::kLastProducts) return;
     s.take(scores, visible);
     s.scale = other.scale;
+    const auto dp_with = [&](const AttentionProblem& p) {
+      return inner(p.d_out.row(s.b, s.h, s.i), p.v.row(s.b, s.h / p.group(), s.n), p.v.columns());
+    };
+    if (has_other_v || steps == Steps::kAllButDelta) s.dp += dp_with(other) - dp_with(own);
   });
   for (size_t each = 0; each < kOutputs.size(); ++each) {
     if (is_side_gradient(each)) *each_output(expected)[each] = {};
@@ -180,6 +212,29 @@ void add_lost_summands(AttentionHypotheses& list) {
   }
 }
 
+// A gradient of LSE is taken off Delta, and so can stand for any other Delta.
+void add_other_deltas(AttentionHypotheses& list) {
+  for (const auto& [how, times, more] : {std::tuple{Statement("taken-to-be"_id, 0), 0, 0},
+                                         {{"taken-to-be"_id, 1}, 0, 1},
+                                         {"is-negated"_id, -1, 0}}) {
+    const auto test = [factor = times, constant = more](const Evidence& piece) {
+      const size_t wrong = first_wrong_output(piece);
+      if (wrong == kOutputs.size() || !piece.problem.sampled_rows.empty()) return Outcome::kInconclusive;
+      AttentionProblem other = piece.problem;
+      if (other.d_lse.empty()) other.d_lse = Tensor<float>(other.lse_shape());
+      for_each_row(other.lse_shape(), [&](Index b, Index h, Index i) {
+        const double delta =
+            inner(other.d_out.row(b, h, i), piece.expected.out.exact.row(b, h, i), other.v.columns());
+        if (i < other.q_len(b))
+          other.d_lse(b, h, i, 0) =
+              static_cast<float>(delta - factor * (delta - other.d_lse(b, h, i, 0)) - constant);
+      });
+      return is_side_gradient(wrong) ? gradients_are_of(piece, other, Steps::kAll) : Outcome::kFail;
+    };
+    list.push_back({{"in-wrong-gradient"_id, Statement("differs"_id, "delta", how)}, test});
+  }
+}
+
 }  // namespace
 
 Outcome gradient_fits_mask(const Evidence& evidence, size_t output, const Tensor<uint8_t>& visible) {
@@ -201,23 +256,51 @@ std::optional<PerOutput<Expected>> expected_instead(const Evidence& evidence, At
   }
 }
 
+Outcome gradients_are_of(const Evidence& evidence, const AttentionProblem& other, Steps steps) {
+  const size_t wrong = first_wrong_output(evidence);
+  std::optional<PerOutput<Expected>> expected;
+  try {
+    expected = gradients_instead(
+        evidence, other, wrong < kOutputs.size() && is_side_gradient(wrong) ? wrong : kDqIndex, steps);
+  } catch (const BadInput&) {
+    return Outcome::kFail;  // the other computation has no finite result
+  }
+  if (!expected) return evidence.problem.sampled_rows.empty() ? Outcome::kFail : Outcome::kInconclusive;
+  OutputSet judged = wrong_or_all(evidence);
+  for (size_t output = 0; output < judged.size(); ++output) {
+    if (is_side_gradient(output) && each_output(*expected)[output]->exact.empty()) judged[output] = false;
+  }
+  return judged == OutputSet{} ? Outcome::kInconclusive : gradients_fit(evidence, *expected, judged);
+}
+
+Outcome gradients_take_keys(const Evidence& evidence, const Misindexing& misindexing, bool of_k, bool of_v) {
+  const AttentionProblem& p = evidence.problem;
+  const Extents keys(evidence.subject, kLikeK, {p.k.batch(), p.k.heads(), p.k.rows(), 1});
+  const std::vector<float> zeros(static_cast<size_t>(std::max(p.k.columns(), p.v.columns())));
+  const auto capped = [&](double dot) { return p.softcap ? *p.softcap * std::tanh(dot / *p.softcap) : dot; };
+  const auto change = [&](Share& s) {
+    const Index row = misindexing.offset(keys, {{s.b, s.h / p.group(), s.n, 0}, s.i});
+    const auto row_of = [&](const Tensor<float>& all) {
+      return row < 0 ? zeros.data() : &all.values()[row * all.columns()];
+    };
+    if (of_v)
+      s.dp += inner(s.d_out, row_of(p.v), p.v.columns()) -
+              inner(s.d_out, p.v.row(s.b, s.h / p.group(), s.n), p.v.columns());
+    if (!of_k) return;
+    const double score = capped(p.scale * inner(s.q, row_of(p.k), p.k.columns()));
+    s.score += score - capped(p.scale * inner(s.q, s.k, p.k.columns()));
+    s.tanh = p.softcap ? score / *p.softcap : 0;
+    s.k = row_of(p.k);
+  };
+  return shares_fit(evidence, change, wrong_or_all(evidence));
+}
+
 Hypothesis<Evidence> differentiates_instead(const Mistake& mistake) {
   return {{"in-backward"_id, with_remedy(mistake.what, "")},
           [change = mistake.change](const Evidence& evidence) {
             AttentionProblem other = evidence.problem;
             change(other);
-            const size_t wrong = first_wrong_output(evidence);
-            const std::optional<PerOutput<Expected>> expected = expected_instead(
-                evidence, other, wrong < kOutputs.size() && is_side_gradient(wrong) ? wrong : kDqIndex);
-            if (!expected)
-              return evidence.problem.sampled_rows.empty() ? Outcome::kFail : Outcome::kInconclusive;
-            OutputSet judged = wrong_or_all(evidence);
-            for (size_t output = 0; output < judged.size(); ++output) {
-              if (is_side_gradient(output) && each_output(*expected)[output]->exact.empty())
-                judged[output] = false;
-            }
-            return judged == OutputSet{} ? Outcome::kInconclusive
-                                         : gradients_fit(evidence, *expected, judged);
+            return gradients_are_of(evidence, other, Steps::kAll);
           },
           mistake.family ? Statement("in-backward"_id, mistake.family) : Statement()};
 }
@@ -253,6 +336,16 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
           {id, [=](const Evidence& piece) { return shares_fit(piece, change, wrong_or_all(piece)); }});
   };
   add(true, "delta-missing"_id, [](Share& s) { s.delta = 0; });
+  list.push_back({"dk-and-dv-swapped"_id, [](const Evidence& piece) {
+                    PerOutput<Expected> other = piece.expected;
+                    std::swap(other.dk, other.dv);
+                    return gradients_fit(piece, other, wrong_or_all(piece));
+                  }});
+  add(true, "dv-from-ds"_id, [](Share& s) { s.ds_for_dv = true; });
+  add(c.head_dim == c.v_head_dim, "products-take-values"_id, [](Share& s) {
+    s.k = s.problem.v.row(s.b, s.h / s.problem.group(), s.n);
+    s.q = s.d_out;
+  });
   for (const Feature* feature : features()) {
     for (const BackwardMistake& mistake : feature->backward_mistakes()) {
       add(feature->is_used(c), mistake.id, [=](Share& s) {
@@ -283,7 +376,10 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
   const auto is_shared_gradient = [&](const Operand& operand) {
     return operand.output && is_side_gradient(*operand.output) && element_count(operand.shape_in(c)) > 0;
   };
-  if (std::ranges::any_of(attention_operation().operands(), is_shared_gradient)) add_lost_summands(list);
+  if (std::ranges::any_of(attention_operation().operands(), is_shared_gradient)) {
+    add_lost_summands(list);
+    add_other_deltas(list);
+  }
   return list;
 }
 

@@ -23,32 +23,8 @@ class GradientProbe {
   }
 
   std::optional<MaskReading> read(Runner& runner, const AttentionEvidence& evidence) {
-    Tensor<float>& one_hot = output_ == kDqIndex ? probe_.k : output_ == kDkIndex ? probe_.q : probe_.d_out;
-    // dK and dV sum over the heads of a group, so those take turns.
-    const Index turns = output_ == kDqIndex ? 1 : probe_.group();
-    const Index width = one_hot.columns();
-    if (turns * ceil_div(one_hot.rows(), width) > kMostProbeCalls / 4) return std::nullopt;
-
-    Tensor<float> shares(asked_.shape());
-    for (Index turn = 0; turn < turns; ++turn) {
-      for (Index first = 0; first < one_hot.rows(); first += width) {
-        const Index count = std::min(width, one_hot.rows() - first);
-        std::ranges::fill(one_hot.values(), 0.0F);
-        for_each_row({one_hot.batch(), one_hot.heads(), count, 1}, [&](Index b, Index h, Index c) {
-          one_hot(b, h, first + c, c) = h % turns == turn ? 1 : 0;
-        });
-        const Results results = runner.attention(subject_, probe_).results;
-        const Tensor<float>& gradient = *each_output(results)[output_];
-        for_each_row(gradient.shape(), [&](Index b, Index h, Index row) {
-          for (Index c = 0; c < count; ++c) {
-            float& share = output_ == kDqIndex ? shares(b, h, row, first + c)
-                                               : shares(b, h * turns + turn, first + c, row);
-            share = gradient(b, h, row, c);
-          }
-        });
-      }
-    }
-    return MaskReading{&evidence, asked_, interpret(shares)};
+    const std::optional<Tensor<float>> shares = read_shares(runner, subject_, probe_, output_, 0);
+    return shares ? std::optional(MaskReading{&evidence, asked_, interpret(*shares)}) : std::nullopt;
   }
 
  private:
@@ -79,6 +55,38 @@ class GradientProbe {
 };
 
 }  // namespace
+
+std::optional<Tensor<float>> read_shares(Runner& runner, const Case& placement, AttentionProblem probe,
+                                         size_t output, Index first_channel) {
+  Tensor<float>& one_hot = output == kDqIndex ? probe.k : output == kDkIndex ? probe.q : probe.d_out;
+  // dK and dV sum over the heads of a group, so those take turns.
+  const Index turns = output == kDqIndex ? 1 : probe.group();
+  const Index width = one_hot.columns() - first_channel;
+  if (turns * ceil_div(one_hot.rows(), width) > kMostProbeCalls / 4) return std::nullopt;
+
+  Tensor<float> shares({probe.q.batch(), probe.q.heads(), probe.q.rows(), probe.k.rows()});
+  for (Index turn = 0; turn < turns; ++turn) {
+    for (Index first = 0; first < one_hot.rows(); first += width) {
+      const Index count = std::min(width, one_hot.rows() - first);
+      for_each_row(one_hot.shape(), [&](Index b, Index h, Index i) {
+        std::fill_n(one_hot.row(b, h, i) + first_channel, width, 0.0F);
+      });
+      for_each_row({one_hot.batch(), one_hot.heads(), count, 1}, [&](Index b, Index h, Index c) {
+        one_hot(b, h, first + c, first_channel + c) = h % turns == turn ? 1 : 0;
+      });
+      const Results results = runner.attention(placement, probe).results;
+      const Tensor<float>& gradient = *each_output(results)[output];
+      for_each_row(gradient.shape(), [&](Index b, Index h, Index row) {
+        for (Index c = 0; c < count; ++c) {
+          float& share =
+              output == kDqIndex ? shares(b, h, row, first + c) : shares(b, h * turns + turn, first + c, row);
+          share = gradient(b, h, row, first_channel + c);
+        }
+      });
+    }
+  }
+  return shares;
+}
 
 Diagnosis read_gradient_mask_back(Runner& runner, std::span<const AttentionEvidence> failing) {
   // dV needs no scale and no second key, so it tells the most.

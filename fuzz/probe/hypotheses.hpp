@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fuzz/probe/evidence.hpp"
+#include "fuzz/probe/misindexing.hpp"
 
 namespace attncheck {
 
@@ -37,9 +38,8 @@ struct InputGroup {
 };
 std::vector<InputGroup> input_groups(const Case& c);
 
-// These two are many, and are tried only if none of those fits.
-Mistakes mistakes_on_some_keys(const Case& c);
-Mistakes token_index_mistakes(const Case& c);
+// The usual ones, for the new keys alone or for the cached ones.
+Mistakes mistakes_on_one_path(const Case& c);
 // What a kernel might have kept from the call before, to which they refer.
 Mistakes stale_inputs(const AttentionProblem& earlier);
 
@@ -51,6 +51,14 @@ Hypothesis<AttentionEvidence> differentiates_instead(const Mistake& mistake);
 // has no finite result.
 std::optional<PerOutput<Expected>> expected_instead(const AttentionEvidence& evidence, AttentionProblem other,
                                                     size_t output);
+
+// The steps of a backward pass that take another problem's tensors.
+enum class Steps : uint8_t { kAll, kLastProducts, kAllButDelta };
+// Whether the wrong gradients are then right.
+Outcome gradients_are_of(const AttentionEvidence& evidence, const AttentionProblem& other, Steps steps);
+// The same, if each query takes K or V or both from the key that is named for it.
+Outcome gradients_take_keys(const AttentionEvidence& evidence, const Misindexing& misindexing, bool of_k,
+                            bool of_v);
 
 // Changes the scales of quantised tensors, whose real values follow.
 void with_same_codes(AttentionProblem& problem, const std::function<void()>& change_scales);
@@ -65,6 +73,9 @@ Hypothesis<AttentionEvidence> returns_instead(
 
 AttentionHypotheses gradient_hypotheses(const Case& c);
 AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared, size_t output);
+// These are many, and are tried only if none of those fits.
+// Where another mask accounts for the results, `of_mask` leaves out Q, K, V and dO.
+AttentionHypotheses index_hypotheses(const Case& largest, size_t output, bool of_mask);
 // Those with a factor that is estimated from the evidence.
 AttentionHypotheses fitted_hypotheses(const std::vector<AttentionEvidence>& failing, size_t output);
 

@@ -76,7 +76,8 @@ Statement misplaced_scales(Runner& runner, std::span<const AttentionEvidence> fa
       {"q_scale", {"q_scale"}},
       {"k_scale", {"k_scale"}},
       {"v_scale", {"v_scale"}},
-      {"kv_scales", {"k_scale", "v_scale"}}};
+      {"kv_scales", {"k_scale", "v_scale"}},
+      {"scales", {"q_scale", "k_scale", "v_scale"}}};
   // The slots without a token hold this scale too.
   constexpr float kUnusedScale = 0x1p-6F;
   for (const auto& [name, members] : groups) {

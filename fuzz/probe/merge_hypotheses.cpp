@@ -4,6 +4,7 @@
 #include "fuzz/judge/compare.hpp"
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/elementwise.hpp"
+#include "fuzz/probe/readback.hpp"
 
 namespace attncheck {
 namespace {
@@ -107,14 +108,34 @@ std::vector<Hypothesis<MergeEvidence>> other_merges(bool base_2) {
                            round_in_place(p.dtype, p.lse_a.values());
                            round_in_place(p.dtype, p.lse_b.values());
                          }),
-      solves_other_merge("merge-lse-transposed"_id, [](MergeProblem& p) {
-        for (Tensor<float>* lse : {&p.lse_a, &p.lse_b}) {
-          const Tensor<float> given = *lse;
-          for_each_row(given.shape(), [&](Index b, Index h, Index t) {
-            (*lse)(b, h, t, 0) = given.values()[t * given.heads() + h];
-          });
-        }
-      })};
+  };
+}
+
+std::vector<Hypothesis<MergeEvidence>> misindexed_sides(const Case& largest) {
+  using Sides = std::vector<Tensor<float> MergeProblem::*>;
+  std::vector<Hypothesis<MergeEvidence>> list;
+  for (const auto& [name, sides] : std::initializer_list<std::pair<const char*, Sides>>{
+           {"given-lses", {&MergeProblem::lse_a, &MergeProblem::lse_b}},
+           {"lse_a", {&MergeProblem::lse_a}},
+           {"lse_b", {&MergeProblem::lse_b}},
+           {"out_a", {&MergeProblem::out_a}},
+           {"out_b", {&MergeProblem::out_b}},
+           {"given-outs", {&MergeProblem::out_a, &MergeProblem::out_b}}}) {
+    const Index channels =
+        sides.front() == &MergeProblem::out_a || sides.front() == &MergeProblem::out_b ? largest.head_dim : 1;
+    for (const Misindexing& each :
+         misindexings({largest, kLikeOut, {1, largest.heads, largest.q_len, channels}})) {
+      const auto test = [each, members = sides](const MergeEvidence& piece) {
+        MergeProblem other = piece.problem;
+        const std::vector<Index> sources =
+            sources_under(each, {piece.subject, kLikeOut, (other.*members.front()).shape()});
+        for (const auto member : members) take_from(sources, (other.*member).values());
+        return mostly_outside(sources) ? Outcome::kFail : judge_elementwise(other, piece.results).outcome;
+      };
+      list.push_back({{"differs"_id, name, Statement("indexed-wrongly"_id, each.how)}, test});
+    }
+  }
+  return list;
 }
 
 struct RowKind {
@@ -164,7 +185,7 @@ bool sets_wrong_rows_apart(const RowKind& kind, const Relatives<MergeEvidence>& 
 
 }  // namespace
 
-Diagnosis merge_causes(const Relatives<MergeEvidence>& relatives) {
+Diagnosis merge_causes(Runner& runner, const Relatives<MergeEvidence>& relatives, size_t output) {
   if (Diagnosis found =
           causes_among(other_merges(relatives.failing.front().problem.lse_in_base_2), relatives);
       found.cause)
@@ -173,10 +194,20 @@ Diagnosis merge_causes(const Relatives<MergeEvidence>& relatives) {
       solves_other_merge(with_remedy("merge-weights-rounded"_id, "rounding=\"any\""),
                          [](MergeProblem& p) { p.rounding = Rounding::kAny; });
   if (test_on(rounds, relatives.failing) == Outcome::kPass) return rounds.what;
-  for (const RowKind& kind : row_kinds()) {
-    if (sets_wrong_rows_apart(kind, relatives)) return kind.what;
-  }
-  return {};
+  if (Diagnosis found = plainest_among(misindexed_sides(with_most_heads(relatives.failing)), relatives);
+      found.cause)
+    return found;
+  const std::vector<RowKind> kinds = row_kinds();
+  const auto kind = std::ranges::find_if(
+      kinds, [&](const RowKind& each) { return sets_wrong_rows_apart(each, relatives); });
+  Diagnosis found = kind != kinds.end() ? kind->what : Statement();
+  const auto is_finite = [&](const MergeEvidence& piece) {
+    return !has_nan(*each_output(piece.results)[output]);
+  };
+  if (!found.cause || std::ranges::all_of(relatives.failing, is_finite))
+    append(found,
+           unless_cut_short(runner, [&] { return read_merge_back(runner, relatives.failing, output); }));
+  return found;
 }
 
 }  // namespace attncheck

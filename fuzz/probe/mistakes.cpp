@@ -65,10 +65,17 @@ void add_tensor_mistakes(const Case& c, const Feature& feature, Mistakes& list) 
                         change_values(input, p, [&](float value) { return change(p, value); });
                     }});
   };
-  if (feature.kind == Feature::Kind::kVisibility || inputs.empty()) return;
+  if (feature.kind == Feature::Kind::kVisibility || feature.kind == Feature::Kind::kStorage || inputs.empty())
+    return;
   add("rounded"_id, [](const Problem& p, float value) { return round_to(p.dtype, value); });
   add("times-scale"_id, [](const Problem& p, float value) { return value * p.scale; });
   add("negated"_id, [](const Problem&, float value) { return -value; });
+  add("applied-twice"_id,
+      [](const Problem&, float value) { return std::abs(value) < 1e30F ? 2 * value : value; });
+  if (feature.kind == Feature::Kind::kWeights && c.softcap)
+    add("softcapped"_id, [](const Problem& p, float value) {
+      return p.softcap ? *p.softcap * std::tanh(value / *p.softcap) : value;
+    });
   add("lacks-log2e"_id, [](const Problem&, float value) { return value * std::numbers::ln2_v<float>; });
 }
 
@@ -181,6 +188,9 @@ void add_scale_mistakes(const Case& c, Mistakes& list) {
   add(
       {"rounded"_id, "scale"}, [](const Problem& p) { return round_to(p.dtype, p.scale); }, !c.scale);
   add("scale-twice"_id, [](const Problem& p) { return p.scale * p.scale; });
+  add(
+      "scale-without-root"_id, [](const Problem& p) { return 1 / static_cast<float>(p.q.columns()); },
+      !c.scale);
   add("scores-times-log2e"_id, [](const Problem& p) { return p.scale * std::numbers::log2e_v<float>; });
   add("scores-times-ln2"_id, [](const Problem& p) { return p.scale * std::numbers::ln2_v<float>; });
   add(
@@ -206,7 +216,22 @@ void keep_channels(Problem& p, Index count) {
   });
 }
 
+// One of K and V is read in place of the other.
+void add_exchanges(const Case& c, Mistakes& list) {
+  const auto add = [&](StatementId id, void (*change)(Problem&)) {
+    list.push_back({id,
+                    [=](Problem& p) {
+                      if (p.k.shape() == p.v.shape()) change(p);
+                    },
+                    c.head_dim == c.v_head_dim && !c.v_in_k});
+  };
+  add("k-and-v-swapped"_id, [](Problem& p) { std::swap(p.k, p.v); });
+  add("v-read-from-k"_id, [](Problem& p) { p.v = p.k; });
+  add("k-read-from-v"_id, [](Problem& p) { p.k = p.v; });
+}
+
 void add_product_mistakes(const Case& c, Mistakes& list) {
+  add_exchanges(c, list);
   list.push_back({"dots-saturate"_id, saturate_dots});
   list.push_back({"kv-heads-interleaved"_id,
                   [](Problem& p) { take_kv_heads(p, [count = p.k.heads()](Index h) { return h % count; }); },
@@ -284,6 +309,16 @@ Mistakes usual_mistakes(const Case& c) {
                       "finite-mask"_id});
     }
   }
+  const auto hides = [&](StatementId id, double (*value)(const Problem&), bool added, bool applies = true) {
+    list.push_back({id, [=](Problem& p) { hide_with(p, value(p), added); }, applies});
+  };
+  hides(
+      "mask-before-softcap"_id, [](const Problem& p) { return -double{p.softcap.value_or(1e4F)}; }, false,
+      c.softcap.has_value());
+  hides(
+      "mask-multiplies-scores"_id, [](const Problem&) { return 0.0; }, false);
+  hides(
+      "mask-added-as-number"_id, [](const Problem&) { return -1.0; }, true);
   std::erase_if(list, [](const Mistake& mistake) { return !mistake.applies; });
   return list;
 }

@@ -1,8 +1,9 @@
 #include "fuzz/probe/readback.hpp"
 
+#include <set>
+
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/features/lengths.hpp"
-#include "fuzz/probe/locate.hpp"
 #include "reference/masks.hpp"
 #include "reference/shards.hpp"
 
@@ -116,26 +117,33 @@ AttentionProblem with_equal_scores(AttentionProblem problem) {
   return problem;
 }
 
+bool can_take_probes(const AttentionEvidence& piece) {
+  const Case& c = piece.subject;
+  return piece.problem.sampled_rows.empty() && !(c.is_paged() && c.page_table == Pages::kShared) &&
+         std::ranges::none_of(kViewMembers, [&](View Case::*view) { return is_broadcast(c.*view); });
+}
+
 std::optional<Tensor<float>> read_weights(Runner& runner, const Case& placement, AttentionProblem probe,
-                                          float height) {
+                                          float height, std::span<const Index> channels) {
   const Index keys = probe.k.rows();
-  const Index channels = probe.v.columns();
-  if (ceil_div(keys, channels) > kMostProbeCalls) return std::nullopt;
+  const Index width = channels.empty() ? probe.v.columns() : std::ssize(channels);
+  const auto channel = [&](Index c) { return channels.empty() ? c : channels[c]; };
+  if (ceil_div(keys, width) > kMostProbeCalls) return std::nullopt;
   probe.d_out = {};
   Tensor<float> weights({probe.q.batch(), probe.q.heads(), probe.q.rows(), keys});
-  for (Index first = 0; first < keys; first += channels) {
-    const Index count = std::min(channels, keys - first);
+  for (Index first = 0; first < keys; first += width) {
+    const Index count = std::min(width, keys - first);
     std::ranges::fill(probe.v.values(), 0.0F);
     const auto scale_of = [&](Index b, Index h, Index c) {
       return probe.v_scale.empty() ? 1 : probe.v_scale(b, h, (first + c) % probe.v_scale.rows(), 0);
     };
     for_each_row({probe.v.batch(), probe.v.heads(), count, 1}, [&](Index b, Index h, Index c) {
-      probe.v(b, h, first + c, c) = height * scale_of(b, h, c);
+      probe.v(b, h, first + c, channel(c)) = height * scale_of(b, h, c);
     });
     const Tensor<float> out = runner.attention(placement, probe).results.out;
     for_each_row(out.shape(), [&](Index b, Index h, Index i) {
       for (Index c = 0; c < count; ++c)
-        weights(b, h, i, first + c) = out(b, h, i, c) / scale_of(b, h / probe.group(), c);
+        weights(b, h, i, first + c) = out(b, h, i, channel(c)) / scale_of(b, h / probe.group(), c);
     });
   }
   return weights;
@@ -186,44 +194,39 @@ Diagnosis read_padding_back(Runner& runner, std::span<const AttentionEvidence> f
   return in_part(Statement("phantom-keys"_id, counts[0], Statement("from-padding"_id)));
 }
 
-Diagnosis read_unequal_weights_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+Diagnosis read_repeated_keys_back(Runner& runner, std::span<const AttentionEvidence> failing) {
   std::vector<MaskReading> readings;
-  bool in_multiples = true, in_runs = true, has_long_row = false;
-  Statement example;
+  bool in_multiples = true, has_long_row = false;
   for (const AttentionEvidence& piece : failing) {
     const std::optional<ObservedMask> observed = observe_mask(runner, piece);
     if (!observed) continue;
     MaskReading reading{&piece, visibility(piece.problem), observed->visible};
     if (reading.asked != reading.applied) return {};
     const double room = std::max(0x1p-6, 8 * unit_roundoff(piece.problem.dtype));
+    Tensor<double> log_times(reading.asked.shape());
     for_each_row(reading.asked.shape(), [&](Index b, Index h, Index i) {
       const std::span row(observed->weights.row(b, h, i), static_cast<size_t>(reading.asked.columns()));
       const float least =
           std::ranges::min(row, {}, [](float weight) { return weight > 0 ? weight : kInfinity; });
-      std::set<Index> heavier;
-      Index seen = 0, steps = 0;
-      for (Index n = 0, last = -1; n < std::ssize(row); ++n) {
-        if (!(row[n] > 0)) continue;
+      for (Index n = 0; n < std::ssize(row); ++n) {
         const double times = row[n] / least;
-        if (times > 1 + room) heavier.insert(n);
-        in_multiples = in_multiples && std::abs(times - std::round(times)) < std::min(0.2, room * times);
-        steps += last >= 0 && std::abs(row[n] / row[last] - 1) > room ? 1 : 0;
-        ++seen;
-        last = n;
+        if (!(times > 1 + room)) continue;
+        // In a list, even the rarest key may come twice.
+        const bool is_whole =
+            piece.subject.key_indices || std::abs(times - std::round(times)) < std::min(0.2, room * times);
+        in_multiples = in_multiples && is_whole;
+        has_long_row = has_long_row || std::ssize(row) - std::ranges::count(row, 0.0F) >= kSeveralRows;
+        reading.applied(b, h, i, n) = 0;
+        log_times(b, h, i, n) = std::log(piece.subject.key_indices ? times : std::round(times));
       }
-      if (heavier.empty()) return;
-      for (const Index n : heavier) reading.applied(b, h, i, n) = 0;
-      in_runs = in_runs && (seen < 16 || 3 * steps <= seen);
-      has_long_row = has_long_row || seen >= 8;
-      if (!example)
-        example = {"unequal-weights"_id, indices_on("key", heavier), seen,
-                   double{row[*heavier.begin()] / least}};
     });
+    AttentionProblem repeating = piece.problem;
+    add_to_scores(repeating, [&](auto... at) { return log_times(at...); });
+    if (!in_multiples || forward_fits(piece, std::move(repeating)) == Outcome::kFail) return {};
     readings.push_back(std::move(reading));
   }
-  if (!has_long_row) return {};
-  if (in_multiples) return mask_difference(readings, "repeated-keys"_id, "repeats"_id).lines.front();
-  return in_runs ? example : Statement();
+  return has_long_row ? mask_difference(readings, "repeated-keys"_id, "repeats"_id).lines.front()
+                      : Statement();
 }
 
 Diagnosis read_mask_back_alone(Runner& runner, std::span<const AttentionEvidence> failing) {

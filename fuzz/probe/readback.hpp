@@ -12,9 +12,18 @@ constexpr Index kMostProbeCalls = 300;
 // The same masks, with every score 0.
 AttentionProblem with_equal_scores(AttentionProblem problem);
 
-// [B, H, Sq, Sk]: each weight times `height`, through one-hot V. Nothing if it would take too many calls.
+// Whether its tensors may be given any values: none is broadcast or shared, and every row is judged.
+bool can_take_probes(const AttentionEvidence& piece);
+
+// [B, H, Sq, Sk]: each weight times `height`, through a V that is one-hot in those channels, or in all.
+// Nothing if it would take too many calls.
 std::optional<Tensor<float>> read_weights(Runner& runner, const Case& placement, AttentionProblem probe,
-                                          float height);
+                                          float height, std::span<const Index> channels = {});
+
+// [B, H, Sq, Sk]: what each pair adds to a gradient, which is P for dV and else dS. The other factor of that
+// product is made one-hot from `first_channel` on. Nothing if it would take too many calls.
+std::optional<Tensor<float>> read_shares(Runner& runner, const Case& placement, AttentionProblem probe,
+                                         size_t output, Index first_channel);
 
 struct ObservedMask {
   Tensor<float> weights;    // [B, H, Sq, Sk]
@@ -35,8 +44,9 @@ struct MaskReading {
 // `lacking` is what a query does to a key that is asked for and not applied.
 Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
                           StatementId lacking = "does-not-see"_id);
-// Whether its rules pick out exactly the pairs that differ.
-bool has_exact_rules(const Diagnosis& mask);
+// How many clauses its rules have, if they pick out exactly the pairs that differ.
+constexpr size_t kNoExactRule = SIZE_MAX;
+size_t clauses_in_rules(const Diagnosis& mask);
 
 Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing);
 // Equal scores are exact at any precision, so what these two read is wrong even if it does not account for
@@ -45,8 +55,8 @@ Diagnosis read_padding_back(Runner& runner, std::span<const AttentionEvidence> f
 Diagnosis read_mask_back_alone(Runner& runner, std::span<const AttentionEvidence> failing);
 Diagnosis read_gradient_mask_back(Runner& runner, std::span<const AttentionEvidence> failing);
 
-// Keys that get more weight than others, although all scores are equal.
-Diagnosis read_unequal_weights_back(Runner& runner, std::span<const AttentionEvidence> failing);
+// Keys that get a multiple of the others' weight, although all scores are equal.
+Diagnosis read_repeated_keys_back(Runner& runner, std::span<const AttentionEvidence> failing);
 
 // The value that the kernel takes each code of a quantised cache for.
 Statement read_codes_back(Runner& runner, std::span<const AttentionEvidence> failing);
@@ -57,8 +67,33 @@ Statement read_tables_back(Runner& runner, std::span<const RopeEvidence> failing
 // Whether a 16-bit kernel reads a float32 bias as if it had its own type.
 Statement read_bias_type_back(Runner& runner, std::span<const AttentionEvidence> failing);
 
-// How the weights differ from the softmax, if they do so in a telling way.
-Statement read_weights_back(Runner& runner, std::span<const AttentionEvidence> failing);
+// Keys with low scores that get no weight.
+Statement read_lost_weights_back(Runner& runner, std::span<const AttentionEvidence> failing);
+
+// The step that is wrong in each pass, from a few cases that can take probes. A line that has no rule is no
+// cause yet.
+Diagnosis read_softmax_back(Runner& runner, std::span<const AttentionEvidence> pieces);
+Diagnosis read_gradient_steps_back(Runner& runner, std::span<const AttentionEvidence> pieces);
+
+// While it lasts, zeros take the place of NaN around those tensors.
+class Cleared {
+ public:
+  Cleared(Runner& runner, const std::vector<std::string>& names);
+  Cleared(const Cleared&) = delete;
+  Cleared& operator=(const Cleared&) = delete;
+  ~Cleared() { runner_.clear_only(""); }
+
+ private:
+  Runner& runner_;
+};
+
+// The inputs around which the NaN lies that is in a result. `call` gives that result again.
+std::vector<std::string> sources_of_nan(Runner& runner, Op op, AnyProblem problem,
+                                        const std::function<Tensor<float>()>& call);
+Statement nan_from_outside(const std::vector<std::string>& names);
+inline bool has_nan(const Tensor<float>& values) {
+  return std::ranges::any_of(values.values(), [](float value) { return std::isnan(value); });
+}
 
 // Memory that a kernel has no business reading holds NaN. If zeros there make it pass, it does read it.
 Statement find_stray_read(Runner& runner, std::span<const AttentionEvidence> failing);

@@ -6,6 +6,7 @@
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/operation.hpp"
 #include "fuzz/probe/hypotheses.hpp"
+#include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/relatives.hpp"
 #include "reference/masks.hpp"
 
@@ -109,6 +110,35 @@ const Refit& clearest_refit(const std::vector<Refit>& refits) {
   return *std::ranges::min_element(refits, {}, [](const Refit& each) { return each.values.size(); });
 }
 
+// Adds how a number of each sequence follows from the call's sizes, if it does.
+Statement with_rule(const Statement& example, const char* name, const std::vector<Refit>& refits,
+                    Index (*right)(const AttentionProblem&, Index b)) {
+  std::vector<Quantity> numbers;
+  for (const auto& [piece, b, values] : refits) {
+    if (values.size() > 1) continue;
+    const AttentionProblem& p = piece->problem;
+    const auto by_sequence = [](const auto& number) {
+      return [=](const Shape& at) { return static_cast<double>(number(at[0])); };
+    };
+    Quantity& number = numbers.emplace_back(
+        piece->subject, Dims{Dim::kBatch, Dim::kNone, Dim::kKeys, Dim::kNone},
+        tabulated({p.q.batch(), 1, 1, 1}, by_sequence([&](Index n) { return right(p, n); })));
+    number.readings.push_back({{{b, 0, 0, 0}}, static_cast<double>(values[0]), 0x1p-10});
+    for (const Amount& amount : named_amounts(number.extent, 2))
+      number.beside(amount.name, by_sequence([&](Index n) { return amount.in(number.extent, n); }));
+    if (p.window_left)
+      number.beside({"value"_id, "window_left + 1"}, by_sequence([&](Index) { return *p.window_left + 1; }));
+    for (Index tile = 128; tile >= 4; tile /= 2) {
+      number.beside({"multiple-below"_id, tile},
+                    by_sequence([&](Index n) { return right(p, n) / tile * tile; }));
+      number.beside({"multiple-above"_id, tile},
+                    by_sequence([&](Index n) { return round_up(right(p, n), tile); }));
+    }
+  }
+  const Statement rule = numbers.empty() ? Statement() : difference_rule(name, numbers);
+  return rule ? Statement("together"_id, Statements{example, rule}) : example;
+}
+
 std::set<Index> values_from(Index first, Index end) {
   std::set<Index> values;
   for (Index value = first; value < end; ++value) values.insert(value);
@@ -192,15 +222,20 @@ Statement key_count(std::span<const AttentionEvidence> failing, size_t output) {
       all.merge(counts_near(p.kv_len(b), p.k.rows()));
       all.insert({std::min(p.q_len(b), p.k.rows()), std::max<Index>(0, p.kv_len(b) - p.q_len(b))});
     }
+    for (const Index more : {0, 1}) all.insert(std::min(p.window_left.value_or(0) + more, p.k.rows()));
     return all;
   };
   const std::vector<Refit> refits =
       refit(failing, output, {0, counts, [](AttentionProblem& p, Index count) {
                                 p.kv_lens.assign(p.q.batch(), static_cast<int32_t>(count));
                               }});
-  if (refits.empty()) return {};
+  // Zeros have many other causes than a sequence without keys.
+  if (std::ranges::none_of(refits,
+                           [](const Refit& each) { return each.values.size() == 1 && each.values[0] > 0; }))
+    return {};
   const auto& [piece, b, values] = clearest_refit(refits);
-  return {"key-count"_id, b, values[0], piece->problem.kv_len(b)};
+  return with_rule({"key-count"_id, b, values[0], piece->problem.kv_len(b)}, "key-total", refits,
+                   [](const AttentionProblem& p, Index sequence) { return p.kv_len(sequence); });
 }
 
 Statement option_count(std::span<const AttentionEvidence> failing, size_t output, const Option& option) {
@@ -272,8 +307,9 @@ Statement first_position(std::span<const AttentionEvidence> failing, size_t outp
   if (Statement option = any_option_count(failing, output)) return option;
   const Refit& clearest = clearest_refit(refits);
   const AttentionProblem& p = clearest.piece->problem;
-  return {"wrong-first-position"_id, p.q_len(clearest.part), p.kv_len(clearest.part), clearest.values[0],
-          own(clearest)};
+  return with_rule({"wrong-first-position"_id, p.q_len(clearest.part), p.kv_len(clearest.part),
+                    clearest.values[0], own(clearest)},
+                   "first-position", refits, first_query_position);
 }
 
 // Only dQ has a row for each query, and a head for each query head.

@@ -57,6 +57,53 @@ struct Gatherer {
     for (const Enlargement& grow : contrasts()) vary(grow, true);
     return relatives;
   }
+
+  // Those cases that these changes make of one.
+  Relatives<Evidence> changed(const Case& from, const std::vector<Enlargement>& changes) const {
+    Relatives<Evidence> relatives;
+    for (const Enlargement& change : changes) add_changed(from, change, relatives);
+    return relatives;
+  }
+
+  // With several tiles of queries and keys, on which alone a mistake of tiles differs from its rivals.
+  Relatives<Evidence> wide(std::span<const Evidence> failing) const {
+    Case shrunk = failing.front().subject;
+    const auto grown = std::ranges::find_if(failing.rbegin(), failing.rend(), [&](const Evidence& piece) {
+      const Case& c = piece.subject;
+      return c.batch == shrunk.batch && c.heads == shrunk.heads && c.mesh == shrunk.mesh &&
+             c.values == shrunk.values && c.kv_len < shrunk.kv_len + 64;
+    });
+    Case larger = grown->subject;
+    if (std::ranges::any_of(failing,
+                            [](const Evidence& piece) { return piece.subject.values == Values::kNormal; }))
+      larger.values = shrunk.values = Values::kNormal;
+    Relatives<Evidence> relatives;
+    std::vector<Case> starts;  // the widest, and the first that fails
+    for (const Enlargement& grow : over_several_tiles()) {
+      const bool fails = add_changed(larger, grow, relatives) || add_changed(shrunk, grow, relatives);
+      if (starts.empty() && !fails && !relatives.passing.empty())
+        starts.push_back(relatives.passing.front().subject);
+      if (!fails) continue;
+      starts.push_back(relatives.failing.front().subject);
+      break;
+    }
+    for (const Case& from : starts) {
+      for (const Enlargement& change : other_edges()) add_changed(from, change, relatives);
+    }
+    return relatives;
+  }
+
+  // Returns whether it fails.
+  bool add_changed(const Case& from, const Enlargement& change, Relatives<Evidence>& relatives) const {
+    Case c = from;
+    change(c);
+    c = canonical(c);
+    std::optional<Evidence> piece = c != from && small_enough(c) ? observe(c) : std::nullopt;
+    const Outcome outcome = piece ? resemblance(*piece) : Outcome::kInconclusive;
+    if (outcome != Outcome::kInconclusive)
+      (outcome == Outcome::kFail ? relatives.failing : relatives.passing).push_back(std::move(*piece));
+    return outcome == Outcome::kFail;
+  }
 };
 
 }  // namespace attncheck

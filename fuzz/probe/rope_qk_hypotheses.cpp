@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "fuzz/case/draws.hpp"
+#include "fuzz/judge/compare.hpp"
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/elementwise.hpp"
 #include "reference/roundings.hpp"
@@ -13,7 +14,9 @@ class OtherRotations {
  public:
   using List = std::vector<Hypothesis<RopeQkEvidence>>;
 
-  OtherRotations(const Case& c, size_t output) : output_(output) {
+  // With `where_wrong`, the elements that are right count for nothing.
+  OtherRotations(const Case& c, size_t output, bool where_wrong = false)
+      : output_(output), where_wrong_(where_wrong) {
     add_turns(c);
     if (c.positions != Positions::kNone) add_positions();
     if (c.angles == Angles::kOwn) add_angles();
@@ -21,17 +24,109 @@ class OtherRotations {
 
   const List& list() const { return list_; }
 
+  // Of the tables, as by position and pair; of the turns, as by token; and of the rotated tensor.
+  OtherRotations& with_misindexings(const Case& largest) {
+    const auto indexed = [](const char* name, const Misindexing& each) {
+      return Statement("differs"_id, name, Statement("indexed-wrongly"_id, each.how));
+    };
+    const std::vector<std::pair<const char*, Sides>> tables =
+        largest.angles == Angles::kOwn
+            ? decltype(tables){{"angles", {true, true}}}
+            : decltype(tables){{"tables", {true, true}}, {"cos", {true, false}}, {"sin", {false, true}}};
+    for (const auto& [name, sides] : tables) {
+      for (const Misindexing& each : misindexings(table_extent(largest)))
+        add_for_piece(indexed(name, each), [=, of = sides, output = output_](const RopeQkEvidence& piece) {
+          return expect_one(piece.problem, turns_under(each, of, piece), output);
+        });
+    }
+    const auto tokens = [](const Case& c) { return Extents(c, kForEachQuery, {c.batch, 1, c.q_len, 1}); };
+    for (const Misindexing& each :
+         largest.positions != Positions::kNone ? misindexings(tokens(largest)) : std::vector<Misindexing>()) {
+      add_for_piece(indexed("positions", each), [=, output = output_](const RopeQkEvidence& piece) {
+        RopeQkProblem other = piece.problem;
+        take_from(sources_under(each, tokens(piece.subject)), other.positions.values());
+        return expect_one(other, turns_of(other), output);
+      });
+    }
+    const auto input = std::ranges::find(kRotated, output_, &Rotated::output)->input;
+    const bool of_k = output_ == kKOutIndex || output_ == kDkIndex;
+    const Dims dims = of_k ? Dims{Dim::kBatch, Dim::kKvHeads, Dim::kQueries, Dim::kChannels} : kLikeQ;
+    for (const Misindexing& each : misindexings(
+             {largest,
+              dims,
+              {largest.batch, of_k ? largest.kv_heads : largest.heads, largest.q_len, largest.head_dim}})) {
+      add_for_piece(indexed("rotated-input", each),
+                    [=, output = output_](const RopeQkEvidence& piece) -> std::optional<Expected> {
+                      RopeQkProblem other = piece.problem;
+                      const std::vector<Index> sources =
+                          sources_under(each, {piece.subject, dims, (other.*input).shape()});
+                      if (mostly_outside(sources)) return std::nullopt;
+                      take_from(sources, (other.*input).values());
+                      return expect_one(other, turns_of(other), output);
+                    });
+    }
+    return *this;
+  }
+
  private:
   using Expectation = std::function<std::optional<Expected>(const RopeQkProblem&)>;
+  using Sides = std::array<bool, 2>;  // cos and sin
 
   // Any rounding will do, so that an undeclared one hides nothing.
-  void add(Statement what, const Expectation& expectation) {
-    list_.push_back({std::move(what), [expectation, output = output_](const RopeQkEvidence& piece) {
-                       std::optional<Expected> expected = expectation(piece.problem);
-                       return expected ? judge_output(piece.problem.dtype, output, std::move(*expected),
-                                                      piece.results)
-                                       : Outcome::kFail;
+  void add_for_piece(Statement what,
+                     const std::function<std::optional<Expected>(const RopeQkEvidence&)>& expectation) {
+    list_.push_back({std::move(what), [expectation, output = output_,
+                                       where_wrong = where_wrong_](const RopeQkEvidence& piece) {
+                       std::optional<Expected> expected = expectation(piece);
+                       if (!expected) return Outcome::kFail;
+                       if (where_wrong) keep_right_elements(piece, output, *expected);
+                       return judge_output(piece.problem.dtype, output, std::move(*expected), piece.results);
                      }});
+  }
+
+  void add(Statement what, const Expectation& expectation) {
+    add_for_piece(std::move(what),
+                  [expectation](const RopeQkEvidence& piece) { return expectation(piece.problem); });
+  }
+
+  static void keep_right_elements(const RopeQkEvidence& piece, size_t output, Expected& other) {
+    const Expected own = expect_one(piece.problem, turns_of(piece.problem), output);
+    const std::span got = each_output(piece.results)[output]->values();
+    for (size_t n = 0; n < got.size(); ++n) {
+      if (within_bound(got[n], own.exact.values()[n], own.bound.values()[n]))
+        other.exact.values()[n] = got[n];
+    }
+  }
+
+  // A kernel that forms its own angles has such a table too, in effect.
+  static Extents table_extent(const Case& c) {
+    const bool by_position = c.positions != Positions::kNone;
+    const Index batch = by_position || c.shared_tables || c.angles == Angles::kOwn ? 1 : c.batch;
+    Extents extent(c, {Dim::kBatch, Dim::kNone, Dim::kQueries, Dim::kPairs},
+                   {batch, 1, by_position ? c.max_position : c.q_len, c.rotary_channels() / 2});
+    extent.axes[2] = "position";
+    return extent;
+  }
+
+  static Turns turns_under(const Misindexing& misindexing, Sides sides, const RopeQkEvidence& piece) {
+    const RopeQkProblem& p = piece.problem;
+    const Extents table = table_extent(piece.subject);
+    Turns turns = turns_of(p);
+    Tensor<double> angles(turns.cos.shape());
+    for_each_row(angles.shape(), [&](Index b, Index h, Index t) {
+      for (Index pair = 0; pair < p.pairs(); ++pair) {
+        const Index at = misindexing.offset(table, {{b % table.shape[0], 0, p.position(b, t), pair}});
+        const Index column = (at % p.pairs() + p.pairs()) % p.pairs(), row = (at - column) / p.pairs();
+        if (p.theta)
+          angles(b, h, t, pair) = static_cast<double>(row) * frequency(*p.theta, column, p.rotary_dim);
+        const auto entry = [&](const Tensor<float>& values) {
+          return at >= 0 && at < std::ssize(values.values()) ? values.values()[at] : 0;
+        };
+        if (sides[0]) turns.cos(b, h, t, pair) = entry(p.cos);
+        if (sides[1]) turns.sin(b, h, t, pair) = entry(p.sin);
+      }
+    });
+    return p.theta ? turns_by(angles, float32_angle_errors(*p.theta, p.rotary_dim)) : turns;
   }
 
   static Expected expect_one(const RopeQkProblem& p, const Turns& turns, size_t output) {
@@ -137,6 +232,9 @@ class OtherRotations {
     using Given = const RopeQkProblem&;
     placing("positions-ignored"_id, [](Given, Index, Index t) { return t; });
     placing("positions-consecutive"_id, [](Given p, Index b, Index t) { return p.position(b, 0) + t; });
+    placing("positions-plus-index"_id, [](Given p, Index b, Index t) { return p.position(b, t) + t; });
+    placing("positions-from-first"_id,
+            [](Given p, Index b, Index t) { return p.position(b, t) - p.position(b, 0); });
     placing("positions-16-bit"_id,
             [](Given p, Index b, Index t) { return static_cast<uint16_t>(p.position(b, t)); });
     placing("positions-signed-16-bit"_id,
@@ -173,6 +271,7 @@ class OtherRotations {
   }
 
   size_t output_;
+  bool where_wrong_;
   List list_;
 };
 
@@ -258,14 +357,39 @@ Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relati
     return Statement("tail-recomputed"_id);
 
   Diagnosis found = causes_among(OtherRotations(c, output).list(), relatives);
-  const auto also = [&](const std::function<Statement()>& probe) {
-    const Statement line = unless_cut_short(runner, probe);
+  const Case largest = with_most_heads(failing);
+  if (!found.cause)
+    found = plainest_among(OtherRotations(c, output).with_misindexings(largest).list(), relatives);
+  const auto also = [&](bool applies, const std::function<Statement()>& probe) {
+    const Statement line = applies ? unless_cut_short(runner, probe) : Statement();
     if (line) found.lines.push_back(line);
     if (!found.cause) found.cause = line;
   };
-  also([&] { return read_rotation_back(runner, failing, output); });
-  if (c.angles == Angles::kOwn && !found.cause) also([&] { return coarse_angles(runner, failing, output); });
-  if (c.angles == Angles::kOwn) also([&] { return read_frequency_back(runner, failing.back(), output); });
+  const bool has_own_angles = c.angles == Angles::kOwn;
+  const Statement rotation =
+      unless_cut_short(runner, [&] { return read_rotation_back(runner, failing, output); });
+  // Frequencies are read at one position, so that must be right.
+  const bool has_frequencies = has_own_angles && !rotation.is("wrong-position"_id);
+  also(has_frequencies && !found.cause, [&] { return read_frequency_rule_back(runner, failing, output); });
+  also(!found.cause, [&] {
+    const Diagnosis partly =
+        plainest_among(OtherRotations(c, output, true).with_misindexings(largest).list(), {failing, {}, {}});
+    return partly.cause
+               ? in_region(region_of(marks_in<RopeQkProblem>(failing, output)), with_remedy(partly.cause, ""))
+               : Statement();
+  });
+  also(!found.cause, [&] { return read_factors_back(runner, failing, output, false); });
+  if (rotation) append(found, rotation);
+  // A rounding does not go away with another theta.
+  const bool needs_theta = std::ranges::any_of(relatives.passing, [&](const RopeQkEvidence& passing) {
+    Case other = passing.subject;
+    other.theta = c.theta;
+    return passing.problem.pairs() >= 4 && std::ranges::count(failing, other, &RopeQkEvidence::subject) > 0;
+  });
+  also(has_own_angles && !found.cause && !needs_theta,
+       [&] { return coarse_angles(runner, failing, output); });
+  also(has_frequencies, [&] { return read_frequency_back(runner, failing.back(), output); });
+  also(!found.cause, [&] { return read_factors_back(runner, failing, output, true); });
   if (is_gradient(output) && found.cause) {
     found.lines.front() = {"in-backward"_id, with_remedy(found.lines.front(), "")};
     found.cause = {"in-backward"_id, with_remedy(found.cause, "")};

@@ -2,6 +2,7 @@
 // factors.
 #include "fuzz/judge/compare.hpp"
 #include "fuzz/probe/elementwise.hpp"
+#include "fuzz/probe/quantities.hpp"
 
 namespace attncheck {
 namespace {
@@ -38,19 +39,61 @@ class RotationReader {
     return p_.theta ? own_position() : table_entry();
   }
 
-  // At position 1 each angle is its frequency.
-  Statement frequency_of_a_pair() {
+  // At position 1 each angle is its frequency. None unless each pair is turned.
+  std::vector<double> frequencies() {
     const Index first = c_.q_len > 1 ? 0 : 1;
     if (first > 0 && !has_free_positions(c_)) return {};
     count_positions_from(first, std::max<Index>(2, c_.max_position), probe_);
     worst_.at[2] = 1 - first;
-    const std::vector<CosSin> turns = read_turns();
+    std::vector<double> found;
+    for (const auto& [cos, sin] : read_turns()) {
+      found.push_back(std::atan2(sin, cos));
+      if (std::abs(std::hypot(cos, sin) - 1) > kTurnError || !(found.back() > 0)) return {};
+    }
+    return found;
+  }
+
+  // What each rotated channel takes of itself, and of its partner. Nothing unless that accounts for the
+  // results.
+  std::optional<std::array<Quantity, 2>> factors(const Tensor<float>& got) {
+    const Turns turns = turns_of(p_);
+    const bool split = p_.pairing == Pairing::kSplit;
+    const auto side_of = [&](Index channel) { return split ? channel / p_.pairs() : channel % 2; };
+    const auto pair_of = [&](Index channel) { return split ? channel % p_.pairs() : channel / 2; };
+    const auto entry = [&](const Tensor<double>& table) {
+      return [&](const Shape& at) { return table(at[0], 0, at[2], pair_of(at[3])); };
+    };
+    const Shape shape{got.batch(), got.heads(), got.rows(), p_.rotary_dim};
+    std::array found{Quantity(c_, kOutputs[output_].dims, tabulated(shape, entry(turns.cos))),
+                     Quantity(c_, kOutputs[output_].dims, tabulated(shape, entry(turns.sin)))};
+    found[0].beside({"tensor"_id, "sin"}, entry(turns.sin));
+    found[1].beside({"tensor"_id, "cos"}, entry(turns.cos));
+    std::array<Tensor<float>, 2> answers;
+    for (const Index side : {0, 1})
+      answers[side] = result_for([&](Index channel) { return side_of(channel) == side; });
+    for (Index n = 0; n < element_count(shape); ++n) {
+      const Shape at = place_in(shape, n);
+      const Index side = side_of(at[3]), offset = offset_in(got.shape(), at);
+      const double own = answers[side].values()[offset], other = answers[1 - side].values()[offset];
+      const float* const x = (p_.*input_).row(at[0], at[1], at[2]);
+      const double first = own * x[at[3]], second = other * x[p_.channel(pair_of(at[3]), 1 - side)];
+      if (!(std::abs(got.values()[offset] - first - second) <=
+            kTurnError * (std::abs(first) + std::abs(second)) + underflow_error(p_.dtype)))
+        return std::nullopt;
+      const double room = 3 * unit_roundoff(p_.dtype) * std::hypot(own, other) + 0x1p-20 +
+                          entry(turns.cos_error)(at) + entry(turns.sin_error)(at);
+      found[0].readings.push_back({{at}, own, room});
+      found[1].readings.push_back({{at}, other * direction() * (side == 0 ? -1 : 1), room});
+    }
+    return found;
+  }
+
+  Statement frequency_of_a_pair() {
+    const std::vector<double> read = frequencies();
     Statement found;
     double largest = 4 * unit_roundoff(p_.dtype) + 0x1p-12;
-    for (Index pair = 0; pair < p_.pairs(); ++pair) {
-      const double wanted = frequency(*p_.theta, pair, p_.rotary_dim);
-      const double used = std::atan2(turns[pair].sin, turns[pair].cos);
-      if (std::abs(std::hypot(turns[pair].cos, turns[pair].sin) - 1) > kTurnError || !(used > 0)) return {};
+    for (Index pair = 0; pair < std::ssize(read); ++pair) {
+      const double wanted = frequency(*p_.theta, pair, p_.rotary_dim), used = read[pair];
       const double error = (std::abs(used - wanted) - underflow_error(p_.dtype)) / wanted;
       if (!(error > largest)) continue;
       largest = error;
@@ -71,14 +114,19 @@ class RotationReader {
     return [this](Index channel) { return channel == channel_; };
   }
 
-  // The result's row, when the input has ones in those channels.
-  std::vector<float> row_for(const Ones& ones) {
+  // When the input has ones in those channels.
+  Tensor<float> result_for(const Ones& ones) {
     Tensor<float>& x = probe_.*input_;
     for (size_t n = 0; n < x.values().size(); ++n)
       x.values()[n] = ones(static_cast<Index>(n) % x.columns()) ? 1 : 0;
-    const Results results = runner_.call(c_, probe_).results;
-    const float* const row = each_output(results)[output_]->row(worst_.at[0], worst_.at[1], worst_.at[2]);
-    return {row, row + x.columns()};
+    Results results = runner_.call(c_, probe_).results;
+    return std::move(*each_output(results)[output_]);
+  }
+
+  std::vector<float> row_for(const Ones& ones) {
+    const Tensor<float> result = result_for(ones);
+    const float* const row = result.row(worst_.at[0], worst_.at[1], worst_.at[2]);
+    return {row, row + result.columns()};
   }
 
   double answer(const Ones& ones) { return row_for(ones)[channel_]; }
@@ -205,6 +253,70 @@ Statement read_rotation_back(Runner& runner, std::span<const RopeQkEvidence> fai
   // The shrunk case has the plainest numbers, but a position shows only in the angles of several pairs.
   const Statement found = RotationReader(runner, failing.front(), output).rotation();
   return found || failing.size() == 1 ? found : RotationReader(runner, failing.back(), output).rotation();
+}
+
+Statement read_factors_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output,
+                            bool with_example) {
+  std::array<std::vector<Quantity>, 2> all;
+  for (const RopeQkEvidence& piece : failing) {
+    const Tensor<float>& got = *each_output(piece.results)[output];
+    auto factors = got.empty() ? std::nullopt : RotationReader(runner, piece, output).factors(got);
+    if (!factors) return {};
+    for (const size_t n : {0, 1}) all[n].push_back(std::move((*factors)[n]));
+  }
+  const auto describe = with_example ? difference : difference_rule;
+  Statements lines{describe("cos", all[0]), describe("sin", all[1])};
+  std::erase(lines, Statement());
+  return lines.empty() ? Statement() : Statement("together"_id, lines);
+}
+
+// The logarithm of pair c's frequency should be -2c ln(theta) / R. A line is fitted to those that are read.
+Statement read_frequency_rule_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output) {
+  std::vector<Quantity> frequencies, divisors, bases;
+  bool has_line = true;
+  for (const RopeQkEvidence& piece : failing) {
+    const RopeQkProblem& p = piece.problem;
+    const std::vector<double> read = RotationReader(runner, piece, output).frequencies();
+    if (read.size() < 2) continue;
+    const double theta = p.theta.value(), noise = 3 * unit_roundoff(p.dtype) + 0x1p-14;
+    const Dims dims{Dim::kNone, Dim::kNone, Dim::kNone, Dim::kPairs};
+    Quantity& each =
+        frequencies.emplace_back(piece.subject, dims, tabulated({1, 1, 1, p.pairs()}, [&](const Shape& at) {
+                                   return std::log(frequency(theta, at[3], p.rotary_dim));
+                                 }));
+    each.beside("step-of-a-pair"_id,
+                [&](const Shape&) { return 2 * std::log(theta) / static_cast<double>(p.rotary_dim); });
+    each.beside("half-step-of-a-pair"_id,
+                [&](const Shape&) { return std::log(theta) / static_cast<double>(p.rotary_dim); });
+    LeastSquares line;
+    for (Index pair = 0; pair < p.pairs() && read[pair] > underflow_error(p.dtype) / noise; ++pair) {
+      each.readings.push_back({{{0, 0, 0, pair}}, std::log(read[pair]), 2 * noise});
+      line.add(std::log(read[pair]), static_cast<double>(pair), 1);
+    }
+    has_line = has_line && std::ranges::all_of(each.readings, [&](const Reading& x) {
+                 return std::abs(x.used - line.multiple() * static_cast<double>(x.of.at[3])) <= x.room;
+               });
+    if (each.readings.size() < 2) continue;
+    const double ratio = each.right(0, 0, 0, 1) / line.multiple(),
+                 room = 2 * noise / std::abs(each.readings.back().used);
+    const auto one_number = [&](double right, double used) {
+      Quantity found(piece.subject, {}, Tensor<double>({1, 1, 1, 1}, right));
+      found.readings.push_back({{}, used, room * std::abs(used)});
+      return found;
+    };
+    const auto channels = static_cast<double>(p.rotary_dim);
+    divisors.push_back(one_number(channels, channels * ratio));
+    divisors.back().beside({"tensor"_id, "head_dim"},
+                           [&](const Shape&) { return static_cast<double>(p.q.columns()); });
+    bases.push_back(one_number(std::log(theta), std::log(theta) / ratio));
+  }
+  if (!has_line || divisors.empty()) return difference_rule("log-frequency", frequencies);
+  const Reading &divisor = divisors.back().readings.front(), &base = bases.back().readings.front();
+  if (std::abs(divisor.used - divisors.back().right.values()[0]) <= divisor.room) return {};
+  const Statement rule = difference_rule("exponent-divisor", divisors);
+  return rule ? rule
+              : Statement("frequency-line"_id, divisors.back().right.values()[0], divisor.used,
+                          std::exp(bases.back().right.values()[0]), std::exp(base.used));
 }
 
 Statement read_frequency_back(Runner& runner, const RopeQkEvidence& failure, size_t output) {

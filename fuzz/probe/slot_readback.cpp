@@ -7,7 +7,7 @@
 
 #include "fuzz/case/fields.hpp"
 #include "fuzz/probe/explain.hpp"
-#include "fuzz/probe/interventions.hpp"
+#include "fuzz/probe/misindexing.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/relatives.hpp"
 #include "fuzz/protocol/errors.hpp"
@@ -121,6 +121,7 @@ class SlotReading {
               rows_, [&, pages = page_for](const Misread& row) { return row.used == moved(row, pages); }))
         return id;
     }
+    if (Statement lookup = c_.key_indices ? Statement() : other_lookup(wrong)) return lookup;
     if (Statement cut = c_.key_indices ? list_cut_short(wrong) : Statement()) return cut;
     if (always([](const Misread& row) { return row.extra().empty() && row.repeated.empty(); })) {
       // At either end of a sequence, a mask could hide that page.
@@ -301,6 +302,86 @@ class SlotReading {
     return {"wrong-page"_id, Statement("example"_id, example)};
   }
 
+  // The first way to index the table, the page or the keys under which each row has the slots that it used.
+  Statement other_lookup(const std::vector<Misread>& wrong) const {
+    if (std::ranges::all_of(wrong,
+                            [](const Misread& row) { return row.extra().empty() && row.repeated.empty(); }))
+      return {};
+    const OperandValues ids =
+        std::ranges::find(stored_.tensors(), std::string_view("page_table"), &StoredTensor::name)->values;
+    const std::vector<Index>& pool = stored_.pool().ids;
+    const Index size = c_.page_size, width = ids.shape[3];
+    const auto slot_at = [&](Index entry, Index place) -> Index {
+      if (entry < 0 || entry >= c_.batch * width) return -1;
+      const auto page = std::ranges::find(pool, static_cast<const int32_t*>(ids.data)[entry]);
+      return page != pool.end() ? (page - pool.begin()) * size + place : -1;
+    };
+    // Where there is no such slot, the kernel may use any.
+    const auto fits = [&](const std::function<Index(Index b, Index n)>& slot_for) {
+      Index known = 0, unknown = 0;
+      const bool agrees = std::ranges::all_of(rows_, [&](const Misread& row) {
+        const std::vector<Index>& own = stored_.key_slots().of[row.b];
+        SlotSet slots, twice;
+        Index outside = 0;
+        for (Index n = 0; n < std::ssize(own); ++n) {
+          if (!row.wanted.contains(own[n])) continue;
+          const Index slot = slot_for(row.b, n);
+          if (slot < 0 || slot >= stored_.key_slots().count())
+            ++outside;
+          else if (!slots.insert(slot).second)
+            twice.insert(slot);
+        }
+        if (row.used != row.wanted) {
+          known += std::ranges::count_if(
+              slots, [&](Index slot) { return !row.wanted.contains(slot) || twice.contains(slot); });
+          unknown += outside;
+        }
+        return std::ranges::includes(row.used, slots) &&
+               std::ssize(row.used) <= std::ssize(slots) + outside &&
+               (outside > 0 || std::ranges::includes(twice, row.repeated));
+      });
+      return agrees && known > 0 && known >= unknown;
+    };
+    const auto freed = [&](Index b) { return keys_in_reach(problem_, b, 0).first / size; };
+    if (fits([&](Index b, Index n) { return slot_at(b * width + n / size - freed(b), n % size); }))
+      return "entries-from-window"_id;
+    Extents entries(c_, {Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kNone}, {c_.batch, 1, 1, width});
+    entries.axes = {"row", "", "", "column"};
+    for (const Misindexing& each : misindexings(entries)) {
+      if (fits([&](Index b, Index n) {
+            return slot_at(each.offset(entries, {{b, 0, 0, n / size}}), n % size);
+          }))
+        return {"differs"_id, "page_table", Statement("indexed-wrongly"_id, each.how)};
+    }
+    for (Index other = 1; other <= 2 * width + 8; ++other) {
+      if (fits([&](Index b, Index n) { return slot_at(b * other + n / size, n % size); }))
+        return {"table-width"_id, other, width};
+    }
+    for (Index other = 1; other <= 256; other *= 2) {
+      if (fits([&](Index b, Index n) { return slot_at(b * width + n / other, n % size); }) ||
+          fits([&](Index b, Index n) { return slot_at(b * width + n / other, n % other); }))
+        return {"entry-from-other-size"_id, other, size};
+      if (fits([&](Index b, Index n) { return slot_at(b * width + n / size, n % other); }))
+        return {"slot-from-other-size"_id, other, size};
+      if (fits([&](Index b, Index n) { return slot_at(b * width + n / other * other / size, n % size); }) ||
+          fits([&](Index b, Index n) {
+            return slot_at(b * width + n / other * other / size, n - n / other * other / size * size);
+          }))
+        return {"page-once-for-tile"_id, other, size};
+    }
+    if (fits([&](Index b, Index n) { return slot_at(b * width + n / size, n); }))
+      return "slot-is-position"_id;
+    const Extents keys(c_, {Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kKeys}, {c_.batch, 1, 1, c_.kv_len});
+    for (const Misindexing& each : misindexings(keys)) {
+      const auto slot_for = [&](Index b, Index n) {
+        const Index key = each.offset(keys, {{b, 0, 0, n}}) - b * c_.kv_len;
+        return key < 0 || key >= width * size ? -1 : slot_at(b * width + key / size, key % size);
+      };
+      if (fits(slot_for)) return {"differs"_id, "cache", Statement("indexed-wrongly"_id, each.how)};
+    }
+    return {};
+  }
+
   // Each gives the place in the pool of a sequence's n-th page.
   std::vector<std::pair<StatementId, PageFor>> table_mistakes() const {
     const PageTable& table = stored_.pool().table;
@@ -368,28 +449,23 @@ class SlotReading {
   bool is_readable_ = true;
 };
 
-// Whether the same problem passes when it is stored that way. Nothing if the kernel does not take it so.
-std::optional<bool> passes_when(Runner& runner, const AttentionEvidence& failure,
-                                const std::function<void(Case&)>& change) {
-  Case c = failure.subject;
-  change(c);
-  c = canonical(c);
-  if (c == failure.subject || contradiction(c) != nullptr ||
-      undeclared_field(runner.declaration(), c) != nullptr)
-    return std::nullopt;
-  return !judge_attention(failure.problem, failure.expected, runner.attention(c, failure.problem).results)
-              .failed();
-}
-
 // The shrunk case may have a single page, on which many mistakes agree.
 std::optional<AttentionEvidence> with_more_pages(Runner& runner, const AttentionEvidence& failure) {
-  const Index more = failure.subject.is_paged() ? std::max<Index>(40, 4 * failure.subject.page_size) : 8;
-  for (const Index more_sequences : {2, 0}) {
+  for (const auto& [more_sequences, other_settings] : {std::pair{2, true}, {2, false}, {0, false}}) {
     Case c = failure.subject;
+    if (other_settings && c.page_table != Pages::kShared) {
+      c.page_size = std::max<Index>(c.page_size, 4);
+      c.listed_pages.clear();
+      if (c.window_left < 16)
+        c.window_left = c.window_left ? std::optional(*c.window_left + 13) : std::nullopt;
+    }
+    const Index more = c.is_paged() ? std::max<Index>(40, 4 * c.page_size) : 8;
     c.kv_len += more;
     for (Index& length : c.listed_kv_lens) length += length > 0 ? more : 0;
     if (!runner.declaration().attention.has(ATTNCHECK_CROSS)) c.q_len = c.kv_len;
     c.batch += more_sequences;
+    // With equal lengths, what follows from a length looks like a constant.
+    if (other_settings && c.kv_lens == KvLens::kNone && c.is_paged()) c.kv_lens = KvLens::kUneven;
     if (c.page_table < Pages::kShared) c = with_field(c, field_named("page_table"), std::string("shuffled"));
     if (c.page_table == Pages::kShuffled) c.listed_pages.clear();
     for (const Index channels : {16, 0}) {
@@ -405,51 +481,12 @@ std::optional<AttentionEvidence> with_more_pages(Runner& runner, const Attention
   return std::nullopt;
 }
 
-// Which of the slots without a key it is that NaN leaks from.
-Statement leaking_slots(Runner& runner, const AttentionEvidence& failure) {
-  Case c = failure.subject;
-  c.unused_keys = MaskedKeys::kLarge;
-  const auto leaks_from = [&](bool before_window) {
-    const auto poison = [&](const Slots& slots, Tensor<float>& v) {
-      for (Index b = 0; b < c.batch; ++b) {
-        const std::vector<Index>& own = slots.of[b];
-        const Index unseen = std::min(keys_in_reach(failure.problem, b, 0).first, std::ssize(own));
-        std::vector<Index> chosen(own.begin(),
-                                  own.begin() + (before_window ? unseen / c.page_size * c.page_size : 0));
-        for (Index slot = own.empty() ? 0 : own.back() + 1; !before_window && slot % c.page_size != 0; ++slot)
-          chosen.push_back(slot);
-        for (const Index slot : chosen) {
-          for (Index h = 0; h < v.heads(); ++h) std::fill_n(slots.row(v, slot, h), v.columns(), NAN);
-        }
-      }
-    };
-    const Tensor<float> out = runner.attention(c, failure.problem, false, {.change_v = poison}).results.out;
-    return std::ranges::any_of(out.values(), [](float value) { return std::isnan(value); });
-  };
-  if (!c.is_paged()) return "slots-without-key"_id;
-  return leaks_from(false) ? "page-tails"_id : leaks_from(true) ? "freed-pages"_id : "slots-without-key"_id;
-}
+}  // namespace
 
-// With equal scores, and a V that is each sequence's number on its new keys.
-bool takes_other_new_keys(Runner& runner, const AttentionEvidence& failure) {
-  const auto out_for = [&](bool numbered) {
-    AttentionProblem p = with_equal_scores(failure.problem);
-    for_each_row(p.v.shape(), [&](Index b, Index h, Index n) {
-      const bool is_new = n >= p.kv_len(b) - p.q_len(b);
-      std::fill_n(p.v.row(b, h, n), p.v.columns(),
-                  !is_new    ? 0.0F
-                  : numbered ? std::ldexp(1.0F, static_cast<int>(b % 4))
-                             : 1.0F);
-    });
-    return runner.attention(failure.subject, p).results.out;
-  };
-  const Tensor<float> plain = out_for(false), numbered = out_for(true);
-  bool differs = false;
-  for_each_row(plain.shape(), [&](Index b, Index h, Index i) {
-    const float wanted = std::ldexp(plain(b, h, i, 0), static_cast<int>(b % 4));
-    differs = differs || std::abs(numbered(b, h, i, 0) - wanted) > wanted / 16 + 0x1p-14F;
-  });
-  return differs;
+bool has_storage_to_probe(const Runner& runner, const AttentionEvidence& failure) {
+  const Case& c = failure.subject;
+  return (!c.is_dense() || c.new_keys || c.graph || c.shared_rows) && !runner.spoiled() && !c.primed &&
+         small_enough(c) && first_wrong_output(failure) < kOutputs.size();
 }
 
 Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure) {
@@ -468,73 +505,10 @@ Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure) {
   return found;
 }
 
-// `is_explained` is whether the values have a cause already, which is then not replaced by a mere condition.
-Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool is_explained) {
-  const Case& c = failure.subject;
-  const auto passes = [&](const std::function<void(Case&)>& change) {
-    return passes_when(runner, failure, change);
-  };
-  if (passes([](Case& other) { other.graph = false; }) == true) return Statement("stale-in-graph"_id);
-  const bool forward = !is_gradient(first_wrong_output(failure));
-  if (Diagnosis found = forward ? misread_slots(runner, failure) : Diagnosis(); found.cause) return found;
-  // Declaring those slots finite would only stop the cases from being generated, so it is no remedy.
-  if (c.unused_keys == MaskedKeys::kNan &&
-      passes([](Case& other) { other.unused_keys = MaskedKeys::kLarge; }) == true)
-    return Statement("unused-nan-leaks"_id, leaking_slots(runner, failure));
-  if (forward && c.new_keys && c.batch > 1 && takes_other_new_keys(runner, failure))
-    return Statement("other-sequences-new-keys"_id);
-  if (is_explained) return {};
-  if (error_over_bound(failure) == kInfinity && passes([](Case& other) { other.max_slack = 0; }) == true)
-    return Statement("empty-split-nan"_id);
-  // The others say what the kernel takes for granted.
-  const std::initializer_list<std::pair<StatementId, void (*)(Case&)>> habits{
-      {"unused-keys-leak"_id, [](Case& other) { other.unused_keys = MaskedKeys::kPlain; }},
-      {"needs-valid-entries"_id, [](Case& other) { other.unused_entries = UnusedEntries::kValid; }},
-      {"takes-maxima-as-tight"_id, [](Case& other) { other.max_slack = 0; }},
-      {"takes-table-as-tight"_id, [](Case& other) { other.spare_entries = 0; }},
-      {"takes-tokens-as-tight"_id, [](Case& other) { other.spare_tokens = 0; }},
-      {"shared-row-not-broadcast"_id, [](Case& other) { other.shared_rows = false; }},
-      {"takes-pools-as-separate"_id, [](Case& other) { other.kv_pool = KvPool::kSeparate; }}};
-  for (const auto& [id, change] : habits) {
-    if (passes(change) == true) return Statement(id);
-  }
-  // The slots of V were read back, and are right.
-  const auto in_order = [](Case& other) {
-    other.page_table = Pages::kOrdered;
-    other.listed_pages.clear();
-  };
-  const auto without_dots = [](AttentionProblem& p) { std::ranges::fill(p.q.values(), 0.0F); };
-  if (forward && is_gross(failure) && passes(in_order) == true &&
-      passes_after(runner, {&failure, 1}, without_dots))
-    return Statement("k-from-other-slots"_id);
-  return {};
-}
-
-bool can_be_probed(const Runner& runner, const AttentionEvidence& failure) {
-  const Case& c = failure.subject;
-  return (!c.is_dense() || c.new_keys || c.graph || c.shared_rows) && !runner.spoiled() && !c.primed &&
-         small_enough(c) && first_wrong_output(failure) < kOutputs.size();
-}
-
-}  // namespace
-
-Diagnosis with_storage_cause(Runner& runner, const AttentionEvidence& failure, Diagnosis found) {
-  if (!can_be_probed(runner, failure)) return found;
-  try {
-    Diagnosis better = storage_cause(runner, failure,
-                                     found.cause && error_over_bound(failure) < kInfinity &&
-                                         failure.subject.unused_keys == MaskedKeys::kPlain);
-    if (!better.cause) return found;
-    better.lines.insert(better.lines.begin(), found.lines.front());
-    return better;
-  } catch (const CutShort&) {
-    return found;
-  }
-}
-
 std::vector<Picture> draw_slots(Runner& runner, const AttentionEvidence& failure) {
   try {
-    return can_be_probed(runner, failure) ? SlotReading(runner, failure).pictures() : std::vector<Picture>();
+    return has_storage_to_probe(runner, failure) ? SlotReading(runner, failure).pictures()
+                                                 : std::vector<Picture>();
   } catch (const CutShort&) {
     return {};
   }

@@ -6,8 +6,10 @@
 
 namespace attncheck {
 
-// The diagnosis so far, or a better one if the fault is in how the kernel finds its keys.
-Diagnosis with_storage_cause(Runner& runner, const AttentionEvidence& failure, Diagnosis found);
+bool has_storage_to_probe(const Runner& runner, const AttentionEvidence& failure);
+
+// How the kernel finds the slots that it uses in place of the right ones. It may throw CutShort.
+Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure);
 
 // The slots that one sequence's queries should use, and those that they did. None if the keys are dense.
 std::vector<Picture> draw_slots(Runner& runner, const AttentionEvidence& failure);

@@ -1,20 +1,12 @@
 // Finds reads of memory that is not the kernel's to read, by clearing one part of it at a time.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include "fuzz/case/operation.hpp"
 #include "fuzz/probe/readback.hpp"
 
 namespace attncheck {
 namespace {
-
-class Cleared {
- public:
-  Cleared(Runner& runner, const char* name) : runner_(runner) { runner_.clear_only(name); }
-  Cleared(const Cleared&) = delete;
-  Cleared& operator=(const Cleared&) = delete;
-  ~Cleared() { runner_.clear_only(""); }
-
- private:
-  Runner& runner_;
-};
 
 // Whether an element that was NaN is now neither that nor the zero that it started with.
 bool fills_in(const Tensor<float>& before, const Tensor<float>& now) {
@@ -31,7 +23,7 @@ Statement stray_read(Runner& runner, std::span<const Evidence> failing, const ch
                      const std::function<Retry(const Evidence&)>& retry) {
   bool written = false;
   const auto passes_with_zeros_in = [&](const char* name) {
-    const Cleared cleared(runner, name);
+    const Cleared cleared(runner, {name});
     return std::ranges::all_of(failing, [&](const Evidence& piece) {
       const Retry now = retry(piece);
       written = written || now.fills_in;
@@ -48,6 +40,10 @@ Statement stray_read(Runner& runner, std::span<const Evidence> failing, const ch
 }
 
 }  // namespace
+
+Cleared::Cleared(Runner& runner, const std::vector<std::string>& names) : runner_(runner) {
+  runner_.clear_only(fmt::format("{}", fmt::join(names, " ")));
+}
 
 Statement find_stray_read(Runner& runner, std::span<const AttentionEvidence> failing) {
   const size_t output = first_wrong_output(failing.front());
@@ -67,12 +63,37 @@ Statement find_stray_read(Runner& runner, std::span<const RopeEvidence> failing)
   });
 }
 
+std::vector<std::string> sources_of_nan(Runner& runner, Op op, AnyProblem problem,
+                                        const std::function<Tensor<float>()>& call) {
+  std::vector<std::string> names;
+  for (const Operand& operand : operation_of(op).operands()) {
+    if (!operand.output && !operand.get(problem).empty()) names.emplace_back(operand.name);
+  }
+  const auto is_enough = [&](const std::vector<std::string>& some) {
+    const Cleared cleared(runner, some);
+    return !has_nan(call());
+  };
+  if (!is_enough(names)) return {};
+  for (const std::string& name : std::vector(names)) {
+    std::vector<std::string> others = names;
+    std::erase(others, name);
+    if (is_enough(others)) names = others;
+  }
+  return names;
+}
+
+Statement nan_from_outside(const std::vector<std::string>& names) {
+  Statements tensors;
+  for (const std::string& name : names) tensors.emplace_back("value"_id, name);
+  return {"nan-from-outside"_id, tensors};
+}
+
 Statement find_stray_read(Runner& runner, Op op, AnyProblem problem, const char* output,
                           const std::function<bool()>& passes) {
   for (const Operand& operand : operation_of(op).operands()) {
     if (operand.get(problem).empty() || (operand.output && operand.name != std::string_view(output)))
       continue;
-    if (const Cleared cleared(runner, operand.name); passes())
+    if (const Cleared cleared(runner, {operand.name}); passes())
       return {operand.output ? "reads-output"_id : "reads-outside"_id, operand.name};
   }
   return {};

@@ -1,11 +1,10 @@
 // With one-hot V and the case's own Q and K, out holds the softmax itself.
 
-#include <map>
+#include <set>
 
-#include "fuzz/case/fields.hpp"
-#include "fuzz/inputs/inputs.hpp"
+#include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/readback.hpp"
-#include "reference/shards.hpp"
+#include "fuzz/probe/weight_differences.hpp"
 
 namespace attncheck {
 namespace {
@@ -13,15 +12,11 @@ namespace {
 constexpr double kLeastFp16Normal = 0x1p-14;
 
 struct Weight {
-  Index key;
   double gap;    // how far its score lies below the row's highest
   double ratio;  // to the exact weight
 };
 
-struct WeightRow {
-  std::vector<Weight> weights;  // those that the type can hold
-  double noise = 0;             // how far a correct kernel's ratios may lie from 1
-};
+using WeightRow = std::vector<Weight>;  // those that the type can hold
 
 std::vector<WeightRow> read_rows(Runner& runner, const Case& c, const AttentionProblem& p) {
   // So that small weights do not underflow in out.
@@ -36,11 +31,10 @@ std::vector<WeightRow> read_rows(Runner& runner, const Case& c, const AttentionP
     const double top = std::ranges::max(own);
     if (top == -kInfinity || i >= p.q_len(b)) return;
     WeightRow& row = rows.emplace_back();
-    row.noise = 2.1 * unit_roundoff(p.dtype) + 0x1p-18 * (std::abs(top) + 32);
     for (Index n = 0; n < std::ssize(own); ++n) {
       const double exact = std::exp(own[n] - lse(b, h, i, 0));
       if (exact > (p.dtype == DType::kFp16 ? 0x1p-23 : 0x1p-100))
-        row.weights.push_back({n, top - own[n], (*weights)(b, h, i, n) / height / exact});
+        row.push_back({top - own[n], (*weights)(b, h, i, n) / height / exact});
     }
   });
   return rows;
@@ -50,7 +44,7 @@ std::vector<WeightRow> read_rows(Runner& runner, const Case& c, const AttentionP
 Statement dropped_weights(const std::vector<WeightRow>& rows, DType type) {
   double least_gap = kInfinity;
   for (const WeightRow& row : rows) {
-    for (const Weight& weight : row.weights) {
+    for (const Weight& weight : row) {
       if (weight.ratio == 0) least_gap = std::min(least_gap, weight.gap);
       if (weight.ratio != 0 && weight.gap < 6 && !(std::abs(weight.ratio - 1) < 0.25)) return {};
     }
@@ -61,73 +55,84 @@ Statement dropped_weights(const std::vector<WeightRow>& rows, DType type) {
   return {"low-scores-skipped"_id, std::floor(least_gap)};
 }
 
-struct Spread {
-  double low = kInfinity, high = -kInfinity;
-
-  void add(double value) {
-    low = std::min(low, value);
-    high = std::max(high, value);
+// The channels of out that are wrong, if others are right throughout.
+std::vector<Index> wrong_channels(const Marks& out) {
+  std::set<Index> channels;
+  for (Index n = 0; n < std::ssize(out.marks.values()); ++n) {
+    if (out.marks.values()[n] == Mark::kWrong) channels.insert(n % out.marks.columns());
   }
-  double width() const { return high - low; }
-};
-
-// How the ratios of a row vary: not at all, only from one block of keys to another, or within blocks.
-enum class Pattern : uint8_t { kRight, kWrongSum, kWrongBlocks, kOther };
-
-Pattern pattern_of(const WeightRow& row, const Case& c) {
-  constexpr Index kLeastTile = 16;
-  const ShardPlan plan(c.kv_len, c.mesh, 1, c.shard_order);
-  std::map<std::pair<Index, Index>, std::pair<Spread, Spread>> blocks;  // ratios and gaps
-  Spread ratios, gaps;
-  for (const Weight& weight : row.weights) {
-    if (c.dtype == DType::kFp16 && weight.gap > 6) continue;  // near the subnormals
-    if (!(weight.ratio > 0) || !std::isfinite(weight.ratio)) return Pattern::kOther;
-    const sharding::Place place = plan.locate(weight.key);
-    auto& [block_ratios, block_gaps] = blocks[{place.rank, place.slot / kLeastTile}];
-    for (Spread* spread : {&ratios, &block_ratios}) spread->add(std::log(weight.ratio));
-    for (Spread* spread : {&gaps, &block_gaps}) spread->add(weight.gap);
-  }
-  double widest_gaps = 0;
-  for (const auto& [name, block] : blocks) {
-    if (block.first.width() > 2 * row.noise) return Pattern::kOther;
-    widest_gaps = std::max(widest_gaps, block.second.width());
-  }
-  // An error that follows the scores looks like one of blocks, unless the scores vary within a block.
-  if (widest_gaps < std::max(0.5, gaps.width() / 3)) return Pattern::kRight;
-  if (ratios.width() > 2 * row.noise) return Pattern::kWrongBlocks;
-  return ratios.low > row.noise || ratios.high < -row.noise ? Pattern::kWrongSum : Pattern::kRight;
+  return std::ssize(channels) < out.marks.columns() ? std::vector(channels.begin(), channels.end())
+                                                    : std::vector<Index>();
 }
 
-// The case, and the same with plain values and in the finest type, where small errors stand out.
-std::vector<Case> probing_cases(const Case& c, const Declaration& declaration) {
-  std::vector<Case> cases{c, with_field(c, field_named("values"), std::string("normal"))};
-  for (const char* type : {"fp32", "fp16"}) {
-    const Case finer = with_field(cases[1], field_named("dtype"), std::string(type));
-    if (c.dtype != DType::kBf16 || undeclared_field(declaration, finer) != nullptr) continue;
-    cases.push_back(finer);
-    break;
+// Weights can be read from out only if that is linear in V.
+Statement out_without_values(Runner& runner, const AttentionEvidence& piece) {
+  AttentionProblem p = piece.problem;
+  p.d_out = p.d_lse = {};
+  std::ranges::fill(p.v.values(), 0.0F);
+  const Tensor<float> out = runner.attention(piece.subject, p).results.out;
+  if (has_nan(out) || std::ranges::all_of(out.values(), [](float value) { return value == 0; })) return {};
+  const Scores scores = scores_of(p);
+  Quantity added(piece.subject, kLikeOut, Tensor<double>(out.shape()));
+  added.beside("weight-beside-keys"_id, [&](const Shape& at) {
+    double rest = 1;
+    for (Index n = 0; n < p.k.rows(); ++n)
+      rest -= std::exp(scores.whole(at[0], at[1], at[2], n) - scores.lse(at[0], at[1], at[2], 0));
+    return rest;
+  });
+  for (Index n = 0; n < std::ssize(out.values()); ++n) {
+    const Shape at = place_in(out.shape(), n);
+    if (at[2] < p.q_len(at[0]))
+      added.readings.push_back(
+          {{at}, out.values()[n], readback_noise(piece) * std::abs(out.values()[n]) + 1e-7});
   }
-  return cases;
+  return {"in-out-without-v"_id, difference("out", {&added, 1})};
 }
 
 }  // namespace
 
-Statement read_weights_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+Diagnosis read_softmax_back(Runner& runner, std::span<const AttentionEvidence> pieces) {
+  if (const Statement added = pieces.empty() ? Statement() : out_without_values(runner, pieces.front()))
+    return added;
+  std::vector<Marks> marks;
+  for (const AttentionEvidence& piece : pieces)
+    marks.push_back(marks_of(piece.subject, kOutIndex, piece.results.out, piece.expected.out));
+  const Statement region = region_along(marks, 3);
+  std::vector<Index> channels;
+  const WeightReader read = [&](AttentionEvidence piece) -> std::optional<WeightReading> {
+    constexpr float kHeight = 64;  // so that small weights do not underflow in out
+    AttentionProblem& p = piece.problem;
+    // The probe's V takes the place of those channels of K.
+    for_each_row(piece.subject.v_in_k ? p.q.shape() : Shape{},
+                 [&](Index b, Index h, Index i) { std::fill_n(p.q.row(b, h, i), p.v.columns(), 0.0F); });
+    const std::optional<Tensor<float>> weights = read_weights(runner, piece.subject, p, kHeight, channels);
+    if (!weights) return std::nullopt;
+    Tensor<double> used(weights->shape());
+    std::ranges::transform(weights->values(), used.values().begin(),
+                           [](float weight) { return std::isnan(weight) ? kInfinity : weight / kHeight; });
+    return WeightReading(std::move(piece), used);
+  };
+  std::vector<WeightReading> readings;
+  // The first is read last, so that its channels stay for further readings.
+  for (size_t n = pieces.size(); n-- > 0;) {
+    if (region) channels = wrong_channels(marks[n]);
+    std::optional<WeightReading> reading = read(pieces[n]);
+    if (reading && !reading->is_right()) readings.insert(readings.begin(), std::move(*reading));
+  }
+  Diagnosis found = weight_difference(readings, read, Pass::kForward);
+  if (!region || found.lines.empty()) return found;
+  found.lines.front() = in_region(region, found.lines.front());
+  if (found.cause) found.cause = found.lines.front();
+  return found;
+}
+
+Statement read_lost_weights_back(Runner& runner, std::span<const AttentionEvidence> failing) {
   const auto size = [](const AttentionEvidence& piece) { return piece.results.out.values().size(); };
   const AttentionEvidence& largest = *std::ranges::max_element(failing, {}, size);
   std::vector<WeightRow> rows;
   for (const AttentionEvidence* piece : {&failing.front(), &largest})
     std::ranges::move(read_rows(runner, piece->subject, piece->problem), std::back_inserter(rows));
-  if (Statement dropped = dropped_weights(rows, largest.problem.dtype)) return dropped;
-
-  Pattern worst = Pattern::kRight;
-  for (const Case& c : probing_cases(largest.subject, runner.declaration())) {
-    for (const WeightRow& row : read_rows(runner, c, build_attention(c)))
-      worst = std::max(worst, pattern_of(row, c));
-    if (worst == Pattern::kOther) return {};
-  }
-  if (worst == Pattern::kRight) return {};
-  return worst == Pattern::kWrongSum ? "wrong-row-sum"_id : "wrong-rescale"_id;
+  return dropped_weights(rows, largest.problem.dtype);
 }
 
 // Misread bytes are often NaN, which fits nothing. This bias is the same for all keys in float32, and

@@ -2,12 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "fuzz/protocol/errors.hpp"
-
 namespace attncheck {
 namespace {
-
-bool are_alike(float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); }
 
 // The sequence and the key that are to be appended at that slot.
 std::optional<std::pair<Index, Index>> new_key_at(const StoredAttention& stored, Index slot) {
@@ -19,8 +15,8 @@ std::optional<std::pair<Index, Index>> new_key_at(const StoredAttention& stored,
   return std::nullopt;
 }
 
-[[noreturn]] void complain(const StoredAttention& stored, const char* name, Index outer, Index inner,
-                           bool is_unchanged) {
+Verdict complaint(const StoredAttention& stored, const char* name, Index outer, Index inner,
+                  bool is_unchanged) {
   const std::string place = stored.pool().ids.empty()
                                 ? fmt::format("row {} of batch {}", inner, outer)
                                 : fmt::format("slot {} of page {}", inner, stored.pool().ids[outer]);
@@ -32,7 +28,7 @@ std::optional<std::pair<Index, Index>> new_key_at(const StoredAttention& stored,
                                  is_unchanged ? "was not written" : "holds other values")
                    : fmt::format("the kernel changed {} of {}, where no new key belongs", place, name));
   verdict.cause = !owner ? "appended-elsewhere"_id : is_unchanged ? "not-appended"_id : "appended-wrongly"_id;
-  throw CutShort(verdict);
+  return verdict;
 }
 
 }  // namespace
@@ -51,7 +47,12 @@ void require_appended(const Stage& stage, const StagedTensors& places, const Sto
     const Index row = at / held.columns();
     // K and V may alternate by pages.
     const Index outer = row / held.rows() / held.heads() * wanted.key_slots().outer / held.batch();
-    complain(wanted, cache.name, outer, row % held.rows(), are_alike(values[at], old[at]));
+    WrongCache wrong(complaint(wanted, cache.name, outer, row % held.rows(), are_alike(values[at], old[at])));
+    wrong.name = cache.name;
+    wrong.before = wrong.wanted = wrong.held = held;
+    std::copy_n(old, values.size(), wrong.before.values().begin());
+    std::copy_n(right, values.size(), wrong.wanted.values().begin());
+    throw std::move(wrong);
   }
 }
 

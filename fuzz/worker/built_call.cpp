@@ -6,7 +6,7 @@
 #include "fuzz/probe/one_call.hpp"
 #include "fuzz/probe/pictures.hpp"
 #include "fuzz/probe/relatives.hpp"
-#include "fuzz/probe/slot_readback.hpp"
+#include "fuzz/probe/storage_causes.hpp"
 #include "reference/bad_input.hpp"
 #include "reference/masks.hpp"
 

@@ -6,6 +6,7 @@
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/pictures.hpp"
 #include "fuzz/probe/slot_readback.hpp"
+#include "fuzz/probe/storage_causes.hpp"
 #include "fuzz/worker/invariance.hpp"
 #include "reference/masks.hpp"
 

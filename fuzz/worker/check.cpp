@@ -6,7 +6,9 @@
 
 #include "fuzz/case/priming.hpp"
 #include "fuzz/machine/memory.hpp"
+#include "fuzz/probe/cache_readback.hpp"
 #include "fuzz/protocol/errors.hpp"
+#include "fuzz/runner/appending.hpp"
 #include "fuzz/worker/built_call.hpp"
 #include "reference/parallel.hpp"
 
@@ -144,6 +146,10 @@ Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options, c
                                              : hooks.build ? hooks.build(c)
                                                            : build_case(runner, c, options.threads);
     return check_built(runner, *built, c, options, hooks);
+  } catch (const WrongCache& wrong) {
+    Verdict verdict = wrong.verdict;
+    if (options.explain && !options.call) verdict.explanation = explain_appending(runner, c).lines;
+    return verdict;
   } catch (const CutShort& ended) {
     return ended.verdict;
   } catch (const std::bad_alloc&) {

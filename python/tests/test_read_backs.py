@@ -43,7 +43,7 @@ def paged(change, **case):
 
 
 CAUSES = {
-    "The ALiBi slopes are indexed by the wrong head": dense(
+    "The ALiBi slopes are indexed wrongly: for head n the kernel takes the n-th from the end": dense(
         "alibi_slopes",
         "attend(q, k, v, offset=i[0, 0], alibi_slopes=alibi_slopes if alibi_slopes is None else"
         " alibi_slopes[::-1])",
@@ -64,7 +64,7 @@ CAUSES = {
         " else attend(q, k, v)",
         return_lse=True,
     ),
-    "a query repeats the last key": dense(
+    "repeats the last key": dense(
         "scale",
         "attend(q, *(x[:, :, np.minimum(np.arange(-(-len(j) // 8) * 8), j[-1])] for x in (k, v)),"
         " scale=scale)",
@@ -102,7 +102,7 @@ CAUSES = {
         values="deep",
         depth=30000,
     ),
-    "The wrong page is looked up": paged(
+    "page_table is indexed wrongly: for column n the kernel takes n - 1": paged(
         "keys, values = (x[page_table[b, np.maximum(j // 4 - 1, 0)], slots].astype(np.float32) for"
         " x in (k, v))"
     ),
@@ -125,7 +125,7 @@ CAUSES = {
         "values += 0 * v[pages[-1:]].astype(np.float32).sum((0, 1))", unused_keys="nan"
     ),
 }
-QUICK = ("ALiBi", "positions", "weighted values", "first keys", "wrong page", "codes overflows", "NaN in")
+QUICK = ("ALiBi", "positions", "weighted values", "first keys", "page_table", "codes overflows", "NaN in")
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ const std::map<std::string_view, std::string_view>& elementwise_sentences() {
       {"positions-of-first-row", "Every batch row uses the positions of row 0."},
       {"positions-ignored", "The positions are ignored: tokens count from 0."},
       {"positions-consecutive", "A row's positions are taken to count up from its first."},
+      {"positions-plus-index", "A token's index in its row is added to its position."},
+      {"positions-from-first", "A row's first position is subtracted from all of its positions."},
       {"positions-from-one", "Each token is turned as the next position."},
       {"positions-16-bit", "Positions are held in 16 bits, so they wrap at 65,536."},
       {"positions-signed-16-bit", "Positions are held in a signed 16-bit integer, so they wrap at 32,768."},
@@ -57,7 +59,6 @@ const std::map<std::string_view, std::string_view>& elementwise_sentences() {
       {"merge-weights-equal", "The two sides are averaged, whatever their LSEs."},
       {"merge-not-normalised", "The weighted sum is not divided by the sum of the weights."},
       {"merge-inputs-rounded", "The given LSEs are rounded to the type of out."},
-      {"merge-lse-transposed", "The given LSEs are read as [T, H], but they are [H, T]."},
       {"merge-weights-rounded", "The weights or their products are rounded to the type of out."},
       // The rows that are wrong.
       {"merge-both-empty",

@@ -82,8 +82,11 @@ const std::map<std::string_view, std::string_view>& serving_sentences() {
       {"scales-of-other-tokens",
        "{0:is} read for the wrong tokens: with the same scale on every token it is right."},
       {"divides-by", "The stored values are divided by {0:noun}, not multiplied."},
+      {"cut-to-exponent", "{0:is} rounded down to a power of two."},
       {"applied-twice", "{0:is} applied twice."},
       {"scales-swapped", "k_scale and v_scale are swapped."},
+      {"v-scale-for-k", "K is scaled by v_scale."},
+      {"k-scale-for-q", "Q is scaled by k_scale."},
       {"k-scale-for-v", "V is scaled by k_scale."}};
   return table;
 }

@@ -22,7 +22,10 @@ std::string words_for(int64_t number, std::string_view style) {
 
 std::string words_for(double number, std::string_view style) {
   const double closeness = std::clamp(-std::log10(std::abs(number - 1)), 1.0, 6.0);
-  return fmt::format("{:.{}g}", number, style == "factor" ? 2 + static_cast<int>(closeness) : 6);
+  return fmt::format("{:.{}g}", number,
+                     style == "factor"  ? 2 + static_cast<int>(closeness)
+                     : style == "rough" ? 3
+                                        : 6);
 }
 
 std::string words_for(const std::string& name, std::string_view style) {
@@ -34,13 +37,18 @@ std::string words_for(const std::string& name, std::string_view style) {
   const auto found = nouns().find(name);
   if (style.empty() || found == nouns().end()) return style == "is" ? name + " is" : name;
   const std::string words(found->second.words);
-  if (style == "is") return capitalised(words) + (found->second.plural ? " are" : " is");
+  if (style == "is")
+    return (words.starts_with("the ") || words.starts_with("in ") ? capitalised(words) : words) +
+           (found->second.plural ? " are" : " is");
   return style == "bare" && words.starts_with("the ") ? words.substr(4) : words;
 }
 
 std::string words_for(const Statements& list, std::string_view style) {
-  const char* const between = style == "semi" ? "; " : style == "space" ? " " : ", ";
-  const char* const last = style == "or" ? " or " : style == "semi" || style == "space" ? between : " and ";
+  const char* const between = style == "semi"    ? "; "
+                              : style == "space" ? " "
+                              : style == "of"    ? ", of "
+                                                 : ", ";
+  const char* const last = style == "or" ? " or " : style.empty() || style == "upper" ? " and " : between;
   std::string text;
   for (size_t n = 0; n < list.size(); ++n)
     text += (n == 0 ? "" : n + 1 < list.size() ? between : last) + sentence_of(list[n]);
@@ -78,7 +86,7 @@ namespace attncheck {
 std::string sentence_of(const Statement& statement) {
   static const auto all = [] {
     std::map<std::string_view, std::string_view> joined;
-    for (const auto table : {sentences, serving_sentences, elementwise_sentences})
+    for (const auto table : {sentences, serving_sentences, elementwise_sentences, step_sentences})
       joined.insert(table().begin(), table().end());
     return joined;
   }();

@@ -106,7 +106,11 @@ class BiasFeature : public Feature {
   }
 
   Mistakes mistakes(const Case& c) const override {
-    return {{"bias-misread"_id, misread, c.bias_dtype != c.dtype}};
+    const auto lose_infinities = [](AttentionProblem& p) {
+      std::ranges::replace(p.bias.values(), -kInfinity, 0.0F);
+    };
+    return {{"bias-misread"_id, misread, c.bias_dtype != c.dtype},
+            {"minus-inf-as-zero"_id, lose_infinities, c.bias == Bias::kMinusInf}};
   }
 };
 

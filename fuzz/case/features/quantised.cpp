@@ -220,6 +220,10 @@ class QuantisedFeature : public StorageFeature {
           rescaled({"divides-by"_id, which}, tensors, [=](auto&&... at) { return 1 / own(at...); }));
       list.push_back(rescaled({"applied-twice"_id, which}, tensors,
                               [=](auto&&... at) { return own(at...) * own(at...); }));
+      list.push_back(rescaled({"rounded"_id, which}, tensors,
+                              [=](auto& p, auto&&... at) { return round_to(p.dtype, own(p, at...)); }));
+      list.push_back(rescaled({"cut-to-exponent"_id, which}, tensors,
+                              [=](auto&&... at) { return std::exp2(std::logb(own(at...))); }));
       list.push_back(rescaled(
           {"first-repeated"_id, which, "head"}, tensors,
           [=](auto& p, auto& of, Index b, Index, Index i) { return own(p, of, b, 0, i); },
@@ -240,6 +244,12 @@ class QuantisedFeature : public StorageFeature {
     }));
     list.push_back(
         rescaled("k-scale-for-v"_id, {kV}, [=](auto& p, auto&, auto... at) { return own(p, kK, at...); }));
+    list.push_back(
+        rescaled("v-scale-for-k"_id, {kK}, [=](auto& p, auto&, auto... at) { return own(p, kV, at...); }));
+    list.push_back(rescaled(
+        "k-scale-for-q"_id, {kQ},
+        [=](auto& p, auto&, Index b, Index h, Index) { return own(p, kK, b, h / p.group(), 0); },
+        has_q_scale(c) && c.scales != Scales::kToken));
     return list;
   }
 };

@@ -1,0 +1,377 @@
+#include "fuzz/probe/attention_causes.hpp"
+
+#include "fuzz/case/fields.hpp"
+#include "fuzz/probe/causes.hpp"
+#include "fuzz/probe/explain.hpp"
+#include "fuzz/probe/interventions.hpp"
+#include "fuzz/probe/quantities.hpp"
+#include "fuzz/probe/readback.hpp"
+#include "fuzz/probe/refits.hpp"
+#include "fuzz/probe/second_faults.hpp"
+#include "fuzz/probe/signs.hpp"
+#include "fuzz/probe/traces.hpp"
+#include "fuzz/probe/weight_differences.hpp"
+
+namespace attncheck {
+namespace {
+
+// No index fits so many plainly wrong numbers by chance, though a kernel may take one query only.
+bool bears_many_guesses(const std::vector<AttentionEvidence>& failing) {
+  return failing.size() >= 3 && std::ranges::any_of(failing, [](const AttentionEvidence& piece) {
+           const Case& c = piece.subject;
+           return std::min({c.batch * c.heads * c.q_len, c.kv_len, c.head_dim}) >= 6 && is_gross(piece);
+         });
+}
+
+// Under bounds so wide that the negated results fit as well, a hypothesis has predicted nothing.
+bool fits_vacuously(const Hypothesis<AttentionEvidence>& hypothesis, std::vector<AttentionEvidence> failing,
+                    size_t output) {
+  bool has_signs = false;
+  for (AttentionEvidence& piece : failing) {
+    for (float& value : each_output(piece.results)[output]->values()) {
+      has_signs = has_signs || (std::isfinite(value) && value != 0);
+      value = -value;
+    }
+  }
+  return has_signs && test_on(hypothesis, failing) != Outcome::kFail;
+}
+
+// Plain values first, and then as many tiles and rows as tell something.
+auto room_in(const AttentionEvidence& piece) {
+  const Case& c = piece.subject;
+  return std::tuple(std::min<Index>(c.v_head_dim, 6), c.values == Values::kNormal,
+                    std::min<Index>(c.kv_len, 192) * std::min<Index>(c.batch * c.heads * c.q_len, 64),
+                    std::min<Index>(c.head_dim, 32), is_gross(piece));
+}
+
+}  // namespace
+
+AttentionCauses::AttentionCauses(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
+                                 Relatives<AttentionEvidence> relatives, const std::optional<Case>& unshrunk)
+    : runner_(runner),
+      gatherer_(gatherer),
+      near_(std::move(relatives)),
+      unshrunk_(unshrunk),
+      output_(first_wrong_output(near_.failing.front())),
+      forward_(!is_gradient(output_)) {}
+
+const Relatives<AttentionEvidence>& AttentionCauses::all() {
+  if (all_) return *all_;
+  Relatives<AttentionEvidence> wide = gatherer_.wide(near_.failing);
+  Relatives<AttentionEvidence>& both = all_.emplace(near_);
+  std::ranges::move(wide.failing, std::back_inserter(both.failing));
+  std::ranges::move(wide.passing, std::back_inserter(both.passing));
+  return both;
+}
+
+const std::vector<AttentionEvidence>& AttentionCauses::roomy() {
+  constexpr size_t kMostPieces = 3;
+  constexpr Index kMostCalls = 40;
+  if (roomy_) return *roomy_;
+  std::vector<const AttentionEvidence*> pieces;
+  for (const AttentionEvidence& piece : all().failing) {
+    if (can_take_probes(piece) && piece.subject.kv_len <= kMostCalls * piece.subject.v_head_dim)
+      pieces.push_back(&piece);
+  }
+  std::ranges::stable_sort(pieces, std::greater{},
+                           [](const AttentionEvidence* piece) { return room_in(*piece); });
+  std::vector<AttentionEvidence>& best = roomy_.emplace();
+  for (const AttentionEvidence* piece : std::span(pieces).first(std::min(pieces.size(), kMostPieces)))
+    best.push_back(*piece);
+  // A mistake of heads or sequences needs several of both.
+  const auto most_heads = std::ranges::max_element(pieces, {}, [](const AttentionEvidence* piece) {
+    const Case& c = piece->subject;
+    return std::pair(c.values == Values::kNormal && c.v_head_dim >= 6, std::min<Index>(c.batch, 3) * c.heads);
+  });
+  if (most_heads - pieces.begin() >= std::ssize(best) && most_heads != pieces.end())
+    best.push_back(**most_heads);
+  return best;
+}
+
+const std::vector<AttentionEvidence>& AttentionCauses::stretched() {
+  return stretched_
+             ? *stretched_
+             : stretched_.emplace(gatherer_.changed(near_.failing.front().subject, stretches()).failing);
+}
+
+void AttentionCauses::otherwise(bool applies, const Way& way) {
+  if (applies && found_.lines.empty()) found_ = unless_cut_short(runner_, way);
+}
+
+// These need no further call, so they also serve after a probe has made the kernel fault.
+void AttentionCauses::or_by_fitting(bool applies, const Way& way) {
+  if (applies && found_.lines.empty()) found_ = way();
+}
+
+Statement AttentionCauses::in_this_pass(const Statement& mistake) const {
+  return mistake && !forward_ ? Statement("in-backward"_id, mistake) : mistake;
+}
+
+// Each way is tried only if those before it have found nothing: they go from exact fits to mere signs.
+Diagnosis AttentionCauses::find() {
+  try_named_mistakes();
+  or_by_fitting(forward_, [&] { return two_mistakes(all().failing, output_); });
+  otherwise(true, [&] { return with_zeros_outside(); });
+  try_masks();
+  try_places();
+  try_ranges_and_factors();
+  try_steps();
+  if (forward_ && found_.lines.empty()) {
+    if (const Statement step =
+            unless_cut_short(runner_, [&] { return failing_step(runner_, near_.failing); }))
+      found_.lines = {"unknown-cause"_id, step};
+  }
+  return found_;
+}
+
+// At small sizes and settings many mistakes are alike, so one that fits must predict the wide cases too.
+void AttentionCauses::try_named_mistakes() {
+  AttentionHypotheses hypotheses = hypotheses_for(near_.failing, output_);
+  AttentionHypotheses fitting = hypotheses;
+  std::erase_if(fitting, [&](const auto& hypothesis) {
+    return test_on(hypothesis, near_.failing) != Outcome::kPass ||
+           fits_vacuously(hypothesis, near_.failing, output_);
+  });
+  const Diagnosis near = causes_among(fitting, near_);
+  if (!fitting.empty()) {
+    const std::vector wide(all().failing.begin() + std::ssize(near_.failing), all().failing.end());
+    std::erase_if(fitting,
+                  [&](const auto& hypothesis) { return test_on(hypothesis, wide) == Outcome::kFail; });
+    found_ = causes_among(fitting, near_);
+    if (!found_.cause && near.cause) {
+      on_small_cases_ = near;
+      on_small_cases_.lines.front() =
+          with_remedy({"on-small-cases"_id, with_remedy(near.cause, "")}, near.cause.remedy);
+      on_small_cases_.lines.emplace_back("not-on-large-cases"_id);
+    }
+  }
+  if (on_small_cases_.cause) return;
+  if (!found_.cause) found_ = conventions_that_fit_roughly(hypotheses, near_);
+  if (found_.cause == Statement("rounded"_id, "lse") || found_.cause.is("backward-lse-rounded"_id))
+    append(found_, unless_cut_short(runner_, [&] { return roundings(); }));
+}
+
+// NaN from outside a tensor fits nothing, so the search is made again with zeros there.
+Diagnosis AttentionCauses::with_zeros_outside() {
+  const auto result_of = [&](const Results& results) { return *each_output(results)[output_]; };
+  const auto spoilt = std::ranges::find_if(
+      all().failing, [&](const AttentionEvidence& piece) { return has_nan(result_of(piece.results)); });
+  const std::vector<std::string> names =
+      spoilt == all().failing.end() || has_zeros_outside_
+          ? std::vector<std::string>()
+          : sources_of_nan(runner_, Op::kAttention, &spoilt->problem, [&] {
+              return result_of(runner_.attention(spoilt->subject, spoilt->problem).results);
+            });
+  if (names.empty()) return {};
+  const Cleared cleared(runner_, names);
+  Relatives<AttentionEvidence> again{{}, near_.passing, {}};
+  for (const AttentionEvidence& piece : near_.failing) {
+    std::optional<AttentionEvidence> now = gatherer_.observe(piece.subject);
+    if (now && gatherer_.resemblance(*now) == Outcome::kFail) again.failing.push_back(std::move(*now));
+  }
+  Diagnosis found;
+  if (!again.failing.empty()) {
+    AttentionCauses causes(runner_, gatherer_, std::move(again), unshrunk_);
+    causes.has_zeros_outside_ = true;
+    found = causes.find();
+  }
+  if (!found.cause) found = {};
+  append(found, nan_from_outside(names));
+  return found;
+}
+
+void AttentionCauses::try_masks() {
+  or_by_fitting(true, [&] { return in_this_pass(misplaced_queries(all().failing, output_)); });
+  if (!found_.lines.empty() && (!forward_ || holds_everywhere(found_))) return;
+  const auto read = [&](std::span<const AttentionEvidence> failing) {
+    return unless_cut_short(runner_, [&] {
+      return forward_ ? read_mask_back(runner_, failing) : read_gradient_mask_back(runner_, failing);
+    });
+  };
+  Diagnosis mask = read(all().failing);
+  // A wide case may meet a second fault.
+  if (mask.lines.empty() && all().failing.size() > near_.failing.size()) mask = read(near_.failing);
+  if (mask.lines.empty()) return;
+  const size_t clauses = clauses_in_rules(mask);
+  if (clauses > 1) {
+    or_by_fitting(clauses == kNoExactRule && !on_small_cases_.cause,
+                  [&] { return in_this_pass(miscounted(all().failing, output_)); });
+    or_by_fitting(true, [&] { return misindexed(true); });
+    or_by_fitting(clauses == kNoExactRule,
+                  [&] { return in_this_pass(misindexed_input(all().failing, output_)); });
+    otherwise(forward_ && clauses == kNoExactRule, [&] { return trace_mask(runner_, roomy()); });
+    or_by_fitting(clauses == kNoExactRule, [&] { return on_small_cases_; });
+    // A row that is overwritten looks like one without keys.
+    otherwise(clauses == kNoExactRule, [&] {
+      const Statement rule = results_rule();
+      return rule.is("in-part-alone"_id) ? rule : Statement();
+    });
+  }
+  append(found_, mask);
+}
+
+Diagnosis AttentionCauses::misindexed(bool of_mask) {
+  // Each of a thousand hypotheses costs a run of the reference on the shrunk case.
+  constexpr double kMostWork = 2e6;
+  if (!bears_many_guesses(all().failing) || plain_work(near_.failing.front().subject, 16) > kMostWork)
+    return {};
+  return plainest_among(index_hypotheses(with_most_heads(all().failing), output_, of_mask), all());
+}
+
+void AttentionCauses::try_places() {
+  otherwise(forward_, [&] { return read_padding_back(runner_, near_.failing); });
+  or_by_fitting(true, [&] {
+    Diagnosis misplaced = misplaced_results(near_.failing, output_);
+    if (misplaced.cause) append(misplaced, results_rule());
+    if (misplaced.cause && output_ <= kLseIndex && near_.failing.front().subject.mesh == 1 &&
+        misplaced.lines.size() == 1) {
+      // Without a mask, a row that gets another's Q has that one's results.
+      const Diagnosis read = unless_cut_short(runner_, [&] { return trace_inputs(runner_, roomy()); });
+      if (read.cause) misplaced.lines.emplace_back("or"_id, read.cause);
+    }
+    return misplaced;
+  });
+  or_by_fitting(output_ == kLseIndex, [&] { return wrong_lse_formula(near_.failing); });
+  or_by_fitting(forward_ && bears_many_guesses(near_.failing), [&] {
+    AttentionHypotheses list;
+    std::ranges::transform(mistakes_on_one_path(at_largest_sizes(near_.failing)), std::back_inserter(list),
+                           solves_instead);
+    return plainest_among(list, near_);
+  });
+  or_by_fitting(true, [&] { return misindexed(false); });
+  or_by_fitting(true, [&] { return in_this_pass(misindexed_input(all().failing, output_)); });
+}
+
+void AttentionCauses::try_ranges_and_factors() {
+  const std::vector<AttentionEvidence>& failing = near_.failing;
+  otherwise(forward_, [&] { return read_bias_type_back(runner_, failing); });
+  otherwise(forward_, [&] { return read_codes_back(runner_, failing); });
+  otherwise(forward_, [&] { return overflow_of_values(runner_, failing); });
+  const PassesAfter passes = [&](const ProblemChange& change) {
+    return passes_after(runner_, std::span(failing).first(1), change);
+  };
+  otherwise(true, [&] { return hazard_behind(all(), output_, passes); });
+  otherwise(true, [&] { return hazard_behind(near_, output_, passes); });
+  or_by_fitting(true, [&] { return causes_among(fitted_hypotheses(failing, output_), near_); });
+  or_by_fitting(true, [&] { return in_this_pass(miscounted(all().failing, output_)); });
+  otherwise(true, [&] { return roundings(); });
+}
+
+// A shrunk case is often the most marginal failure, so a looser model must also cover the unshrunk one.
+Diagnosis AttentionCauses::roundings() {
+  const Observe observe = [&](const Case& c) { return observe_attention(runner_, c); };
+  std::vector<AttentionEvidence> failing = near_.failing;
+  std::optional<AttentionEvidence> original =
+      unshrunk_ && small_enough(*unshrunk_) ? observe(*unshrunk_) : std::nullopt;
+  if (original && first_wrong_output(*original) < kOutputs.size()) failing.push_back(std::move(*original));
+  return undeclared_roundings(runner_, std::move(failing), observe);
+}
+
+void AttentionCauses::try_steps() {
+  const std::vector<AttentionEvidence>& failing = near_.failing;
+  otherwise(true, [&] { return results_rule(); });
+  otherwise(forward_, [&] { return trace_inputs(runner_, roomy()); });
+  otherwise(forward_, [&] { return misplaced_scales(runner_, failing); });
+  otherwise(forward_, [&] { return read_repeated_keys_back(runner_, all().failing); });
+  otherwise(forward_, [&] { return read_lost_weights_back(runner_, failing); });
+  Diagnosis steps;
+  otherwise(true, [&] {
+    steps = steps_read_back();
+    return steps.cause ? steps : Diagnosis();
+  });
+  otherwise(forward_,
+            [&] { return roomy().empty() ? Statement() : trace_channels(runner_, roomy().front()); });
+  or_by_fitting(true, [&] {
+    return in_this_pass(
+        mistake_in_wrong_rows(all().failing, output_, usual_mistakes(at_largest_sizes(failing))));
+  });
+  const Statement statistic = forward_ || !found_.lines.empty() ? Statement() : wrong_row_statistic(failing);
+  or_by_fitting(statistic.is("backward-wrong-lse"_id), [&] { return statistic; });
+  otherwise(true, [&] { return trace_summands(runner_, all().failing, output_); });
+  or_by_fitting(true, [&] { return on_small_cases_; });
+  otherwise(true, [&] { return cause_among_several(runner_, gatherer_, failing, output_); });
+  otherwise(true, [&] {
+    return mistake_beside_a_rounding(runner_, near_, output_,
+                                     [&](const Case& c) { return observe_attention(runner_, c); });
+  });
+  // With no rule for it, the measured difference still names the step.
+  or_by_fitting(!steps.lines.empty(), [&] {
+    steps.cause = steps.lines.front();
+    return steps;
+  });
+  otherwise(!forward_, [&] { return wrong_softcap_slope(runner_, failing); });
+  or_by_fitting(true, [&] { return statistic; });
+  otherwise(forward_, [&] { return read_mask_back_alone(runner_, failing); });
+}
+
+// In the finest type that still fails, small errors stand out.
+Diagnosis AttentionCauses::steps_read_back() {
+  std::vector<AttentionEvidence> pieces;
+  for (const AttentionEvidence& piece : roomy()) {
+    std::optional<AttentionEvidence> finer;
+    for (const char* type : {"fp32", "fp16"}) {
+      if (!finer && piece.subject.dtype == DType::kBf16)
+        finer = gatherer_.observe(with_field(piece.subject, field_named("dtype"), std::string(type)));
+    }
+    pieces.push_back(finer && gatherer_.resemblance(*finer) == Outcome::kFail ? *finer : piece);
+  }
+  const auto read = forward_ ? read_softmax_back : read_gradient_steps_back;
+  Diagnosis found = read(runner_, pieces);
+  if (found.lines.empty() && output_ == kLseIndex) found = returned_lse_difference(pieces);
+  if (found.cause || pieces.empty() || pieces.front().subject.values == Values::kNormal) return found;
+  // On extreme values a difference without a rule may only follow from an underflow. Equal scores have none.
+  for (AttentionEvidence& piece : pieces) piece.problem = with_equal_scores(piece.problem);
+  return forward_ ? read(runner_, pieces) : Diagnosis();
+}
+
+Statement AttentionCauses::results_rule() {
+  std::vector<Quantity> results;
+  for (const auto* pieces : {&all().failing, &stretched()}) {
+    for (const AttentionEvidence& piece : *pieces) {
+      if (!piece.problem.sampled_rows.empty() || !wrong_outputs(piece)[output_]) continue;
+      const AttentionProblem& p = piece.problem;
+      Quantity& result =
+          results.emplace_back(result_quantity(piece.subject, output_, *each_output(piece.results)[output_],
+                                               *each_output(piece.expected)[output_]));
+      for (const auto& [name, number] :
+           std::initializer_list<std::pair<const char*, double>>{{"scale", p.scale},
+                                                                 {"group", p.group()},
+                                                                 {"batch", p.q.batch()},
+                                                                 {"heads", p.q.heads()},
+                                                                 {"q_len", p.q.rows()}})
+        result.beside({"tensor"_id, name}, [value = number](const Shape&) { return value; });
+      for (size_t other = 0; other < kOutputs.size(); ++other) {
+        const Tensor<double>& exact = each_output(piece.expected)[other]->exact;
+        if (other != output_ && exact.shape() == result.right.shape())
+          result.others.emplace_back(Statement("tensor"_id, kOutputNames[other]), exact);
+      }
+      for (const auto& [name, scales] : {std::pair{"v_scale", &p.v_scale}, {"k_scale", &p.k_scale}}) {
+        if (piece.subject.scales == Scales::kTensor || piece.subject.scales == Scales::kHead)
+          result.beside({"tensor"_id, name},
+                        [&, &each = *scales](const Shape& at) { return each(0, at[1] / p.group(), 0, 0); });
+      }
+    }
+  }
+  return bears_many_guesses(all().failing) ? difference_rule(kOutputNames[output_], results) : Statement();
+}
+
+Statement AttentionCauses::region() {
+  std::vector<Marks> marks;
+  for (const auto* pieces : {&all().failing, &stretched()}) {
+    for (const AttentionEvidence& piece : *pieces) {
+      if (!each_output(piece.results)[output_]->empty())
+        marks.push_back(marks_of(piece.subject, output_, *each_output(piece.results)[output_],
+                                 *each_output(piece.expected)[output_]));
+    }
+  }
+  return wrong_region(output_, marks);
+}
+
+bool AttentionCauses::spares_rows_with_keys() {
+  const auto in_empty_rows = [](const AttentionEvidence& piece) { return locate(piece).only_empty_rows; };
+  return std::ranges::all_of(near_.failing, in_empty_rows) &&
+         std::ranges::all_of(all().failing, in_empty_rows) &&
+         all().failing.size() + all().passing.size() > near_.failing.size() + near_.passing.size();
+}
+
+}  // namespace attncheck

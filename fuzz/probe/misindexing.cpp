@@ -1,0 +1,361 @@
+#include "fuzz/probe/misindexing.hpp"
+
+#include <numeric>
+
+#include "fuzz/case/features/lengths.hpp"
+#include "reference/shards.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr Index kNowhere = std::numeric_limits<int32_t>::min();
+
+bool is_of_tokens(Dim dim) { return dim == Dim::kQueries || dim == Dim::kKeys; }
+
+Amount fixed_amount(Index number) {
+  return {{"value"_id, number}, [=](const Extents&, Index) { return number; }};
+}
+
+class Misindexings {
+ public:
+  explicit Misindexings(const Extents& largest) : largest_(largest) {
+    std::vector<size_t> axes;
+    for (size_t axis = 0; axis < largest.shape.size(); ++axis) {
+      if (largest.shape[axis] > 1) axes.push_back(axis);
+    }
+    for (const size_t axis : axes) {
+      if (is_of_tokens(largest.dims[axis]) && largest.c.mesh > 1) add_shard_maps(axis);
+      if (axis == 2 && is_packed(largest.dims[axis])) add_starts();
+      add_maps(axis);
+    }
+    for (const size_t inner : axes) {
+      for (const size_t outer : axes) {
+        if (outer < inner) add_orders(outer, inner);
+      }
+      if (inner > axes.front()) add_sizes(inner);
+    }
+  }
+
+  std::vector<Misindexing> list;
+
+ private:
+  using Map = std::function<Index(const Extents&, const Access&, Index n)>;
+  using Arithmetic = Index (*)(Index n, Index amount);
+
+  bool is_packed(Dim dim) const {
+    const Case& c = largest_.c;
+    return largest_.dims[3] != Dim::kKeys && is_of_tokens(dim) &&
+           (dim == Dim::kQueries ? c.q_storage : c.kv_storage) == Storage::kPacked;
+  }
+
+  // Past its axis's end an index spills into the next row, unless the kernel clamps, wraps or guards it.
+  void add_map(size_t axis, Statement words, const Map& map, bool may_leave = false) {
+    using Limit = Index (*)(Index source, Index own, Index length);
+    const std::array<Limit, 4> limits{
+        [](Index source, Index, Index) { return source; },
+        [](Index source, Index, Index length) { return std::clamp<Index>(source, 0, length - 1); },
+        [](Index source, Index, Index length) { return (source % length + length) % length; },
+        [](Index source, Index own, Index length) { return source >= 0 && source < length ? source : own; }};
+    const Statement how{"index-is"_id, largest_.axes[axis], std::move(words)};
+    for (const Limit limit : std::span(limits).first(may_leave ? limits.size() : 1)) {
+      list.push_back({how, [=](const Extents& extent, const Access& access) {
+                        Shape at = access.at;
+                        const Index length = extent.length(axis, extent.sequence_of(at));
+                        if (at[axis] < length)
+                          at[axis] = limit(map(extent, access, at[axis]), at[axis], length);
+                        return at[axis] == kNowhere ? kNowhere : extent.offset_of(at);
+                      }});
+    }
+  }
+
+  void add_maps(size_t axis) {
+    const auto last = [=](const Extents& extent, const Access& access) {
+      return extent.length(axis, extent.sequence_of(access.at)) - 1;
+    };
+    add_map(axis, {"value"_id, 0}, [](const Extents&, const Access&, Index) { return 0; });
+    list.back().is_constant = true;
+    add_map(axis, "the-last"_id, [=](const Extents& e, const Access& a, Index) { return last(e, a); });
+    add_map(axis, "from-the-end"_id,
+            [=](const Extents& e, const Access& a, Index n) { return last(e, a) - n; });
+
+    std::vector<Amount> amounts;
+    for (Index tile = 1; tile < largest_.shape[axis] && tile <= 1 << 16; tile *= 2)
+      amounts.push_back(fixed_amount(tile));
+    std::ranges::move(named_amounts(largest_, axis), std::back_inserter(amounts));
+    const auto add = [&](StatementId id, Arithmetic arithmetic, bool takes_one, bool may_leave) {
+      for (const Amount& amount : std::span(amounts).subspan(takes_one ? 0 : 1)) {
+        const auto map = [=, in = amount.in](const Extents& extent, const Access& access, Index n) {
+          const Index number = in(extent, extent.sequence_of(access.at));
+          return number > 0 || may_leave ? arithmetic(n, number) : n;
+        };
+        add_map(axis, {id, amount.name}, map, may_leave);
+      }
+    };
+    add(
+        "n-modulo"_id, [](Index n, Index x) { return n % x; }, false, false);
+    add(
+        "n-rounded-down"_id, [](Index n, Index x) { return n / x * x; }, false, false);
+    add(
+        "n-over"_id, [](Index n, Index x) { return n / x; }, false, false);
+    add(
+        "n-minus"_id, [](Index n, Index x) { return n - x; }, true, true);
+    add(
+        "n-plus"_id, [](Index n, Index x) { return n + x; }, true, true);
+    add(
+        "n-below"_id, [](Index n, Index x) { return std::min(n, x - 1); }, false, false);
+    add(
+        "n-xor"_id, [](Index n, Index x) { return n ^ x; }, true, true);
+    if (is_of_tokens(largest_.dims[axis])) amounts.resize(std::min<size_t>(2, amounts.size()));
+    add(
+        "n-times"_id, [](Index n, Index x) { return n * x; }, false, true);
+    if (largest_.dims[axis] != Dim::kKeys) return;
+    amounts = split_lengths();
+    add(
+        "n-modulo"_id, [](Index n, Index x) { return n % x; }, true, false);
+  }
+
+  void add_shard_maps(size_t axis) {
+    const auto plan_of = [](const Extents& extent, Index length) {
+      return ShardPlan(length, extent.c.mesh, 1, extent.c.shard_order);
+    };
+    const auto place = [=](const Extents& extent, Index n) {
+      return plan_of(extent, extent.shape[axis]).locate(n);
+    };
+    add_map(axis, "local-position"_id,
+            [=](const Extents& e, const Access&, Index n) { return place(e, n).slot; });
+    add_map(axis, "place-among-shards"_id, [=](const Extents& e, const Access&, Index n) {
+      const sharding::Place own = place(e, n);
+      Index before = own.slot;
+      for (Index rank = 0; rank < own.rank; ++rank) before += plan_of(e, e.shape[axis]).valid_length(rank);
+      return before;
+    });
+    if (largest_.c.shard_order == ShardOrder::kZigzag) {
+      add_map(axis, "second-chunk-unmirrored"_id, [=](const Extents& e, const Access&, Index n) {
+        const Index chunk = plan_of(e, e.shape[axis]).local_length() / 2;
+        return n / chunk < e.c.mesh ? n : (3 * e.c.mesh - 1 - n / chunk) * chunk + n % chunk;
+      });
+    }
+    using Rank = Index (*)(Index rank, Index of_query, Index mesh);
+    const auto on_rank = [&](StatementId which, Rank rank) {
+      add_map(axis, {"same-slot-on"_id, which}, [=](const Extents& e, const Access& access, Index n) {
+        const sharding::Place own = place(e, n);
+        const Index query = axis == 3 ? access.at[2] : access.query;
+        const Index from = rank(own.rank, plan_of(e, e.c.q_len).locate(query).rank, e.c.mesh);
+        const Index token = plan_of(e, e.shape[axis]).positions(from % e.c.mesh)[own.slot];
+        return token < 0 ? kNowhere : token;
+      });
+    };
+    on_rank("first-rank"_id, [](Index, Index, Index) { return Index{0}; });
+    on_rank("next-rank"_id, [](Index rank, Index, Index) { return rank + 1; });
+    on_rank("previous-rank"_id, [](Index rank, Index, Index mesh) { return rank + mesh - 1; });
+    on_rank("mirrored-rank"_id, [](Index rank, Index, Index mesh) { return mesh - 1 - rank; });
+    if (largest_.dims[axis] != Dim::kKeys) return;
+    const size_t first = list.size();
+    on_rank("query-rank"_id, [](Index, Index of_query, Index) { return of_query; });
+    on_rank("opposite-rank"_id,
+            [](Index rank, Index of_query, Index mesh) { return 2 * of_query + mesh - rank; });
+    on_rank("rank-of-step-before"_id,
+            [](Index rank, Index of_query, Index) { return rank == of_query ? rank : rank + 1; });
+    for (size_t n = first; n < list.size(); ++n) list[n].follows_query = axis != 3;
+  }
+
+  void add_starts() {
+    using Lengths = std::span<const Index>;
+    using Start = std::function<Index(Lengths own, Lengths other, Index b)>;
+    static constexpr auto kSum = [](Lengths lengths, Index count) {
+      return std::accumulate(lengths.begin(), lengths.begin() + std::max<Index>(0, count), Index{0});
+    };
+    const bool of_queries = largest_.dims[2] == Dim::kQueries;
+    const char *const own_name = of_queries ? "cu_seqlens_q" : "cu_seqlens_k", *const other_name =
+                                                                                   of_queries
+                                                                                       ? "cu_seqlens_k"
+                                                                                       : "cu_seqlens_q";
+    const auto add = [&](Statement words, const Start& start) {
+      list.push_back(
+          {{"starts-at"_id, std::move(words), own_name}, [=](const Extents& e, const Access& access) {
+             const Lengths own = of_queries ? e.q_lens : e.kv_lens;
+             Shape at = access.at;
+             if (e.shape[0] != std::ssize(own) || at[2] >= own[at[0]]) return e.offset_of(at);
+             at[2] += start(own, of_queries ? e.kv_lens : e.q_lens, at[0]);
+             for (at[0] = 0; at[0] < e.shape[0] && at[2] >= own[at[0]];) at[2] -= own[at[0]++];
+             return at[0] < e.shape[0] ? e.offset_of(at) : kNowhere;
+           }});
+    };
+    add({"value"_id, 0}, [](Lengths, Lengths, Index) { return Index{0}; });
+    add({"value"_id, "b"}, [](Lengths, Lengths, Index b) { return b; });
+    add({"entry-of"_id, other_name, "b"}, [](Lengths, Lengths other, Index b) { return kSum(other, b); });
+    add({"entry-of"_id, own_name, "b + 1"}, [](Lengths own, Lengths, Index b) { return kSum(own, b + 1); });
+    add({"entry-of"_id, own_name, "b - 1"}, [](Lengths own, Lengths, Index b) { return kSum(own, b - 1); });
+    add("b-times-longest"_id, [](Lengths own, Lengths, Index b) { return b * std::ranges::max(own); });
+    add("b-times-longest"_id, [slack = largest_.c.max_slack](Lengths own, Lengths, Index b) {
+      return b * (std::ranges::max(own) + slack);
+    });
+    add("b-times-own"_id, [](Lengths own, Lengths, Index b) { return b * own[b]; });
+    add("b-times-first"_id, [](Lengths own, Lengths, Index b) { return b * own[0]; });
+  }
+
+  // The tensor is read in the other order, or it lies in the other order and is read in this one.
+  void add_orders(size_t outer, size_t inner) {
+    const Statement how{"axes-swapped"_id, largest_.axes[outer], largest_.axes[inner]};
+    const auto swapped = [=](Shape indices) {
+      std::swap(indices[outer], indices[inner]);
+      return indices;
+    };
+    list.push_back({how, [=](const Extents& extent, const Access& access) {
+                      return offset_in(swapped(extent.shape), swapped(access.at));
+                    }});
+    list.push_back({how, [=](const Extents& extent, const Access& access) {
+                      return extent.offset_of(
+                          swapped(place_in(swapped(extent.shape), extent.offset_of(access.at))));
+                    }});
+    list.push_back({how, [=](const Extents& extent, const Access& access) {
+                      return extent.offset_of(swapped(access.at));
+                    }});
+  }
+
+  // The strides of the outer axes come from another size of this one.
+  void add_sizes(size_t axis) {
+    std::vector<Amount> sizes = named_amounts(largest_, axis);
+    for (Index tile = 2; tile <= 128; tile *= 2) {
+      sizes.push_back({{"padded-to"_id, tile},
+                       [=](const Extents& extent, Index) { return round_up(extent.shape[axis], tile); }});
+    }
+    for (const Amount& size : sizes) {
+      list.push_back({{"stride-from"_id, largest_.axes[axis], size.name},
+                      [=, in = size.in](const Extents& extent, const Access& access) {
+                        Shape shape = extent.shape;
+                        shape[axis] = in(extent, extent.sequence_of(access.at));
+                        return offset_in(shape, access.at);
+                      }});
+    }
+  }
+
+  const Extents& largest_;
+};
+
+}  // namespace
+
+Index offset_in(const Shape& shape, const Shape& at) {
+  return ((at[0] * shape[1] + at[1]) * shape[2] + at[2]) * shape[3] + at[3];
+}
+
+Shape place_in(const Shape& shape, Index offset) {
+  Shape at{};
+  for (int axis = 3; axis >= 0; offset /= shape[axis--]) at[axis] = offset % shape[axis];
+  return at;
+}
+
+Extents::Extents(const Case& subject, const Dims& own_dims, const Shape& own_shape)
+    : c(subject), dims(own_dims), shape(own_shape), q_lens(q_lengths(subject)), kv_lens(kv_lengths(subject)) {
+  std::ranges::transform(dims, axes.begin(), axis_name);
+  if (c.op != Op::kAttention) std::ranges::replace(axes, axis_name(Dim::kQueries), "token");
+}
+
+Index Extents::length(size_t axis, Index b) const {
+  if (c.op != Op::kAttention || !is_of_tokens(dims[axis]) || shape[0] != c.batch) return shape[axis];
+  return std::min(shape[axis], (dims[axis] == Dim::kQueries ? q_lens : kv_lens)[b]);
+}
+
+Statement Extents::named(const Shape& at) const {
+  Statements parts;
+  for (size_t axis = 0; axis < at.size(); ++axis) {
+    if (shape[axis] > 1) parts.emplace_back("index"_id, axes[axis], at[axis]);
+  }
+  return parts.empty() ? Statement("index"_id, "element", 0) : Statement("all-of"_id, parts);
+}
+
+std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
+  using In = const Extents&;
+  std::vector<Amount> list;
+  const auto add = [&](const char* name, Index (*in)(In, Index b), bool applies = true) {
+    if (applies) list.push_back({{"tensor"_id, name}, in});
+  };
+  const Case& c = extent.c;
+  const bool is_attention = c.op == Op::kAttention;
+  switch (extent.dims[axis]) {
+    case Dim::kHeads:
+    case Dim::kKvHeads:
+      add(
+          "group", [](In e, Index) { return e.c.heads / e.c.kv_heads; }, c.heads > c.kv_heads);
+      add(
+          "kv_heads", [](In e, Index) { return e.c.kv_heads; }, c.heads > c.kv_heads);
+      add(
+          "heads", [](In e, Index) { return e.c.heads; }, c.heads > c.kv_heads);
+      add(
+          "heads-per-rank", [](In e, Index) { return ceil_div(e.c.heads, e.c.mesh); }, c.mesh > 1);
+      break;
+    case Dim::kQueries:
+    case Dim::kKeys:
+      add("q_len", [](In e, Index b) { return e.q_lens[b]; });
+      add(
+          "kv_len", [](In e, Index b) { return e.kv_lens[b]; }, is_attention);
+      add(
+          "(kv_len - q_len)", [](In e, Index b) { return e.kv_lens[b] - e.q_lens[b]; }, is_attention);
+      add(
+          "page_size", [](In e, Index) { return e.c.page_size; }, c.is_paged());
+      add(
+          "max_q_len", [](In e, Index) { return std::ranges::max(e.q_lens) + e.c.max_slack; }, c.is_ragged());
+      add(
+          "max_kv_len", [](In e, Index) { return std::ranges::max(e.kv_lens) + e.c.max_slack; },
+          c.is_ragged());
+      break;
+    case Dim::kChannels:
+    case Dim::kValueChannels:
+    case Dim::kPairs:
+      add("head_dim", [](In e, Index) { return e.c.head_dim; });
+      add(
+          "v_head_dim", [](In e, Index) { return e.c.v_head_dim; }, c.v_head_dim != c.head_dim);
+      add(
+          "(head_dim - v_head_dim)", [](In e, Index) { return e.c.head_dim - e.c.v_head_dim; },
+          c.v_head_dim < c.head_dim);
+      add(
+          "rotary_dim", [](In e, Index) { return e.c.rotary_channels(); }, c.rotary_dim.has_value());
+      add("(head_dim / 2)", [](In e, Index) { return e.c.head_dim / 2; });
+      break;
+    case Dim::kBatch:
+    case Dim::kNone: break;
+  }
+  return list;
+}
+
+std::vector<Amount> split_lengths() {
+  std::vector<Amount> list;
+  for (const Index splits : {2, 4, 8, 3, 16}) {
+    for (const Index tile : {1, 16, 32, 64}) {
+      list.push_back({tile == 1 ? Statement("split-length"_id, splits)
+                                : Statement("split-length-in-tiles"_id, splits, tile),
+                      [=](const Extents& e, Index b) {
+                        return std::max<Index>(1, round_up(ceil_div(e.kv_lens[b], splits), tile));
+                      }});
+    }
+  }
+  return list;
+}
+
+std::vector<Misindexing> misindexings(const Extents& largest) { return Misindexings(largest).list; }
+
+bool mostly_outside(std::span<const Index> sources) {
+  Index outside = 0, moved = 0;
+  for (Index n = 0; n < std::ssize(sources); ++n) {
+    outside += sources[n] < 0 ? 1 : 0;
+    moved += sources[n] != n ? 1 : 0;
+  }
+  return outside >= 64 && 8 * outside > 7 * moved;
+}
+
+std::vector<Index> sources_under(const Misindexing& misindexing, const Extents& extent) {
+  const Index count = element_count(extent.shape);
+  std::vector<Index> sources;
+  sources.reserve(static_cast<size_t>(count));
+  bool differs = false;
+  for_each_row(extent.shape, [&](Index b, Index h, Index i) {
+    for (Index c = 0; c < extent.shape[3]; ++c) {
+      const Index source = misindexing.offset(extent, {{b, h, i, c}});
+      differs = differs || source != std::ssize(sources);
+      sources.push_back(source >= 0 && source < count ? source : -1);
+    }
+  });
+  return differs ? sources : std::vector<Index>();
+}
+
+}  // namespace attncheck

@@ -1,0 +1,97 @@
+#include "fuzz/probe/pair_rules.hpp"
+
+#include <deque>
+
+#include "fuzz/case/draws.hpp"
+#include "fuzz/probe/pair_traits.hpp"
+
+namespace attncheck {
+namespace {
+
+// In a random order, the first few pairs tell whether a trait is worth going on with.
+void shuffle_pairs(std::vector<Pair>& pairs) {
+  const Draw draw(0, Stream::kRows);
+  for (Index n = std::ssize(pairs) - 1; n > 0; --n) std::swap(pairs[n], pairs[draw[n].below(n + 1)]);
+}
+
+class RuleSearch {
+ public:
+  explicit RuleSearch(std::span<const MarkedPairs> pieces) {
+    for (const auto& [evidence, marks] : pieces) {
+      if (std::ranges::count(marks.values(), Mark::kWrong) == 0) continue;
+      const PairLayers& layers = layers_.emplace_back(*evidence);
+      for_each_row(marks.shape(), [&, &all = marks](Index b, Index h, Index i) {
+        for (Index j = 0; j < all.columns(); ++j) {
+          if (all(b, h, i, j) != Mark::kUntold)
+            (all(b, h, i, j) == Mark::kWrong ? wrong_ : right_).push_back({&layers, b, h, i, j});
+        }
+      });
+    }
+    shuffle_pairs(wrong_);
+    shuffle_pairs(right_);
+  }
+
+  PairRule rule(StatementId verb) const {
+    std::vector<Trait> traits = shared(plain_traits(wrong_, verb));
+    PairRule plain = exact_rule(traits, 3);
+    if (plain.is_exact && plain.clauses.size() <= 1) return plain;
+    std::vector<Trait> telling = traits;
+    std::erase_if(telling, [](const Trait& trait) { return !trait.is_telling; });
+    // The traits of tiles are so many that two of them fit a few cases by chance.
+    std::ranges::move(shared(tile_traits(wrong_.front())), std::back_inserter(traits));
+    const size_t most = plain.is_exact ? plain.clauses.size() - 1 : layers_.size() >= 4 ? 2 : 1;
+    if (PairRule tiled = exact_rule(traits, most); tiled.is_exact) return tiled;
+    if (plain.is_exact) return plain;
+    PairRule found;
+    for (const Trait& trait : telling) {
+      if (wrong_.size() >= 16 && !std::ranges::all_of(right_, trait.holds))
+        found.clauses.push_back(trait.what);
+    }
+    return found;
+  }
+
+ private:
+  // Most traits that pass this are shared by all the wrong pairs.
+  std::vector<Trait> shared(std::vector<Trait> traits) const {
+    const std::span some = std::span(wrong_).first(std::min<size_t>(wrong_.size(), 200));
+    std::erase_if(traits, [&](const Trait& trait) { return !std::ranges::all_of(some, trait.holds); });
+    return traits;
+  }
+
+  // Takes the shared trait that leaves the fewest right pairs, until none is left.
+  PairRule exact_rule(const std::vector<Trait>& traits, size_t most_clauses) const {
+    constexpr size_t kSample = 3000;
+    std::vector<Pair> left = right_;
+    PairRule found;
+    while (!left.empty() && found.clauses.size() < most_clauses) {
+      const bool is_last = found.clauses.size() + 1 == most_clauses;
+      const auto is_shared = [&](const Trait& trait) { return std::ranges::all_of(wrong_, trait.holds); };
+      auto best = std::ranges::find_if(traits, [&](const Trait& trait) {
+        return std::ranges::none_of(left, trait.holds) && is_shared(trait);
+      });
+      const std::span sample = std::span(left).first(std::min(left.size(), kSample));
+      Index fewest = best != traits.end() || is_last ? 0 : std::ssize(sample) * 3 / 4 + 1;
+      for (auto trait = traits.begin(); trait != traits.end() && fewest > 0; ++trait) {
+        const Index count = std::ranges::count_if(sample, trait->holds);
+        if (count < fewest && is_shared(*trait)) std::tie(best, fewest) = std::pair(trait, count);
+      }
+      if (best == traits.end()) return {};
+      found.by_itself = found.clauses.empty() ? best->by_itself : Statement();
+      found.clauses.push_back(best->what);
+      std::erase_if(left, std::not_fn(best->holds));
+    }
+    found.is_exact = left.empty();
+    return found;
+  }
+
+  std::deque<PairLayers> layers_;
+  std::vector<Pair> wrong_, right_;
+};
+
+}  // namespace
+
+PairRule rule_for_pairs(std::span<const MarkedPairs> pieces, StatementId verb) {
+  return RuleSearch(pieces).rule(verb);
+}
+
+}  // namespace attncheck

@@ -1,0 +1,253 @@
+#include "fuzz/probe/pair_traits.hpp"
+
+namespace attncheck {
+namespace {
+
+class Traits {
+ public:
+  Traits(std::span<const Pair> differing, StatementId verb)
+      : first_(differing.front()), extra_(!first_.is_seen_by(first_.i)), verb_(verb) {
+    add_edges();
+    if (extra_) add_hiders();
+    if (first_.layers->c.is_paged()) add_pages();
+    add_limits(differing);
+    add_tiles(differing);
+    if (!first_.p().kv_segments.empty()) add_segments();
+    if (first_.p().mesh > 1) add_ranks();
+    add_sequences();
+  }
+
+  std::vector<Trait> list;
+
+ private:
+  void add(Statement what, std::function<bool(const Pair&)> holds, Statement by_itself = {}) {
+    list.push_back({std::move(what), std::move(holds), std::move(by_itself)});
+  }
+
+  void add_telling(Statement what, std::function<bool(const Pair&)> holds) {
+    list.push_back({std::move(what), std::move(holds), {}, true});
+  }
+
+  void add_edges() {
+    const AttentionProblem& p = first_.p();
+    const Index step = extra_ ? 1 : 0;
+    const StatementId verb = verb_;
+    const auto add_window = [&](const char* side, Index sign, std::optional<Index> AttentionProblem::*reach) {
+      if (!(p.*reach)) return;
+      add({extra_ ? "just-outside-window"_id : "window-end"_id, side},
+          [=](const Pair& x) { return x.offset() == sign * ((x.p().*reach).value_or(0) + step); },
+          {extra_ ? "window-too-wide"_id : "window-too-narrow"_id, side});
+    };
+    add_window("left", -1, &AttentionProblem::window_left);
+    add_window("right", 1, &AttentionProblem::window_right);
+    const StatementId edge = extra_ ? "key-is"_id : "key-is-before"_id;
+    if (p.prefix > 0) {
+      add({edge, "prefix"}, [=](const Pair& x) { return x.j == x.p().prefix - 1 + step; },
+          {"off-by-one"_id, "prefix"});
+    }
+    if (!p.kv_lens.empty()) {
+      add({edge, "kv_lens[b]"}, [=](const Pair& x) { return x.j == x.p().kv_lens[x.b] - 1 + step; },
+          {"off-by-one"_id, "kv_lens"});
+    }
+    add("key-is-last"_id, [](const Pair& x) { return x.j == x.p().k.rows() - 1; }, {"last-key"_id, verb});
+    add({"key-is"_id, 0}, [](const Pair& x) { return x.j == 0; }, {"first-key"_id, verb});
+    const Index offset = first_.offset();
+    const Statement key{offset == 0  ? "diagonal"_id
+                        : offset > 0 ? "above-diagonal"_id
+                                     : "below-diagonal"_id,
+                        std::abs(offset)};
+    add({"key-is"_id, key}, [=](const Pair& x) { return x.offset() == offset; },
+        {"relative-key"_id, verb, key});
+    add({"above"_id, "j - i", 0}, [](const Pair& x) { return x.offset() > 0; });
+    add({"above"_id, "i - j", 0}, [](const Pair& x) { return x.offset() < 0; });
+    add("query-is-last"_id, [](const Pair& x) { return x.i == x.p().q.rows() - 1; });
+    if (p.prefix > 0) add_telling("in-prefix"_id, [](const Pair& x) { return x.j < x.p().prefix; });
+    if (p.group() > 1)
+      add("within-place-in-group"_id,
+          [](const Pair& x) { return x.offset() > 0 && x.offset() <= x.h % x.p().group(); });
+  }
+
+  void add_hiders() {
+    for (const Feature* feature : features()) {
+      add_telling({"hidden-only-by"_id, feature->name}, [=](const Pair& x) {
+        const auto without = x.layers->visible_without.find(feature);
+        return without != x.layers->visible_without.end() && without->second(x.b, x.h, x.i, x.j) != 0;
+      });
+    }
+    add_telling("in-empty-row"_id, [](const Pair& x) {
+      const uint8_t* row = x.layers->asked.row(x.b, x.h, x.i);
+      return std::count(row, row + x.layers->asked.columns(), 0) == x.layers->asked.columns();
+    });
+  }
+
+  // A least index that is no round number is only the luck of these cases.
+  void add_limits(std::span<const Pair> differing) {
+    const std::initializer_list<std::pair<const char*, Index (*)(const Pair&)>> indices{
+        {"j", [](const Pair& x) { return x.j; }},
+        {"i", [](const Pair& x) { return x.i; }},
+        {"j - i", [](const Pair& x) { return x.offset(); }},
+        {"i - j", [](const Pair& x) { return -x.offset(); }},
+        {"place-in-group", [](const Pair& x) { return x.h % x.p().group(); }},
+        {"head-index", [](const Pair& x) { return x.h; }},
+        {"batch-index", [](const Pair& x) { return x.b; }}};
+    for (const auto& [name, index] : indices) {
+      const Index least = index(*std::ranges::min_element(differing, {}, index));
+      if (least > 0 && least % (std::string_view(name).ends_with("index") ? 8 : 16) == 0)
+        add_telling({"at-least"_id, name, least},
+                    [least, of = index](const Pair& x) { return of(x) >= least; });
+    }
+  }
+
+  void add_tiles(std::span<const Pair> differing) {
+    for (Index tile = 256; tile >= 2; tile /= 2) {
+      add({"remainder-is"_id, "j", tile, 0}, [=](const Pair& x) { return x.j % tile == 0; });
+      add({"remainder-is"_id, "j", tile, tile - 1}, [=](const Pair& x) { return x.j % tile == tile - 1; });
+      add({"remainder-is"_id, "i", tile, tile - 1}, [=](const Pair& x) { return x.i % tile == tile - 1; });
+    }
+    for (Index tile = 2; tile <= 256; tile *= 2) {
+      // Within the first tile these would hold for any pair.
+      if (std::ranges::max(differing, {}, &Pair::j).j >= tile) {
+        add({"in-key-tail"_id, tile}, [=](const Pair& x) { return x.j >= x.p().k.rows() / tile * tile; });
+      }
+      if (std::ranges::max(differing, {}, &Pair::i).i >= tile) {
+        add({"in-query-tail"_id, tile}, [=](const Pair& x) { return x.i >= x.p().q.rows() / tile * tile; });
+      }
+    }
+    for (Index tile = 256; tile >= 16 && !extra_; tile /= 2) {
+      for (const bool after_a_seen_one : {false, true}) {
+        add({after_a_seen_one ? "after-gap-of-tile"_id : "after-hidden-tile"_id, tile}, [=](const Pair& x) {
+          const uint8_t* row = x.layers->asked.row(x.b, x.h, x.i);
+          const Index start = after_a_seen_one ? x.layers->ends(x.b, x.h, x.i, 0) / tile * tile : 0;
+          for (Index first = start; first + tile <= x.j; first += tile) {
+            if (std::count(row + first, row + first + tile, 0) == tile) return true;
+          }
+          return false;
+        });
+      }
+    }
+    for (Index tile = 256; tile >= 16; tile /= 2) {
+      add({"less-than"_id, "j", tile}, [=](const Pair& x) { return x.j < tile; });
+      add({"less-than"_id, "i", tile}, [=](const Pair& x) { return x.i < tile; });
+      add({"not-in-key-tail"_id, tile}, [=](const Pair& x) { return x.j < x.length() / tile * tile; });
+      const auto in_last_block = [=](const Pair& x) { return x.i / tile == (x.p().q_len(x.b) - 1) / tile; };
+      add({"in-last-block"_id, tile}, in_last_block);
+      add({"not-in-last-block"_id, tile}, std::not_fn(in_last_block));
+      add({"in-second-half"_id, "j", tile}, [=](const Pair& x) { return x.j % tile >= tile / 2; });
+      add({"in-second-half"_id, "i", tile}, [=](const Pair& x) { return x.i % tile >= tile / 2; });
+    }
+    add({"above"_id, "j", 0}, [](const Pair& x) { return x.j > 0; });
+  }
+
+  void add_pages() {
+    const auto on_last_page = [](const Pair& x) {
+      return x.j / x.page_size() == (x.length() - 1) / x.page_size();
+    };
+    add("on-last-page"_id, on_last_page);
+    add("on-full-last-page"_id,
+        [=](const Pair& x) { return on_last_page(x) && x.length() % x.page_size() == 0; });
+    add("on-partial-last-page"_id,
+        [=](const Pair& x) { return on_last_page(x) && x.length() % x.page_size() != 0; });
+    add("after-first-page"_id, [](const Pair& x) { return x.j >= x.page_size(); });
+    add("on-first-seen-page"_id, [](const Pair& x) {
+      const Index first = x.layers->ends(x.b, x.h, x.i, 0);
+      return first % x.page_size() > 0 && x.j / x.page_size() == first / x.page_size();
+    });
+  }
+
+  void add_sequences() {
+    const Case& c = first_.layers->c;
+    const auto is_own = [](const Pair& x) { return x.j >= x.length() - x.p().q_len(x.b); };
+    add({"key-among"_id, Statement(c.new_keys ? "new-keys"_id : "own-keys"_id)}, is_own);
+    add({"key-among"_id, Statement(c.new_keys ? "cached-keys"_id : "earlier-keys"_id)}, std::not_fn(is_own));
+    add({"at-least"_id, "j", "q_len"}, [](const Pair& x) { return x.j >= x.p().q_len(x.b); });
+    add({"at-least"_id, "i", "kv_len"}, [](const Pair& x) { return x.i >= x.length(); });
+    add({"at-least"_id, "j", "max_q_len"}, [](const Pair& x) {
+      return x.j >= (x.p().q_lens.empty() ? x.p().q.rows() : std::ranges::max(x.p().q_lens));
+    });
+    add({"above"_id, "batch-index", 0}, [](const Pair& x) { return x.b > 0; });
+    add({"above"_id, "place-in-group", 0}, [](const Pair& x) { return x.h % x.p().group() > 0; });
+    add("head-is-last-in-group"_id, [](const Pair& x) { return (x.h + 1) % x.p().group() == 0; });
+    if (c.is_ragged()) add_telling("lone-query"_id, [](const Pair& x) { return x.p().q_len(x.b) == 1; });
+    for (Index tile = 2; tile <= 256 && c.is_ragged(); tile *= 2)
+      add({"in-key-tail"_id, tile}, [=](const Pair& x) { return x.j >= x.length() / tile * tile; });
+  }
+
+  void add_segments() {
+    const int32_t id = first_.key_id(first_.j);
+    add({"segment-id-is"_id, id}, [=](const Pair& x) { return x.key_id(x.j) == id; });
+    const auto own_id = [](const Pair& x) { return x.p().q_segments(x.b, 0, 0, x.i); };
+    list.insert(list.begin(), {{"segment-id-beside"_id, "lower"},
+                               [=](const Pair& x) { return x.key_id(x.j) < own_id(x); }});
+    list.insert(list.begin(), {{"segment-id-beside"_id, "higher"},
+                               [=](const Pair& x) { return x.key_id(x.j) > own_id(x); }});
+    add("segment-id-negative"_id, [](const Pair& x) { return x.key_id(x.j) < 0; });
+    for (Index tile = 16; tile <= 256; tile *= 2) {
+      add("segment-ids-as-sorted"_id, [=](const Pair& x) {
+        const Index first = x.j / tile * tile;
+        return x.key_id(x.j) < x.key_id(first) || x.key_id(x.j) > x.key_id(first + tile - 1);
+      });
+    }
+  }
+
+  void add_ranks() {
+    add("in-mesh-tail"_id, [](const Pair& x) { return x.j >= x.p().k.rows() / x.p().mesh * x.p().mesh; });
+    add("slot-past-kv-len"_id, [](const Pair& x) { return x.gathered_slot() >= x.p().k.rows(); });
+    add("slot-past-kv-lens"_id,
+        [](const Pair& x) { return !x.p().kv_lens.empty() && x.gathered_slot() >= x.p().kv_lens[x.b]; });
+    add("same-slot"_id,
+        [](const Pair& x) { return x.layers->keys.locate(x.j).slot == x.layers->queries.locate(x.i).slot; });
+    add(
+        extra_ ? "own-slot-visible"_id : "own-slot-hidden"_id,
+        [extra = extra_](const Pair& x) {
+          const int32_t own = x.layers->key_tokens[x.query_rank()][x.layers->keys.locate(x.j).slot];
+          return (own >= 0 && x.layers->asked(x.b, x.h, x.i, own) != 0) == extra;
+        },
+        "ring-masks-stay"_id);
+    add_telling("key-on-own-rank"_id, [](const Pair& x) { return x.key_rank() == x.query_rank(); });
+    add("key-on-next-rank"_id,
+        [](const Pair& x) { return x.key_rank() == (x.query_rank() + 1) % x.p().mesh; });
+    add("key-on-previous-rank"_id,
+        [](const Pair& x) { return (x.key_rank() + 1) % x.p().mesh == x.query_rank(); });
+    add_telling("key-on-other-rank"_id, [](const Pair& x) { return x.key_rank() != x.query_rank(); });
+    add("key-on-later-rank"_id, [](const Pair& x) { return x.key_rank() > x.query_rank(); });
+    add("key-on-earlier-rank"_id, [](const Pair& x) { return x.key_rank() < x.query_rank(); });
+    add("key-on-last-rank"_id, [](const Pair& x) { return x.key_rank() == x.p().mesh - 1; });
+    add("query-on-last-rank"_id, [](const Pair& x) { return x.query_rank() == x.p().mesh - 1; });
+    add("query-not-on-first-rank"_id, [](const Pair& x) { return x.query_rank() > 0; });
+  }
+
+  Pair first_;
+  bool extra_;
+  StatementId verb_;
+};
+
+}  // namespace
+
+PairLayers::PairLayers(const AttentionEvidence& evidence)
+    : c(evidence.subject),
+      p(evidence.problem),
+      asked(visibility(p)),
+      queries(c.q_len, c.mesh, c.block_q, c.shard_order),
+      keys(c.kv_len, c.mesh, c.block_kv, c.shard_order),
+      ends({asked.batch(), asked.heads(), asked.rows(), 2}, -1) {
+  for_each_row(asked.shape(), [&](Index b, Index h, Index i) {
+    for (Index j = 0; j < asked.columns(); ++j) {
+      if (asked(b, h, i, j) == 0) continue;
+      if (ends(b, h, i, 0) < 0) ends(b, h, i, 0) = j;
+      ends(b, h, i, 1) = j;
+    }
+  });
+  for (Index rank = 0; rank < c.mesh && c.mesh > 1; ++rank) key_tokens.push_back(keys.positions(rank));
+  for (const Feature* feature : features()) {
+    if (!feature->is_used(c) || feature->kind == Feature::Kind::kStorage) continue;
+    AttentionProblem without = p;
+    feature->turn_off(without);
+    visible_without[feature] = visibility(without);
+  }
+}
+
+std::vector<Trait> plain_traits(std::span<const Pair> differing, StatementId verb) {
+  return Traits(differing, verb).list;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,284 @@
+#include "fuzz/probe/quantities.hpp"
+
+#include <numbers>
+#include <numeric>
+#include <set>
+
+#include "fuzz/probe/evidence.hpp"
+
+namespace attncheck {
+namespace {
+
+struct Point {
+  size_t piece;
+  const Reading* reading;
+  Index offset;
+  double right;
+
+  double used() const { return reading->used; }
+  bool is_off_by(double rooms) const {
+    return used() != right && !(std::abs(used() - right) <= rooms * reading->room);
+  }
+};
+
+class Differences {
+ public:
+  Differences(std::string_view name, std::span<const Quantity> pieces) : name_(name), pieces_(pieces) {
+    for (size_t piece = 0; piece < pieces.size(); ++piece) {
+      for (const Reading& reading : pieces[piece].readings) {
+        const Index offset = pieces[piece].extent.offset_of(reading.of.at);
+        const Point point{piece, &reading, offset, pieces[piece].right.values()[offset]};
+        (point.is_off_by(1) ? wrong_ : right_).push_back(point);
+      }
+    }
+  }
+
+  Statement rule(bool of_offsets) const {
+    constexpr size_t kFewestValues = 3;
+    std::set<double> values;
+    for (auto point = wrong_.begin(); point != wrong_.end() && values.size() < 4 * kFewestValues; ++point) {
+      // A factor that should be 1, or a term that should be 0, has no other right value.
+      if (point->is_off_by(3))
+        values.insert(point->right == 1 || point->right == 0 ? static_cast<double>(point->offset)
+                                                             : point->right);
+    }
+    if (values.size() < kFewestValues) return {};
+    std::vector<Rule> rules = of_offsets ? std::vector<Rule>() : functions();
+    std::ranges::move(other_elements(), std::back_inserter(rules));
+    std::erase_if(rules, [&](const Rule& each) { return !std::ranges::all_of(wrong_, each.fits); });
+    std::vector<const Rule*> whole;
+    for (auto each = rules.begin(); each != rules.end() && whole.size() < 2; ++each) {
+      const bool is_rival =
+          whole.empty() || (each->is_named && whole.front()->is_named &&
+                            each->how.id == whole.front()->how.id && each->how != whole.front()->how);
+      if (is_rival && std::ranges::all_of(right_, each->fits)) whole.push_back(&*each);
+    }
+    if (whole.size() == 2)
+      return {"differs"_id, name_, Statement("or-alike"_id, whole[0]->how, whole[1]->how)};
+    if (whole.size() == 1) return {"differs"_id, name_, whole[0]->how};
+    if (rules.empty() || values.size() < 3 * kFewestValues) return {};
+    return in_region(region(), {"differs"_id, name_, rules.front().how});
+  }
+
+  Statement example(bool of_offsets) const {
+    const auto shown = std::ranges::find_if(
+        wrong_, [&](const Point& point) { return of_offsets ? point.used() >= 0 : point.is_off_by(8); });
+    if (wrong_.empty() || (of_offsets && shown == wrong_.end())) return {};
+    const Point& point = shown != wrong_.end() ? *shown : wrong_.front();
+    const Extents& extent = pieces_[point.piece].extent;
+    const Statement at = extent.named(point.reading->of.at);
+    const Statement how =
+        of_offsets
+            ? Statement("taken-from"_id, at, extent.named(place_in(extent.shape, std::lround(point.used()))))
+            : Statement("in-place-of"_id, point.used(), point.right, at);
+    const Statement found{"differs"_id, name_, how}, part = region();
+    return part ? in_region(part, found) : found;
+  }
+
+ private:
+  struct Rule {
+    Statement how;
+    std::function<bool(const Point&)> fits;
+    bool is_named = false;  // after something else, which may only be alike in these cases
+  };
+  using Function = double (*)(double right, double other);
+  using Other = std::function<double(const Point&)>;
+
+  Rule function_of(Statement how, Function function, const Other& other) const {
+    const bool shrinks = pieces_.front().room_follows_value;
+    return {std::move(how), [=](const Point& point) {
+              const double room = point.reading->room, wanted = function(point.right, other(point));
+              const double share =
+                  shrinks && std::abs(wanted) < std::abs(point.right) ? std::abs(wanted / point.right) : 1;
+              const double passed_on = std::abs(function(point.right + room, other(point)) - wanted);
+              return point.used() == wanted ||
+                     (std::isfinite(wanted) && std::abs(point.used() - wanted) <= share * room + passed_on);
+            }};
+  }
+
+  // The one with which the function comes nearest to the wrong readings. It is linear in that.
+  double fitted(Function function) const {
+    LeastSquares fit;
+    for (const Point& point : wrong_) {
+      const double start = function(point.right, 0);
+      fit.add(point.used() - start, function(point.right, 1) - start, point.reading->room + 1e-30);
+    }
+    return fit.multiple();
+  }
+
+  static Statement factor_named(double factor) {
+    for (const auto& [value, name] :
+         {std::pair{std::numbers::log2e, "log2(e)"}, {std::numbers::ln2, "ln(2)"}}) {
+      if (std::abs(factor / value - 1) < 0.004) return {"value"_id, name};
+    }
+    return {"factor"_id, factor};
+  }
+
+  std::vector<Rule> functions() const {
+    constexpr Function kOther = [](double, double y) { return y; },
+                       kProduct = [](double x, double y) { return x * y; },
+                       kSum = [](double x, double y) { return x + y; },
+                       kLeast = [](double x, double y) { return std::min(x, y); },
+                       kMost = [](double x, double y) { return std::max(x, y); };
+    std::vector<Rule> rules;
+    const auto add = [&](Statement how, Function function, double number = 0) {
+      rules.push_back(function_of(std::move(how), function, [=](const Point&) { return number; }));
+    };
+    // First, since a limit far below the right values would pass for 0.
+    const double size = std::abs(wrong_.front().used());
+    if (size > 0 &&
+        std::ranges::all_of(
+            wrong_, [&](const Point& point) { return std::abs(std::abs(point.used()) / size - 1) < 0.03; }) &&
+        std::ranges::any_of(wrong_, [](const Point& point) { return point.used() < 0; }))
+      add(
+          {"clamped-to"_id, Statement("about"_id, size)},
+          [](double x, double y) { return std::clamp(x, -y, y); }, size);
+    for (const Index number : {0, 1}) add({"taken-to-be"_id, number}, kOther, static_cast<double>(number));
+    add("is-negated"_id, kProduct, -1);
+    // The first piece may lack what only larger ones have.
+    const auto& others = std::ranges::max_element(pieces_, {}, [](const Quantity& each) {
+                           return each.others.size();
+                         })->others;
+    const auto add_with_others = [&](StatementId id, Function function) {
+      for (const auto& named : others) {
+        std::vector<const Tensor<double>*> values;
+        for (const Quantity& piece : pieces_) {
+          const auto found =
+              std::ranges::find(piece.others, named.first, &std::pair<Statement, Tensor<double>>::first);
+          values.push_back(found != piece.others.end() ? &found->second : &piece.right);
+        }
+        const Other other = [=](const Point& point) { return values[point.piece]->values()[point.offset]; };
+        // What is 1 or 2 throughout could be anything.
+        const double first = other(wrong_.front());
+        if ((first != 1 && first != 2) ||
+            std::ranges::any_of(wrong_, [&](const Point& point) { return other(point) != first; }))
+          rules.emplace_back(function_of({id, named.first}, function, other)).is_named = true;
+      }
+    };
+    add_with_others("taken-to-be"_id, kOther);
+    add_with_others("multiplied-by"_id, kProduct);
+    add_with_others("divided-by"_id, [](double x, double y) { return x / y; });
+    add_with_others("too-large-by"_id, kSum);
+    add_with_others("too-small-by"_id, [](double x, double y) { return x - y; });
+    add_with_others("at-most"_id, kLeast);
+    add_with_others("no-less-than"_id, kMost);
+    add_with_others("capped-by"_id, [](double x, double y) { return y * std::tanh(x / y); });
+    add("is-squared"_id, [](double x, double) { return x * x; });
+    add("is-inverted"_id, [](double x, double) { return 1 / x; });
+    add({"taken-to-be-its"_id, "square root"}, [](double x, double) { return std::sqrt(x); });
+    add({"taken-to-be-its"_id, "absolute value"}, [](double x, double) { return std::abs(x); });
+    add({"taken-to-be-its"_id, "exponential"}, [](double x, double) { return std::exp(x); });
+    add({"taken-to-be-its"_id, "logarithm"}, [](double x, double) { return std::log(x); });
+
+    const double factor = fitted(kProduct), more = fitted(kSum), constant = fitted(kOther);
+    add({"multiplied-by"_id, factor_named(factor)}, kProduct, factor);
+    add({more > 0 ? "too-large-by"_id : "too-small-by"_id, Statement("about"_id, std::abs(more))}, kSum,
+        more);
+    add({"at-most"_id, Statement("about"_id, constant)}, kLeast, constant);
+    add({"no-less-than"_id, Statement("about"_id, constant)}, kMost, constant);
+    add({"taken-to-be"_id, Statement("about"_id, constant)}, kOther, constant);
+    add({"is-rounded-to"_id, "FP16"},
+        [](double x, double) -> double { return round_to(DType::kFp16, static_cast<float>(x)); });
+    add({"is-rounded-to"_id, "BF16"},
+        [](double x, double) -> double { return round_to(DType::kBf16, static_cast<float>(x)); });
+    return rules;
+  }
+
+  std::vector<Rule> other_elements() const {
+    Extents largest = pieces_.back().extent;
+    for (const Quantity& piece : pieces_) {
+      std::ranges::transform(largest.shape, piece.extent.shape, largest.shape.begin(),
+                             [](Index one, Index other) { return std::max(one, other); });
+    }
+    std::vector<Rule> rules;
+    for (Misindexing& each : misindexings(largest)) {
+      // What lies outside the tensor is anyone's guess, so most readings must come from inside.
+      const auto source = [this,
+                           offset = std::move(each.offset)](const Point& point) -> std::optional<double> {
+        const std::span values = pieces_[point.piece].right.values();
+        const Index at = offset(pieces_[point.piece].extent, point.reading->of);
+        return at >= 0 && at < std::ssize(values) ? std::optional(values[at]) : std::nullopt;
+      };
+      const auto fits = [=](const Point& point) {
+        const double value = source(point).value_or(point.used());
+        return point.used() == value || std::abs(point.used() - value) <= 2 * point.reading->room;
+      };
+      if (std::ranges::all_of(wrong_, fits) &&
+          3 * std::ranges::count_if(
+                  wrong_, [&](const Point& point) { return source(point) && point.used() != -1; }) >=
+              std::ssize(wrong_))
+        rules.push_back({{"indexed-wrongly"_id, each.how}, fits, !each.is_constant});
+    }
+    return rules;
+  }
+
+  Statement region() const {
+    // A few readings lie in some region by chance.
+    if (std::ssize(wrong_) < 2 * kSeveralRows) return {};
+    std::vector<Marks> marks;
+    for (const Quantity& piece : pieces_) marks.push_back({piece.extent, Tensor<Mark>(piece.extent.shape)});
+    for (const Point& point : right_)
+      marks[point.piece].marks.values()[point.offset] = point.right != 0 ? Mark::kRight : Mark::kUntold;
+    for (const Point& point : wrong_) marks[point.piece].marks.values()[point.offset] = Mark::kWrong;
+    return region_of(marks);
+  }
+
+  std::string_view name_;
+  std::span<const Quantity> pieces_;
+  std::vector<Point> wrong_, right_;
+};
+
+}  // namespace
+
+Tensor<double> tabulated(const Shape& shape, const std::function<double(const Shape&)>& value) {
+  Tensor<double> values(shape);
+  for_each_row(shape, [&](Index b, Index h, Index i) {
+    for (Index c = 0; c < values.columns(); ++c) values(b, h, i, c) = value({b, h, i, c});
+  });
+  return values;
+}
+
+void Quantity::beside(Statement name, const std::function<double(const Shape&)>& value) {
+  others.emplace_back(std::move(name), tabulated(right.shape(), value));
+}
+
+Quantity result_quantity(const Case& c, size_t output, const Tensor<float>& got, const Expected& expected) {
+  Quantity found(c, kOutputs[output].dims, expected.exact);
+  found.room_follows_value = output != kLseIndex;
+  for (Index n = 0; n < std::ssize(got.values()) && got.shape() == expected.exact.shape(); ++n) {
+    const Shape at = place_in(got.shape(), n);
+    const double used = got.values()[n], bound = expected.bound.values()[n];
+    const double rounding = output == kLseIndex ? 0 : unit_roundoff(c.dtype) * std::abs(used);
+    if (has_bound(bound) && std::isfinite(used) && at[2] < found.extent.length(2, at[0]))
+      found.readings.push_back({{at}, used, bound + 2 * rounding});
+  }
+  return found;
+}
+
+Quantity offset_quantity(const Case& c, const Dims& dims, const Shape& shape) {
+  Tensor<double> offsets(shape);
+  std::iota(offsets.values().begin(), offsets.values().end(), 0.0);
+  return {c, dims, std::move(offsets)};
+}
+
+Statement difference_rule(std::string_view name, std::span<const Quantity> pieces) {
+  return Differences(name, pieces).rule(false);
+}
+
+Statement difference(std::string_view name, std::span<const Quantity> pieces) {
+  const Differences differences(name, pieces);
+  const Statement rule = differences.rule(false);
+  return rule ? rule : differences.example(false);
+}
+
+Statement offset_rule(std::string_view name, std::span<const Quantity> pieces) {
+  return Differences(name, pieces).rule(true);
+}
+
+Statement difference_of_offsets(std::string_view name, std::span<const Quantity> pieces) {
+  const Differences differences(name, pieces);
+  const Statement rule = differences.rule(true);
+  return rule ? rule : differences.example(true);
+}
+
+}  // namespace attncheck

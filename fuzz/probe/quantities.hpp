@@ -1,0 +1,45 @@
+// How numbers that were read back from a kernel differ from the right ones.
+#pragma once
+
+#include "fuzz/probe/regions.hpp"
+
+namespace attncheck {
+
+struct Reading {
+  Access of;
+  double used, room;  // the second is how far a right one may be off
+};
+
+Tensor<double> tabulated(const Shape& shape, const std::function<double(const Shape&)>& value);
+
+// One step's values in one case: a row sum, Delta, a weight of a merge.
+struct Quantity {
+  Quantity(const Case& c, const Dims& dims, Tensor<double> right_values)
+      : extent(c, dims, right_values.shape()), right(std::move(right_values)) {}
+
+  // Names something of the same shape that a kernel may take for it, or combine it with.
+  void beside(Statement name, const std::function<double(const Shape&)>& value);
+
+  Extents extent;
+  Tensor<double> right;
+  std::vector<Reading> readings;
+  bool room_follows_value = false;  // as a bound does, which says nothing of a far smaller value
+  std::vector<std::pair<Statement, Tensor<double>>> others;
+};
+
+// Each element of a result is a reading.
+Quantity result_quantity(const Case& c, size_t output, const Tensor<float>& got, const Expected& expected);
+
+// Its values are its own offsets, so a reading says which element was used. -1 stands for none of them.
+Quantity offset_quantity(const Case& c, const Dims& dims, const Shape& shape);
+
+// A function of the right value, or another element, that all the readings agree with. Or else one that the
+// wrong ones agree with, and their region. None if few are wrong.
+Statement difference_rule(std::string_view name, std::span<const Quantity> pieces);
+// That, or else one wrong reading as an example. None if all are right.
+Statement difference(std::string_view name, std::span<const Quantity> pieces);
+// The same two for offsets, of which no function is tried.
+Statement offset_rule(std::string_view name, std::span<const Quantity> pieces);
+Statement difference_of_offsets(std::string_view name, std::span<const Quantity> pieces);
+
+}  // namespace attncheck

@@ -1,0 +1,140 @@
+#include "fuzz/probe/regions.hpp"
+
+#include "fuzz/judge/compare.hpp"
+
+namespace attncheck {
+namespace {
+
+// An index along one axis, which is wrong if any of its elements is.
+struct Slice {
+  const Extents* extent;
+  Index b, n, length;
+  bool is_wrong;
+};
+
+struct SliceRule {
+  Statement which;
+  std::function<bool(const Slice&)> holds;
+};
+
+std::vector<Slice> slices_along(std::span<const Marks> pieces, size_t axis) {
+  std::vector<Slice> slices;
+  for (const auto& [extent, marks] : pieces) {
+    // Each sequence has its own length.
+    const bool by_sequence = extent.dims[axis] == Dim::kQueries || extent.dims[axis] == Dim::kKeys;
+    Tensor<Mark> worst({1, 1, by_sequence ? marks.batch() : 1, extent.shape[axis]});
+    for_each_row(marks.shape(), [&](Index b, Index h, Index i) {
+      for (Index c = 0; c < marks.columns(); ++c) {
+        Mark& mark = worst(0, 0, by_sequence ? b : 0, Shape{b, h, i, c}[axis]);
+        mark = std::max(mark, marks(b, h, i, c));
+      }
+    });
+    for (Index b = 0; b < worst.rows(); ++b) {
+      const std::span row(worst.row(0, 0, b), static_cast<size_t>(extent.length(axis, b)));
+      if (std::ranges::count(row, Mark::kWrong) == 0) continue;
+      for (Index n = 0; n < std::ssize(row); ++n) {
+        if (row[n] != Mark::kUntold)
+          slices.push_back({&extent, b, n, std::ssize(row), row[n] == Mark::kWrong});
+      }
+    }
+  }
+  return slices;
+}
+
+std::vector<SliceRule> slice_rules(std::span<const Slice> slices, size_t axis) {
+  std::vector<SliceRule> rules;
+  const auto add = [&](Statement which, const std::function<bool(const Slice&)>& holds,
+                       Statement others = {}) {
+    rules.push_back({std::move(which), holds});
+    if (others) rules.push_back({std::move(others), std::not_fn(holds)});
+  };
+  const auto add_limit = [&](const Statement& name, const std::function<Index(const Slice&)>& limit) {
+    add({"from-on"_id, name}, [=](const Slice& s) { return s.n >= limit(s); }, {"below"_id, name});
+  };
+  const Extents& extent = *slices.front().extent;
+  for (Index limit = 1; limit <= 1 << 16; limit *= 2)
+    add_limit({"value"_id, limit}, [=](const Slice&) { return limit; });
+  add(
+      "at-the-end"_id, [](const Slice& s) { return s.n == s.length - 1; }, "before-the-last"_id);
+  const std::vector<Amount> amounts = named_amounts(extent, axis);
+  for (const Amount& amount : amounts)
+    add_limit(amount.name, [in = amount.in](const Slice& s) { return in(*s.extent, s.b); });
+  if (extent.dims[axis] == Dim::kHeads) {
+    const auto place = [](const Slice& s, Index more) {
+      return (s.n + more) % (s.extent->c.heads / s.extent->c.kv_heads);
+    };
+    add({"at-end-of-group"_id, "first"}, [=](const Slice& s) { return place(s, 0) == 0; },
+        {"not-at-end-of-group"_id, "first"});
+    add({"at-end-of-group"_id, "last"}, [=](const Slice& s) { return place(s, 1) == 0; },
+        {"not-at-end-of-group"_id, "last"});
+  }
+  if (extent.c.mesh > 1) {
+    add({"after-last-multiple"_id, "mesh"},
+        [](const Slice& s) { return s.n >= s.length / s.extent->c.mesh * s.extent->c.mesh; });
+  }
+  for (Index tile = 256; tile >= 2; tile /= 2) {
+    add({"after-last-multiple"_id, tile}, [=](const Slice& s) { return s.n >= s.length / tile * tile; },
+        {"in-whole-tiles"_id, tile});
+    add({"in-last-tile"_id, tile}, [=](const Slice& s) { return s.n / tile == (s.length - 1) / tile; },
+        {"before-last-tile"_id, tile});
+    add({"in-half-of-tile"_id, "second", tile}, [=](const Slice& s) { return s.n % tile >= tile / 2; },
+        {"in-half-of-tile"_id, "first", tile});
+    add({"at-end-of-tile"_id, "first", tile}, [=](const Slice& s) { return s.n % tile == 0; },
+        {"not-at-end-of-tile"_id, "first", tile});
+    add({"at-end-of-tile"_id, "last", tile}, [=](const Slice& s) { return s.n % tile == tile - 1; });
+    for (const Amount& amount : amounts) {
+      add_limit({"rounded-up-to"_id, amount.name, tile},
+                [=, in = amount.in](const Slice& s) { return round_up(in(*s.extent, s.b), tile); });
+    }
+    add({"under-earlier-tile"_id, tile}, [=](const Slice& s) {
+      const Index earlier = s.b > 0 ? s.extent->length(axis, s.b - 1) : 0;
+      return s.n < round_up(earlier, tile) - earlier;
+    });
+  }
+  return rules;
+}
+
+}  // namespace
+
+Marks marks_of(const Case& c, size_t output, const Tensor<float>& got, const Expected& expected) {
+  Marks found{{c, kOutputs[output].dims, got.shape()}, Tensor<Mark>(got.shape())};
+  for (size_t n = 0; n < got.values().size() && got.shape() == expected.exact.shape(); ++n) {
+    const double exact = expected.exact.values()[n];
+    // Many a mistake leaves a zero as it is.
+    found.marks.values()[n] = !within_bound(got.values()[n], exact, expected.bound.values()[n]) ? Mark::kWrong
+                              : exact != 0                                                      ? Mark::kRight
+                                           : Mark::kUntold;
+  }
+  return found;
+}
+
+Statement region_along(std::span<const Marks> pieces, size_t axis) {
+  const std::vector<Slice> slices = slices_along(pieces, axis);
+  // A few right ones, in one case, lie in some region by chance.
+  std::vector<const Extents*> with_right;
+  for (const Slice& slice : slices) {
+    if (!slice.is_wrong) with_right.push_back(slice.extent);
+  }
+  if (with_right.empty() ||
+      (with_right.front() == with_right.back() && with_right.size() < 8 && pieces.size() > 1))
+    return {};
+  for (const SliceRule& rule : slice_rules(slices, axis)) {
+    if (std::ranges::all_of(slices, [&](const Slice& s) { return rule.holds(s) == s.is_wrong; }))
+      return {"those-which"_id, pieces.front().extent.axes[axis], rule.which};
+  }
+  return {};
+}
+
+Statement region_of(std::span<const Marks> pieces) {
+  Statements parts;
+  for (const size_t axis : {3, 2, 1, 0}) {
+    if (Statement part = region_along(pieces, axis)) parts.push_back(std::move(part));
+  }
+  return parts.empty() ? Statement() : Statement("regions"_id, parts);
+}
+
+Statement in_region(const Statement& region, const Statement& mistake) {
+  return region ? Statement("in-part-alone"_id, region, mistake) : Statement("where-it-fails"_id, mistake);
+}
+
+}  // namespace attncheck

@@ -1,0 +1,25 @@
+// A cause that fits only once another fault or an undeclared rounding is allowed for.
+#pragma once
+
+#include "fuzz/probe/hypotheses.hpp"
+#include "fuzz/probe/precision.hpp"
+#include "fuzz/probe/relatives.hpp"
+
+namespace attncheck {
+
+// The named mistakes, results and gradients that could matter on these cases.
+AttentionHypotheses hypotheses_for(const std::vector<AttentionEvidence>& failing, size_t output);
+
+Diagnosis conventions_that_fit_roughly(AttentionHypotheses hypotheses,
+                                       const Relatives<AttentionEvidence>& relatives);
+
+// In the forward pass: one that fits the shrunk case, and together with another one fits all the rest.
+Diagnosis two_mistakes(const std::vector<AttentionEvidence>& failing, size_t output);
+
+// These two may throw CutShort.
+Diagnosis mistake_beside_a_rounding(Runner& runner, const Relatives<AttentionEvidence>& relatives,
+                                    size_t output, const Observe& observe);
+Diagnosis cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
+                              const std::vector<AttentionEvidence>& failing, size_t output);
+
+}  // namespace attncheck
