@@ -49,7 +49,8 @@ def where(*conditions):
 def plain_cases(*conditions):
     """Options that keep to the features of the plain form."""
     off = [f"{feature}=none" for feature in ("segments", "mask", "bias", "alibi", "softcap", "sinks")]
-    return where("mesh=1", "dtype!=fp32", "dlse=false", *off, *conditions)
+    dense = ["q_storage=dense", "kv_storage=dense", "kv_dtype=plain", "q_lens=none", "new_keys=false"]
+    return where("mesh=1", "dtype!=fp32", "dlse=false", *off, *dense, *conditions)
 
 
 @pytest.mark.parametrize("keys", ["1..512", "513.."])
