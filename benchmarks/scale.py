@@ -75,7 +75,7 @@ def measure(command: list[str]) -> Measured:
 
 def large_case(arguments: argparse.Namespace, tokens: int) -> None:
     # Among very many keys, normal values average out to less than the bound.
-    values = "aligned" if tokens > 65536 else "normal"
+    values = "two-levels" if tokens > 65536 else "normal"
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump({**ATTENTION, "q_len": tokens, "values": values, "seed": 1}, file)
         file.flush()

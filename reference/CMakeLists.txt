@@ -6,6 +6,11 @@ attncheck_library(attncheck_reference
 target_link_libraries(attncheck_reference PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
 # The reference has threads of its own, and its results must not depend on how many.
 target_compile_definitions(attncheck_reference PRIVATE EIGEN_DONT_PARALLELIZE)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(attncheck_reference PRIVATE products_avx512.cpp)
+  set_source_files_properties(products_avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "-mavx512dq;-mavx512vl" COMPILE_DEFINITIONS Eigen=EigenAvx512 SKIP_PRECOMPILE_HEADERS ON)
+endif()
 
 if(ATTNCHECK_TESTS)
   add_library(rounding_probe MODULE tests/rounding_probe.cpp)

@@ -2,19 +2,30 @@
 
 #include <utility>
 
+#include "reference/eigen_product.hpp"
+#include "reference/processor.hpp"
+
 namespace attncheck {
 namespace {
 
-using Matrix = Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-using Strided = Eigen::Map<Matrix, Eigen::Unaligned, Eigen::OuterStride<>>;
-using ConstStrided = Eigen::Map<const Matrix, Eigen::Unaligned, Eigen::OuterStride<>>;
-
-Strided matrix_of(Grid& grid) {
-  return {grid[0], grid.rows(), grid.columns(), Eigen::OuterStride<>(grid.pitch())};
+void add_product(const Product& product) {
+#ifdef __x86_64__
+  if (uses_avx512()) return add_with_avx512(product);
+#endif
+  add_with_eigen(product);
 }
 
-ConstStrided matrix_of(const Grid& grid) {
-  return {grid[0], grid.rows(), grid.columns(), Eigen::OuterStride<>(grid.pitch())};
+template <class AnyGrid>
+auto columns_of(AnyGrid& grid, Index first, Index count) {
+  return MatrixView<std::remove_pointer_t<decltype(grid[0])>>{grid[0] + first, grid.rows(), count,
+                                                              grid.pitch()};
+}
+
+auto whole_of(auto& grid) { return columns_of(grid, 0, grid.columns()); }
+
+void make_zeros(Grid& grid, Index rows, Index columns) {
+  grid.reshape(rows, columns);
+  std::fill_n(grid[0], rows * grid.pitch(), 0.0);
 }
 
 // Calls use(first, panel) on stretches of the factor's rows, in float64, that stay in the cache.
@@ -27,7 +38,7 @@ void for_each_panel(const Factor& factor, Index uses, const Use& use) {
     Factor part = factor;
     part.rows = factor.rows.subspan(first, std::min(panel_rows, std::ssize(factor.rows) - first));
     load(panel, part);
-    use(first, matrix_of(std::as_const(panel)));
+    use(first, panel);
   }
 }
 
@@ -46,17 +57,17 @@ void load(Grid& to, const Factor& from) {
 }
 
 void multiply(Grid& product, const Grid& a, const Factor& b) {
-  product.reshape(a.rows(), b.columns);
-  matrix_of(product).setZero();
-  for_each_panel(b, a.rows(), [&](Index first, const ConstStrided& panel) {
-    matrix_of(product).noalias() += matrix_of(a).middleCols(first, panel.rows()) * panel;
+  make_zeros(product, a.rows(), b.columns);
+  for_each_panel(b, a.rows(), [&](Index first, const Grid& panel) {
+    add_product({whole_of(product), columns_of(a, first, panel.rows()), whole_of(panel)});
   });
 }
 
 void multiply_transposed(Grid& product, const Grid& a, const Factor& b) {
-  product.reshape(a.rows(), std::ssize(b.rows));
-  for_each_panel(b, a.rows(), [&](Index first, const ConstStrided& panel) {
-    matrix_of(product).middleCols(first, panel.rows()).noalias() = matrix_of(a) * panel.transpose();
+  make_zeros(product, a.rows(), std::ssize(b.rows));
+  for_each_panel(b, a.rows(), [&](Index first, const Grid& panel) {
+    add_product({columns_of(product, first, panel.rows()), whole_of(a), whole_of(panel),
+                 Product::Transposed::kRight});
   });
 }
 
@@ -66,9 +77,10 @@ void add_transposed_product(double* sums, std::span<const Index> rows, const Gri
   // One product for each run of neighbouring rows.
   for (Index first = 0, end = 0; first < std::ssize(rows); first = end) {
     for (end = first + 1; end < std::ssize(rows) && rows[end] == rows[end - 1] + 1;) ++end;
-    Strided(sums + rows[first] * b.columns, end - first, b.columns, Eigen::OuterStride<>(b.columns))
-        .noalias() +=
-        matrix_of(a).middleCols(first, end - first).transpose() * matrix_of(std::as_const(factor));
+    add_product({{sums + rows[first] * b.columns, end - first, b.columns, b.columns},
+                 columns_of(a, first, end - first),
+                 whole_of(std::as_const(factor)),
+                 Product::Transposed::kLeft});
   }
 }
 

@@ -5,7 +5,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors import deserialize
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86-64's levels")
 
@@ -23,11 +25,18 @@ def test_a_cpu_without_avx2_is_refused_and_one_with_it_is_enough(attncheck, cpu,
 
 
 @pytest.mark.skipif("avx512dq" not in Path("/proc/cpuinfo").read_text(), reason="this CPU has no AVX-512")
-def test_avx512_changes_no_bit(attncheck, monkeypatch):
+def test_avx512_changes_no_input_and_the_reference_only_by_rounding(attncheck, monkeypatch):
     case = attncheck.case(
         heads=2, q_len=203, kv_len=601, head_dim=139, v_head_dim=45, causal=True, backward=True
     )
     assert attncheck("export", case, "-o", "wide").code == 0
     monkeypatch.setenv("ATTNCHECK_AVX512", "0")
     assert attncheck("export", case, "-o", "narrow").code == 0
-    assert (attncheck.folder / "wide").read_bytes() == (attncheck.folder / "narrow").read_bytes()
+    wide, narrow = (dict(deserialize((attncheck.folder / name).read_bytes())) for name in ("wide", "narrow"))
+    assert {"q", "dq_bound"} < wide.keys() == narrow.keys()
+    for name, tensor in wide.items():
+        if tensor["dtype"] == "F64":
+            got, wanted = np.frombuffer(tensor["data"]), np.frombuffer(narrow[name]["data"])
+            np.testing.assert_allclose(got, wanted, rtol=1e-6, atol=1e-12, err_msg=name)
+        else:
+            assert tensor == narrow[name], name
