@@ -285,7 +285,7 @@ void AttentionCauses::try_steps() {
     return in_this_pass(
         mistake_in_wrong_rows(all().failing, output_, usual_mistakes(at_largest_sizes(failing))));
   });
-  const Statement statistic = forward_ || !found_.lines.empty() ? Statement() : wrong_row_statistic(failing);
+  Statement statistic = forward_ || !found_.lines.empty() ? Statement() : wrong_row_statistic(failing);
   or_by_fitting(statistic.is("backward-wrong-lse"_id), [&] { return statistic; });
   otherwise(true, [&] { return trace_summands(runner_, all().failing, output_); });
   or_by_fitting(true, [&] { return on_small_cases_; });

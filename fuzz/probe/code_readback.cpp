@@ -74,9 +74,9 @@ Statement read_codes_back(Runner& runner, std::span<const AttentionEvidence> fai
   if (!type || misread.empty()) return {};
   const auto example = std::ranges::min_element(
       misread, {}, [](const auto& entry) { return std::abs(std::log2(std::abs(entry.first))); });
-  const Statement found{"codes-decoded-wrongly"_id, misread_codes(misread, *type), double{example->first},
-                        std::isfinite(example->second) ? Statement("value"_id, double{example->second})
-                                                       : Statement("not-finite"_id)};
+  Statement found{"codes-decoded-wrongly"_id, misread_codes(misread, *type), double{example->first},
+                  std::isfinite(example->second) ? Statement("value"_id, double{example->second})
+                                                 : Statement("not-finite"_id)};
   // No sum overflows with one key, and no product with a scale of 1. Without those codes it must be right.
   if (std::ranges::none_of(misread, [](const auto& entry) { return std::isfinite(entry.second); })) {
     Decoding dropped = misread;

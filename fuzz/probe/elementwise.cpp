@@ -79,7 +79,7 @@ Relatives<Observed<Problem>> relatives_of(Runner& runner, Observed<Problem> fail
   Compiles compiles(runner, failure.subject);
   Relatives<Observed<Problem>> relatives;
   relatives.failing.push_back(std::move(failure));
-  const auto add = [&](const Case from, const Enlargement& change, bool is_contrast) {
+  const auto add = [&](const Case& from, const Enlargement& change, bool is_contrast) {
     Case c = from;
     change(c);
     c = canonical(c);

@@ -128,6 +128,7 @@ Diagnosis read_merge_back(Runner& runner, std::span<const MergeEvidence> failing
     readings.emplace_back(runner, piece);
   const auto of_all = [&](Quantity (MergeReading::*read)(size_t) const, size_t which) {
     std::vector<Quantity> all;
+    all.reserve(readings.size());
     for (const MergeReading& reading : readings) all.push_back((reading.*read)(which));
     return all;
   };

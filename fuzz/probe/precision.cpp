@@ -67,6 +67,15 @@ const AttentionEvidence& clearest_of(const std::vector<AttentionEvidence>& faili
   });
 }
 
+// A sum of a few keys with equal scores may be exact, though the kernel rounds it.
+bool rounds_longer_sums(Runner& runner, Case c, const Observe& observe) {
+  constexpr Index kEnoughKeys = 45;
+  if (c.kv_len >= kEnoughKeys) return false;
+  c.kv_len = kEnoughKeys;
+  const std::optional<AttentionEvidence> longer = observe(c);
+  return longer && roundings_shown(runner, *longer).out_partials;
+}
+
 Diagnosis looser_model(const Precision& needed, const Precision& declared) {
   Statements added;
   Diagnosis found;
@@ -87,7 +96,8 @@ Diagnosis undeclared_roundings(Runner& runner, std::vector<AttentionEvidence> fa
   if (fit_under(failing, kWidestPrecision) == Outcome::kFail) return {};
   const AttentionEvidence clearest = clearest_of(failing);
   const Precision declared = clearest.conventions.model.precision;
-  const Precision shown = applicable_part(clearest.problem, roundings_shown(runner, clearest));
+  Precision shown = applicable_part(clearest.problem, roundings_shown(runner, clearest));
+  shown.out_partials = shown.out_partials || rounds_longer_sums(runner, clearest.subject, observe);
   Precision needed = declared;
   for (const DeclarableRounding& rounding : kDeclarableRoundings)
     needed.*rounding.flag |= shown.*rounding.flag;

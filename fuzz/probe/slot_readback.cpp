@@ -75,8 +75,8 @@ class SlotReading {
     return wrong;
   }
 
-  // The first kind of mistake that accounts for every misread row.
-  Statement rule() const {
+  // The first kind of mistake that accounts for every misread row. On a page or two, any other lookup fits.
+  Statement rule(bool tries_lookups = true) const {
     const std::vector<Misread> wrong = misreads();
     const auto always = [&](const auto& test) { return std::ranges::all_of(wrong, test); };
     const auto each_of = [](const SlotSet& slots, const auto& test) {
@@ -117,11 +117,13 @@ class SlotReading {
       return "reads-page-tail"_id;
     if (reads_only([&](Index b, Index slot) { return !owns(b, slot); })) return "reads-unused-entries"_id;
     for (const auto& [id, page_for] : table_mistakes()) {
-      if (std::ranges::all_of(
-              rows_, [&, pages = page_for](const Misread& row) { return row.used == moved(row, pages); }))
+      if (tries_lookups && std::ranges::all_of(rows_, [&, pages = page_for](const Misread& row) {
+            return row.used == moved(row, pages);
+          }))
         return id;
     }
-    if (Statement lookup = c_.key_indices ? Statement() : other_lookup(wrong)) return lookup;
+    if (Statement lookup = c_.key_indices || !tries_lookups ? Statement() : other_lookup(wrong))
+      return lookup;
     if (Statement cut = c_.key_indices ? list_cut_short(wrong) : Statement()) return cut;
     if (always([](const Misread& row) { return row.extra().empty() && row.repeated.empty(); })) {
       // At either end of a sequence, a mask could hide that page.
@@ -493,7 +495,8 @@ Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure) {
   const SlotReading reading(runner, failure);
   if (reading.misreads().empty()) return {};
   const std::optional<AttentionEvidence> larger = with_more_pages(runner, failure);
-  Diagnosis found = reading.rule();
+  const Case& c = failure.subject;
+  Diagnosis found = reading.rule(larger || !c.is_paged() || c.batch * c.kv_len > 2 * c.page_size);
   if (larger) {
     const SlotReading more(runner, *larger);
     // Of one rule, the shrunk case has the example that the reader can follow.

@@ -78,7 +78,9 @@ Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool i
   };
   if (passes([](Case& other) { other.graph = false; }) == true) return Statement("stale-in-graph"_id);
   const bool forward = !is_gradient(first_wrong_output(failure));
-  if (Diagnosis found = forward ? misread_slots(runner, failure) : Diagnosis(); found.cause) return found;
+  // The slots are read through V, which a kernel may take from other channels of K.
+  const bool reads_slots = forward && !(c.v_in_k && c.v_head_dim < c.head_dim && is_explained);
+  if (Diagnosis found = reads_slots ? misread_slots(runner, failure) : Diagnosis(); found.cause) return found;
   // Declaring those slots finite would only stop the cases from being generated, so it is no remedy.
   if (c.unused_keys == MaskedKeys::kNan &&
       passes([](Case& other) { other.unused_keys = MaskedKeys::kLarge; }) == true)

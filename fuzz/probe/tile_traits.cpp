@@ -136,6 +136,7 @@ const std::vector<TileView>& PairLayers::tiles(Index block, Index tile) const {
   const Index blocks = tile_count(queries, block), count = tile_count(keys, tile);
   views.resize(static_cast<size_t>(asked.batch() * asked.heads() * blocks * count));
   std::vector<std::pair<Index, bool>> places;  // each key's tile, and whether it ends that
+  places.reserve(static_cast<size_t>(asked.columns()));
   for (Index j = 0; j < asked.columns(); ++j) {
     places.emplace_back(key_tile(j, tile), j == tile_end(keys, tile, j, asked.columns(), false) ||
                                                j == tile_end(keys, tile, j, asked.columns(), true));
