@@ -41,7 +41,8 @@ void SharedTrials::serve(Worker& worker) {
       return std::tuple(running_.contains(wanted.series), wanted.series != last, wanted.place);
     });
     if (next == wanted_.end() || running_.contains(next->series)) return;
-    const Wanted trial = *next;
+    const Wanted trial = std::move(*next);
+    wanted_.erase(next);
     verdicts_[trial.name];
     running_.insert(last = trial.series);
     lock.unlock();
