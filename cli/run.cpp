@@ -63,18 +63,20 @@ int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
 
   ProgressLine progress(plan.time ? std::optional(plan.time->count()) : std::nullopt);
   std::vector<std::string> printed;  // the entries for --known, as they were then
-  size_t mentioned = 0;
+  std::string news;
   Observers observers;
   observers.interrupted = interrupted;
   observers.progress = [&](const RunResult& so_far, std::optional<Index> planned) {
-    // A finding that is printed only at the end must not be kept from someone who waits.
+    // Some findings are printed only at the end, which must not keep them from someone who waits.
     constexpr double kLongWait = 5;
-    for (; so_far.seconds > kLongWait && mentioned < so_far.findings.size(); ++mentioned) {
-      if (severity_of(so_far.findings[mentioned]) == Severity::kSilent) continue;
+    if (so_far.seconds > kLongWait && !news.empty()) {
       progress.clear();
-      show(fmt::format("Found {}\n", printable(finding_title(so_far.findings[mentioned]))), stderr);
+      show(std::exchange(news, {}), stderr);
     }
     progress.update(so_far, planned);
+  };
+  observers.shrunk = [&](const Finding& finding) {
+    if (plan.mode != Mode::kReplay) news += fmt::format("Found {}\n", printable(finding_title(finding)));
   };
   observers.found = [&](const RunResult& so_far) {
     progress.clear();

@@ -27,13 +27,13 @@ constexpr Index kGateCasesOnHost = 3000, kGateCasesOnGpu = 5000, kGateCasesIfCom
 constexpr size_t kMostWaitingFailures = 2048;
 constexpr int kMostInvestigators = 6;
 // With fewer workers, trials that are run ahead of need would only take the cores of those that are needed.
-constexpr int kFewestWorkersToShare = 4;
+constexpr int kFewestWorkersToShare = 4, kManyWorkers = 12;
+constexpr std::chrono::seconds kTimeToConfirm{4};
 
 // How long failures are still looked into after `time` has run out. Many workers that share the trials have
 // little left to do by then, unless the time was short.
 Seconds overtime(Seconds time, int sharing_workers) {
   constexpr Seconds kLongest{45}, kLeastInAll{67};
-  constexpr int kManyWorkers = 12;
   return sharing_workers < kManyWorkers ? kLongest
                                         : std::min(kLongest, std::max(time / 9, kLeastInAll - time));
 }
@@ -147,6 +147,8 @@ class Campaign {
   bool report_progress() {
     result_.seconds = Seconds(Clock::now() - started_).count();
     observers_.progress(result_, to_run_);
+    const std::lock_guard lock(shrunk_mutex_);
+    for (const Finding& finding : std::exchange(shrunk_, {})) observers_.shrunk(finding);
     return observers_.interrupted();
   }
 
@@ -326,7 +328,12 @@ class Campaign {
     if (plan_.time) {
       options.deadline = started_ + std::chrono::duration_cast<Clock::duration>(
                                         *plan_.time + overtime(*plan_.time, shared_trials_ ? workers : 0));
+      if (shared_trials_ && workers >= kManyWorkers) options.cut_off = *options.deadline + kTimeToConfirm;
     }
+    options.on_shrunk = [this](const Finding& finding) {
+      const std::lock_guard lock(shrunk_mutex_);
+      shrunk_.push_back(finding);
+    };
     // Where a trial may take seconds, a few failures are looked into at once, with fresh workers at hand.
     const bool slow = plan_.mode != Mode::kReplay && (declaration.in_python || declaration.compiles());
     const int count = slow ? std::clamp(workers / 3, 1, kMostInvestigators) : 1;
@@ -396,6 +403,8 @@ class Campaign {
   std::atomic<bool> out_of_cases_ = false, out_of_time_ = false;
   Steering steering_;
   Index hangs_ = 0;
+  std::mutex shrunk_mutex_;
+  std::vector<Finding> shrunk_;  // of which the observers have yet to be told
   std::optional<SharedTrials> shared_trials_;
   std::unique_ptr<Pool> pool_;  // last, since its threads use the rest
 };

@@ -31,6 +31,8 @@ struct Plan {
 struct Observers {
   // Often, with the number of cases that the run will have, if that is known.
   std::function<void(const RunResult&, std::optional<Index> planned)> progress = [](auto&&...) {};
+  // Whenever a new failure has been shrunk. It has yet to be explained, and may then join an earlier finding.
+  std::function<void(const Finding&)> shrunk = [](auto&&...) {};
   // Whenever there is a new finding.
   std::function<void(const RunResult&)> found = [](auto&&...) {};
   std::function<bool()> interrupted = [] { return false; };

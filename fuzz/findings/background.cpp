@@ -23,9 +23,10 @@ std::optional<uint64_t> Claims::claim(uint64_t number, const Case& shrunk, const
 
 BackgroundInvestigator::BackgroundInvestigator(const WorkerOptions& worker, const Scope& scope,
                                                InvestigatorOptions options, size_t spares)
-    : worker_(worker, [this] { return closing_.load(); }),
-      scripts_(scope.declaration.in_python ? options.scripts : ""),
-      investigator_(worker_, scope, std::move(options)),
+    : options_(std::move(options)),
+      worker_(worker, [this] { return closing_ || Clock::now() > options_.cut_off; }),
+      writes_scripts_(scope.declaration.in_python && !options_.scripts.empty()),
+      investigator_(worker_, scope, options_),
       spares_(spares) {}
 
 BackgroundInvestigator::~BackgroundInvestigator() { closing_ = true; }
@@ -33,14 +34,18 @@ BackgroundInvestigator::~BackgroundInvestigator() { closing_ = true; }
 void BackgroundInvestigator::start(Checked failure, std::vector<Reproducer> known,
                                    std::optional<size_t> unless_alone, Claims* claims) {
   failure_ = std::move(failure);
-  outcome_ = std::async(std::launch::async,
-                        [this, failure = *failure_, known = std::move(known), unless_alone, claims] {
-                          const GpuTurns::Turn turn = worker_.take_turn();
-                          worker_.keep_spares(spares_);
-                          if (unless_alone && !investigator_.fails_alone(failure.job.file.subject))
-                            return Outcome{{}, unless_alone};
-                          return look_into(failure, known, claims);
-                        });
+  auto investigate = [this, failure = *failure_, known = std::move(known), unless_alone, claims] {
+    try {
+      const GpuTurns::Turn turn = worker_.take_turn();
+      worker_.keep_spares(spares_);
+      if (unless_alone && !investigator_.fails_alone(failure.job.file.subject))
+        return Outcome{{}, unless_alone};
+      return look_into(failure, known, claims);
+    } catch (const Cancelled&) {
+      return Outcome{.shrunk = {}, .finding = {}, .was_cut_off = true};
+    }
+  };
+  outcome_ = std::async(std::launch::async, std::move(investigate));
 }
 
 BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked& failure,
@@ -61,21 +66,32 @@ BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked&
   };
   const Clock::time_point started = Clock::now();
   std::optional<uint64_t> twin;
+  auto owner = known.end();
   const auto is_old = [&](const Case& c, const Verdict& verdict) {
-    if (owner_of(c, verdict) != known.end()) return true;
-    if (claims != nullptr) twin = claims->claim(failure.index, c, verdict);
-    return twin.has_value();
+    owner = owner_of(c, verdict);
+    if (owner == known.end() && claims != nullptr) twin = claims->claim(failure.index, c, verdict);
+    return owner != known.end() || twin;
   };
   Finding reduced = investigator_.reduce(failure, shows_another, is_old);
   if (twin) return {{}, {}, twin, true};
-  if (const auto owner = owner_of(reduced.file.subject, reduced.verdict); owner != known.end()) {
+  if (owner == known.end()) owner = owner_of(reduced.file.subject, reduced.verdict);
+  if (owner != known.end()) {
     reduced.size_rules = owner->shrunk.size_rules;
     reduced.tests = owner->shrunk.tests;
     return {std::move(reduced), owner->finding, {}, Clock::now() - started < Seconds(1)};
   }
-  investigator_.explain(reduced);
+  if (reduced.confirmed) options_.on_shrunk(reduced);
+  try {
+    investigator_.explain(reduced);
+    if (writes_scripts_) reduced.script = script_that_reproduces(worker_, reduced, options_.scripts);
+  } catch (const Cancelled&) {
+    if (reduced.diagnosis.empty()) {
+      reduced.diagnosis = reduced.verdict.explanation;
+      if (!reduced.fully_shrunk) reduced.diagnosis.emplace_back("shrinking-unfinished"_id);
+      reduced.diagnosis.push_back(verbatim(reduced.verdict.detail));
+    }
+  }
   reduced.note_unusual_input();
-  if (!scripts_.empty()) reduced.script = script_that_reproduces(worker_, reduced, scripts_);
   return {std::move(reduced), std::nullopt};
 }
 

@@ -33,6 +33,7 @@ class BackgroundInvestigator {
     std::optional<size_t> finding;   // if it was known before a diagnosis was made
     std::optional<uint64_t> twin{};  // in place of those: the case whose investigation it should wait for
     bool was_brief = false;
+    bool was_cut_off = false;  // before anything was learnt
   };
 
   BackgroundInvestigator(const WorkerOptions& worker, const Scope& scope, InvestigatorOptions options,
@@ -54,8 +55,9 @@ class BackgroundInvestigator {
   Outcome look_into(const Checked& failure, const std::vector<Reproducer>& known, Claims* claims);
 
   std::atomic<bool> closing_ = false;
+  InvestigatorOptions options_;
   Worker worker_;
-  std::filesystem::path scripts_;  // empty if findings get none
+  bool writes_scripts_;
   Investigator investigator_;
   size_t spares_;
   std::optional<Checked> failure_;

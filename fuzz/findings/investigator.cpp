@@ -207,17 +207,21 @@ bool Investigator::reduce_in_warm_workers(Finding& finding, const FailureTest& i
   CaseFile file{with_field(finding.original, field_named("primed"), false)};
   const std::optional<Case> guess = failing_guess(file.subject, like);
   const bool comes_again = guess || fails(file, like);
+  const Verdict of_guess = last_failure_;
   if (guess) file.subject = *guess;
   if (comes_again) shrink_part(file, file.subject, like);
   look_ahead(file.subject, {});
   shares_trials_ = false;
   const bool in_time = Clock::now() <= give_up_at_;
   Verdict verdict = last_failure_;
-  if (!comes_again || !((is_old && is_old(file.subject, verdict)) || fails_when_fresh(file, verdict)))
-    return false;
+  const bool is_repeat = comes_again && is_old && is_old(file.subject, verdict);
+  if (!is_repeat && !(comes_again && fails_when_fresh(file, verdict))) return false;
   finding.file = file;
   finding.verdict = verdict;
   finding.fully_shrunk = in_time;
+  // Shrinking may have swapped the trigger, as a scale of 0 for -1. The guess will account for its like.
+  if (is_repeat && guess && !accounts_for(finding, finding.original, like))
+    std::tie(finding.file.subject, finding.verdict) = std::pair(*guess, of_guess);
   finding.marginal = finding.marginal && is_marginal(verdict);
   return true;
 }

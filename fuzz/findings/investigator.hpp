@@ -23,6 +23,10 @@ struct InvestigatorOptions {
   std::optional<Clock::time_point> deadline{};
   std::filesystem::path scripts{};  // a folder for the scripts of a Python kernel's findings
   SharedTrials* shared = nullptr;   // for the costly trials
+  // Shrinking ends at the deadline. What a failure still needs after that ends here.
+  Clock::time_point cut_off = Clock::time_point::max();
+  // Is told of each new fault before it is explained, on the investigator's thread.
+  std::function<void(const Finding&)> on_shrunk = [](const Finding&) {};
 };
 
 class Investigator {

@@ -192,6 +192,7 @@ void Triage::release_twins() {
 }
 
 void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outcome) {
+  if (outcome.was_cut_off) return waiting_.push_back(seen);
   // The limit is there for the time, which a look that only found an old fault again has hardly taken.
   if (outcome.was_brief && has_costly_trials(declaration_) && ++brief_looks_ <= kMostBriefLooks) {
     const auto own = std::ranges::find_if(
