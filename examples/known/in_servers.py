@@ -81,13 +81,13 @@ def sglang_fp16_products() -> None:
     print(out[0, 0, 0].item(), "should be 1")
 
 
-def sglang_extend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """One causal sequence, whose last keys are new."""
+def sglang_extend(q: Tensor, k: Tensor, v: Tensor, cache: Any = None, **options: Any) -> Tensor:
+    """One causal sequence, whose last keys are new. `cache` is the type of the others."""
     module = importlib.import_module("sglang.kernels.ops.attention.extend_attention")
     cached = len(k) - len(q)
     out = torch.empty_like(v[cached:])
     lists = int32([0, len(q)]), int32([0, cached]), int32(range(cached))
-    tensors = q, k[cached:], v[cached:], out, k, v
+    tensors = q, k[cached:], v[cached:], out, k.to(cache), v.to(cache)
     module.extend_attention_fwd(*tensors, *lists, None, True, None, len(q), 1.0, 1.0, 0.125, **options)
     return out
 
@@ -97,6 +97,15 @@ def sglang_window(cached: int, queries: int, dim: int, v_dim: int, window: int) 
     behind = -distances(cached + queries)[cached:]
     bias = torch.where((behind >= 0) & (behind <= window), 0, -torch.inf)
     compare(sglang_extend(q, k, v, sliding_window_size=window), q, k, v, 0.125, bias)
+
+
+def sglang_fp8_split_head() -> None:
+    """A head of 192 channels is multiplied in two parts. FP8 holds all these values exactly."""
+    q, k, v = (
+        normal(rows, 1, dim).to(torch.float8_e4m3fn).bfloat16()
+        for rows, dim in [(1, 192), (4, 192), (4, 128)]
+    )
+    compare(sglang_extend(q, k, v, torch.float8_e4m3fn), q, k, v, 0.125)
 
 
 def sglang_high_sink() -> None:
@@ -190,13 +199,6 @@ def flashinfer_reads_past_the_list() -> None:
     print(flashinfer_prefill("fa3", *normal(3, 8, 1, 128)).sum().item())
 
 
-def flashinfer_first_tile_of_a_window() -> None:
-    """The window's first tile of keys is paired with the sequence's first tile of values."""
-    q, (k, v) = normal(1, 1, 128), normal(2, 512, 1, 128)
-    out = flashinfer_prefill("fa3", q, k, v, causal=True, window_left=255)
-    compare(out, q, k[256:], v[256:], 0.125)
-
-
 def varlen(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     attend = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     out: Tensor = attend(q, k, v, int32([0, len(q)]), int32([0, len(k)]), len(q), len(k), **options)
@@ -229,6 +231,7 @@ BUGS = {
     "sglang/fp16-products": sglang_fp16_products,
     "sglang/widest-window": lambda: sglang_window(4, 4, 64, 64, 2**31 - 1),
     "sglang/narrow-values": lambda: sglang_window(17, 1, 40, 32, 1),
+    "sglang/fp8-split-head": sglang_fp8_split_head,
     "sglang/high-sink": sglang_high_sink,
     "flashinfer/finite-mask": flashinfer_finite_mask,
     "flashinfer/finite-mask-and-small-scales": flashinfer_small_scales,
@@ -236,7 +239,6 @@ BUGS = {
     "flashinfer/large-strides": flashinfer_large_strides,
     "flashinfer/window-without-causal": flashinfer_window_without_causal,
     "flashinfer/reads-past-the-list": flashinfer_reads_past_the_list,
-    "flashinfer/first-tile-of-a-window": flashinfer_first_tile_of_a_window,
     "varlen/wide-window": varlen_wide_window,
     "varlen/scale-not-positive": varlen_scale_not_positive,
     "varlen/no-tokens": lambda: varlen(normal(0, 1, 64), *normal(2, 8, 1, 64)),
