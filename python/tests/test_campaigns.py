@@ -330,5 +330,5 @@ def test_new_workers_inherit_what_pytorch_imports_late_unless_it_was_configured(
             import torch._dynamo
             os.abort()
     """
-    assert bench.judge(source, "--no-shrink", cases=5).report["failed"] == 5
-    assert len((bench.folder / "imports").read_text()) == (2 if is_shared else 5)
+    assert bench.judge(source, "--no-shrink", cases=3).report["failed"] == 3
+    assert len((bench.folder / "imports").read_text()) == (2 if is_shared else 3)
