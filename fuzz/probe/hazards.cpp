@@ -165,7 +165,7 @@ std::vector<Hazard> forward_hazards() {
 std::vector<Hazard> backward_hazards() {
   return {{"backward-empty-row-nan"_id, is_non_finite, [](const Row& r) { return r.empty(); }},
           {"backward-padding-overflows"_id, is_non_finite,
-           [](const Row& r) { return !r.empty() && r.gain - r.top > std::min(r.overflow(), 75.0); }},
+           [](const Row& r) { return r.empty() || r.gain - r.top > std::min(r.overflow(), 75.0); }},
           {"backward-hidden-overflows"_id, is_non_finite,
            [](const Row& r) { return r.gain + r.top_hidden - r.top > r.overflow(); }},
           negative_scale_hazard(),
