@@ -7,6 +7,7 @@ namespace attncheck::kernels {
 
 void add_upstream_faults(Catalogue& catalogue);
 void add_option_faults(Catalogue& catalogue);
+void add_gradient_faults(Catalogue& catalogue);
 void add_integer_faults(Catalogue& catalogue);
 void add_shard_faults(Catalogue& catalogue);
 void add_exchange_faults(Catalogue& catalogue);
@@ -17,6 +18,7 @@ void add_state_faults(Catalogue& catalogue);
 void add_memory_faults(Catalogue& catalogue);
 void add_empty_row_faults(Catalogue& catalogue);
 void add_rope_faults(Catalogue& catalogue);
+void add_rope_angle_faults(Catalogue& catalogue);
 void add_rope_qk_faults(Catalogue& catalogue);
 void add_merge_faults(Catalogue& catalogue);
 void add_shortcut_faults(Catalogue& catalogue);
@@ -27,6 +29,7 @@ void add_bias_gradient_faults(Catalogue& catalogue);
 void add_lse_gradient_faults(Catalogue& catalogue);
 void add_ragged_faults(Catalogue& catalogue);
 void add_page_faults(Catalogue& catalogue);
+void add_plan_faults(Catalogue& catalogue);
 void add_split_faults(Catalogue& catalogue);
 void add_invariance_faults(Catalogue& catalogue);
 void add_new_key_faults(Catalogue& catalogue);

@@ -28,6 +28,18 @@ struct ListOfFirstQuery : Serving {
   }
 };
 
+struct IndexListInWholeTiles : Serving {
+  using Serving::Serving;
+  std::vector<int64_t> listed_slots(const Call& call, int64_t b, int64_t i) const override {
+    const std::span<const int32_t> list = index_list(call, b, i);
+    std::vector<int64_t> slots;
+    for (const int32_t slot : list.first(list.size() < 16 ? list.size() : list.size() / 16 * 16)) {
+      if (slot >= 0) slots.push_back(slot);
+    }
+    return slots;
+  }
+};
+
 }  // namespace
 
 void add_index_list_faults(Catalogue& catalogue) {
@@ -37,6 +49,8 @@ void add_index_list_faults(Catalogue& catalogue) {
                                               "an index list is taken to end at its first -1"));
   catalogue.add(cache_listing<ListOfFirstQuery>(
       "index-list-of-first-query", "all of a sequence's queries use the first one's index list"));
+  catalogue.add(cache_listing<IndexListInWholeTiles>(
+      "index-list-in-whole-tiles", "an index list's entries after its last whole 16 are dropped"));
 }
 
 }  // namespace attncheck::kernels

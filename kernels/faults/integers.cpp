@@ -92,6 +92,17 @@ struct GqaGroupByShift : Flash {
   }
 };
 
+// A wide head has two accumulators.
+struct UpperChannelsNotRescaled : Flash {
+  void raise_max(Running& running, float tile_max) const override {
+    if (!(tile_max > running.max)) return;
+    const float shrink = exponential(running.max - tile_max);
+    running.max = tile_max;
+    running.sum *= shrink;
+    for (size_t c = 0; c < std::min<size_t>(running.out.size(), 128); ++c) running.out[c] *= shrink;
+  }
+};
+
 }  // namespace
 
 void add_integer_faults(Catalogue& catalogue) {
@@ -121,6 +132,9 @@ void add_integer_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<GqaGroupByShift>(
       "gqa-group-by-shift",
       "the KV head comes from a shift, which is wrong unless the group is a power of two"));
+  catalogue.add(cpu_listing<UpperChannelsNotRescaled>(
+      "upper-channels-not-rescaled",
+      "when the running maximum rises, O's channels from 128 on are not rescaled"));
 }
 
 }  // namespace attncheck::kernels

@@ -48,6 +48,15 @@ struct AppendWithKStrides : Serving {
   }
 };
 
+struct AppendWithOneHeadDim : Serving {
+  using Serving::Serving;
+  void append(const Call& call, int64_t b) const override {
+    Call own = call;
+    own.v.shape[3] = std::min(call.v.shape[3], call.k.shape[3]);
+    Serving::append(own, b);
+  }
+};
+
 }  // namespace
 
 void add_new_key_faults(Catalogue& catalogue) {
@@ -64,6 +73,10 @@ void add_new_key_faults(Catalogue& catalogue) {
       ATTNCHECK_APPENDS));
   catalogue.add(cache_listing<AppendWithKStrides>(
       "append-with-k-strides", "new values are written to the cache with K's strides", ATTNCHECK_APPENDS));
+  catalogue.add(cache_listing<AppendWithOneHeadDim>(
+      "append-with-one-head-dim",
+      "appending writes only D of V's channels to the cache, which is too few when Dv is larger",
+      ATTNCHECK_APPENDS));
 }
 
 }  // namespace attncheck::kernels

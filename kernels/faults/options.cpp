@@ -161,6 +161,43 @@ struct LseInBase2 : Flash {
   }
 };
 
+// For exp2, log2(e) is folded into the scale, which the bias never meets.
+struct BiasMissesLog2e : Flash {
+  float bias(const Query& query, int64_t n) const override {
+    return std::numbers::ln2_v<float> * Flash::bias(query, n);
+  }
+};
+
+// cap * tanh(s * log2(e) / cap), taken as a score in base 2.
+struct SoftcapOnBase2Scores : Launcher {
+  Call arguments(Call call) const override {
+    call.softcap *= std::numbers::ln2_v<float>;
+    return call;
+  }
+};
+
+// With nothing added to the scores, the maximum is kept of q.k, and the scale is applied inside exp.
+struct LseMaximumUnscaled : Flash {
+  void finish(const Query& query, Running& running) const override {
+    const Call& call = query.call;
+    if (call.softcap == 0 && !present(call.bias) && !present(call.alibi_slopes) && call.scale > 0)
+      running.max /= call.scale;
+    Flash::finish(query, running);
+  }
+};
+
+// The heads of a group share a block, which loads one tile of the bias.
+struct BiasOfGroupLeader : Flash {
+  float bias(const Query& query, int64_t n) const override {
+    const int64_t group = query.call.q.shape[1] / query.call.k.shape[1];
+    return Flash::bias({query.call, query.b, query.h / group * group, query.i}, n);
+  }
+};
+
+struct AlibiKeyWithinTile : Flash {
+  float alibi(const Query& query, int64_t n) const override { return Flash::alibi(query, n % key_tile()); }
+};
+
 }  // namespace
 
 void add_option_faults(Catalogue& catalogue) {
@@ -205,6 +242,19 @@ void add_option_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<ZeroScaleIsDefault>("zero-scale-is-default",
                                                 "a scale of 0 is taken for the default scale"));
   catalogue.add(cpu_listing<LseInBase2>("lse-in-base-2", "LSE is in base 2, though base e is declared"));
+  catalogue.add(cpu_listing<BiasMissesLog2e>(
+      "bias-misses-log2e",
+      "the bias joins base-2 scores without log2(e), so it counts ln(2) times its value"));
+  catalogue.add(cpu_listing<SoftcapOnBase2Scores>(
+      "softcap-on-base-2-scores",
+      "the softcap is applied to scores that carry log2(e), so the cap is ln(2) times its value"));
+  catalogue.add(cpu_listing<LseMaximumUnscaled>("lse-maximum-unscaled",
+                                                "without softcap, bias or ALiBi, LSE adds the maximum of q.k "
+                                                "without the scale; on one device O is right"));
+  catalogue.add(cpu_listing<BiasOfGroupLeader>(
+      "bias-of-group-leader", "with GQA, every query head gets the bias of its group's first head"));
+  catalogue.add(cpu_listing<AlibiKeyWithinTile>(
+      "alibi-key-within-tile", "ALiBi takes a key's index within its tile of 64 for its position"));
 }
 
 }  // namespace attncheck::kernels

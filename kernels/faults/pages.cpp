@@ -1,5 +1,5 @@
 // Page tables and pools.
-#include <array>
+#include <algorithm>
 
 #include "kernels/faults/faults.hpp"
 
@@ -185,42 +185,43 @@ struct SharedPrefixByFirstPage : Serving {
   }
 };
 
-using PlanKey = std::array<int64_t, 7>;
-
-PlanKey plan_key_of(const Call& call) {
-  return {sequence_count(call),     call.q.shape[2],       call.k.shape[0], call.k.shape[2],
-          call.page_table.shape[1], call.key_indices.rank, call.k_new.rank};
-}
-
-struct PlanKeepsLengths : Serving {
+// V's loads run one step behind K's, and take the page id that K's have just replaced.
+struct ValuesFromNextPage : Serving {
   using Serving::Serving;
-  std::vector<Sequence> plan(const Call& call) const override {
-    if (!is_paged(call)) return Serving::plan(call);
-    if (plan_key_of(call) != made_for) kept = Serving::plan(call);
-    made_for = plan_key_of(call);
-    return kept;
+  void load_keys(const Call& call, const Sequence& sequence, const Call& dense, int64_t b) const override {
+    Serving::load_keys(call, sequence, dense, b);
+    if (!present(call.page_table)) return;
+    std::vector<float> v(static_cast<size_t>(call.v.shape[3]));
+    for (int64_t n = 0; n + call.k.shape[2] < std::ssize(sequence.cached); ++n) {
+      const std::optional<Place>& next = sequence.cached[n + call.k.shape[2]];
+      for (int64_t h = 0; next && h < call.k.shape[1]; ++h) {
+        load_token(call.v, call.v_scale, *next, h, v);
+        store_token(dense.v, {b, n}, h, v);
+      }
+    }
   }
-  mutable PlanKey made_for{};
-  mutable std::vector<Sequence> kept;
 };
 
-// The table is copied to the device again only when a length or a shape has changed.
-struct PlanKeepsPages : ServingLauncher {
+struct PagesReadSlotMajor : ServingLauncher {
   using ServingLauncher::ServingLauncher;
   Call arguments(Call call) const override {
-    if (!present(call.page_table)) return call;
-    const auto entries = [](const attncheck_tensor& list) {
-      const auto* first = static_cast<const int32_t*>(list.data);
-      return std::vector<int32_t>(first, first + element_count(list));
-    };
-    const std::pair key{plan_key_of(call), entries(call.kv_lens)};
-    if (key != made_for) table = entries(call.page_table);
-    made_for = key;
-    call.page_table.data = table.data();
+    for (attncheck_tensor* pool : {&call.k, &call.v}) {
+      if (!is_paged(call) || pool->stride[1] != pool->shape[2] * pool->stride[2]) continue;
+      pool->stride[1] = pool->stride[2];
+      pool->stride[2] *= pool->shape[1];
+    }
     return call;
   }
-  mutable std::pair<PlanKey, std::vector<int32_t>> made_for;
-  mutable std::vector<int32_t> table;
+};
+
+// That suits a rolling cache, which this is not.
+struct LengthClippedToWindow : Serving {
+  using Serving::Serving;
+  int64_t kv_len(const Call& call, int64_t b) const override {
+    const int64_t keys = Serving::kv_len(call, b);
+    const bool is_decode = call.per_sequence != 0 && q_len(call, b) == 1 && !present(call.k_new);
+    return is_decode && call.window_left >= 0 && call.window_left < keys ? call.window_left + 1 : keys;
+  }
 };
 
 }  // namespace
@@ -271,11 +272,14 @@ void add_page_faults(Catalogue& catalogue) {
   catalogue.add(cache_listing<SharedPrefixByFirstPage>(
       "shared-prefix-by-first-page",
       "sequences that share their first page are taken to share all full ones"));
-  catalogue.add(cache_listing<PlanKeepsLengths>(
-      "plan-keeps-lengths",
-      "the plan is made again only when a shape changes, and keeps old lengths and pages"));
-  catalogue.add(cache_listing<PlanKeepsPages>(
-      "plan-keeps-pages", "the table is read again only when a shape or a length changes"));
+  catalogue.add(cache_listing<ValuesFromNextPage>(
+      "values-from-next-page",
+      "V is read from the sequence's next page, where that slot is in use; K is right"));
+  catalogue.add(cache_listing<PagesReadSlotMajor>(
+      "pages-read-slot-major", "pages of [Hkv, S, D] are read as [S, Hkv, D], which mixes heads and slots"));
+  catalogue.add(cache_listing<LengthClippedToWindow>(
+      "length-clipped-to-window",
+      "a decode with a window clips kv_len to it, and so sees the sequence's first keys and not its last"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,5 +1,4 @@
 #include "kernels/faults/faults.hpp"
-#include "kernels/faults/held_out.hpp"
 
 const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
   using namespace attncheck::kernels;
@@ -7,6 +6,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     Catalogue faults;
     add_upstream_faults(faults);
     add_option_faults(faults);
+    add_gradient_faults(faults);
     add_integer_faults(faults);
     add_shard_faults(faults);
     add_exchange_faults(faults);
@@ -17,6 +17,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_memory_faults(faults);
     add_empty_row_faults(faults);
     add_rope_faults(faults);
+    add_rope_angle_faults(faults);
     add_rope_qk_faults(faults);
     add_merge_faults(faults);
     add_shortcut_faults(faults);
@@ -27,19 +28,13 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_lse_gradient_faults(faults);
     add_ragged_faults(faults);
     add_page_faults(faults);
+    add_plan_faults(faults);
     add_split_faults(faults);
     add_invariance_faults(faults);
     add_new_key_faults(faults);
     add_latent_faults(faults);
     add_index_list_faults(faults);
     add_quantised_faults(faults);
-    add_held_out_forward_faults(faults);
-    add_held_out_backward_faults(faults);
-    add_held_out_serving_faults(faults);
-    add_held_out_quantised_faults(faults);
-    add_held_out_mesh_faults(faults);
-    add_held_out_rope_qk_faults(faults);
-    add_held_out_merge_faults(faults);
     return faults;
   }();
   return catalogue.at(index);

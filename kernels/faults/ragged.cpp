@@ -130,6 +130,46 @@ struct SharedRowNotBroadcast : Serving {
   }
 };
 
+// That is right for self-attention without a cache.
+struct KeysAtQueryOffsets : Serving {
+  using Serving::Serving;
+  Sequence sequence(const Call& call, int64_t b) const override {
+    Sequence found = Serving::sequence(call, b);
+    if (!present(call.cu_seqlens_q) || !present(call.cu_seqlens_k)) return found;
+    for (int64_t n = 0; n < std::ssize(found.cached); ++n) {
+      found.cached[n].reset();
+      if (found.queries.slot + n < call.k.shape[2]) found.cached[n] = found.queries + n;
+    }
+    return found;
+  }
+};
+
+// The store is bounded by the tensor's end, and the earlier sequence's block finishes last.
+struct TileSpillsIntoNextSequence : Serving {
+  using Serving::Serving;
+  void store_results(const Call& call, const Sequence& sequence, const Call& dense,
+                     int64_t b) const override {
+    Serving::store_results(call, sequence, dense, b);
+    if (!present(call.cu_seqlens_q) || b == 0) return;
+    const int64_t spilled = round_up(q_len(call, b - 1), 16) - q_len(call, b - 1);
+    const std::vector<float> padding_row(static_cast<size_t>(call.out.shape[3]));
+    for (int64_t i = 0; i < std::min(spilled, sequence.q_len); ++i) {
+      for (int64_t h = 0; h < call.out.shape[1]; ++h)
+        store_token(call.out, sequence.queries + i, h, padding_row);
+    }
+  }
+};
+
+struct KeyGridFromMaxQLen : Serving {
+  using Serving::Serving;
+  void store_gradients(const Call& call, const Sequence& sequence, const Call& dense,
+                       int64_t b) const override {
+    const int64_t covered = round_up(std::max<int64_t>(1, call.max_q_len), 64);
+    Serving::store_gradients(call, {sequence.queries, sequence.q_len, std::min(sequence.kv_len, covered), {}},
+                             dense, b);
+  }
+};
+
 }  // namespace
 
 void add_ragged_faults(Catalogue& catalogue) {
@@ -166,6 +206,15 @@ void add_ragged_faults(Catalogue& catalogue) {
   add(ragged_listing<SharedRowNotBroadcast>(
       "shared-row-not-broadcast",
       "a mask or a bias with one row for all queries is read as if each had its own"));
+  add(ragged_listing<KeysAtQueryOffsets>(
+      "keys-at-query-offsets",
+      "a sequence's packed K and V are read from cu_seqlens_q[b] on, and not from cu_seqlens_k[b]"));
+  add(ragged_listing<TileSpillsIntoNextSequence>("tile-spills-into-next-sequence",
+                                                 "packed O is stored in whole tiles of 16 queries, whose "
+                                                 "padding rows write zeros over the next sequence's first"));
+  add(ragged_listing<KeyGridFromMaxQLen>(
+      "key-grid-from-max-q-len",
+      "the grid for packed dK and dV covers max_q_len keys, in tiles of 64, so later keys' are not written"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,4 +1,4 @@
-// Faults in RoPE as language models call it.
+// Wrong channels, heads and gradients in RoPE on Q and K.
 #include "kernels/cpu/rope_qk.hpp"
 
 #include <algorithm>
@@ -9,131 +9,6 @@
 
 namespace attncheck::kernels {
 namespace {
-
-// Positions.
-
-struct PositionsIgnoredInPrefill : RopeQk {
-  int64_t position_of(const Call& call, int64_t b, int64_t t) const override {
-    const bool fits = call.theta != 0 || call.q.shape[2] <= call.cos.shape[1];
-    return call.q.shape[2] > 1 && fits ? t : RopeQk::position_of(call, b, t);
-  }
-};
-
-struct PositionsOfFirstRow : RopeQk {
-  int64_t position_of(const Call& call, int64_t /*b*/, int64_t t) const override {
-    return RopeQk::position_of(call, 0, t);
-  }
-};
-
-struct ConsecutiveIfEndsAre : RopeQk {
-  int64_t position_of(const Call& call, int64_t b, int64_t t) const override {
-    const int64_t last = call.q.shape[2] - 1, start = RopeQk::position_of(call, b, 0);
-    return RopeQk::position_of(call, b, last) - start == last ? start + t : RopeQk::position_of(call, b, t);
-  }
-};
-
-struct PositionsIn16Bits : RopeQk {
-  int64_t position_of(const Call& call, int64_t b, int64_t t) const override {
-    return static_cast<uint16_t>(RopeQk::position_of(call, b, t));
-  }
-};
-
-struct PositionsAsInt32 : RopeQk {
-  int64_t position_of(const Call& call, int64_t b, int64_t t) const override {
-    return present(call.positions) ? integer_at(call.positions, b * call.q.shape[2] + t) : t;
-  }
-};
-
-struct PositionsClamped : RopeQk {
-  int64_t position_of(const Call& call, int64_t b, int64_t t) const override {
-    return std::min<int64_t>(RopeQk::position_of(call, b, t), 8191);
-  }
-};
-
-// Angles.
-
-struct PositionNarrowed : RopeQk {
-  float angle_of(const Call& call, int64_t position, float frequency) const override {
-    return (call.q.dtype == ATTNCHECK_BF16 ? rounded(ATTNCHECK_BF16, static_cast<float>(position))
-                                           : static_cast<float>(position)) *
-           frequency;
-  }
-};
-
-struct FrequencyNarrowed : RopeQk {
-  float frequency_of(const Call& call, int64_t pair) const override {
-    return rounded(call.q.dtype, RopeQk::frequency_of(call, pair));
-  }
-};
-
-struct AngleInBf16 : RopeQk {
-  float angle_of(const Call& call, int64_t position, float frequency) const override {
-    return rounded(ATTNCHECK_BF16, RopeQk::angle_of(call, position, frequency));
-  }
-};
-
-// The outer product of positions and frequencies is a matrix product.
-struct AngleInTf32 : RopeQk {
-  float angle_of(const Call& /*call*/, int64_t position, float frequency) const override {
-    const auto truncated = [](float value) {
-      return std::bit_cast<float>(std::bit_cast<uint32_t>(value) & ~0x1fffU);
-    };
-    return truncated(static_cast<float>(position)) * truncated(frequency);
-  }
-};
-
-struct FrequenciesOverHeadDim : RopeQk {
-  float frequency_of(const Call& call, int64_t pair) const override {
-    Call whole = call;
-    whole.rotary_dim = call.q.shape[3];
-    return RopeQk::frequency_of(whole, pair);
-  }
-};
-
-struct FrequencyOfChannel : RopeQk {
-  float frequency_of(const Call& call, int64_t pair) const override {
-    return RopeQk::frequency_of(call, channels_of(call, pair).first);
-  }
-};
-
-struct FrequenciesCachedByDim : RopeQk {
-  void rotate(const Call& call, float direction) const override {
-    Call cached = call;
-    if (call.theta != 0) {
-      if (call.rotary_dim != rotary_dim) theta = call.theta;
-      rotary_dim = call.rotary_dim;
-      cached.theta = theta;
-    }
-    RopeQk::rotate(cached, direction);
-  }
-
-  mutable int64_t rotary_dim = 0;
-  mutable double theta = 0;
-};
-
-// Tables.
-
-struct SharedTablesWithBatchStride : RopeQk {
-  int64_t table_offset(const Call& call, const attncheck_tensor& table, int64_t b, int64_t position,
-                       int64_t pair) const override {
-    const bool is_shared = !present(call.positions) && table.shape[0] == 1;
-    return RopeQk::table_offset(call, table, b, position, pair) + (is_shared ? b * table.stride[0] : 0);
-  }
-};
-
-struct TableOfFirstRow : RopeQk {
-  int64_t table_offset(const Call& call, const attncheck_tensor& table, int64_t /*b*/, int64_t position,
-                       int64_t pair) const override {
-    return RopeQk::table_offset(call, table, 0, position, pair);
-  }
-};
-
-struct TableColumnsWrapAt64 : RopeQk {
-  int64_t table_offset(const Call& call, const attncheck_tensor& table, int64_t b, int64_t position,
-                       int64_t pair) const override {
-    return RopeQk::table_offset(call, table, b, position, pair % 64);
-  }
-};
 
 // Partial rotation.
 
@@ -157,6 +32,18 @@ struct TailTurnedByZero : RopeQk {
   }
 };
 
+struct LastChannelsRotated : RopeQk {
+  Channels channels_of(const Call& call, int64_t pair) const override {
+    const Channels channels = RopeQk::channels_of(call, pair);
+    const int64_t plain = call.q.shape[3] - call.rotary_dim;
+    return {plain + channels.first, plain + channels.second};
+  }
+  void pass_through(const Call& call, const Row& row) const override {
+    for (int64_t channel = 0; channel < call.q.shape[3] - call.rotary_dim; ++channel)
+      row.store(channel, row.load(channel));
+  }
+};
+
 // Q and K, and in place.
 
 struct KWithStridesOfQ : RopeQk {
@@ -164,6 +51,28 @@ struct KWithStridesOfQ : RopeQk {
     Call shared = call;
     shared.k.stride[2] = call.q.stride[2];
     RopeQk::rotate(shared, direction);
+  }
+};
+
+// In latent attention, the rotary part of Q is a slice of wider heads.
+struct HeadsTakenAsAdjacent : RopeQk {
+  void rotate(const Call& call, float direction) const override {
+    Call flat = call;
+    const int64_t width = call.q.shape[3] * call.q.stride[3];
+    if (width < call.q.stride[1] && call.q.stride[1] < call.q.stride[2]) flat.q.stride[1] = width;
+    if (call.in_place != 0) flat.q_out = flat.q;
+    RopeQk::rotate(flat, direction);
+  }
+};
+
+// A warp takes four heads, and the grid is rounded down.
+struct HeadsInFours : RopeQk {
+  void rotate(const Call& call, float direction) const override {
+    Call covered = call;
+    for (attncheck_tensor* in : {&covered.q, &covered.k}) {
+      if (in->shape[1] > 4) in->shape[1] -= in->shape[1] % 4;
+    }
+    RopeQk::rotate(covered, direction);
   }
 };
 
@@ -222,56 +131,48 @@ struct GradientOfTailIsZero : RopeQk {
   }
 };
 
-template <class Fault>
-void add_qk(Catalogue& catalogue, const char* name, const char* description) {
-  catalogue.add(rope_qk_listing<Fault>(name, description));
-}
+struct DkNotTurnedBack : RopeQk {
+  void rotate_pair(const Call& call, const Row& row, Channels channels, Turn turn) const override {
+    const bool is_dk = &row.out == &call.k_out && present(call.dk) && call.k_out.data == call.dk.data;
+    RopeQk::rotate_pair(call, row, channels, is_dk ? Turn{1, 0} : turn);
+  }
+};
 
 }  // namespace
 
 void add_rope_qk_faults(Catalogue& catalogue) {
-  add_qk<PositionsIgnoredInPrefill>(catalogue, "qk-prefill-from-zero",
-                                    "a prefill's tokens count from 0, whatever their positions");
-  add_qk<PositionsOfFirstRow>(catalogue, "qk-positions-of-row-0",
-                              "every batch row uses the first one's positions");
-  add_qk<ConsecutiveIfEndsAre>(catalogue, "qk-consecutive-shortcut",
-                               "positions are taken to be consecutive if the first and the last are");
-  add_qk<PositionsIn16Bits>(catalogue, "qk-positions-16-bit", "positions are held in 16 bits");
-  add_qk<PositionsAsInt32>(catalogue, "qk-positions-as-int32", "the int64 positions are read as int32");
-  add_qk<PositionsClamped>(catalogue, "qk-positions-clamped", "positions are clamped to a context of 8,192");
-  add_qk<PositionNarrowed>(catalogue, "qk-position-narrowed", "a BF16 kernel converts the position to BF16");
-  add_qk<FrequencyNarrowed>(catalogue, "qk-frequency-narrowed", "the frequencies are kept in q's type");
-  add_qk<AngleInBf16>(catalogue, "qk-angle-bf16", "the angle is rounded to BF16");
-  add_qk<AngleInTf32>(catalogue, "qk-angle-tf32", "positions and frequencies are multiplied in TF32");
-  add_qk<FrequenciesOverHeadDim>(catalogue, "qk-frequencies-over-head",
-                                 "a partial rotation takes the whole head's frequencies");
-  add_qk<FrequencyOfChannel>(catalogue, "qk-frequency-of-channel",
-                             "an interleaved pair's frequency is taken from its channel");
-  add_qk<FrequenciesCachedByDim>(catalogue, "qk-frequencies-cached",
-                                 "the frequencies are cached by rotary_dim, so a new theta is missed");
-  add_qk<SharedTablesWithBatchStride>(catalogue, "qk-shared-tables-strided",
-                                      "tables that the batch shares are read with a batch stride");
-  add_qk<TableOfFirstRow>(catalogue, "qk-tables-of-row-0", "every batch row uses the first one's tables");
-  add_qk<TableColumnsWrapAt64>(catalogue, "qk-64-pairs",
-                               "pairs from 64 on reuse the first 64 columns of the tables");
-  add_qk<PartnerAtHalfTheHead>(catalogue, "qk-partner-at-half-head",
-                               "a partial rotation finds a partner at D/2, and not at R/2");
-  add_qk<TailNotCopied>(catalogue, "qk-tail-not-copied", "channels past rotary_dim are not written");
-  add_qk<TailTurnedByZero>(catalogue, "qk-tail-turned-by-zero",
-                           "channels past rotary_dim are turned by an angle of 0, which loses -0");
-  add_qk<KWithStridesOfQ>(catalogue, "qk-k-with-q-stride", "K is read with Q's token stride");
-  add_qk<KRotatedForEachQueryHead>(catalogue, "qk-k-for-each-head",
-                                   "each query head rotates its K, which adds up in place");
-  add_qk<AllHeadsOfQkvRotated>(catalogue, "qk-v-rotated", "a fast path for one QKV tensor rotates V too");
-  add_qk<FirstChannelReadAgain>(catalogue, "qk-in-place-rereads",
-                                "in place, the first channel is read again after it is written");
-  add_qk<EagerFused>(catalogue, "qk-eager-fused", "it rounds once where it claims PyTorch's eager order");
-  add_qk<GradientTurnsForward>(catalogue, "qk-gradient-turns-forward",
-                               "the backward pass does not negate the sines");
-  add_qk<GradientAlwaysSplit>(catalogue, "qk-gradient-always-split",
-                              "the backward pass is not told of interleaved pairs");
-  add_qk<GradientOfTailIsZero>(catalogue, "qk-gradient-tail-zero",
-                               "channels past rotary_dim get no gradient");
+  catalogue.add(rope_qk_listing<PartnerAtHalfTheHead>(
+      "qk-partner-at-half-head", "a partial rotation finds a partner at D/2, and not at R/2"));
+  catalogue.add(
+      rope_qk_listing<TailNotCopied>("qk-tail-not-copied", "channels past rotary_dim are not written"));
+  catalogue.add(rope_qk_listing<TailTurnedByZero>(
+      "qk-tail-turned-by-zero", "channels past rotary_dim are turned by an angle of 0, which loses -0"));
+  catalogue.add(rope_qk_listing<LastChannelsRotated>(
+      "qk-last-channels-rotated",
+      "a partial rotation turns the last rotary_dim channels, and not the first"));
+  catalogue.add(rope_qk_listing<KWithStridesOfQ>("qk-k-with-q-stride", "K is read with Q's token stride"));
+  catalogue.add(rope_qk_listing<HeadsTakenAsAdjacent>(
+      "qk-heads-taken-as-adjacent",
+      "a token's heads of Q are taken to be D apart, though Q is a slice of wider heads"));
+  catalogue.add(rope_qk_listing<HeadsInFours>(
+      "qk-heads-in-fours",
+      "with more than 4 heads, those after the last whole 4 are neither rotated nor written"));
+  catalogue.add(rope_qk_listing<KRotatedForEachQueryHead>(
+      "qk-k-for-each-head", "each query head rotates its K, which adds up in place"));
+  catalogue.add(
+      rope_qk_listing<AllHeadsOfQkvRotated>("qk-v-rotated", "a fast path for one QKV tensor rotates V too"));
+  catalogue.add(rope_qk_listing<FirstChannelReadAgain>(
+      "qk-in-place-rereads", "in place, the first channel is read again after it is written"));
+  catalogue.add(
+      rope_qk_listing<EagerFused>("qk-eager-fused", "it rounds once where it claims PyTorch's eager order"));
+  catalogue.add(rope_qk_listing<GradientTurnsForward>("qk-gradient-turns-forward",
+                                                      "the backward pass does not negate the sines"));
+  catalogue.add(rope_qk_listing<GradientAlwaysSplit>("qk-gradient-always-split",
+                                                     "the backward pass is not told of interleaved pairs"));
+  catalogue.add(rope_qk_listing<GradientOfTailIsZero>("qk-gradient-tail-zero",
+                                                      "channels past rotary_dim get no gradient"));
+  catalogue.add(rope_qk_listing<DkNotTurnedBack>(
+      "qk-dk-not-turned-back", "the backward pass copies K's gradient without turning it; dQ is right"));
 }
 
 }  // namespace attncheck::kernels

@@ -217,6 +217,17 @@ struct EmptyTileEndsTheRow : RowByRow {
   }
 };
 
+// The decode kernel also takes the few tokens of a speculative draft.
+struct DraftTokensSeeEachOther : Flash {
+  Interval reach(const Query& query) const override {
+    const Call& call = query.call;
+    Interval keys = Flash::reach(query);
+    if (call.per_sequence != 0 && call.causal != 0 && integer_at(call.q_lens, query.b) <= 4)
+      keys.highest = integer_at(call.kv_lens, query.b) - 1;
+    return keys;
+  }
+};
+
 }  // namespace
 
 void add_shortcut_faults(Catalogue& catalogue) {
@@ -269,6 +280,9 @@ void add_shortcut_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<EmptyTileEndsTheRow>(
       "empty-tile-ends-the-row",
       "the first hidden tile after a visible one is taken for the end of the row"));
+  catalogue.add(cache_listing<DraftTokensSeeEachOther>(
+      "draft-tokens-see-each-other",
+      "a sequence of up to 4 queries takes the decode path, which has no causal mask"));
 }
 
 }  // namespace attncheck::kernels

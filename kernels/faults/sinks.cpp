@@ -57,6 +57,13 @@ struct SinkGradientOverwritten : Flash {
   }
 };
 
+struct SinkSoftcapped : Flash {
+  float sink(const Query& query) const override {
+    const float cap = query.call.softcap;
+    return cap > 0 ? cap * std::tanh(Flash::sink(query) / cap) : Flash::sink(query);
+  }
+};
+
 }  // namespace
 
 void add_sink_faults(Catalogue& catalogue) {
@@ -75,6 +82,7 @@ void add_sink_faults(Catalogue& catalogue) {
       "a row with no visible key leaves early, with an LSE of -inf and not the sink"));
   add(cpu_listing<SinkGradientOverwritten>("dsinks-last-batch-row",
                                            "each batch row stores its d_sinks over that of the one before"));
+  add(cpu_listing<SinkSoftcapped>("sink-softcapped", "the sink goes through the softcap, as the scores do"));
 }
 
 }  // namespace attncheck::kernels

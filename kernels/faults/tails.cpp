@@ -114,6 +114,68 @@ struct SplitRemainderDropped : SplitKv {
   }
 };
 
+// The steps that a block of queries takes together.
+struct ByQueryBlock : Flash {
+  Query first_of_block(const Query& query) const {
+    return place_query(query.call, query.b, query.h, query.i / query_tile() * query_tile());
+  }
+  int64_t last_position_of_block(const Query& query) const {
+    return query.position + std::min(query.call.q.shape[2], round_up(query.i + 1, query_tile())) - 1 -
+           query.i;
+  }
+};
+
+struct RightWindowTilesCut : ByQueryBlock {
+  bool skips(const Query& query, KeyTile tile) const override {
+    const bool is_local =
+        query.call.window_right > 0 && query.call.causal == 0 && !present(query.call.kv_positions);
+    return (is_local && tile.first > last_position_of_block(query)) || Flash::skips(query, tile);
+  }
+};
+
+// One masked step is enough only while the diagonal is aligned with the tiles.
+struct OneMaskedTile : ByQueryBlock {
+  bool sees(const Query& query, int64_t n) const override {
+    const Call& call = query.call;
+    const bool plainly_causal = call.causal != 0 && !present(call.kv_positions) && !present(call.kv_lens);
+    if (!plainly_causal || n / key_tile() >= last_position_of_block(query) / key_tile())
+      return Flash::sees(query, n);
+    return Flash::sees({call, query.b, query.h, query.i, query.position, {query.reach.lowest, INT32_MAX}}, n);
+  }
+};
+
+struct MaskTileByFirstRow : ByQueryBlock {
+  bool skips(const Query& query, KeyTile tile) const override {
+    if (!present(query.call.mask) || present(query.call.block_map)) return Flash::skips(query, tile);
+    const Query first = first_of_block(query);
+    for (int64_t n = tile.first; n < tile.end; ++n) {
+      if (mask_allows(first, n)) return Flash::skips(query, tile);
+    }
+    return true;
+  }
+};
+
+// As a dynamic slice does when it would run past the end.
+struct LastTileOverlaps : Flash {
+  std::vector<KeyTile> key_tiles(const Call& call) const override {
+    std::vector<KeyTile> tiles = Flash::key_tiles(call);
+    if (tiles.size() > 1) tiles.back().first = tiles.back().end - key_tile();
+    return tiles;
+  }
+};
+
+// The kernel for dK and dV starts a tile's loop over the queries at the tile's own index.
+struct KeyLoopStartsTopLeft : Flash {
+  void add_pair(const Query& query, const KvHead& head, const Pair& pair, QueryGradient& gradient,
+                KvHead& sums) const override {
+    const Call& call = query.call;
+    const bool plainly_causal = call.causal != 0 && call.prefix == 0 && !present(call.kv_positions);
+    if (!plainly_causal || query.i >= pair.n / key_tile() * key_tile())
+      return Flash::add_pair(query, head, pair, gradient, sums);
+    add_scaled(gradient.dq, score_gradient(query, gradient, pair), head.k[pair.n]);
+  }
+};
+
 }  // namespace
 
 void add_tail_faults(Catalogue& catalogue) {
@@ -144,6 +206,26 @@ void add_tail_faults(Catalogue& catalogue) {
       "a single query's GQA group is packed into rows, and each head is masked as a later query"));
   catalogue.add(cpu_listing<SplitRemainderDropped>(
       "split-remainder-dropped", "from 512 keys on, four equal splits leave out the remainder"));
+  catalogue.add(cpu_listing<ForwardOnly<RightWindowTilesCut>>(
+      "right-window-tiles-cut",
+      "with a right window, the forward pass skips the tiles of 64 keys that start after the last of a block "
+      "of 32 queries"));
+  catalogue.add(cpu_listing<ForwardOnly<OneMaskedTile>>(
+      "one-masked-tile",
+      "the forward pass masks causally only the last tile of 64 keys of each block of 32 queries, so an "
+      "unaligned diagonal shows future keys in the tile before"));
+  catalogue.add(
+      cpu_listing<ForwardOnly<MaskTileByFirstRow>>("mask-tile-by-first-row",
+                                                   "the forward pass skips a tile of 64 keys for 32 queries "
+                                                   "when the mask hides it from the first of them"));
+  catalogue.add(cpu_listing<ForwardOnly<LastTileOverlaps>>(
+      "last-tile-overlaps",
+      "the forward pass moves a partial last tile back to hold 64 keys, so the keys that it shares with the "
+      "tile before count twice"));
+  catalogue.add(cpu_listing<KeyLoopStartsTopLeft>(
+      "dk-loop-starts-top-left",
+      "causal dK and dV leave out the queries whose index is below the start of the key's tile of 64, which "
+      "is wrong under bottom-right alignment; dQ is right"));
 }
 
 }  // namespace attncheck::kernels

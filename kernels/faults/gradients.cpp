@@ -1,7 +1,7 @@
-// Held-out faults in the backward pass.
+// Wrong terms and factors in dQ, dK and dV.
 #include <algorithm>
 
-#include "kernels/faults/held_out.hpp"
+#include "kernels/faults/faults.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -58,18 +58,6 @@ struct GroupGradientsAveraged : Flash {
   }
 };
 
-// The kernel for dK and dV starts a tile's loop over the queries at the tile's own index.
-struct KeyLoopStartsTopLeft : Flash {
-  void add_pair(const Query& query, const KvHead& head, const Pair& pair, QueryGradient& gradient,
-                KvHead& sums) const override {
-    const Call& call = query.call;
-    const bool plainly_causal = call.causal != 0 && call.prefix == 0 && !present(call.kv_positions);
-    if (!plainly_causal || query.i >= pair.n / key_tile() * key_tile())
-      return Flash::add_pair(query, head, pair, gradient, sums);
-    add_scaled(gradient.dq, score_gradient(query, gradient, pair), head.k[pair.n]);
-  }
-};
-
 struct DeltaPointerNotAdvanced : Flash {
   QueryGradient start_gradient(const Query& query) const override {
     QueryGradient gradient = Flash::start_gradient(query);
@@ -80,7 +68,7 @@ struct DeltaPointerNotAdvanced : Flash {
 
 }  // namespace
 
-void add_held_out_backward_faults(Catalogue& catalogue) {
+void add_gradient_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<DpOverQkChannels>(
       "dq-dp-over-qk-channels",
       "dQ's copy of dP = dO.v sums D channels, which is too few when Dv is larger; dK and dV are right"));
@@ -94,10 +82,6 @@ void add_held_out_backward_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<GroupGradientsAveraged>(
       "group-gradients-averaged",
       "with GQA, dK and dV are the mean over a group's query heads, and not the sum"));
-  catalogue.add(cpu_listing<KeyLoopStartsTopLeft>(
-      "dk-loop-starts-top-left",
-      "causal dK and dV leave out the queries whose index is below the start of the key's tile of 64, which "
-      "is wrong under bottom-right alignment; dQ is right"));
   catalogue.add(cpu_listing<DeltaPointerNotAdvanced>(
       "delta-pointer-not-advanced", "query i takes the Delta of query i mod 32, in dQ and dK"));
 }
