@@ -1,4 +1,5 @@
 #include "kernels/faults/faults.hpp"
+#include "kernels/faults/held_out/held_out.hpp"
 
 const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
   using namespace attncheck::kernels;
@@ -35,6 +36,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_latent_faults(faults);
     add_index_list_faults(faults);
     add_quantised_faults(faults);
+    add_held_out_faults(faults);
     return faults;
   }();
   return catalogue.at(index);
