@@ -5,7 +5,7 @@
 
 namespace attncheck {
 
-// Where the processor has it, unless ATTNCHECK_AVX512 is 0. It changes no bit of a result.
+// Where the processor has it, unless ATTNCHECK_AVX512 is 0. It changes no input bit.
 inline bool uses_avx512() {
 #ifdef __x86_64__
   static const bool chosen = [] {

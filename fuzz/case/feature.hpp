@@ -101,8 +101,8 @@ class Feature : public FeatureInterface {
   virtual const char* contradiction(const Case& /*c*/) const { return nullptr; }
   // Changes Q, K and V, once a family has drawn them, for a case that uses it. These bits never change.
   virtual void adjust_values(const Case& /*c*/, AttentionProblem& /*problem*/) const {}
-  // What the case has of it that a model would hardly give a kernel, or "".
-  virtual std::string_view unusual_input(const Case& /*c*/) const { return {}; }
+  // What the case has of it that a model would hardly give a kernel, if anything.
+  virtual Statement unusual_input(const Case& /*c*/) const { return {}; }
   // Changes the fields that kernels differ on to this kernel's.
   virtual void take_conventions(const OpDeclaration& /*declared*/, Case& /*c*/) const {}
   virtual std::vector<FeatureConvention> conventions() const { return {}; }

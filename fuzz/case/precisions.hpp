@@ -67,14 +67,6 @@ inline constexpr auto kDeclarableRoundings = std::to_array<DeclarableRounding>({
 
 static_assert(sizeof(Precision) == kDeclarableRoundings.size());
 
-// As the plug-in header has them.
-constexpr uint32_t precision_bits(const Precision& precision) {
-  uint32_t bits = 0;
-  for (size_t n = 0; n < kDeclarableRoundings.size(); ++n)
-    bits |= precision.*kDeclarableRoundings[n].flag ? 1U << n : 0;
-  return bits;
-}
-
 constexpr Precision kWidestPrecision = [] {
   Precision all;
   for (const DeclarableRounding& rounding : kDeclarableRoundings) all.*rounding.flag = true;

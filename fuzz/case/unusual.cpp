@@ -4,22 +4,21 @@
 
 namespace attncheck {
 
-std::vector<std::string_view> unusual_inputs(const Case& c) {
-  const std::initializer_list<std::pair<bool, std::string_view>> kinds{
-      {has_depth(c.values), "scores far from zero"},
+Statements unusual_inputs(const Case& c) {
+  const std::initializer_list<std::pair<bool, StatementId>> kinds{
+      {has_depth(c.values), "unusual-far-scores"_id},
       {c.values == Values::kTiny || c.values == Values::kHuge || c.do_values == DoValues::kTiny,
-       "values near the ends of the type's range"},
-      {std::max(c.masked_keys, c.unused_keys) != MaskedKeys::kPlain,
-       "extreme values in keys that no query sees"},
+       "unusual-extreme-values"_id},
+      {std::max(c.masked_keys, c.unused_keys) != MaskedKeys::kPlain, "unusual-extreme-hidden-keys"_id},
       {std::ranges::any_of(kViewMembers, [&](View Case::*view) { return c.*view == View::kFar; }),
-       "offsets past 2^31 elements"}};
-  std::vector<std::string_view> found;
-  for (const auto& [present, words] : kinds) {
-    if (present) found.push_back(words);
+       "unusual-far-offsets"_id}};
+  Statements found;
+  for (const auto& [present, kind] : kinds) {
+    if (present) found.emplace_back(kind);
   }
   for (const Feature* feature : features()) {
-    const std::string_view words = feature->is_used(c) ? feature->unusual_input(c) : "";
-    if (!words.empty() && std::ranges::count(found, words) == 0) found.push_back(words);
+    const Statement kind = feature->is_used(c) ? feature->unusual_input(c) : Statement();
+    if (kind && std::ranges::count(found, kind) == 0) found.push_back(kind);
   }
   return found;
 }

@@ -1,14 +1,12 @@
 #pragma once
 
-#include <string_view>
-#include <vector>
-
 #include "fuzz/case/case.hpp"
+#include "fuzz/case/statement.hpp"
 
 namespace attncheck {
 
-// What the case has that a model would hardly give a kernel, in words.
-std::vector<std::string_view> unusual_inputs(const Case& c);
+// What the case has that a model would hardly give a kernel.
+Statements unusual_inputs(const Case& c);
 
 // Whether a view lies off the 16 bytes that vector loads need. Slices do, so it is not called unusual.
 inline bool is_misaligned(const Case& c) { return c.align < 16; }

@@ -43,10 +43,10 @@ bool is_as_large(const Case& c, const Case& shrunk, std::map<std::string, Index>
 }
 
 bool has_awkward_inputs_of(const Case& c, const Case& shrunk) {
-  const std::vector<std::string_view> own = unusual_inputs(c);
+  const Statements own = unusual_inputs(c);
   return (is_misaligned(c) || !is_misaligned(shrunk)) &&
          std::ranges::all_of(unusual_inputs(shrunk),
-                             [&](std::string_view kind) { return std::ranges::count(own, kind) > 0; });
+                             [&](const Statement& kind) { return std::ranges::count(own, kind) > 0; });
 }
 
 // Shrinking has tried each simpler kind of tensor and view, and found that it passes.

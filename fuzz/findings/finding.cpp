@@ -21,8 +21,7 @@ bool Finding::passes_tests(const Case& c) const {
 }
 
 void Finding::note_unusual_input() {
-  Statements kinds;
-  for (const std::string_view kind : unusual_inputs(file.subject)) kinds.emplace_back("value"_id, kind);
+  const Statements kinds = unusual_inputs(file.subject);
   if (!kinds.empty())
     unusual_input = {fully_shrunk ? "takes-unusual-input"_id : "has-unusual-input"_id, kinds};
 }

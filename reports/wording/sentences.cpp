@@ -443,6 +443,15 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"unexamined", "No time was left to shrink or explain it."},
       {"takes-unusual-input", "It takes unusual input: {0}."},
       {"has-unusual-input", "It has unusual input: {0}."},
+      {"unusual-far-scores", "scores far from zero"},
+      {"unusual-extreme-values", "values near the ends of the type's range"},
+      {"unusual-extreme-hidden-keys", "extreme values in keys that no query sees"},
+      {"unusual-far-offsets", "offsets past 2^31 elements"},
+      {"unusual-huge-bias", "a very large bias"},
+      {"unusual-far-reach", "a window or prefix near 2^31"},
+      {"unusual-negative-scale", "a negative scale"},
+      {"unusual-tiny-scale", "a scale at or near 0"},
+      {"unusual-far-sinks", "sinks far from the scores"},
   };
   return table;
 }

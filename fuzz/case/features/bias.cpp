@@ -101,8 +101,8 @@ class BiasFeature : public Feature {
     if (has_few_pairs(c)) toggle_side_tensor(priming, c.bias, Bias::kNormal);
   }
 
-  std::string_view unusual_input(const Case& c) const override {
-    return c.bias == Bias::kShifted || c.bias == Bias::kLowest ? "a very large bias" : "";
+  Statement unusual_input(const Case& c) const override {
+    return c.bias == Bias::kShifted || c.bias == Bias::kLowest ? "unusual-huge-bias"_id : Statement();
   }
 
   Mistakes mistakes(const Case& c) const override {

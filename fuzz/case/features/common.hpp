@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fuzz/case/dice.hpp"
+#include "fuzz/case/statement.hpp"
 
 namespace attncheck {
 
@@ -21,8 +22,8 @@ inline Index draw_reach(Dice& dice, const Case& c) {
                                {2, INT32_MAX}});
 }
 
-inline std::string_view unusual_reach(Index reach) {
-  return reach > Index{1} << 30 ? "a window or prefix near 2^31" : "";
+inline Statement unusual_reach(Index reach) {
+  return reach > Index{1} << 30 ? "unusual-far-reach"_id : Statement();
 }
 
 // For a priming call: a side tensor that the case lacks, or none in place of the one that it has.

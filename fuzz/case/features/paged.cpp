@@ -162,8 +162,8 @@ class PagedFeature : public StorageFeature {
     }
   }
 
-  std::string_view unusual_input(const Case& c) const override {
-    return c.page_table == Pages::kFar ? "offsets past 2^31 elements" : "";
+  Statement unusual_input(const Case& c) const override {
+    return c.page_table == Pages::kFar ? "unusual-far-offsets"_id : Statement();
   }
 };
 

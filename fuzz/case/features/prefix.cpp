@@ -36,7 +36,7 @@ class PrefixFeature : public Feature {
     return c.prefix > 0 && !c.causal ? "prefix needs causal to be true" : nullptr;
   }
 
-  std::string_view unusual_input(const Case& c) const override { return unusual_reach(c.prefix); }
+  Statement unusual_input(const Case& c) const override { return unusual_reach(c.prefix); }
 
   Mistakes mistakes(const Case& /*c*/) const override { return {}; }
 };

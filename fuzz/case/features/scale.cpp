@@ -48,8 +48,10 @@ class ScaleFeature : public Feature {
       c.scale = c.scale == 0.0 ? 1 : c.scale.value_or(c.default_scale()) / 2;
   }
 
-  std::string_view unusual_input(const Case& c) const override {
-    return c.scale < 0.0 ? "a negative scale" : c.scale < 1e-3 ? "a scale at or near 0" : "";
+  Statement unusual_input(const Case& c) const override {
+    return c.scale < 0.0    ? "unusual-negative-scale"_id
+           : c.scale < 1e-3 ? "unusual-tiny-scale"_id
+                            : Statement();
   }
 
   Mistakes mistakes(const Case& /*c*/) const override {

@@ -88,8 +88,8 @@ class SinksFeature : public Feature {
 
   void vary(Priming priming, Case& c) const override { toggle_side_tensor(priming, c.sinks, Sinks::kNormal); }
 
-  std::string_view unusual_input(const Case& c) const override {
-    return c.sinks == Sinks::kExtreme ? "sinks far from the scores" : "";
+  Statement unusual_input(const Case& c) const override {
+    return c.sinks == Sinks::kExtreme ? "unusual-far-sinks"_id : Statement();
   }
 
   Mistakes mistakes(const Case& c) const override {

@@ -58,7 +58,7 @@ class WindowFeature : public Feature {
     c.window_left = c.window_left ? another(*c.window_left) : 0;
   }
 
-  std::string_view unusual_input(const Case& c) const override {
+  Statement unusual_input(const Case& c) const override {
     return unusual_reach(std::max(c.window_left, c.window_right).value_or(0));
   }
 
