@@ -23,6 +23,7 @@ compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     backward=True,
     gradients={"sinks", "bias"},
     precision={"scores", "dp"},
+    empty_rows="never",  # without a sink, such a row is NaN
 )
 def eager(q: Tensor, k: Tensor, v: Tensor, *, scale: float, bias: Tensor | None, sinks: Tensor | None) -> Any:
     from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward

@@ -95,6 +95,8 @@ LATE_FAULTS = {
     "key-grid-from-max-q-len": "kv_storage=packed",
     "index-list-in-whole-tiles": "key_indices=true",
     "search-finds-empty-sequence": "q_lens=zero",
+    "ring-skips-top-left": "exchange=ring",
+    "window-dropped-by-max-q-len": "q_storage=packed",
 }
 
 

@@ -19,7 +19,8 @@ bool is_about_rounding(std::string_view fault) {
                                        "rope-sine-rounded",       "rope-subnormals-flushed",
                                        "rope-tables-narrowed",    "rope-ties-away",
                                        "scale-narrowed",          "slopes-narrowed",
-                                       "undeclared-tf32"});
+                                       "undeclared-tf32",         "output-narrowed-before-division",
+                                       "output-staged-in-fp8"});
   return std::ranges::count(kFaults, fault) > 0;
 }
 

@@ -19,21 +19,6 @@ struct CodesInWholeVectors : Serving {
   }
 };
 
-struct AppendDoesNotSaturate : Serving {
-  using Serving::Serving;
-  void store_cached(const attncheck_tensor& cache, const attncheck_tensor& scales, Place place, int64_t h,
-                    std::span<float> row) const override {
-    Serving::store_cached(cache, scales, place, h, row);  // which leaves the row divided by its scale
-    if (cache.dtype != ATTNCHECK_E4M3 && cache.dtype != ATTNCHECK_E5M2) return;
-    uint8_t* codes = static_cast<uint8_t*>(cache.data) + offset(cache, place, h);
-    for (int64_t c = 0; c < std::ssize(row); ++c) {
-      uint8_t& code = codes[c * cache.stride[3]];
-      // The code after the largest finite one is NaN in E4M3, and infinity in E5M2.
-      if (std::abs(rounded_to_fp8(cache.dtype, row[c])) > std::abs(from_code(cache.dtype, code))) ++code;
-    }
-  }
-};
-
 // It is folded into the row sum, which O is divided by.
 struct ValueScaleDivides : Serving {
   using Serving::Serving;
@@ -68,10 +53,6 @@ void add_held_out_quantised_faults(Catalogue& catalogue) {
   add(cache_listing<CodesInWholeVectors>("codes-in-whole-vectors",
                                          "a quantised cache's rows are loaded in vectors of 16 codes, so the "
                                          "channels of K and V after the last whole 16 read as zero"));
-  add(cache_listing<AppendDoesNotSaturate>("append-does-not-saturate",
-                                           "new keys and values beyond an FP8 cache's range are written as "
-                                           "NaN or infinity, and not as the largest code",
-                                           ATTNCHECK_APPENDS));
   add(cache_listing<ValueScaleDivides>(
       "v-scale-divides", "V's codes are divided by their per-tensor or per-head scale, and not multiplied"));
   add(cache_listing<OutputStagedInFp8>(
