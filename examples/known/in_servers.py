@@ -63,6 +63,12 @@ def vllm_softcap() -> None:
     print(vllm(q, q, q, softcap=1.0).isnan().all().item())
 
 
+def vllm_window_and_low_scores() -> None:
+    """The second query's window hides the whole of the first tile."""
+    v = torch.ones(41, 1, 64, dtype=torch.float16, device="cuda")
+    print(vllm(v[:2], -3 * v, v, window=8)[1, 0, 0].item(), "should be 1")
+
+
 def vllm_fp8_scales() -> None:
     q, k, v = normal(3, 32, 1, 64).to(torch.float8_e4m3fn)
     mode = importlib.import_module("vllm.v1.kv_cache_interface").KVQuantMode.FP8_PER_TENSOR
@@ -227,6 +233,7 @@ BUGS = {
     "vllm/widest-window": lambda: vllm(*normal(3, 16, 1, 64), window=2**31 - 1),
     "vllm/softcap": vllm_softcap,
     "vllm/fp8-scales": vllm_fp8_scales,
+    "vllm/window-and-low-scores": vllm_window_and_low_scores,
     "vllm/merge-grid-limit": vllm_merge_grid_limit,
     "sglang/fp16-products": sglang_fp16_products,
     "sglang/widest-window": lambda: sglang_window(4, 4, 64, 64, 2**31 - 1),
