@@ -173,6 +173,28 @@ struct ColumnsInTokenOrder : HostMover {
   }
 };
 
+struct RingSkipsTopLeft : Mesh {
+  using Mesh::Mesh;
+  bool meets(const Call& call, const ShardExtent& queries, const ShardExtent& keys) const override {
+    Call unaligned = call;
+    unaligned.q_offset = 0;
+    return Mesh::meets(unaligned, queries, keys);
+  }
+};
+
+// A step waits for K's transfer alone, and V's always ends a step later.
+struct ValuesNotAwaited : Mesh {
+  using Mesh::Mesh;
+  int64_t visitor(int64_t rank, int64_t step, int64_t ranks) const override {
+    current_step = step;
+    return Mesh::visitor(rank, step, ranks);
+  }
+  bool travels(Cargo cargo, bool last_step) const override {
+    return (cargo != Cargo::kValues || current_step > 0) && Mesh::travels(cargo, last_step);
+  }
+  mutable int64_t current_step = 0;
+};
+
 }  // namespace
 
 void add_exchange_faults(Catalogue& catalogue) {
@@ -221,6 +243,13 @@ void add_exchange_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<ColumnsInTokenOrder>("mesh-columns-in-token-order",
                                                  "the columns of the mask and the bias stay in token order, "
                                                  "though the gathered keys are in zigzag or striped order"));
+  catalogue.add(cpu_listing<RingSkipsTopLeft>(
+      "ring-skips-top-left",
+      "a causal ring chooses the shards to skip without the bottom-right offset, so it loses visible keys "
+      "when there are more keys than queries"));
+  catalogue.add(cpu_listing<ValuesNotAwaited>(
+      "ring-values-not-awaited",
+      "a ring does not wait for V, so each step after the first pairs its K with the V of the step before"));
 }
 
 }  // namespace attncheck::kernels

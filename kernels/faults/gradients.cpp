@@ -66,6 +66,112 @@ struct DeltaPointerNotAdvanced : Flash {
   }
 };
 
+// dK and dV have a kernel of their own, which masks and computes P again.
+struct SeparateKeyKernel : Flash {
+  virtual bool key_kernel_sees(const Query& query, int64_t n) const { return sees(query, n); }
+  virtual float key_kernel_lse(const Query& /*query*/, const QueryGradient& gradient) const {
+    return gradient.lse;
+  }
+
+  void differentiate_tile(const Query& query, const KvHead& head, KeyTile tile, QueryGradient& gradient,
+                          KvHead& sums) const override {
+    const QueryGradient own{{}, {}, key_kernel_lse(query, gradient), gradient.delta};
+    for (int64_t n = tile.first; n < tile.end; ++n) {
+      const bool for_query = sees(query, n), for_key = key_kernel_sees(query, n);
+      if (!for_query && !for_key) continue;
+      Pair pair{n, dot(query.q, head.k[n]), 0, dot(gradient.d_out, head.v[n])};
+      if (for_query) {
+        pair.p = probability(query, gradient, n, pair.dot);
+        add_scaled(gradient.dq, score_gradient(query, gradient, pair), head.k[n]);
+      }
+      if (!for_key) continue;
+      pair.p = probability(query, own, n, pair.dot);
+      add_scaled(sums.k[n], score_gradient(query, own, pair), query.q);
+      add_scaled(sums.v[n], as_operand(query.call, pair.p), gradient.d_out);
+    }
+  }
+};
+
+// It works on the transposed scores, and a square mask passes the check of shapes either way.
+struct KeyKernelMaskTransposed : SeparateKeyKernel {
+  bool key_kernel_sees(const Query& query, int64_t n) const override {
+    const Call& call = query.call;
+    if (!present(call.mask) || present(call.block_map) || call.q.shape[2] != call.k.shape[2])
+      return sees(query, n);
+    return query.reach.lowest <= n && n <= query.reach.highest &&
+           (!present(call.q_segments) || same_segment(query, n)) &&
+           mask_allows({call, query.b, query.h, n}, query.i);
+  }
+};
+
+// A key's gradients depend on no other key, so the mask seems needless. But the store ends at Sk.
+struct KeyKernelIgnoresLengthInTile : SeparateKeyKernel {
+  bool key_kernel_sees(const Query& query, int64_t n) const override {
+    const Call& call = query.call;
+    if (!present(call.kv_lens) || present(call.kv_positions) || n < integer_at(call.kv_lens, query.b))
+      return sees(query, n);
+    Call unbounded = call;
+    unbounded.kv_lens = {};
+    return sees(place_query(unbounded, query.b, query.h, query.i), n);
+  }
+};
+
+// LSE is loaded before the loop over the group's heads.
+struct KeyKernelKeepsFirstLse : SeparateKeyKernel {
+  float key_kernel_lse(const Query& query, const QueryGradient& /*gradient*/) const override {
+    const Call& call = query.call;
+    const int64_t group = call.q.shape[1] / call.k.shape[1];
+    return load_element(call.lse, row_start(call.lse, query.b, query.h / group * group, query.i));
+  }
+};
+
+// The blocks of two tiles run together, and both read dQ before either writes it.
+struct DqAddedWithoutAtomics : Flash {
+  void differentiate_tile(const Query& query, const KvHead& head, KeyTile tile, QueryGradient& gradient,
+                          KvHead& sums) const override {
+    const KeyTile next{tile.end, std::min(query.call.k.shape[2], tile.end + key_tile())};
+    const bool is_overwritten =
+        tile.first / key_tile() % 2 == 0 && next.first < next.end && !skips(query, next);
+    QueryGradient lost = gradient;
+    Flash::differentiate_tile(query, head, tile, is_overwritten ? lost : gradient, sums);
+  }
+};
+
+// The rows past the end load the last query, whose dQ they store again, and nothing masks them.
+struct LastQueryFillsBlock : Flash {
+  void backward_head(const Call& call, int64_t b, int64_t h, const KvHead& head,
+                     KvHead& sums) const override {
+    Flash::backward_head(call, b, h, head, sums);
+    const int64_t queries = call.q.shape[2];
+    for (int64_t i = queries; i < round_up(queries, query_tile()); ++i)
+      backward_queries(call, b, h, queries - 1, queries, head, sums);
+  }
+};
+
+// The tanh is recovered as score / cap, too late.
+struct SoftcapSlopeAfterBias : Flash {
+  float score_gradient(const Query& query, const QueryGradient& gradient, const Pair& pair) const override {
+    const Call& call = query.call;
+    const bool is_shifted = present(call.bias) || present(call.alibi_slopes);
+    if (call.softcap == 0 || !is_shifted || pair.p == 0) return Flash::score_gradient(query, gradient, pair);
+    const float capped = score(query, pair.n, pair.dot) / call.softcap;
+    return as_operand(call, pair.p * (pair.dp - gradient.delta) * scale(call) * (1 - capped * capped));
+  }
+};
+
+// The kernel that converts dQ's sums applies the scale, and is not given the caller's.
+struct DqWithDefaultScale : Flash {
+  void add_pair(const Query& query, const KvHead& head, const Pair& pair, QueryGradient& gradient,
+                KvHead& sums) const override {
+    const Call& call = query.call;
+    const float capped = call.softcap > 0 ? std::tanh(scale(call) * pair.dot / call.softcap) : 0;
+    const float slope = (1 - capped * capped) / std::sqrt(static_cast<float>(call.q.shape[3]));
+    add_scaled(gradient.dq, as_operand(call, pair.p * (pair.dp - gradient.delta) * slope), head.k[pair.n]);
+    add_scaled(sums.k[pair.n], score_gradient(query, gradient, pair), query.q);
+    add_scaled(sums.v[pair.n], as_operand(call, pair.p), gradient.d_out);
+  }
+};
+
 }  // namespace
 
 void add_gradient_faults(Catalogue& catalogue) {
@@ -84,6 +190,28 @@ void add_gradient_faults(Catalogue& catalogue) {
       "with GQA, dK and dV are the mean over a group's query heads, and not the sum"));
   catalogue.add(cpu_listing<DeltaPointerNotAdvanced>(
       "delta-pointer-not-advanced", "query i takes the Delta of query i mod 32, in dQ and dK"));
+  catalogue.add(cpu_listing<KeyKernelMaskTransposed>(
+      "dk-mask-transposed", "dK and dV read a square mask as [key, query]; dQ is right"));
+  catalogue.add(
+      cpu_listing<KeyKernelIgnoresLengthInTile>("padded-keys-get-gradients",
+                                                "dK and dV are not masked by kv_lens inside the last tile of "
+                                                "64, so the padding keys there get gradients; dQ is right"));
+  catalogue.add(cpu_listing<KeyKernelKeepsFirstLse>(
+      "dk-lse-of-first-head",
+      "with GQA, dK and dV recompute every head's P with the LSE of its group's first head; dQ is right"));
+  catalogue.add(cpu_listing<DqAddedWithoutAtomics>("dq-added-without-atomics",
+                                                   "two tiles of 64 keys add to dQ at once without atomics, "
+                                                   "so the even tile's term is lost; dK and dV are right"));
+  catalogue.add(
+      cpu_listing<LastQueryFillsBlock>("last-query-fills-block",
+                                       "the backward pass fills its last block of 32 with copies of the last "
+                                       "query, which so counts several times in dK and dV"));
+  catalogue.add(cpu_listing<SoftcapSlopeAfterBias>("softcap-slope-after-bias",
+                                                   "the softcap's derivative is 1 - (score / cap)^2 of the "
+                                                   "score with the bias and ALiBi in it, in dQ and dK"));
+  catalogue.add(cpu_listing<DqWithDefaultScale>(
+      "dq-with-default-scale",
+      "dQ is multiplied by 1 / sqrt(D), and not by the call's scale; dK and dV are right"));
 }
 
 }  // namespace attncheck::kernels

@@ -40,6 +40,19 @@ struct IndexListInWholeTiles : Serving {
   }
 };
 
+// The loop is bounded by the number of real entries, as if they came first. Each is still tested for -1.
+struct IndexCountAsLength : Serving {
+  using Serving::Serving;
+  std::vector<int64_t> listed_slots(const Call& call, int64_t b, int64_t i) const override {
+    const size_t count = Serving::listed_slots(call, b, i).size();
+    std::vector<int64_t> slots;
+    for (const int32_t slot : index_list(call, b, i).first(count)) {
+      if (slot >= 0) slots.push_back(slot);
+    }
+    return slots;
+  }
+};
+
 }  // namespace
 
 void add_index_list_faults(Catalogue& catalogue) {
@@ -51,6 +64,9 @@ void add_index_list_faults(Catalogue& catalogue) {
       "index-list-of-first-query", "all of a sequence's queries use the first one's index list"));
   catalogue.add(cache_listing<IndexListInWholeTiles>(
       "index-list-in-whole-tiles", "an index list's entries after its last whole 16 are dropped"));
+  catalogue.add(cache_listing<IndexCountAsLength>("index-count-as-length",
+                                                  "an index list is read only as far as it has real entries, "
+                                                  "so each -1 among them loses one from its end"));
 }
 
 }  // namespace attncheck::kernels

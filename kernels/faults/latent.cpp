@@ -27,6 +27,26 @@ struct RotaryTileOf64 : Launcher {
   }
 };
 
+struct DefaultScaleFromLatentDim : Launcher {
+  Call arguments(Call call) const override {
+    const auto default_of = [](const attncheck_tensor& tensor) {
+      return 1 / std::sqrt(static_cast<float>(tensor.shape[3]));
+    };
+    if (std::abs(call.scale / default_of(call.q) - 1) < 1e-6F) call.scale = default_of(call.v);
+    return call;
+  }
+};
+
+// They have a load of their own, from the time when they were kept in BF16.
+struct RotaryChannelsWithoutScale : Serving {
+  using Serving::Serving;
+  void load_cached(const Call& call, Place place, int64_t h, std::span<float> k,
+                   std::span<float> v) const override {
+    load_token(call.k, {}, place, h, k);
+    Serving::load_cached(call, place, h, k.first(v.size()), v);
+  }
+};
+
 }  // namespace
 
 void add_latent_faults(Catalogue& catalogue) {
@@ -37,6 +57,13 @@ void add_latent_faults(Catalogue& catalogue) {
                                                       ATTNCHECK_V_IN_K));
   catalogue.add(cache_listing<RotaryTileOf64>("mla-rotary-tile-of-64",
                                               "q.k takes at most 64 channels beyond V's", ATTNCHECK_V_IN_K));
+  catalogue.add(cache_listing<DefaultScaleFromLatentDim>(
+      "mla-scale-from-latent-dim",
+      "the default scale is 1 / sqrt(Dv), without the rotary channels, and not 1 / sqrt(D)",
+      ATTNCHECK_V_IN_K));
+  catalogue.add(with_quantised_inputs(cache_listing<RotaryChannelsWithoutScale>(
+      "mla-rotary-without-scale", "in a quantised cache, K's channels beyond V's do not get K's scale",
+      ATTNCHECK_V_IN_K)));
 }
 
 }  // namespace attncheck::kernels

@@ -57,6 +57,28 @@ struct AppendWithOneHeadDim : Serving {
   }
 };
 
+// Only a sequence's first block writes, so that no two write the same slot, but it writes only its own rows.
+struct AppendFirstBlockOnly : Serving {
+  using Serving::Serving;
+  void append(const Call& call, int64_t b) const override {
+    std::vector<float> k(static_cast<size_t>(call.k.shape[3])), v(static_cast<size_t>(call.v.shape[3]));
+    for (int64_t i = 0; i < std::min<int64_t>(q_len(call, b), 32); ++i) {
+      for (int64_t h = 0; h < call.k.shape[1]; ++h) {
+        load_new(call, first_query(call, b) + i, h, k, v);
+        store_cached(call.k, call.k_scale, append_place(call, b, i), h, k);
+        store_cached(call.v, call.v_scale, append_place(call, b, i), h, v);
+      }
+    }
+  }
+};
+
+struct AppendFromMaxQLen : Serving {
+  using Serving::Serving;
+  Place append_place(const Call& call, int64_t b, int64_t i) const override {
+    return key_place(call, b, std::max<int64_t>(0, kv_len(call, b) - call.max_q_len) + i);
+  }
+};
+
 }  // namespace
 
 void add_new_key_faults(Catalogue& catalogue) {
@@ -77,6 +99,15 @@ void add_new_key_faults(Catalogue& catalogue) {
       "append-with-one-head-dim",
       "appending writes only D of V's channels to the cache, which is too few when Dv is larger",
       ATTNCHECK_APPENDS));
+  catalogue.add(cache_listing<AppendFirstBlockOnly>(
+      "append-first-block-only",
+      "only a sequence's first 32 new keys and values are written to the cache; O is right",
+      ATTNCHECK_APPENDS));
+  catalogue.add(
+      cache_listing<AppendFromMaxQLen>("append-from-max-q-len",
+                                       "new keys are appended from kv_len - max_q_len on, so a sequence with "
+                                       "fewer queries writes over its cached keys; O is right",
+                                       ATTNCHECK_APPENDS));
 }
 
 }  // namespace attncheck::kernels

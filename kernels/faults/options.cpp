@@ -198,6 +198,54 @@ struct AlibiKeyWithinTile : Flash {
   float alibi(const Query& query, int64_t n) const override { return Flash::alibi(query, n % key_tile()); }
 };
 
+// The distance is taken as key minus query, which a symmetric window does not show.
+struct WindowSidesSwapped : Launcher {
+  Call arguments(Call call) const override {
+    if (call.causal == 0) std::swap(call.window_left, call.window_right);
+    return call;
+  }
+};
+
+struct CausalWithExceptions : Flash {
+  virtual bool escapes(const Query& query) const = 0;
+
+  Interval reach(const Query& query) const override {
+    if (query.call.causal == 0 || !escapes(query)) return Flash::reach(query);
+    Call open = query.call;
+    open.causal = 0;
+    return Flash::reach({open, query.b, query.h, query.i, query.position});
+  }
+};
+
+struct PrefixTestedOnQuery : CausalWithExceptions {
+  bool escapes(const Query& query) const override {
+    return query.call.prefix > 0 && query.position < query.call.prefix;
+  }
+};
+
+struct CausalCompareUnsigned : CausalWithExceptions {
+  bool escapes(const Query& query) const override { return query.position < 0; }
+};
+
+// The mask is made from two ranges that take Q's type by default.
+struct CausalCompareInQType : Flash {
+  Interval reach(const Query& query) const override {
+    Interval keys = Flash::reach(query);
+    const Call& call = query.call;
+    if (call.causal == 0) return keys;
+    const auto narrowed = [&](int64_t position) {
+      return rounded(call.q.dtype, static_cast<float>(position));
+    };
+    Call open = call;
+    open.causal = 0;
+    const int64_t limit = Flash::reach({open, query.b, query.h, query.i, query.position}).highest;
+    // Past FP16's range every position is infinite.
+    if (std::isinf(narrowed(query.position)) && query.position > 0) keys.highest = limit;
+    while (keys.highest < limit && narrowed(keys.highest + 1) <= narrowed(query.position)) ++keys.highest;
+    return keys;
+  }
+};
+
 }  // namespace
 
 void add_option_faults(Catalogue& catalogue) {
@@ -255,6 +303,18 @@ void add_option_faults(Catalogue& catalogue) {
       "bias-of-group-leader", "with GQA, every query head gets the bias of its group's first head"));
   catalogue.add(cpu_listing<AlibiKeyWithinTile>(
       "alibi-key-within-tile", "ALiBi takes a key's index within its tile of 64 for its position"));
+  catalogue.add(cpu_listing<WindowSidesSwapped>(
+      "window-sides-swapped", "without a causal mask, the window's left and right sides are swapped"));
+  catalogue.add(cpu_listing<PrefixTestedOnQuery>("prefix-tested-on-query",
+                                                 "the prefix is compared with the query's position and not "
+                                                 "the key's, so queries inside it see all later keys"));
+  catalogue.add(cpu_listing<CausalCompareUnsigned>("causal-compare-unsigned",
+                                                   "the causal mask compares unsigned positions, so queries "
+                                                   "before the first key see every key, and not none"));
+  catalogue.add(cpu_listing<CausalCompareInQType>(
+      "causal-compare-in-q-type",
+      "the causal mask compares positions in Q's type, so from 256 in BF16 and 2,048 in FP16 a query sees "
+      "the later keys that round to its position"));
 }
 
 }  // namespace attncheck::kernels

@@ -224,6 +224,52 @@ struct LengthClippedToWindow : Serving {
   }
 };
 
+// It was written for pages that fit in a tile.
+struct TileOffsetInPageLost : Serving {
+  using Serving::Serving;
+  Place key_place(const Call& call, int64_t b, int64_t n) const override {
+    const Place place = Serving::key_place(call, b, n);
+    return is_paged(call) ? Place{place.page, place.slot % 64} : place;
+  }
+};
+
+// The schedule lists only the sequences that have queries, and a place in that list indexes the table.
+struct TableRowOfCompactedBatch : Serving {
+  using Serving::Serving;
+  Sequence sequence(const Call& call, int64_t b) const override {
+    Sequence found = Serving::sequence(call, b);
+    if (!is_paged(call)) return found;
+    int64_t row = 0;
+    for (int64_t before = 0; before < b; ++before) row += q_len(call, before) > 0 ? 1 : 0;
+    const size_t keys = found.cached.size();
+    found.cached = Serving::sequence(call, row).cached;
+    found.cached.resize(keys);
+    return found;
+  }
+};
+
+// The loads of the last tile test slot < last_page_len, whichever page they are on.
+struct LastPageLengthOnWholeTile : Serving {
+  using Serving::Serving;
+  Sequence sequence(const Call& call, int64_t b) const override {
+    Sequence found = Serving::sequence(call, b);
+    if (!is_paged(call) || found.cached.empty()) return found;
+    const int64_t last = std::ssize(found.cached) - 1, page_size = call.k.shape[2];
+    for (int64_t n = last / 64 * 64; n < last; ++n) {
+      if (n % page_size > last % page_size) found.cached[n].reset();
+    }
+    return found;
+  }
+};
+
+// kv_lens still hides the key that the causal mask then lets through.
+struct DecodePositionIsLength : Flash {
+  int64_t sequence_offset(const Call& call, int64_t b) const override {
+    const bool is_decode = call.per_sequence != 0 && integer_at(call.q_lens, b) == 1;
+    return Flash::sequence_offset(call, b) + (is_decode ? 1 : 0);
+  }
+};
+
 }  // namespace
 
 void add_page_faults(Catalogue& catalogue) {
@@ -280,6 +326,21 @@ void add_page_faults(Catalogue& catalogue) {
   catalogue.add(cache_listing<LengthClippedToWindow>(
       "length-clipped-to-window",
       "a decode with a window clips kv_len to it, and so sees the sequence's first keys and not its last"));
+  catalogue.add(cache_listing<TileOffsetInPageLost>(
+      "tile-offset-in-page-lost",
+      "in a page of more than 64 slots, every tile of 64 keys is read from the page's start"));
+  catalogue.add(cache_listing<TableRowOfCompactedBatch>(
+      "table-row-of-compacted-batch",
+      "the table's row is counted over the sequences that have queries, so those after an idle one read an "
+      "earlier sequence's pages"));
+  catalogue.add(
+      cache_listing<LastPageLengthOnWholeTile>("last-page-length-on-whole-tile",
+                                               "the last page's length limits every page in the last tile of "
+                                               "64 keys, so their later slots load as zero keys and values"));
+  catalogue.add(cache_listing<DecodePositionIsLength>(
+      "decode-position-is-length",
+      "a sequence's lone query stands at kv_len and not kv_len - 1, so a left window loses its first key and "
+      "ALiBi's distances are one too long"));
 }
 
 }  // namespace attncheck::kernels

@@ -149,6 +149,21 @@ struct TableColumnsWrapAt64 : RopeQk {
   }
 };
 
+// The fast sine wants a small angle.
+struct AngleReducedByShortPi : RopeQk {
+  float angle_of(const Call& call, int64_t position, float frequency) const override {
+    return std::fmod(RopeQk::angle_of(call, position, frequency), 2 * 3.1416F);
+  }
+};
+
+// The grid has one axis for all tokens.
+struct PositionsRunOnOverBatch : RopeQk {
+  int64_t position_of(const Call& call, int64_t b, int64_t t) const override {
+    return call.theta != 0 && !present(call.positions) ? b * call.q.shape[2] + t
+                                                       : RopeQk::position_of(call, b, t);
+  }
+};
+
 }  // namespace
 
 void add_rope_angle_faults(Catalogue& catalogue) {
@@ -186,6 +201,12 @@ void add_rope_angle_faults(Catalogue& catalogue) {
       rope_qk_listing<TableOfFirstRow>("qk-tables-of-row-0", "every batch row uses the first one's tables"));
   catalogue.add(rope_qk_listing<TableColumnsWrapAt64>(
       "qk-64-pairs", "pairs from 64 on reuse the first 64 columns of the tables"));
+  catalogue.add(rope_qk_listing<AngleReducedByShortPi>(
+      "qk-angle-reduced-by-short-pi",
+      "the angle is reduced modulo 2 * 3.1416, so it falls behind by 1.5e-5 for each whole turn"));
+  catalogue.add(rope_qk_listing<PositionsRunOnOverBatch>(
+      "qk-positions-run-on",
+      "with theta and without positions, token t of batch row b is turned as position b * T + t"));
 }
 
 }  // namespace attncheck::kernels

@@ -138,6 +138,21 @@ struct DkNotTurnedBack : RopeQk {
   }
 };
 
+// Q and K are permuted alike, so attention's scores do not show it.
+struct InterleavedStoredSplit : RopeQk {
+  void rotate_head(const Call& call, const Row& row, std::span<const Turn> turns) const override {
+    const int64_t pairs = std::ssize(turns);
+    std::vector<float> loaded(2 * turns.size());
+    for (int64_t channel = 0; channel < 2 * pairs; ++channel) loaded[channel] = row.load(channel);
+    pass_through(call, row);
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const auto [first, second] = channels_of(call, pair);
+      row.store(pair, combine(call, loaded[first], -loaded[second], turns[pair]));
+      row.store(pairs + pair, combine(call, loaded[second], loaded[first], turns[pair]));
+    }
+  }
+};
+
 }  // namespace
 
 void add_rope_qk_faults(Catalogue& catalogue) {
@@ -173,6 +188,9 @@ void add_rope_qk_faults(Catalogue& catalogue) {
                                                       "channels past rotary_dim get no gradient"));
   catalogue.add(rope_qk_listing<DkNotTurnedBack>(
       "qk-dk-not-turned-back", "the backward pass copies K's gradient without turning it; dQ is right"));
+  catalogue.add(rope_qk_listing<InterleavedStoredSplit>(
+      "qk-interleaved-stored-split",
+      "interleaved pairs are turned rightly, but stored at channels c and c + R/2, and not 2c and 2c + 1"));
 }
 
 }  // namespace attncheck::kernels

@@ -110,6 +110,29 @@ struct SlopesNarrowed : Flash {
   }
 };
 
+// That is right for [B, H], [1, H] and [1, 1].
+struct BiasPlaneByModulo : Flash {
+  float bias(const Query& query, int64_t n) const override {
+    const int64_t* shape = query.call.bias.shape;
+    const int64_t plane = (query.b * query.call.q.shape[1] + query.h) % (shape[0] * shape[1]);
+    return Flash::bias({query.call, plane / shape[1], plane % shape[1], query.i}, n);
+  }
+};
+
+// The launcher asks whether V has gaps, and not in which order its axes lie.
+struct GaplessValuesTakenAsBhsd : Launcher {
+  Call arguments(Call call) const override {
+    attncheck_tensor& v = call.v;
+    const bool is_bshd =
+        v.stride[3] == 1 && v.stride[1] == v.shape[3] && v.stride[2] == v.shape[1] * v.shape[3];
+    if (is_bshd) {
+      v.stride[1] = v.shape[2] * v.shape[3];
+      v.stride[2] = v.shape[3];
+    }
+    return call;
+  }
+};
+
 }  // namespace
 
 void add_stride_faults(Catalogue& catalogue) {
@@ -139,6 +162,13 @@ void add_stride_faults(Catalogue& catalogue) {
   catalogue.add(
       cpu_listing<BiasNarrowed>("bias-narrowed", "the bias is converted to Q's type before it is added"));
   catalogue.add(cpu_listing<SlopesNarrowed>("slopes-narrowed", "the ALiBi slopes are converted to Q's type"));
+  catalogue.add(
+      cpu_listing<BiasPlaneByModulo>("bias-plane-by-modulo",
+                                     "the bias is indexed by (b * H + h) modulo its number of planes, which "
+                                     "takes another batch row's when only the heads share it"));
+  catalogue.add(cpu_listing<GaplessValuesTakenAsBhsd>(
+      "gapless-v-taken-as-bhsd",
+      "a V in BSHD without gaps passes for contiguous and is read as BHSD, which mixes its heads and keys"));
 }
 
 }  // namespace attncheck::kernels

@@ -176,6 +176,40 @@ struct KeyLoopStartsTopLeft : Flash {
   }
 };
 
+// The tiles that need no causal mask have a loop of their own, and the softcap was added only to the other.
+struct UnmaskedLoopWithoutSoftcap : Flash {
+  float score(const Query& query, int64_t n, float dot) const override {
+    const Call& call = query.call;
+    const int64_t first_position = query.position - query.i % query_tile();
+    const bool is_plain = call.causal != 0 && !present(call.kv_positions);
+    if (call.softcap == 0 || !is_plain || round_up(n + 1, key_tile()) > first_position)
+      return Flash::score(query, n, dot);
+    return scale(call) * dot + (present(call.bias) ? bias(query, n) : 0) -
+           (present(call.alibi_slopes) ? alibi(query, n) : 0);
+  }
+};
+
+struct ValuePointerStartsAtZero : Flash {
+  void accumulate(const Query& query, const KvHead& head, KeyTile tile, std::span<const float> scores,
+                  Running& running) const override {
+    const Call& call = query.call;
+    int64_t skipped = 0;
+    if (call.window_left >= 0 && !present(call.kv_positions)) {
+      const int64_t first_key = query.position - query.i % query_tile() - call.window_left;
+      skipped = std::max<int64_t>(0, first_key) / key_tile() * key_tile();
+    }
+    Flash::accumulate(query, head, {tile.first - skipped, tile.end - skipped}, scores, running);
+  }
+};
+
+// Loads stay in bounds by clamping the channel, where they should give zeros.
+struct PaddedChannelsClamped : Flash {
+  float dot(std::span<const float> a, std::span<const float> b) const override {
+    const int64_t padding = round_up(std::ssize(a), 16) - std::ssize(a);
+    return Flash::dot(a, b) + (padding > 0 ? static_cast<float>(padding) * a.back() * b.back() : 0);
+  }
+};
+
 }  // namespace
 
 void add_tail_faults(Catalogue& catalogue) {
@@ -226,6 +260,18 @@ void add_tail_faults(Catalogue& catalogue) {
       "dk-loop-starts-top-left",
       "causal dK and dV leave out the queries whose index is below the start of the key's tile of 64, which "
       "is wrong under bottom-right alignment; dQ is right"));
+  catalogue.add(cpu_listing<ForwardOnly<UnmaskedLoopWithoutSoftcap>>(
+      "unmasked-loop-without-softcap",
+      "the causal forward pass leaves the softcap out in the tiles of 64 keys that lie wholly before a block "
+      "of 32 queries"));
+  catalogue.add(cpu_listing<ForwardOnly<ValuePointerStartsAtZero>>(
+      "v-pointer-starts-at-zero",
+      "when a left window skips tiles of 64 keys, the forward pass advances K's pointer but not V's, so "
+      "weights meet the values of earlier keys"));
+  catalogue.add(cpu_listing<ForwardOnly<PaddedChannelsClamped>>(
+      "padded-channels-clamped",
+      "the forward pass pads the head dim to a multiple of 16 with the last channel and not with zeros, so "
+      "q.k counts that channel several times"));
 }
 
 }  // namespace attncheck::kernels

@@ -177,6 +177,34 @@ struct DeltaMissingFromDk : Flash {
   }
 };
 
+// The epilogue stages the accumulator in shared memory, and divides on the way out.
+struct OutputNarrowedBeforeDivision : Flash {
+  void finish(const Query& query, Running& running) const override {
+    for (float& value : running.out) value = rounded(query.call.out.dtype, value);
+    Flash::finish(query, running);
+  }
+};
+
+// A persistent block clears its sums for the next queries, but not its maxima. Any maximum gives the same
+// softmax until the weights underflow.
+struct MaximumKeptBetweenBlocks : Flash {
+  void forward_head(const Call& call, int64_t b, int64_t h) const override {
+    const KvHead head = load_kv_head(call, b, kv_head_of(call, h));
+    const std::vector<KeyTile> tiles = key_tiles(call);
+    std::vector<float> maxima(static_cast<size_t>(query_tile()), kMinusInfinity), scores;
+    for (int64_t i = 0; i < call.q.shape[2]; ++i) {
+      const Query query = load_query(call, b, h, i);
+      Running running = start(call);
+      running.max = maxima[i % query_tile()];
+      for (const KeyTile& tile : tiles) {
+        if (!skips(query, tile)) attend_tile(query, head, tile, scores, running);
+      }
+      maxima[i % query_tile()] = running.max;
+      finish(query, running);
+    }
+  }
+};
+
 }  // namespace
 
 void add_value_faults(Catalogue& catalogue) {
@@ -224,6 +252,14 @@ void add_value_faults(Catalogue& catalogue) {
       "backward-pad-keys-overflow",
       "the last tile's zero keys get the weight exp(-LSE), which overflows and makes dQ NaN"));
   catalogue.add(cpu_listing<DeltaMissingFromDk>("delta-missing-from-dk", "dK's copy of dS lacks Delta"));
+  catalogue.add(
+      cpu_listing<OutputNarrowedBeforeDivision>("output-narrowed-before-division",
+                                                "O's sums are converted to its type before the division by "
+                                                "the row sum, which rounds twice and overflows in FP16"));
+  catalogue.add(
+      cpu_listing<MaximumKeptBetweenBlocks>("maximum-kept-between-blocks",
+                                            "query i starts from the running maximum of query i - 32, so its "
+                                            "weights underflow when its scores are far lower"));
 }
 
 }  // namespace attncheck::kernels

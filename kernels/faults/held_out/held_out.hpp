@@ -5,28 +5,6 @@
 
 namespace attncheck::kernels {
 
-void add_held_out_option_faults(Catalogue& catalogue);
-void add_held_out_forward_faults(Catalogue& catalogue);
-void add_held_out_backward_faults(Catalogue& catalogue);
-void add_held_out_mesh_faults(Catalogue& catalogue);
-void add_held_out_packed_faults(Catalogue& catalogue);
-void add_held_out_cache_faults(Catalogue& catalogue);
-void add_held_out_split_faults(Catalogue& catalogue);
-void add_held_out_quantised_faults(Catalogue& catalogue);
-void add_held_out_merge_faults(Catalogue& catalogue);
-void add_held_out_rope_qk_faults(Catalogue& catalogue);
-
-inline void add_held_out_faults(Catalogue& catalogue) {
-  add_held_out_option_faults(catalogue);
-  add_held_out_forward_faults(catalogue);
-  add_held_out_backward_faults(catalogue);
-  add_held_out_mesh_faults(catalogue);
-  add_held_out_packed_faults(catalogue);
-  add_held_out_cache_faults(catalogue);
-  add_held_out_split_faults(catalogue);
-  add_held_out_quantised_faults(catalogue);
-  add_held_out_merge_faults(catalogue);
-  add_held_out_rope_qk_faults(catalogue);
-}
+inline void add_held_out_faults(Catalogue& /*catalogue*/) {}
 
 }  // namespace attncheck::kernels
