@@ -51,7 +51,7 @@ int export_command(const std::string& case_path, const std::string& output) {
   const CaseFile source = load_case_or_call(input);
   const std::filesystem::path target =
       checked_output("-o", output, OwnFile::kExport, {input, source.call ? source.call->path : input});
-  if (const std::string lack = memory_lacking(source.subject, false, usable_cores()); !lack.empty())
+  if (const std::string lack = memory_lacking(source.subject, false, usable_cores(), true); !lack.empty())
     throw Unavailable(lack);
   try {
     write_whole_file(target, [&](std::ostream& file) { export_case(source, file, usable_cores()); });

@@ -1,8 +1,8 @@
 attncheck_library(attncheck_reference
-  attention.cpp block.cpp bounds_backward.cpp bounds_forward.cpp equations.cpp
+  attention.cpp block.cpp blocking.cpp bounds_backward.cpp bounds_forward.cpp equations.cpp
   declared_dots.cpp declared_sums.cpp roundings.cpp
-  formats.cpp masks.cpp parallel.cpp probable.cpp probable_sums.cpp probable_terms.cpp problem.cpp products.cpp
-  merge.cpp rope.cpp rope_qk.cpp scores.cpp shards.cpp spelling.cpp tensor.cpp)
+  formats.cpp masks.cpp pages.cpp parallel.cpp probable.cpp probable_sums.cpp probable_terms.cpp problem.cpp
+  products.cpp merge.cpp rope.cpp rope_qk.cpp scores.cpp shards.cpp spelling.cpp tensor.cpp)
 target_link_libraries(attncheck_reference PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
 # The reference has threads of its own, and its results must not depend on how many.
 target_compile_definitions(attncheck_reference PRIVATE EIGEN_DONT_PARALLELIZE)

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "reference/bad_input.hpp"
+#include "reference/blocking.hpp"
 #include "reference/bounds.hpp"
+#include "reference/by_head.hpp"
 #include "reference/exact.hpp"
 #include "reference/parallel.hpp"
 
@@ -28,46 +30,61 @@ Summands terms_of_group(std::span<const Index> rows, Index group) {
 // dK or dV of one KV head, added up over the blocks of each query head and then over the heads.
 class KeyGradient {
  public:
-  KeyGradient(Expected& whole, DType type, bool grouped) : whole_(whole), type_(type), grouped_(grouped) {}
+  // If `whole` is empty, each KV head takes the place of the one before it.
+  KeyGradient(Expected& whole, const Tensor<float>& input, DType type, bool grouped)
+      : whole_(whole), keys_(input.rows()), columns_(input.columns()), type_(type), grouped_(grouped) {}
 
-  void start_head(Index b, Index kv_head) {
-    const auto count = static_cast<size_t>(whole_.exact.rows() * whole_.exact.columns());
-    total_exact_ = exact = whole_.exact.row(b, kv_head, 0);
-    total_error_ = error = whole_.bound.empty() ? nullptr : whole_.bound.row(b, kv_head, 0);
-    if (!grouped_ || error == nullptr) return;
-    own_.assign(2 * count, 0.0);
-    exact = own_.data();
-    error = exact + count;
+  void start_kv_head(Index b, Index kv_head) {
+    const bool is_kept = !whole_.exact.empty();
+    Expected& sums = is_kept ? whole_ : cleared(of_kv_head_);
+    total_exact = sums.exact.row(b, kv_head, 0);
+    total_error = sums.bound.empty() ? nullptr : sums.bound.row(b, kv_head, 0);
+  }
+
+  void start_head() {
+    const bool is_apart = grouped_ && total_error != nullptr;
+    exact = is_apart ? cleared(of_head_).exact.row(0, 0, 0) : total_exact;
+    error = is_apart ? of_head_.bound.row(0, 0, 0) : total_error;
   }
 
   // Kernels that repeat K and V for each query head round each head's gradient, and then their sum.
   void end_head(const Column& key_floors, double floor, bool last) const {
-    const DType type = type_;
-    const Index columns = whole_.exact.columns();
-    const Index count = whole_.exact.rows() * columns;
-    for (Index n = 0; n < whole_.exact.rows(); ++n) {
-      const double added = key_floors[n] + floor;
-#pragma omp simd
-      for (Index at = n * columns; at < (n + 1) * columns; ++at)
-        error[at] = with_final_rounding(type, exact[at], error[at] + added);
-    }
-    if (!grouped_) return;
-    Column::Map(total_exact_, count) += Column::Map(exact, count);
-    Column::Map(total_error_, count) += Column::Map(error, count);
-    if (!last) return;
-#pragma omp simd
-    for (Index at = 0; at < count; ++at)
-      total_error_[at] = with_final_rounding(type, total_exact_[at], total_error_[at]);
+    in_stretches(keys_, columns_, [&](Index first, Index end) {
+      for (Index n = first; n < end; ++n) end_key(n * columns_, key_floors[n] + floor, last);
+    });
   }
 
-  double *exact = nullptr, *error = nullptr;  // of the current query head
+  double *exact = nullptr, *error = nullptr;              // of the current query head
+  double *total_exact = nullptr, *total_error = nullptr;  // of the KV head
 
  private:
+  Expected& cleared(Expected& sums) const {
+    for (Tensor<double>* tensor : {&sums.exact, &sums.bound}) {
+      if (tensor->empty()) *tensor = {{1, 1, keys_, columns_}, Unset{}};
+      parallel_parts(tensor->values(), [](std::span<double> part) { std::ranges::fill(part, 0.0); });
+    }
+    return sums;
+  }
+
+  void end_key(Index first, double floor, bool last) const {
+    const DType type = type_;
+    const Index count = columns_;
+    const auto round = [=](const double* values, double* errors, double added) {
+#pragma omp simd
+      for (Index c = 0; c < count; ++c) errors[c] = with_final_rounding(type, values[c], errors[c] + added);
+    };
+    round(exact + first, error + first, floor);
+    if (!grouped_) return;
+    Column::Map(total_exact + first, count) += Column::Map(exact + first, count);
+    Column::Map(total_error + first, count) += Column::Map(error + first, count);
+    if (last) round(total_exact + first, total_error + first, 0);
+  }
+
   Expected& whole_;
+  Index keys_, columns_;
   DType type_;
   bool grouped_;
-  double *total_exact_ = nullptr, *total_error_ = nullptr;
-  std::vector<double> own_;
+  Expected of_kv_head_, of_head_;
 };
 
 // A gradient that adds up those of some scores.
@@ -101,15 +118,28 @@ ScoreSum sum_of_scores(const Roundings& r, DType type, Summands terms) {
           r.product_floor(SumOf::kGradient, terms) + stored * terms.count * underflow_error(type)};
 }
 
+Blocking blocking_of(const AttentionProblem& p, const Precision& precision) {
+  return {.kv_heads = p.k.batch() * p.k.heads(),
+          .group = p.group(),
+          .queries = p.sampled_rows.empty() ? p.q.rows() : std::ssize(p.sampled_rows),
+          .keys = p.k.rows(),
+          .channels = p.k.columns() + p.v.columns(),
+          .joins_heads = can_join_heads(p, precision),
+          .may_be_sparse = p.window_left || !p.q_segments.empty() || !p.mask.empty(),
+          .gradients = p.has_gradients(),
+          .softcap = p.softcap.has_value()};
+}
+
 // What all threads share.
 struct Job {
-  Job(const AttentionProblem& whole, const Model& kernel, bool with_bounds)
+  Job(const AttentionProblem& whole, const Model& kernel, bool with_bounds, const TakeKeyGradients& taker)
       : problem(whole),
         model(kernel),
         roundings(whole, kernel.precision),
         bounded(with_bounds),
-        joins_heads(can_join_heads(whole, kernel.precision)),
-        block_queries(ceil_div(block_rows_for(whole.k.rows()), joins_heads ? whole.group() : 1)),
+        take(taker),
+        blocking(blocking_of(whole, kernel.precision)),
+        block_queries(blocking.block_queries()),
         rows(whole.sampled_rows) {
     if (rows.empty()) {
       rows.resize(static_cast<size_t>(problem.q.rows()));
@@ -126,8 +156,10 @@ struct Job {
     expected.lse = per_query(1);
     if (!problem.has_gradients()) return;
     expected.dq = per_query(problem.q.columns());
-    expected.dk = allocate(problem.k.shape());
-    expected.dv = allocate(problem.v.shape());
+    if (!take) {
+      expected.dk = allocate(problem.k.shape());
+      expected.dv = allocate(problem.v.shape());
+    }
     if (problem.wants_dbias && !problem.bias.empty())
       expected.dbias =
           allocate({problem.bias.batch(), problem.bias.heads(), std::ssize(rows), problem.k.rows()});
@@ -170,7 +202,9 @@ struct Job {
   const AttentionProblem& problem;
   const Model& model;
   const Roundings roundings;
-  const bool bounded, joins_heads;
+  const bool bounded;
+  const TakeKeyGradients& take;
+  const Blocking blocking;
   const Index block_queries;
   std::vector<Index> rows;
   PerOutput<Expected> expected;
@@ -187,8 +221,8 @@ class Walk {
         sink_sum_(job.sink_sum()),
         bias_sum_(job.bias_sum()),
         block_(problem_, job.model, head_),
-        dk_(expected_.dk, problem_.dtype, problem_.group() > 1),
-        dv_(expected_.dv, problem_.dtype, problem_.group() > 1) {}
+        dk_(expected_.dk, problem_.k, problem_.dtype, problem_.group() > 1),
+        dv_(expected_.dv, problem_.v, problem_.dtype, problem_.group() > 1) {}
 
   // Of each query head in the group, block `part` and every `parts`-th after it.
   void visit_kv_head(Index b, Index kv_head, Index part, Index parts) {
@@ -196,19 +230,26 @@ class Walk {
     const Index end = (kv_head + 1) * problem_.group();
     const Index rows = std::ssize(job_.rows);
     if (job_.roundings.precision.partials) count_queries_with_gradients(b, kv_head);
-    if (problem_.has_gradients()) key_errors_.unresolved.setConstant(problem_.k.rows() + 1, false);
-    for (Index h = kv_head * problem_.group(); h < end; h += job_.joins_heads ? problem_.group() : 1) {
-      if (problem_.has_gradients()) start_key_gradients(b, kv_head);
+    if (problem_.has_gradients()) {
+      key_errors_.unresolved.setConstant(problem_.k.rows() + 1, false);
+      dk_.start_kv_head(b, kv_head);
+      dv_.start_kv_head(b, kv_head);
+    }
+    const bool joins_heads = job_.blocking.joins_heads;
+    for (Index h = kv_head * problem_.group(); h < end; h += joins_heads ? problem_.group() : 1) {
+      if (problem_.has_gradients()) start_key_gradients();
       for (Index first = part * job_.block_queries; first < rows; first += parts * job_.block_queries) {
         const auto queries = std::span(job_.rows).subspan(first, std::min(job_.block_queries, rows - first));
-        job_.joins_heads ? block_.select_group(b, kv_head, queries) : block_.select(b, h, queries);
+        joins_heads ? block_.select_group(b, kv_head, queries) : block_.select(b, h, queries);
         forward_pass(first);
         if (problem_.has_gradients()) backward_pass(first);
         if (block_.null_score && !expected_.dsinks.exact.empty()) add_to_dsinks();
         if (!expected_.dbias.exact.empty()) add_to_dbias(first);
       }
-      if (problem_.has_gradients() && job_.bounded) end_key_gradients(b, kv_head, h == end - 1);
+      if (problem_.has_gradients() && job_.bounded) end_key_gradients(h == end - 1);
     }
+    if (problem_.has_gradients() && job_.take)
+      job_.take(b, kv_head, {dk_.total_exact, dk_.total_error}, {dv_.total_exact, dv_.total_error});
   }
 
  private:
@@ -301,16 +342,16 @@ class Walk {
     }
   }
 
-  void start_key_gradients(Index b, Index kv_head) {
-    dk_.start_head(b, kv_head);
-    dv_.start_head(b, kv_head);
+  void start_key_gradients() {
+    dk_.start_head();
+    dv_.start_head();
     key_errors_.sums = {dk_.error, dv_.error};
     key_errors_.dk_floor.setZero(problem_.k.rows() + 1);
     key_errors_.dv_floor.setZero(problem_.k.rows() + 1);
     key_errors_.dk_may_be_nan = key_errors_.dv_may_be_nan = false;
   }
 
-  void end_key_gradients(Index b, Index kv_head, bool last) const {
+  void end_key_gradients(bool last) const {
     const Roundings& r = job_.roundings;
     const double floor = r.product_floor(SumOf::kGradient, queries_, r.prescaled + r.by_rank * r.mesh);
     const double lost_d_out = r.d_out_scaled * r.underflow * queries_.count;
@@ -319,8 +360,8 @@ class Walk {
     dv_.end_head(key_errors_.dv_floor, key_errors_.dv_may_be_nan ? kInfinity : floor + lost_d_out, last);
     for (Index n = 0; n < problem_.k.rows() && last; ++n) {
       if (!key_errors_.unresolved[n]) continue;
-      keep_only_finiteness(expected_.dk.bound.row(b, kv_head, n), problem_.k.columns());
-      keep_only_finiteness(expected_.dv.bound.row(b, kv_head, n), problem_.v.columns());
+      keep_only_finiteness(dk_.total_error + n * problem_.k.columns(), problem_.k.columns());
+      keep_only_finiteness(dv_.total_error + n * problem_.v.columns(), problem_.v.columns());
     }
   }
 
@@ -351,26 +392,22 @@ void clear_rows_past_q_lens(Job& job) {
   }
 }
 
-PerOutput<Expected> walk(const AttentionProblem& problem, const Model& model, bool with_bounds, int threads) {
+PerOutput<Expected> walk(const AttentionProblem& problem, const Model& model, bool with_bounds, int threads,
+                         const TakeKeyGradients& take = {}) {
   const ThreadAllowance allowance(threads);
   validate(problem);
   if (!model.returned_lse.empty() && model.returned_lse.shape() != problem.lse_shape())
     throw BadInput("lse must be [B, H, Sq]");
-  Job job(problem, model, with_bounds);
-  if (job.bias_sharers() > 1) threads = 1;  // which fixes the order of those sums
+  Job job(problem, model, with_bounds, take);
+  // A single walk has the threads to itself, and fixes the order of dbias's sums.
+  const int walkers = job.blocking.shares_blocks() || job.bias_sharers() > 1 ? 1 : std::max(1, threads);
   std::deque<Walk> walks;
-  for (int thread = 0; thread < std::max(1, threads); ++thread) walks.emplace_back(job);
-
-  // One thread adds up a KV head's gradients, so that their order is fixed. Without them it can be shared.
-  const Index kv_heads = problem.k.heads();
-  const Index heads = problem.k.batch() * kv_heads;
-  const Index parts =
-      problem.has_gradients() || threads <= 1
-          ? 1
-          : std::min(ceil_div(4 * Index{threads}, heads), ceil_div(std::ssize(job.rows), job.block_queries));
-  run_tasks(heads * parts, threads, [&](Index task, int thread) {
+  for (int thread = 0; thread < walkers; ++thread) walks.emplace_back(job);
+  const Index kv_heads = problem.k.heads(), parts = job.blocking.parts(walkers);
+  run_tasks(job.blocking.kv_heads * parts, walkers, [&](Index task, int thread) {
     walks[thread].visit_kv_head(task / parts / kv_heads, task / parts % kv_heads, task % parts, parts);
   });
+  walks.clear();
   job.bias_sum().finish(job.expected.dbias);
   if (!job.expected.dsinks.exact.empty()) job.add_up_batch_rows_of_dsinks();
   if (!problem.sinks.empty() && !problem.sink_in_lse) {
@@ -387,6 +424,11 @@ PerOutput<Expected> walk(const AttentionProblem& problem, const Model& model, bo
 
 PerOutput<Expected> expect_attention(const AttentionProblem& problem, const Model& model, int threads) {
   return walk(problem, model, true, threads);
+}
+
+PerOutput<Expected> expect_attention_by_head(const AttentionProblem& problem, const Model& model, int threads,
+                                             const TakeKeyGradients& take) {
+  return walk(problem, model, true, threads, take);
 }
 
 PerOutput<Tensor<double>> exact_attention(const AttentionProblem& problem, EmptyRows empty_rows,

@@ -59,10 +59,6 @@ struct Expected {
   Tensor<double> exact, bound;
 };
 
-// How many rows the reference works on at once. Tall blocks read long keys less often; low ones follow a
-// mask's edge more closely, and take less memory.
-constexpr Index block_rows_for(Index keys) { return keys > 512 && keys <= 65536 ? 96 : 48; }
-
 // When rows are sampled, out, lse and dq hold only those rows. Without d_out the gradients are empty.
 // The result does not depend on `threads`.
 PerOutput<Expected> expect_attention(const AttentionProblem& problem, const Model& model = {},

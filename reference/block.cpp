@@ -8,14 +8,24 @@
 namespace attncheck {
 namespace {
 
+double sum_of_magnitudes(const float* row, Index columns) {
+  constexpr Index kLanes = 16;
+  Eigen::Array<double, kLanes, 1> sums = Eigen::Array<double, kLanes, 1>::Zero();
+  Index c = 0;
+  for (; c + kLanes <= columns; c += kLanes) {
+#pragma omp simd
+    for (Index lane = 0; lane < kLanes; ++lane) sums[lane] += std::abs(row[c + lane]);
+  }
+  double sum = sums.sum();
+  for (; c < columns; ++c) sum += std::abs(row[c]);
+  return sum;
+}
+
 void sum_magnitudes(Column& sums, const float* head, Index rows, Index columns) {
   sums.resize(rows);
-  for (Index n = 0; n < rows; ++n) {
-    double sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (Index c = 0; c < columns; ++c) sum += std::abs(head[n * columns + c]);
-    sums[n] = sum;
-  }
+  in_stretches(rows, columns, [&](Index first, Index end) {
+    for (Index n = first; n < end; ++n) sums[n] = sum_of_magnitudes(head + n * columns, columns);
+  });
 }
 
 Magnitudes magnitudes_of(const float* head, Index count) {
@@ -164,6 +174,11 @@ void Block::describe_keys() {
   for_each_key([this](Index column, Index key) {
     key_positions[column] = static_cast<double>(key_position(problem, key));
   });
+}
+
+Index Block::band_rows() const {
+  constexpr Index kFewestPairs = Index{1} << 19, kMostBands = 48;
+  return row_count() * key_count() < kFewestPairs ? row_count() : ceil_div(row_count(), kMostBands);
 }
 
 Summands Block::terms(Index r) const {

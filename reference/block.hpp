@@ -3,6 +3,7 @@
 
 #include "reference/attention.hpp"
 #include "reference/masks.hpp"
+#include "reference/parallel.hpp"
 #include "reference/products.hpp"
 #include "reference/summands.hpp"
 
@@ -68,6 +69,16 @@ class Block {
   // What row r sums over: the keys that it sees, or all `keys` if it sees none. Blocks are counted only for
   // a kernel that rounds its sums after each.
   Summands terms(Index r) const;
+
+  // The rows of a large block are cut into bands, which threads can share.
+  Index band_rows() const;
+  // Calls work(r) for each row, in any order.
+  template <class Work>
+  void for_each_row(const Work& work) const {
+    in_pieces(row_count(), band_rows(), [&](Index /*band*/, Index first, Index end) {
+      for (Index r = first; r < end; ++r) work(r);
+    });
+  }
 
   // Calls visit(column, key) for each of the real keys. The calls must not depend on each other.
   template <class Visit>

@@ -43,11 +43,6 @@ struct ForwardBounds {
   Grid weighted_values;  // P |V|
   Grid erring_values;    // weight_error |V|
   Grid fp8_values;       // fp8_rounding |V|, unless weight_rounding holds that
-
-  // Of the row at hand.
-  Grid::Row score_error;
-  Grid::Row eta;            // the error of the logarithm of each weight
-  Grid::Row squared_error;  // weight_error^2 / P
 };
 
 struct BackwardBounds {
@@ -61,12 +56,7 @@ struct BackwardBounds {
   Grid mean_key;  // that times K
   Column delta_error, dq_floor;
 
-  // Of the row at hand.
-  Grid::Row p_error;   // of the P that is computed again
-  Grid::Row ds_error;  // without P times Delta's error, which the row shares
-  Grid::Row ds_size;   // the most that |dS| can be
-
-  Grid::Row ds_size_sums, p_size_sums;  // for each key, over the block
+  Grid ds_size_sums, p_size_sums;  // for each key, over each band of rows
 };
 
 // The errors of one head's dK and dV, before their final rounding.

@@ -1,8 +1,21 @@
+#include <atomic>
+
 #include "reference/bounds.hpp"
 
 namespace attncheck {
 namespace {
 
+// What the analysis holds of the row that a thread has at hand.
+struct BackwardRow {
+  Grid::Row p_error;   // of the P that is computed again
+  Grid::Row ds_error;  // without P times Delta's error, which the row shares
+  Grid::Row ds_size;   // the most that |dS| can be
+};
+
+// Rows in other threads may do the same.
+void raise_flag(bool& flag) { std::atomic_ref(flag).store(true, std::memory_order_relaxed); }
+
+// Each band of rows has a copy.
 class BackwardAnalysis {
  public:
   BackwardAnalysis(const Block& block, const Roundings& roundings, Summands queries, const Forward& forward,
@@ -24,27 +37,47 @@ class BackwardAnalysis {
     for (Grid* grid : {&b_.dq_weights, &b_.dk_weights, &b_.dv_weights}) grid->reshape(rows, keys_);
     if (bounds_d_scores_) b_.d_scores.reshape(rows, keys_);
     if (capped_) b_.sloped_p.reshape(rows, keys_);
-    for (Grid::Row* row : {&b_.p_error, &b_.ds_error, &b_.ds_size, &b_.ds_size_sums, &b_.p_size_sums})
-      row->setZero(keys_);
+    for (Grid* sums : {&b_.ds_size_sums, &b_.p_size_sums})
+      sums->reshape(ceil_div(rows, block_.band_rows()), keys_);
     b_.delta_error.setZero(rows);
     b_.dq_floor.setZero(rows);
     load(b_.d_out_magnitude, block_.d_out().abs());
     multiply_transposed(b_.dp_error, b_.d_out_magnitude, block_.v().abs());
-    for (Index r = 0; r < rows; ++r) bound_row(r, key_errors);
+    in_pieces(rows, block_.band_rows(), [&](Index band, Index first, Index end) {
+      BackwardAnalysis(*this).bound_band(band, first, end, key_errors);
+    });
     bound_dq();
 
     // Step 12 for the keys.
     if (!key_errors.dk_may_be_nan) {
       add_transposed_product(key_errors.sums.dk, block_.real_keys(), b_.dk_weights, block_.q().abs());
-      key_errors.dk_floor(block_.keys) += r_.operand_floor() * b_.ds_size_sums.transpose();
+      add_to_floors(key_errors.dk_floor, r_.operand_floor(), b_.ds_size_sums);
     }
     if (!key_errors.dv_may_be_nan) {
       add_transposed_product(key_errors.sums.dv, block_.real_keys(), b_.dv_weights, block_.d_out().abs());
-      key_errors.dv_floor(block_.keys) += kFlushLimit * b_.p_size_sums.transpose();
+      add_to_floors(key_errors.dv_floor, kFlushLimit, b_.p_size_sums);
     }
   }
 
  private:
+  void bound_band(Index band, Index first, Index end, KeyErrors& key_errors) {
+    thread_local BackwardRow row;
+    row_ = &row;
+    band_ = band;
+    for (Grid::Row* values : {&row.p_error, &row.ds_error, &row.ds_size}) values->resize(keys_);
+    b_.ds_size_sums.row(band) = b_.p_size_sums.row(band).setZero();
+    for (Index r = first; r < end; ++r) bound_row(r, key_errors);
+  }
+
+  void add_to_floors(Column& floors, double factor, Grid& by_band) const {
+    in_stretches(keys_, by_band.rows(), [&](Index first, Index end) {
+      auto sums = Grid::Row::Map(by_band[0] + first, end - first);
+      for (Index band = 1; band < by_band.rows(); ++band)
+        sums += by_band.row(band).segment(first, end - first);
+      for (Index n = first; n < end; ++n) floors[block_.keys[n]] += factor * by_band[0][n];
+    });
+  }
+
   double either_scale() const { return std::max(1.0, r_.scale); }
 
   // The weights that come from so coarse an LSE can overflow.
@@ -55,11 +88,13 @@ class BackwardAnalysis {
   // Steps 8 to 11 for one row. An overflow takes the bounds of only those results that it can reach.
   void bound_row(Index r, KeyErrors& key_errors) {
     if (fb_.weight_ceiling[r] == kInfinity || lse_is_lost(r)) {
-      key_errors.dv_may_be_nan = true;
+      raise_flag(key_errors.dv_may_be_nan);
       return give_up_ds(r, key_errors);
     }
     if (fb_.weight_ceiling[r] > 0 && has_gradient(block_, g_, r)) {
-      for (Index n = 0; n < keys_; ++n) key_errors.unresolved[block_.keys[n]] |= f_.scores[r][n] > -kInfinity;
+      for (Index n = 0; n < keys_; ++n) {
+        if (f_.scores[r][n] > -kInfinity) raise_flag(key_errors.unresolved[block_.keys[n]]);
+      }
     }
     bound_dp(block_, r_, r, b_.d_out_magnitude, g_.dp, b_.dp_error);
     const double delta = delta_error(r, recompute_weights(r));
@@ -74,10 +109,10 @@ class BackwardAnalysis {
       if (bounds_d_scores_) bound_d_scores(r, delta);
       if (capped_) slope_ds(r);
       round_ds(r, delta);
-      note_overflowing_ds(r, key_errors);
+      note_overflowing_ds(r);
     }
-    b_.p_size_sums += f_.p.row(r) + b_.p_error;
-    b_.dv_weights.row(r) = b_.p_error + dv_sum_ * (f_.p.row(r) + b_.p_error);
+    b_.p_size_sums.row(band_) += f_.p.row(r) + row_->p_error;
+    b_.dv_weights.row(r) = row_->p_error + dv_sum_ * (f_.p.row(r) + row_->p_error);
   }
 
   // Whether O, Delta or dP can overflow. Autograd multiplies a hidden key's dP by zero, so every key counts.
@@ -93,17 +128,17 @@ class BackwardAnalysis {
   void give_up_ds(Index r, KeyErrors& key_errors) {
     b_.dq_floor[r] = kInfinity;
     b_.dq_weights.row(r).setZero();
-    key_errors.dk_may_be_nan = true;
+    raise_flag(key_errors.dk_may_be_nan);
     if (bounds_d_scores_) b_.d_scores.row(r).setConstant(kInfinity);
   }
 
   // One dS that overflows reaches its own query and its own key.
-  void note_overflowing_ds(Index r, KeyErrors& key_errors) {
+  void note_overflowing_ds(Index r) {
     const double largest_size = largest_finite(r_.type) / either_scale();
-    if (b_.ds_size.maxCoeff() <= largest_size) return;
+    if (row_->ds_size.maxCoeff() <= largest_size) return;
     b_.dq_floor[r] = kInfinity;
     for (Index n = 0; n < keys_; ++n) {
-      if (b_.ds_size[n] > largest_size) key_errors.dk_floor[block_.keys[n]] = kInfinity;
+      if (row_->ds_size[n] > largest_size) b_.ds_size_sums[band_][n] = kInfinity;
     }
   }
 
@@ -121,7 +156,7 @@ class BackwardAnalysis {
     const double operand = r_.operand, underflow = r_.underflow, delta = g_.delta[r];
     const double *const p = f_.p[r], *const dp = g_.dp[r], *const dp_error = b_.dp_error[r];
     const double *const error = fb_.weight_error[r], *const rounding = fb_.weight_rounding[r];
-    double* const p_error = b_.p_error.data();
+    double* const p_error = row_->p_error.data();
     double weights_centred = 0, rounding_plain = 0, rounding_centred = 0, dp_errors = 0;
 #pragma omp simd reduction(+ : weights_centred, rounding_plain, rounding_centred, dp_errors)
     for (Index n = 0; n < keys_; ++n) {
@@ -168,9 +203,9 @@ class BackwardAnalysis {
   void ds_error(Index r, double delta_error) {
     // Autograd adds P dLSE apart, so it need not cancel against the rest.
     const double delta = g_.delta[r], beside = delta_error + std::abs(block_.d_lse(r));
-    const double *const p = f_.p[r], *const p_error = b_.p_error.data();
+    const double *const p = f_.p[r], *const p_error = row_->p_error.data();
     const double *const dp = g_.dp[r], *const dp_error = b_.dp_error[r];
-    double *const error = b_.ds_error.data(), *const size = b_.ds_size.data();
+    double *const error = row_->ds_error.data(), *const size = row_->ds_size.data();
 #pragma omp simd
     for (Index n = 0; n < keys_; ++n) {
       const double reach = std::abs(dp[n] - delta) + beside;
@@ -180,26 +215,26 @@ class BackwardAnalysis {
     if (block_.null_score) {
       const auto of_keys = f_.p.row(r).head(keys_ - 1);
       const double alone = Roundings::delta_of_keys_alone(delta, delta_error, of_keys.sum());
-      b_.ds_error.head(keys_ - 1) += alone * of_keys;
-      b_.ds_size.head(keys_ - 1) += alone * of_keys;
+      row_->ds_error.head(keys_ - 1) += alone * of_keys;
+      row_->ds_size.head(keys_ - 1) += alone * of_keys;
     }
     if (!r_.precision.do_scaled) return;
     // Where the scaled dO underflows, it meets weights that add up to 1.
     const auto lost = r_.underflow * (block_.v_sums + block_.v_sums.maxCoeff()) *
                       (f_.scores.row(r) > -kInfinity).cast<double>();
-    b_.ds_error += lost;
-    b_.ds_size += lost;
+    row_->ds_error += lost;
+    row_->ds_size += lost;
   }
 
   // Autograd gives a maximum that was subtracted the negated sum of the row's dS. That sum is 0 but for its
   // errors, which go to whichever key had the largest rounded score.
   void through_maximum(Index r, double delta_error) {
-    const double sum = b_.ds_error.sum() + delta_error + compound(3, r_.unit) * b_.ds_size.sum() +
-                       std::min(b_.ds_size.sum(), block_.visible[r] * r_.underflow);
+    const double sum = row_->ds_error.sum() + delta_error + compound(3, r_.unit) * row_->ds_size.sum() +
+                       std::min(row_->ds_size.sum(), block_.visible[r] * r_.underflow);
     const double slack = 2 * (fb_.dot_error[r] + compound(3, r_.unit) * std::abs(f_.max[r]));
     const Grid::Row added = (f_.scores.row(r) >= f_.max[r] - slack).cast<double>() * sum;
-    b_.ds_error += added;
-    b_.ds_size += added;
+    row_->ds_error += added;
+    row_->ds_size += added;
   }
 
   // The gradient of a score is dS before the slope and the scale. It may be rounded as dS is.
@@ -207,18 +242,19 @@ class BackwardAnalysis {
     const double steps = 1 + r_.ds_roundings(false);
     const double relative = std::expm1(steps * r_.operand + 2 * kStep);
     auto error = b_.d_scores.row(r);
-    error = b_.ds_error + delta_error * f_.p.row(r) + relative * b_.ds_size +
-            b_.ds_size.min(steps * r_.underflow);
+    error = row_->ds_error + delta_error * f_.p.row(r) + relative * row_->ds_size +
+            row_->ds_size.min(steps * r_.underflow);
     if (block_.null_score)
       error[keys_ - 1] += Roundings::null_key_complement(std::abs(g_.delta[r]) + delta_error);
-    if (fb_.weight_ceiling[r] > 0) error = (b_.ds_size > 0).select(kAnyFinite, error);
-    error = (b_.ds_size <= largest_finite(r_.type)).select(error, kInfinity);
+    if (fb_.weight_ceiling[r] > 0) error = (row_->ds_size > 0).select(kAnyFinite, error);
+    error = (row_->ds_size <= largest_finite(r_.type)).select(error, kInfinity);
   }
 
   // dS is multiplied by the softcap's slope.
   void slope_ds(Index r) {
     const double *const p = f_.p[r], *const tanh = f_.tanh[r], *const tanh_error = fb_.tanh_error[r];
-    double *const error = b_.ds_error.data(), *const size = b_.ds_size.data(), *const sloped = b_.sloped_p[r];
+    double *const error = row_->ds_error.data(), *const size = row_->ds_size.data(),
+                  *const sloped = b_.sloped_p[r];
 #pragma omp simd
     for (Index n = 0; n < keys_; ++n) {
       const double gain = 1 - tanh[n] * tanh[n];
@@ -239,10 +275,10 @@ class BackwardAnalysis {
     const Summands terms = block_.terms(r);
     const double scale = r_.scale, dq_sum = r_.product(SumOf::kGradient, terms, r_.prescaled),
                  dk_sum = dk_sum_;
-    const double *const ds_error = b_.ds_error.data(), *const size = b_.ds_size.data(),
+    const double *const ds_error = row_->ds_error.data(), *const size = row_->ds_size.data(),
                         *const p = sloped_p()[r];
     double *const dq = b_.dq_weights[r], *const dk = b_.dk_weights[r],
-                  *const key_sizes = b_.ds_size_sums.data();
+                  *const key_sizes = b_.ds_size_sums[band_];
     double row_size = 0;
 #pragma omp simd reduction(+ : row_size)
     for (Index n = 0; n < keys_; ++n) {
@@ -286,6 +322,8 @@ class BackwardAnalysis {
   const Index keys_;
   const bool capped_, bounds_d_scores_;
   const double dk_sum_, dv_sum_;  // the relative errors of the sums over queries
+  Index band_ = 0;
+  BackwardRow* row_ = nullptr;
 };
 
 }  // namespace

@@ -3,6 +3,14 @@
 namespace attncheck {
 namespace {
 
+// What the analysis holds of the row that a thread has at hand.
+struct ForwardRow {
+  Grid::Row score_error;
+  Grid::Row eta;            // the error of the logarithm of each weight
+  Grid::Row squared_error;  // weight_error^2 / P
+};
+
+// Each thread has its own.
 class ForwardAnalysis {
  public:
   ForwardAnalysis(const Block& block, const Roundings& roundings, const Forward& forward,
@@ -12,14 +20,16 @@ class ForwardAnalysis {
         r_(roundings),
         f_(forward),
         b_(bounds),
-        keys_(block.key_count()) {}
+        keys_(block.key_count()),
+        row_(row_of_this_thread()) {
+    row_.eta.resize(keys_);
+    row_.squared_error.resize(keys_);
+  }
 
   void start() {
     const Index rows = block_.row_count();
     b_.weight_rounding.reshape(rows, keys_);
     b_.weight_error.reshape(rows, keys_);
-    b_.eta.resize(keys_);
-    b_.squared_error.resize(keys_);
     if (problem_.softcap) b_.tanh_error.reshape(rows, keys_);
     b_.out.reshape(rows, f_.out.columns());
     b_.channel_error.reshape(rows, f_.out.columns());
@@ -41,13 +51,10 @@ class ForwardAnalysis {
     const Index rows = block_.row_count();
     start();
     if (r_.fp8_unit > 0) b_.fp8_rounding.reshape(rows, keys_);
-    for (Index r = 0; r < rows; ++r) {
-      if (r_.fp8_unit > 0) b_.fp8_rounding.row(r).setZero();
-      if (!overflows(r) && (bound_weights(r) || cap_weights(r))) continue;
-      b_.lse[r] = b_.weight_ceiling[r] = kInfinity;
-      b_.out.row(r).setConstant(kInfinity);
-      b_.weight_error.row(r) = b_.weight_rounding.row(r).setZero();
-    }
+    in_pieces(rows, block_.band_rows(), [&](Index /*band*/, Index first, Index end) {
+      ForwardAnalysis own(block_, r_, f_, b_);
+      for (Index r = first; r < end; ++r) own.bound_row_of_weights(r);
+    });
     multiply(b_.rounded_values, b_.weight_rounding, block_.v().abs());
     multiply(b_.mean_square, f_.p, block_.v().square());
     if (r_.coarse) {
@@ -55,16 +62,30 @@ class ForwardAnalysis {
       multiply(b_.erring_values, b_.weight_error, block_.v().abs());
     }
     if (has_fp8_values()) multiply(b_.fp8_values, b_.fp8_rounding, block_.v().abs());
-    for (Index r = 0; r < rows; ++r) {
+    block_.for_each_row([&](Index r) {
       if (b_.weight_ceiling[r] == 0) {
         r_.coarse ? bound_results<true>(r) : bound_results<false>(r);
       } else if (b_.lse[r] != kInfinity) {
         cap_results(r);
       }
-    }
+    });
   }
 
  private:
+  static ForwardRow& row_of_this_thread() {
+    thread_local ForwardRow row;
+    return row;
+  }
+
+  // Steps 1 to 5.
+  void bound_row_of_weights(Index r) {
+    if (r_.fp8_unit > 0) b_.fp8_rounding.row(r).setZero();
+    if (!overflows(r) && (bound_weights(r) || cap_weights(r))) return;
+    b_.lse[r] = b_.weight_ceiling[r] = kInfinity;
+    b_.out.row(r).setConstant(kInfinity);
+    b_.weight_error.row(r) = b_.weight_rounding.row(r).setZero();
+  }
+
   // At a hidden key this may be anything.
   auto dot(Index r) const { return problem_.changes_dots() ? f_.dot.row(r) : f_.scores.row(r); }
 
@@ -127,7 +148,7 @@ class ForwardAnalysis {
     const double per_k =
         flushed + (problem_.q_dtype ? dequantised : 0) + (declared.q_scaled ? r_.underflow : 0);
     const double per_term = flushed + (declared.products ? r_.underflow * std::max(1.0, r_.scale) : 0);
-    Grid::Row& error = b_.score_error;
+    Grid::Row& error = row_.score_error;
     error = relative * r_.scale * b_.dot_magnitude.row(r) + (per_q * q.sum() + per_term * terms) +
             per_k * block_.k_sums;
     const double shift = r_.changes_operands() ? r_.scale * b_.operands.shift[r] : 0;
@@ -145,7 +166,7 @@ class ForwardAnalysis {
     const double relative =
         (r_.type == DType::kFp32 ? 0 : kFastTanhError) + (r_.precision.scores ? 3 * r_.unit : 0);
     const double *const dots = f_.dot[r], *const tanh = f_.tanh[r];
-    double *const error = b_.score_error.data(), *const tanh_error = b_.tanh_error[r];
+    double *const error = row_.score_error.data(), *const tanh_error = b_.tanh_error[r];
 #pragma omp simd
     for (Index n = 0; n < keys_; ++n) {
       const double argument = (error[n] + 2 * kStep * std::abs(dots[n])) / cap;
@@ -161,7 +182,7 @@ class ForwardAnalysis {
     const double addends = (problem_.bias.empty() ? 0 : 1) + (problem_.alibi_slopes.empty() ? 0 : 2);
     const double steps = 4 * kStep + (r_.precision.scores ? addends * r_.unit : 0);
     const Index i = block_.rows[r];
-    Grid::Row& error = b_.score_error;
+    Grid::Row& error = row_.score_error;
     error += steps * problem_.softcap.value_or(1) * (problem_.softcap ? f_.tanh.row(r) : dot(r)).abs();
     if (!problem_.alibi_slopes.empty()) {
       // Causal kernels add slope * j alone, so the positions count, not just their distance.
@@ -182,7 +203,7 @@ class ForwardAnalysis {
   void merge_error(Index r) {
     const double whole = std::abs(f_.lse[r]);
     const double* const scores = f_.scores[r];
-    double* const error = b_.score_error.data();
+    double* const error = row_.score_error.data();
 #pragma omp simd
     for (Index n = 0; n < keys_; ++n)
       error[n] += r_.mesh * r_.logarithm_rounding(std::max(std::abs(scores[n]), whole) + error[n]);
@@ -201,21 +222,21 @@ class ForwardAnalysis {
     const double per_depth = 3 * kStep + (rounds_depth ? r_.unit : 0);
     const double rescales = block_.visible[r] * r_.rescale;
     const double shared = kStep * std::abs(max) + r_.exp_error + rescales;
-    const double *const scores = f_.scores[r], *const score_error = b_.score_error.data();
-    double* const eta = b_.eta.data();
+    const double *const scores = f_.scores[r], *const score_error = row_.score_error.data();
+    double* const eta = row_.eta.data();
 #pragma omp simd
     for (Index n = 0; n < keys_; ++n) {
       const double sum = score_error[n] + per_depth * (max - scores[n]) + shared;
       eta[n] = scores[n] > -kInfinity ? sum : 0.0;
     }
-    return b_.eta.maxCoeff();
+    return row_.eta.maxCoeff();
   }
 
   // Step 4: from eta to the error of each weight.
   void weight_error(Index r) {
     const double largest_eta = log_weight_error(r);
-    const double *const p = f_.p[r], *const eta = b_.eta.data();
-    double *const error = b_.weight_error[r], *const squared = b_.squared_error.data();
+    const double *const p = f_.p[r], *const eta = row_.eta.data();
+    double *const error = b_.weight_error[r], *const squared = row_.squared_error.data();
     const auto from_small_eta = [=](Index n) {
       const double relative = eta[n] * (1 + eta[n]);  // at least expm1(eta), up to eta = 1
       error[n] = p[n] * relative;
@@ -243,7 +264,7 @@ class ForwardAnalysis {
     const double growth = 1 / (1 - sum_error);
     const double operand = r_.weight_unit, underflow = r_.weight_underflow;
     const double *const p = f_.p[r], *const error = b_.weight_error[r],
-                        *const squared = b_.squared_error.data();
+                        *const squared = row_.squared_error.data();
     double* const rounding = b_.weight_rounding[r];
     double rounded_sum = 0, weight_variance = 0, rounding_variance = 0;
 #pragma omp simd reduction(+ : rounded_sum, weight_variance, rounding_variance)
@@ -269,7 +290,7 @@ class ForwardAnalysis {
     const Grid::Row highest = (f_.p.row(r) + b_.weight_error.row(r)) * growth + b_.weight_rounding.row(r);
     const bool has_key_scales = problem_.v_scale.rows() > 1;
     const Grid::Row depth =
-        f_.max[r] - f_.scores.row(r) + b_.eta + (has_key_scales ? kInfinity : b_.eta.maxCoeff());
+        f_.max[r] - f_.scores.row(r) + row_.eta + (has_key_scales ? kInfinity : row_.eta.maxCoeff());
     const auto relative = (depth * (1 + depth)).min(r_.fp8_unit);
     auto rounding = b_.fp8_rounding.row(r);
     rounding = (relative * highest).max(highest.min(r_.fp8_underflow * highest.maxCoeff()));
@@ -277,7 +298,7 @@ class ForwardAnalysis {
     b_.weight_rounding.row(r) += rounding;
     b_.rounded_sum[r] += rounding.sum();
     const auto shares = rounding / highest.max(std::numeric_limits<double>::min());
-    const auto moments = f_.p.row(r) + 2 * b_.weight_error.row(r) + b_.squared_error;
+    const auto moments = f_.p.row(r) + 2 * b_.weight_error.row(r) + row_.squared_error;
     b_.rounding_spread[r] += std::sqrt((shares.square() * moments).sum()) * growth * (1 + r_.weight_unit);
   }
 
@@ -382,6 +403,7 @@ class ForwardAnalysis {
   const Forward& f_;
   ForwardBounds& b_;
   const Index keys_;
+  ForwardRow& row_;
 };
 
 }  // namespace

@@ -64,19 +64,19 @@ void score(const Block& block, Forward& f) {
 
   load(f.q, block.q());
   multiply_transposed(f.scores, f.q, block.k());
-  for (Index r = 0; r < rows; ++r) score_row(block, r, f);
+  block.for_each_row([&](Index r) { score_row(block, r, f); });
 }
 
 void attend(const Block& block, EmptyRows empty_rows, Forward& f) {
   const Index keys = block.key_count();
   score(block, f);
-  for (Index r = 0; r < block.row_count(); ++r) {
+  block.for_each_row([&](Index r) {
     if (block.visible[r] > 0) {
       softmax_row(r, f);
     } else {
       f.p.row(r).setConstant(empty_rows == EmptyRows::kMean ? 1.0 / static_cast<double>(keys) : 0.0);
     }
-  }
+  });
   multiply(f.out, f.p, block.v());
 }
 
@@ -88,7 +88,7 @@ void differentiate(const Block& block, const Forward& f, Backward& g, const KeyS
 
   load(g.d_out, block.d_out());
   multiply_transposed(g.dp, g.d_out, block.v());
-  for (Index r = 0; r < block.row_count(); ++r) {
+  block.for_each_row([&](Index r) {
     // An empty row's weights do not depend on its scores, whatever the convention makes them.
     const double has_scores = block.visible[r] > 0 ? 1 : 0;
     g.delta[r] = (f.p.row(r) * g.dp.row(r)).sum();
@@ -96,7 +96,7 @@ void differentiate(const Block& block, const Forward& f, Backward& g, const KeyS
     if (keeps_d_scores) g.d_scores.row(r) = d_scores * has_scores;
     g.ds.row(r) = d_scores * (has_scores * block.problem.scale);
     if (block.problem.softcap) g.ds.row(r) *= 1 - f.tanh.row(r).square();
-  }
+  });
   multiply(g.dq, g.ds, block.k());
   add_transposed_product(sums.dk, block.real_keys(), g.ds, block.q());
   add_transposed_product(sums.dv, block.real_keys(), f.p, block.d_out());

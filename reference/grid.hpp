@@ -3,7 +3,7 @@
 
 #include <Eigen/Core>
 
-#include "reference/tensor.hpp"
+#include "reference/pages.hpp"
 
 namespace attncheck {
 
@@ -17,7 +17,9 @@ class Grid {
     columns_ = columns;
     // An odd number of cache lines, so that the rows do not compete for the same sets of a cache.
     pitch_ = round_up(columns, 8) | 8;
-    if (rows * pitch_ > memory_.size()) memory_.resize(std::max(rows * pitch_, 2 * memory_.size()));
+    if (rows * pitch_ <= memory_.size()) return;
+    memory_.resize(std::max(rows * pitch_, 2 * memory_.size()));
+    prefer_huge_pages(memory_.data(), static_cast<size_t>(memory_.size()) * sizeof(double));
   }
 
   Index rows() const { return rows_; }

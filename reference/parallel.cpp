@@ -45,11 +45,14 @@ ThreadAllowance::ThreadAllowance(int threads) : outer_(std::exchange(allowance, 
 
 ThreadAllowance::~ThreadAllowance() { allowance = outer_; }
 
+void share_tasks(Index tasks, const std::function<void(Index)>& work) {
+  run_tasks(tasks, allowance, [&](Index task, int /*thread*/) { work(task); });
+}
+
 void in_stretches(Index count, Index item_size, const std::function<void(Index, Index)>& work) {
   const Index length = ceil_div(kStretchElements, std::max<Index>(1, item_size));
   if (allowance == 1 || count <= length) return work(0, count);
-  run_tasks(ceil_div(count, length), allowance,
-            [&](Index task, int /*thread*/) { work(task * length, std::min(count, (task + 1) * length)); });
+  in_pieces(count, length, [&](Index /*piece*/, Index first, Index end) { work(first, end); });
 }
 
 }  // namespace attncheck

@@ -23,6 +23,17 @@ class ThreadAllowance {
   int outer_;
 };
 
+void share_tasks(Index tasks, const std::function<void(Index task)>& work);
+
+// Cuts `count` items into pieces of `length`, however many threads there are, and calls
+// work(piece, first, end) for each. So sums that are kept for each piece have a fixed order.
+template <class Work>
+void in_pieces(Index count, Index length, const Work& work) {
+  if (count <= length) return work(Index{0}, Index{0}, count);
+  share_tasks(ceil_div(count, length),
+              [&](Index piece) { work(piece, piece * length, std::min(count, (piece + 1) * length)); });
+}
+
 // Cuts `count` items of `item_size` elements into stretches worth a thread's while, and calls
 // work(first, end) for each.
 void in_stretches(Index count, Index item_size, const std::function<void(Index first, Index end)>& work);

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "fuzz/case/declaration.hpp"
+#include "reference/pages.hpp"
 #include "reference/parallel.hpp"
 
 namespace attncheck {
@@ -20,8 +21,6 @@ constexpr int kPoisonByte = 0xff;
 
 constexpr size_t kGuardBytes = 4096;
 constexpr size_t kAlignment = 256;
-// Pinning more takes longer than the faster copies save.
-constexpr size_t kMostPinnedBytes = size_t{256} << 20;
 
 size_t aligned(size_t bytes, size_t alignment = kAlignment) {
   return (bytes + alignment - 1) / alignment * alignment;
@@ -164,15 +163,17 @@ void Stage::allocate_pages(Slot& slot) {
 std::byte* Stage::grown(StageMemory::Pool& pool, size_t bytes, bool staging) {
   constexpr size_t kUsual = size_t{16} << 20;
   // One oversized case must not hold on to its memory for the rest of the run.
-  if (bytes > pool.bytes || pool.bytes > 16 * std::max(bytes, kUsual)) {
+  const bool is_vast = bytes > memory_.most_pinned_bytes_;
+  if (bytes > pool.bytes || pool.bytes > 16 * std::max(bytes, kUsual) || (is_vast && pool.is_pinned)) {
     pool = {};
-    const size_t size = bytes > 16 * kUsual ? bytes : std::bit_ceil(std::max(bytes, kUsual));
-    if (staging && size > kMostPinnedBytes) {
+    const size_t size = is_vast ? bytes : std::bit_ceil(std::max(bytes, kUsual));
+    if (staging && is_vast) {
       pool = {Block(static_cast<std::byte*>(allocate_elements(size, 1, false)), std::free), size};
       // Else a copy from the device would take every page fault in one thread.
       fill_with_guards(pool.block.get(), size);
     } else {
-      pool = {staging ? memory_.device().allocate_staging(size) : memory_.device().allocate(size), size};
+      pool = {staging ? memory_.device().allocate_staging(size) : memory_.device().allocate(size), size,
+              staging};
     }
   }
   return pool.block.get();
@@ -196,12 +197,17 @@ void Stage::lay_out(bool zero_outputs) {
   before_ = grown(memory_.before_, image_bytes_, true);
   // On the host they are the second image, which saves copying them back.
   const bool is_host = memory_.device().is_host();
-  after_ = grown(memory_.after_, image_bytes_, !is_host);
+  by_tensor_ = !is_host && image_bytes_ > memory_.most_pinned_bytes_;
+  size_t largest = 0;
+  for (const Slot& slot : slots_) largest = std::max(largest, image_end(slot) - slot.pieces[0].image);
+  after_ = grown(memory_.after_, by_tensor_ ? largest : image_bytes_, !is_host);
   if (pooled_bytes > 0) {
     std::byte* const pool = is_host ? after_ : grown(memory_.tensors_, pooled_bytes, false);
-    transfers_.insert(transfers_.begin(), {pool, 0, pooled_bytes});
-    std::for_each(slots_.begin(), alone,
-                  [&](Slot& slot) { slot.pieces[0].address = pool + slot.pieces[0].image; });
+    if (!by_tensor_) transfers_.insert(transfers_.begin(), {pool, 0, pooled_bytes});
+    std::for_each(slots_.begin(), alone, [&](Slot& slot) {
+      slot.pieces[0].address = pool + slot.pieces[0].image;
+      if (by_tensor_) transfers_.push_back(slot.pieces[0]);
+    });
   }
   write_images(zero_outputs);
   for (const Slot& slot : slots_) {
@@ -301,48 +307,100 @@ void Stage::dirty_workspace() {
   if (workspace_.bytes > 0) memory_.device().fill(workspace_.address, pattern, workspace_.bytes);
 }
 
-void Stage::download() {
-  for (const Piece& piece : transfers_)
-    memory_.device().download(after_ + piece.image, piece.address, piece.bytes);
+// The last tensor has the workspace's guard band too.
+size_t Stage::image_end(const Slot& slot) const {
+  return &slot == &slots_.back() ? image_bytes_ : (&slot + 1)->pieces[0].image;
 }
 
-Tensor<float> Stage::read(const attncheck_tensor& output) const {
+// That stretch of the image goes to the start of `after_`.
+void Stage::download(size_t first, size_t end) {
+  for (const Piece& piece : transfers_) {
+    if (piece.image >= first && piece.image < end)
+      memory_.device().download(after_ + (piece.image - first), piece.address, piece.bytes);
+  }
+}
+
+void Stage::download() {
+  if (!by_tensor_) download(0, image_bytes_);
+}
+
+Tensor<float> Stage::read(const attncheck_tensor& output, bool sparse) const {
   const auto alias = std::ranges::find(aliases_, &output, &Alias::tensor);
   const auto slot =
       std::ranges::find(slots_, alias == aliases_.end() ? &output : alias->whole, &Slot::tensor);
   if (slot == slots_.end()) return {};
   const Alias part = alias == aliases_.end() ? Alias{nullptr, slot->spec, nullptr, {}, 1} : *alias;
   const Index stride = slot->geometry.stride[3];
-  const std::byte* const first = after_ + part.origin[3] * stride * element_bytes(slot->spec.type);
-  Tensor<float> values(part.spec.shape, Unset{});
-  parallel_rows(values.shape(), [&](Index b, Index h, Index i) {
-    decode(
-        slot->spec.type,
-        first + row_in_image(*slot, part.origin[0] + b * part.step, part.origin[1] + h, part.origin[2] + i),
-        {values.row(b, h, i), static_cast<size_t>(values.columns())}, stride);
+  const std::byte* const image = before_ + part.origin[3] * stride * element_bytes(slot->spec.type);
+  const Shape& shape = part.spec.shape;
+  const bool skips_zeros = sparse && by_tensor_;
+  Tensor<float> values = skips_zeros ? mostly_zeros(shape) : Tensor<float>(shape, Unset{});
+  in_stretches(shape[0] * shape[1] * shape[2], shape[3], [&](Index first, Index end) {
+    const auto columns = static_cast<size_t>(shape[3]);
+    std::vector<float> row(skips_zeros ? columns : 0);
+    for_rows(shape, first, end, [&](Index b, Index h, Index i) {
+      float* const place = values.row(b, h, i);
+      decode(
+          slot->spec.type,
+          image + row_in_image(*slot, part.origin[0] + b * part.step, part.origin[1] + h, part.origin[2] + i),
+          {skips_zeros ? row.data() : place, columns}, stride);
+      if (skips_zeros && std::memcmp(place, row.data(), columns * sizeof(float)) != 0)
+        std::ranges::copy(row, place);
+    });
   });
   return values;
 }
 
-std::string Stage::damage(std::span<const attncheck_tensor* const> still_writable) {
-  // With the outputs' elements carried over, the two images must be equal.
-  for (Slot& slot : slots_) {
+void Stage::keep_only(std::span<const attncheck_tensor* const> outputs) {
+  if (!by_tensor_) return;
+  memory_.after_ = {};
+  after_ = nullptr;
+  for (const Slot& slot : slots_) {
+    if (slot.role != Role::kInOut && std::ranges::count(outputs, slot.tensor) == 0)
+      discard_pages(before_ + slot.pieces[0].image, image_end(slot) - slot.pieces[0].image);
+  }
+}
+
+// With the outputs' elements carried over, the two images of that stretch must be equal.
+std::string Stage::take_back(std::span<Slot> slots, size_t first, size_t end) {
+  for (const Slot& slot : slots) {
     if (!slot.writable) continue;
-    const Index stride = slot.geometry.stride[3];
+    const Index stride = slot.geometry.stride[3], size = element_bytes(slot.spec.type);
+    if (slot.geometry.slabs == 1 && slot.geometry.slab_bytes == element_count(slot.spec.shape) * size) {
+      const size_t start = row_in_image(slot, 0, 0, 0);  // it has no gaps
+      parallel_parts(std::span(before_ + start, static_cast<size_t>(slot.geometry.slab_bytes)),
+                     [&](std::span<std::byte> part) {
+                       std::memcpy(part.data(), after_ + (part.data() - before_ - first), part.size());
+                     });
+      continue;
+    }
     parallel_rows(slot.spec.shape, [&](Index b, Index h, Index i) {
       const size_t row = row_in_image(slot, b, h, i);
-      copy_row(before_ + row, stride, after_ + row, stride, slot.spec.shape[3],
-               element_bytes(slot.spec.type));
+      copy_row(before_ + row, stride, after_ + (row - first), stride, slot.spec.shape[3], size);
     });
-    slot.writable = std::ranges::find(still_writable, slot.tensor) != still_writable.end();
   }
   for (const Piece& piece : transfers_) {
-    const std::byte* const before = before_ + piece.image;
-    if (same_bytes(before, after_ + piece.image, piece.bytes)) continue;
-    return describe_change(static_cast<size_t>(
-        std::mismatch(before, before + piece.bytes, after_ + piece.image).first - before_));
+    if (piece.image < first || piece.image >= end) continue;
+    const std::byte *const before = before_ + piece.image, *const after = after_ + (piece.image - first);
+    if (!same_bytes(before, after, piece.bytes))
+      return describe_change(
+          static_cast<size_t>(std::mismatch(before, before + piece.bytes, after).first - before_));
   }
   return {};
+}
+
+std::string Stage::damage(std::span<const attncheck_tensor* const> still_writable) {
+  std::string found = by_tensor_ ? "" : take_back(slots_, 0, image_bytes_);
+  for (Slot& slot : slots_) {
+    if (by_tensor_ && found.empty()) {
+      download(slot.pieces[0].image, image_end(slot));
+      if (const std::optional<DeviceFault> fault = memory_.device().finish())
+        throw std::runtime_error(fault->text);
+      found = take_back({&slot, 1}, slot.pieces[0].image, image_end(slot));
+    }
+    slot.writable = slot.writable && std::ranges::count(still_writable, slot.tensor) > 0;
+  }
+  return found;
 }
 
 std::string Stage::describe_change(size_t image_offset) const {

@@ -19,8 +19,9 @@ class StageMemory {
  public:
   // With exact allocations each tensor has its own and no guard bands, which would hide overruns from a
   // sanitizer.
-  StageMemory(std::unique_ptr<Device> device, bool exact_allocations)
-      : device_(std::move(device)), exact_(exact_allocations) {}
+  // Pinning more than the default takes longer than the faster copies save.
+  StageMemory(std::unique_ptr<Device> device, bool exact_allocations, size_t most_pinned_bytes = 256'000'000)
+      : device_(std::move(device)), exact_(exact_allocations), most_pinned_bytes_(most_pinned_bytes) {}
 
   Device& device() const { return *device_; }
 
@@ -37,10 +38,12 @@ class StageMemory {
   struct Pool {
     Block block;
     size_t bytes = 0;
+    bool is_pinned = false;
   };
 
   std::unique_ptr<Device> device_;
   bool exact_;
+  size_t most_pinned_bytes_;
   std::string cleared_;
   Pool tensors_, workspace_, before_, after_;
 };
@@ -93,10 +96,13 @@ class Stage {
   void dirty_workspace();
   void download();
 
-  // After a download has finished: an output's values, and what changed that should not have ("" if nothing).
-  // Once `damage` has looked, only the outputs in `still_writable` may change again.
-  Tensor<float> read(const attncheck_tensor& output) const;
+  // After a download has finished: what changed that should not have, or "". From then on, only the outputs
+  // in `still_writable` may change again.
   std::string damage(std::span<const attncheck_tensor* const> still_writable = {});
+  // An output's values, as `damage` found them. Zeros in one that is `sparse` take no memory.
+  Tensor<float> read(const attncheck_tensor& output, bool sparse = false) const;
+  // After the last pass. Only these outputs, and the inputs that the kernel may write to, can then be read.
+  void keep_only(std::span<const attncheck_tensor* const> outputs);
 
  private:
   // A stretch of device memory and its copy in the host images.
@@ -135,6 +141,9 @@ class Stage {
   void write_images(bool zero_outputs);
   const Slot& slot_of(const attncheck_tensor* tensor) const;
   void write_image(const Slot& slot, bool zero_outputs);
+  size_t image_end(const Slot& slot) const;
+  void download(size_t first, size_t end);
+  std::string take_back(std::span<Slot> slots, size_t first, size_t end);
   std::string describe_change(size_t image_offset) const;
   std::byte* grown(StageMemory::Pool& pool, size_t bytes, bool staging);
   static size_t row_in_image(const Slot& slot, Index b, Index h, Index i);
@@ -148,6 +157,8 @@ class Stage {
   std::vector<Block> own_blocks_;
   size_t image_bytes_ = 0;
   std::byte *before_ = nullptr, *after_ = nullptr;
+  // A large image comes back from a GPU one tensor at a time, and `after_` holds only that.
+  bool by_tensor_ = false;
   Piece workspace_;
 };
 

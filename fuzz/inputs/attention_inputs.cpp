@@ -3,6 +3,7 @@
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/inputs/parts.hpp"
 #include "reference/masks.hpp"
+#include "reference/pages.hpp"
 
 namespace attncheck {
 namespace {
@@ -30,6 +31,14 @@ void fill_masked_keys(const Case& c, AttentionProblem& p) {
   }
 }
 
+Tensor<float> only_rows(const Tensor<float>& all, const std::vector<Index>& rows) {
+  Tensor<float> kept = mostly_zeros(all.shape());
+  parallel_rows({all.batch(), all.heads(), std::ssize(rows), all.columns()}, [&](Index b, Index h, Index r) {
+    std::copy_n(all.row(b, h, rows[r]), all.columns(), kept.row(b, h, rows[r]));
+  });
+  return kept;
+}
+
 }  // namespace
 
 float large_code(const Case& c, float scale) {
@@ -54,10 +63,7 @@ AttentionProblem build_attention(const Case& c) {
   if (!p.sampled_rows.empty()) {
     // dK and dV then depend on the sampled rows alone.
     for (Tensor<float>* incoming : {&p.d_out, &p.d_lse}) {
-      parallel_rows(incoming->shape(), [&](Index b, Index h, Index i) {
-        if (!std::ranges::binary_search(p.sampled_rows, i))
-          std::fill_n(incoming->row(b, h, i), incoming->columns(), 0.0F);
-      });
+      if (!incoming->empty()) *incoming = only_rows(*incoming, p.sampled_rows);
     }
   }
   return p;

@@ -285,7 +285,7 @@ class Family {
   // Half of a row's keys lie at one level and half at its opposite, so O holds the ratio of their weights.
   // That shows a wrong scale best at the widest gap at which FP16 still holds the ratio well, which is 11.
   void two_levels() {
-    for_each_row({c_.batch, c_.kv_heads, 1, 1}, [&](Index b, Index kv_head, Index) {
+    parallel_rows({c_.batch, c_.kv_heads, 1, c_.kv_len * c_.head_dim}, [&](Index b, Index kv_head, Index) {
       const Draw head = draw_[b][kv_head];
       const double share = head[-4].uniform();
       const auto level = static_cast<float>(head[-5].one_in(2) ? 5 + share / 2 : 1 + 19 * share * share);
@@ -301,7 +301,7 @@ class Family {
   void needles() {
     const Index channels = ceil_div(c_.head_dim, 2);
     const float others = 0.7F * static_cast<float>(std::bit_width(static_cast<uint64_t>(c_.kv_len)));
-    for_each_row({c_.batch, c_.kv_heads, 1, 1}, [&](Index b, Index kv_head, Index) {
+    parallel_rows({c_.batch, c_.kv_heads, 1, c_.kv_len * c_.head_dim}, [&](Index b, Index kv_head, Index) {
       const Draw head = draw_[b][kv_head];
       const auto share = static_cast<float>(head[-4].uniform());
       const float level = head[-5].one_in(3) ? std::max(1.0F, others - 2 * share) : others + 7 + 2 * share;

@@ -1,7 +1,6 @@
 #include "fuzz/judge/compare.hpp"
 
 #include <cmath>
-#include <mutex>
 #include <numeric>
 #include <tuple>
 
@@ -24,99 +23,22 @@ bool counts(double exact, double bound, double underflow) {
   return magnitude != kInfinity && (magnitude > noise || !has_bound(bound));
 }
 
-// Of the elements that count and have a bound. Returns their number.
-int64_t add_magnitudes(const double* exacts, const double* bounds, double underflow, std::span<double> sums) {
-  int64_t count = 0;
-  for (size_t c = 0; c < sums.size(); ++c) {
-    const bool adds = counts(exacts[c], bounds[c], underflow) && has_bound(bounds[c]);
-    sums[c] += adds ? std::abs(exacts[c]) : 0.0;
-    count += adds ? 1 : 0;
+// So many elements are looked at in one vectorised loop, and so many by one thread.
+constexpr Index kRun = 256, kPiece = Index{1} << 18;
+
+// The bits of magnitudes are in their order, and compilers vectorise a maximum only of integers.
+int64_t bits_of(double magnitude) { return std::bit_cast<int64_t>(magnitude); }
+
+Index count_unjudged(ExpectedHead head, Index count, double underflow, double typical) {
+  int64_t wide = 0;
+  for (Index n = 0; n < count; ++n) {
+    const double exact = head.exact[n], bound = head.bound[n];
+    wide += counts(exact, bound, underflow) && !(bound < std::max(std::abs(exact), typical)) ? 1 : 0;
   }
-  return count;
+  return wide;
 }
 
-// For each head, the mean of those magnitudes.
-Tensor<double> typical_magnitudes(const Expected& expected, DType type) {
-  const Shape& shape = expected.exact.shape();
-  const double underflow = underflow_error(type);
-  Tensor<double> typical({shape[0], shape[1], 1, 1});
-  in_stretches(shape[0] * shape[1], shape[2] * shape[3], [&](Index first, Index end) {
-    for (Index head = first; head < end; ++head) {
-      // By column, so that the loop is vectorised.
-      std::vector<double> sums(static_cast<size_t>(shape[3]));
-      int64_t count = 0;
-      for_rows(shape, head * shape[2], (head + 1) * shape[2], [&](Index b, Index h, Index r) {
-        count += add_magnitudes(expected.exact.row(b, h, r), expected.bound.row(b, h, r), underflow, sums);
-      });
-      typical.values()[head] =
-          std::reduce(sums.begin(), sums.end()) / static_cast<double>(std::max<int64_t>(count, 1));
-    }
-  });
-  return typical;
-}
-
-// The comparison of a stretch of rows.
-struct Part {
-  Comparison found;
-  double worst = 0;   // the severity of `found.at`
-  double excess = 0;  // the largest error beyond the bound
-  Index counted = 0, unjudged = 0;
-
-  void count_row(const double* exacts, const double* bounds, Index columns, double underflow,
-                 double typical) {
-    int64_t in_row = 0, wide = 0;
-    for (Index c = 0; c < columns; ++c) {
-      const bool is_counted = counts(exacts[c], bounds[c], underflow);
-      in_row += is_counted ? 1 : 0;
-      wide += is_counted && !(bounds[c] < std::max(std::abs(exacts[c]), typical)) ? 1 : 0;
-    }
-    counted += in_row;
-    unjudged += wide;
-  }
-
-  // Vectorised: only a row with a wrong element is looked at again.
-  void add_row(const float* values, const double* exacts, const double* bounds, Index columns, Shape at) {
-    // The bits of positive numbers are in their order, and compilers vectorise a maximum only of integers.
-    auto ratio = std::bit_cast<int64_t>(found.error_over_bound);
-    int64_t wrong = 0;
-    for (Index c = 0; c < columns; ++c) {
-      const double error = std::abs(values[c] - exacts[c]);
-      const double share = (error < kInfinity ? error : 0.0) / (bounds[c] > 0 ? bounds[c] : kInfinity);
-      ratio = std::max(ratio, std::bit_cast<int64_t>(share));
-      wrong += error <= bounds[c] ? 0 : 1;
-    }
-    found.error_over_bound = std::min(std::bit_cast<double>(ratio), kLargest);
-    for (Index c = 0; c < columns && wrong > 0; ++c) {
-      const double value = values[c];
-      if (within_bound(value, exacts[c], bounds[c])) continue;
-      at[3] = c;
-      const double error = std::abs(value - exacts[c]);
-      if (std::isfinite(value)) excess = std::max(excess, error - bounds[c]);
-      add_wrong({.wrong = 1, .at = at, .got = value, .exact = exacts[c], .bound = bounds[c]},
-                std::isfinite(value) ? std::min(error / bounds[c], kLargest) : kInfinity);
-    }
-  }
-
-  // Among equals the first element wins, in whatever order they come.
-  void add_wrong(const Comparison& other, double severity) {
-    found.wrong += other.wrong;
-    if (!(severity > worst || (severity == worst && other.at < found.at))) return;
-    worst = severity;
-    std::tie(found.at, found.got, found.exact, found.bound) =
-        std::tie(other.at, other.got, other.exact, other.bound);
-  }
-
-  void add(const Part& other) {
-    found.error_over_bound = std::max(found.error_over_bound, other.found.error_over_bound);
-    excess = std::max(excess, other.excess);
-    counted += other.counted;
-    unjudged += other.unjudged;
-    add_wrong(other.found, other.worst);
-  }
-};
-
-template <class T>
-double largest_finite_magnitude(const Tensor<T>& tensor) {
+double largest_finite_magnitude(const Tensor<float>& tensor) {
   double largest = 0;
   for (const double value : tensor.values()) {
     if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
@@ -124,13 +46,129 @@ double largest_finite_magnitude(const Tensor<T>& tensor) {
   return largest;
 }
 
-double relative_error(const Part& whole, const Tensor<float>& got, const Expected& expected) {
-  if (!std::isfinite(whole.found.got)) return kNonFiniteError;
-  const double scale = std::max(largest_finite_magnitude(got), largest_finite_magnitude(expected.exact));
-  return std::clamp(whole.excess / scale, std::numeric_limits<double>::min(), 2.0);
+}  // namespace
+
+// Among equals the first element wins, in whatever order they come.
+void HeadComparer::Part::add_wrong(const Comparison& other, double severity) {
+  found.wrong += other.wrong;
+  if (!(severity > worst || (severity == worst && other.at < found.at))) return;
+  worst = severity;
+  std::tie(found.at, found.got, found.exact, found.bound) =
+      std::tie(other.at, other.got, other.exact, other.bound);
 }
 
-}  // namespace
+void HeadComparer::Part::add(const Part& other) {
+  found.error_over_bound = std::max(found.error_over_bound, other.found.error_over_bound);
+  excess = std::max(excess, other.excess);
+  counted += other.counted;
+  unjudged += other.unjudged;
+  bounded += other.bounded;
+  magnitudes += other.magnitudes;
+  largest = std::max(largest, other.largest);
+  widest = std::bit_cast<double>(std::max(bits_of(widest), bits_of(other.widest)));
+  if (other.found.wrong > 0) add_wrong(other.found, other.worst);
+}
+
+HeadComparer::HeadComparer(const Tensor<float>& got, DType type, std::span<const Index> rows,
+                           double least_scale)
+    : got_(got),
+      rows_(rows),
+      row_count_(rows.empty() ? got.rows() : std::ssize(rows)),
+      underflow_(underflow_error(type)),
+      least_scale_(least_scale) {}
+
+// `at` is the place of the first. The others follow it in memory.
+void HeadComparer::add_errors(Part& part, Shape at, const float* values, ExpectedHead run,
+                              Index count) const {
+  int64_t ratio = bits_of(part.found.error_over_bound), wrong = 0;
+  for (Index n = 0; n < count; ++n) {
+    const double error = std::abs(values[n] - run.exact[n]);
+    ratio = std::max(
+        ratio, bits_of((error < kInfinity ? error : 0.0) / (run.bound[n] > 0 ? run.bound[n] : kInfinity)));
+    wrong += error <= run.bound[n] ? 0 : 1;
+  }
+  part.found.error_over_bound = std::min(std::bit_cast<double>(ratio), kLargest);
+  for (Index n = 0; n < count && wrong > 0; ++n) {
+    const double value = values[n], exact = run.exact[n], bound = run.bound[n];
+    if (!within_bound(value, exact, bound)) {
+      const double error = std::abs(value - exact);
+      if (std::isfinite(value)) part.excess = std::max(part.excess, error - bound);
+      part.add_wrong({.wrong = 1, .at = at, .got = value, .exact = exact, .bound = bound},
+                     std::isfinite(value) ? std::min(error / bound, kLargest) : kInfinity);
+    }
+    if (++at[3] == got_.columns()) at = {at[0], at[1], at[2] + 1, 0};
+  }
+}
+
+// One pass serves most runs. Only one with an error that is wrong, or the largest yet, is looked at again.
+void HeadComparer::add_rows(Part& part, Shape first, Index end, ExpectedHead head) const {
+  const Index columns = got_.columns();
+  const double underflow = underflow_;
+  std::array<double, kRun> sums;  // by place in a run, so that the loop is vectorised
+  const auto used = static_cast<size_t>(std::min(kRun, (rows_.empty() ? end - first[2] : 1) * columns));
+  std::fill_n(sums.begin(), used, 0.0);
+  int64_t counted = 0, bounded = 0, largest = 0, widest = 0;
+  for (Index offset = first[2] * columns, count = 0; offset < end * columns; offset += count) {
+    const Index r = offset / columns;
+    const Shape at{first[0], first[1], rows_.empty() ? r : rows_[r], offset % columns};
+    count = std::min(kRun, (rows_.empty() ? end : r + 1) * columns - offset);
+    const float* const values = &got_(at[0], at[1], at[2], at[3]);
+    const double *const exacts = head.exact + offset, *const bounds = head.bound + offset;
+    const double usual = std::min(part.found.error_over_bound, 1.0) * (1 - 0x1p-40);
+    int64_t unusual = 0;
+    for (Index n = 0; n < count; ++n) {
+      const double magnitude = std::abs(exacts[n]), bound = bounds[n];
+      const bool is_counted = counts(magnitude, bound, underflow), adds = is_counted && has_bound(bound);
+      counted += is_counted ? 1 : 0;
+      bounded += adds ? 1 : 0;
+      sums[n] += adds ? magnitude : 0.0;
+      largest = std::max(largest, bits_of(magnitude < kInfinity ? magnitude : 0.0));
+      widest = std::max(widest, bits_of(is_counted && !(bound < magnitude) ? std::abs(bound) : 0.0));
+      unusual += std::abs(values[n] - exacts[n]) <= usual * bound ? 0 : 1;
+    }
+    if (unusual > 0) add_errors(part, at, values, {exacts, bounds}, count);
+  }
+  part.counted = counted;
+  part.bounded = bounded;
+  part.magnitudes = std::reduce(sums.begin(), sums.begin() + used);
+  part.largest = std::bit_cast<double>(largest);
+  part.widest = std::bit_cast<double>(widest);
+}
+
+void HeadComparer::add_head(Index b, Index h, ExpectedHead expected) {
+  Part head;
+  {
+    const std::lock_guard lock(mutex_);
+    head.found.error_over_bound = whole_.found.error_over_bound;
+  }
+  const Index piece_rows = ceil_div(kPiece, got_.columns());
+  std::vector later_pieces(static_cast<size_t>((row_count_ - 1) / piece_rows), head);
+  in_pieces(row_count_, piece_rows, [&](Index piece, Index first, Index end) {
+    add_rows(piece == 0 ? head : later_pieces[piece - 1], {b, h, first, 0}, end, expected);
+  });
+  for (const Part& piece : later_pieces) head.add(piece);
+
+  const double mean = head.magnitudes / static_cast<double>(std::max<Index>(head.bounded, 1));
+  const double typical = std::max(mean, least_scale_);
+  if (head.widest != 0 && !(head.widest < typical))
+    head.unjudged = count_unjudged(expected, row_count_ * got_.columns(), underflow_, typical);
+  const std::lock_guard lock(mutex_);
+  whole_.add(head);
+}
+
+Comparison HeadComparer::result() const {
+  Comparison found = whole_.found;
+  found.unjudged_share = static_cast<double>(whole_.unjudged) /
+                         static_cast<double>(got_.batch() * got_.heads() * row_count_ * got_.columns());
+  found.conclusive = 2 * whole_.unjudged < whole_.counted || whole_.counted == 0;
+  if (found.wrong == 0) return found;
+  found.relative_error =
+      !std::isfinite(found.got)
+          ? kNonFiniteError
+          : std::clamp(whole_.excess / std::max(largest_finite_magnitude(got_), whole_.largest),
+                       std::numeric_limits<double>::min(), 2.0);
+  return found;
+}
 
 Comparison compare(const Tensor<float>& got, const Expected& expected, DType type,
                    std::span<const Index> rows, double least_scale) {
@@ -138,27 +176,12 @@ Comparison compare(const Tensor<float>& got, const Expected& expected, DType typ
   if (!rows.empty()) judged[2] = std::ssize(rows);
   if (judged != expected.exact.shape())
     throw BadInput("a result does not have the shape that its inputs call for");
-
-  const Tensor<double> typical = typical_magnitudes(expected, type);
-  Part whole;
-  std::mutex mutex;
-  in_stretches(judged[0] * judged[1] * judged[2], judged[3], [&](Index first, Index end) {
-    Part part;
-    for_rows(judged, first, end, [&](Index b, Index h, Index r) {
-      const Index i = rows.empty() ? r : rows[r];
-      part.add_row(got.row(b, h, i), expected.exact.row(b, h, r), expected.bound.row(b, h, r), judged[3],
-                   {b, h, i, 0});
-      part.count_row(expected.exact.row(b, h, r), expected.bound.row(b, h, r), judged[3],
-                     underflow_error(type), std::max(typical(b, h, 0, 0), least_scale));
-    });
-    const std::lock_guard lock(mutex);
-    whole.add(part);
+  HeadComparer comparer(got, type, rows, least_scale);
+  if (got.empty()) return comparer.result();
+  parallel_rows({judged[0], judged[1], 1, judged[2] * judged[3]}, [&](Index b, Index h, Index /*i*/) {
+    comparer.add_head(b, h, {expected.exact.row(b, h, 0), expected.bound.row(b, h, 0)});
   });
-  whole.found.unjudged_share =
-      static_cast<double>(whole.unjudged) / static_cast<double>(element_count(judged));
-  whole.found.conclusive = 2 * whole.unjudged < whole.counted || whole.counted == 0;
-  if (whole.found.wrong > 0) whole.found.relative_error = relative_error(whole, got, expected);
-  return whole.found;
+  return comparer.result();
 }
 
 }  // namespace attncheck

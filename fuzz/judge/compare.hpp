@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cmath>
+#include <mutex>
 
-#include "reference/attention.hpp"
+#include "reference/by_head.hpp"
 
 namespace attncheck {
 
@@ -32,5 +33,42 @@ struct Comparison {
 // below `least_scale` judges its element, however near zero that is.
 Comparison compare(const Tensor<float>& got, const Expected& expected, DType type,
                    std::span<const Index> rows = {}, double least_scale = 0);
+
+// The same comparison, a head at a time. Heads may come in any order, and from several threads.
+class HeadComparer {
+ public:
+  HeadComparer(const Tensor<float>& got, DType type, std::span<const Index> rows = {},
+               double least_scale = 0);
+
+  void add_head(Index b, Index h, ExpectedHead expected);
+  // Once all have come.
+  Comparison result() const;
+
+ private:
+  // Of some of the elements.
+  struct Part {
+    Comparison found;
+    double worst = 0;   // the severity of `found.at`
+    double excess = 0;  // the largest error beyond the bound
+    // Of the exact values that count, and of those among them that have a bound.
+    Index counted = 0, unjudged = 0, bounded = 0;
+    double magnitudes = 0;  // the sum of those
+    double largest = 0;     // of the finite exact values
+    double widest = 0;      // of the counted bounds that are not below their exact value
+
+    void add_wrong(const Comparison& other, double severity);
+    void add(const Part& other);
+  };
+
+  void add_rows(Part& part, Shape first, Index end, ExpectedHead head) const;
+  void add_errors(Part& part, Shape at, const float* values, ExpectedHead run, Index count) const;
+
+  const Tensor<float>& got_;
+  std::span<const Index> rows_;
+  Index row_count_;
+  double underflow_, least_scale_;
+  std::mutex mutex_;
+  Part whole_;
+};
 
 }  // namespace attncheck

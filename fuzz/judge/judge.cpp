@@ -3,11 +3,13 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <atomic>
 #include <cmath>
 #include <numbers>
 
 #include "fuzz/judge/compare.hpp"
 #include "reference/bad_input.hpp"
+#include "reference/parallel.hpp"
 #include "reference/probable.hpp"
 #include "reference/rope.hpp"
 
@@ -38,8 +40,14 @@ std::optional<Verdict> judge_unsampled(const AttentionProblem& problem, const Ex
   if (problem.sampled_rows.empty() || !problem.bias.empty() ||
       !std::ranges::all_of(expected.bound.values(), finite))
     return {};
+  std::atomic<bool> all_finite = true;
+  parallel_parts(out.values(), [&](std::span<const float> part) {
+    int others = 0;  // a loop that may stop early is not vectorised
+    for (const float value : part) others |= static_cast<int>(!finite(value));
+    if (others != 0) all_finite = false;
+  });
+  if (all_finite) return {};
   const auto bad = std::ranges::find_if_not(out.values(), finite);
-  if (bad == out.values().end()) return {};
   Shape at{};
   Index offset = bad - out.values().begin();
   for (int axis = 3; axis >= 0; offset /= out.shape()[axis--]) at[axis] = offset % out.shape()[axis];
@@ -78,6 +86,26 @@ PerOutput<Expected> with_lse_in(const Conventions& conventions, PerOutput<Expect
   return expected;
 }
 
+Verdict judge_outputs(const AttentionProblem& problem, const PerOutput<Expected>& expected,
+                      const Results& results, const PerOutput<std::optional<Comparison>>& compared) {
+  if (results.out.empty()) throw BadInput("there is no output to judge");
+  Verdict verdict;
+  for (size_t output = 0; output < kOutputNames.size(); ++output) {
+    const Tensor<float>& got = *each_output(results)[output];
+    const std::optional<Comparison>& known = *each_output(compared)[output];
+    if (got.empty()) continue;
+    record(verdict, output,
+           known ? *known
+                 : compare(got, *each_output(expected)[output], kOutputs[output].form(problem).type,
+                           has_query_rows(output) ? problem.sampled_rows : std::span<const Index>(),
+                           output == kLseIndex ? kLseScale : 0));
+  }
+  if (!verdict.failed()) verdict = judge_unsampled(problem, expected.out, results.out).value_or(verdict);
+  verdict.judged_share =
+      static_cast<double>(expected.out.exact.rows()) / static_cast<double>(problem.q.rows());
+  return verdict;
+}
+
 }  // namespace
 
 void record(Verdict& verdict, size_t output, const Comparison& found) {
@@ -109,20 +137,21 @@ PerOutput<Expected> expect_probable(const AttentionProblem& problem, const Conve
 
 Verdict judge_attention(const AttentionProblem& problem, const PerOutput<Expected>& expected,
                         const Results& results) {
-  if (results.out.empty()) throw BadInput("there is no output to judge");
-  Verdict verdict;
-  for (size_t output = 0; output < kOutputNames.size(); ++output) {
-    const Tensor<float>& got = *each_output(results)[output];
-    if (got.empty()) continue;
-    record(verdict, output,
-           compare(got, *each_output(expected)[output], kOutputs[output].form(problem).type,
-                   has_query_rows(output) ? problem.sampled_rows : std::span<const Index>(),
-                   output == kLseIndex ? kLseScale : 0));
-  }
-  if (!verdict.failed()) verdict = judge_unsampled(problem, expected.out, results.out).value_or(verdict);
-  verdict.judged_share =
-      static_cast<double>(expected.out.exact.rows()) / static_cast<double>(problem.q.rows());
-  return verdict;
+  return judge_outputs(problem, expected, results, {});
+}
+
+Verdict judge_attention_by_head(const AttentionProblem& problem, const Conventions& conventions,
+                                const Results& results, int threads) {
+  if (results.dk.shape() != problem.k.shape() || results.dv.shape() != problem.v.shape())
+    return judge_attention(problem, expect(problem, conventions, results.lse, threads), results);
+  HeadComparer dk(results.dk, problem.dtype), dv(results.dv, problem.dtype);
+  const auto take = [&](Index b, Index kv_head, ExpectedHead of_k, ExpectedHead of_v) {
+    dk.add_head(b, kv_head, of_k);
+    dv.add_head(b, kv_head, of_v);
+  };
+  const PerOutput<Expected> rest = with_lse_in(
+      conventions, expect_attention_by_head(problem, model_of(conventions, results.lse), threads, take));
+  return judge_outputs(problem, rest, results, {.dk = dk.result(), .dv = dv.result()});
 }
 
 Expected expect(const RopeProblem& problem, const Tensor<float>& out) {

@@ -36,6 +36,10 @@ void record(Verdict& verdict, size_t output, const Comparison& found);
 Verdict judge_attention(const AttentionProblem& problem, const PerOutput<Expected>& expected,
                         const Results& results);
 
+// The same verdict from `expect` itself, but dK and dV are held in float64 only a KV head at a time.
+Verdict judge_attention_by_head(const AttentionProblem& problem, const Conventions& conventions,
+                                const Results& results, int threads);
+
 // Bit for bit, unless the problem's rounding is `any`.
 Verdict judge_rope(const RopeProblem& problem, const Tensor<float>& out);
 

@@ -10,7 +10,7 @@
 #include "fuzz/case/operation.hpp"
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/machine/control_groups.hpp"
-#include "reference/attention.hpp"
+#include "reference/blocking.hpp"
 
 namespace attncheck {
 namespace {
@@ -24,32 +24,64 @@ double elements(const Shape& shape) {
   return count;
 }
 
-// Beside a tensor's place on the device, the harness keeps an image from before the call and one from after.
-double bytes_for(const Operand& operand, const Case& c, bool on_gpu) {
+// In bytes.
+struct Needs {
+  double held = 0;                          // the inputs and the results, in float32
+  double image = 0, largest_slot = 0;       // of the tensors as the kernel gets them
+  double last_results = 0, last_image = 0;  // the part of `held` and of `image` that the last pass writes
+  double expected = 0;                      // exact values and bounds
+};
+
+void add_needs(Needs& needs, const Operand& operand, const Case& c, bool keeps_all) {
   const Shape shape = operand.shape_in(c);
-  if (shape[0] == 0) return 0;
+  if (shape[0] == 0) return;
   const Index size = element_bytes(operand.type_in(c));
   const View view = operand.view_in(c);
   const Index gap = view == View::kPadded ? 2 * c.align / size : 0;
   const Index spare = view == View::kSliced ? 1 : 0;
   const double spread = view == View::kPacked ? 3 : view == View::kSpaced ? 2 : 1;
-  const double staged = spread * elements({shape[0], shape[1] + spare, shape[2] + spare, shape[3] + gap});
-  const double held = (size == 1 ? 1 : sizeof(float)) * elements(shape);
-  const double bytes = held + (on_gpu ? 2 : 3) * staged * static_cast<double>(size);
-  if (!operand.output) return bytes;
-  // Its judged rows also have an exact value and a bound.
+  const double staged = spread * elements({shape[0], shape[1] + spare, shape[2] + spare, shape[3] + gap}) *
+                        static_cast<double>(size);
+  needs.image += staged;
+  needs.largest_slot = std::max(needs.largest_slot, staged);
+
   const Index rows = operand.dims[2] == Dim::kQueries ? judged_row_count(c) : shape[2];
-  return bytes + (c.calls > 1 ? held : 0) +
-         2 * sizeof(double) * elements({shape[0], shape[1], rows, shape[3]});
+  const double judged = elements({shape[0], shape[1], rows, shape[3]});
+  const double held = (size == 1 ? 1 : sizeof(float)) * elements(shape);
+  if (!operand.output) {
+    // dO has memory only in the pages of the judged rows.
+    constexpr Index kPage = 4096;
+    const double in_pages = elements({shape[0], shape[1], rows, kPage + Index{sizeof(float)} * shape[3]});
+    needs.held += operand.pass == Pass::kBackward && !keeps_all ? std::min(held, in_pages) : held;
+    return;
+  }
+  needs.held += c.calls > 1 ? 2 * held : held;
+  if (operand.pass == (c.backward ? Pass::kBackward : Pass::kForward)) {
+    needs.last_results += held;
+    needs.last_image += staged;
+  }
+  const bool is_by_key = operand.output == kDkIndex || operand.output == kDvIndex;
+  if (keeps_all || !is_by_key || !is_judged_by_head(c)) needs.expected += 2 * sizeof(double) * judged;
 }
 
-// Each of its threads has some grids of a block's rows, and a few single rows.
+Needs needs_of(const Case& c, bool keeps_all) {
+  Needs needs;
+  for (const Operand& operand : operation_of(c.op).operands()) add_needs(needs, operand, c, keeps_all);
+  return needs;
+}
+
+// Where the heads cannot be joined after all, a block is no larger.
 double reference_bytes(const Case& c, int threads) {
-  const Index heads = c.backward ? 1 : c.heads / c.kv_heads;
-  const Index block = heads * std::min(judged_row_count(c), ceil_div(block_rows_for(c.kv_len), heads));
-  const Index rows = block * ((c.backward ? 11 : 5) + (c.softcap ? 4 : 1)) + 12;
-  const Index busy = c.backward ? std::min<Index>(threads, c.batch * c.kv_heads) : threads;
-  return elements({busy, rows, operation_of(c.op).terms(c), sizeof(double)});
+  return Blocking{.kv_heads = c.batch * c.kv_heads,
+                  .group = c.heads / c.kv_heads,
+                  .queries = judged_row_count(c),
+                  .keys = operation_of(c.op).terms(c),
+                  .channels = c.head_dim + c.v_head_dim,
+                  .joins_heads = !c.backward,
+                  .may_be_sparse = c.window_left || c.segments != Segments::kNone || c.mask != Mask::kNone,
+                  .gradients = c.backward,
+                  .softcap = c.softcap.has_value()}
+      .working_bytes(threads);
 }
 
 // Packed, paged and quantised tensors are copies, with room that no sequence uses.
@@ -79,10 +111,26 @@ double left_in_groups(const fs::path& root) {
 
 }  // namespace
 
-double memory_needed(const Case& c, bool on_gpu, int threads) {
-  double bytes = reference_bytes(c, threads) + stored_bytes(c);
-  for (const Operand& operand : operation_of(c.op).operands()) bytes += bytes_for(operand, c, on_gpu);
-  return bytes;
+// Each further call whose bits differ would need the reference again, so that takes a larger case.
+bool is_judged_by_head(const Case& c) {
+  return c.op == Op::kAttention && c.backward &&
+         elements({c.batch, c.kv_heads, c.kv_len, c.head_dim + c.v_head_dim}) >
+             (c.calls > 1 ? 0x1p26 : 0x1p17);
+}
+
+bool is_huge(const Case& c) { return needs_of(c, false).image > kLargeBytes; }
+
+double memory_needed(const Case& c, bool on_gpu, int threads, bool keeps_all) {
+  const Needs needs = needs_of(c, keeps_all);
+  const double judging = needs.expected + reference_bytes(c, threads);
+  // Beside its place on the device, a tensor has an image from before the call and one from after.
+  double calling = stored_bytes(c) + (on_gpu ? 2 : 3) * needs.image;
+  if (keeps_all || c.calls > 1 || !is_huge(c)) return needs.held + calling + judging;
+  // A GPU's come back one at a time, and only the last results are left in the image while they are read.
+  if (on_gpu)
+    calling =
+        stored_bytes(c) + std::max(needs.image + needs.largest_slot - needs.last_results, needs.last_image);
+  return needs.held + std::max(calling, judging);
 }
 
 bool is_large(const Case& c) { return memory_needed(c) > kLargeBytes; }
@@ -97,10 +145,9 @@ double memory_available(const fs::path& root) {
   return std::max(left, 0.0);
 }
 
-std::string memory_lacking(const Case& c, bool on_gpu, int threads) {
-  if (!is_large(c)) return {};
-  const double needed = memory_needed(c, on_gpu, threads);
-  if (needed <= memory_available()) return {};
+std::string memory_lacking(const Case& c, bool on_gpu, int threads, bool keeps_all) {
+  const double needed = memory_needed(c, on_gpu, threads, keeps_all);
+  if (needed <= kLargeBytes || needed <= memory_available()) return {};
   return fmt::format("{}: it needs about {:.1f} GB", kNoMemory, needed / 1e9);
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "fuzz/case/redeclaration.hpp"
+#include "fuzz/inputs/inputs.hpp"
 #include "fuzz/machine/memory.hpp"
 #include "fuzz/protocol/errors.hpp"
 #include "fuzz/runner/allocations.hpp"
@@ -226,9 +227,12 @@ KernelRun Runner::run_passes(bool late) {
     run_pass(name_of(pass), call_->passes[static_cast<size_t>(pass)]);
     require_intact(name_of(pass),
                    is_forward ? stage.damage(call_->outputs_of(Pass::kBackward)) : stage.damage());
+    if (!is_forward || !has_backward) stage.keep_only(call_->outputs_of(pass));
     for (const Operand& operand : operation.operands()) {
-      if (operand.output && operand.pass == pass && (operand.output != kLseIndex || c.return_lse))
-        *each_output(run.results)[*operand.output] = stage.read(operand.in_call(call_->fields));
+      if (!operand.output || operand.pass != pass || (operand.output == kLseIndex && !c.return_lse)) continue;
+      // dO is zero outside the judged rows, and so is a right dQ.
+      const bool sparse = operand.output == kDqIndex && judged_row_count(c) < c.q_len / 16;
+      *each_output(run.results)[*operand.output] = stage.read(operand.in_call(call_->fields), sparse);
     }
     (is_forward ? run.forward_path : run.backward_path) = text_in(call_->context.path);
   }

@@ -62,6 +62,36 @@ Results rounded_exactly(const PerOutput<Expected>& expected, DType type) {
   return results;
 }
 
+TEST(Compare, FindsAnElementAnywhereInALongHead) {
+  const Shape shape{1, 2, 90001, 3};
+  const Expected expected{Tensor<double>(shape, 1), Tensor<double>(shape, 0.25)};
+  for (const Shape at : {Shape{0, 0, 85, 1}, Shape{0, 1, 87382, 0}, Shape{0, 1, 90000, 2}}) {
+    Tensor<float> got(shape, 1.125F);
+    got(at[0], at[1], at[2], at[3]) = 1.1875F;
+    EXPECT_EQ(compare(got, expected, DType::kBf16).error_over_bound, 0.75);
+    got(at[0], at[1], at[2], at[3]) = 2;
+    const Comparison found = compare(got, expected, DType::kBf16);
+    EXPECT_EQ(std::tuple(found.wrong, found.at, found.relative_error), std::tuple(1, at, 0.375));
+  }
+}
+
+TEST(Judge, AHeadAtATimeGivesTheSameVerdict) {
+  for_all([] {
+    const AttentionProblem p = any_problem();
+    const Conventions conventions{.model = {}, .empty_lse = EmptyLse::kMinusInf};
+    Results results = rounded_exactly(expect(p, conventions), p.dtype);
+    if (const Index wrong = pick(0, 2); wrong > 0) {
+      const std::span got = (wrong == 1 ? results.dk : results.dv).values();
+      got[static_cast<size_t>(pick(0, std::ssize(got) - 1))] += 100;
+    }
+    const auto facts = [](const Verdict& v) {
+      return std::tuple(v.outcome, v.detail, v.error_over_bound, v.unjudged_share, v.relative_error);
+    };
+    RC_ASSERT(facts(judge_attention_by_head(p, conventions, results, static_cast<int>(pick(1, 3)))) ==
+              facts(judge_attention(p, expect(p, conventions, results.lse), results)));
+  });
+}
+
 TEST(Judge, PassesRoundedExactResultsAndFindsAnyOneBadElement) {
   for_all([] {
     AttentionProblem p = any_problem();

@@ -9,6 +9,7 @@
 #include "fuzz/machine/cores.hpp"
 #include "fuzz/machine/memory.hpp"
 #include "fuzz/runner/allocations.hpp"
+#include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {
 namespace {
@@ -27,6 +28,15 @@ class FakeRoot {
 
   const std::filesystem::path path = ::testing::TempDir() + "attncheck-root-" + std::to_string(getpid());
 };
+
+TEST(Memory, AVerdictOnALongCaseNeedsLessThanItsDiagnosis) {
+  const Case c = case_of(R"("q_len": 131072, "heads": 32, "head_dim": 128, "backward": true)");
+  constexpr double kTensor = 131072.0 * 32 * 128 * sizeof(float);
+  EXPECT_GT(memory_needed(c, true, 16), 7 * kTensor);
+  EXPECT_LT(memory_needed(c, true, 16), 20e9);
+  // Eight in float32, two images of them in BF16, and dK and dV with their bounds in float64.
+  EXPECT_GT(memory_needed(c, true, 16, true), (8 + 8 + 8) * kTensor);
+}
 
 TEST(Cores, AreLimitedByAQuotaOfEitherVersionOnAnyGroupAbove) {
   const int all = usable_cores("/nonexistent");

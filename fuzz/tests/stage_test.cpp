@@ -17,8 +17,33 @@ float& element(const attncheck_tensor& tensor, Index b, Index h, Index i, Index 
       tensor.data)[b * tensor.stride[0] + h * tensor.stride[1] + i * tensor.stride[2] + c * tensor.stride[3]];
 }
 
+// The host's memory, which a stage must copy to and from as it does a GPU's.
+class Apart : public Device {
+ public:
+  std::string name() const override { return {}; }
+  void* stream() const override { return nullptr; }
+  Block allocate(size_t bytes) override { return host_->allocate(bytes); }
+  Block allocate_sparse(size_t bytes, std::span<const Extent> extents) override {
+    return host_->allocate_sparse(bytes, extents);
+  }
+  Block allocate_staging(size_t bytes) override { return allocate(bytes); }
+  void upload(std::byte* to, const std::byte* from, size_t bytes) override { host_->upload(to, from, bytes); }
+  void download(std::byte* to, const std::byte* from, size_t bytes) override { upload(to, from, bytes); }
+  void fill(std::byte* to, uint16_t pattern, size_t bytes) override { host_->fill(to, pattern, bytes); }
+  void delay() override {}
+  void start_stopwatch() override {}
+  void stop_stopwatch() override {}
+  double stopwatch_seconds() const override { return 0; }
+  std::optional<DeviceFault> finish() override { return std::nullopt; }
+
+ private:
+  std::unique_ptr<Device> host_ = open_host();
+};
+
 struct Staged {
-  explicit Staged(View view, bool exact = false) : memory(open_host(), exact) {
+  explicit Staged(View view, bool exact = false, bool by_tensor = false)
+      : memory(by_tensor ? StageMemory(std::make_unique<Apart>(), exact, 0)
+                         : StageMemory(open_host(), exact)) {
     stage.input(in, {"x", kShape, DType::kFp32, view}, values.values().data());
     stage.output(out, {"out", kShape, DType::kFp32, view});
     stage.lay_out(false);
@@ -42,14 +67,39 @@ struct Staged {
 TEST(Stage, ACopyThroughAnyViewComesBackWhole) {
   for (const View view : {View::kDense, View::kFenced, View::kOffset, View::kTransposed, View::kPadded,
                           View::kPacked, View::kFar, View::kSpaced, View::kChannelMajor}) {
-    for (const bool exact : {false, true}) {
-      Staged staged(view, exact);
+    for (const auto& [exact, by_tensor] :
+         {std::pair(false, false), {true, false}, {false, true}, {true, true}}) {
+      Staged staged(view, exact, by_tensor);
       for_each_row(kShape, [&](Index b, Index h, Index i) {
         for (Index c = 0; c < kShape[3]; ++c)
           element(staged.out, b, h, i, c) = element(staged.in, b, h, i, c);
       });
       EXPECT_EQ(staged.damage(), "");
-      EXPECT_TRUE(staged.stage.read(staged.out) == staged.values) << static_cast<int>(view);
+      staged.stage.keep_only(std::array<const attncheck_tensor*, 1>{&staged.out});
+      for (const bool sparse : {false, true})
+        EXPECT_TRUE(staged.stage.read(staged.out, sparse) == staged.values) << static_cast<int>(view);
+    }
+  }
+}
+
+TEST(Stage, ATensorAtATimeShowsTheSameDamage) {
+  const std::vector<std::function<void(Staged&)>> harms{
+      [](Staged& staged) { element(staged.in, 1, 2, 3, 4) = 9; },
+      [](Staged& staged) { element(staged.in, 0, 0, 0, -1) = 9; },
+      [](Staged& staged) { element(staged.out, 1, 2, 3, 5) = 9; },
+      [](Staged& staged) { staged.workspace[10] = 9; },
+      [](Staged& staged) {
+        staged.damage();  // as after the pass that writes it
+        element(staged.out, 0, 1, 0, 0) = 9;
+      }};
+  for (const View view : {View::kDense, View::kPadded, View::kFar}) {
+    for (const auto& harm : harms) {
+      Staged whole(view), by_tensor(view, false, true);
+      harm(whole);
+      harm(by_tensor);
+      const std::string found = whole.damage();
+      EXPECT_NE(found, "");
+      EXPECT_EQ(by_tensor.damage(), found);
     }
   }
 }

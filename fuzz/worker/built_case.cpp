@@ -2,6 +2,7 @@
 
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/judge/suspect_rows.hpp"
+#include "fuzz/machine/memory.hpp"
 #include "fuzz/probe/elementwise.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/pictures.hpp"
@@ -45,6 +46,8 @@ class BuiltAttention : public BuiltCase {
 
   Verdict judge(const Results& results) override {
     add_suspect_rows(seen_.problem, results);
+    if (is_judged_by_head(seen_.subject) && seen_.expected.out.exact.empty())
+      return judge_attention_by_head(seen_.problem, seen_.conventions, results, threads_);
     return judge_attention(seen_.problem, expected(results), results);
   }
 

@@ -15,8 +15,6 @@
 namespace attncheck {
 namespace {
 
-constexpr double kHugeBytes = 8 * kLargeBytes;
-
 // The first output whose bits differ.
 std::optional<size_t> first_difference(const Results& a, const Results& b) {
   for (size_t output = 0; output < kOutputNames.size(); ++output) {
@@ -36,7 +34,7 @@ struct Judged {
 Judged call_and_judge(Runner& runner, BuiltCase& built, const Case& c, bool keeps_call) {
   KernelRun first = built.call(c, false);
   // The reference needs the room that the staged tensors took.
-  if (!keeps_call && memory_needed(c) > kHugeBytes) runner.release_memory();
+  if (!keeps_call && is_huge(c)) runner.release_memory();
   Judged checked{built.judge(first.results), std::move(first.results)};
   for (Index number = 2; number <= c.calls && !checked.verdict.failed(); ++number) {
     Results again = built.call(c, true).results;
@@ -74,8 +72,11 @@ void prime(Runner& runner, const Case& c) {
 }
 
 // Told before anything is allocated: the system would sooner kill a process than refuse it memory.
-void require_memory(const Runner& runner, const Case& c, int threads) {
-  const std::string lack = memory_lacking(c, runner.declaration().on_gpu, threads);
+void require_memory(const Runner& runner, const Case& c, const CheckOptions& options,
+                    const CheckHooks& hooks) {
+  const bool keeps_all = options.explain || options.draw || options.task == Task::kMeasure || options.call ||
+                         !options.script.empty() || hooks.keeps_call || hooks.after_judging;
+  const std::string lack = memory_lacking(c, runner.declaration().on_gpu, options.threads, keeps_all);
   if (!lack.empty()) throw CutShort(unsupported(lack));
 }
 
@@ -133,7 +134,7 @@ Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options, c
   }
   try {
     runner.require_support(c);
-    require_memory(runner, c, options.threads);
+    require_memory(runner, c, options, hooks);
     const ThreadAllowance allowance(options.threads);
     if (runner.hooks().record_calls) runner.hooks().record_calls(options.script, options.copy_source);
     if (options.task == Task::kCall) {

@@ -122,6 +122,24 @@ TEST(Parallel, ThreadsThatShareOneHeadChangeNoBit) {
   EXPECT_TRUE(one.out.exact == three.out.exact && one.out.bound == three.out.bound);
 }
 
+TEST(Parallel, ThreadsThatShareOneBlockChangeNoBit) {
+  const AttentionProblem p = plain_problem(1, 1, 2, 70, 33000, 2, 2, 0);
+  const auto one = expect_attention(p, {}, 1);
+  const auto three = expect_attention(p, {}, 3);
+  for (size_t output = 0; output < kOutputs.size(); ++output) {
+    EXPECT_TRUE(each_output(one)[output]->exact == each_output(three)[output]->exact) << output;
+    EXPECT_TRUE(each_output(one)[output]->bound == each_output(three)[output]->bound) << output;
+  }
+  // A mask that hides nothing gives the same problem low blocks, and a thread for each.
+  AttentionProblem masked = p;
+  masked.mask = Tensor<uint8_t>({1, 1, 70, 33000}, 1);
+  const auto apart = expect_attention(masked, {}, 3);
+  for (size_t output = 0; output <= kDvIndex; ++output) {
+    EXPECT_TRUE(close(each_output(one)[output]->exact, each_output(apart)[output]->exact)) << output;
+    EXPECT_TRUE(close(each_output(one)[output]->bound, each_output(apart)[output]->bound)) << output;
+  }
+}
+
 TEST(Parallel, VisitsEachRowOnceAndPassesAnExceptionOn) {
   const ThreadAllowance allowance(3);
   Tensor<int> visits({3, 5, 7, 1});
