@@ -42,9 +42,11 @@ Index ScoreResult::caught_by(size_t rule, uint32_t FaultScore::*suite) const {
 
 ExitCode exit_code(const ScoreResult& score) {
   if (score.interrupted) return kExitAborted;
-  if (score.faults.empty()) return kExitTooLittle;
-  return score.caught() == std::ssize(score.faults) && score.variants.false_alarms == 0 ? kExitPassed
-                                                                                        : kExitFinding;
+  const bool only_widest = score.plan.cases == 0;
+  const Index tried = only_widest ? score.tried_at_widest() : std::ssize(score.faults);
+  const Index caught = only_widest ? score.caught_at_widest() : score.caught();
+  if (caught < tried || score.variants.false_alarms > 0) return kExitFinding;
+  return tried == 0 ? kExitTooLittle : kExitPassed;
 }
 
 Index median(std::vector<Index> values) {
@@ -53,8 +55,11 @@ Index median(std::vector<Index> values) {
 }
 
 std::string score_heading(const ScorePlan& plan) {
-  std::string text = fmt::format("Each fault is fuzzed for up to {} on {}, with no regression case.\n",
-                                 counted(plan.cases, "case"), counted(plan.seeds, "seed"));
+  std::string text;
+  if (plan.cases > 0) {
+    text = fmt::format("Each fault is fuzzed for up to {} on {}, with no regression case.\n",
+                       counted(plan.cases, "case"), counted(plan.seeds, "seed"));
+  }
   if (plan.peer_cases > 0) {
     text += fmt::format(
         "The other suites' rules get {} of our shapes with normal inputs, and a fixed grid. A letter is a "
@@ -77,7 +82,9 @@ std::string score_row(const ScorePlan& plan, const FaultScore& score) {
   const std::string widest = !score.cases_at_widest        ? ""
                              : *score.cases_at_widest == 0 ? "missed"
                                                            : std::to_string(*score.cases_at_widest);
-  if (!score.finding) return fmt::format(kRow, score.name, "MISSED", "", "", "", "", shapes, grid, widest);
+  if (!score.finding)
+    return fmt::format(kRow, score.name, plan.cases > 0 ? "MISSED" : "", "", "", "", "", shapes, grid,
+                       widest);
   const Case& shrunk = score.finding->file.subject;
   return fmt::format(kRow, score.name, fmt::format("{}/{}", score.cases_to_catch.size(), plan.seeds),
                      median(score.cases_to_catch), std::ranges::max(score.cases_to_catch),
@@ -94,11 +101,14 @@ std::string score_totals(const ScoreResult& score) {
     cases.push_back(median(fault.cases_to_catch));
     lengths.push_back(std::max(fault.finding->file.subject.q_len, fault.finding->file.subject.kv_len));
   }
-  std::string text =
-      fmt::format("\nattncheck caught {} of {}", cases.size(), counted(std::ssize(score.faults), "fault"));
-  text += cases.empty() ? ".\n"
-                        : fmt::format(", the median one after {}; the median shrunk length is {}.\n",
-                                      counted(median(cases), "case"), median(lengths));
+  std::string text = "\n";
+  if (score.plan.cases > 0) {
+    text +=
+        fmt::format("attncheck caught {} of {}", cases.size(), counted(std::ssize(score.faults), "fault"));
+    text += cases.empty() ? ".\n"
+                          : fmt::format(", the median one after {}; the median shrunk length is {}.\n",
+                                        counted(median(cases), "case"), median(lengths));
+  }
   if (score.tried_at_widest() > 0) {
     text += fmt::format(
         "Under the widest declaration, up to {} caught {} of the {} that are not about rounding ({:.1f}%).\n",

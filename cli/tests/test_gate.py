@@ -147,6 +147,13 @@ def test_score_tells_a_subtle_fault_from_a_gross_one(attncheck):
     assert missed.code == 1
     assert "up to 1 case on 1 seed," in missed.out
     assert "caught 0 of 1 fault." in missed.out
+    widest = attncheck(
+        "score", "head-dim-cap", "--cases", 0, "--widest-cases", 100, "--peer-cases", 0, "--variant-cases", 0
+    )
+    assert widest.code == 0
+    assert "caught 1 of the 1 that" in widest.out
+    assert "attncheck caught" not in widest.out
+    assert "MISSED" not in widest.out
 
 
 @pytest.mark.soak
