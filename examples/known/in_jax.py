@@ -44,20 +44,6 @@ def xla_finite_mask() -> None:
     print((dot_product_attention(q, k, v, bias, is_causal=True)[0, 0] == v[0, 1]).all())
 
 
-def xla_rounded_products(queries: int, keys: int, width: int, dtype: Any = jnp.bfloat16) -> None:
-    """Where one operand is a vector, XLA multiplies in the input type, even if JAX asks for float32."""
-    q, (_, k, v) = normal(queries, 2, width, dtype)[0], normal(keys, 2, width, dtype)
-    program = jax.jit(dot_product_attention).lower(q, k, v).compile().as_text() or ""
-    print([line.split(" multiply(")[0].strip() for line in program.splitlines() if " multiply(" in line])
-
-
-def xla_rounded_products_when_small() -> None:
-    """The two keys tie, and the result is 0, unless 255 * 255 and 255 * 254 are rounded to BF16."""
-    rows = jnp.array([[[255, 1], [255, 1]], [[255, 0], [254, 255]], [[1, 1], [-1, -1]]], jnp.bfloat16)
-    q, k, v = rows[:, :, None].repeat(2, axis=2)  # with one head it goes to cuBLAS, and is right
-    print(jax.jit(dot_product_attention)(q, k, v))
-
-
 def xla_fp16_vector(queries: int, keys: int, width: int) -> None:
     q, (_, k, v) = normal(queries, 2, width, jnp.float16)[0], normal(keys, 2, width, jnp.float16)
     print(jax.jit(jax.grad(lambda x: dot_product_attention(x, k, v).sum()))(q).sum())
@@ -88,13 +74,11 @@ BUGS = {
     "cudnn/low-scores": cudnn_low_scores,
     "cudnn/grid-limit": lambda: cudnn_against_xla(*normal(1, heads=65536, width=8)),
     "xla/finite-mask": xla_finite_mask,
-    "xla/rounded-products": lambda: xla_rounded_products(1, 2, 128),
-    "xla/rounded-products-of-one-channel": lambda: xla_rounded_products(64, 64, 1, jnp.float16),
-    "xla/rounded-products-when-small": xla_rounded_products_when_small,
     "xla/fp16-vector": lambda: xla_fp16_vector(1, 64, 64),
     "xla/fp16-vector-of-keys": lambda: xla_fp16_vector(64, 1, 64),
     "xla/fp16-vector-of-channels": lambda: xla_fp16_vector(64, 64, 1),
     "xla/one-channel": lambda: print(jax.jit(dot_product_attention)(*normal(64, width=1)).sum()),
+    "xla/one-score": lambda: print(jax.jit(dot_product_attention)(*normal(1, heads=1)).sum()),
     "pallas/causal-past-the-keys": pallas_causal_past_the_keys,
     "pallas/fp16-partials": pallas_fp16_partials,
 }

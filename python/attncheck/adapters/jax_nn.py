@@ -72,9 +72,16 @@ declare = functools.partial(
 )
 
 
-# Autodiff holds dP in the input type, and XLA multiplies float32 in TF32 on a GPU.
-# On a CPU it has no FP16 product.
-@declare(dtypes=("bf16", "fp32", *["fp16"] * (gpu_count() > 0)), empty_rows="mean", precision=("dp", "tf32"))
+on_gpu = gpu_count() > 0
+
+
+# Autodiff holds dP in the input type. On a GPU, XLA multiplies float32 in TF32, and a vector or a tiny matrix
+# in the input type. On a CPU it has no FP16 product.
+@declare(
+    dtypes=("bf16", "fp32", *["fp16"] * on_gpu),
+    empty_rows="mean",
+    precision=("dp", *["tf32", "products"] * on_gpu),
+)
 def xla(
     q: Array,
     k: Array,
