@@ -22,7 +22,7 @@ compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     cross=True,
     backward=True,
     gradients={"sinks", "bias"},
-    precision={"scores", "dp"},
+    precision={"scores", "dp", "max"},
     empty_rows="never",  # without a sink, such a row is NaN
 )
 def eager(q: Tensor, k: Tensor, v: Tensor, *, scale: float, bias: Tensor | None, sinks: Tensor | None) -> Any:

@@ -23,10 +23,13 @@ std::vector<Flag> order_of_doubt(const Precision& shown, const AttentionEvidence
     std::ranges::stable_partition(order, [=](Flag other) { return other != flag; });
   };
   if (shown.int8_qk) trust(&P::k_centred);
-  if (shown.scores) trust(&P::max);
+  const bool is_eager = shown.scores || piece.conventions.model.precision.scores;
+  if (is_eager) trust(&P::max);
+  if (shown.fp8_row_sum) trust(&P::fp8_row_sum);
   if (has_narrow_lse(piece)) trust(&P::lse);
-  // The backward pass scales dO where the forward pass rescaled the finished O.
-  if (Roundings::renormalisations(piece.problem) > 0) trust(&P::do_scaled);
+  // The backward pass scales dO where the forward pass rescaled the finished O. A kernel that holds its
+  // scores takes the sink among them.
+  if (!is_eager && Roundings::renormalisations(piece.problem) > 0) trust(&P::do_scaled);
   return order;
 }
 
@@ -76,6 +79,14 @@ bool rounds_longer_sums(Runner& runner, Case c, const Observe& observe) {
   return longer && roundings_shown(runner, *longer).out_partials;
 }
 
+// The probes of the scores need two channels.
+Precision shown_with_room(Runner& runner, const AttentionEvidence& piece, const Observe& observe) {
+  const std::optional<AttentionEvidence> roomy =
+      piece.subject.head_dim < 2 ? observe(with_field(piece.subject, field_named("head_dim"), Index{2}))
+                                 : std::nullopt;
+  return roundings_shown(runner, roomy ? *roomy : piece);
+}
+
 Diagnosis looser_model(const Precision& needed, const Precision& declared) {
   Statements added;
   Diagnosis found;
@@ -96,7 +107,7 @@ Diagnosis undeclared_roundings(Runner& runner, std::vector<AttentionEvidence> fa
   if (fit_under(failing, kWidestPrecision) == Outcome::kFail) return {};
   const AttentionEvidence clearest = clearest_of(failing);
   const Precision declared = clearest.conventions.model.precision;
-  Precision shown = applicable_part(clearest.problem, roundings_shown(runner, clearest));
+  Precision shown = applicable_part(clearest.problem, shown_with_room(runner, clearest, observe));
   shown.out_partials = shown.out_partials || rounds_longer_sums(runner, clearest.subject, observe);
   Precision needed = declared;
   for (const DeclarableRounding& rounding : kDeclarableRoundings)

@@ -104,7 +104,7 @@ class StepProbes {
 
   Precision shown() {
     Precision found = of_sums_;
-    found.tf32 = is_gradient(first_wrong_output(piece_)) || values_lose_bits();
+    found.tf32 = values_lose_bits() || gradients_lose_bits();
     found.out_partials = sums_are_rounded();
     found.fp16_pv =
         piece_.problem.dtype != DType::kFp16 && !piece_.problem.kv_dtype && small_values_are_lost();
@@ -126,19 +126,27 @@ class StepProbes {
     const auto any_size = [](const Draw& draw) { return 1 + draw.uniform(); };
     const auto ones = [&](const Draw&) { return opposite(1); };
     found.q_scaled = found.q_fp8 = shows(close_pair, ones, {});
-    // Codes are too coarse for such a pair.
-    found.k_scaled = found.k_centred = piece_.problem.kv_dtype || shows(ones, close_pair, {});
+    if (codes) {
+      // Codes are too coarse for such a pair. A Q that is rounded to them has exact products.
+      found.k_scaled = scaling_breaks_a_tie();
+      found.q_scaled = found.q_scaled && found.k_scaled;
+      found.products =
+          !piece_.problem.q_dtype && (!found.q_fp8 || found.q_scaled) && products_with_codes_are_rounded();
+    } else {
+      found.k_scaled = found.k_centred = shows(ones, close_pair, {});
+      found.products = shows([&](const Draw& draw) { return opposite(any_size(draw)); }, close_pair, {});
+    }
     found.tf32 = found.tf32 || found.q_scaled || found.k_scaled;
-    found.products = piece_.problem.kv_dtype ||
-                     shows([&](const Draw& draw) { return opposite(any_size(draw)); }, close_pair, {});
 
     // Exact products, whose sums are large and differ by little: within a part of the keys, or between parts.
     const auto large_and_small = [&](const Draw& draw) { return Channels{1, any_size(draw) / kProbeLevel}; };
     const auto both = [](const Draw&) { return Channels{1, 1}; };
     found.scores = shows(large_and_small, both, {1, 0});
     if (piece_.results.lse.empty() && piece_.problem.has_gradients()) found.lse = last_probe_needs_lse();
+    // No probe tells float32 scores from rounded ones.
+    const bool holds_scores = found.scores || piece_.conventions.model.precision.scores;
     found.max = (!found.scores && shows(large_and_small, both, {1, 0}, Halves::kInOrder)) ||
-                shows(both, both, {}, Halves::kThinning) || (found.scores && maximum_has_a_gradient());
+                shows(both, both, {}, Halves::kThinning) || (holds_scores && maximum_has_a_gradient());
 
     // INT8 has no step as small as the second channel.
     found.int8_qk = shows(
@@ -179,6 +187,56 @@ class StepProbes {
       fill_by_row(p.v, [&](Index, Index n, Index c) { return half_of(n) == c % 2 ? 1 : 0; });
       last_results_ = inputs_.call();
       if (inputs_.error_under(of_sums_, last_results_) > 1) return true;
+    }
+    return false;
+  }
+
+  // Whether O differs between two calls with equal scores. In each, every second key is `key`, and the others
+  // are 0. The bound of FP8 weights would be too wide to tell.
+  struct Operands {
+    Channels query, key;
+  };
+  bool weighs_differently(const Operands& one, const Operands& other) {
+    AttentionProblem& p = inputs_.p;
+    const Index first = p.k.columns() - 2;
+    const auto out_for = [&](const Operands& given) {
+      fill_by_row(p.q, [&](Index, Index, Index c) { return c < first ? 0 : given.query[c - first]; });
+      fill_by_row(
+          p.k, [&](Index, Index n, Index c) { return c < first || n % 2 != 0 ? 0 : given.key[c - first]; });
+      fill_by_row(p.v, [](Index, Index n, Index c) { return n % 2 == c % 2 ? 1 : 0; });
+      return inputs_.call().out;
+    };
+    const Tensor<float> a = out_for(one), b = out_for(other);
+    const double room = 4 * std::max(unit_roundoff(p.dtype), 0x1p-13);
+    return !std::ranges::equal(a.values(), b.values(),
+                               [=](float x, float y) { return !(std::abs(x - y) > room); });
+  }
+
+  // Every type of codes holds 16 times these. A query has them in the other order, times this size.
+  static constexpr std::array<Channels, 3> kCodePairs{{{7, 5}, {7, 3}, {5, 3}}};
+  double size_beside_codes() const {
+    return power_of_two_near(kProbeLevel / std::abs(inputs_.p.scale) / (16 * 35));
+  }
+
+  // Two products cancel, unless Q or K was scaled and rounded.
+  bool scaling_breaks_a_tie() {
+    const double size = size_beside_codes();
+    return std::ranges::any_of(kCodePairs, [&](const Channels& pair) {
+      const auto [a, b] = pair;
+      return weighs_differently({{b * size, a * size}, {16 * a, -16 * b}}, {});
+    });
+  }
+
+  // Two inexact products nearly cancel, and one exact product gives the same score.
+  bool products_with_codes_are_rounded() {
+    const auto held = [&](double value) -> double {
+      return round_to(inputs_.p.dtype, static_cast<float>(value));
+    };
+    for (const auto [a, b] : kCodePairs) {
+      for (const double gain : {1.11, 1.37, 1.73}) {
+        const double x = held(gain * b * size_beside_codes()), y = held(x * a / b);
+        if (weighs_differently({{x, y}, {16 * a, -16 * b}}, {{a * x - b * y, 0}, {16, 0}})) return true;
+      }
     }
     return false;
   }
@@ -224,6 +282,27 @@ class StepProbes {
     if (inputs_.p.dtype != DType::kFp32) return false;
     return inputs_.error_under(
                {}, {call_with_equal_scores([](Index, Index, Index) { return 1 + 0x1p-12; }).out}) > 1;
+  }
+
+  // Whether a gradient stays the same when an input that it is linear in grows by less than TF32 holds.
+  bool gradients_lose_bits() {
+    AttentionProblem& p = inputs_.p;
+    if (p.dtype != DType::kFp32 || !p.has_gradients()) return false;
+    fill_by_row(p.q, [](Index, Index, Index c) { return c == 0 ? 1 : 0; });
+    fill_by_row(p.k, [](Index, Index n, Index c) { return c == 0 ? 0 : n % 2; });
+    fill_by_row(p.v, [](Index, Index n, Index) { return n % 2; });
+    const Results plain = inputs_.call();
+    for (const auto& [input, gradient] : {std::pair(&p.d_out, &Results::dv), std::pair(&p.q, &Results::dk),
+                                          std::pair(&p.v, &Results::dk), std::pair(&p.k, &Results::dq)}) {
+      const std::span before = (plain.*gradient).values();
+      if (std::ranges::count(before, 0.0F) == std::ssize(before)) continue;
+      const Tensor<float> given = *input;
+      for (float& value : input->values()) value *= 1 + 0x1p-12F;
+      const Results grown = inputs_.call();
+      *input = given;
+      if (std::ranges::equal(before, (grown.*gradient).values())) return true;
+    }
+    return false;
   }
 
   // With equal scores, and a dO of 1 in the first channels of the one query that sees the most keys. Returns
@@ -365,6 +444,24 @@ void place_two_needles(ProbeInputs& inputs, const Draw& draw) {
   });
 }
 
+// Rounded sums would hide a key too many or too few in a long row, but not in a channel of V that it has to
+// itself.
+bool sums_the_right_keys(ProbeInputs inputs, const Precision& precision) {
+  constexpr Index kMostCalls = 32;
+  AttentionProblem& p = inputs.p;
+  const Index width = p.v.columns(), calls = std::min(ceil_div(p.v.rows(), width), kMostCalls);
+  p.d_out = p.d_lse = {};
+  for (Tensor<float>* tensor : {&p.q, &p.k})
+    fill_by_row(*tensor, [&](Index, Index, Index c) { return c == p.k.columns() - 1 ? 1 : 0; });
+  for (Index call = 0; call < calls; ++call) {
+    fill_by_row(p.v,
+                [&](Index, Index n, Index c) { return n % (calls * width) == call * width + c ? 1 : 0; });
+    const Results results{inputs.call().out};
+    if (judge_attention(p, inputs.expected_under(precision), results).failed()) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Precision roundings_shown(Runner& runner, const AttentionEvidence& piece) {
@@ -377,6 +474,7 @@ bool is_right_where_exact(Runner& runner, const AttentionEvidence& piece, const 
   unavoided.lse = precision.lse;
   unavoided.v_scaled = precision.v_scaled;
   ProbeInputs inputs(runner, piece);
+  if (!sums_the_right_keys(inputs, precision)) return false;
   AttentionProblem& p = inputs.p;
   if (!inputs.v_is_in_k() && !piece.subject.new_keys && p.v_scale.rows() <= 1)
     p.v_scale = piece.problem.v_scale;

@@ -13,7 +13,8 @@ namespace attncheck {
 Precision roundings_shown(Runner& runner, const AttentionEvidence& piece);
 
 // Whether one or two keys get exactly their weight, and the gradients that follow, under the flash model and
-// the roundings of `precision` that such inputs do not avoid.
+// the roundings of `precision` that such inputs do not avoid; and whether each row sums the keys that it
+// sees, and no others.
 bool is_right_where_exact(Runner& runner, const AttentionEvidence& piece, const Precision& precision);
 
 // Whether the kernel returned an LSE, all of whose values the input type holds.

@@ -1,5 +1,7 @@
 """Kernels in plain NumPy that round as shipped ones do, or are wrong beneath such roundings."""
 
+import time
+
 import ml_dtypes
 import numpy as np
 
@@ -84,6 +86,36 @@ def fp8_weights_times(of_scale):
 fp8_weights, fp8_high_scale = fp8_weights_times(1), fp8_weights_times(1.01)
 
 
+@declare(dtypes=["fp16"], kv_dtypes=["int8"])
+def int8_scaled_q(q, k, v, *, k_scale, v_scale):
+    scores = dots(narrow(q.astype(np.float32) * np.log2(np.e) / 4, q.dtype), k) * (k_scale * np.log(2))
+    return (softmax(scores.astype(np.float32), v)[0] * v_scale).astype(q.dtype)
+
+
+@declare(dtypes=["bf16"], kv_dtypes=["e4m3"])
+def fp8_rounded_products(q, k, v, *, k_scale, v_scale):
+    products = narrow(q.astype(np.float32)[..., None, :] * k.astype(np.float32)[..., None, :, :])
+    return (softmax(products.sum(-1) * (k_scale / 4), v)[0] * v_scale).astype(q.dtype)
+
+
+@declare(kv_dtypes=["e4m3"])
+def fp8_row_sum(q, k, v, *, k_scale, v_scale):
+    scores = dots(q, k) * (k_scale / 4)
+    p = narrow(448 * np.exp(scores - scores.max(-1, keepdims=True)), v.dtype)
+    return (dots(p, v.mT) / p.sum(-1, keepdims=True) * v_scale).astype(q.dtype)
+
+
+@declare(dtypes=["bf16"], q_lengths=[1], kv_lengths=range(1000, 1100))
+def one_far_key_dropped(q, k, v):
+    return softmax(np.where(np.arange(k.shape[2]) == 777, -np.inf, dots(q, k) / 4), v)[0].astype(q.dtype)
+
+
+@declare()
+def slow(q, k, v):
+    time.sleep(0.03)
+    return softmax(dots(q, k) / 4, v)[0].astype(q.dtype)
+
+
 @declare(dtypes=["fp32"])
 def cubic_exponential(q, k, v):
     scores = dots(q, k) / 4
@@ -111,6 +143,25 @@ def eager_weights(scores):
 @declare(backward=eager_gradients)
 def eager_with_maximum(q, k, v):
     return dots(eager_weights(narrow(narrow(dots(q, k)) / 4)), v.mT).astype(q.dtype)
+
+
+def float32_gradients(operand, dk_gain=1.0):
+    def gradients(do, q, k, v, out, lse):
+        p = softmax(dots(q, k) / 4, np.eye(k.shape[2]))[0]
+        ds = p * (operand(do) @ operand(v).mT - (do * out).sum(-1, keepdims=True)) / 4
+        return ds @ operand(k), dk_gain * ds.mT @ operand(q), p.mT @ operand(do)
+
+    @declare(dtypes=["fp32"], backward=gradients)
+    def kernel(q, k, v):
+        return softmax(dots(q, k) / 4, v)[0]
+
+    return kernel
+
+
+tf32_gradients = float32_gradients(
+    lambda x: (np.ascontiguousarray(x).view(np.int32) & -8192).view(np.float32)
+)
+high_dk = float32_gradients(lambda x: x, dk_gain=1.0005)
 
 
 @declare()

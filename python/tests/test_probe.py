@@ -30,6 +30,8 @@ def test_it_measures_conventions(bench):
         ("rounded_products", ["products"]),
         pytest.param("rounded_scores", ["scores"], marks=pytest.mark.soak),
         ("fp8_weights", ["p-fp8", "q-fp8"]),
+        pytest.param("int8_scaled_q", ["q-scaled"], marks=pytest.mark.soak),
+        ("fp8_rounded_products", ["products"]),
         ("cubic_exponential", ["exp"]),
     ],
 )
@@ -44,7 +46,7 @@ def test_it_measures_the_least_precision(bench, name, precision):
     ("name", "cause"),
     [
         ("high_scale", "The scores are 1.01"),
-        pytest.param("fp8_high_scale", "", marks=pytest.mark.soak),
+        ("fp8_high_scale", "The scores are 1.01"),
         pytest.param("high_out", "times what it should be", marks=pytest.mark.soak),
         ("int8_with_pad_keys", "as if padding were not masked"),
     ],
@@ -74,11 +76,35 @@ def test_a_dropped_window_is_one_finding_without_a_remedy(bench, name):
     assert "declare" not in diagnosis
 
 
+def test_a_maximum_with_a_gradient_is_measured_without_the_gate(bench):
+    probed = run(bench, "probe", "eager_with_maximum", cases=1)
+    assert {"scores", "max"} <= set(probed.report["declaration"]["precision"])
+
+
+@pytest.mark.parametrize(("name", "is_offered"), [("tf32_gradients", True), ("high_dk", False)])
+def test_tf32_is_offered_for_gradients_only_if_they_lose_bits(bench, name, is_offered):
+    diagnosis = run(bench, "gate", name, "--fail-fast").finding["diagnosis"]
+    assert ('declare precision={"tf32"}' in diagnosis) == is_offered, diagnosis
+
+
+def test_a_row_sum_of_fp8_weights_is_not_taken_for_a_scaled_k(bench):
+    diagnosis = run(bench, "gate", "fp8_row_sum", "--fail-fast").finding["diagnosis"]
+    assert 'declare precision={"p-fp8", "fp8-row-sum"}' in diagnosis
+
+
 @pytest.mark.soak
-def test_a_maximum_with_a_gradient_is_measured(bench):
-    assert {"scores", "max"} <= set(
-        run(bench, "probe", "eager_with_maximum", cases=600).passed()["declaration"]["precision"]
-    )
+def test_a_key_that_a_long_row_drops_is_not_taken_for_rounded_sums(bench):
+    probed = run(bench, "probe", "one_far_key_dropped", cases=30)
+    assert (probed.code, probed.report["declaration"]["precision"]) == (1, []), probed.text
+
+
+@pytest.mark.soak
+def test_it_says_how_much_of_a_slow_gate_it_judged(bench):
+    probed = bench.command("probe", f"{KERNELS}:slow", "--jobs", 1)
+    judged = probed.passed()["cases"]
+    assert 300 <= judged < 3000
+    assert f"only the first {judged} of" in probed.text
+    assert "Run `attncheck gate` for the whole" in probed.text
 
 
 def test_a_sink_outside_lse_is_measured(bench):

@@ -46,10 +46,11 @@ std::vector<TellingCases> kinds_that_tell(std::string_view convention) {
   return kinds;
 }
 
-bool meets_a_feature_convention(const Case& c) {
-  return std::ranges::any_of(features(), [&](const Feature* feature) {
-    return feature->is_used(c) && !feature->conventions().empty();
-  });
+Case without_feature_conventions(Case c) {
+  for (const Feature* feature : features()) {
+    if (!feature->conventions().empty()) feature->turn_off(c);
+  }
+  return canonical(c);
 }
 
 struct Count {
@@ -101,7 +102,7 @@ class ConventionFinder {
       for (Case c : cases_) {
         if (chosen.size() == end) break;
         if (of_rope ? !field_named(question.convention).applies_to(c.op) : c.op != Op::kAttention) continue;
-        if (question.comes_before_features && meets_a_feature_convention(c)) continue;
+        if (question.comes_before_features) c = without_feature_conventions(c);
         if (!of_rope) {
           c.values = Values::kReadback;
           if (kind.of_fewest_keys) {

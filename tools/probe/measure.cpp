@@ -11,13 +11,29 @@
 namespace attncheck {
 namespace {
 
-constexpr uint64_t kCasesToMeasureOn = 500;
+// Of the gate's first cases. A rare rounding is far cheaper to meet here than in a gate that is then
+// repeated.
+constexpr uint64_t kLeastCasesToMeasureOn = 500, kMostCasesToMeasureOn = 3000;
+constexpr Seconds kTimeToMeasure{8};
+// A gate that would take longer ends when probe has run for so long, but not before so many cases are judged.
+constexpr Seconds kTimeInAll{45};
+constexpr Index kLeastGateCases = 300;
 // A kernel with a fault fails again and again, and the gate will say why.
-constexpr Index kMostUnexplained = 150;
+constexpr Index kMostUnexplained = 150, kMostUnexplainedWhenLate = 30;
 constexpr int kMostGates = 6;
 
 Precision precision_in(const std::string& arguments) {
   return redeclared({}, arguments).attention.model().precision;
+}
+
+// A constant dO gives the keys nearly the same dP. With an offset, dP - Delta then shows how both were
+// rounded, and with ties the roundings of a row's dS add up. Few drawn cases do either.
+std::array<Case, 2> with_telling_gradients(Case c) {
+  c.do_values = DoValues::kConstant;
+  Case tied = c;
+  c.values = Values::kOffset;
+  tied.values = Values::kTies;
+  return {canonical(c), canonical(tied)};
 }
 
 class Measurement {
@@ -25,12 +41,14 @@ class Measurement {
   Measurement(Plan plan, const Observers& observers) : plan_(std::move(plan)), observers_(observers) {}
 
   Measured run() {
-    {
-      Worker worker(plan_.worker, observers_.interrupted);
-      worker.start();
-      found_.conventions = measure_conventions(plan_, worker);
-      if (worker.declaration().attention.offered) measure_precision(worker);
-    }
+    // While it lives, the gates' workers are forked from a process that has imported the kernel.
+    Worker worker(plan_.worker, observers_.interrupted);
+    worker.start();
+    found_.conventions = measure_conventions(plan_, worker);
+    if (worker.declaration().attention.offered) measure_precision(worker);
+    worker.stop();
+    const bool may_end_early = !plan_.cases && !worker.declaration().compiles();
+    Index least_cases = kLeastGateCases;
     // The gate has larger cases, and may meet a rounding that the small ones did not.
     for (int gates = 1;; ++gates) {
       plan_.worker.redeclared = found_.arguments();
@@ -40,49 +58,76 @@ class Measurement {
       until_remedy.found = [&](const RunResult& so_far) {
         if (gates < kMostGates) take_remedies(so_far);
       };
+      until_remedy.has_enough = [&](const RunResult& so_far) {
+        const Index judged = so_far.tally.judged();
+        const bool is_late = may_end_early && judged >= least_cases && judged < so_far.planned &&
+                             Clock::now() - started_ > kTimeInAll;
+        found_.is_whole_gate = !is_late;
+        return is_late;
+      };
       until_remedy.interrupted = [&] { return observers_.interrupted() || found_.precision != before; };
       found_.gate = run_campaign(plan_, until_remedy);
       if (found_.precision == before) return std::move(found_);
       if (observers_.interrupted()) throw Cancelled();
+      // The next one must reach this one's other failures.
+      least_cases = std::max(least_cases, found_.gate.tally.judged());
     }
   }
 
  private:
   void measure_precision(Worker& worker) {
     found_.precision.emplace();
-    std::vector<Case> witnesses;  // each needed a rounding that the cases before it did not
-    Index unexplained = 0;
-    for (uint64_t index = 0; index < kCasesToMeasureOn && unexplained < kMostUnexplained; ++index) {
-      const std::string arguments = found_.arguments();
-      const std::optional<Case> c = small_case(plan_, redeclared(worker.declaration(), arguments), index);
+    const Clock::time_point started = Clock::now();
+    const auto goes_on = [&](uint64_t index) {
+      const bool is_late = Clock::now() - started > kTimeToMeasure;
+      return index < (is_late || plan_.cases ? kLeastCasesToMeasureOn : kMostCasesToMeasureOn) &&
+             unexplained_ < (is_late ? kMostUnexplainedWhenLate : kMostUnexplained);
+    };
+    for (uint64_t index = 0; goes_on(index); ++index) {
+      const Scope scope{redeclared(worker.declaration(), found_.arguments()), plan_.where};
+      const std::optional<Case> c = small_case(plan_, scope.declaration, index);
       if (!c || c->op != Op::kAttention) continue;
-      const Verdict verdict = worker.check({*c, {.task = Task::kMeasure, .redeclared = arguments}});
-      if (!verdict.failed()) continue;
-      if (verdict.failure == Failure::kHang) break;
-      if (!verdict.has_wrong_results() || verdict.cause.remedy.empty()) {
-        ++unexplained;
-        continue;
+      measure_on(worker, *c);
+      if (!c->backward || index >= kLeastCasesToMeasureOn) continue;
+      for (const Case& twin : with_telling_gradients(*c)) {
+        if (scope.admits(twin)) measure_on(worker, twin);
       }
-      found_.precision = precision_in(verdict.cause.remedy);
-      witnesses.push_back(*c);
     }
-    drop_needless_roundings(worker, witnesses);
+    drop_needless_roundings(worker);
+  }
+
+  void measure_on(Worker& worker, const Case& c) {
+    if (unexplained_ >= kMostUnexplained) return;
+    const Verdict verdict = worker.check({c, {.task = Task::kMeasure, .redeclared = found_.arguments()}});
+    if (!verdict.failed()) {
+      if (!witnesses_.empty()) passed_.push_back(c);
+    } else if (verdict.has_wrong_results() && !verdict.cause.remedy.empty()) {
+      found_.precision = precision_in(verdict.cause.remedy);
+      witnesses_.push_back(c);
+    } else {
+      unexplained_ += verdict.failure == Failure::kHang ? kMostUnexplained : 1;
+    }
   }
 
   // A rounding that was found later may account for all that an earlier one was taken for.
-  void drop_needless_roundings(Worker& worker, const std::vector<Case>& witnesses) {
+  void drop_needless_roundings(Worker& worker) {
+    if (witnesses_.size() < 2) return;
+    std::vector<Case> cases;  // the likeliest to fail come first
+    for (Case c : witnesses_) {
+      for (const Values values : {c.values, Values::kTwoLevels, Values::kPeaked, Values::kNegative,
+                                  Values::kTies, Values::kAligned}) {
+        c.values = values;
+        cases.push_back(canonical(c));
+      }
+    }
+    cases.insert(cases.end(), passed_.begin(), passed_.end());
     for (const DeclarableRounding& rounding : kDeclarableRoundings) {
-      if (witnesses.size() < 2 || rounding.flag == &Precision::int8_qk ||
+      if (rounding.flag == &Precision::int8_qk ||
           !std::exchange(found_.precision.value().*rounding.flag, false))
         continue;
       const CheckOptions without{.redeclared = found_.arguments()};
-      found_.precision.value().*rounding.flag = std::ranges::any_of(witnesses, [&](Case c) {
-        for (const Values values : {c.values, Values::kTwoLevels, Values::kPeaked, Values::kNegative,
-                                    Values::kTies, Values::kAligned}) {
-          c.values = values;
-          if (worker.check({canonical(c), without}).failed()) return true;
-        }
-        return false;
+      found_.precision.value().*rounding.flag = std::ranges::any_of(cases, [&](const Case& c) {
+        return worker.check({c, without}).failed();
       });
     }
   }
@@ -101,7 +146,11 @@ class Measurement {
 
   Plan plan_;
   const Observers& observers_;
+  const Clock::time_point started_ = Clock::now();
   Measured found_;
+  std::vector<Case> witnesses_;  // each needed a rounding that the cases before it did not
+  std::vector<Case> passed_;     // since the first of those
+  Index unexplained_ = 0;
 };
 
 }  // namespace
