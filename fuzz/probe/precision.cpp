@@ -27,8 +27,8 @@ std::vector<Flag> order_of_doubt(const Precision& shown, const AttentionEvidence
   if (is_eager) trust(&P::max);
   if (shown.fp8_row_sum) trust(&P::fp8_row_sum);
   if (has_narrow_lse(piece)) trust(&P::lse);
-  // The backward pass scales dO where the forward pass rescaled the finished O. A kernel that holds its
-  // scores takes the sink among them.
+  // The backward pass scales dO where the forward pass rescaled the finished O, which an eager kernel does
+  // not.
   if (!is_eager && Roundings::renormalisations(piece.problem) > 0) trust(&P::do_scaled);
   return order;
 }

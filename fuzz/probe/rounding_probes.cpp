@@ -2,7 +2,7 @@
 
 #include "fuzz/case/draws.hpp"
 #include "fuzz/case/precisions.hpp"
-#include "fuzz/probe/readback.hpp"
+#include "fuzz/probe/probe_inputs.hpp"
 #include "reference/exact.hpp"
 
 namespace attncheck {
@@ -11,87 +11,7 @@ namespace {
 // Two numbers of a query or a key. Its other channels are 0.
 using Channels = std::array<double, 2>;
 
-// Scores are built from products this large, so that one rounding of them shows far beyond all other errors.
-constexpr double kProbeLevel = 128;
-constexpr Index kProbeTrials = 4;
-
-// Those that exact inputs do not avoid: of the scores, and of V's scale.
-constexpr std::array kRoundingsOfScores{&Precision::q_scaled,  &Precision::k_scaled, &Precision::scores,
-                                        &Precision::products,  &Precision::max,      &Precision::int8_qk,
-                                        &Precision::k_centred, &Precision::q_fp8,    &Precision::tf32};
-
 double power_of_two_near(double value) { return std::exp2(std::round(std::log2(value))); }
-
-template <class Value>
-void fill_by_row(Tensor<float>& tensor, const Value& value) {
-  for_each_row(tensor.shape(), [&](Index b, Index h, Index i) {
-    for (Index c = 0; c < tensor.columns(); ++c) tensor(b, h, i, c) = static_cast<float>(value(h, i, c));
-  });
-}
-
-// By query i of the first head.
-std::vector<Index> keys_seen(const Tensor<uint8_t>& visible, Index i) {
-  std::vector<Index> keys;
-  for (Index n = 0; n < visible.columns(); ++n) {
-    if (visible(0, 0, i, n) != 0) keys.push_back(n);
-  }
-  return keys;
-}
-
-// Inputs of our own, in the shapes of a failure. All batch rows are alike, since they may share pages.
-class ProbeInputs {
- public:
-  ProbeInputs(Runner& runner, const AttentionEvidence& piece)
-      : p(with_equal_scores(piece.problem)),
-        runner_(runner),
-        placement_(piece.subject),
-        conventions_(piece.conventions) {
-    placement_.unused_keys = MaskedKeys::kPlain;
-    for (View Case::*view : {&Case::q_view, &Case::k_view, &Case::v_view, &Case::do_view})
-      placement_.*view = is_broadcast(placement_.*view) ? View::kDense : placement_.*view;
-    p.softcap.reset();
-    p.sampled_rows.clear();
-    p.scale = std::abs(p.scale) >= 0x1p-7F && std::abs(p.scale) <= 8 ? p.scale : 0.3F;
-    for (Tensor<float>* scales : {&p.q_scale, &p.k_scale, &p.v_scale})
-      std::ranges::fill(scales->values(), 1.0F);
-    std::ranges::fill(p.d_lse.values(), 0.0F);
-    fill_by_row(p.d_out, [](Index, Index, Index c) { return c == 0 ? 1 : 0; });
-  }
-
-  bool v_is_in_k() const { return placement_.v_in_k; }
-
-  // Rounds the tensors to what the kernel can be given, and calls it.
-  Results call() {
-    round_in_place(p.q_dtype.value_or(p.dtype), p.q.values());
-    round_in_place(p.kv_dtype.value_or(p.dtype), p.k.values());
-    for_each_row(p.v.shape(), [&](Index b, Index h, Index n) {
-      const float scale = p.v_scale.empty() ? 1 : p.v_scale(b, h, n % p.v_scale.rows(), 0);
-      for (Index c = 0; c < p.v.columns(); ++c) {
-        float& value = p.v(b, h, n, c);
-        value = round_to(p.kv_dtype.value_or(p.dtype), value) * scale;
-        if (v_is_in_k()) value = p.k(b, h, n, c) = c + 2 < p.k.columns() ? value : p.k(b, h, n, c);
-      }
-    });
-    return runner_.attention(placement_, p).results;
-  }
-
-  PerOutput<Expected> expected_under(const Precision& precision) const {
-    Conventions conventions = conventions_;
-    conventions.model.precision = precision;
-    return expect(p, conventions);
-  }
-
-  double error_under(const Precision& precision, const Results& results) const {
-    return error_over_bound({placement_, p, conventions_, expected_under(precision), results});
-  }
-
-  AttentionProblem p;
-
- private:
-  Runner& runner_;
-  Case placement_;
-  Conventions conventions_;
-};
 
 class StepProbes {
  public:
@@ -418,92 +338,10 @@ class StepProbes {
   Results last_results_;
 };
 
-// Each query has a channel in which two keys are 0. The others lie so far below that float32 loses them.
-void place_two_needles(ProbeInputs& inputs, const Draw& draw) {
-  constexpr double kKey = 64;
-  AttentionProblem& p = inputs.p;
-  const Tensor<uint8_t> visible = visibility(p);
-  const Index last = p.k.columns() - 1, count = inputs.v_is_in_k() ? 1 : ceil_div(p.k.columns(), 2);
-  fill_by_row(p.q, [&](Index h, Index i, Index c) {
-    return c == last - 2 * ((h * p.q.rows() + i) % count) ? kProbeLevel / kKey / p.scale : 0;
-  });
-  fill_by_row(p.k, [&](Index h, Index n, Index c) {
-    return (last - c) % 2 == 0 || draw[h][n][c].one_in(2) ? -kKey : kKey;
-  });
-  for (Index channel = 0; channel < count; ++channel) {
-    const Index i = (channel + count * draw[-1][channel].below(ceil_div(p.q.rows(), count))) % p.q.rows();
-    const std::vector<Index> seen = keys_seen(visible, i);
-    for (Index needle = 0; needle < 2 && !seen.empty(); ++needle) {
-      const Index n = seen[draw[-2][channel][needle].below(std::ssize(seen))];
-      for_each_row({p.k.batch(), p.k.heads(), 1, 1},
-                   [&](Index b, Index h, Index) { p.k(b, h, n, last - 2 * channel) = 0; });
-    }
-  }
-  fill_by_row(p.v, [&](Index h, Index n, Index c) {
-    return std::array{-2, -1, 1, 2}[draw[-3][h][n][c].below(4)];
-  });
-}
-
-// Rounded sums would hide a key too many or too few in a long row, but not in a channel of V that it has to
-// itself.
-bool sums_the_right_keys(ProbeInputs inputs, const Precision& precision) {
-  constexpr Index kMostCalls = 32;
-  AttentionProblem& p = inputs.p;
-  const Index width = p.v.columns(), calls = std::min(ceil_div(p.v.rows(), width), kMostCalls);
-  p.d_out = p.d_lse = {};
-  for (Tensor<float>* tensor : {&p.q, &p.k})
-    fill_by_row(*tensor, [&](Index, Index, Index c) { return c == p.k.columns() - 1 ? 1 : 0; });
-  for (Index call = 0; call < calls; ++call) {
-    fill_by_row(p.v,
-                [&](Index, Index n, Index c) { return n % (calls * width) == call * width + c ? 1 : 0; });
-    const Results results{inputs.call().out};
-    if (judge_attention(p, inputs.expected_under(precision), results).failed()) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 Precision roundings_shown(Runner& runner, const AttentionEvidence& piece) {
   return StepProbes(runner, piece).shown();
-}
-
-bool is_right_where_exact(Runner& runner, const AttentionEvidence& piece, const Precision& precision) {
-  Precision unavoided;
-  for (const auto flag : kRoundingsOfScores) unavoided.*flag = precision.*flag;
-  unavoided.lse = precision.lse;
-  unavoided.v_scaled = precision.v_scaled;
-  ProbeInputs inputs(runner, piece);
-  if (!sums_the_right_keys(inputs, precision)) return false;
-  AttentionProblem& p = inputs.p;
-  if (!inputs.v_is_in_k() && !piece.subject.new_keys && p.v_scale.rows() <= 1)
-    p.v_scale = piece.problem.v_scale;
-  for (Index trial = 0; trial < kProbeTrials; ++trial) {
-    const Draw draw(trial, Stream::kFamily);
-    place_two_needles(inputs, draw);
-    // A row that sees no needle has a long sum, and is not judged.
-    const Tensor<double> lse = exact_attention(p, piece.conventions.model.empty_rows).lse;
-    const auto sees_a_needle = [&](Index b, Index h, Index i) {
-      return i < p.q_len(b) && lse(b, h, i, 0) > -1;
-    };
-    // With one query for each head of keys, no gradient is a long sum either.
-    for_each_row(p.d_out.shape(), [&](Index b, Index h, Index i) {
-      const bool is_chosen =
-          h % p.group() * p.q.rows() + i == draw[b][h / p.group()].below(p.group() * p.q.rows());
-      p.d_out(b, h, i, 0) = is_chosen && sees_a_needle(b, h, i) ? 1 : 0;
-    });
-    const Results results = inputs.call();
-    PerOutput<Expected> expected = inputs.expected_under(unavoided);
-    for_each_row(lse.shape(), [&](Index b, Index h, Index i) {
-      if (sees_a_needle(b, h, i)) return;
-      std::fill_n(expected.out.bound.row(b, h, i), p.v.columns(), kInfinity);
-      expected.lse.bound(b, h, i, 0) = kInfinity;
-    });
-    // The gradient of a shared tensor is a sum over heads or batch rows.
-    const Results judged{results.out, results.lse, results.dq, results.dk, results.dv};
-    if (judge_attention(p, expected, judged).failed()) return false;
-  }
-  return true;
 }
 
 bool has_narrow_lse(const AttentionEvidence& piece) {
