@@ -22,7 +22,7 @@ struct RunningRow {
     }
     const float shrink = weight_of(max, new_max);
     max = new_max;
-    sum = sum * shrink + sum_over_lanes(added, kSide);
+    sum = fmaf(sum, shrink, sum_over_lanes(added, kSide));
     return shrink;
   }
 };
@@ -39,9 +39,10 @@ struct GatheredRows {
   __device__ uint32_t operand_type() const { return call.q.dtype; }
 };
 
+template <int kRows>
 __device__ void stage(SharedTile& to, const GatheredRows& rows, int64_t first_channel) {
 #pragma unroll 1
-  for (int r = 0; r < kOwned; ++r) {
+  for (int r = 0; r < kRows; ++r) {
     const StoredToken token =
         find_token(rows.call, rows.input, rows.sequence, rows.head, rows.first + owned_row(r));
 #pragma unroll
@@ -66,39 +67,39 @@ __device__ auto rows_at(const attncheck_attention& call, Input input, const Pair
   }
 }
 
-template <bool kGathered>
+template <int kRows, bool kGathered>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ attncheck_attention call, const Extents extents) {
   __shared__ Operands shared;
-  const Share share = share_of(extents);
+  const Share share = share_of<kRows>(extents, blockIdx.x);
   const Span queries = query_span(call, share.batch);
 
-  RunningRow rows[kOwned];
+  RunningRow rows[kRows];
   if (call.sinks.rank > 0) {
     // The sink comes first, as a key with a value of zero.
     for (RunningRow& row : rows) row = {element<float>(call.sinks, share.head), 1.0F};
   }
-  Slab out{};
+  Slab<kRows> out{};
   const int64_t key_end = has_queries(call, share.batch, share.first_row) ? key_count(call, share.batch) : 0;
   for (int64_t first_key = 0; first_key < key_end; first_key += kTile) {
     if (!has_keys(call, share.batch, first_key)) continue;
     const auto pair_at = [&](int r, int c) {
       return Pair{share.batch, share.head, share.first_row + owned_row(r), first_key + owned_column(c)};
     };
-    const Visibility<true> visible(call, pair_at);
+    const Visibility<kRows, true> visible(call, pair_at);
     if (visible.tile_is_empty()) continue;
 
     const Pair corner{share.batch, share.head, share.first_row, first_key};
-    Tile scores = dot_products(shared, rows_at<kGathered>(call, Input::kQ, corner),
-                               rows_at<kGathered>(call, Input::kK, corner));
-    for_owned([&](int r, int c) {
+    Tile<kRows> scores = dot_products<kRows>(shared, rows_at<kGathered>(call, Input::kQ, corner),
+                                             rows_at<kGathered>(call, Input::kK, corner));
+    for_owned<kRows>([&](int r, int c) {
       scores.at[r][c] = visible.at(r, c) ? score_of(call, pair_at(r, c), scores.at[r][c]).value : -INFINITY;
     });
 #pragma unroll
-    for (int r = 0; r < kOwned; ++r) {
+    for (int r = 0; r < kRows; ++r) {
       const float shrink = rows[r].absorb(scores.at[r]);
-      for (Tile& tile : out.tiles) {
-        for (float& sum : tile.at[r]) sum *= shrink;
+      for (Tile<kRows>& tile : out.tiles) {
+        for (float& sum : tile.at[r]) sum = __fmul_rn(sum, shrink);  // never fused, whatever the tile
       }
     }
     add_weighted_rows(shared, out, scores, rows_at<kGathered>(call, Input::kV, corner), share.first_channel);
@@ -108,7 +109,7 @@ __global__ void __launch_bounds__(kThreads)
              [&](int r, float sum) { return rows[r].sum == 0.0F ? 0.0F : sum / rows[r].sum; });
   if (call.lse.rank == 0 || share.first_channel != 0 || owned_column(0) != 0) return;
 #pragma unroll
-  for (int r = 0; r < kOwned; ++r) {
+  for (int r = 0; r < kRows; ++r) {
     const Pair pair{share.batch, share.head, share.first_row + owned_row(r), 0};
     if (pair.query < queries.count)
       element<float>(call.lse, row_of(call, pair)) = rows[r].max + logf(rows[r].sum);
@@ -120,11 +121,13 @@ __global__ void __launch_bounds__(kThreads)
 void Attention::forward(const attncheck_attention& call, attncheck_context& context) const {
   report_path(context, kName);
   const Extents extents = query_extents(call, call.out);
-  if (share_count(extents) == 0) return;
   const bool gathered =
       is_paged(call) || present(call.k_new) || has_scaled_queries(call) || has_scaled_keys(call);
-  const auto kernel = gathered ? forward_kernel<true> : forward_kernel<false>;
-  kernel<<<share_count(extents), kThreads, 0, stream_of(context)>>>(with_broadcast_strides(call), extents);
+  const auto blocks = [&](int tile_rows) { return share_count(extents, tile_rows); };
+  launch_in_tiles(blocks, [&]<int kRows>(unsigned grid) {
+    const auto kernel = gathered ? forward_kernel<kRows, true> : forward_kernel<kRows, false>;
+    kernel<<<grid, kThreads, 0, stream_of(context)>>>(with_broadcast_strides(call), extents);
+  });
   check_launch("the portable forward pass");
 }
 

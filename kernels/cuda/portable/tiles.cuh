@@ -1,4 +1,4 @@
-// 64 x 64 tiles spread over 16 x 16 threads, and the two matrix products that attention needs of them.
+// Tiles of 64 columns spread over 16 x 16 threads, and the two matrix products that attention needs of them.
 // The whole thread block calls each function here.
 #pragma once
 
@@ -16,28 +16,31 @@ constexpr int kOwned = kTile / kSide;
 constexpr int kSlabTiles = 2;
 constexpr int kSlab = kSlabTiles * kTile;
 
-// A thread's share of a tile: element [r][c] is at owned_row(r), owned_column(c).
+// A thread's share of a tile of kRows * kSide rows: element [r][c] is at owned_row(r), owned_column(c).
+template <int kRows>
 struct Tile {
-  float at[kOwned][kOwned];
+  float at[kRows][kOwned];
 };
 
+template <int kRows>
 struct Slab {
-  Tile tiles[kSlabTiles];
+  Tile<kRows> tiles[kSlabTiles];
 };
 
 __device__ inline int owned_row(int r) { return r * kSide + static_cast<int>(threadIdx.x) / kSide; }
 __device__ inline int owned_column(int c) { return c * kSide + static_cast<int>(threadIdx.x) % kSide; }
 
-template <class Body>
+template <int kRows, class Body>
 __device__ void for_owned(const Body& body) {
 #pragma unroll
-  for (int r = 0; r < kOwned; ++r) {
+  for (int r = 0; r < kRows; ++r) {
 #pragma unroll
     for (int c = 0; c < kOwned; ++c) body(r, c);
   }
 }
 
-// kTile consecutive tokens of one head. The sequence ends after `count` of them, which may be more or fewer.
+// A tile of consecutive tokens of one head. The sequence ends after `count` of them, which may be more or
+// fewer.
 struct Rows {
   const attncheck_tensor& tensor;
   int64_t batch, head, first, count;
@@ -85,17 +88,31 @@ struct Share {
   int64_t batch, head, first_row, first_channel;
 };
 
-inline unsigned share_count(const Extents& output) {
-  return grid_of(output.sequences * output.heads * ceil_div(output.rows, kTile) *
-                 ceil_div(output.channels, kSlab));
+inline int64_t share_count(const Extents& output, int tile_rows) {
+  return output.sequences * output.heads * ceil_div(output.rows, tile_rows) *
+         ceil_div(output.channels, kSlab);
 }
 
-__device__ inline Share share_of(const Extents& output) {
-  int64_t index = blockIdx.x;
+template <int kRows>
+__device__ Share share_of(const Extents& output, int64_t index) {
+  constexpr int kTileRows = kRows * kSide;
   const int64_t slab = take_coordinate(index, (output.channels + kSlab - 1) / kSlab);
-  const int64_t tile = take_coordinate(index, (output.rows + kTile - 1) / kTile);
+  const int64_t tile = take_coordinate(index, (output.rows + kTileRows - 1) / kTileRows);
   const int64_t head = take_coordinate(index, output.heads);
-  return {index, head, tile * kTile, slab * kSlab};
+  return {index, head, tile * kTileRows, slab * kSlab};
+}
+
+// Calls launch.operator()<kRows>(grid), where blocks(tile_rows) is the size of that grid. A low tile takes
+// over half less time, so it serves unless there would be too many. A row gets the same bits in either.
+template <class Blocks, class Launch>
+void launch_in_tiles(const Blocks& blocks, const Launch& launch) {
+  const int64_t low = blocks(kSide), square = blocks(kTile);
+  if (square == 0) return;
+  if (low <= 2 * std::max<int64_t>(square, device_attribute(cudaDevAttrMultiProcessorCount))) {
+    launch.template operator()<1>(grid_of(low));
+  } else {
+    launch.template operator()<kOwned>(grid_of(square));
+  }
 }
 
 using SharedTile = float[kTile][kTile + 1];  // the odd pitch keeps a column's elements in separate banks
@@ -105,11 +122,12 @@ struct Operands {
 };
 
 // Zeros stand in past the last token and the last channel.
-__device__ inline void stage(SharedTile& to, const Rows& rows, int64_t first_channel) {
+template <int kRows>
+__device__ void stage(SharedTile& to, const Rows& rows, int64_t first_channel) {
   with_element_type(rows.tensor.dtype, [&]<class Element>() {
     // All loads start before the first store, so their latencies overlap.
-    Element loaded[kOwned][kOwned];
-    for_owned([&](int r, int c) {
+    Element loaded[kRows][kOwned];
+    for_owned<kRows>([&](int r, int c) {
       const int64_t row = rows.first + owned_row(r);
       const int64_t channel = first_channel + owned_column(c);
       loaded[r][c] = static_cast<Element>(0.0F);
@@ -117,21 +135,22 @@ __device__ inline void stage(SharedTile& to, const Rows& rows, int64_t first_cha
         loaded[r][c] =
             element<Element>(rows.tensor, offset_of(rows.tensor, rows.batch, rows.head, row, channel));
     });
-    for_owned([&](int r, int c) { to[owned_row(r)][owned_column(c)] = static_cast<float>(loaded[r][c]); });
+    for_owned<kRows>(
+        [&](int r, int c) { to[owned_row(r)][owned_column(c)] = static_cast<float>(loaded[r][c]); });
   });
 }
 
 // left @ right', over all channels.
-template <class AnyRows>
-__device__ Tile dot_products(Operands& shared, const AnyRows& left, const AnyRows& right) {
-  Tile dots{};
+template <int kRows, class AnyRows>
+__device__ Tile<kRows> dot_products(Operands& shared, const AnyRows& left, const AnyRows& right) {
+  Tile<kRows> dots{};
   const int channels = left.channels();
   for (int first = 0; first < channels; first += kTile) {
-    stage(shared.left, left, first);
-    stage(shared.right, right, first);
+    stage<kRows>(shared.left, left, first);
+    stage<kOwned>(shared.right, right, first);
     __syncthreads();
     for (int i = 0; i < min(kTile, channels - first); ++i) {
-      for_owned([&](int r, int c) {
+      for_owned<kRows>([&](int r, int c) {
         dots.at[r][c] = fmaf(shared.left[owned_row(r)][i], shared.right[owned_column(c)][i], dots.at[r][c]);
       });
     }
@@ -141,37 +160,37 @@ __device__ Tile dot_products(Operands& shared, const AnyRows& left, const AnyRow
 }
 
 // sums += weights @ rows, with the weights rounded to the rows' type as a tensor core would need them.
-template <class AnyRows>
-__device__ void add_weighted_rows(Operands& shared, Slab& sums, const Tile& weights, const AnyRows& rows,
-                                  int64_t first_channel) {
-  for_owned([&](int r, int c) {
+template <int kRows, class AnyRows>
+__device__ void add_weighted_rows(Operands& shared, Slab<kRows>& sums, const Tile<kRows>& weights,
+                                  const AnyRows& rows, int64_t first_channel) {
+  for_owned<kRows>([&](int r, int c) {
     shared.left[owned_row(r)][owned_column(c)] = round_to(rows.operand_type(), weights.at[r][c]);
   });
   const int count = static_cast<int>(min(int64_t{kTile}, rows.count));
 #pragma unroll
   for (int part = 0; part < kSlabTiles; ++part) {
     if (first_channel + part * kTile >= rows.channels()) break;
-    stage(shared.right, rows, first_channel + part * kTile);
+    stage<kOwned>(shared.right, rows, first_channel + part * kTile);
     __syncthreads();
-    Tile product{};  // summed apart, which keeps the error of a long row small
+    Tile<kRows> product{};  // summed apart, which keeps the error of a long row small
     for (int i = 0; i < count; ++i) {
-      for_owned([&](int r, int c) {
+      for_owned<kRows>([&](int r, int c) {
         product.at[r][c] =
             fmaf(shared.left[owned_row(r)][i], shared.right[i][owned_column(c)], product.at[r][c]);
       });
     }
-    for_owned([&](int r, int c) { sums.tiles[part].at[r][c] += product.at[r][c]; });
+    for_owned<kRows>([&](int r, int c) { sums.tiles[part].at[r][c] += product.at[r][c]; });
     __syncthreads();
   }
 }
 
 // Stores finish(r, sum) for each sum that lies inside the sequence's span of the output.
-template <class Finish>
+template <int kRows, class Finish>
 __device__ void store_slab(const attncheck_tensor& output, const Span& span, const Share& share,
-                           const Slab& sums, const Finish& finish) {
+                           const Slab<kRows>& sums, const Finish& finish) {
 #pragma unroll
   for (int part = 0; part < kSlabTiles; ++part) {
-    for_owned([&](int r, int c) {
+    for_owned<kRows>([&](int r, int c) {
       const int64_t row = share.first_row + owned_row(r);
       const int64_t channel = share.first_channel + part * kTile + owned_column(c);
       if (row >= span.count || channel >= output.shape[3]) return;
@@ -191,7 +210,7 @@ __device__ inline bool has_keys(const attncheck_attention& call, int64_t batch, 
 }
 
 // Which of a thread's pairs are visible.
-template <bool kRowsAreQueries>
+template <int kRows, bool kRowsAreQueries>
 class Visibility {
  public:
   template <class PairAt>
@@ -201,16 +220,16 @@ class Visibility {
     Key keys[kOwned];
 #pragma unroll
     for (int n = 0; n < kOwned; ++n) {
-      reaches[n] = reach_of(call, pair_at(n, n));
-      keys[n] = key_of(call, pair_at(n, n));
+      if (n < kRows || !kRowsAreQueries) reaches[n] = reach_of(call, pair_at(n, n));
+      if (n < kRows || kRowsAreQueries) keys[n] = key_of(call, pair_at(n, n));
     }
-    for_owned([&](int r, int c) {
+    for_owned<kRows>([&](int r, int c) {
       if (kRowsAreQueries ? keys[c].is_in(reaches[r]) : keys[r].is_in(reaches[c]))
         bits_ |= 1U << (r * kOwned + c);
     });
     if (call.mask.rank == 0 && call.block_map.rank == 0) return;
 #pragma unroll 1
-    for (int bit = 0; bit < kOwned * kOwned; ++bit) {
+    for (int bit = 0; bit < kRows * kOwned; ++bit) {
       if ((bits_ >> bit & 1U) != 0 && !mask_allows(call, pair_at(bit / kOwned, bit % kOwned)))
         bits_ ^= 1U << bit;
     }
