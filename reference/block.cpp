@@ -197,17 +197,24 @@ KeyRange Block::find_seen(KeyRange among) {
   visible.resize(row_count());
   uint8_t* const by_any = seen_by_any_.data();
   std::fill(by_any + among.first, by_any + among.end, 0);
-  KeyRange span;
-  for (Index r = 0; r < row_count(); ++r) {
-    uint8_t* const flags = seen_.data() + r * length;
-    const KeyRange own = visible_keys(problem, b, heads[r], rows[r], {flags, length}, among);
-    uint32_t count = 0;
-    for (Index n = own.first; n < own.end; ++n) {
-      by_any[n] |= flags[n];
-      count += flags[n];
+  reaches_.resize(rows.size());
+  in_stretches(row_count(), among.size(), [&](Index first, Index end) {
+    for (Index r = first; r < end; ++r) {
+      uint8_t* const flags = seen_.data() + r * length;
+      const KeyRange own = reaches_[r] = visible_keys(problem, b, heads[r], rows[r], {flags, length}, among);
+      uint32_t count = 0;
+      for (Index n = own.first; n < own.end; ++n) count += flags[n];
+      visible[r] = count;
     }
-    visible[r] = count;
+  });
+  KeyRange span, solid;  // all of the second is seen
+  for (Index r = row_count() - 1; r >= 0; --r) {
+    const KeyRange own = reaches_[r];
+    if (own.first >= solid.first && own.end <= solid.end) continue;
+    const uint8_t* const flags = seen(r);
+    for (Index n = own.first; n < own.end; ++n) by_any[n] |= flags[n];
     span = joined(span, own);
+    if (visible[r] == static_cast<double>(own.size()) && own.size() > solid.size()) solid = own;
   }
   for (const Index key : head.non_finite_keys) {
     if (key >= span.first && key < span.end && by_any[key] != 0)

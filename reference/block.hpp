@@ -75,9 +75,10 @@ class Block {
   // Calls work(r) for each row, in any order.
   template <class Work>
   void for_each_row(const Work& work) const {
-    in_pieces(row_count(), band_rows(), [&](Index /*band*/, Index first, Index end) {
-      for (Index r = first; r < end; ++r) work(r);
-    });
+    in_pieces(row_count(), band_rows() < row_count() ? 1 : row_count(),
+              [&](Index /*band*/, Index first, Index end) {
+                for (Index r = first; r < end; ++r) work(r);
+              });
   }
 
   // Calls visit(column, key) for each of the real keys. The calls must not depend on each other.
@@ -112,7 +113,8 @@ class Block {
   const Model& model_;
   std::vector<Index> rows_from_h_;  // counted from the first head's first row
   std::vector<uint8_t> seen_, seen_by_any_;
-  std::vector<KeyRange> runs_;  // `keys` as ranges
+  std::vector<KeyRange> reaches_;  // of each row, from its first seen key to its last
+  std::vector<KeyRange> runs_;     // `keys` as ranges
 };
 
 }  // namespace attncheck

@@ -9,11 +9,10 @@ bool Blocking::shares_blocks() const {
 
 // Tall blocks read long keys less often. Low ones follow a mask's edge more closely, and take less memory.
 Index Blocking::block_queries() const {
-  constexpr Index kLow = 48, kMostSharedPairs = Index{1} << 25;
-  const Index rows = shares_blocks() ? std::clamp<Index>(kMostSharedPairs / keys / kLow, 1, 4) * kLow
-                     : keys > 512 && keys <= 65536 ? 2 * kLow
-                                                   : kLow;
-  return ceil_div(rows, joins_heads ? group : 1);
+  const Index heads = joins_heads ? group : 1;
+  if (!shares_blocks()) return ceil_div(keys > 512 && keys <= 65536 ? 96 : 48, heads);
+  const Index most = ceil_div(std::clamp<Index>((Index{36} << 20) / keys, 48, 288), heads);
+  return ceil_div(queries, ceil_div(queries, most));
 }
 
 // One thread adds up a KV head's gradients, so that their order is fixed. Without them it can be shared.

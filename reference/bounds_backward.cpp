@@ -7,7 +7,8 @@ namespace {
 
 // What the analysis holds of the row that a thread has at hand.
 struct BackwardRow {
-  Grid::Row p_error;   // of the P that is computed again
+  Grid::Row p_error;  // of the P that is computed again
+  // Of the stretch at hand.
   Grid::Row ds_error;  // without P times Delta's error, which the row shares
   Grid::Row ds_size;   // the most that |dS| can be
 };
@@ -104,15 +105,58 @@ class BackwardAnalysis {
       b_.dq_weights.row(r) = b_.dk_weights.row(r).setZero();
       if (bounds_d_scores_) b_.d_scores.row(r).setZero();
     } else {
-      ds_error(r, delta);
-      if (r_.precision.max && r_.precision.scores) through_maximum(r, delta);
-      if (bounds_d_scores_) bound_d_scores(r, delta);
-      if (capped_) slope_ds(r);
-      round_ds(r, delta);
-      note_overflowing_ds(r);
+      return bound_ds(r, delta);
     }
-    b_.p_size_sums.row(band_) += f_.p.row(r) + row_->p_error;
-    b_.dv_weights.row(r) = row_->p_error + dv_sum_ * (f_.p.row(r) + row_->p_error);
+    weigh_dv(r, {0, keys_});
+  }
+
+  auto ds_errors(Stretch part) { return Grid::Row::MapAligned(row_->ds_error.data(), part.count); }
+  auto ds_sizes(Stretch part) { return Grid::Row::MapAligned(row_->ds_size.data(), part.count); }
+
+  // What step 11 needs to know of a row.
+  struct DsErrors {
+    double delta_error;
+    double of_keys_alone;     // for each unit of a real key's weight, if there is a null key
+    double largest_v_sum;     // under `do-scaled`
+    double rounding, dq_sum;  // relative
+  };
+
+  void bound_ds(Index r, double delta_error) {
+    const Summands terms = block_.terms(r);
+    const DsErrors row{delta_error,
+                       block_.null_score ? Roundings::delta_of_keys_alone(g_.delta[r], delta_error,
+                                                                          f_.p.row(r).head(keys_ - 1).sum())
+                                         : 0,
+                       r_.precision.do_scaled ? block_.v_sums.maxCoeff() : 0,
+                       std::expm1(r_.operand + r_.ds_roundings(capped_) * r_.unit + 4 * kStep),
+                       r_.product(SumOf::kGradient, terms, r_.prescaled)};
+    const bool takes_maximum = r_.precision.max && r_.precision.scores;
+    double row_size = 0;
+    const auto bound_stretch = [&](Stretch part) {
+      ds_error(r, part, row);
+      if (takes_maximum) through_maximum(r, delta_error);
+      if (bounds_d_scores_) bound_d_scores(r, part, delta_error);
+      if (capped_) slope_ds(r, part);
+      row_size += round_ds(r, part, row);
+      if (note_overflowing_ds(part)) row_size = kInfinity;
+      weigh_dv(r, part);
+    };
+    takes_maximum ? bound_stretch({0, keys_}) : for_each_stretch(keys_, bound_stretch);
+    b_.delta_error[r] = delta_error;
+    b_.dq_floor[r] = r_.operand_floor() * row_size +
+                     either_scale() * r_.product_floor(SumOf::kGradient, terms, r_.prescaled);
+  }
+
+  void weigh_dv(Index r, Stretch part) {
+    const double dv_sum = dv_sum_;
+    const double *const p = f_.p[r] + part.first, *const p_error = row_->p_error.data() + part.first;
+    double *const weights = b_.dv_weights[r] + part.first, *const key_sizes =
+                                                               b_.p_size_sums[band_] + part.first;
+#pragma omp simd
+    for (Index n = 0; n < part.count; ++n) {
+      key_sizes[n] += p[n] + p_error[n];
+      weights[n] = p_error[n] + dv_sum * (p[n] + p_error[n]);
+    }
   }
 
   // Whether O, Delta or dP can overflow. Autograd multiplies a hidden key's dP by zero, so every key counts.
@@ -132,14 +176,14 @@ class BackwardAnalysis {
     if (bounds_d_scores_) b_.d_scores.row(r).setConstant(kInfinity);
   }
 
-  // One dS that overflows reaches its own query and its own key.
-  void note_overflowing_ds(Index r) {
+  // One dS that overflows reaches its own query and its own key. Returns whether there is one.
+  bool note_overflowing_ds(Stretch part) {
     const double largest_size = largest_finite(r_.type) / either_scale();
-    if (row_->ds_size.maxCoeff() <= largest_size) return;
-    b_.dq_floor[r] = kInfinity;
-    for (Index n = 0; n < keys_; ++n) {
-      if (row_->ds_size[n] > largest_size) b_.ds_size_sums[band_][n] = kInfinity;
+    if (ds_sizes(part).maxCoeff() <= largest_size) return false;
+    for (Index n = 0; n < part.count; ++n) {
+      if (row_->ds_size[n] > largest_size) b_.ds_size_sums[band_][part.first + n] = kInfinity;
     }
+    return true;
   }
 
   // Sums over a row's keys, for step 10.
@@ -200,34 +244,33 @@ class BackwardAnalysis {
 
   // Step 11: the error and the size of dS = P (dP - Delta), leaving out P times Delta's error, which is
   // shared by the row.
-  void ds_error(Index r, double delta_error) {
+  void ds_error(Index r, Stretch part, const DsErrors& row) {
     // Autograd adds P dLSE apart, so it need not cancel against the rest.
-    const double delta = g_.delta[r], beside = delta_error + std::abs(block_.d_lse(r));
-    const double *const p = f_.p[r], *const p_error = row_->p_error.data();
-    const double *const dp = g_.dp[r], *const dp_error = b_.dp_error[r];
+    const double delta = g_.delta[r], beside = row.delta_error + std::abs(block_.d_lse(r));
+    const double *const p = f_.p[r] + part.first, *const p_error = row_->p_error.data() + part.first;
+    const double *const dp = g_.dp[r] + part.first, *const dp_error = b_.dp_error[r] + part.first;
     double *const error = row_->ds_error.data(), *const size = row_->ds_size.data();
 #pragma omp simd
-    for (Index n = 0; n < keys_; ++n) {
+    for (Index n = 0; n < part.count; ++n) {
       const double reach = std::abs(dp[n] - delta) + beside;
       error[n] = p_error[n] * (reach + dp_error[n]) + p[n] * dp_error[n];
       size[n] = p[n] * reach + error[n];
     }
     if (block_.null_score) {
-      const auto of_keys = f_.p.row(r).head(keys_ - 1);
-      const double alone = Roundings::delta_of_keys_alone(delta, delta_error, of_keys.sum());
-      row_->ds_error.head(keys_ - 1) += alone * of_keys;
-      row_->ds_size.head(keys_ - 1) += alone * of_keys;
+      const Stretch real{part.first, std::min(part.count, keys_ - 1 - part.first)};
+      ds_errors(real) += row.of_keys_alone * f_.p.row(r, real);
+      ds_sizes(real) += row.of_keys_alone * f_.p.row(r, real);
     }
     if (!r_.precision.do_scaled) return;
     // Where the scaled dO underflows, it meets weights that add up to 1.
-    const auto lost = r_.underflow * (block_.v_sums + block_.v_sums.maxCoeff()) *
-                      (f_.scores.row(r) > -kInfinity).cast<double>();
-    row_->ds_error += lost;
-    row_->ds_size += lost;
+    const auto lost = r_.underflow * (block_.v_sums.segment(part.first, part.count) + row.largest_v_sum) *
+                      (f_.scores.row(r, part) > -kInfinity).cast<double>();
+    ds_errors(part) += lost;
+    ds_sizes(part) += lost;
   }
 
   // Autograd gives a maximum that was subtracted the negated sum of the row's dS. That sum is 0 but for its
-  // errors, which go to whichever key had the largest rounded score.
+  // errors, which go to whichever key had the largest rounded score. It takes the whole row as one stretch.
   void through_maximum(Index r, double delta_error) {
     const double sum = row_->ds_error.sum() + delta_error + compound(3, r_.unit) * row_->ds_size.sum() +
                        std::min(row_->ds_size.sum(), block_.visible[r] * r_.underflow);
@@ -238,25 +281,27 @@ class BackwardAnalysis {
   }
 
   // The gradient of a score is dS before the slope and the scale. It may be rounded as dS is.
-  void bound_d_scores(Index r, double delta_error) {
+  void bound_d_scores(Index r, Stretch part, double delta_error) {
     const double steps = 1 + r_.ds_roundings(false);
     const double relative = std::expm1(steps * r_.operand + 2 * kStep);
-    auto error = b_.d_scores.row(r);
-    error = row_->ds_error + delta_error * f_.p.row(r) + relative * row_->ds_size +
-            row_->ds_size.min(steps * r_.underflow);
-    if (block_.null_score)
-      error[keys_ - 1] += Roundings::null_key_complement(std::abs(g_.delta[r]) + delta_error);
-    if (fb_.weight_ceiling[r] > 0) error = (row_->ds_size > 0).select(kAnyFinite, error);
-    error = (row_->ds_size <= largest_finite(r_.type)).select(error, kInfinity);
+    const auto size = ds_sizes(part);
+    auto error = b_.d_scores.row(r, part);
+    error =
+        ds_errors(part) + delta_error * f_.p.row(r, part) + relative * size + size.min(steps * r_.underflow);
+    if (block_.null_score && part.first + part.count == keys_)
+      error[part.count - 1] += Roundings::null_key_complement(std::abs(g_.delta[r]) + delta_error);
+    if (fb_.weight_ceiling[r] > 0) error = (size > 0).select(kAnyFinite, error);
+    error = (size <= largest_finite(r_.type)).select(error, kInfinity);
   }
 
   // dS is multiplied by the softcap's slope.
-  void slope_ds(Index r) {
-    const double *const p = f_.p[r], *const tanh = f_.tanh[r], *const tanh_error = fb_.tanh_error[r];
-    double *const error = row_->ds_error.data(), *const size = row_->ds_size.data(),
-                  *const sloped = b_.sloped_p[r];
+  void slope_ds(Index r, Stretch part) {
+    const double *const p = f_.p[r] + part.first, *const tanh = f_.tanh[r] + part.first;
+    const double* const tanh_error = fb_.tanh_error[r] + part.first;
+    double *const error = row_->ds_error.data(), *const size = row_->ds_size.data();
+    double* const sloped = b_.sloped_p[r] + part.first;
 #pragma omp simd
-    for (Index n = 0; n < keys_; ++n) {
+    for (Index n = 0; n < part.count; ++n) {
       const double gain = 1 - tanh[n] * tanh[n];
       const double of_gain = gain_error(tanh[n], tanh_error[n]);
       error[n] = error[n] * gain + size[n] * of_gain;
@@ -267,32 +312,27 @@ class BackwardAnalysis {
 
   const Grid& sloped_p() const { return capped_ ? b_.sloped_p : f_.p; }
 
-  // dS is scaled and rounded, in either order.
-  void round_ds(Index r, double delta_error) {
-    const double steps = r_.ds_roundings(capped_);
-    const double relative = std::expm1(r_.operand + steps * r_.unit + 4 * kStep);
-    const double underflow = r_.underflow * either_scale() * (1 + steps);
-    const Summands terms = block_.terms(r);
-    const double scale = r_.scale, dq_sum = r_.product(SumOf::kGradient, terms, r_.prescaled),
-                 dk_sum = dk_sum_;
-    const double *const ds_error = row_->ds_error.data(), *const size = row_->ds_size.data(),
-                        *const p = sloped_p()[r];
-    double *const dq = b_.dq_weights[r], *const dk = b_.dk_weights[r],
-                  *const key_sizes = b_.ds_size_sums[band_];
-    double row_size = 0;
-#pragma omp simd reduction(+ : row_size)
-    for (Index n = 0; n < keys_; ++n) {
+  // dS is scaled and rounded, in either order. Returns the sum of its sizes.
+  double round_ds(Index r, Stretch part, const DsErrors& row) {
+    const double underflow = r_.underflow * either_scale() * (1 + r_.ds_roundings(capped_));
+    const double scale = r_.scale, relative = row.rounding, dq_sum = row.dq_sum, dk_sum = dk_sum_;
+    const double delta_error = row.delta_error;
+    const double *const ds_error = row_->ds_error.data(), *const size = row_->ds_size.data();
+    const double* const p = sloped_p()[r] + part.first;
+    double *const dq = b_.dq_weights[r] + part.first, *const dk = b_.dk_weights[r] + part.first;
+    double* const key_sizes = b_.ds_size_sums[band_] + part.first;
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (Index n = 0; n < part.count; ++n) {
       const double scaled = scale * size[n];
       const double rounding = relative * scaled + std::min(scaled, underflow);
       const double error = scale * ds_error[n] + rounding;
       dq[n] = error + dq_sum * (scaled + rounding);
       dk[n] = error + dk_sum * (scaled + rounding) + scale * delta_error * p[n];
-      row_size += size[n];
+      sum += size[n];
       key_sizes[n] += size[n];
     }
-    b_.delta_error[r] = delta_error;
-    b_.dq_floor[r] = r_.operand_floor() * row_size +
-                     either_scale() * r_.product_floor(SumOf::kGradient, terms, r_.prescaled);
+    return sum;
   }
 
   // Step 12 for the queries. Delta's error is one number for the whole row, so the keys' signs may cancel it.

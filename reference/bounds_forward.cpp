@@ -5,8 +5,8 @@ namespace {
 
 // What the analysis holds of the row that a thread has at hand.
 struct ForwardRow {
-  Grid::Row score_error;
-  Grid::Row eta;            // the error of the logarithm of each weight
+  Grid::Row score_error;    // of the stretch at hand
+  Grid::Row eta;            // the error of the logarithm of each weight; of the whole row only for FP8
   Grid::Row squared_error;  // weight_error^2 / P
 };
 
@@ -22,7 +22,8 @@ class ForwardAnalysis {
         b_(bounds),
         keys_(block.key_count()),
         row_(row_of_this_thread()) {
-    row_.eta.resize(keys_);
+    row_.score_error.resize(kStretchColumns);
+    row_.eta.resize(r_.fp8_unit > 0 ? keys_ : kStretchColumns);
     row_.squared_error.resize(keys_);
   }
 
@@ -44,7 +45,7 @@ class ForwardAnalysis {
 
   void run_to_step_4() {
     start();
-    for (Index r = 0; r < block_.row_count(); ++r) weight_error(r);
+    for (Index r = 0; r < block_.row_count(); ++r) weight_errors(r);
   }
 
   void run() {
@@ -89,16 +90,23 @@ class ForwardAnalysis {
   // At a hidden key this may be anything.
   auto dot(Index r) const { return problem_.changes_dots() ? f_.dot.row(r) : f_.scores.row(r); }
 
+  auto dot(Index r, Stretch part) const {
+    return (problem_.changes_dots() ? f_.dot : f_.scores).row(r, part);
+  }
+
+  auto score_error(Stretch part) { return Grid::Row::MapAligned(row_.score_error.data(), part.count); }
+  double* eta_of(Stretch part) { return row_.eta.data() + (r_.fp8_unit > 0 ? part.first : 0); }
+
   auto sees(Index r) const { return f_.scores.row(r) > -kInfinity; }
 
   // Whether the FP8 weights meet V alone, and not the row sum.
   bool has_fp8_values() const { return r_.fp8_unit > 0 && !r_.precision.fp8_row_sum; }
 
   // The largest of the values, which are not negative, at the keys that row r sees.
-  double largest_seen(Index r, const double* values) const {
-    const double* const scores = f_.scores[r];
+  double largest_seen(Index r, Stretch part, const double* values) const {
+    const double* const scores = f_.scores[r] + part.first;
     int64_t largest = 0;  // compilers vectorise a maximum only of integers
-    for (Index n = 0; n < keys_; ++n)
+    for (Index n = 0; n < part.count; ++n)
       largest =
           std::max(largest, std::bit_cast<int64_t>(values[n]) & (scores[n] > -kInfinity ? INT64_MAX : 0));
     return std::bit_cast<double>(largest);
@@ -124,7 +132,7 @@ class ForwardAnalysis {
       return true;
     if (values_overflow(block_, r_, r)) return true;
     return (declared.scores || declared.products) &&
-           std::max(1.0, r_.scale) * largest_seen(r, b_.dot_magnitude[r]) > largest;
+           std::max(1.0, r_.scale) * largest_seen(r, {0, keys_}, b_.dot_magnitude[r]) > largest;
   }
 
   // The relative error that the declared roundings give each score of row r, if it can be known.
@@ -134,8 +142,14 @@ class ForwardAnalysis {
     return error_of_single_products(block_, r_, r);
   }
 
-  // Step 1: the error of scale * q.k.
-  void dot_error(Index r, std::optional<double> known) {
+  // What step 1 needs to know of a row.
+  struct DotErrors {
+    bool is_known;
+    double relative, of_row, per_k;
+  };
+
+  DotErrors dot_errors(Index r) const {
+    const std::optional<double> known = known_dot_error(r);
     const Precision& declared = r_.precision;
     const auto q = b_.q_magnitude.row(r);
     const auto terms = static_cast<double>((q != 0).count());  // adding a zero is exact
@@ -148,27 +162,32 @@ class ForwardAnalysis {
     const double per_k =
         flushed + (problem_.q_dtype ? dequantised : 0) + (declared.q_scaled ? r_.underflow : 0);
     const double per_term = flushed + (declared.products ? r_.underflow * std::max(1.0, r_.scale) : 0);
-    Grid::Row& error = row_.score_error;
-    error = relative * r_.scale * b_.dot_magnitude.row(r) + (per_q * q.sum() + per_term * terms) +
-            per_k * block_.k_sums;
+    return {known.has_value(), relative, per_q * q.sum() + per_term * terms, per_k};
+  }
+
+  // Step 1: the error of scale * q.k.
+  void dot_error(Index r, Stretch part, const DotErrors& row) {
+    auto error = score_error(part);
+    error = row.relative * r_.scale * b_.dot_magnitude.row(r, part) + row.of_row +
+            row.per_k * block_.k_sums.segment(part.first, part.count);
     const double shift = r_.changes_operands() ? r_.scale * b_.operands.shift[r] : 0;
     if (r_.changes_operands())
-      error += (1 + relative) * r_.scale * b_.operands.of_dots.row(r) + relative * shift;
+      error += (1 + row.relative) * r_.scale * b_.operands.of_dots.row(r, part) + row.relative * shift;
     // Rounded before and after the scale.
-    if (declared.scores)
-      error +=
-          compound(known ? 0 : 2, r_.unit) * (dot(r).abs() + shift + error) + r_.underflow * (1 + r_.scale);
+    if (r_.precision.scores)
+      error += compound(row.is_known ? 0 : 2, r_.unit) * (dot(r, part).abs() + shift + error) +
+               r_.underflow * (1 + r_.scale);
   }
 
   // Step 2: the error of softcap * tanh(dot / softcap).
-  void capped_error(Index r) {
+  void capped_error(Index r, Stretch part) {
     const double cap = *problem_.softcap;
     const double relative =
         (r_.type == DType::kFp32 ? 0 : kFastTanhError) + (r_.precision.scores ? 3 * r_.unit : 0);
-    const double *const dots = f_.dot[r], *const tanh = f_.tanh[r];
-    double *const error = row_.score_error.data(), *const tanh_error = b_.tanh_error[r];
+    const double *const dots = f_.dot[r] + part.first, *const tanh = f_.tanh[r] + part.first;
+    double *const error = row_.score_error.data(), *const tanh_error = b_.tanh_error[r] + part.first;
 #pragma omp simd
-    for (Index n = 0; n < keys_; ++n) {
+    for (Index n = 0; n < part.count; ++n) {
       const double argument = (error[n] + 2 * kStep * std::abs(dots[n])) / cap;
       const double slope = std::min(1 - tanh[n] * tanh[n] + argument, 1.0);
       // The constant pays for a tanh built from an exponential, whose error does not shrink near 0.
@@ -178,65 +197,67 @@ class ForwardAnalysis {
   }
 
   // Step 3, first part: the steps that add up a score err in proportion to the magnitudes of its addends.
-  void addends_error(Index r) {
+  void addends_error(Index r, Stretch part) {
     const double addends = (problem_.bias.empty() ? 0 : 1) + (problem_.alibi_slopes.empty() ? 0 : 2);
     const double steps = 4 * kStep + (r_.precision.scores ? addends * r_.unit : 0);
     const Index i = block_.rows[r];
-    Grid::Row& error = row_.score_error;
-    error += steps * problem_.softcap.value_or(1) * (problem_.softcap ? f_.tanh.row(r) : dot(r)).abs();
+    auto error = score_error(part);
+    error +=
+        steps * problem_.softcap.value_or(1) * (problem_.softcap ? f_.tanh.row(r, part) : dot(r, part)).abs();
     if (!problem_.alibi_slopes.empty()) {
       // Causal kernels add slope * j alone, so the positions count, not just their distance.
       const double slope = std::abs(problem_.alibi_slopes[block_.heads[r]]);
       const auto position = static_cast<double>(std::abs(query_position(problem_, block_.b, i)));
-      error += steps * slope * (position + block_.key_positions.abs());
+      error += steps * slope * (position + block_.key_positions.segment(part.first, part.count).abs());
     }
-    b_.dot_error[r] = largest_seen(r, error.data());
+    b_.dot_error[r] = std::max(b_.dot_error[r], largest_seen(r, part, error.data()));
     if (!problem_.bias.empty()) {
       const float* const bias = problem_.bias.row(block_.b, block_.heads[r], i);
-      block_.for_each_key(
-          [=, to = error.data()](Index n, Index key) { to[n] += steps * std::abs(bias[key]); });
+      const Index* const keys = block_.keys.data() + part.first;
+      const Index count = std::min(part.count, std::ssize(block_.real_keys()) - part.first);
+      for (Index n = 0; n < count; ++n) error[n] += steps * std::abs(bias[keys[n]]);
     }
   }
 
   // Step 3, under `max`: the maximum or the LSE of a key's part lies between its score and the row's LSE. It
   // is rounded once, or once for each rank.
-  void merge_error(Index r) {
+  void merge_error(Index r, Stretch part) {
     const double whole = std::abs(f_.lse[r]);
-    const double* const scores = f_.scores[r];
+    const double* const scores = f_.scores[r] + part.first;
     double* const error = row_.score_error.data();
 #pragma omp simd
-    for (Index n = 0; n < keys_; ++n)
+    for (Index n = 0; n < part.count; ++n)
       error[n] += r_.mesh * r_.logarithm_rounding(std::max(std::abs(scores[n]), whole) + error[n]);
   }
 
   // Step 3: eta, the error of the logarithm of each weight. It is 0 for a hidden key. Returns the largest.
-  double log_weight_error(Index r) {
-    const std::optional<double> known = known_dot_error(r);
-    dot_error(r, known);
-    if (problem_.softcap) capped_error(r);
-    addends_error(r);
+  double log_weight_error(Index r, Stretch part, const DotErrors& row) {
+    dot_error(r, part, row);
+    if (problem_.softcap) capped_error(r, part);
+    addends_error(r, part);
     const double max = f_.max[r];
-    if (r_.precision.max && block_.visible[r] > 0) merge_error(r);
+    if (r_.precision.max && block_.visible[r] > 0) merge_error(r, part);
     // Scores that are 0 or plus or minus one number have exact differences.
-    const bool rounds_depth = r_.precision.scores && (!known || problem_.changes_dots());
+    const bool rounds_depth = r_.precision.scores && (!row.is_known || problem_.changes_dots());
     const double per_depth = 3 * kStep + (rounds_depth ? r_.unit : 0);
     const double rescales = block_.visible[r] * r_.rescale;
     const double shared = kStep * std::abs(max) + r_.exp_error + rescales;
-    const double *const scores = f_.scores[r], *const score_error = row_.score_error.data();
-    double* const eta = row_.eta.data();
+    const double *const scores = f_.scores[r] + part.first, *const of_score = row_.score_error.data();
+    double* const eta = eta_of(part);
 #pragma omp simd
-    for (Index n = 0; n < keys_; ++n) {
-      const double sum = score_error[n] + per_depth * (max - scores[n]) + shared;
+    for (Index n = 0; n < part.count; ++n) {
+      const double sum = of_score[n] + per_depth * (max - scores[n]) + shared;
       eta[n] = scores[n] > -kInfinity ? sum : 0.0;
     }
-    return row_.eta.maxCoeff();
+    return Grid::Row::Map(eta, part.count).maxCoeff();
   }
 
   // Step 4: from eta to the error of each weight.
-  void weight_error(Index r) {
-    const double largest_eta = log_weight_error(r);
-    const double *const p = f_.p[r], *const eta = row_.eta.data();
-    double *const error = b_.weight_error[r], *const squared = row_.squared_error.data();
+  void weight_error(Index r, Stretch part, const DotErrors& row) {
+    const double largest_eta = log_weight_error(r, part, row);
+    const double *const p = f_.p[r] + part.first, *const eta = eta_of(part);
+    double *const error = b_.weight_error[r] + part.first, *const squared =
+                                                               row_.squared_error.data() + part.first;
     const auto from_small_eta = [=](Index n) {
       const double relative = eta[n] * (1 + eta[n]);  // at least expm1(eta), up to eta = 1
       error[n] = p[n] * relative;
@@ -244,21 +265,31 @@ class ForwardAnalysis {
     };
     if (largest_eta <= 1) {
 #pragma omp simd
-      for (Index n = 0; n < keys_; ++n) from_small_eta(n);
+      for (Index n = 0; n < part.count; ++n) from_small_eta(n);
       return;
     }
-    for (Index n = 0; n < keys_; ++n) {
+    for (Index n = 0; n < part.count; ++n) {
       from_small_eta(n);
       if (eta[n] <= 1) continue;
-      error[n] = std::exp(f_.scores[r][n] - f_.lse[r] + eta[n]);
-      squared[n] = std::exp(f_.scores[r][n] - f_.lse[r] + 2 * eta[n]);
+      error[n] = std::exp(f_.scores[r][part.first + n] - f_.lse[r] + eta[n]);
+      squared[n] = std::exp(f_.scores[r][part.first + n] - f_.lse[r] + 2 * eta[n]);
     }
+  }
+
+  // Steps 1 to 4 for a whole row. Returns the sum of its errors.
+  double weight_errors(Index r) {
+    const DotErrors row = dot_errors(r);
+    double sum = 0;
+    for_each_stretch(keys_, [&](Stretch part) {
+      weight_error(r, part, row);
+      sum += b_.weight_error.row(r, part).sum();
+    });
+    return sum;
   }
 
   // Step 5: what rounding the weights adds. Returns false if the weights have no relative bound.
   bool bound_weights(Index r) {
-    weight_error(r);
-    const double sum_error = b_.weight_error.row(r).sum();
+    const double sum_error = weight_errors(r);
     if (!(sum_error < kLargestSumError)) return false;
 
     const double growth = 1 / (1 - sum_error);

@@ -7,6 +7,20 @@ namespace {
 // products.
 constexpr double kNegligibleScore = -300;
 
+// Leaves q.k in the scores.
+void multiply_scores(const Block& block, Forward& f) {
+  const Index rows = block.row_count();
+  const Index keys = block.key_count();
+  f.p.reshape(rows, keys);
+  if (block.problem.changes_dots()) f.dot.reshape(rows, keys);
+  if (block.problem.softcap) f.tanh.reshape(rows, keys);
+  f.max.setZero(rows);
+  f.lse.setConstant(rows, -kInfinity);
+
+  load(f.q, block.q());
+  multiply_transposed(f.scores, f.q, block.k());
+}
+
 // Turns row r of the scores from q.k into  softcap(scale * q.k) + bias - slope * distance,  or -inf.
 void score_row(const Block& block, Index r, Forward& f) {
   const AttentionProblem& problem = block.problem;
@@ -36,41 +50,41 @@ void score_row(const Block& block, Index r, Forward& f) {
   block.for_each_key([=](Index n, Index key) { scores[n] = seen[key] != 0 ? scores[n] : -kInfinity; });
 }
 
+// Returns the sum.
+double exponentiate(Index r, Forward& f) {
+  static const double negligible = 2 * std::exp(kNegligibleScore);
+  double sum = 0;
+  for_each_stretch(f.p.columns(), [&](Stretch part) {
+    auto p = f.p.row(r, part);
+    p = (f.scores.row(r, part) - f.max[r]).max(kNegligibleScore).exp();
+    p = (p > negligible).select(p, 0.0);
+    sum += p.sum();
+  });
+  return sum;
+}
+
 // p = exp(scores - max) / sum(exp(scores - max))
 void softmax_row(Index r, Forward& f) {
   f.max[r] = f.scores.row(r).maxCoeff();
-  exponentiate_row(r, f);
-  const double sum = f.p.row(r).sum();
+  const double sum = exponentiate(r, f);
   f.p.row(r) *= 1 / sum;
   f.lse[r] = f.max[r] + std::log(sum);
 }
 
 }  // namespace
 
-void exponentiate_row(Index r, Forward& f) {
-  static const double negligible = 2 * std::exp(kNegligibleScore);
-  f.p.row(r) = (f.scores.row(r) - f.max[r]).max(kNegligibleScore).exp();
-  f.p.row(r) = (f.p.row(r) > negligible).select(f.p.row(r), 0.0);
-}
+void exponentiate_row(Index r, Forward& f) { exponentiate(r, f); }
 
 void score(const Block& block, Forward& f) {
-  const Index rows = block.row_count();
-  const Index keys = block.key_count();
-  f.p.reshape(rows, keys);
-  if (block.problem.changes_dots()) f.dot.reshape(rows, keys);
-  if (block.problem.softcap) f.tanh.reshape(rows, keys);
-  f.max.setZero(rows);
-  f.lse.setConstant(rows, -kInfinity);
-
-  load(f.q, block.q());
-  multiply_transposed(f.scores, f.q, block.k());
+  multiply_scores(block, f);
   block.for_each_row([&](Index r) { score_row(block, r, f); });
 }
 
 void attend(const Block& block, EmptyRows empty_rows, Forward& f) {
   const Index keys = block.key_count();
-  score(block, f);
+  multiply_scores(block, f);
   block.for_each_row([&](Index r) {
+    score_row(block, r, f);
     if (block.visible[r] > 0) {
       softmax_row(r, f);
     } else {

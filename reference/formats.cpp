@@ -16,11 +16,13 @@ static_assert(std::ranges::count_if(kFormats, &Format::is_real) == 6,
 constexpr int64_t kStretch = 512;
 
 // Without branches, so that loops vectorise.
-uint16_t to_bf16(float value) {
+uint32_t bf16_bits(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   const uint32_t quiet_nan = (bits & 0x80000000) | 0x7fc00000;
-  return static_cast<uint16_t>((value != value ? quiet_nan : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  return (value != value ? quiet_nan : bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
 }
+
+uint16_t to_bf16(float value) { return static_cast<uint16_t>(bf16_bits(value) >> 16); }
 
 float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
@@ -138,6 +140,10 @@ void round_in_place(DType type, std::span<float> values) {
   if (format_of(type).is_quantised()) {
     const ByteFormat format(type);
     for (float& value : values) value = format.rounded(value);
+    return;
+  }
+  if (type == DType::kBf16) {
+    for (float& value : values) value = std::bit_cast<float>(bf16_bits(value));
     return;
   }
   through_buffer(values.size(), [&](int64_t first, int64_t count, uint16_t* bits) {

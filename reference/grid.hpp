@@ -7,6 +7,20 @@
 
 namespace attncheck {
 
+// Some columns of a row. A long row goes through a series of steps one of these at a time, so that it stays
+// in the cache.
+struct Stretch {
+  Index first = 0, count = 0;
+};
+
+constexpr Index kStretchColumns = 1024;
+
+template <class Work>
+void for_each_stretch(Index columns, const Work& work) {
+  for (Index first = 0; first < columns; first += kStretchColumns)
+    work(Stretch{first, std::min(kStretchColumns, columns - first)});
+}
+
 class Grid {
  public:
   using Row = Eigen::Array<double, 1, Eigen::Dynamic>;
@@ -30,6 +44,8 @@ class Grid {
   const double* operator[](Index r) const { return memory_.data() + r * pitch_; }
   auto row(Index r) { return Row::MapAligned((*this)[r], columns_); }
   auto row(Index r) const { return Row::MapAligned((*this)[r], columns_); }
+  auto row(Index r, Stretch part) { return Row::MapAligned((*this)[r] + part.first, part.count); }
+  auto row(Index r, Stretch part) const { return Row::MapAligned((*this)[r] + part.first, part.count); }
 
  private:
   Index rows_ = 0, columns_ = 0, pitch_ = 0;

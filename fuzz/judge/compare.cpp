@@ -1,5 +1,6 @@
 #include "fuzz/judge/compare.hpp"
 
+#include <atomic>
 #include <cmath>
 #include <numeric>
 #include <tuple>
@@ -30,12 +31,16 @@ constexpr Index kRun = 256, kPiece = Index{1} << 18;
 int64_t bits_of(double magnitude) { return std::bit_cast<int64_t>(magnitude); }
 
 Index count_unjudged(ExpectedHead head, Index count, double underflow, double typical) {
-  int64_t wide = 0;
-  for (Index n = 0; n < count; ++n) {
-    const double exact = head.exact[n], bound = head.bound[n];
-    wide += counts(exact, bound, underflow) && !(bound < std::max(std::abs(exact), typical)) ? 1 : 0;
-  }
-  return wide;
+  std::atomic<Index> unjudged = 0;
+  in_stretches(count, 1, [=, &unjudged](Index first, Index end) {
+    int64_t wide = 0;
+    for (Index n = first; n < end; ++n) {
+      const double exact = head.exact[n], bound = head.bound[n];
+      wide += counts(exact, bound, underflow) && !(bound < std::max(std::abs(exact), typical)) ? 1 : 0;
+    }
+    unjudged += wide;
+  });
+  return unjudged;
 }
 
 double largest_finite_magnitude(const Tensor<float>& tensor) {

@@ -140,6 +140,29 @@ TEST(Parallel, ThreadsThatShareOneBlockChangeNoBit) {
   }
 }
 
+TEST(Products, RowsWithOneChannelGiveWhatDenseOnesDo) {
+  for (const auto tensor :
+       {&AttentionProblem::q, &AttentionProblem::k, &AttentionProblem::v, &AttentionProblem::d_out}) {
+    AttentionProblem sparse = plain_problem(1, 1, 2, 50, 1600, 16, 24, 0), dense = sparse;
+    for_each_row((sparse.*tensor).shape(), [&](Index b, Index h, Index i) {
+      for (Index c = 0; c < (sparse.*tensor).columns(); ++c) {
+        if (c == 7 * i % 29) continue;
+        (sparse.*tensor)(b, h, i, c) = 0;
+        (dense.*tensor)(b, h, i, c) = 1e-30F;
+      }
+    });
+    const auto one = expect_attention(sparse), other = expect_attention(dense);
+    for (size_t output = 0; output <= kDvIndex; ++output) {
+      const Expected &own = *each_output(one)[output], &wanted = *each_output(other)[output];
+      EXPECT_TRUE(close(own.exact, wanted.exact)) << output;
+      // Zeros in Q and dO spare a sum some of its roundings.
+      if (tensor == &AttentionProblem::k || tensor == &AttentionProblem::v) {
+        EXPECT_TRUE(close(own.bound, wanted.bound)) << output;
+      }
+    }
+  }
+}
+
 TEST(Parallel, VisitsEachRowOnceAndPassesAnExceptionOn) {
   const ThreadAllowance allowance(3);
   Tensor<int> visits({3, 5, 7, 1});
