@@ -90,7 +90,7 @@ inline CosSin portable_cos_sin(double quarter_turns) {
 }
 
 template <class T, class Value>
-void draw_row(std::span<T> elements, Draw row, const Value& value) {
+void draw_elements(std::span<T> elements, Draw row, const Value& value) {
   for (Index c = 0; c < std::ssize(elements); ++c) elements[c] = value(row[c]);
 }
 
@@ -99,20 +99,24 @@ void draw_row(std::span<T> elements, Draw row, const Value& value) {
 template <class T, class Value>
 [[gnu::target("avx512dq,avx512vl"), gnu::flatten]] void draw_row_with_avx512(std::span<T> elements, Draw row,
                                                                              const Value& value) {
-  draw_row(elements, row, value);
+  draw_elements(elements, row, value);
 }
 #endif
+
+template <class T, class Value>
+void draw_row(std::span<T> elements, Draw row, const Value& value) {
+#ifdef __x86_64__
+  if (uses_avx512()) return draw_row_with_avx512(elements, row, value);
+#endif
+  draw_elements(elements, row, value);
+}
 
 // A tensor whose element is value(draw[b][h][i][c]).
 template <class T, class Value>
 Tensor<T> draw_tensor(const Shape& shape, const Draw& draw, const Value& value) {
   Tensor<T> tensor(shape, Unset{});
   parallel_rows(shape, [&](Index b, Index h, Index i) {
-    const std::span elements(tensor.row(b, h, i), static_cast<size_t>(shape[3]));
-#ifdef __x86_64__
-    if (uses_avx512()) return draw_row_with_avx512(elements, draw[b][h][i], value);
-#endif
-    draw_row(elements, draw[b][h][i], value);
+    draw_row(std::span(tensor.row(b, h, i), static_cast<size_t>(shape[3])), draw[b][h][i], value);
   });
   return tensor;
 }

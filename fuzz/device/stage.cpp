@@ -58,6 +58,12 @@ bool same_bytes(const std::byte* a, const std::byte* b, size_t bytes) {
   return same;
 }
 
+void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
+  in_stretches(static_cast<Index>(bytes), 1, [=](Index first, Index end) {
+    std::memcpy(to + first, from + first, static_cast<size_t>(end - first));
+  });
+}
+
 void describe(attncheck_tensor& tensor, const TensorSpec& spec, std::byte* data, const Shape& shape,
               const Shape& stride) {
   tensor = {data, bit_of(spec.type), 0, {}, {}};
@@ -160,21 +166,18 @@ void Stage::allocate_pages(Slot& slot) {
   }
 }
 
-std::byte* Stage::grown(StageMemory::Pool& pool, size_t bytes, bool staging) {
+std::byte* Stage::grown(StageMemory::Pool& pool, size_t bytes, Place place) {
   constexpr size_t kUsual = size_t{16} << 20;
   // One oversized case must not hold on to its memory for the rest of the run.
-  const bool is_vast = bytes > memory_.most_pinned_bytes_;
-  if (bytes > pool.bytes || pool.bytes > 16 * std::max(bytes, kUsual) || (is_vast && pool.is_pinned)) {
+  if (bytes > pool.bytes || pool.bytes > 16 * std::max(bytes, kUsual) || place != pool.place) {
     pool = {};
-    const size_t size = is_vast ? bytes : std::bit_ceil(std::max(bytes, kUsual));
-    if (staging && is_vast) {
-      pool = {Block(static_cast<std::byte*>(allocate_elements(size, 1, false)), std::free), size};
-      // Else a copy from the device would take every page fault in one thread.
-      fill_with_guards(pool.block.get(), size);
-    } else {
-      pool = {staging ? memory_.device().allocate_staging(size) : memory_.device().allocate(size), size,
-              staging};
-    }
+    const size_t size = bytes > 16 * kUsual ? bytes : std::bit_ceil(std::max(bytes, kUsual));
+    Device& device = memory_.device();
+    pool = {place == Place::kDevice ? device.allocate(size)
+            : place == Place::kPinned
+                ? device.allocate_staging(size)
+                : Block(static_cast<std::byte*>(allocate_elements(size, 1, false)), std::free),
+            size, place};
   }
   return pool.block.get();
 }
@@ -194,15 +197,17 @@ void Stage::lay_out(bool zero_outputs) {
   workspace_.image = image_bytes_;  // of the guard band after it
   image_bytes_ += kGuardBytes;
 
-  before_ = grown(memory_.before_, image_bytes_, true);
+  const bool is_vast = image_bytes_ > memory_.most_pinned_bytes_;
+  before_ = grown(memory_.before_, image_bytes_, is_vast ? Place::kPageable : Place::kPinned);
   // On the host they are the second image, which saves copying them back.
   const bool is_host = memory_.device().is_host();
-  by_tensor_ = !is_host && image_bytes_ > memory_.most_pinned_bytes_;
+  by_tensor_ = !is_host && is_vast;
   size_t largest = 0;
   for (const Slot& slot : slots_) largest = std::max(largest, image_end(slot) - slot.pieces[0].image);
-  after_ = grown(memory_.after_, by_tensor_ ? largest : image_bytes_, !is_host);
+  after_ =
+      grown(memory_.after_, by_tensor_ ? largest : image_bytes_, is_host ? Place::kDevice : Place::kPinned);
   if (pooled_bytes > 0) {
-    std::byte* const pool = is_host ? after_ : grown(memory_.tensors_, pooled_bytes, false);
+    std::byte* const pool = is_host ? after_ : grown(memory_.tensors_, pooled_bytes, Place::kDevice);
     if (!by_tensor_) transfers_.insert(transfers_.begin(), {pool, 0, pooled_bytes});
     std::for_each(slots_.begin(), alone, [&](Slot& slot) {
       slot.pieces[0].address = pool + slot.pieces[0].image;
@@ -226,7 +231,15 @@ void Stage::lay_out(bool zero_outputs) {
 }
 
 void Stage::write_images(bool zero_outputs) {
-  fill_with_guards(before_, image_bytes_);
+  size_t filled = 0;
+  for (const Slot& slot : slots_) {
+    // The pattern has two bytes, and the elements may start or end between them.
+    const Extent solid = solid_part(slot);
+    if (solid.bytes < kGuardBytes) continue;
+    fill_with_guards(before_ + filled, aligned(solid.offset, 2) - filled);
+    filled = (solid.offset + solid.bytes) / 2 * 2;
+  }
+  fill_with_guards(before_ + filled, image_bytes_ - filled);
   for (const Slot& slot : slots_) {
     const bool cleared =
         !memory_.cleared_.empty() &&
@@ -264,6 +277,10 @@ void Stage::write_image(const Slot& slot, bool zero_outputs) {
   const DType type = slot.spec.type;
   const std::vector blank(slot.role == Role::kOutput ? static_cast<size_t>(columns * size) : 0,
                           std::byte(zero_outputs ? 0 : kPoisonByte));
+  if (const Extent solid = solid_part(slot); solid.bytes > 0 && slot.role == Role::kOutput) {
+    return parallel_parts(std::span(before_ + solid.offset, solid.bytes),
+                          [&](std::span<std::byte> part) { std::ranges::fill(part, blank[0]); });
+  }
   // The rows of a broadcast axis are one and the same.
   const Shape& shape = slot.spec.shape;
   Shape distinct = shape;
@@ -291,15 +308,25 @@ void* Stage::allocate_workspace(size_t bytes) {
   if (memory_.exact_) {
     workspace_.address = own_blocks_.emplace_back(memory_.device().allocate(workspace_.bytes)).get();
   } else {
-    workspace_.address = grown(memory_.workspace_, workspace_.bytes + kGuardBytes, false);
+    workspace_.address = grown(memory_.workspace_, workspace_.bytes + kGuardBytes, Place::kDevice);
     transfers_.push_back({workspace_.address + workspace_.bytes, workspace_.image, kGuardBytes});
   }
   return workspace_.address;
 }
 
 void Stage::upload() {
-  for (const Piece& piece : transfers_)
-    memory_.device().upload(piece.address, before_ + piece.image, piece.bytes);
+  if (!by_tensor_) return transfer(0, image_bytes_, before_, true);
+  for (const Slot& slot : slots_) {
+    const size_t first = slot.pieces[0].image;
+    copy_bytes(after_, before_ + first, image_end(slot) - first);
+    transfer(first, image_end(slot), after_, true);
+    wait();
+  }
+}
+
+void Stage::wait() {
+  if (const std::optional<DeviceFault> fault = memory_.device().finish())
+    throw std::runtime_error(fault->text);
 }
 
 void Stage::dirty_workspace() {
@@ -312,16 +339,18 @@ size_t Stage::image_end(const Slot& slot) const {
   return &slot == &slots_.back() ? image_bytes_ : (&slot + 1)->pieces[0].image;
 }
 
-// That stretch of the image goes to the start of `after_`.
-void Stage::download(size_t first, size_t end) {
+// `host` holds that stretch of the image.
+void Stage::transfer(size_t first, size_t end, std::byte* host, bool to_device) {
   for (const Piece& piece : transfers_) {
-    if (piece.image >= first && piece.image < end)
-      memory_.device().download(after_ + (piece.image - first), piece.address, piece.bytes);
+    if (piece.image < first || piece.image >= end) continue;
+    std::byte* const own = host + (piece.image - first);
+    to_device ? memory_.device().upload(piece.address, own, piece.bytes)
+              : memory_.device().download(own, piece.address, piece.bytes);
   }
 }
 
 void Stage::download() {
-  if (!by_tensor_) download(0, image_bytes_);
+  if (!by_tensor_) transfer(0, image_bytes_, after_, false);
 }
 
 Tensor<float> Stage::read(const attncheck_tensor& output, bool sparse) const {
@@ -361,30 +390,42 @@ void Stage::keep_only(std::span<const attncheck_tensor* const> outputs) {
   }
 }
 
+// Where its elements lie in the image, if they have no gaps between them. Otherwise nowhere.
+Extent Stage::solid_part(const Slot& slot) {
+  const bool is_solid =
+      slot.geometry.slabs == 1 &&
+      slot.geometry.slab_bytes == element_count(slot.spec.shape) * element_bytes(slot.spec.type);
+  return {row_in_image(slot, 0, 0, 0), is_solid ? static_cast<size_t>(slot.geometry.slab_bytes) : 0};
+}
+
 // With the outputs' elements carried over, the two images of that stretch must be equal.
 std::string Stage::take_back(std::span<Slot> slots, size_t first, size_t end) {
+  std::vector<Extent> copied;  // in their order, and in no need of comparing
   for (const Slot& slot : slots) {
     if (!slot.writable) continue;
-    const Index stride = slot.geometry.stride[3], size = element_bytes(slot.spec.type);
-    if (slot.geometry.slabs == 1 && slot.geometry.slab_bytes == element_count(slot.spec.shape) * size) {
-      const size_t start = row_in_image(slot, 0, 0, 0);  // it has no gaps
-      parallel_parts(std::span(before_ + start, static_cast<size_t>(slot.geometry.slab_bytes)),
-                     [&](std::span<std::byte> part) {
-                       std::memcpy(part.data(), after_ + (part.data() - before_ - first), part.size());
-                     });
+    if (const Extent solid = solid_part(slot); solid.bytes > 0) {
+      copy_bytes(before_ + solid.offset, after_ + (solid.offset - first), solid.bytes);
+      copied.push_back(solid);
       continue;
     }
+    const Index stride = slot.geometry.stride[3], size = element_bytes(slot.spec.type);
     parallel_rows(slot.spec.shape, [&](Index b, Index h, Index i) {
       const size_t row = row_in_image(slot, b, h, i);
       copy_row(before_ + row, stride, after_ + (row - first), stride, slot.spec.shape[3], size);
     });
   }
+  copied.push_back({end, 0});
   for (const Piece& piece : transfers_) {
     if (piece.image < first || piece.image >= end) continue;
-    const std::byte *const before = before_ + piece.image, *const after = after_ + (piece.image - first);
-    if (!same_bytes(before, after, piece.bytes))
-      return describe_change(
-          static_cast<size_t>(std::mismatch(before, before + piece.bytes, after).first - before_));
+    size_t from = piece.image;
+    for (const Extent& skipped : copied) {
+      const size_t to = std::min(skipped.offset, piece.image + piece.bytes);
+      const std::byte *const before = before_ + from, *const after = after_ + (from - first);
+      if (to > from && !same_bytes(before, after, to - from))
+        return describe_change(
+            static_cast<size_t>(std::mismatch(before, before + (to - from), after).first - before_));
+      from = std::clamp(skipped.offset + skipped.bytes, from, piece.image + piece.bytes);
+    }
   }
   return {};
 }
@@ -393,9 +434,8 @@ std::string Stage::damage(std::span<const attncheck_tensor* const> still_writabl
   std::string found = by_tensor_ ? "" : take_back(slots_, 0, image_bytes_);
   for (Slot& slot : slots_) {
     if (by_tensor_ && found.empty()) {
-      download(slot.pieces[0].image, image_end(slot));
-      if (const std::optional<DeviceFault> fault = memory_.device().finish())
-        throw std::runtime_error(fault->text);
+      transfer(slot.pieces[0].image, image_end(slot), after_, false);
+      wait();
       found = take_back({&slot, 1}, slot.pieces[0].image, image_end(slot));
     }
     slot.writable = slot.writable && std::ranges::count(still_writable, slot.tensor) > 0;

@@ -19,7 +19,7 @@ class StageMemory {
  public:
   // With exact allocations each tensor has its own and no guard bands, which would hide overruns from a
   // sanitizer.
-  // Pinning more than the default takes longer than the faster copies save.
+  // An image of more than `most_pinned_bytes` is held only once, and is not pinned.
   StageMemory(std::unique_ptr<Device> device, bool exact_allocations, size_t most_pinned_bytes = 256'000'000)
       : device_(std::move(device)), exact_(exact_allocations), most_pinned_bytes_(most_pinned_bytes) {}
 
@@ -35,10 +35,12 @@ class StageMemory {
  private:
   friend class Stage;
 
+  enum class Place : uint8_t { kDevice, kPinned, kPageable };
+
   struct Pool {
     Block block;
     size_t bytes = 0;
-    bool is_pinned = false;
+    Place place = Place::kDevice;
   };
 
   std::unique_ptr<Device> device_;
@@ -91,7 +93,7 @@ class Stage {
   // It replaces an earlier one.
   void* allocate_workspace(size_t bytes);
 
-  // These three only queue work on the device's stream.
+  // These three only queue work on the device's stream, unless the image is large.
   void upload();
   void dirty_workspace();
   void download();
@@ -112,6 +114,7 @@ class Stage {
     size_t first_element = 0;  // from the piece's start
   };
 
+  using Place = StageMemory::Place;
   enum class Role : uint8_t { kInput, kOutput, kInOut };
 
   struct Alias {
@@ -142,10 +145,12 @@ class Stage {
   const Slot& slot_of(const attncheck_tensor* tensor) const;
   void write_image(const Slot& slot, bool zero_outputs);
   size_t image_end(const Slot& slot) const;
-  void download(size_t first, size_t end);
+  void transfer(size_t first, size_t end, std::byte* host, bool to_device);
+  void wait();
   std::string take_back(std::span<Slot> slots, size_t first, size_t end);
   std::string describe_change(size_t image_offset) const;
-  std::byte* grown(StageMemory::Pool& pool, size_t bytes, bool staging);
+  std::byte* grown(StageMemory::Pool& pool, size_t bytes, Place place);
+  static Extent solid_part(const Slot& slot);
   static size_t row_in_image(const Slot& slot, Index b, Index h, Index i);
 
   StageMemory& memory_;
@@ -157,7 +162,7 @@ class Stage {
   std::vector<Block> own_blocks_;
   size_t image_bytes_ = 0;
   std::byte *before_ = nullptr, *after_ = nullptr;
-  // A large image comes back from a GPU one tensor at a time, and `after_` holds only that.
+  // A large image goes to and from a GPU one tensor at a time, through `after_`.
   bool by_tensor_ = false;
   Piece workspace_;
 };

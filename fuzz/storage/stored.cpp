@@ -56,12 +56,14 @@ Tensor<float> scattered(const OperandValues& values, const Slots& slots,
 auto filler(const Case& c, MaskedKeys kind, DType type, bool is_scale) {
   const float large = is_scale ? 1 : large_code(c, 1);
   return [=, draws = Draw(c.seed, kUnusedStream)](std::span<float> row, Index number) {
-    draw_row(row, draws[number], [&](const Draw& draw) {
-      if (kind == MaskedKeys::kNan) return std::numeric_limits<float>::quiet_NaN();
-      return is_scale                     ? 0x1p-6F
-             : kind == MaskedKeys::kLarge ? std::copysign(large, draw.normal())
-                                          : draw.normal();
-    });
+    if (kind == MaskedKeys::kNan || is_scale) {
+      std::ranges::fill(row, kind == MaskedKeys::kNan ? std::numeric_limits<float>::quiet_NaN() : 0x1p-6F);
+    } else {
+      draw_row(row, draws[number], [](const Draw& draw) { return draw.normal(); });
+      if (kind == MaskedKeys::kLarge) {
+        for (float& value : row) value = std::copysign(large, value);
+      }
+    }
     round_in_place(type, row);
   };
 }
