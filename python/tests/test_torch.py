@@ -54,6 +54,18 @@ def test_the_paths_with_and_without_gradients_are_both_judged(bench):
     assert (finding["pass"], script.code, script.text[:3]) == ("backward", 1, "dk["), script.text
 
 
+def test_taking_gradients_imports_no_sympy(bench):
+    # That would cost each new worker seconds.
+    source = """
+        import sys
+        @attncheck.attention(device="cpu", dtypes=["fp32"], backward=True)
+        def f(q, k, v):
+            assert "sympy" not in sys.modules
+            return attend(q, k, v)
+    """
+    bench.fuzz(bench.write(source, prelude=PRELUDE), "--no-shrink", cases=4, backward="true").passed()
+
+
 def test_results_on_another_device_of_another_framework_or_without_a_graph(bench):
     source = """
         @attncheck.attention(device="cpu", backward=True)

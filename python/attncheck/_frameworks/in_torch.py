@@ -38,6 +38,20 @@ class _DeviceBytes:
         }
 
 
+class _WithGradients(torch.autograd.Function):
+    """A scalar that passes the given gradients on to the results. Handing them to autograd.grad itself
+    would import SymPy, which takes each new worker seconds."""
+
+    @staticmethod
+    def forward(context: Any, gradients: Sequence[Tensor], *results: Tensor) -> Tensor:
+        context.gradients = gradients
+        return results[0].new_empty(())
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> Any:
+        return None, *context.gradients
+
+
 def _always_compiled(function: Callable[[], Any]) -> Any:
     """Past its recompile limit, torch.compile silently runs other code, which must not pass."""
     dynamo = sys.modules.get("torch._dynamo")
@@ -142,9 +156,9 @@ class Torch(Framework):
                 return [None] * len(leaves)
             # An LSE that is detached passes nothing on, and the gradients then show it.
             count = 2 if through_lse and result[1].requires_grad else 1
-            gradients: Sequence[Tensor] = torch.autograd.grad(
-                result[:count], leaves, [d_out, d_lse][:count], materialize_grads=True
-            )
+            with torch.enable_grad():
+                scalar = _WithGradients.apply([d_out, d_lse][:count], *result[:count])
+            gradients: Sequence[Tensor] = torch.autograd.grad(scalar, leaves, materialize_grads=True)
             return gradients
 
         return result, pullback
