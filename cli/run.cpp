@@ -75,6 +75,10 @@ int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
     }
     progress.update(so_far, planned);
   };
+  observers.first_failure = [&](const Finding& seen) {
+    if (plan.mode != Mode::kReplay && plan.investigate)
+      news += fmt::format("Shrinking {}\n", printable(finding_title(seen)));
+  };
   observers.shrunk = [&](const Finding& finding) {
     if (plan.mode != Mode::kReplay) news += fmt::format("Found {}\n", printable(finding_title(finding)));
   };

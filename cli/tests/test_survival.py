@@ -160,3 +160,11 @@ def test_a_log_on_a_full_disk_leaves_the_report_and_the_exit_code(attncheck):
         code = subprocess.call([attncheck.path, *arguments], cwd=attncheck.folder, stdout=full, stderr=full)
     report = json.loads((attncheck.folder / "report" / "report.json").read_text())
     assert (code, report["partial"], len(report["findings"])) == (1, False, 1)
+
+
+def test_a_crash_that_only_follows_an_error_counts_as_that_error(attncheck):
+    cases = [attncheck.case(kv_len=7)] * 3
+    run = attncheck.reported(
+        "replay", attncheck.misbehaving("error-then-segfault"), *cases, "--jobs", 1, "--no-shrink"
+    )
+    assert [finding["kind"] for finding in run.report["findings"]] == ["error"] * 3

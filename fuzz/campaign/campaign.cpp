@@ -4,6 +4,7 @@
 
 #include "fuzz/campaign/gaps.hpp"
 #include "fuzz/campaign/novelty.hpp"
+#include "fuzz/campaign/overtime.hpp"
 #include "fuzz/campaign/schedule.hpp"
 #include "fuzz/campaign/steering.hpp"
 #include "fuzz/case/call_file.hpp"
@@ -27,16 +28,7 @@ constexpr Index kGateCasesOnHost = 3000, kGateCasesOnGpu = 5000, kGateCasesIfCom
 constexpr size_t kMostWaitingFailures = 2048;
 constexpr int kMostInvestigators = 6;
 // With fewer workers, trials that are run ahead of need would only take the cores of those that are needed.
-constexpr int kFewestWorkersToShare = 4, kManyWorkers = 12;
-constexpr std::chrono::seconds kTimeToConfirm{4};
-
-// How long failures are still looked into after `time` has run out. Many workers that share the trials have
-// little left to do by then, unless the time was short.
-Seconds overtime(Seconds time, int sharing_workers) {
-  constexpr Seconds kLongest{45}, kLeastInAll{67};
-  return sharing_workers < kManyWorkers ? kLongest
-                                        : std::min(kLongest, std::max(time / 9, kLeastInAll - time));
-}
+constexpr int kFewestWorkersToShare = 4;
 
 // A kernel that hangs on every case would otherwise keep a gate waiting for a day.
 constexpr Seconds kPatienceWithHangs{300};
@@ -289,7 +281,9 @@ class Campaign {
       result_.interrupted = true;  // even known hangs must not make an unfinished run pass
     }
     if (!result_.stopped_early.empty()) stop_pool();
-    if (is_new) triage.add(std::move(checked));
+    if (!is_new) return;
+    if (!std::exchange(has_failed_, true)) observers_.first_failure(unexamined(checked));
+    triage.add(std::move(checked));
   }
 
   int workers_for(Index wanted) const {
@@ -307,6 +301,7 @@ class Campaign {
               run_length(),
               [this](uint64_t index, const Case& c) { return is_steered_away(index, c); },
               plan_.mode == Mode::kFuzz};
+    jobs.on_gpu = scope_.declaration.on_gpu;
     if (shared_trials_) jobs.errands = [this](Worker& worker) { shared_trials_->serve(worker); };
     pool_ = std::make_unique<Pool>(
         spread_over_gpus(plan_.worker, workers_for(to_run_.value_or(plan_.jobs)), worker_.room().gpus),
@@ -335,9 +330,10 @@ class Campaign {
         workers >= kFewestWorkersToShare && !worker_.room().exclusive)
       options.shared = &shared_trials_.emplace(declaration);
     if (plan_.time) {
-      options.deadline = started_ + std::chrono::duration_cast<Clock::duration>(
-                                        *plan_.time + overtime(*plan_.time, shared_trials_ ? workers : 0));
-      if (shared_trials_ && workers >= kManyWorkers) options.cut_off = *options.deadline + kTimeToConfirm;
+      const Overtime extra = overtime(*plan_.time, shared_trials_ ? workers : 1);
+      options.deadline =
+          started_ + std::chrono::duration_cast<Clock::duration>(*plan_.time + extra.shrinking);
+      options.cut_off = started_ + std::chrono::duration_cast<Clock::duration>(*plan_.time + extra.in_all);
     }
     options.on_shrunk = [this](const Finding& finding) {
       const std::lock_guard lock(shrunk_mutex_);
@@ -413,6 +409,7 @@ class Campaign {
   std::atomic<bool> out_of_cases_ = false, out_of_time_ = false;
   Steering steering_;
   Index hangs_ = 0;
+  bool has_failed_ = false;
   std::mutex shrunk_mutex_;
   std::vector<Finding> shrunk_;  // of which the observers have yet to be told
   std::optional<SharedTrials> shared_trials_;

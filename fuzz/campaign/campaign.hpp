@@ -31,6 +31,8 @@ struct Plan {
 struct Observers {
   // Often, with the number of cases that the run will have, if that is known.
   std::function<void(const RunResult&, std::optional<Index> planned)> progress = [](auto&&...) {};
+  // Once, as soon as the run is sure to fail.
+  std::function<void(const Finding&)> first_failure = [](auto&&...) {};
   // Whenever a new failure has been shrunk. It has yet to be explained, and may then join an earlier finding.
   std::function<void(const Finding&)> shrunk = [](auto&&...) {};
   // Whenever there is a new finding.

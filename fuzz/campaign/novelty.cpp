@@ -3,11 +3,12 @@
 #include <bit>
 
 #include "fuzz/case/fields.hpp"
+#include "fuzz/case/operation.hpp"
 
 namespace attncheck {
 namespace {
 
-constexpr uint64_t kCandidates = 8;
+constexpr uint64_t kCandidates = 32;
 // Until then nothing is familiar, and the choice would only be of the programs that are slowest to compile.
 constexpr size_t kFirstRuns = 64;
 
@@ -22,11 +23,23 @@ std::string trait_of(const Field& field, const Case& c) {
   return std::to_string((std::bit_width(static_cast<uint64_t>(*size)) + 2) / 4);
 }
 
+// Along an axis of size 1 nothing is repeated, so such a case must not pass for one that has tried the view.
+Case without_idle_broadcasts(Case c) {
+  constexpr std::array kByAxis{View::kBroadcastBatch, View::kBroadcastHeads, View::kBroadcastRows};
+  for (const Operand& operand : operation_of(c.op).operands()) {
+    for (size_t axis = 0; axis < kByAxis.size() && operand.view != nullptr; ++axis) {
+      if (c.*operand.view == kByAxis[axis] && operand.shape_in(c)[axis] == 1) c.*operand.view = View::kDense;
+    }
+  }
+  return c;
+}
+
 }  // namespace
 
 std::vector<std::string> Novelty::pairs_of_traits(uint64_t run) const {
-  const std::optional<Case> c = first_of_(run);
+  std::optional<Case> c = first_of_(run);
   if (!c) return {};
+  c = without_idle_broadcasts(*c);
   std::vector<std::string> traits{c->backward ? "backward" : "forward"}, pairs;
   for (const std::string& name : declaration_.of(c->op).compiles_on) {
     if (const Field& field = field_named(name); field.matters(*c))

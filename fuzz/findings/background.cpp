@@ -26,6 +26,7 @@ BackgroundInvestigator::BackgroundInvestigator(const WorkerOptions& worker, cons
     : options_(std::move(options)),
       worker_(worker, [this] { return closing_ || Clock::now() > options_.cut_off; }),
       writes_scripts_(scope.declaration.in_python && !options_.scripts.empty()),
+      has_costly_trials_(has_costly_trials(scope.declaration)),
       investigator_(worker_, scope, options_),
       spares_(spares) {}
 
@@ -75,6 +76,11 @@ BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked&
   Finding reduced = investigator_.reduce(failure, shows_another, is_old);
   if (twin) return {{}, {}, twin, true};
   if (owner == known.end()) owner = owner_of(reduced.file.subject, reduced.verdict);
+  // Finding the same assumption for another tensor would cost a dozen crashes.
+  if (owner == known.end() && has_costly_trials_) {
+    owner = std::ranges::find_if(
+        known, [&](const Reproducer& old) { return break_one_assumption(old.shrunk, reduced); });
+  }
   if (owner != known.end()) {
     reduced.size_rules = owner->shrunk.size_rules;
     reduced.tests = owner->shrunk.tests;

@@ -57,7 +57,7 @@ class BackgroundInvestigator {
   std::atomic<bool> closing_ = false;
   InvestigatorOptions options_;
   Worker worker_;
-  bool writes_scripts_;
+  bool writes_scripts_, has_costly_trials_;
   Investigator investigator_;
   size_t spares_;
   std::optional<Checked> failure_;

@@ -79,6 +79,18 @@ bool same_but_for_numbers(const Statement& a, const Statement& b) {
   return a.id == b.id && (a.is("example"_id) || std::ranges::equal(a.parameters, b.parameters, same));
 }
 
+// The bytes that a diagnosis found a tensor must be aligned to, or 0.
+int64_t alignment_named(const Statement& cause) {
+  const bool names_one =
+      cause.is("start-aligned"_id) || cause.is("rows-aligned"_id) || cause.is("row-stride-aligned"_id);
+  const auto* const bytes = names_one ? std::get_if<int64_t>(&cause.parameters.back()) : nullptr;
+  return bytes != nullptr ? *bytes : 0;
+}
+
+bool has_far_view(const Case& c) {
+  return std::ranges::any_of(kViewMembers, [&](View Case::*view) { return c.*view == View::kFar; });
+}
+
 }  // namespace
 
 bool same_kind(const Verdict& a, const Verdict& b) {
@@ -101,6 +113,9 @@ bool may_be_twin(const Case& c, const Finding& shrunk) {
   static const CapabilitySet alignments = capability_named("bottom-right") | capability_named("per-sequence");
   const Case& least = shrunk.file.subject;
   if (unusual_inputs(c).empty() && !unusual_inputs(least).empty()) return false;
+  // Shrinking keeps one tensor of those that break an assumption about addresses, and the features that it
+  // needs.
+  if ((is_misaligned(least) || has_far_view(least)) && has_awkward_inputs_of(c, least)) return true;
   return !shrunk.fully_shrunk || (features_but_type(least) & ~features_but_type(c) & ~alignments).none();
 }
 
@@ -127,12 +142,23 @@ bool accounts_for(const Finding& shrunk, const Case& c, const Verdict& verdict) 
          (!verdict.has_wrong_results() || (has_choices_of(c, least) && verdict.pass == shrunk.verdict.pass));
 }
 
+bool break_one_assumption(const Finding& a, const Finding& b) {
+  const Case &one = a.file.subject, &other = b.file.subject;
+  const auto addresses = [](const Case& c) { return std::pair(is_misaligned(c), has_far_view(c)); };
+  if (one.op != other.op || !same_kind(a.verdict, b.verdict) || !a.fully_shrunk || !b.fully_shrunk ||
+      addresses(one) != addresses(other) || addresses(one) == std::pair(false, false))
+    return false;
+  const int64_t own = alignment_named(a.verdict.cause), theirs = alignment_named(b.verdict.cause);
+  const CapabilitySet both = features_but_type(one) & features_but_type(other);
+  return (own == theirs || own == 0 || theirs == 0) &&
+         (both == features_but_type(one) || both == features_but_type(other));
+}
+
 bool same_cause(const Finding& a, const Finding& b) {
   const Case& one = a.file.subject;
   const Case& other = b.file.subject;
   if (one.op != other.op || !same_kind(a.verdict, b.verdict)) return false;
-  // A kernel that takes one tensor to be aligned mostly takes them all to be.
-  if (a.fully_shrunk && b.fully_shrunk && is_misaligned(one) && is_misaligned(other)) return true;
+  if (break_one_assumption(a, b)) return true;
   // A report without ids holds its causes as text, which can only be compared with text.
   const Statement &own = a.verdict.cause, &theirs = b.verdict.cause;
   if (own && theirs && own.is("verbatim"_id) == theirs.is("verbatim"_id))

@@ -28,6 +28,11 @@ size_t intricacy(const Case& c);
 // The first rule: whether a failure has all that the shrunk one needs, and so need not be shrunk.
 bool accounts_for(const Finding& shrunk, const Case& c, const Verdict& verdict);
 
+// A kernel's assumptions about addresses, that they are aligned or that offsets fit in 32 bits, mostly hold
+// for all its tensors. So it does not matter which tensor shrinking kept, unless the trials found other
+// alignments, or each case needs a feature that the other does not.
+bool break_one_assumption(const Finding& a, const Finding& b);
+
 // The second rule: whether two shrunk failures are one finding. It goes by what a report holds of them.
 bool same_cause(const Finding& a, const Finding& b);
 

@@ -121,6 +121,9 @@ Verdict Investigator::trial(const CaseFile& file, const Verdict& like) {
 
 bool Investigator::fails(const CaseFile& file, const Verdict& like) {
   if (is_spent() || (avoid_ && avoid_(file.subject))) return false;
+  // Other values in the same tensors would cost another process, and hardly show a milder failure.
+  if (shares_trials_ && !costs_a_process(like.failure) && options_.shared->is_fatal(file.subject))
+    return false;
   const Verdict verdict = trial(file, like);
   const auto covers = [&](const KnownEntry& entry) { return entry.covers(file.subject, verdict); };
   if (!same_kind(verdict, like) || std::ranges::any_of(options_.known, covers)) return false;

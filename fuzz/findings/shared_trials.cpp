@@ -27,6 +27,11 @@ std::optional<Verdict> SharedTrials::wait_for(const Case& c, const std::function
   return is_ready() ? verdicts_[name] : std::nullopt;
 }
 
+bool SharedTrials::is_fatal(const Case& c) {
+  const std::lock_guard lock(mutex_);
+  return fatal_.contains(compile_key(declaration_, c));
+}
+
 void SharedTrials::serve(Worker& worker) {
   std::unique_lock lock(mutex_);
   std::pair<Asker, std::string> last;
@@ -54,6 +59,9 @@ void SharedTrials::serve(Worker& worker) {
       throw;
     }
     lock.lock();
+    if (verdict->failed() && verdict->failure == Failure::kMemory && !worker.is_running() &&
+        !last.second.empty())
+      fatal_.insert(last.second);
     verdicts_[trial.name] = std::move(verdict);
     running_.erase(trial.series);
     // Its asker has most likely found what it looked for, and the rest would each cost a process too.

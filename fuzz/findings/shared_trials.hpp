@@ -22,6 +22,9 @@ class SharedTrials {
   // Of a case that was asked for. None if `gives_up` says so first, or no worker is left to run it.
   std::optional<Verdict> wait_for(const Case& c, const std::function<bool()>& gives_up);
 
+  // Whether a trial that needed the same compile has made an illegal access.
+  bool is_fatal(const Case& c);
+
   // Runs trials for as long as any waits.
   void serve(Worker& worker);
   // No worker will serve any more.
@@ -41,6 +44,7 @@ class SharedTrials {
   std::vector<Wanted> wanted_;
   std::set<std::pair<Asker, std::string>> running_;
   std::map<std::string, std::optional<Verdict>> verdicts_;  // empty while it runs
+  std::set<std::string> fatal_;                             // compile keys
   bool closed_ = false;
 };
 

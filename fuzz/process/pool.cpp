@@ -9,6 +9,10 @@ namespace {
 constexpr uint64_t kLookahead = 4096;
 constexpr Seconds kPatience{0.05}, kPatienceOfErrands{0.005};
 
+// The driver opens one context at a time, and takes about this long. Workers that all ask at once take turns
+// at each step, so that none is ready before the last.
+constexpr Seconds kOpeningGpu{0.1};
+
 // Most of the memory is left to the kernels, whose own need is not known.
 double room_for_large_cases(const Worker& worker) {
   if (!worker.is_running()) return 0;  // it has yet to tell of its device
@@ -33,8 +37,11 @@ Verdict check_file(Worker& worker, const CaseFile& file, const CheckOptions& opt
 Pool::Pool(const std::vector<WorkerOptions>& workers, const CheckOptions& checks, Jobs jobs)
     : jobs_(std::move(jobs)) {
   threads_.reserve(workers.size());
-  for (const WorkerOptions& options : workers)
-    threads_.emplace_back([this, options, checks] { work(options, checks); });
+  std::map<int, int> earlier_on_gpu;
+  for (const WorkerOptions& options : workers) {
+    const Seconds pause = jobs_.on_gpu ? earlier_on_gpu[options.gpu]++ * kOpeningGpu : Seconds();
+    threads_.emplace_back([this, options, checks, pause] { work(options, checks, pause); });
+  }
 }
 
 Pool::~Pool() {
@@ -43,10 +50,13 @@ Pool::~Pool() {
     closing_ = true;
   }
   room_ready_.notify_all();
+  closed_.notify_all();
   for (std::thread& thread : threads_) thread.join();
 }
 
 std::pair<uint64_t, uint64_t> Pool::claim(Worker& worker) {
+  // Not within a run, whose verdicts all later ones wait for.
+  if (jobs_.errands) jobs_.errands(worker);
   std::unique_lock lock(mutex_);
   const auto has_room = [&] { return claimed_ < std::min(jobs_.count, delivered_ + kLookahead); };
   while (jobs_.errands && !closing_ && (exhausted_ || !has_room())) {
@@ -78,13 +88,16 @@ std::optional<Checked> Pool::check(Worker& worker, uint64_t index, const CheckOp
   return checked;
 }
 
-void Pool::work(const WorkerOptions& options, const CheckOptions& checks) {
+void Pool::work(const WorkerOptions& options, const CheckOptions& checks, Seconds pause) {
+  {
+    std::unique_lock lock(mutex_);
+    closed_.wait_for(lock, pause, [&] { return closing_.load(); });
+  }
   try {
     Worker worker(options, [this] { return closing_.load(); });
     for (auto run = claim(worker); run.first < run.second; run = claim(worker)) {
       bool skip = false;
       for (uint64_t index = run.first; index < run.second; ++index) {
-        if (jobs_.errands) jobs_.errands(worker);
         const GpuTurns::Turn turn = worker.take_turn();
         std::optional<Checked> checked = check(worker, index, checks, skip);
         skip = skip || (jobs_.skips_rest_of_costly_run && checked && checked->verdict.failed() &&

@@ -33,8 +33,9 @@ struct Jobs {
   uint64_t singles = 0, run = 1;
   std::function<bool(uint64_t index, const Case&)> skips = [](auto&&...) { return false; };
   bool skips_rest_of_costly_run = false;  // once it has cost a worker
-  // More urgent work, which a worker is offered before each job and while it has none.
+  // More urgent work, which a worker is offered before each run and while it has none.
   std::function<void(Worker&)> errands{};
+  bool on_gpu = false;
 };
 
 class Pool {
@@ -52,7 +53,7 @@ class Pool {
   void extend();
 
  private:
-  void work(const WorkerOptions& options, const CheckOptions& checks);
+  void work(const WorkerOptions& options, const CheckOptions& checks, Seconds pause);
   std::pair<uint64_t, uint64_t> claim(Worker& worker);  // first and end; equal once there is no more work
   std::optional<Checked> check(Worker& worker, uint64_t index, const CheckOptions& checks, bool skip);
   bool all_delivered() const { return delivered_ == claimed_ && (exhausted_ || claimed_ >= jobs_.count); }
@@ -60,7 +61,7 @@ class Pool {
   Jobs jobs_;
   MemoryShares large_cases_;
   std::mutex mutex_;
-  std::condition_variable verdict_ready_, room_ready_;
+  std::condition_variable verdict_ready_, room_ready_, closed_;
   std::map<uint64_t, std::optional<Checked>> done_;  // empty where the source had nothing
   uint64_t claimed_ = 0, delivered_ = 0;
   bool exhausted_ = false;

@@ -115,6 +115,7 @@ void Worker::start() {
     process_ = std::move(spares_.front());
     spares_.pop_front();
     history_.clear();
+    has_raised_ = false;
     const Seconds limit = std::max(kLeastLoadTime, options_.timeout);
     TimeGiven loading = process_->stopwatch();
     std::optional<Reply> reply;
@@ -246,6 +247,20 @@ Verdict Worker::check(const Request& request, std::optional<Seconds> timeout) {
        (tells_of_no_memory(last.verdict->detail) && !bytes_asked_for(last.verdict->detail)));
   if (memory_was_taken) stop();
   if (!last.verdict || memory_was_taken) last = attempt(request, timeout.value_or(options_.timeout));
+  if (last.verdict && last.verdict->failed()) {
+    // An error may leave the kernel's state broken. If the case has a failure of its own, that is the cause.
+    if (last.verdict->failure == Failure::kCrash && has_raised_) {
+      std::deque<Case> earlier = history_;
+      const std::optional<Verdict> alone = attempt(request, timeout.value_or(options_.timeout)).verdict;
+      if (alone && alone->failed()) {
+        last.verdict = alone;
+      } else {
+        history_ = std::move(earlier);
+      }
+      stop();
+    }
+    has_raised_ = has_raised_ || last.verdict->failure == Failure::kError;
+  }
   if (last.verdict) return options_.strict ? with_refusal_as_failure(*last.verdict) : *last.verdict;
   throw std::runtime_error(
       fmt::format("a worker ended twice, with no sign that the kernel is to blame ({}); memory may have run "

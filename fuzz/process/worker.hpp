@@ -85,6 +85,7 @@ class Worker {
   Declaration declaration_;
   std::string device_name_;
   std::deque<Case> history_;  // of the last process
+  bool has_raised_ = false;   // an error, in that process
 };
 
 }  // namespace attncheck

@@ -62,6 +62,16 @@ std::vector<Case> shrink_guesses(const Case& c, const Scope& scope, bool in_back
     add(with(options, sized));
   }
   add(with({}, unshrunk));
+
+  // Each axis is still there, and sizes that differed still do.
+  const auto form = [](const Case& one) {
+    return std::array{one.batch > 1,  one.kv_heads > 1,        one.heads > one.kv_heads,      one.q_len > 1,
+                      one.kv_len > 1, one.q_len != one.kv_len, one.head_dim != one.v_head_dim};
+  };
+  const Case outline = shrink(c, scope, [&](const Case& smaller) {
+    return form(smaller) == form(c) && (smaller.backward || !in_backward);
+  });
+  for (const Field* const option : options) add(with(std::array{option}, outline));
   return guesses;
 }
 

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "fuzz/campaign/novelty.hpp"
+#include "fuzz/campaign/overtime.hpp"
 #include "fuzz/campaign/schedule.hpp"
 #include "fuzz/tests/support.hpp"
 #include "reports/wording/wording.hpp"
@@ -235,10 +236,30 @@ TEST(Novelty, FavoursRareConstantsButKeepsEveryOtherRunAsDrawn) {
   });
   int rare = 0;
   for (uint64_t turn = 64; turn < 104; turn += 2) {
-    EXPECT_EQ(novelty.run_at(turn), 64 + (turn - 64) / 2 * 9);
+    EXPECT_EQ(novelty.run_at(turn), 64 + (turn - 64) / 2 * 33);
     rare += is_rare(novelty.run_at(turn + 1)) ? 1 : 0;
   }
-  EXPECT_EQ(rare, 8) << "all among the candidates, where chance would give one";
+  EXPECT_EQ(rare, 20) << "one at each choice, where chance would give one in all";
+}
+
+TEST(Novelty, ABroadcastAlongAnAxisOfOneIsNothingNew) {
+  Declaration declaration;
+  declaration.attention.compiles_on = {"q_view"};
+  Novelty novelty(declaration, [](uint64_t run) {
+    const char* const view = run == 70 ? "broadcast-batch" : run == 80 ? "broadcast-rows" : "dense";
+    return case_of(fmt::format(R"("q_len": 2, "q_view": "{}")", view));
+  });
+  EXPECT_EQ(novelty.run_at(65), 80);
+}
+
+TEST(Overtime, IsTheSameWorkOnAnyNumberOfWorkersWithinALimit) {
+  const auto shrinking = [](double time, int workers) {
+    return overtime(Seconds(time), workers).shrinking.count();
+  };
+  EXPECT_EQ(shrinking(60, 16) * 2, shrinking(60, 8));
+  EXPECT_EQ(shrinking(60, 16), shrinking(3600, 16));
+  EXPECT_EQ(shrinking(60, 1), 45);
+  EXPECT_EQ(10 + shrinking(10, 16), 45);
 }
 
 TEST(Campaign, JobsChangeNeitherCasesNorFindingsAndShardsShareThemOut) {
@@ -258,6 +279,15 @@ TEST(Campaign, JobsChangeNeitherCasesNorFindingsAndShardsShareThemOut) {
   std::map<std::string, Index> features = first.coverage.features.judged;
   for (const auto& [name, count] : second.coverage.features.judged) features[name] += count;
   EXPECT_EQ(features, one.coverage.features.judged);
+}
+
+TEST(Campaign, TellsOfItsFirstFailureBeforeItIsShrunk) {
+  std::string told;
+  Observers observers;
+  observers.first_failure = [&](const Finding&) { told += "failed "; };
+  observers.shrunk = [&](const Finding&) { told += "shrunk "; };
+  run_campaign(plan_for(built_in("faults", "head-dim-cap"), 30, {"q_len=1..20", "kv_len=1..20"}), observers);
+  EXPECT_EQ(told, "failed shrunk ");
 }
 
 TEST(Campaign, AnInterruptedRunNeverPasses) {

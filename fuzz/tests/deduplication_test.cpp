@@ -32,6 +32,21 @@ TEST(Grouping, WithoutACauseOneCaseMustMeetTheOthersConditions) {
   EXPECT_FALSE(same_cause(wide, lengthy));
 }
 
+TEST(Grouping, OneAssumptionAboutAddressesIsOneFindingWhicheverTensorBreaksIt) {
+  const auto misaligned = [](const std::string& tensor, int64_t bytes, const std::string& more = "") {
+    return wrong_on(R"("q_len": 2, "align": 1, ")" + tensor + R"(_view": "offset")" + more,
+                    {"start-aligned"_id, Statement("value"_id, tensor), bytes});
+  };
+  EXPECT_TRUE(same_cause(misaligned("q", 16), misaligned("v", 16)));
+  EXPECT_TRUE(same_cause(misaligned("q", 16), misaligned("do", 16, R"(, "backward": true)")));
+  EXPECT_FALSE(same_cause(misaligned("q", 16), misaligned("v", 4)));
+  EXPECT_FALSE(
+      same_cause(misaligned("q", 16, R"(, "causal": true)"), misaligned("v", 16, R"(, "softcap": 2)")));
+  const Finding far = wrong_on(R"("q_len": 2, "k_view": "far")", {"offset-overflows"_id, "k"});
+  EXPECT_TRUE(same_cause(far, wrong_on(R"("q_len": 2, "q_view": "far")", {"offset-overflows"_id, "q"})));
+  EXPECT_FALSE(same_cause(far, misaligned("k", 16)));
+}
+
 TEST(Grouping, TheTextOfAnOlderReportIsNotTakenForAnotherCause) {
   const std::string plain = R"("q_len": 2, "head_dim": 1)";
   const Finding stored = wrong_on(plain, verbatim("The scale is applied twice."));

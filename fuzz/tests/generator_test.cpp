@@ -221,6 +221,15 @@ TEST(Shrinking, LeapsToEachOptionWithItsDetails) {
                          plain + " bias=large bias_dtype=fp32 k_view=offset align=4", long_rows}));
 }
 
+TEST(Shrinking, AlsoLeapsToACaseThatKeepsItsAxesAndUnequalSizes) {
+  const Case c = case_of(R"("heads": 9, "q_len": 300, "head_dim": 64, "v_head_dim": 32, "causal": true,
+                            "q_view": "broadcast-heads")");
+  EXPECT_TRUE(std::ranges::any_of(shrink_guesses(c, cpu_scope()), [](const Case& guess) {
+    return guess.heads == 2 && guess.q_len == 2 && guess.head_dim != guess.v_head_dim && !guess.causal &&
+           guess.q_view == View::kBroadcastHeads;
+  }));
+}
+
 TEST(Shrinking, NeverMakesAnInputUnusual) {
   const auto fails = [](const Case& c) { return c.v_view == View::kSliced || c.v_view == View::kFar; };
   EXPECT_EQ(shrink(case_of(R"("q_len": 9, "v_view": "sliced")"), cpu_scope(), fails).v_view, View::kSliced);

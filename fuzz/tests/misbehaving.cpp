@@ -21,6 +21,11 @@ struct AtSeven : Flash {
 void segfault() { std::raise(SIGSEGV); }
 void leave() { std::exit(0); }
 void complain() { throw std::runtime_error("bad \x1b[31m <&\"'> \xff\nlaunch"); }
+// As a cache does that has kept a plan which failed to build.
+void complain_then_segfault() {
+  static bool has_complained = false;
+  std::exchange(has_complained, true) ? segfault() : complain();
+}
 void refuse() { throw Unsupported("seven is unlucky"); }
 
 void fail_assertion() {
@@ -143,6 +148,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     kernels.add(cpu_listing<AtSeven<fail_assertion>>("abort", ""));
     kernels.add(cpu_listing<AtSeven<leave>>("exit", ""));
     kernels.add(cpu_listing<AtSeven<complain>>("error", ""));
+    kernels.add(cpu_listing<AtSeven<complain_then_segfault>>("error-then-segfault", ""));
     kernels.add(cpu_listing<AtSeven<refuse>>("refuse", ""));
     kernels.add(cpu_listing<AtSeven<hang>>("hang", ""));
     kernels.add(cpu_listing<AtSeven<flood>>("flood", ""));
