@@ -8,7 +8,7 @@
 namespace attncheck {
 namespace {
 
-constexpr uint64_t kCandidates = 32;
+constexpr uint64_t kCandidates = 64;
 // Until then nothing is familiar, and the choice would only be of the programs that are slowest to compile.
 constexpr size_t kFirstRuns = 64;
 

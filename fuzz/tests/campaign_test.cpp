@@ -236,7 +236,7 @@ TEST(Novelty, FavoursRareConstantsButKeepsEveryOtherRunAsDrawn) {
   });
   int rare = 0;
   for (uint64_t turn = 64; turn < 104; turn += 2) {
-    EXPECT_EQ(novelty.run_at(turn), 64 + (turn - 64) / 2 * 33);
+    EXPECT_EQ(novelty.run_at(turn), 64 + (turn - 64) / 2 * 65);
     rare += is_rare(novelty.run_at(turn + 1)) ? 1 : 0;
   }
   EXPECT_EQ(rare, 20) << "one at each choice, where chance would give one in all";
