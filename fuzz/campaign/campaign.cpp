@@ -291,7 +291,7 @@ class Campaign {
                             worker_.room(), memory_available());
   }
 
-  // A replay's few cases may be large, and of unequal size, so each may use every core.
+  // A replay's few cases may be large, and of unequal size, so a large one may use every core.
   int threads() const { return plan_.mode == Mode::kReplay ? plan_.jobs : 1; }
 
   void start_pool() {

@@ -35,7 +35,7 @@ Verdict check_file(Worker& worker, const CaseFile& file, const CheckOptions& opt
 }
 
 Pool::Pool(const std::vector<WorkerOptions>& workers, const CheckOptions& checks, Jobs jobs)
-    : jobs_(std::move(jobs)) {
+    : jobs_(std::move(jobs)), workers_(static_cast<int>(workers.size())) {
   threads_.reserve(workers.size());
   std::map<int, int> earlier_on_gpu;
   for (const WorkerOptions& options : workers) {
@@ -80,10 +80,13 @@ std::optional<Checked> Pool::check(Worker& worker, uint64_t index, const CheckOp
   const CaseFile& file = checked.job.file;
   checked.skipped = skip || jobs_.skips(index, file.subject);
   if (checked.skipped) return checked;
+  const bool large = is_large(file.subject);
   const std::shared_ptr<void> share =
-      is_large(file.subject) ? large_cases_.take(memory_needed(file.subject), room_for_large_cases(worker))
-                             : nullptr;
-  checked.verdict = check_file(worker, file, checks);
+      large ? large_cases_.take(memory_needed(file.subject), room_for_large_cases(worker)) : nullptr;
+  // If each worker had every thread for each small case, they would mostly wait for one another.
+  CheckOptions own = checks;
+  if (!large) own.threads = std::max(1, checks.threads / workers_);
+  checked.verdict = check_file(worker, file, own);
   if (checked.verdict.failed()) checked.earlier = worker.suspects();
   return checked;
 }

@@ -59,6 +59,7 @@ class Pool {
   bool all_delivered() const { return delivered_ == claimed_ && (exhausted_ || claimed_ >= jobs_.count); }
 
   Jobs jobs_;
+  int workers_;
   MemoryShares large_cases_;
   std::mutex mutex_;
   std::condition_variable verdict_ready_, room_ready_, closed_;
