@@ -156,8 +156,9 @@ class Torch(Framework):
                 return [None] * len(leaves)
             # An LSE that is detached passes nothing on, and the gradients then show it.
             count = 2 if through_lse and result[1].requires_grad else 1
+            with_gradients: Callable[..., Tensor] = _WithGradients.apply
             with torch.enable_grad():
-                scalar = _WithGradients.apply([d_out, d_lse][:count], *result[:count])
+                scalar = with_gradients([d_out, d_lse][:count], *result[:count])
             gradients: Sequence[Tensor] = torch.autograd.grad(scalar, leaves, materialize_grads=True)
             return gradients
 
