@@ -109,13 +109,15 @@ bool has_features_of(const Case& c, const Case& shrunk) {
   return (telling_features(shrunk) & ~telling_features(c)).none() && has_awkward_inputs_of(c, shrunk);
 }
 
+bool has_addresses_of(const Case& c, const Case& shrunk) {
+  return (is_misaligned(shrunk) || has_far_view(shrunk)) && has_awkward_inputs_of(c, shrunk);
+}
+
 bool may_be_twin(const Case& c, const Finding& shrunk) {
   static const CapabilitySet alignments = capability_named("bottom-right") | capability_named("per-sequence");
   const Case& least = shrunk.file.subject;
   if (unusual_inputs(c).empty() && !unusual_inputs(least).empty()) return false;
-  // Shrinking keeps one tensor of those that break an assumption about addresses, and the features that it
-  // needs.
-  if ((is_misaligned(least) || has_far_view(least)) && has_awkward_inputs_of(c, least)) return true;
+  if (has_addresses_of(c, least)) return true;
   return !shrunk.fully_shrunk || (features_but_type(least) & ~features_but_type(c) & ~alignments).none();
 }
 

@@ -210,6 +210,16 @@ void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outco
     return;
   }
   Finding shrunk = *outcome.shrunk;
+  // A look that the deadline cut short has not shown more than a bad address, which has its finding.
+  for (const Reproducer& old : reproducers_) {
+    if (shrunk.fully_shrunk || !is_out_of_time() || old.shrunk.file.subject.op != shrunk.file.subject.op ||
+        !same_kind(old.shrunk.verdict, shrunk.verdict) ||
+        !has_addresses_of(shrunk.file.subject, old.shrunk.file.subject))
+      continue;
+    ++findings_[old.finding].failures;
+    ++findings_[old.finding].unexamined;
+    return;
+  }
   const bool has_diagnosis = !outcome.finding;
   const auto owner = std::ranges::find_if(
       reproducers_, [&](const Reproducer& reproducer) { return same_cause(reproducer.shrunk, shrunk); });
