@@ -57,10 +57,10 @@ AttentionCauses::AttentionCauses(Runner& runner, const Gatherer<AttentionEvidenc
 
 const Relatives<AttentionEvidence>& AttentionCauses::all() {
   if (all_) return *all_;
-  Relatives<AttentionEvidence> wide = gatherer_.wide(near_.failing);
   Relatives<AttentionEvidence>& both = all_.emplace(near_);
-  std::ranges::move(wide.failing, std::back_inserter(both.failing));
-  std::ranges::move(wide.passing, std::back_inserter(both.passing));
+  both.add(gatherer_.wide(near_.failing));
+  first_scattered_ = both.failing.size();
+  both.add(gatherer_.scattered(near_.failing));
   return both;
 }
 
@@ -85,6 +85,11 @@ const std::vector<AttentionEvidence>& AttentionCauses::roomy() {
   });
   if (most_heads - pieces.begin() >= std::ssize(best) && most_heads != pieces.end())
     best.push_back(**most_heads);
+  for (const AttentionEvidence* piece : pieces) {
+    if (piece >= all().failing.data() + first_scattered_ && piece->subject.v_head_dim >= 6 &&
+        std::ranges::count(best, piece->subject, &AttentionEvidence::subject) == 0)
+      best.push_back(*piece);
+  }
   return best;
 }
 
@@ -137,7 +142,7 @@ void AttentionCauses::try_named_mistakes() {
     const std::vector wide(all().failing.begin() + std::ssize(near_.failing), all().failing.end());
     std::erase_if(fitting,
                   [&](const auto& hypothesis) { return test_on(hypothesis, wide) == Outcome::kFail; });
-    found_ = causes_among(fitting, near_);
+    found_ = causes_among(fitting, all());
     if (!found_.cause && near.cause) {
       on_small_cases_ = near;
       on_small_cases_.lines.front() =
@@ -219,7 +224,7 @@ Diagnosis AttentionCauses::misindexed(bool of_mask) {
 }
 
 void AttentionCauses::try_places() {
-  otherwise(forward_, [&] { return read_padding_back(runner_, near_.failing); });
+  otherwise(forward_, [&] { return read_padding_back(runner_, all().failing); });
   or_by_fitting(true, [&] {
     Diagnosis misplaced = misplaced_results(near_.failing, output_);
     if (misplaced.cause) append(misplaced, results_rule());
@@ -236,7 +241,7 @@ void AttentionCauses::try_places() {
     AttentionHypotheses list;
     std::ranges::transform(mistakes_on_one_path(at_largest_sizes(near_.failing)), std::back_inserter(list),
                            solves_instead);
-    return plainest_among(list, near_);
+    return plainest_among(list, all());
   });
   or_by_fitting(true, [&] { return misindexed(false); });
   or_by_fitting(true, [&] { return in_this_pass(misindexed_input(all().failing, output_)); });
@@ -250,9 +255,13 @@ void AttentionCauses::try_ranges_and_factors() {
   const PassesAfter passes = [&](const ProblemChange& change) {
     return passes_after(runner_, std::span(failing).first(1), change);
   };
-  otherwise(true, [&] { return hazard_behind(all(), output_, passes); });
-  otherwise(true, [&] { return hazard_behind(near_, output_, passes); });
-  or_by_fitting(true, [&] { return causes_among(fitted_hypotheses(failing, output_), near_); });
+  otherwise(true, [&] {
+    const Statement hazard = hazard_behind(all(), output_, passes);
+    const Statement influence = hazard ? stray_influence(runner_, failing.front()) : Statement();
+    // Hazards tell of hidden keys, but not of other queries.
+    return influence && influence.parameters[2] == Statement::Value("q") ? influence : hazard;
+  });
+  or_by_fitting(true, [&] { return causes_among(fitted_hypotheses(failing, output_), all()); });
   or_by_fitting(true, [&] { return in_this_pass(miscounted(all().failing, output_)); });
   otherwise(true, [&] { return roundings(); });
 }
@@ -270,6 +279,9 @@ Diagnosis AttentionCauses::roundings() {
 void AttentionCauses::try_steps() {
   const std::vector<AttentionEvidence>& failing = near_.failing;
   otherwise(true, [&] { return results_rule(); });
+  or_by_fitting(bears_many_guesses(all().failing), [&] {
+    return plainest_among(spoilt_inputs(with_most_heads(all().failing), output_), all());
+  });
   otherwise(forward_, [&] { return trace_inputs(runner_, roomy()); });
   otherwise(forward_, [&] { return misplaced_scales(runner_, failing); });
   otherwise(forward_, [&] { return read_repeated_keys_back(runner_, all().failing); });
@@ -279,8 +291,7 @@ void AttentionCauses::try_steps() {
     steps = steps_read_back();
     return steps.cause ? steps : Diagnosis();
   });
-  otherwise(forward_,
-            [&] { return roomy().empty() ? Statement() : trace_channels(runner_, roomy().front()); });
+  otherwise(forward_, [&] { return trace_channels(runner_, roomy()); });
   or_by_fitting(true, [&] {
     return in_this_pass(
         mistake_in_wrong_rows(all().failing, output_, usual_mistakes(at_largest_sizes(failing))));
@@ -288,7 +299,13 @@ void AttentionCauses::try_steps() {
   Statement statistic = forward_ || !found_.lines.empty() ? Statement() : wrong_row_statistic(failing);
   or_by_fitting(statistic.is("backward-wrong-lse"_id), [&] { return statistic; });
   otherwise(true, [&] { return trace_summands(runner_, all().failing, output_); });
-  or_by_fitting(true, [&] { return on_small_cases_; });
+  otherwise(true, [&] { return stray_influence(runner_, failing.front()); });
+  otherwise(true, [&] {
+    return hazard_behind(near_, output_, [&](const ProblemChange& change) {
+      return passes_after(runner_, std::span(failing).first(1), change);
+    });
+  });
+  or_by_fitting(!steps.cause && steps.lines.empty(), [&] { return on_small_cases_; });
   otherwise(true, [&] { return cause_among_several(runner_, gatherer_, failing, output_); });
   otherwise(true, [&] {
     return mistake_beside_a_rounding(runner_, near_, output_,

@@ -20,7 +20,7 @@ class AttentionCauses {
  private:
   using Way = std::function<Diagnosis()>;
 
-  // With the wide cases after the near ones.
+  // The near cases, then the wide ones and the scattered ones.
   const Relatives<AttentionEvidence>& all();
   // A few of those that have the most room for probes.
   const std::vector<AttentionEvidence>& roomy();
@@ -49,6 +49,7 @@ class AttentionCauses {
   const bool forward_;
   std::optional<Relatives<AttentionEvidence>> all_;
   std::optional<std::vector<AttentionEvidence>> roomy_, stretched_;
+  size_t first_scattered_ = 0;  // of those that fail
   bool has_zeros_outside_ = false;
   Diagnosis found_;
   Diagnosis on_small_cases_;  // which wide ones refute

@@ -30,9 +30,15 @@ inline bool is_declared(const Runner& runner, const Case& c) {
 class Compiles {
  public:
   Compiles(const Runner& runner, const Case& failing)
-      : runner_(runner), has_odd_scale_(failing.scale.value_or(1) <= 0) {}
+      : runner_(runner),
+        has_odd_scale_(failing.scale.value_or(1) <= 0),
+        keys_{compile_key(runner.declaration(), failing)} {}
 
   void allow_more(size_t count) { most_ += count; }
+
+  bool is_ready(const Case& c) const {
+    return is_declared(runner_, c) && keys_.contains(compile_key(runner_.declaration(), c));
+  }
 
   bool allow(const Case& c) {
     // The contrast that tells most about such a scale comes last.
@@ -45,7 +51,7 @@ class Compiles {
  private:
   const Runner& runner_;
   bool has_odd_scale_;
-  size_t most_ = 8;
+  size_t most_ = 9;  // with that of the failing case
   std::set<std::string> keys_;
 };
 
@@ -88,7 +94,8 @@ Diagnosis causes_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
   if (rivals.empty() || rivals.size() > kMostRivals) return {};
   for (Statement& rival : rivals) rival.remedy = always.empty() ? "" : rival.remedy;
   Diagnosis found = rivals[0];
-  if (always.empty()) found.lines[0] = {"where-it-fails"_id, rivals[0]};
+  if (rivals.size() > 1) found.lines[0] = with_remedy({"either"_id, with_remedy(rivals[0], "")}, rivals[0].remedy);
+  if (always.empty()) found.lines[0] = {"where-it-fails"_id, found.lines[0]};
   for (size_t n = 1; n < rivals.size(); ++n)
     found.lines.push_back(with_remedy({"or"_id, with_remedy(rivals[n], "")}, rivals[n].remedy));
   return found;
@@ -108,10 +115,10 @@ Diagnosis plainest_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
   const std::vector<Hypothesis<Evidence>>& fitting = always.empty() ? sometimes : always;
   if (fitting.empty()) return {};
   Diagnosis found = fitting.front().what;
-  if (always.empty()) found.lines[0] = {"where-it-fails"_id, found.cause};
   const auto rival =
       std::ranges::find_if(fitting, [&](const auto& other) { return other.what != found.cause; });
-  if (rival != fitting.end()) found.lines.emplace_back("or"_id, rival->what);
+  if (rival != fitting.end()) found.lines = {{"either"_id, found.cause}, {"or"_id, rival->what}};
+  if (always.empty()) found.lines[0] = {"where-it-fails"_id, found.lines[0]};
   return found;
 }
 

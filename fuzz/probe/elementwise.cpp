@@ -107,6 +107,20 @@ Relatives<Observed<Problem>> relatives_of(Runner& runner, Observed<Problem> fail
   for (const Enlargement& change : elementwise_contrasts())
     add(relatives.failing.back().subject, change, true);
   for (const Enlargement& change : stretches()) add(shrunk, change, false);
+  const Gatherer<Observed<Problem>> gatherer{
+      [&](const Case& c) {
+        return unless_cut_short(runner, [&]() -> std::optional<Observed<Problem>> {
+          Observed<Problem> piece{c, problem_for<Problem>(runner.declaration(), c), {}};
+          piece.results = runner.call(c, piece.problem).results;
+          return piece;
+        });
+      },
+      [&](const Observed<Problem>& piece) {
+        const std::optional<size_t> wrong = first_wrong(piece);
+        return !wrong ? Outcome::kPass : is_gradient(*wrong) == is_gradient(output) ? Outcome::kFail : Outcome::kInconclusive;
+      },
+      [&](const Case& c) { return c.table_elements() <= kLargestTable && compiles.is_ready(c); }};
+  relatives.add(gatherer.scattered(relatives.failing));
   // The largest stays the last.
   std::rotate(relatives.failing.begin() + 1, relatives.failing.begin() + grown, relatives.failing.end());
   return relatives;

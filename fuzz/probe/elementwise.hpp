@@ -62,6 +62,8 @@ Statement read_rotation_back(Runner& runner, std::span<const RopeQkEvidence> fai
 // The factors on a channel and on its partner. Without `with_example`, only a rule for them.
 Statement read_factors_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output,
                             bool with_example);
+// The rule for the angles, in a kernel that forms its own.
+Statement read_angles_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output);
 // The rule for the frequencies, in a kernel that forms its own angles.
 Statement read_frequency_rule_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output);
 // The weights of a merge, and what its results are made of.

@@ -24,7 +24,94 @@ void without_masks(Case& c) {
   }
 }
 
+// Sometimes it stays near `least`, or keeps its remainder by a tile.
+Index size_from(Index least, Index reach, Index tile, const Draw& draw) {
+  const Index kind = draw[0].below(8);
+  return least + (kind == 0 ? draw.below(8) : kind == 1 ? tile * draw.below(3) : draw.below(std::max(reach, least / 2)));
+}
+
+template <class Size>
+Scattering at_random_up_to(Size Case::*size, Index reach) {
+  return [=](Case& c, const Case& shrunk, const Draw& draw) {
+    const Index own = std::optional<Index>(shrunk.*size).value_or(INT32_MAX);
+    if (own < 1 << 16 && (own > 0 || !std::is_same_v<Size, Index>)) c.*size = size_from(own, reach, 16, draw);
+  };
+}
+
+void scatter_heads(Case& c, const Case& shrunk, const Draw& draw) {
+  const Index group = c.heads / c.kv_heads;
+  c.kv_heads = shrunk.kv_heads + draw.below(group > 1 ? 3 : 4);
+  c.heads = group * c.kv_heads;
+}
+
+void scatter_group(Case& c, const Case& shrunk, const Draw& draw) {
+  if (shrunk.heads > shrunk.kv_heads) c.heads = c.kv_heads * (shrunk.heads / shrunk.kv_heads + draw.below(4));
+}
+
+void scatter_head_dims(Case& c, const Case& shrunk, const Draw& draw) {
+  const Index more = size_from(6, 24, 16, draw) - (draw[1].one_in(4) ? 6 : 0);
+  c.head_dim = shrunk.head_dim + more + (c.op == Op::kRope || c.op == Op::kRopeQk ? more % 2 : 0);
+  c.v_head_dim = c.op == Op::kAttention ? shrunk.v_head_dim + more : c.head_dim;
+  if (shrunk.head_dim != shrunk.v_head_dim && c.op == Op::kAttention)
+    (shrunk.head_dim > shrunk.v_head_dim ? c.head_dim : c.v_head_dim) += draw[2].below(12);
+  if (shrunk.rotary_dim) c.rotary_dim = *shrunk.rotary_dim + draw[2].below(more / 2 + 1) * 2;
+}
+
+Scattering by_recipe(const char* name, std::vector<const char*> recipes) {
+  return [recipes = std::move(recipes), &field = field_named(name)](Case& c, const Case&, const Draw& draw) {
+    if (field.is_default(c)) return;
+    if (field.list) (c.*field.list->entries).clear();
+    if (field.table) (c.*field.table->rows).clear();
+    field.assign(c, std::string(recipes[draw.below(std::ssize(recipes))]));
+  };
+}
+
+Scattering by_a_factor(std::optional<double> Case::*number) {
+  return [=](Case& c, const Case& shrunk, const Draw& draw) {
+    if (shrunk.*number) c.*number = *(shrunk.*number) * static_cast<double>(11 + 2 * draw.below(40)) / 64;
+  };
+}
+
 }  // namespace
+
+std::vector<Scattering> scatterings(Op op) {
+  const auto length = [](Index Case::*size, Index reach) -> Scattering {
+    return [=](Case& c, const Case& shrunk, const Draw& draw) {
+      c.*size = shrunk.*size;
+      (size == &Case::q_len ? c.listed_q_lens : c.listed_kv_lens) =
+          size == &Case::q_len ? shrunk.listed_q_lens : shrunk.listed_kv_lens;
+      adding(size_from(shrunk.*size, reach, 64, draw) - shrunk.*size, {size})(c);
+    };
+  };
+  std::vector<Scattering> list{scatter_head_dims, scatter_heads, scatter_group,
+                               [](Case& c, const Case& shrunk, const Draw& draw) {
+                                 c.batch = shrunk.batch + draw.below(c.q_len < 8 ? 6 : 3);
+                               }};
+  if (op != Op::kAttention) {
+    list.push_back(length(&Case::q_len, 24));
+    list.push_back(at_random_up_to(&Case::max_position, 400));
+    list.emplace_back([](Case& c, const Case&, const Draw& draw) { c.theta = 1000 * (2 + draw.below(900)); });
+    return list;
+  }
+  const Scattering square = [=](Case& c, const Case& shrunk, const Draw& draw) {
+    if (shrunk.q_len != shrunk.kv_len) return;
+    for (const auto size : {&Case::q_len, &Case::kv_len}) length(size, 140)(c, shrunk, draw);
+  };
+  list.insert(list.end(),
+              {square, length(&Case::kv_len, 200), length(&Case::q_len, 100),
+               at_random_up_to(&Case::window_left, 70), at_random_up_to(&Case::window_right, 70),
+               at_random_up_to(&Case::prefix, 70), at_random_up_to(&Case::segment_len, 40),
+               at_random_up_to(&Case::top_k, 24), at_random_up_to(&Case::page_size, 20),
+               at_random_up_to(&Case::max_slack, 40), at_random_up_to(&Case::spare_tokens, 12),
+               at_random_up_to(&Case::spare_entries, 4), by_a_factor(&Case::scale), by_a_factor(&Case::softcap),
+               by_recipe("kv_lens", {"random", "uneven"}), by_recipe("q_lens", {"random", "mixed"}),
+               by_recipe("mask", {"random", "blocks", "band"}), by_recipe("page_table", {"shuffled"}),
+               by_recipe("segments", {"packed", "shuffled", "even"}),
+               [](Case& c, const Case& shrunk, const Draw& draw) {
+                 if (shrunk.mesh > 1) c.mesh = shrunk.mesh + draw.below(4);
+               }});
+  return list;
+}
 
 // The later steps of a list keep the remainder by a tile.
 std::vector<std::vector<Enlargement>> enlargements() {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "fuzz/case/case.hpp"
+#include "fuzz/case/draws.hpp"
 
 namespace attncheck {
 
@@ -19,6 +20,11 @@ std::vector<Enlargement> over_several_tiles();
 std::vector<Enlargement> other_edges();
 // Each makes one size odd and over twice as large, which tells a limit from a remainder.
 std::vector<Enlargement> stretches();
+
+// Gives one size or setting of a case a value at random, of about what the shrunk case needs or more. It turns
+// nothing on.
+using Scattering = std::function<void(Case&, const Case& shrunk, const Draw&)>;
+std::vector<Scattering> scatterings(Op op);
 
 // The input families that stress a case most, each to be tried on the largest relative.
 std::vector<Enlargement> other_values();

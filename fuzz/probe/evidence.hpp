@@ -30,6 +30,11 @@ struct Relatives {
   std::vector<Evidence> failing;  // in the same way; the first is the shrunk case
   std::vector<Evidence> passing;
   std::vector<Evidence> doubtful;  // failing, but perhaps by another fault
+
+  void add(Relatives more) {
+    std::ranges::move(more.failing, std::back_inserter(failing));
+    std::ranges::move(more.passing, std::back_inserter(passing));
+  }
 };
 
 struct Diagnosis {
@@ -50,6 +55,10 @@ inline Diagnosis without_cause(const Statement& line) {
 
 // So many rows are not all right by chance.
 constexpr Index kSeveralRows = 8;
+
+// What a kernel may pass a number through, the coarsest first.
+inline constexpr std::array kNarrowTypes{std::pair{DType::kE5m2, "E5M2"}, std::pair{DType::kE4m3, "E4M3"},
+                                  std::pair{DType::kBf16, "BF16"}, std::pair{DType::kFp16, "FP16"}};
 
 using OutputSet = std::array<bool, kOutputs.size()>;
 

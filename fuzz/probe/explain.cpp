@@ -164,7 +164,8 @@ Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std
         const size_t wrong = first_wrong_output(piece);
         if (wrong == kOutputs.size()) return Outcome::kPass;
         return is_gradient(wrong) == is_gradient(output) ? Outcome::kFail : Outcome::kInconclusive;
-      }};
+      },
+      [&](const Case& c) { return compiles.is_ready(c); }};
   const Location location = location_of(runner, failure, gatherer);
   if (has_history(failure.subject))
     return located(location,

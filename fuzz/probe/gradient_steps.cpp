@@ -221,7 +221,7 @@ std::optional<std::pair<AttentionEvidence, Tensor<double>>> read_gains(Runner& r
   return std::pair(std::move(draws[0].probe), std::move(factors));
 }
 
-Statement slope_difference(const AttentionEvidence& probe, const Tensor<double>& factors) {
+Quantity slopes_from(const AttentionEvidence& probe, const Tensor<double>& factors) {
   const Scores scores = scores_of(probe.problem);
   const auto tanh = [&](const Shape& at) { return scores.tanh(at[0], at[1], at[2], at[3]); };
   const double cap = probe.problem.softcap.value_or(1);
@@ -245,7 +245,9 @@ Statement slope_difference(const AttentionEvidence& probe, const Tensor<double>&
   add("1 - (softcap * t)^2", [&](double t) { return 1 - cap * cap * t * t; });
   add("1 - tanh(t)^2", [](double t) { return 1 - std::pow(std::tanh(t), 2); });
   add("1 - atanh(t)^2", [](double t) { return 1 - std::pow(std::atanh(t), 2); });
-  return difference("softcap-slope", {&slopes, 1});
+  slopes.others.emplace_back(Statement("tensor"_id, "score"), scores.whole);
+  slopes.others.emplace_back(Statement("tensor"_id, "scaled-dot"), scores.dot);
+  return slopes;
 }
 
 Diagnosis through_weights(std::span<const AttentionEvidence> pieces, const WeightReader& read) {
@@ -292,12 +294,25 @@ Diagnosis steps_of_score_gradient(Runner& runner, std::span<const AttentionEvide
   }
   if (all.empty() || all.front().is_right()) return {};
   if (const Statement delta = delta_difference(all)) return delta;
+  std::vector<Quantity> dps, gradients;
+  for (const ScoreGradients& each : all) {
+    dps.push_back(each.dps());
+    gradients.push_back(each.score_gradients());
+  }
+  // A factor on all of dS could be one on any of its parts.
+  const Statement on_whole = difference_rule("dS", gradients);
+  if (on_whole.is("differs"_id) && !pieces.front().subject.softcap) return on_whole;
   // On huge values, a clamp looks like a factor of 0.
   const bool is_huge = pieces.front().subject.values == Values::kHuge;
   if (const auto gains = is_huge ? std::nullopt : read_gains(runner, pieces.front(), output)) {
     if (gains->first.problem.softcap && output != kDbiasIndex &&
-        passes_after(runner, pieces.first(1), [](AttentionProblem& p) { p.softcap.reset(); }))
-      return slope_difference(gains->first, gains->second);
+        passes_after(runner, pieces.first(1), [](AttentionProblem& p) { p.softcap.reset(); })) {
+      std::vector<Quantity> slopes;
+      for (const AttentionEvidence& piece : pieces) {
+        if (const auto more = read_gains(runner, piece, output)) slopes.push_back(slopes_from(more->first, more->second));
+      }
+      return difference("softcap-slope", slopes);
+    }
     const WeightReader read = [&](const AttentionEvidence& piece) -> std::optional<WeightReading> {
       auto factors = read_gains(runner, piece, output);
       if (!factors) return std::nullopt;
@@ -309,12 +324,7 @@ Diagnosis steps_of_score_gradient(Runner& runner, std::span<const AttentionEvide
     };
     if (Diagnosis found = through_weights(pieces, read); found.cause) return found;
   }
-  std::vector<Quantity> dps, gradients;
-  for (const ScoreGradients& each : all) {
-    dps.push_back(each.dps());
-    gradients.push_back(each.score_gradients());
-  }
-  if (const Statement rule = difference_rule("dS", gradients)) return rule;
+  if (on_whole) return on_whole;
   if (const Statement rule = difference_rule("dP", dps)) return rule;
   Diagnosis found;
   found.lines.push_back(difference("dS", gradients));

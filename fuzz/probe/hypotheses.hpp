@@ -76,6 +76,8 @@ AttentionHypotheses result_hypotheses(const Case& c, const Conventions& declared
 // These are many, and are tried only if none of those fits.
 // Where another mask accounts for the results, `of_mask` leaves out Q, K, V and dO.
 AttentionHypotheses index_hypotheses(const Case& largest, size_t output, bool of_mask);
+// That an input is rounded, or is read as zeros in some region.
+AttentionHypotheses spoilt_inputs(const Case& largest, size_t output);
 // Those with a factor that is estimated from the evidence.
 AttentionHypotheses fitted_hypotheses(const std::vector<AttentionEvidence>& failing, size_t output);
 

@@ -4,6 +4,8 @@
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/operation.hpp"
+#include "fuzz/probe/regions.hpp"
+#include "fuzz/runner/appending.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/misindexing.hpp"
 
@@ -230,6 +232,50 @@ std::vector<InputGroup> input_groups(const Case& c) {
   if (c.key_indices)
     groups.push_back({"key_indices", {&*std::ranges::find(all, std::string_view("mask"), &Operand::name)}});
   return groups;
+}
+
+AttentionHypotheses spoilt_inputs(const Case& largest, size_t output) {
+  using Change = std::function<void(const Extents&, std::span<float>)>;
+  AttentionHypotheses list;
+  for (const InputGroup& group : input_groups(largest)) {
+    const Operand& first = *group.operands.front();
+    if ((first.pass == Pass::kBackward && !is_gradient(output)) || !format_of(first.type_in(largest)).is_real())
+      continue;
+    const auto add = [&](const Statement& what, const Change& change) {
+      list.push_back({in_pass_of(output, what), [=](const AttentionEvidence& piece) {
+                        AttentionProblem other = piece.problem;
+                        bool is_changed = false;
+                        for (const Operand* operand : group.operands) {
+                          const OperandValues old = operand->get(&other);
+                          const std::span given(static_cast<const float*>(old.data), old.empty() ? 0 : element_count(old.shape));
+                          std::vector values(given.begin(), given.end());
+                          if (!old.empty()) change({piece.subject, operand->dims, old.shape}, values);
+                          if (std::ranges::equal(values, given, are_alike)) continue;
+                          is_changed = true;
+                          with_same_codes(other, [&] { operand->set(&other, {old.shape, old.type, values.data()}); });
+                        }
+                        return is_changed ? results_are_of(piece, std::move(other), output, Steps::kAll) : as_it_is(piece);
+                      }});
+    };
+    for (const auto& [type, name] : kNarrowTypes) {
+      add({"differs"_id, group.name, Statement("is-rounded-to"_id, name)},
+          [to = type](const Extents&, std::span<float> values) { round_in_place(to, values); });
+    }
+    const Extents extent(largest, first.dims, first.shape_in(largest));
+    for (size_t axis = 0; axis < extent.shape.size() && !group.name.ends_with("scale") && !group.name.ends_with("scales"); ++axis) {
+      for (const SliceRule& rule : extent.shape[axis] > 1 ? slice_rules(extent, axis) : std::vector<SliceRule>()) {
+        add({"read-as-zeros"_id, group.name, Statement("those-which"_id, extent.axes[axis], rule.which)},
+            [=](const Extents& own, std::span<float> values) {
+              for (Index n = 0; n < std::ssize(values); ++n) {
+                const Shape at = place_in(own.shape, n);
+                const Index b = own.sequence_of(at);
+                if (rule.holds({&own, b, at[axis], own.length(axis, b)})) values[n] = 0;
+              }
+            });
+      }
+    }
+  }
+  return list;
 }
 
 AttentionHypotheses index_hypotheses(const Case& largest, size_t output, bool of_mask) {

@@ -22,6 +22,9 @@ Statement misplaced_scales(Runner& runner, std::span<const AttentionEvidence> fa
 // dS is wrong under a softcap, although P is right.
 Statement wrong_softcap_slope(Runner& runner, std::span<const AttentionEvidence> failing);
 
+// A row of an input that the first wrong row follows, although it has nothing to do with it.
+Statement stray_influence(Runner& runner, const AttentionEvidence& failure);
+
 // The last step of the forward pass that is still right, when nothing more is known.
 Statement failing_step(Runner& runner, std::span<const AttentionEvidence> failing);
 

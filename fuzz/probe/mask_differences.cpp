@@ -1,6 +1,7 @@
 // How a mask that was read back differs from the one asked for.
 #include "fuzz/probe/locate.hpp"
 #include "fuzz/probe/pair_rules.hpp"
+#include "fuzz/probe/pair_traits.hpp"
 #include "fuzz/probe/readback.hpp"
 
 namespace attncheck {
@@ -72,11 +73,37 @@ Statements shapes_of(std::span<const MarkedPairs> pieces, bool hidden) {
   return found;
 }
 
+// The formula for the first or the last key of each query, if each sees a run of keys. It may lie outside them.
+Statement edge_formula(std::span<const MaskReading> readings, bool of_last) {
+  std::deque<PairLayers> layers;
+  std::vector<Pair> rows;
+  std::vector<Measurement> edges;
+  bool has_runs = true;
+  for (const MaskReading& reading : readings) {
+    const PairLayers& own = layers.emplace_back(*reading.evidence);
+    for_each_row(reading.asked.shape(), [&](Index b, Index h, Index i) {
+      const std::span row(reading.applied.row(b, h, i), static_cast<size_t>(reading.asked.columns()));
+      const Index count = std::ranges::count(row, 1), first = std::ranges::find(row, 1) - row.begin();
+      if (count == 0 || i >= own.p.q_len(b) || own.ends(b, h, i, 0) < 0) return;
+      has_runs = has_runs && std::ranges::count(row.subspan(first, count), 1) == count;
+      const auto edge = static_cast<double>(of_last ? first + count - 1 : first);
+      rows.push_back({&own, b, h, i, 0});
+      edges.push_back({layers.size(), static_cast<double>(own.ends(b, h, i, of_last ? 1 : 0)),
+                       !of_last && first == 0 ? -kInfinity : edge - 0.25,
+                       of_last && first + count == own.p.kv_len(b) ? kInfinity : edge + 0.25});
+    });
+  }
+  if (!has_runs || rows.empty()) return {};
+  if (std::ranges::none_of(edges, &Measurement::is_wrong)) return {"edge-is-right"_id, of_last ? "last" : "first"};
+  const Statement found = formula_for(pair_variables(rows), edges, Numbers::kWhole);
+  return found ? Statement("edge-given-by"_id, of_last ? "last" : "first", found) : found;
+}
+
 }  // namespace
 
 Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead, StatementId lacking) {
   Statements differences;
-  bool has_rules = true;
+  bool has_rules = true, is_exact = true;
   for (const bool hidden : {true, false}) {
     std::vector<MarkedPairs> pieces;
     for (const MaskReading& reading : readings) pieces.push_back(marked_pairs(reading, hidden));
@@ -91,6 +118,7 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
                                                     : "sees-no-key"_id);
       continue;
     }
+    is_exact = false;
     std::ranges::move(shapes_of(pieces, hidden), std::back_inserter(rule.clauses));
     has_rules = has_rules && !rule.clauses.empty();
     differences.push_back(
@@ -98,6 +126,13 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
   }
   if (differences.size() == 2 && differences[0] == differences[1]) differences.pop_back();
   if (differences.empty()) return {};
+  if (const Statement first = is_exact ? Statement() : edge_formula(readings, false)) {
+    const Statement last = edge_formula(readings, true);
+    if (last && (first.is("edge-given-by"_id) || last.is("edge-given-by"_id))) {
+      differences.insert(differences.begin(), {first, last});
+      has_rules = true;
+    }
+  }
   lead.parameters.emplace_back(differences);
   Diagnosis found = lead;
   if (!has_rules) found.cause = {};
@@ -110,7 +145,9 @@ size_t clauses_in_rules(const Diagnosis& mask) {
   if (rules == nullptr) return mask.cause ? 1 : kNoExactRule;
   size_t count = 0;
   for (const Statement& rule : *rules) {
-    if (rule.is("some-pairs-where"_id)) return kNoExactRule;
+    if (rule.is("some-pairs-where"_id) || rule.is("edge-given-by"_id)) return kNoExactRule;
+    if (rule.is("pairs-when"_id) && std::get<Statements>(rule.parameters.back()).front().is("infix"_id))
+      return kNoExactRule;
     count += rule.is("pairs-when"_id) ? std::get<Statements>(rule.parameters.back()).size() : 1;
   }
   return std::max<size_t>(count, 1);

@@ -82,6 +82,7 @@ class MergeReading {
       found.beside({"value"_id, formula}, value);
     };
     found.beside("larger-lse"_id, larger);
+    found.beside({"tensor"_id, "max(lse_a, lse_b)"}, larger);
     add("lse_a + lse_b", [&](const Shape& at) { return lse(0, at) + lse(1, at); });
     add("(lse_a + lse_b) / 2", [&](const Shape& at) { return (lse(0, at) + lse(1, at)) / 2; });
     add("w_a * lse_a + w_b * lse_b", [&](const Shape& at) {
@@ -124,7 +125,7 @@ class MergeReading {
 
 Diagnosis read_merge_back(Runner& runner, std::span<const MergeEvidence> failing, size_t output) {
   std::vector<MergeReading> readings;
-  for (const MergeEvidence& piece : failing.last(std::min<size_t>(failing.size(), 5)))
+  for (const MergeEvidence& piece : failing.last(std::min<size_t>(failing.size(), 11)))
     readings.emplace_back(runner, piece);
   const auto of_all = [&](Quantity (MergeReading::*read)(size_t) const, size_t which) {
     std::vector<Quantity> all;

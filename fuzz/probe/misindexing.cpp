@@ -108,10 +108,20 @@ class Misindexings {
     if (is_of_tokens(largest_.dims[axis])) amounts.resize(std::min<size_t>(2, amounts.size()));
     add(
         "n-times"_id, [](Index n, Index x) { return n * x; }, false, true);
+    if (is_of_tokens(largest_.dims[axis])) add_narrow_types(axis);
     if (largest_.dims[axis] != Dim::kKeys) return;
     amounts = split_lengths();
     add(
         "n-modulo"_id, [](Index n, Index x) { return n % x; }, true, false);
+  }
+
+  void add_narrow_types(size_t axis) {
+    for (const auto& [type, name] : {std::pair{DType::kBf16, "BF16"}, {DType::kFp16, "FP16"}}) {
+      add_map(axis, {"n-rounded-to"_id, name}, [to = type](const Extents&, const Access&, Index n) {
+        return std::lround(round_to(to, static_cast<float>(std::min<Index>(n, 1 << 15))));
+      });
+    }
+    add_map(axis, "n-as-int8"_id, [](const Extents&, const Access&, Index n) { return Index{static_cast<int8_t>(n)}; });
   }
 
   void add_shard_maps(size_t axis) {
@@ -315,6 +325,33 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
     case Dim::kBatch:
     case Dim::kNone: break;
   }
+  return list;
+}
+
+std::vector<CallSize> call_sizes(Numbers numbers) {
+  using In = const Extents&;
+  std::vector<CallSize> list{{"kv_len", [](In e, Index b) -> double { return e.kv_lens[b]; }},
+                             {"q_len", [](In e, Index b) -> double { return e.q_lens[b]; }},
+                             {"head_dim", [](In e, Index) -> double { return e.c.head_dim; }},
+                             {"v_head_dim", [](In e, Index) -> double { return e.c.v_head_dim; }},
+                             {"rotary_dim", [](In e, Index) -> double { return e.c.rotary_channels(); }},
+                             {"heads", [](In e, Index) -> double { return e.c.heads; }},
+                             {"group_size", [](In e, Index) -> double { return e.c.heads / e.c.kv_heads; }},
+                             {"batch_size", [](In e, Index) -> double { return e.c.batch; }},
+                             {"mesh", [](In e, Index) -> double { return e.c.mesh; }}};
+  if (numbers == Numbers::kReal) {
+    list.push_back({"scale", [](In e, Index) { return e.c.scale.value_or(e.c.default_scale()); }});
+    list.push_back({"softcap", [](In e, Index) { return e.c.softcap.value_or(0); }});
+    return list;
+  }
+  list.insert(list.end(),
+              {{"kv_heads", [](In e, Index) -> double { return e.c.kv_heads; }},
+               {"window_left", [](In e, Index) -> double { return e.c.window_left.value_or(0); }},
+               {"window_right", [](In e, Index) -> double { return e.c.window_right.value_or(0); }},
+               {"prefix", [](In e, Index) -> double { return e.c.prefix; }},
+               {"page_size", [](In e, Index) -> double { return e.c.page_size; }},
+               {"max_q_len", [](In e, Index) -> double { return e.longest(e.q_lens, e.c.q_len); }},
+               {"max_kv_len", [](In e, Index) -> double { return e.longest(e.kv_lens, e.c.kv_len); }}});
   return list;
 }
 

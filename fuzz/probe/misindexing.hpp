@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "fuzz/case/case.hpp"
-#include "fuzz/case/statement.hpp"
+#include "fuzz/probe/formulas.hpp"
 
 namespace attncheck {
 
@@ -19,6 +19,10 @@ struct Extents {
   Index sequence_of(const Shape& at) const { return dims[0] == Dim::kBatch ? at[0] : 0; }
   // Of an axis of tokens, that is the sequence's own.
   Index length(size_t axis, Index b) const;
+  // What the kernel is told of those lengths, beside the padded one.
+  Index longest(const std::vector<Index>& lengths, Index padded) const {
+    return c.is_dense() ? padded : std::ranges::max(lengths) + c.max_slack;
+  }
   // "head 1 and row 5". An axis of size 1 goes unnamed.
   Statement named(const Shape& at) const;
 
@@ -38,6 +42,12 @@ struct Amount {
 // The call's sizes that bear on that axis.
 std::vector<Amount> named_amounts(const Extents& extent, size_t axis);
 
+// All of them, for a formula. Those of reals are the few that a factor is ever made of.
+struct CallSize {
+  const char* name;
+  double (*in)(const Extents&, Index b);
+};
+std::vector<CallSize> call_sizes(Numbers numbers);
 // The length of one of a few equal parts of a sequence's keys.
 std::vector<Amount> split_lengths();
 

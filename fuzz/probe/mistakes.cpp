@@ -284,6 +284,17 @@ void hide_with(Problem& p, double value, bool added) {
   remove_masks(p);
 }
 
+void open_empty_rows(Problem& p) {
+  Tensor<uint8_t> visible = visibility(p);
+  for_each_row(visible.shape(), [&](Index b, Index h, Index i) {
+    uint8_t* const row = visible.row(b, h, i);
+    if (i < p.q_len(b) && std::count(row, row + p.k.rows(), 1) == 0) std::fill_n(row, p.kv_len(b), 1);
+  });
+  pin_positions(p);
+  remove_masks(p);
+  p.mask = std::move(visible);
+}
+
 bool same_shapes(Inputs inputs, const Problem& one, const Problem& other) {
   return std::ranges::all_of(
       inputs, [&](const Operand& input) { return input.get(&one).shape == input.get(&other).shape; });
@@ -301,6 +312,9 @@ Mistakes usual_mistakes(const Case& c) {
   add_scale_mistakes(c, list);
   add_product_mistakes(c, list);
   add_quantising_mistakes(c, list);
+  // A finite mask looks the same until the scores are far apart.
+  list.push_back({{"other-mask"_id, Statement("pairs-when"_id, "also-sees"_id, Statement("in-empty-row"_id))},
+                  open_empty_rows});
   for (const double value : {-1e3, -1e4, -3e4, -5e4, -65504.0, -1e5, -1e6}) {
     for (const bool added : {false, true}) {
       list.push_back({{added ? "finite-mask-added"_id : "finite-mask-set"_id, value},

@@ -42,6 +42,7 @@ class RuleSearch {
     const size_t most = plain.is_exact ? plain.clauses.size() - 1 : layers_.size() >= 4 ? 2 : 1;
     if (PairRule tiled = exact_rule(traits, most); tiled.is_exact) return tiled;
     if (plain.is_exact) return plain;
+    if (Statements clauses = comparisons(); !clauses.empty()) return {std::move(clauses), true};
     PairRule found;
     for (const Trait& trait : telling) {
       if (wrong_.size() >= 16 && !std::ranges::all_of(right_, trait.holds))
@@ -51,6 +52,17 @@ class RuleSearch {
   }
 
  private:
+  Statements comparisons() const {
+    std::vector<Pair> pairs = wrong_;
+    pairs.insert(pairs.end(), right_.begin(), right_.end());
+    std::map<const PairLayers*, size_t> pieces;
+    for (const PairLayers& layers : layers_) pieces.emplace(&layers, pieces.size());
+    std::vector<Measurement> measurements;
+    for (size_t n = 0; n < pairs.size(); ++n)
+      measurements.push_back({pieces[pairs[n].layers], n < wrong_.size() ? 1.0 : 0.0, 0, 0});
+    return condition_for(pair_variables(pairs), measurements);
+  }
+
   // Most traits that pass this are shared by all the wrong pairs.
   std::vector<Trait> shared(std::vector<Trait> traits) const {
     const std::span some = std::span(wrong_).first(std::min<size_t>(wrong_.size(), 200));

@@ -5,6 +5,7 @@
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/probe/evidence.hpp"
+#include "fuzz/probe/misindexing.hpp"
 #include "reference/masks.hpp"
 #include "reference/shards.hpp"
 
@@ -35,6 +36,7 @@ class PairLayers {
   const Case& c;
   const AttentionProblem& p;
   Tensor<uint8_t> asked;
+  Extents extent;
   ShardPlan queries, keys;
   Tensor<Index> ends;  // the first and the last key that each query should see, or -1
   std::vector<std::vector<int32_t>> key_tokens;
@@ -73,6 +75,8 @@ struct Trait {
 
 // Each list has the plainest first. `verb` is what a query does to such a key.
 std::vector<Trait> plain_traits(std::span<const Pair> differing, StatementId verb);
+// For formulas. The pairs must outlast them.
+std::vector<Variable> pair_variables(const std::vector<Pair>& pairs);
 // Kernels find the range of keys for a whole block of queries, and in whole tiles of keys.
 std::vector<Trait> tile_traits(const Pair& differing);
 

@@ -56,8 +56,17 @@ class Differences {
     if (whole.size() == 2)
       return {"differs"_id, name_, Statement("or-alike"_id, whole[0]->how, whole[1]->how)};
     if (whole.size() == 1) return {"differs"_id, name_, whole[0]->how};
-    if (rules.empty() || values.size() < 3 * kFewestValues) return {};
-    return in_region(region(), {"differs"_id, name_, rules.front().how});
+    if (!rules.empty() && values.size() >= 3 * kFewestValues) {
+      if (const Statement part = region(rules.front().fits))
+        return in_region(part, {"differs"_id, name_, rules.front().how});
+    }
+    std::vector<Point> all = wrong_;
+    all.insert(all.end(), right_.begin(), right_.end());
+    if (const Statement how = formula(all, of_offsets)) return {"differs"_id, name_, how};
+    const Statement how = !rules.empty() && values.size() >= 3 * kFewestValues ? rules.front().how
+                          : right_.empty()                                     ? Statement()
+                                                                               : formula(wrong_, of_offsets);
+    return how ? in_region(region(), {"differs"_id, name_, how}) : how;
   }
 
   Statement example(bool of_offsets) const {
@@ -135,19 +144,9 @@ class Differences {
           [](double x, double y) { return std::clamp(x, -y, y); }, size);
     for (const Index number : {0, 1}) add({"taken-to-be"_id, number}, kOther, static_cast<double>(number));
     add("is-negated"_id, kProduct, -1);
-    // The first piece may lack what only larger ones have.
-    const auto& others = std::ranges::max_element(pieces_, {}, [](const Quantity& each) {
-                           return each.others.size();
-                         })->others;
     const auto add_with_others = [&](StatementId id, Function function) {
-      for (const auto& named : others) {
-        std::vector<const Tensor<double>*> values;
-        for (const Quantity& piece : pieces_) {
-          const auto found =
-              std::ranges::find(piece.others, named.first, &std::pair<Statement, Tensor<double>>::first);
-          values.push_back(found != piece.others.end() ? &found->second : &piece.right);
-        }
-        const Other other = [=](const Point& point) { return values[point.piece]->values()[point.offset]; };
+      for (const auto& named : richest().others) {
+        const Other other = other_named(named.first);
         // What is 1 or 2 throughout could be anything.
         const double first = other(wrong_.front());
         if ((first != 1 && first != 2) ||
@@ -177,6 +176,14 @@ class Differences {
     add({"at-most"_id, Statement("about"_id, constant)}, kLeast, constant);
     add({"no-less-than"_id, Statement("about"_id, constant)}, kMost, constant);
     add({"taken-to-be"_id, Statement("about"_id, constant)}, kOther, constant);
+    for (const auto& [type, name] : kNarrowTypes) {
+      rules.push_back({{"is-rounded-to"_id, name}, [to = type](const Point& point) {
+                         const double room = point.reading->room, used = point.used();
+                         return round_to(to, static_cast<float>(used)) == used &&
+                                used >= round_to(to, static_cast<float>(point.right - room)) &&
+                                used <= round_to(to, static_cast<float>(point.right + room));
+                       }});
+    }
     add({"is-rounded-to"_id, "FP16"},
         [](double x, double) -> double { return round_to(DType::kFp16, static_cast<float>(x)); });
     add({"is-rounded-to"_id, "BF16"},
@@ -212,15 +219,102 @@ class Differences {
     return rules;
   }
 
-  Statement region() const {
+  // The readings of another element are those of its index along each axis.
+  Statement formula(const std::vector<Point>& all, bool of_offsets) const {
+    if (!of_offsets) {
+      const bool is_whole = std::ranges::all_of(all, [](const Point& point) {
+        return point.right == std::round(point.right) &&
+               std::abs(point.used() - std::round(point.used())) <= point.reading->room;
+      });
+      const Numbers numbers = is_whole ? Numbers::kWhole : Numbers::kReal;
+      std::vector<Point> points = all;
+      std::erase_if(points, [&](const Point& point) { return !std::isfinite(room_of(point) + point.right); });
+      std::vector<Measurement> measurements;
+      for (const Point& point : points)
+        measurements.push_back({point.piece, point.right, point.used() - room_of(point), point.used() + room_of(point)});
+      std::vector<Variable> named = variables(points, numbers);
+      named.insert(named.begin(), {{"value"_id, "x"}, [&](size_t n) { return points[n].right; }});
+      const Statement found = formula_for(named, measurements, numbers);
+      return found ? Statement("given-by"_id, found) : found;
+    }
+    std::vector<Point> points = all;
+    std::erase_if(points, [](const Point& point) { return point.used() < 0; });
+    Statements parts;
+    for (size_t axis = 0; axis < Shape().size(); ++axis) {
+      std::vector<Measurement> measurements;
+      for (const Point& point : points) {
+        const auto used = static_cast<double>(place_in(pieces_[point.piece].extent.shape, std::lround(point.used()))[axis]);
+        measurements.push_back({point.piece, static_cast<double>(point.reading->of.at[axis]), used - 0.25, used + 0.25});
+      }
+      if (std::ranges::none_of(measurements, &Measurement::is_wrong)) continue;
+      const Statement found = formula_for(variables(points, Numbers::kWhole), measurements, Numbers::kWhole);
+      if (!found) return {};
+      parts.emplace_back("index-given-by"_id, pieces_.front().extent.axes[axis], found);
+    }
+    return parts.empty() ? Statement() : Statement("indexed-wrongly"_id, parts);
+  }
+
+  // A factor on a result is one on its errors too, and cannot be told where the result is no more than those.
+  double room_of(const Point& point) const {
+    const double room = point.reading->room;
+    if (!pieces_.front().room_follows_value || !point.is_off_by(1)) return room;
+    return std::abs(point.right) > 3 * room ? 1.5 * room * std::abs(point.used() / point.right) : kInfinity;
+  }
+
+  // The other quantities that have a short name, the indices and the call's sizes.
+  std::vector<Variable> variables(const std::vector<Point>& points, Numbers numbers) const {
+    std::vector<Variable> list;
+    for (const auto& [name, ignored] : richest().others) {
+      if (!name.is("tensor"_id)) continue;
+      list.push_back({{"term"_id, std::get<std::string>(name.parameters.front())},
+                      [&points, other = other_named(name)](size_t n) { return other(points[n]); }});
+    }
+    for (size_t axis = 0; axis < Shape().size() && numbers == Numbers::kWhole; ++axis) {
+      list.push_back({{"value"_id, pieces_.front().extent.axes[axis]},
+                      [&points, axis](size_t n) { return static_cast<double>(points[n].reading->of.at[axis]); }});
+    }
+    if (numbers == Numbers::kWhole)
+      list.push_back({{"value"_id, "query"},
+                      [&points](size_t n) { return static_cast<double>(points[n].reading->of.query); }});
+    for (const CallSize& size : call_sizes(numbers)) {
+      list.push_back({{"value"_id, size.name}, [this, &points, size](size_t n) {
+                        const Extents& extent = pieces_[points[n].piece].extent;
+                        return size.in(extent, extent.sequence_of(points[n].reading->of.at));
+                      }});
+    }
+    return list;
+  }
+
+  // The first piece may lack what only larger ones have.
+  const Quantity& richest() const {
+    return *std::ranges::max_element(pieces_, {}, [](const Quantity& each) { return each.others.size(); });
+  }
+
+  Other other_named(const Statement& name) const {
+    std::vector<const Tensor<double>*> values;
+    for (const Quantity& piece : pieces_) {
+      const auto found = std::ranges::find(piece.others, name, &std::pair<Statement, Tensor<double>>::first);
+      values.push_back(found != piece.others.end() ? &found->second : &piece.right);
+    }
+    return [=](const Point& point) { return values[point.piece]->values()[point.offset]; };
+  }
+
+  // The right readings that a mistake would leave as they are tell nothing of where it is made.
+  Statement region(const std::function<bool(const Point&)>& is_untold = {}) const {
     // A few readings lie in some region by chance.
-    if (std::ssize(wrong_) < 2 * kSeveralRows) return {};
+    if (std::ssize(wrong_) < kSeveralRows) return {};
+    std::vector<Point> points = wrong_;
+    std::ranges::copy_if(right_, std::back_inserter(points),
+                         [&](const Point& point) { return is_untold ? !is_untold(point) : point.right != 0; });
     std::vector<Marks> marks;
     for (const Quantity& piece : pieces_) marks.push_back({piece.extent, Tensor<Mark>(piece.extent.shape)});
-    for (const Point& point : right_)
-      marks[point.piece].marks.values()[point.offset] = point.right != 0 ? Mark::kRight : Mark::kUntold;
-    for (const Point& point : wrong_) marks[point.piece].marks.values()[point.offset] = Mark::kWrong;
-    return region_of(marks);
+    std::vector<Measurement> measurements;
+    for (size_t n = points.size(); n-- > 0;)
+      marks[points[n].piece].marks.values()[points[n].offset] = n < wrong_.size() ? Mark::kWrong : Mark::kRight;
+    if (const Statement part = region_of(marks)) return part;
+    for (size_t n = 0; n < points.size(); ++n) measurements.push_back({points[n].piece, n < wrong_.size() ? 1.0 : 0.0, 0, 0});
+    const Statements clauses = condition_for(variables(points, Numbers::kWhole), measurements);
+    return clauses.empty() ? Statement() : Statement("those-where"_id, clauses);
   }
 
   std::string_view name_;

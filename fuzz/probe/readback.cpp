@@ -61,17 +61,33 @@ AttentionProblem as_observed(AttentionProblem p, const ObservedMask& observed) {
   return p;
 }
 
-bool is_padding(const Case& c, Index count) {
+// The tiles that so many keys would fill up in some sequence, as a set of powers of two.
+Index tiles_filled(const Case& c, Index count) {
+  Index tiles = 0;
   for (Index tile = 2; tile <= 512; tile *= 2) {
     // The count comes from weights that were rounded.
     const double error = 2 * unit_roundoff(c.dtype) * static_cast<double>(round_up(c.kv_len, tile));
     for (const Index length : kv_lengths(c)) {
       const Index padding = round_up(length, tile) - length;
       if (padding > 0 && std::abs(count - padding) <= std::min(static_cast<Index>(error), padding / 8))
-        return true;
+        tiles |= tile;
     }
   }
-  return false;
+  return tiles;
+}
+
+// Whether each query has a phantom for each key that it misses.
+bool has_zeros_for_missing_keys(const MaskReading& reading, const Tensor<Index>& phantoms) {
+  bool all = true;
+  for_each_row(phantoms.shape(), [&](Index b, Index h, Index i) {
+    const auto count = [&](const Tensor<uint8_t>& mask) {
+      return static_cast<double>(std::count(mask.row(b, h, i), mask.row(b, h, i) + mask.columns(), 1));
+    };
+    const double asked = count(reading.asked), seen = count(reading.applied);
+    all = all && (seen == 0 || std::abs(asked - seen - static_cast<double>(phantoms(b, h, i, 0))) <=
+                                   4 * unit_roundoff(reading.evidence->problem.dtype) * asked);
+  });
+  return all;
 }
 
 // What the keys with value 0 might be, going by their number and by the rows that have them.
@@ -86,8 +102,8 @@ Statement phantom_origin(const MaskReading& reading, const Tensor<Index>& phanto
   });
   if (c.mesh > 1 && count == ShardPlan(c.kv_len, c.mesh, 1, c.shard_order).padded_length() - c.kv_len)
     return "from-mesh-padding"_id;
-  if (!in_a_full_row) return "from-empty-part"_id;
-  return is_padding(c, count) ? "from-padding"_id : Statement();
+  if (!in_a_full_row && count <= c.mesh + c.kv_len / 16) return "from-empty-part"_id;
+  return tiles_filled(c, count) != 0 ? "from-padding"_id : Statement();
 }
 
 // Whether each row shares a weight of 1 equally among some keys.
@@ -162,6 +178,7 @@ Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> fail
   std::vector<MaskReading> readings;
   Index first_phantoms = 0;
   Statements origins;
+  bool are_missing_keys = true;
   for (const AttentionEvidence& piece : failing) {
     const std::optional<ObservedMask> observed = observe_mask(runner, piece);
     if (!observed) continue;
@@ -169,7 +186,12 @@ Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> fail
     readings.push_back({&piece, visibility(piece.problem), observed->visible});
     const Index phantoms = std::ranges::max(observed->phantoms.values());
     if (first_phantoms == 0) first_phantoms = phantoms;
+    are_missing_keys = are_missing_keys && has_zeros_for_missing_keys(readings.back(), observed->phantoms);
     if (phantoms > 0) origins.push_back(phantom_origin(readings.back(), observed->phantoms));
+  }
+  if (are_missing_keys && !origins.empty()) {
+    Diagnosis zeros = mask_difference(readings, "keys-read-as-zeros"_id, "gets-zeros-for"_id);
+    if (!zeros.lines.empty()) return zeros.lines.front();
   }
   Diagnosis found = mask_difference(readings, "mask"_id);
   if (origins.empty()) return found;
@@ -182,11 +204,13 @@ Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> fail
 
 Diagnosis read_padding_back(Runner& runner, std::span<const AttentionEvidence> failing) {
   std::vector<Index> counts;
+  Index tiles = -1;
   for (const AttentionEvidence& piece : failing) {
     const std::optional<ObservedMask> observed = observe_mask(runner, piece);
     const Index phantoms = observed ? std::ranges::max(observed->phantoms.values()) : 0;
     if (phantoms == 0) continue;
-    if (!is_padding(piece.subject, phantoms)) return {};
+    tiles &= tiles_filled(piece.subject, phantoms);
+    if (tiles == 0 || observed->visible != visibility(piece.problem)) return {};
     counts.push_back(phantoms);
   }
   // One count could be any factor on the results.

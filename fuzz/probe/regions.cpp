@@ -5,18 +5,6 @@
 namespace attncheck {
 namespace {
 
-// An index along one axis, which is wrong if any of its elements is.
-struct Slice {
-  const Extents* extent;
-  Index b, n, length;
-  bool is_wrong;
-};
-
-struct SliceRule {
-  Statement which;
-  std::function<bool(const Slice&)> holds;
-};
-
 std::vector<Slice> slices_along(std::span<const Marks> pieces, size_t axis) {
   std::vector<Slice> slices;
   for (const auto& [extent, marks] : pieces) {
@@ -41,7 +29,9 @@ std::vector<Slice> slices_along(std::span<const Marks> pieces, size_t axis) {
   return slices;
 }
 
-std::vector<SliceRule> slice_rules(std::span<const Slice> slices, size_t axis) {
+}  // namespace
+
+std::vector<SliceRule> slice_rules(const Extents& extent, size_t axis) {
   std::vector<SliceRule> rules;
   const auto add = [&](Statement which, const std::function<bool(const Slice&)>& holds,
                        Statement others = {}) {
@@ -51,7 +41,6 @@ std::vector<SliceRule> slice_rules(std::span<const Slice> slices, size_t axis) {
   const auto add_limit = [&](const Statement& name, const std::function<Index(const Slice&)>& limit) {
     add({"from-on"_id, name}, [=](const Slice& s) { return s.n >= limit(s); }, {"below"_id, name});
   };
-  const Extents& extent = *slices.front().extent;
   for (Index limit = 1; limit <= 1 << 16; limit *= 2)
     add_limit({"value"_id, limit}, [=](const Slice&) { return limit; });
   add(
@@ -94,8 +83,6 @@ std::vector<SliceRule> slice_rules(std::span<const Slice> slices, size_t axis) {
   return rules;
 }
 
-}  // namespace
-
 Marks marks_of(const Case& c, size_t output, const Tensor<float>& got, const Expected& expected) {
   Marks found{{c, kOutputs[output].dims, got.shape()}, Tensor<Mark>(got.shape())};
   for (size_t n = 0; n < got.values().size() && got.shape() == expected.exact.shape(); ++n) {
@@ -118,7 +105,7 @@ Statement region_along(std::span<const Marks> pieces, size_t axis) {
   if (with_right.empty() ||
       (with_right.front() == with_right.back() && with_right.size() < 8 && pieces.size() > 1))
     return {};
-  for (const SliceRule& rule : slice_rules(slices, axis)) {
+  for (const SliceRule& rule : slice_rules(*slices.front().extent, axis)) {
     if (std::ranges::all_of(slices, [&](const Slice& s) { return rule.holds(s) == s.is_wrong; }))
       return {"those-which"_id, pieces.front().extent.axes[axis], rule.which};
   }

@@ -20,6 +20,21 @@ Marks marks_of(const Case& c, size_t output, const Tensor<float>& got, const Exp
 Statement region_of(std::span<const Marks> pieces);
 Statement region_along(std::span<const Marks> pieces, size_t axis);
 
+// An index along one axis, which is wrong if any of its elements is.
+struct Slice {
+  const Extents* extent;
+  Index b, n, length;
+  bool is_wrong = false;
+};
+
+struct SliceRule {
+  Statement which;
+  std::function<bool(const Slice&)> holds;
+};
+
+// The plainest first.
+std::vector<SliceRule> slice_rules(const Extents& extent, size_t axis);
+
 // That a mistake is made there alone, or else wherever the results are wrong.
 Statement in_region(const Statement& region, const Statement& mistake);
 

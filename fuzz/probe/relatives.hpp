@@ -19,6 +19,7 @@ struct Gatherer {
 
   std::function<std::optional<Evidence>(const Case&)> observe;  // runs the kernel
   std::function<Outcome(const Evidence&)> resemblance;          // kFail for the same failure, kPass for none
+  std::function<bool(const Case&)> is_ready{};                  // declared, and in need of no compile
 
   // A failing relative that `keep` turns down is not grown further.
   Relatives<Evidence> around(Evidence failure, const Filter& keep = {}) const {
@@ -89,6 +90,53 @@ struct Gatherer {
     }
     for (const Case& from : starts) {
       for (const Enlargement& change : other_edges()) add_changed(from, change, relatives);
+    }
+    return relatives;
+  }
+
+  // Cases in which no two sizes or settings are alike but by chance, so that a rule can be told from those that
+  // only agree with it. The changes after which the case has passed are made one at a time.
+  Relatives<Evidence> scattered(std::span<const Evidence> failing) const {
+    constexpr Index kRounds = 10;
+    constexpr size_t kMostPassing = 12;
+    Case shrunk = failing.front().subject;
+    if (std::ranges::any_of(failing,
+                            [](const Evidence& piece) { return piece.subject.values == Values::kNormal; }))
+      shrunk.values = Values::kNormal;
+    const double most_work = std::max(6e6, 3 * plain_work(shrunk, 16));
+    const std::vector<Scattering> ways = scatterings(shrunk.op);
+    std::vector<uint8_t> is_delicate(ways.size());
+    Relatives<Evidence> relatives;
+    Case from = shrunk;
+    for (Index round = 0; round < kRounds; ++round) {
+      const Draw draw(round, Stream::kRows);
+      std::optional<Evidence> last;
+      const auto changed = [&](Case c, size_t way) {
+        const Case before = c;
+        ways[way](c, shrunk, draw[static_cast<Index>(way)]);
+        c = canonical(c);
+        return small_enough(c) && plain_work(c, 16) <= most_work && is_ready(c) ? c : before;
+      };
+      const auto still_fails = [&](const Case& c) {
+        std::optional<Evidence> piece = c != from ? observe(c) : std::nullopt;
+        const Outcome outcome = piece ? resemblance(*piece) : Outcome::kInconclusive;
+        if (outcome == Outcome::kFail) std::tie(from, last) = std::pair(c, std::move(piece));
+        if (outcome == Outcome::kPass && relatives.passing.size() < kMostPassing)
+          relatives.passing.push_back(std::move(*piece));
+        return outcome == Outcome::kFail || c == from;
+      };
+      // The changes take turns to come first, so that each gets the room at times.
+      Case c = from;
+      for (size_t n = 0; n < ways.size(); ++n) {
+        const size_t way = (n + 3 * static_cast<size_t>(round)) % ways.size();
+        if (!is_delicate[way]) c = changed(c, way);
+      }
+      c.seed = round + 1;
+      const bool holds = still_fails(c);
+      for (size_t way = 0; way < ways.size(); ++way) {
+        if ((!holds || is_delicate[way]) && !still_fails(changed(from, way))) is_delicate[way] = 1;
+      }
+      if (last) relatives.failing.push_back(std::move(*last));
     }
     return relatives;
   }

@@ -3,6 +3,7 @@
 
 #include "fuzz/case/draws.hpp"
 #include "fuzz/judge/compare.hpp"
+#include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/elementwise.hpp"
 #include "reference/roundings.hpp"
@@ -329,6 +330,17 @@ bool is_within(double unit, const RopeQkEvidence& piece, size_t output) {
   return judge_output(p.dtype, output, std::move(*each_output(all)[output]), piece.results) != Outcome::kFail;
 }
 
+Statement result_rule(std::span<const RopeQkEvidence> failing, size_t output) {
+  std::vector<Quantity> results;
+  const auto input = std::ranges::find(kRotated, output, &Rotated::output)->input;
+  for (const RopeQkEvidence& piece : failing) {
+    const PerOutput<Expected> expected = expect_rope_qk(piece.problem, turns_of(piece.problem));
+    results.push_back(result_quantity(piece.subject, output, *each_output(piece.results)[output], *each_output(expected)[output]));
+    results.back().beside({"tensor"_id, "input"}, [&](const Shape& at) { return (piece.problem.*input)(at[0], at[1], at[2], at[3]); });
+  }
+  return difference_rule(kOutputNames[output], results);
+}
+
 // At high positions so loose a bound fits anything, so it must also hold on a ladder of lower ones.
 Statement coarse_angles(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output) {
   const Case& c = failing.back().subject;
@@ -365,6 +377,7 @@ Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relati
     if (line) found.lines.push_back(line);
     if (!found.cause) found.cause = line;
   };
+  also(!found.cause, [&] { return result_rule(failing, output); });
   const bool has_own_angles = c.angles == Angles::kOwn;
   const Statement rotation =
       unless_cut_short(runner, [&] { return read_rotation_back(runner, failing, output); });
@@ -379,7 +392,9 @@ Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relati
                : Statement();
   });
   also(!found.cause, [&] { return read_factors_back(runner, failing, output, false); });
-  if (rotation) append(found, rotation);
+  also(has_own_angles && !found.cause, [&] { return read_angles_back(runner, failing, output); });
+  // One channel's partner is a guess at what a rule tells.
+  if (rotation && !(found.cause && rotation.is("wrong-partner"_id))) append(found, rotation);
   // A rounding does not go away with another theta.
   const bool needs_theta = std::ranges::any_of(relatives.passing, [&](const RopeQkEvidence& passing) {
     Case other = passing.subject;

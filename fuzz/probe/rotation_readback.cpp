@@ -88,6 +88,29 @@ class RotationReader {
     return found;
   }
 
+  // Of the first head. Each is taken to be within half a turn of the right one. Nothing unless all are turns.
+  std::optional<Quantity> angles() {
+    const bool split = p_.pairing == Pairing::kSplit;
+    const Tensor<float> turned = result_for([&](Index channel) { return split ? channel < p_.pairs() : channel % 2 == 0; });
+    const auto position = [&](const Shape& at) { return static_cast<double>(p_.position(at[0], at[2])); };
+    const auto radians = [&](const Shape& at) { return frequency(*p_.theta, at[3], p_.rotary_dim); };
+    Quantity found(c_, {Dim::kBatch, Dim::kNone, Dim::kQueries, Dim::kPairs},
+                   tabulated({c_.batch, 1, c_.q_len, p_.pairs()}, [&](const Shape& at) { return position(at) * radians(at); }));
+    found.beside({"tensor"_id, "position"}, position);
+    found.beside({"tensor"_id, "frequency"}, radians);
+    const std::vector<double> errors = float32_angle_errors(*p_.theta, p_.rotary_dim);
+    for (Index n = 0; n < std::ssize(found.right.values()); ++n) {
+      const Shape at = place_in(found.extent.shape, n);
+      const double right = found.right.values()[n], cos = turned(at[0], 0, at[2], p_.channel(at[3], 0)),
+                   sin = direction() * turned(at[0], 0, at[2], p_.channel(at[3], 1));
+      if (!(std::abs(std::hypot(cos, sin) - 1) <= kTurnError)) return std::nullopt;
+      const double more = std::remainder(std::atan2(sin, cos) - right, 2 * std::numbers::pi);
+      if (std::abs(more) < 2)
+        found.readings.push_back({{at}, right + more, 2 * unit_roundoff(p_.dtype) * std::abs(cos * sin) + 0x1p-16 + right * errors[at[3]]});
+    }
+    return found;
+  }
+
   Statement frequency_of_a_pair() {
     const std::vector<double> read = frequencies();
     Statement found;
@@ -268,6 +291,16 @@ Statement read_factors_back(Runner& runner, std::span<const RopeQkEvidence> fail
   Statements lines{describe("cos", all[0]), describe("sin", all[1])};
   std::erase(lines, Statement());
   return lines.empty() ? Statement() : Statement("together"_id, lines);
+}
+
+Statement read_angles_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output) {
+  std::vector<Quantity> all;
+  for (const RopeQkEvidence& piece : failing) {
+    std::optional<Quantity> angles = RotationReader(runner, piece, output).angles();
+    if (!angles) return {};
+    all.push_back(std::move(*angles));
+  }
+  return difference_rule("angle", all);
 }
 
 // The logarithm of pair c's frequency should be -2c ln(theta) / R. A line is fitted to those that are read.

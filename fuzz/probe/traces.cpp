@@ -228,6 +228,66 @@ Statement traced(const char* name, std::span<const AttentionEvidence> pieces,
   return all.empty() ? Statement() : difference_of_offsets(name, all);
 }
 
+// The channel of K that each one of Q meets, and the factor on their product.
+std::optional<std::pair<Quantity, Quantity>> read_channels(Runner& runner, const AttentionEvidence& piece) {
+  constexpr Index kFewestKeys = 8, kMostRounds = 40;
+  TraceInputs inputs(piece);
+  AttentionProblem& p = inputs.p;
+  p.k = normal_tensor(p.k.shape(), Draw(0, Stream::kK));
+  for (float& value : p.k.values()) value = std::clamp(std::round(value), -2.0F, 2.0F);
+  const Tensor<uint8_t> visible = visibility(p);
+  // V's channels of K hold the probe's own V.
+  const Index first = piece.subject.v_in_k ? p.v.columns() : 0, count = p.k.columns() - first;
+  const Dims dims{Dim::kNone, Dim::kNone, Dim::kNone, Dim::kChannels};
+  Quantity partners = offset_quantity(piece.subject, dims, {1, 1, 1, p.k.columns()});
+  Quantity factors(piece.subject, dims, Tensor<double>(partners.right.shape(), 1));
+  factors.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p.scale; });
+  if (p.k_scale.values().size() == 1)
+    factors.beside({"tensor"_id, "k_scale"}, [&](const Shape&) { return p.k_scale.values()[0]; });
+  const double noise = readback_noise(piece);
+  for (Index row = 0, round = 0; row < 2 * count && round < kMostRounds; ++round) {
+    std::ranges::fill(p.q.values(), 0.0F);
+    std::vector<Shape> rows;
+    for_each_row(p.q.shape(), [&](Index b, Index h, Index i) {
+      if (std::count(visible.row(b, h, i), visible.row(b, h, i) + p.k.rows(), 1) < kFewestKeys) return;
+      rows.push_back({b, h, i, first + row++ % count});
+      p.q(b, h, i, rows.back()[3]) = inputs.gain / 4;
+    });
+    const std::optional<Tensor<float>> weights =
+        rows.empty() ? std::nullopt : read_weights(runner, inputs.c, p, 1);
+    if (!weights) return std::nullopt;
+    for (const Shape& at : rows) {
+      // The factor under which that channel of K accounts for the row's weights.
+      const auto factor_with = [&](Index channel) -> std::optional<double> {
+        std::vector<std::pair<double, double>> steps;
+        for (Index n = 0; n < p.k.rows(); ++n) {
+          if (visible(at[0], at[1], at[2], n) != 0)
+            steps.emplace_back(p.scale * inputs.gain / 4 * p.k(at[0], at[1] / p.group(), n, channel),
+                               std::log((*weights)(at[0], at[1], at[2], n)));
+        }
+        const auto [x0, y0] = std::ranges::max(steps, {}, &std::pair<double, double>::second);
+        std::erase_if(steps,
+                      [&](const auto& step) { return step.second < (p.dtype == DType::kFp16 ? -9 : -60); });
+        LeastSquares fit;
+        for (const auto& [x, y] : steps) fit.add(y - y0, x - x0, 1);
+        for (const auto& [x, y] : steps) {
+          if (!(std::abs(y - y0 - fit.multiple() * (x - x0)) <= 3 * noise)) return std::nullopt;
+        }
+        return fit.length > 0 ? std::optional(fit.multiple()) : std::nullopt;
+      };
+      Index channel = at[3];
+      for (Index other = 0; other < p.k.columns() && !factor_with(channel); ++other) {
+        if (std::abs(factor_with(other).value_or(0) - 1) < 0.1) channel = other;
+      }
+      const std::optional<double> factor = factor_with(channel);
+      if (!factor) return std::nullopt;
+      partners.readings.push_back({{{0, 0, 0, at[3]}}, static_cast<double>(channel), 0});
+      factors.readings.push_back({{{0, 0, 0, at[3]}}, *factor, 6 * noise * std::max(1.0, std::abs(*factor))});
+    }
+  }
+  return std::pair(std::move(partners), std::move(factors));
+}
+
 }  // namespace
 
 Statement trace_mask(Runner& runner, std::span<const AttentionEvidence> pieces) {
@@ -265,62 +325,17 @@ Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces
   return found;
 }
 
-Statement trace_channels(Runner& runner, const AttentionEvidence& piece) {
-  constexpr Index kFewestKeys = 8, kMostRounds = 40;
-  TraceInputs inputs(piece);
-  AttentionProblem& p = inputs.p;
-  p.k = normal_tensor(p.k.shape(), Draw(0, Stream::kK));
-  for (float& value : p.k.values()) value = std::clamp(std::round(value), -2.0F, 2.0F);
-  const Tensor<uint8_t> visible = visibility(p);
-  // V's channels of K hold the probe's own V.
-  const Index first = piece.subject.v_in_k ? p.v.columns() : 0, count = p.k.columns() - first;
-  const Dims dims{Dim::kNone, Dim::kNone, Dim::kNone, Dim::kChannels};
-  Quantity partners = offset_quantity(piece.subject, dims, {1, 1, 1, p.k.columns()});
-  Quantity factors(piece.subject, dims, Tensor<double>(partners.right.shape(), 1));
-  factors.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p.scale; });
-  const double noise = readback_noise(piece);
-  for (Index row = 0, round = 0; row < 2 * count && round < kMostRounds; ++round) {
-    std::ranges::fill(p.q.values(), 0.0F);
-    std::vector<Shape> rows;
-    for_each_row(p.q.shape(), [&](Index b, Index h, Index i) {
-      if (std::count(visible.row(b, h, i), visible.row(b, h, i) + p.k.rows(), 1) < kFewestKeys) return;
-      rows.push_back({b, h, i, first + row++ % count});
-      p.q(b, h, i, rows.back()[3]) = inputs.gain / 4;
-    });
-    const std::optional<Tensor<float>> weights =
-        rows.empty() ? std::nullopt : read_weights(runner, inputs.c, p, 1);
-    if (!weights) return {};
-    for (const Shape& at : rows) {
-      // The factor under which that channel of K accounts for the row's weights.
-      const auto factor_with = [&](Index channel) -> std::optional<double> {
-        std::vector<std::pair<double, double>> steps;
-        for (Index n = 0; n < p.k.rows(); ++n) {
-          if (visible(at[0], at[1], at[2], n) != 0)
-            steps.emplace_back(p.scale * inputs.gain / 4 * p.k(at[0], at[1] / p.group(), n, channel),
-                               std::log((*weights)(at[0], at[1], at[2], n)));
-        }
-        const auto [x0, y0] = std::ranges::max(steps, {}, &std::pair<double, double>::second);
-        std::erase_if(steps,
-                      [&](const auto& step) { return step.second < (p.dtype == DType::kFp16 ? -9 : -60); });
-        LeastSquares fit;
-        for (const auto& [x, y] : steps) fit.add(y - y0, x - x0, 1);
-        for (const auto& [x, y] : steps) {
-          if (!(std::abs(y - y0 - fit.multiple() * (x - x0)) <= 3 * noise)) return std::nullopt;
-        }
-        return fit.length > 0 ? std::optional(fit.multiple()) : std::nullopt;
-      };
-      Index channel = at[3];
-      for (Index other = 0; other < p.k.columns() && !factor_with(channel); ++other) {
-        if (std::abs(factor_with(other).value_or(0) - 1) < 0.1) channel = other;
-      }
-      const std::optional<double> factor = factor_with(channel);
-      if (!factor) return {};
-      partners.readings.push_back({{{0, 0, 0, at[3]}}, static_cast<double>(channel), 0});
-      factors.readings.push_back({{{0, 0, 0, at[3]}}, *factor, 6 * noise * std::max(1.0, std::abs(*factor))});
-    }
+Statement trace_channels(Runner& runner, std::span<const AttentionEvidence> pieces) {
+  std::vector<Quantity> partners, factors;
+  for (const AttentionEvidence& piece : pieces) {
+    auto read = read_channels(runner, piece);
+    if (!read) continue;
+    partners.push_back(std::move(read->first));
+    factors.push_back(std::move(read->second));
   }
-  const Statement found = difference_of_offsets("k-in-dot", {&partners, 1});
-  return found ? found : difference_rule("channel-product", {&factors, 1});
+  if (2 * partners.size() <= pieces.size()) return {};
+  const Statement found = difference_of_offsets("k-in-dot", partners);
+  return found ? found : difference("channel-product", factors);
 }
 
 }  // namespace attncheck

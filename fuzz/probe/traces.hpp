@@ -12,7 +12,7 @@ Statement trace_mask(Runner& runner, std::span<const AttentionEvidence> pieces);
 Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces);
 
 // Which channel of K each one of Q is multiplied with, and by what factor.
-Statement trace_channels(Runner& runner, const AttentionEvidence& piece);
+Statement trace_channels(Runner& runner, std::span<const AttentionEvidence> pieces);
 
 // Where one head's V or dO reaches an output, and how much each head and row adds to a gradient that is a
 // sum.

@@ -1,0 +1,169 @@
+// The search for comparisons that tell the wrong measurements from the right ones.
+#include <algorithm>
+#include <bitset>
+#include <set>
+#include <unordered_set>
+
+#include "fuzz/probe/formula_bank.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr size_t kTriedOfEach = 384, kMostTried = 512;
+
+struct Relation {
+  const char *symbol, *mirrored;
+  bool if_less, if_equal, if_more;
+
+  bool holds(double a, double b) const { return a < b ? if_less : a == b ? if_equal : a > b && if_more; }
+};
+
+constexpr std::array kRelations{Relation{"<", ">", true, false, false}, Relation{">=", "<=", false, true, true},
+                                Relation{"=", "=", false, true, false}, Relation{">", "<", false, false, true},
+                                Relation{"<=", ">=", true, true, false}, Relation{"!=", "!=", true, false, true}};
+
+// Of an operand with a formula.
+struct Inequality {
+  size_t operand, formula;
+  const Relation* relation;
+  int cost;
+  std::bitset<kMostTried> admits{};  // of the right measurements that are tried
+};
+
+using Conjunction = std::vector<const Inequality*>;
+
+class ConditionSearch {
+ public:
+  ConditionSearch(std::span<const Variable> variables, std::span<const Measurement> measurements)
+      : measurements_(measurements),
+        wrong_(some_of(measurements, kTriedOfEach, 0)),
+        right_(some_of(measurements, 0, kTriedOfEach)),
+        bank_(variables, some_of(measurements, 48, 48), Numbers::kWhole) {}
+
+  // Each round adds the measurements that refute the best one so far.
+  Statements condition() {
+    for (int round = 0; round < 8 && !right_.empty(); ++round) {
+      find_shared();
+      const Conjunction best = plainest();
+      if (best.empty()) break;
+      if (add_refuting(best)) continue;
+      Statements clauses;
+      for (const Inequality* each : best) {
+        const Statement operand = bank_.statement(each->operand), formula = bank_.statement(each->formula);
+        clauses.push_back(bank_.is_constant(each->operand)
+                              ? Statement("infix"_id, formula, each->relation->mirrored, operand)
+                              : Statement("infix"_id, operand, each->relation->symbol, formula));
+      }
+      return clauses;
+    }
+    return {};
+  }
+
+ private:
+  // On the wrong measurements that are tried, and then on the right ones.
+  void fill(size_t formula, std::vector<double>& column) const {
+    const auto& [op, left, right, cost] = bank_[formula];
+    column.resize(wrong_.size() + right_.size());
+    for (size_t m = 0; m < column.size(); ++m) {
+      column[m] = op != nullptr ? op->apply(operands_[left][m], operands_[right][m])
+                                : bank_.value_at(formula, m < wrong_.size() ? wrong_[m] : right_[m - wrong_.size()]);
+    }
+  }
+
+  // Those that hold for all the wrong measurements, and not for all the right ones.
+  void find_shared() {
+    operands_.resize(bank_.operands());
+    for (size_t n = 0; n < operands_.size(); ++n) fill(n, operands_[n]);
+    shared_.clear();
+    std::vector<double> column;
+    for (size_t formula = 0; formula < bank_.size(); ++formula) {
+      fill(formula, column);
+      for (size_t operand = 0; operand < operands_.size(); ++operand) {
+        const double *const own = operands_[operand].data(), *const other = column.data();
+        for (const Relation& relation : kRelations) {
+          size_t m = 0;
+          while (m < wrong_.size() && relation.holds(own[m], other[m])) ++m;
+          if (m < wrong_.size()) continue;
+          Inequality found{operand, formula, &relation,
+                           bank_[operand].cost + bank_[formula].cost + (&relation == &kRelations.back() ? 5 : 0)};
+          for (; m < column.size(); ++m) {
+            if (relation.holds(own[m], other[m])) found.admits.set(m - wrong_.size());
+          }
+          if (found.admits.count() < right_.size()) shared_.push_back(found);
+        }
+      }
+    }
+    std::ranges::stable_sort(shared_, {}, &Inequality::cost);
+    std::unordered_set<std::bitset<kMostTried>> seen;
+    std::erase_if(shared_, [&](const Inequality& each) { return !seen.insert(each.admits).second; });
+  }
+
+  Conjunction plainest() const {
+    constexpr size_t kMostPaired = 3000;
+    Conjunction best;
+    int least = INT32_MAX;
+    for (const Inequality& one : shared_) {
+      if (one.admits.none() && is_borne_out(one, nullptr)) return {&one};
+    }
+    const std::span paired = std::span(shared_).first(std::min(shared_.size(), kMostPaired));
+    for (const Inequality& one : paired) {
+      for (const Inequality* other = paired.data(); other < &one && one.cost + other->cost < least; ++other) {
+        if ((one.admits & other->admits).any() || !is_borne_out(one, other) || !is_borne_out(*other, &one))
+          continue;
+        best = {other, &one};
+        least = one.cost + other->cost;
+      }
+    }
+    return best;
+  }
+
+  // A comparison that sets only a few different values apart, as those of a few sequences, may do so by chance.
+  bool is_borne_out(const Inequality& one, const Inequality* beside) const {
+    const size_t fewest = (one.formula < bank_.operands() ? 6 : 12) + (beside != nullptr ? 4 : 0);
+    for (const std::vector<size_t>* tried : {&wrong_, &right_}) {
+      std::set<std::array<double, 3>> distinct;
+      for (size_t m = 0; m < tried->size() && distinct.size() < fewest; ++m) {
+        const size_t n = (*tried)[m];
+        const size_t left = one.formula < bank_.operands() ? one.formula : bank_[one.formula].left;
+        if (tried == &wrong_ || beside == nullptr || beside->admits[m])
+          distinct.insert({static_cast<double>(measurements_[n].piece), bank_.value_at(one.operand, n),
+                           bank_.value_at(left, n)});
+      }
+      if (distinct.size() < fewest) return false;
+    }
+    return true;
+  }
+
+  // Returns whether there are any.
+  bool add_refuting(const Conjunction& condition) {
+    constexpr size_t kMostAdded = (kMostTried - kTriedOfEach) / 8;
+    std::vector<size_t> refuting;
+    for (size_t n = 0; n < measurements_.size(); ++n) {
+      const bool holds = std::ranges::all_of(condition, [&](const Inequality* each) {
+        return each->relation->holds(bank_.value_at(each->operand, n), bank_.value_at(each->formula, n));
+      });
+      if (holds != measurements_[n].is_wrong()) refuting.push_back(n);
+    }
+    for (size_t m = 0; m < refuting.size(); m += 1 + refuting.size() / kMostAdded)
+      (measurements_[refuting[m]].is_wrong() ? wrong_ : right_).push_back(refuting[m]);
+    return !refuting.empty();
+  }
+
+  std::span<const Measurement> measurements_;
+  std::vector<size_t> wrong_, right_;
+  FormulaBank bank_;
+  std::vector<std::vector<double>> operands_;
+  std::vector<Inequality> shared_;
+};
+
+}  // namespace
+
+Statements condition_for(std::span<const Variable> variables, std::span<const Measurement> measurements) {
+  // In fewer cases, a size cannot be told from a constant.
+  constexpr size_t kFewestPieces = 3;
+  std::set<size_t> pieces;
+  for (const size_t n : some_of(measurements, kFewestPieces, 0)) pieces.insert(measurements[n].piece);
+  return pieces.size() < kFewestPieces ? Statements() : ConditionSearch(variables, measurements).condition();
+}
+
+}  // namespace attncheck

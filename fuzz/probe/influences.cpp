@@ -1,0 +1,96 @@
+// Changes all that a wrong row of the results should not depend on, and then ever less of it.
+#include "fuzz/judge/compare.hpp"
+#include "fuzz/probe/regions.hpp"
+#include "fuzz/runner/appending.hpp"
+#include "fuzz/probe/interventions.hpp"
+#include "fuzz/probe/readback.hpp"
+
+namespace attncheck {
+namespace {
+
+class InfluenceSearch {
+ public:
+  InfluenceSearch(Runner& runner, const AttentionEvidence& failure)
+      : runner_(runner),
+        failure_(failure),
+        p_(failure.problem),
+        output_(first_wrong_output(failure)),
+        visible_(visibility(p_)),
+        at_(compare(got(failure.results), *each_output(failure.expected)[output_], p_.dtype).at) {}
+
+  Statement in(const char* name, Tensor<float> AttentionProblem::*input, const Dims& dims) const {
+    std::vector<Shape> rows;
+    for_each_row((p_.*input).shape(), [&](Index b, Index h, Index n) {
+      if (!bears_on_row({b, h, n, 0}, dims[2] == Dim::kKeys)) rows.push_back({b, h, n, 0});
+    });
+    std::span suspects(rows);
+    if (rows.empty() || !follows(input, suspects)) return {};
+    while (suspects.size() > 1) {
+      const std::span first = suspects.first(suspects.size() / 2), second = suspects.subspan(first.size());
+      if (follows(input, second)) {
+        suspects = second;
+      } else if (follows(input, first)) {
+        suspects = first;
+      } else {
+        break;
+      }
+    }
+    const auto named = [&](const Dims& axes, Shape shape, const Shape& row) {
+      shape[3] = 1;
+      return Extents(failure_.subject, axes, shape).named(row);
+    };
+    return {suspects.size() == 1 ? "depends-on"_id : "depends-on-some"_id, kOutputNames[output_],
+            named(kOutputs[output_].dims, got(failure_.results).shape(), at_), name,
+            named(dims, (p_.*input).shape(), suspects.back())};
+  }
+
+ private:
+  const Tensor<float>& got(const Results& results) const { return *each_output(results)[output_]; }
+
+  bool bears_on_row(const Shape& row, bool is_key) const {
+    const bool of_query = has_query_rows(output_);
+    if (row[0] != at_[0] || (is_key ? row[1] : row[1] / p_.group()) != (of_query ? at_[1] / p_.group() : at_[1]))
+      return false;
+    if (of_query) return is_key ? visible_(at_[0], at_[1], at_[2], row[2]) != 0 : row[1] == at_[1] && row[2] == at_[2];
+    // The other keys of a row are in its LSE.
+    return is_key || visible_(row[0], row[1], row[2], at_[2]) != 0;
+  }
+
+  // Whether the element moves by more than any rounding when those rows are zeros.
+  bool follows(Tensor<float> AttentionProblem::*input, std::span<const Shape> rows) const {
+    AttentionProblem other = p_;
+    for (const auto& [b, h, n, zero] : rows) std::fill_n((other.*input).row(b, h, n), (other.*input).columns(), 0.0F);
+    return moves_under(other);
+  }
+
+ public:
+  bool moves_under(const AttentionProblem& other) const {
+    const auto& [b, h, n, c] = at_;
+    const float before = got(failure_.results)(b, h, n, c),
+                now = got(runner_.attention(failure_.subject, other).results)(b, h, n, c);
+    return !are_alike(before, now) && !(std::abs(before - now) <= 2 * each_output(failure_.expected)[output_]->bound(b, h, n, c));
+  }
+
+ private:
+  Runner& runner_;
+  const AttentionEvidence& failure_;
+  const AttentionProblem& p_;
+  size_t output_;
+  Tensor<uint8_t> visible_;
+  Shape at_;
+};
+
+}  // namespace
+
+Statement stray_influence(Runner& runner, const AttentionEvidence& failure) {
+  if (!can_take_probes(failure) || is_side_gradient(first_wrong_output(failure))) return {};
+  const InfluenceSearch search(runner, failure);
+  // A result that changes by itself follows anything.
+  if (search.moves_under(failure.problem)) return {};
+  Statement found = search.in("q", &AttentionProblem::q, kLikeQ);
+  if (!found) found = search.in("do", &AttentionProblem::d_out, kLikeOut);
+  if (!found) found = search.in("k", &AttentionProblem::k, kLikeK);
+  return found ? found : search.in("v", &AttentionProblem::v, kLikeV);
+}
+
+}  // namespace attncheck
