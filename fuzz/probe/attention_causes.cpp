@@ -217,7 +217,7 @@ void AttentionCauses::try_masks() {
 
 Diagnosis AttentionCauses::misindexed(bool of_mask) {
   // Each of a thousand hypotheses costs a run of the reference on the shrunk case.
-  constexpr double kMostWork = 2e6;
+  constexpr double kMostWork = 4e6;
   if (!bears_many_guesses(all().failing) || plain_work(near_.failing.front().subject, 16) > kMostWork)
     return {};
   return plainest_among(index_hypotheses(with_most_heads(all().failing), output_, of_mask), all());

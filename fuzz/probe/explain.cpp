@@ -154,18 +154,21 @@ std::optional<AttentionEvidence> observe_attention(Runner& runner, const Case& w
   });
 }
 
+Gatherer<AttentionEvidence> attention_gatherer(Runner& runner, Compiles& compiles, size_t output) {
+  return {[&](const Case& c) { return compiles.allow(c) ? observe_attention(runner, c) : std::nullopt; },
+          [=](const AttentionEvidence& piece) {
+            const size_t wrong = first_wrong_output(piece);
+            if (wrong == kOutputs.size()) return Outcome::kPass;
+            return is_gradient(wrong) == is_gradient(output) ? Outcome::kFail : Outcome::kInconclusive;
+          },
+          [&](const Case& c) { return compiles.is_ready(c); }};
+}
+
 Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std::optional<Case>& unshrunk) {
   const size_t output = first_wrong_output(failure);
   if (output == kOutputs.size()) return located({"unsampled-row"_id});
   Compiles compiles(runner, failure.subject);
-  const Gatherer<AttentionEvidence> gatherer{
-      [&](const Case& c) { return compiles.allow(c) ? observe_attention(runner, c) : std::nullopt; },
-      [&](const AttentionEvidence& piece) {
-        const size_t wrong = first_wrong_output(piece);
-        if (wrong == kOutputs.size()) return Outcome::kPass;
-        return is_gradient(wrong) == is_gradient(output) ? Outcome::kFail : Outcome::kInconclusive;
-      },
-      [&](const Case& c) { return compiles.is_ready(c); }};
+  const Gatherer gatherer = attention_gatherer(runner, compiles, output);
   const Location location = location_of(runner, failure, gatherer);
   if (has_history(failure.subject))
     return located(location,

@@ -56,15 +56,9 @@ constexpr std::array kRealOperators{
     Operator{"log1p_exp", Form::kFunction, 80,
              [](double a, double) { return a > 40 ? a : std::log1p(std::exp(a)); }}};
 
-std::vector<std::pair<Statement, double>> constants_among(Numbers numbers) {
-  std::vector<std::pair<Statement, double>> list{{{"value"_id, 1}, 1}, {{"value"_id, 2}, 2}};
-  if (numbers == Numbers::kReal) {
-    list.emplace_back(Statement("value"_id, "log2(e)"), std::numbers::log2e);
-    return list;
-  }
-  for (const Index number : {0, 64, 32, 16, 128, 8, 4, 256})
-    list.emplace_back(Statement("value"_id, number), static_cast<double>(number));
-  return list;
+std::vector<double> constants_among(Numbers numbers) {
+  return numbers == Numbers::kReal ? std::vector<double>{1, 2, std::numbers::log2e}
+                                   : std::vector<double>{1, 2, 0, 64, 32, 16, 128, 8, 4, 256};
 }
 
 // The same for values that differ only by float64's roundings.
@@ -115,10 +109,11 @@ FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const si
     return true;
   };
   const auto varies = [&] { return std::ranges::count(column, column.front()) < std::ssize(column); };
-  for (const auto& [name, number] : constants_among(numbers)) {
+  for (const double number : constants_among(numbers)) {
+    const Statement name = number == std::numbers::log2e ? Statement("value"_id, "log2(e)") : Statement("value"_id, number);
     std::ranges::fill(column, number);
     keep({.cost = 104});
-    operands_.push_back({{name, [value = number](size_t) { return value; }}, true, number > 1});
+    operands_.push_back({{name, [=](size_t) { return number; }}, true, number > 1});
   }
   // One that never varies cannot be told from a constant.
   int cost = 100;

@@ -1,4 +1,6 @@
 // Changes all that a wrong row of the results should not depend on, and then ever less of it.
+#include <numeric>
+
 #include "fuzz/judge/compare.hpp"
 #include "fuzz/probe/regions.hpp"
 #include "fuzz/runner/appending.hpp"
@@ -23,25 +25,27 @@ class InfluenceSearch {
     for_each_row((p_.*input).shape(), [&](Index b, Index h, Index n) {
       if (!bears_on_row({b, h, n, 0}, dims[2] == Dim::kKeys)) rows.push_back({b, h, n, 0});
     });
-    std::span suspects(rows);
-    if (rows.empty() || !follows(input, suspects)) return {};
-    while (suspects.size() > 1) {
-      const std::span first = suspects.first(suspects.size() / 2), second = suspects.subspan(first.size());
-      if (follows(input, second)) {
-        suspects = second;
-      } else if (follows(input, first)) {
-        suspects = first;
-      } else {
-        break;
-      }
+    if (rows.empty() || !follows(input, rows)) return {};
+    // It may take several at once, so the fewest first ones are sought. The last of those is needed.
+    size_t too_few = 0, enough = rows.size();
+    while (enough - too_few > 1) {
+      const size_t count = std::midpoint(too_few, enough);
+      (follows(input, std::span(rows).first(count)) ? enough : too_few) = count;
     }
     const auto named = [&](const Dims& axes, Shape shape, const Shape& row) {
       shape[3] = 1;
       return Extents(failure_.subject, axes, shape).named(row);
     };
-    return {suspects.size() == 1 ? "depends-on"_id : "depends-on-some"_id, kOutputNames[output_],
+    return {"depends-on"_id, kOutputNames[output_],
             named(kOutputs[output_].dims, got(failure_.results).shape(), at_), name,
-            named(dims, (p_.*input).shape(), suspects.back())};
+            named(dims, (p_.*input).shape(), rows[too_few])};
+  }
+
+  bool moves_under(const AttentionProblem& other) const {
+    const auto& [b, h, n, c] = at_;
+    const float before = got(failure_.results)(b, h, n, c),
+                now = got(runner_.attention(failure_.subject, other).results)(b, h, n, c);
+    return !are_alike(before, now) && !(std::abs(before - now) <= 2 * each_output(failure_.expected)[output_]->bound(b, h, n, c));
   }
 
  private:
@@ -63,15 +67,6 @@ class InfluenceSearch {
     return moves_under(other);
   }
 
- public:
-  bool moves_under(const AttentionProblem& other) const {
-    const auto& [b, h, n, c] = at_;
-    const float before = got(failure_.results)(b, h, n, c),
-                now = got(runner_.attention(failure_.subject, other).results)(b, h, n, c);
-    return !are_alike(before, now) && !(std::abs(before - now) <= 2 * each_output(failure_.expected)[output_]->bound(b, h, n, c));
-  }
-
- private:
   Runner& runner_;
   const AttentionEvidence& failure_;
   const AttentionProblem& p_;

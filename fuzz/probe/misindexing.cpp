@@ -78,6 +78,7 @@ class Misindexings {
     add_map(axis, "from-the-end"_id,
             [=](const Extents& e, const Access& a, Index n) { return last(e, a) - n; });
 
+    if (axis == 3 && !is_of_tokens(largest_.dims[axis])) add_interleavings();
     std::vector<Amount> amounts;
     for (Index tile = 1; tile < largest_.shape[axis] && tile <= 1 << 16; tile *= 2)
       amounts.push_back(fixed_amount(tile));
@@ -113,6 +114,14 @@ class Misindexings {
     amounts = split_lengths();
     add(
         "n-modulo"_id, [](Index n, Index x) { return n % x; }, true, false);
+  }
+
+  void add_interleavings() {
+    static constexpr auto kHalf = [](const Extents& e) { return std::min(e.shape[3], e.c.rotary_dim.value_or(e.shape[3])) / 2; };
+    add_map(3, "from-interleaved"_id, [](const Extents& e, const Access&, Index n) {
+      return n < 2 * kHalf(e) ? n % kHalf(e) * 2 + n / kHalf(e) : n;
+    });
+    add_map(3, "from-halves"_id, [](const Extents& e, const Access&, Index n) { return n < 2 * kHalf(e) ? n % 2 * kHalf(e) + n / 2 : n; });
   }
 
   void add_narrow_types(size_t axis) {

@@ -352,7 +352,8 @@ Statement coarse_angles(Runner& runner, std::span<const RopeQkEvidence> failing,
   }
   for (const auto& [unit, name] : {std::pair{0x1p-11, "FP16 or TF32"}, {0x1p-8, "BF16"}}) {
     const auto fits = [&, u = unit](const RopeQkEvidence& piece) { return is_within(u, piece, output); };
-    if (std::ranges::all_of(ladder, fits) && std::ranges::all_of(failing, fits))
+    const auto is_far_finer = [&, u = unit](const RopeQkEvidence& piece) { return is_within(u / 64, piece, output); };
+    if (std::ranges::all_of(ladder, fits) && std::ranges::all_of(failing, fits) && !std::ranges::all_of(failing, is_far_finer))
       return {"angles-coarse"_id, name};
   }
   return {};

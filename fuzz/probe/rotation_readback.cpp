@@ -106,7 +106,7 @@ class RotationReader {
       if (!(std::abs(std::hypot(cos, sin) - 1) <= kTurnError)) return std::nullopt;
       const double more = std::remainder(std::atan2(sin, cos) - right, 2 * std::numbers::pi);
       if (std::abs(more) < 2)
-        found.readings.push_back({{at}, right + more, 2 * unit_roundoff(p_.dtype) * std::abs(cos * sin) + 0x1p-16 + right * errors[at[3]]});
+        found.readings.push_back({{at}, right + more, 2 * unit_roundoff(p_.dtype) * std::abs(cos * sin) + 0x1p-14 + right * errors[at[3]]});
     }
     return found;
   }

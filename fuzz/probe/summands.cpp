@@ -1,4 +1,6 @@
 // Out is linear in V, and each gradient in dO. So one head or row of those shows what it adds, and where.
+#include <ranges>
+
 #include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/traces.hpp"
@@ -14,13 +16,17 @@ class SummandTrace {
         output_(output),
         source_(is_gradient(output) ? &AttentionProblem::d_out : &AttentionProblem::v) {}
 
-  Statement by_head() {
+  // What each part adds, as a multiple of what it should; or else where one goes astray. Neither if the output
+  // is no such sum.
+  using Shares = std::variant<Statement, Quantity>;
+
+  Shares by_head() {
     const Tensor<float>& source = piece_.problem.*source_;
     const Dims dims{Dim::kBatch, is_gradient(output_) ? Dim::kHeads : Dim::kKvHeads, Dim::kNone, Dim::kNone};
     return shares_of(dims, {source.batch(), source.heads(), 1, 1});
   }
 
-  Statement by_row() {
+  Shares by_row() {
     return shares_of({Dim::kNone, Dim::kNone, Dim::kQueries, Dim::kNone}, {1, 1, piece_.problem.q.rows(), 1});
   }
 
@@ -39,7 +45,7 @@ class SummandTrace {
     return part;
   }
 
-  Statement shares_of(const Dims& dims, const Shape& shape) {
+  Shares shares_of(const Dims& dims, const Shape& shape) {
     Quantity shares(piece_.subject, dims, Tensor<double>(shape, 1));
     shares.beside({"tensor"_id, "group"},
                   [&](const Shape&) { return static_cast<double>(piece_.problem.group()); });
@@ -69,16 +75,15 @@ class SummandTrace {
       }
       if (const Statement stray = shape[2] == 1 ? stray_part(got, expected) : Statement()) {
         const bool stays = fits && std::abs(fit.multiple() - 1) < 0.05;
-        return {stays ? "also-reaches"_id : "goes-to"_id, is_gradient(output_) ? "do" : "v",
-                shares.extent.named(from), stray, kOutputNames[output_]};
+        return Statement(stays ? "also-reaches"_id : "goes-to"_id, is_gradient(output_) ? "do" : "v",
+                         shares.extent.named(from), stray, kOutputNames[output_]);
       }
       if (!fits) return {};
       if (fit.length > 100)
         shares.readings.push_back(
             {{from}, std::abs(fit.multiple()) < 1e-6 ? 0 : fit.multiple(), 0.03 + 2 / std::sqrt(fit.length)});
     }
-    const Statement found = difference("share", {&shares, 1});
-    return found ? Statement("in-sum-for"_id, kOutputNames[output_], found) : found;
+    return shares;
   }
 
   // The first head that should be all zero, and is not.
@@ -108,25 +113,29 @@ class SummandTrace {
 }  // namespace
 
 Statement trace_summands(Runner& runner, std::span<const AttentionEvidence> failing, size_t output) {
-  constexpr Index kMostCalls = 128;
-  const auto best = [&](Index (*parts)(const Case&)) -> const AttentionEvidence* {
-    const AttentionEvidence* found = nullptr;
-    for (const AttentionEvidence& piece : failing) {
+  const auto traced = [&](Index (*parts)(const Case&), SummandTrace::Shares (SummandTrace::*trace)()) -> Statement {
+    constexpr Index kMostParts = 128;
+    Index calls = 500;
+    std::vector<Quantity> all;
+    // The last ones are the least special.
+    for (const AttentionEvidence& piece : std::views::reverse(failing)) {
       const Case& c = piece.subject;
-      const bool suits = can_take_probes(piece) && !c.v_in_k && wrong_outputs(piece)[output] &&
-                         is_gross(piece) && parts(c) <= kMostCalls;
-      if (suits && (found == nullptr || parts(c) > parts(found->subject))) found = &piece;
+      if (!can_take_probes(piece) || c.v_in_k || !wrong_outputs(piece)[output] || !is_gross(piece) ||
+          parts(c) > std::min(calls, kMostParts) || parts(c) == 1 || all.size() == 10)
+        continue;
+      calls -= parts(c);
+      SummandTrace tracer(runner, piece, output);
+      SummandTrace::Shares shares = (tracer.*trace)();
+      if (const Statement* const stray = std::get_if<Statement>(&shares)) return *stray;
+      all.push_back(std::get<Quantity>(std::move(shares)));
     }
-    return found;
+    const Statement found = all.empty() ? Statement() : difference("share", all);
+    return found ? Statement("in-sum-for"_id, kOutputNames[output], found) : found;
   };
-  const AttentionEvidence* const by_head =
-      output != kLseIndex ? best([](const Case& c) { return c.batch * c.heads; }) : nullptr;
-  if (const Statement found =
-          by_head != nullptr ? SummandTrace(runner, *by_head, output).by_head() : Statement())
-    return found;
-  const AttentionEvidence* const by_row =
-      is_gradient(output) && !has_query_rows(output) ? best([](const Case& c) { return c.q_len; }) : nullptr;
-  return by_row != nullptr ? SummandTrace(runner, *by_row, output).by_row() : Statement();
+  Statement found;
+  if (output != kLseIndex) found = traced([](const Case& c) { return c.batch * c.heads; }, &SummandTrace::by_head);
+  if (found || !is_gradient(output) || has_query_rows(output)) return found;
+  return traced([](const Case& c) { return c.q_len; }, &SummandTrace::by_row);
 }
 
 }  // namespace attncheck

@@ -476,6 +476,8 @@ const std::map<std::string_view, Noun>& nouns() {
       {"first-position", {"the position"}},
       {"scaled-dot", {"(scale * q.k)"}},
       {"angle", {"the angle"}},
+      {"first-token", {"the first packed token that a query attends to"}},
+      {"last-token", {"the last packed token that a query attends to"}},
       {"capped-score", {"the capped score"}},
       {"row-sum", {"the row sum"}},
       {"weight", {"P"}},

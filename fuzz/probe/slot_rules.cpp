@@ -1,0 +1,385 @@
+// How the slots that a kernel used follow from the right ones.
+#include "fuzz/probe/hypotheses.hpp"
+#include "fuzz/probe/quantities.hpp"
+#include "fuzz/probe/slot_reading.hpp"
+#include "reference/masks.hpp"
+
+namespace attncheck {
+namespace {
+
+using Readings = std::deque<SlotReading>;
+using Read = const SlotReading&;
+using RowRule = std::function<bool(Read, const SlotRow&)>;
+using SlotTest = bool (*)(Read, Index b, Index slot);
+
+bool in_each_wrong_row(const Readings& readings, const RowRule& holds) {
+  return std::ranges::all_of(readings, [&](Read reading) {
+    return std::ranges::all_of(reading.wrong, [&](const SlotRow& row) { return holds(reading, row); });
+  });
+}
+
+bool in_some_wrong_row(const Readings& readings, const RowRule& holds) {
+  return !in_each_wrong_row(readings, std::not_fn(holds));
+}
+
+// No slot is missing, and those that are used besides are all such.
+bool also_reads(const Readings& readings, SlotTest is_such) {
+  return in_each_wrong_row(readings, [=](Read reading, const SlotRow& row) {
+    return row.missing().empty() &&
+           std::ranges::all_of(row.extra(), [&](Index slot) { return is_such(reading, row.b, slot); });
+  });
+}
+
+bool has_foreign_slot(Read reading, const SlotRow& row) {
+  return !std::ranges::all_of(row.used, [&](Index slot) { return reading.owns(row.b, slot); });
+}
+
+bool only_misses(Read /*reading*/, const SlotRow& row) { return row.extra().empty() && row.repeated.empty(); }
+
+// The rule for the first or the last packed token of each query, if each uses a run of them.
+Statement packed_end(const Readings& readings, bool last) {
+  std::vector<Quantity> ends;
+  for (Read reading : readings) {
+    Quantity& end = ends.emplace_back(reading.c, kForEachQuery, Tensor<double>(reading.problem.lse_shape()));
+    const auto start_of = [](const std::vector<Index>& lengths) {
+      return [&](const Shape& at) { return std::accumulate(lengths.begin(), lengths.begin() + at[0], 0.0); };
+    };
+    end.beside({"tensor"_id, "cu_seqlens_k[b]"}, start_of(end.extent.kv_lens));
+    end.beside({"tensor"_id, "cu_seqlens_q[b]"}, start_of(end.extent.q_lens));
+    for (const auto& [b, h, i, wanted, used, repeated] : reading.rows) {
+      if (used.empty() || wanted.empty()) continue;
+      if (*used.rbegin() - *used.begin() >= std::ssize(used)) return {};
+      end.right(b, h, i, 0) = static_cast<double>(last ? *wanted.rbegin() : *wanted.begin());
+      // A run may go on past the tensor's end.
+      if (!last || *used.rbegin() < reading.slot_count() - 1)
+        end.readings.push_back({{{b, h, i, 0}}, static_cast<double>(last ? *used.rbegin() : *used.begin()), 0x1p-10});
+    }
+  }
+  return difference_rule(last ? "last-token" : "first-token", ends);
+}
+
+// Whether each sequence's packed keys are all read from some other place.
+Statement wrong_start(const Readings& readings) {
+  Statement found;
+  const bool is_shifted = in_each_wrong_row(readings, [&](Read reading, const SlotRow& row) {
+    if (row.used.empty() || row.wanted.empty()) return true;
+    const Index shift = *row.used.begin() - *row.wanted.begin(), start = reading.stored.key_slots().of[row.b].front();
+    SlotSet shifted;
+    for (const Index slot : row.wanted) {
+      if (slot + shift < reading.slot_count()) shifted.insert(slot + shift);
+    }
+    if (!found && shift != 0) found = {"wrong-key-start"_id, row.b, start + shift, start};
+    return shifted == row.used;
+  });
+  return is_shifted ? found : Statement();
+}
+
+Statement packed_rule(const Readings& readings) {
+  const SlotTest is_spare = [](Read reading, Index, Index slot) {
+    for (Index b = 0; b < reading.c.batch; ++b) {
+      if (reading.owns(b, slot)) return false;
+    }
+    return true;
+  };
+  if (also_reads(readings, is_spare)) return "reads-spare-tokens"_id;
+  if (!in_some_wrong_row(readings, has_foreign_slot)) return {};
+  const Statement start = wrong_start(readings);
+  Statements lines{start ? start : "reads-other-sequence"_id, packed_end(readings, false),
+                   start ? Statement() : packed_end(readings, true)};
+  std::erase(lines, Statement());
+  return lines.size() == 1 ? lines[0] : Statement("together"_id, lines);
+}
+
+// The slot that key n of sequence b is read from, or -1 where there is no such, and the kernel may use any.
+using Lookup = std::function<Index(Read, Index b, Index n)>;
+
+Index table_width(Read reading) { return reading.with_width("page_table").second; }
+
+// By an offset into the whole table.
+Index slot_at(Read reading, Index entry, Index place) {
+  const auto [ids, width] = reading.with_width("page_table");
+  if (entry < 0 || entry >= reading.c.batch * width) return -1;
+  const std::vector<Index>& pool = reading.stored.pool().ids;
+  const auto page = std::ranges::find(pool, ids[entry]);
+  return page != pool.end() ? (page - pool.begin()) * reading.c.page_size + place : -1;
+}
+
+Outcome looks_up(const Lookup& slot_for, Read reading) {
+  Index known = 0, unknown = 0;
+  const auto agrees = [&](const SlotRow& row) {
+    const std::vector<Index>& own = reading.stored.key_slots().of[row.b];
+    SlotSet slots, twice;
+    Index outside = 0;
+    for (Index n = 0; n < std::ssize(own); ++n) {
+      if (!row.wanted.contains(own[n])) continue;
+      const Index slot = slot_for(reading, row.b, n);
+      if (slot < 0 || slot >= reading.slot_count()) {
+        ++outside;
+      } else if (!row.used.contains(slot)) {
+        return false;
+      } else if (!slots.insert(slot).second) {
+        twice.insert(slot);
+      }
+    }
+    if (row.used != row.wanted) {
+      known += std::ranges::count_if(slots, [&](Index slot) { return !row.wanted.contains(slot) || twice.contains(slot); });
+      unknown += outside;
+    }
+    return std::ssize(row.used) <= std::ssize(slots) + outside && (outside > 0 || std::ranges::includes(twice, row.repeated));
+  };
+  if (!std::ranges::all_of(reading.wrong, agrees) || !std::ranges::all_of(reading.rows, agrees)) return Outcome::kFail;
+  return known > 0 && known >= unknown ? Outcome::kPass : Outcome::kInconclusive;
+}
+
+class Lookups {
+ public:
+  // The numbers in the statements are those of the first reading.
+  explicit Lookups(const Readings& readings) : first_(readings.front()) {
+    add_other_pages();
+    if (first_.c.key_indices) return;
+    add_other_entries(*std::ranges::max_element(readings, {}, [](Read each) { return each.c.batch * table_width(each); }));
+    add_other_sizes();
+    add_other_keys(*std::ranges::max_element(readings, {}, [](Read each) { return each.c.kv_len; }));
+  }
+
+  std::vector<std::pair<Statement, Lookup>> list;
+
+ private:
+  // Each gives the place in the pool of a sequence's n-th page.
+  void add_other_pages() {
+    static constexpr auto kPage = [](const PageTable& table, Index b, Index n) { return n < std::ssize(table[b]) ? table[b][n] : -1; };
+    const auto add = [&](StatementId id, Index (*page)(const PageTable&, Index b, Index n)) {
+      list.emplace_back(id, [=](Read reading, Index b, Index n) {
+        const Index size = reading.c.page_size, place = page(reading.stored.pool().table, b, n / size);
+        return place < 0 ? -1 : place * size + n % size;
+      });
+    };
+    add("pages-taken-as-consecutive"_id, [](const PageTable& table, Index b, Index n) { return kPage(table, b, 0) + n; });
+    add("table-ignored"_id, [](const PageTable& table, Index b, Index n) {
+      for (Index earlier = 0; earlier < b; ++earlier) n += std::ssize(table[earlier]);
+      return n;
+    });
+    add("first-row-of-table"_id, [](const PageTable& table, Index, Index n) { return kPage(table, 0, n); });
+    add("first-page-repeated"_id, [](const PageTable& table, Index b, Index) { return kPage(table, b, 0); });
+    add("page-id-off-by-one"_id, [](const PageTable& table, Index b, Index n) { return kPage(table, b, n) + 1; });
+    add("page-id-off-by-one"_id, [](const PageTable& table, Index b, Index n) { return kPage(table, b, n) - 1; });
+  }
+
+  // By the extents of each reading, which are made once.
+  void add_misindexings(const char* name, Read largest, Extents (*extents_of)(Read),
+                        Index (*slot_for)(Read, const Misindexing&, const Extents&, Index b, Index n)) {
+    const auto all = std::make_shared<std::map<const SlotReading*, Extents>>();
+    for (const Misindexing& each : misindexings(extents_of(largest))) {
+      list.emplace_back(Statement("differs"_id, name, Statement("indexed-wrongly"_id, each.how)), [=](Read reading, Index b, Index n) {
+        if (!all->contains(&reading)) all->emplace(&reading, extents_of(reading));
+        return slot_for(reading, each, all->at(&reading), b, n);
+      });
+    }
+  }
+
+  void add_other_entries(Read largest) {
+    list.emplace_back("entries-from-window"_id, [](Read reading, Index b, Index n) {
+      const Index size = reading.c.page_size, freed = keys_in_reach(reading.problem, b, 0).first / size;
+      return slot_at(reading, b * table_width(reading) + n / size - freed, n % size);
+    });
+    add_misindexings(
+        "page_table", largest,
+        [](Read reading) {
+          Extents entries(reading.c, {Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kNone}, {reading.c.batch, 1, 1, table_width(reading)});
+          entries.axes = {"row", "", "", "column"};
+          return entries;
+        },
+        [](Read reading, const Misindexing& each, const Extents& entries, Index b, Index n) {
+          return slot_at(reading, each.offset(entries, {{b, 0, 0, n / reading.c.page_size}}), n % reading.c.page_size);
+        });
+  }
+
+  void add_other_sizes() {
+    const auto add = [&](Statement what, Index other, std::pair<Index, Index> (*place)(Index n, Index size, Index other)) {
+      list.emplace_back(std::move(what), [=](Read reading, Index b, Index n) {
+        const auto [entry, slot] = place(n, reading.c.page_size, other);
+        return slot_at(reading, b * table_width(reading) + entry, slot);
+      });
+    };
+    const Index own = first_.c.page_size;
+    for (Index k = 1; k <= 256; k *= 2) {
+      add({"entry-from-other-size"_id, k, own}, k, [](Index n, Index size, Index x) { return std::pair(n / x, n % size); });
+      add({"entry-from-other-size"_id, k, own}, k, [](Index n, Index, Index x) { return std::pair(n / x, n % x); });
+      add({"slot-from-other-size"_id, k, own}, k, [](Index n, Index size, Index x) { return std::pair(n / size, n % x); });
+      add({"page-once-for-tile"_id, k, own}, k, [](Index n, Index size, Index x) { return std::pair(n / x * x / size, n % size); });
+      add({"page-once-for-tile"_id, k, own}, k, [](Index n, Index size, Index x) {
+        return std::pair(n / x * x / size, n - n / x * x / size * size);
+      });
+      add({"slot-within-tile"_id, k}, k, [](Index n, Index size, Index x) { return std::pair(n / size, n % size % x); });
+      add({"slot-within-tile"_id, k}, k, [](Index n, Index size, Index x) { return std::pair(n / size, n % x % size); });
+    }
+    add("slot-is-position"_id, 0, [](Index n, Index size, Index) { return std::pair(n / size, n); });
+    add("slot-by-bit-mask"_id, 0, [](Index n, Index size, Index) { return std::pair(n / size, n & (size - 1)); });
+    for (const auto round : {+[](uint64_t x) { return std::bit_floor(x); }, +[](uint64_t x) { return std::bit_ceil(x); }}) {
+      list.emplace_back("entry-by-shift"_id, [=](Read reading, Index b, Index n) {
+        const Index size = reading.c.page_size;
+        return slot_at(reading, b * table_width(reading) + n / static_cast<Index>(round(size)), n % size);
+      });
+    }
+  }
+
+  void add_other_keys(Read largest) {
+    add_misindexings(
+        "cache", largest,
+        [](Read reading) {
+          return Extents(reading.c, {Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kKeys}, {reading.c.batch, 1, 1, reading.c.kv_len});
+        },
+        [](Read reading, const Misindexing& each, const Extents& keys, Index b, Index n) {
+          const Index size = reading.c.page_size, width = table_width(reading);
+          const Index key = each.offset(keys, {{b, 0, 0, n}}) - b * reading.c.kv_len;
+          return key < 0 || key >= width * size ? -1 : slot_at(reading, b * width + key / size, key % size);
+        });
+  }
+
+  Read first_;
+};
+
+// The width differs from one table to the next.
+Statement other_table_width(const Readings& readings) {
+  Statement found;
+  for (Read reading : readings) {
+    const Index width = table_width(reading), size = reading.c.page_size;
+    Outcome best = Outcome::kFail;
+    for (Index other = 0; other <= 2 * width + 8 && best != Outcome::kPass; ++other) {
+      const Outcome fit = looks_up([=](Read each, Index b, Index n) { return slot_at(each, b * other + n / size, n % size); }, reading);
+      if (fit != Outcome::kFail) best = fit;
+      if (fit == Outcome::kPass && !found) found = {"table-width"_id, other, width};
+    }
+    if (best == Outcome::kFail) return {};
+  }
+  return found;
+}
+
+Statement other_lookup(const Readings& readings) {
+  for (const auto& [what, lookup] : Lookups(readings).list) {
+    bool is_shown = false;
+    const bool agrees = std::ranges::all_of(readings, [&, &slot_for = lookup](Read reading) {
+      const Outcome fit = looks_up(slot_for, reading);
+      // On a page or two, any other lookup fits.
+      is_shown = is_shown || (fit == Outcome::kPass && reading.c.batch * reading.c.kv_len > 2 * reading.c.page_size);
+      return fit != Outcome::kFail;
+    });
+    if (agrees && is_shown) return what;
+  }
+  return readings.front().c.key_indices ? Statement() : other_table_width(readings);
+}
+
+// The rule for the entries of a query's list of keys that are left out.
+Statement unused_list_entries(const Readings& readings) {
+  constexpr std::array kNames{"entry", "top_k", "real_entries", "first_minus_one", "query", "kv_len", "q_len"};
+  std::vector<std::array<Index, kNames.size()>> entries;
+  std::vector<Measurement> measurements;
+  bool at_minus_one = true, at_end = true;
+  for (size_t piece = 0; piece < readings.size(); ++piece) {
+    Read reading = readings[piece];
+    const Case& c = reading.c;
+    const auto [lists, width] = reading.with_width("key_indices");
+    for (const SlotRow& row : reading.rows) {
+      Index token = row.i;
+      for (Index b = 0; b < row.b; ++b) token += c.q_storage == Storage::kPacked ? reading.problem.q_len(b) : c.q_len;
+      const std::span list(lists + token * width, static_cast<size_t>(width));
+      SlotSet used;
+      for (const Index slot : row.used) used.insert(reading.id_of(slot) * c.page_size + slot % c.page_size);
+      const Index first_none = std::ranges::find(list, -1) - list.begin();
+      bool has_lost = false;
+      for (Index n = 0; n < width; ++n) {
+        if (list[n] < 0) continue;
+        const bool is_lost = !used.contains(list[n]);
+        at_minus_one = at_minus_one && is_lost == (n > first_none);
+        at_end = at_end && (is_lost || !has_lost);
+        has_lost = has_lost || is_lost;
+        entries.push_back({n, width, width - std::ranges::count(list, -1), first_none, row.i, reading.problem.kv_len(row.b), reading.problem.q_len(row.b)});
+        measurements.push_back({piece, is_lost ? 1.0 : 0.0, 0, 0});
+      }
+    }
+  }
+  if (at_minus_one) return "list-ends-at-minus-one"_id;
+  std::vector<Variable> variables;
+  for (size_t which = 0; which < kNames.size(); ++which)
+    variables.push_back({{"value"_id, kNames[which]}, [&entries, which](size_t n) { return static_cast<double>(entries[n][which]); }});
+  const Statements clauses = condition_for(variables, measurements);
+  return !clauses.empty() ? Statement("list-entries-left-out"_id, clauses) : at_end ? "list-cut-short"_id : Statement();
+}
+
+Statement lost_page_zero(const Readings& readings) {
+  const auto misses_it = [](Read reading, const SlotRow& row) {
+    return std::ranges::all_of(row.missing(), [&](Index slot) { return reading.id_of(slot) == 0; });
+  };
+  // At either end of a sequence, a mask could hide that page.
+  const auto has_it_inside = [](Read reading, const SlotRow& row) {
+    const std::vector<Index>& own = reading.stored.pool().table[row.b];
+    return !row.used.empty() && own.front() != 0 && own.back() != 0;
+  };
+  return in_each_wrong_row(readings, misses_it) && in_some_wrong_row(readings, has_it_inside) ? "page-zero-unread"_id : Statement();
+}
+
+SlotSet stand_ins(const SlotRow& row) { return row.extra().empty() ? row.repeated : row.extra(); }
+
+// A page that is read in place of another.
+Statement page_example(Read reading, const SlotRow& row) {
+  const Index size = reading.c.page_size, batch = reading.c.batch;
+  const PageTable& table = reading.stored.pool().table;
+  const SlotSet missing = row.missing();
+  const std::vector<Index>& own = table[row.b];
+  const auto entry = std::ranges::find_if(own, [&](Index page) {
+    return std::ranges::any_of(missing, [&](Index slot) { return slot / size == page; });
+  });
+  const auto entry_of = [&](Index slot) -> std::pair<Index, Index> {
+    for (Index step = 0; step < batch; ++step) {
+      const Index b = (row.b + step) % batch, n = std::ranges::find(table[b], slot / size) - table[b].begin();
+      if (n < std::ssize(table[b])) return {b, n};
+    }
+    return {batch, 0};
+  };
+  const Index read = std::ranges::min(stand_ins(row), {}, entry_of);
+  const auto [b, n] = entry_of(read);
+  return {"page-in-place-of"_id, row.b, entry - own.begin(), reading.stored.pool().ids[*entry], reading.id_of(read),
+          b < batch ? Statement("which-is-entry"_id, b, n) : Statement()};
+}
+
+// Whether the slots that stand in for the missing ones have their pages, or their places on a page.
+Statement wrong_lookup(const Readings& readings) {
+  const auto all_share = [&](Index (*part)(Index slot, Index size)) {
+    return in_each_wrong_row(readings, [=](Read reading, const SlotRow& row) {
+      SlotSet parts;
+      for (const Index slot : row.missing()) parts.insert(part(slot, reading.c.page_size));
+      return std::ranges::all_of(stand_ins(row), [&](Index slot) { return parts.contains(part(slot, reading.c.page_size)); });
+    });
+  };
+  Statement example;
+  in_some_wrong_row(readings, [&](Read reading, const SlotRow& row) {
+    if (!stand_ins(row).empty() && !row.missing().empty()) example = page_example(reading, row);
+    return static_cast<bool>(example);
+  });
+  if (!example || readings.front().c.key_indices) return {};
+  if (all_share([](Index slot, Index size) { return slot / size; })) return "wrong-place-on-page"_id;
+  return all_share([](Index slot, Index size) { return slot % size; }) ? Statement("wrong-page"_id, Statement("example"_id, example)) : Statement();
+}
+
+}  // namespace
+
+Statement slot_rule(const Readings& readings) {
+  const Case& c = readings.front().c;
+  if (!c.is_paged()) return packed_rule(readings);
+  if (c.key_indices && also_reads(readings, [](Read reading, Index, Index slot) { return slot == 0 || slot == reading.slot_count() - 1; }))
+    return "minus-one-is-a-slot"_id;
+  const SlotTest in_tail = [](Read reading, Index b, Index slot) {
+    const std::vector<Index>& own = reading.stored.pool().table[b];
+    return !own.empty() && slot / reading.c.page_size == own.back() && !reading.owns(b, slot);
+  };
+  if (also_reads(readings, in_tail)) return "reads-page-tail"_id;
+  if (also_reads(readings, [](Read reading, Index b, Index slot) { return !reading.owns(b, slot); })) return "reads-unused-entries"_id;
+  if (in_each_wrong_row(readings, only_misses)) return c.key_indices ? unused_list_entries(readings) : lost_page_zero(readings);
+  if (Statement lookup = other_lookup(readings)) return lookup;
+  const bool strays = in_some_wrong_row(readings, has_foreign_slot);
+  const bool is_moved = strays || in_each_wrong_row(readings, [](Read, const SlotRow& row) { return !row.missing().empty(); });
+  if (Statement lookup = is_moved ? wrong_lookup(readings) : Statement()) return lookup;
+  return strays ? Statement("reads-foreign-slots"_id) : Statement();
+}
+
+}  // namespace attncheck
