@@ -106,11 +106,12 @@ class Examiner {
     Statement unspecific{"some-stride"_id, name};
     // If the probe ran out on the way, too few samples are left to rule an assumption out.
     if (fails(c_) != true) return unspecific;
-    // Vector loads have a path of their own, which other channel strides do not take.
-    for (const bool all_samples : {true, false}) {
+    // Vector loads have a path of their own, which other channel strides do not take, and broadcasts often do.
+    for (const int excused : {0, 1, 2}) {
       for (const Assumption& assumption : assumptions(name)) {
         const auto agrees = [&](const Sample& s) {
-          return s.failed == (assumption.broken_by(s) && (all_samples || s.adjacent_channels()));
+          if (excused > 1 && (!s.adjacent_channels() || is_broadcast(s.view))) return true;
+          return s.failed == (assumption.broken_by(s) && (excused == 0 || s.adjacent_channels()));
         };
         if (std::ranges::all_of(samples, agrees)) return assumption.what;
       }

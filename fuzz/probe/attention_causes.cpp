@@ -23,6 +23,18 @@ bool bears_many_guesses(const std::vector<AttentionEvidence>& failing) {
          });
 }
 
+// Each of a thousand hypotheses costs a run of the reference on the shrunk case.
+bool bears_many_runs(const std::vector<AttentionEvidence>& failing) {
+  constexpr double kMostWork = 4e6;
+  return bears_many_guesses(failing) && plain_work(failing.front().subject, 16) <= kMostWork;
+}
+
+bool says_zero(const Statement& rule) {
+  return rule == Statement("taken-to-be"_id, 0) || std::ranges::any_of(rule.parameters, [](const Statement::Value& value) {
+    return std::holds_alternative<Statements>(value) && std::ranges::any_of(std::get<Statements>(value), says_zero);
+  });
+}
+
 // Under bounds so wide that the negated results fit as well, a hypothesis has predicted nothing.
 bool fits_vacuously(const Hypothesis<AttentionEvidence>& hypothesis, std::vector<AttentionEvidence> failing,
                     size_t output) {
@@ -117,10 +129,15 @@ Diagnosis AttentionCauses::find() {
   try_named_mistakes();
   or_by_fitting(forward_, [&] { return two_mistakes(all().failing, output_); });
   otherwise(true, [&] { return with_zeros_outside(); });
+  Statement in_rows;
+  or_by_fitting(true, [&] {
+    in_rows = mistake_in_wrong_rows(all(), output_, usual_mistakes(at_largest_sizes(all().failing)));
+    return in_this_pass(in_rows.is("in-part-alone"_id) ? in_rows : Statement());
+  });
   try_masks();
   try_places();
   try_ranges_and_factors();
-  try_steps();
+  try_steps(in_this_pass(in_rows));
   if (forward_ && found_.lines.empty()) {
     if (const Statement step =
             unless_cut_short(runner_, [&] { return failing_step(runner_, near_.failing); }))
@@ -142,6 +159,7 @@ void AttentionCauses::try_named_mistakes() {
     const std::vector wide(all().failing.begin() + std::ssize(near_.failing), all().failing.end());
     std::erase_if(fitting,
                   [&](const auto& hypothesis) { return test_on(hypothesis, wide) == Outcome::kFail; });
+    if (statements_of(fitting).size() > 1) rule_out_rivals(fitting);
     found_ = causes_among(fitting, all());
     if (!found_.cause && near.cause) {
       on_small_cases_ = near;
@@ -154,6 +172,15 @@ void AttentionCauses::try_named_mistakes() {
   if (!found_.cause) found_ = conventions_that_fit_roughly(hypotheses, near_);
   if (found_.cause == Statement("rounded"_id, "lse") || found_.cause.is("backward-lse-rounded"_id))
     append(found_, unless_cut_short(runner_, [&] { return roundings(); }));
+}
+
+// A case that none of them fits has met another fault, and rules out none.
+void AttentionCauses::rule_out_rivals(AttentionHypotheses& rivals) {
+  for (const AttentionEvidence& piece : gatherer_.changed(all().failing.back().subject, additions()).failing) {
+    AttentionHypotheses left = rivals;
+    std::erase_if(left, [&](const auto& hypothesis) { return hypothesis.test(piece) == Outcome::kFail; });
+    if (!left.empty()) rivals = std::move(left);
+  }
 }
 
 // NaN from outside a tensor fits nothing, so the search is made again with zeros there.
@@ -212,15 +239,22 @@ void AttentionCauses::try_masks() {
       return rule.is("in-part-alone"_id) ? rule : Statement();
     });
   }
-  append(found_, mask);
+  // Beside a cause, a rule that is not exact or not plain only confuses.
+  if (!found_.cause || clauses != kNoExactRule) append(found_, mask);
 }
 
 Diagnosis AttentionCauses::misindexed(bool of_mask) {
-  // Each of a thousand hypotheses costs a run of the reference on the shrunk case.
-  constexpr double kMostWork = 4e6;
-  if (!bears_many_guesses(all().failing) || plain_work(near_.failing.front().subject, 16) > kMostWork)
-    return {};
+  if (!bears_many_runs(all().failing)) return {};
   return plainest_among(index_hypotheses(with_most_heads(all().failing), output_, of_mask), all());
+}
+
+Diagnosis AttentionCauses::misindexed_in_wrong_rows() {
+  Relatives<AttentionEvidence> rows{all().failing, {}, {}};
+  if (!bears_many_runs(rows.failing)) return {};
+  for (AttentionEvidence& piece : rows.failing) piece.fits_wrong_rows_alone = true;
+  Diagnosis found = plainest_among(index_hypotheses(with_most_heads(rows.failing), output_, false), rows);
+  if (found.cause) found.lines.front() = {"in-wrong-rows"_id, found.lines.front()};
+  return found;
 }
 
 void AttentionCauses::try_places() {
@@ -276,12 +310,18 @@ Diagnosis AttentionCauses::roundings() {
   return undeclared_roundings(runner_, std::move(failing), observe);
 }
 
-void AttentionCauses::try_steps() {
+void AttentionCauses::try_steps(const Statement& in_wrong_rows) {
   const std::vector<AttentionEvidence>& failing = near_.failing;
-  otherwise(true, [&] { return results_rule(); });
-  or_by_fitting(bears_many_guesses(all().failing), [&] {
+  or_by_fitting(bears_many_runs(all().failing), [&] {
     return plainest_among(spoilt_inputs(with_most_heads(all().failing), output_), all());
   });
+  // Results of 0 have many causes.
+  Statement of_results;
+  otherwise(true, [&] {
+    of_results = results_rule();
+    return says_zero(of_results) ? Statement() : of_results;
+  });
+  or_by_fitting(true, [&] { return written_elsewhere(); });
   otherwise(forward_, [&] { return trace_inputs(runner_, roomy()); });
   otherwise(forward_, [&] { return misplaced_scales(runner_, failing); });
   otherwise(forward_, [&] { return read_repeated_keys_back(runner_, all().failing); });
@@ -292,13 +332,12 @@ void AttentionCauses::try_steps() {
     return steps.cause ? steps : Diagnosis();
   });
   otherwise(forward_, [&] { return trace_channels(runner_, roomy()); });
-  or_by_fitting(true, [&] {
-    return in_this_pass(
-        mistake_in_wrong_rows(all().failing, output_, usual_mistakes(at_largest_sizes(failing))));
-  });
+  or_by_fitting(true, [&] { return in_wrong_rows; });
+  or_by_fitting(true, [&] { return misindexed_in_wrong_rows(); });
   Statement statistic = forward_ || !found_.lines.empty() ? Statement() : wrong_row_statistic(failing);
   or_by_fitting(statistic.is("backward-wrong-lse"_id), [&] { return statistic; });
   otherwise(true, [&] { return trace_summands(runner_, all().failing, output_); });
+  otherwise(true, [&] { return roomy().empty() ? Statement() : stray_influence(runner_, roomy().front()); });
   otherwise(true, [&] { return stray_influence(runner_, failing.front()); });
   otherwise(true, [&] {
     return hazard_behind(near_, output_, [&](const ProblemChange& change) {
@@ -318,6 +357,7 @@ void AttentionCauses::try_steps() {
   });
   otherwise(!forward_, [&] { return wrong_softcap_slope(runner_, failing); });
   or_by_fitting(true, [&] { return statistic; });
+  or_by_fitting(true, [&] { return of_results; });
   otherwise(forward_, [&] { return read_mask_back_alone(runner_, failing); });
 }
 
@@ -372,6 +412,15 @@ Statement AttentionCauses::results_rule() {
   return bears_many_guesses(all().failing) ? difference_rule(kOutputNames[output_], results) : Statement();
 }
 
+Statement AttentionCauses::written_elsewhere() {
+  std::vector<Quantity> results;
+  for (const AttentionEvidence& piece : all().failing) {
+    if (piece.problem.sampled_rows.empty() && wrong_outputs(piece)[output_])
+      results.push_back(result_quantity(piece.subject, output_, *each_output(piece.results)[output_], *each_output(piece.expected)[output_]));
+  }
+  return results.size() < 3 ? Statement() : misplacing_rule(kOutputNames[output_], results);
+}
+
 Statement AttentionCauses::region() {
   std::vector<Marks> marks;
   for (const auto* pieces : {&all().failing, &stretched()}) {
@@ -381,7 +430,8 @@ Statement AttentionCauses::region() {
                                  *each_output(piece.expected)[output_]));
     }
   }
-  return wrong_region(output_, marks);
+  const Statement region = wrong_region(output_, marks);
+  return region ? region : wrong_elements(output_, marks);
 }
 
 bool AttentionCauses::spares_rows_with_keys() {

@@ -1,6 +1,7 @@
 // The order in which the ways to find a cause are tried.
 #pragma once
 
+#include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/relatives.hpp"
 #include "fuzz/runner/runner.hpp"
 
@@ -14,6 +15,8 @@ class AttentionCauses {
   Diagnosis find();
   // The rule for the part that is wrong, if it has one.
   Statement region();
+  // The rule by which results are stored in the wrong place, if they are.
+  Statement written_elsewhere();
   // Whether only empty rows are wrong, even on wide cases with rows that are nearly empty.
   bool spares_rows_with_keys();
 
@@ -31,11 +34,13 @@ class AttentionCauses {
   Statement in_this_pass(const Statement& mistake) const;
 
   void try_named_mistakes();
+  void rule_out_rivals(AttentionHypotheses& rivals);
   void try_masks();
   void try_places();
   void try_ranges_and_factors();
-  void try_steps();
+  void try_steps(const Statement& in_wrong_rows);
   Diagnosis misindexed(bool of_mask);
+  Diagnosis misindexed_in_wrong_rows();
   Diagnosis roundings();
   Statement results_rule();
   Diagnosis steps_read_back();

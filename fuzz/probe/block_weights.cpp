@@ -2,6 +2,8 @@
 #include <numbers>
 #include <set>
 
+#include <numeric>
+
 #include "fuzz/probe/locate.hpp"
 #include "fuzz/probe/weight_differences.hpp"
 #include "reference/shards.hpp"
@@ -59,10 +61,13 @@ void add_running_values(BlockRow& row) {
 }
 
 // Nothing unless the weights are right in proportion within each block.
-std::optional<std::vector<BlockRow>> rows_in_blocks(const WeightReading& reading, bool by_rank) {
+std::optional<std::vector<BlockRow>> rows_in_blocks(const WeightReading& reading, bool by_rank, Index tile = 0) {
   constexpr Index kFewestKeys = 4;
   const Case& c = reading.probe.subject;
-  const std::vector<std::set<Index>> starts = jumps_in(reading);
+  std::vector<std::set<Index>> starts = jumps_in(reading);
+  for (std::set<Index>& own : starts) {
+    for (Index key = tile; key > 0 && key < c.kv_len; key += tile) own.insert(key);
+  }
   const ShardPlan queries(c.q_len, c.mesh, 1, c.shard_order), keys(c.kv_len, c.mesh, 1, c.shard_order);
   std::vector<BlockRow> rows;
   for (const auto& [b, h, i, zero] : reading.rows) {
@@ -216,6 +221,15 @@ class BlockLaws {
   double noise_;
 };
 
+Index common_tile(std::span<const WeightReading> readings) {
+  Index tile = 0;
+  for (const WeightReading& reading : readings) {
+    for (const std::set<Index>& starts : jumps_in(reading))
+      tile = std::accumulate(starts.begin(), starts.end(), tile, std::gcd<Index, Index>);
+  }
+  return tile;
+}
+
 Statement starts_of(const WeightReading& reading) {
   for (const std::set<Index>& starts : jumps_in(reading)) {
     if (starts.size() > 1) return indices_on("key", starts);
@@ -232,21 +246,29 @@ Statement block_starts(const WeightReading& reading) {
 Diagnosis block_difference(std::span<const WeightReading> readings, Pass pass) {
   for (const bool by_rank : {true, false}) {
     if (by_rank && readings.front().probe.subject.mesh == 1) continue;
-    std::vector<BlockRow> rows;
-    double noise = 0;
-    const bool has_blocks = std::ranges::all_of(readings, [&](const WeightReading& reading) {
-      std::optional<std::vector<BlockRow>> more = rows_in_blocks(reading, by_rank);
-      if (more) std::ranges::move(*more, std::back_inserter(rows));
-      noise = std::max(noise, reading.noise);
-      return more.has_value();
-    });
-    const BlockLaws laws(std::move(rows), noise);
+    const auto laws_in = [&](Index tile) -> std::optional<BlockLaws> {
+      std::vector<BlockRow> rows;
+      double noise = 0;
+      for (const WeightReading& reading : readings) {
+        std::optional<std::vector<BlockRow>> more = rows_in_blocks(reading, by_rank, tile);
+        if (!more) return std::nullopt;
+        std::ranges::move(*more, std::back_inserter(rows));
+        noise = std::max(noise, reading.noise);
+      }
+      return BlockLaws(std::move(rows), noise);
+    };
+    const std::optional<BlockLaws> read = laws_in(0);
     const Statement starts = starts_of(readings.front());
-    if (!has_blocks || !starts) continue;
+    if (!read || !starts) continue;
+    const BlockLaws& laws = *read;
     const Statement blocks =
         by_rank ? "blocks-are-shards"_id
                 : Statement("blocks-start-at"_id, readings.front().probe.subject.kv_len, starts);
-    const Statement law = laws.wrong_blocks() >= kSeveralRows ? laws.law(pass) : Statement();
+    Statement law = laws.wrong_blocks() >= kSeveralRows ? laws.law(pass) : Statement();
+    // Two blocks that are weighed rightly against each other look like one.
+    const Index tile = common_tile(readings);
+    if (const auto tiled = law || by_rank || tile < 16 ? std::nullopt : laws_in(tile); tiled && tiled->wrong_blocks() >= kSeveralRows)
+      law = tiled->law(pass);
     Diagnosis found = law;
     if (!law)
       found.lines.emplace_back(pass == Pass::kForward && laws.needs_a_rise() ? "wrong-after-rise"_id

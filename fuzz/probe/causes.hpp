@@ -5,7 +5,7 @@
 
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/locate.hpp"
-#include "fuzz/probe/regions.hpp"
+#include "fuzz/probe/quantities.hpp"
 #include "fuzz/protocol/errors.hpp"
 #include "fuzz/runner/runner.hpp"
 
@@ -75,6 +75,13 @@ Statements statements_of(const std::vector<const Hypothesis<Evidence>*>& fitting
     if (std::ranges::count(lines, line) == 0) lines.push_back(line);
   }
   return lines;
+}
+
+template <class Evidence>
+Statements statements_of(const std::vector<Hypothesis<Evidence>>& fitting) {
+  std::vector<const Hypothesis<Evidence>*> each(fitting.size());
+  std::ranges::transform(fitting, each.begin(), [](const auto& hypothesis) { return &hypothesis; });
+  return statements_of(each);
 }
 
 // Those that fit every relative are the better explanation. The others hold only where the kernel fails, so
@@ -147,6 +154,12 @@ Case with_most_heads(const std::vector<Evidence>& failing) {
 // The rule for the part of one output that is wrong.
 inline Statement wrong_region(size_t output, std::span<const Marks> pieces) {
   const Statement region = region_of(pieces);
+  return region ? Statement("wrong-region"_id, kOutputNames[output], region) : region;
+}
+
+// The same by comparisons, where no axis has a rule.
+inline Statement wrong_elements(size_t output, std::span<const Marks> pieces) {
+  const Statement region = region_by_comparisons(pieces);
   return region ? Statement("wrong-region"_id, kOutputNames[output], region) : region;
 }
 

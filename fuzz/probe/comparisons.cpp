@@ -11,6 +11,9 @@ namespace {
 
 constexpr size_t kTriedOfEach = 384, kMostTried = 512;
 
+// So that two plain comparisons come before one that joins them by arithmetic.
+constexpr int kOperatorCost = 110;
+
 struct Relation {
   const char *symbol, *mirrored;
   bool if_less, if_equal, if_more;
@@ -50,7 +53,10 @@ class ConditionSearch {
       Statements clauses;
       for (const Inequality* each : best) {
         const Statement operand = bank_.statement(each->operand), formula = bank_.statement(each->formula);
-        clauses.push_back(bank_.is_constant(each->operand)
+        // Indices come before sizes.
+        const bool mirrors = bank_.is_constant(each->operand) ||
+                             (!bank_.is_constant(each->formula) && each->formula < each->operand);
+        clauses.push_back(mirrors
                               ? Statement("infix"_id, formula, each->relation->mirrored, operand)
                               : Statement("infix"_id, operand, each->relation->symbol, formula));
       }
@@ -77,6 +83,8 @@ class ConditionSearch {
     shared_.clear();
     std::vector<double> column;
     for (size_t formula = 0; formula < bank_.size(); ++formula) {
+      const Formula& steps = bank_[formula];
+      if (steps.op != nullptr && steps.op->takes_divisor && !bank_.is_tile(steps.right)) continue;
       fill(formula, column);
       for (size_t operand = 0; operand < operands_.size(); ++operand) {
         const double *const own = operands_[operand].data(), *const other = column.data();
@@ -85,7 +93,7 @@ class ConditionSearch {
           while (m < wrong_.size() && relation.holds(own[m], other[m])) ++m;
           if (m < wrong_.size()) continue;
           Inequality found{operand, formula, &relation,
-                           bank_[operand].cost + bank_[formula].cost + (&relation == &kRelations.back() ? 5 : 0)};
+                           bank_[operand].cost + bank_[formula].cost + (formula < bank_.operands() ? 0 : kOperatorCost) + (&relation == &kRelations.back() ? 5 : 0)};
           for (; m < column.size(); ++m) {
             if (relation.holds(own[m], other[m])) found.admits.set(m - wrong_.size());
           }
@@ -103,7 +111,8 @@ class ConditionSearch {
     Conjunction best;
     int least = INT32_MAX;
     for (const Inequality& one : shared_) {
-      if (one.admits.none() && is_borne_out(one, nullptr)) return {&one};
+      if (one.cost < least && one.admits.none() && is_borne_out(one, nullptr))
+        std::tie(best, least) = std::pair(Conjunction{&one}, one.cost);
     }
     const std::span paired = std::span(shared_).first(std::min(shared_.size(), kMostPaired));
     for (const Inequality& one : paired) {

@@ -45,7 +45,8 @@ void scatter_heads(Case& c, const Case& shrunk, const Draw& draw) {
 }
 
 void scatter_group(Case& c, const Case& shrunk, const Draw& draw) {
-  if (shrunk.heads > shrunk.kv_heads) c.heads = c.kv_heads * (shrunk.heads / shrunk.kv_heads + draw.below(4));
+  const Index group = shrunk.heads / shrunk.kv_heads;
+  c.heads = c.kv_heads * (group + (group > 1 || draw[0].one_in(2) ? draw.below(4) : 0));
 }
 
 void scatter_head_dims(Case& c, const Case& shrunk, const Draw& draw) {
@@ -64,6 +65,12 @@ Scattering by_recipe(const char* name, std::vector<const char*> recipes) {
     if (field.table) (c.*field.table->rows).clear();
     field.assign(c, std::string(recipes[draw.below(std::ssize(recipes))]));
   };
+}
+
+void shuffle_pages(Case& c, const Case& shrunk, const Draw& draw) {
+  if (!c.is_paged() || shrunk.page_table > Pages::kShuffled) return;
+  c.listed_pages.clear();
+  c.page_table = draw.one_in(4) ? Pages::kOrdered : Pages::kShuffled;
 }
 
 Scattering by_a_factor(std::optional<double> Case::*number) {
@@ -89,7 +96,9 @@ std::vector<Scattering> scatterings(Op op) {
                                }};
   if (op != Op::kAttention) {
     list.push_back(length(&Case::q_len, 24));
-    list.push_back(at_random_up_to(&Case::max_position, 400));
+    list.push_back(at_random_up_to(&Case::max_position, 4000));
+    list.push_back(by_recipe("empty_sides", {"a", "b", "either"}));
+    list.push_back(by_recipe("positions", {"offset", "random"}));
     list.emplace_back([](Case& c, const Case&, const Draw& draw) { c.theta = 1000 * (2 + draw.below(900)); });
     return list;
   }
@@ -105,7 +114,7 @@ std::vector<Scattering> scatterings(Op op) {
                at_random_up_to(&Case::max_slack, 40), at_random_up_to(&Case::spare_tokens, 12),
                at_random_up_to(&Case::spare_entries, 4), by_a_factor(&Case::scale), by_a_factor(&Case::softcap),
                by_recipe("kv_lens", {"random", "uneven"}), by_recipe("q_lens", {"random", "mixed"}),
-               by_recipe("mask", {"random", "blocks", "band"}), by_recipe("page_table", {"shuffled"}),
+               by_recipe("mask", {"random", "blocks", "band"}), shuffle_pages,
                by_recipe("segments", {"packed", "shuffled", "even"}),
                [](Case& c, const Case& shrunk, const Draw& draw) {
                  if (shrunk.mesh > 1) c.mesh = shrunk.mesh + draw.below(4);
@@ -267,6 +276,18 @@ std::vector<Enlargement> stretches() {
     stretch({&Case::head_dim, &Case::v_head_dim}, 2);
   }
   return list;
+}
+
+std::vector<Enlargement> additions() {
+  return {[](Case& c) { c.causal = true; },
+          [](Case& c) { c.window_right = c.window_right.value_or(3); },
+          [](Case& c) { c.window_left = c.window_left.value_or(5); },
+          [](Case& c) { c.alibi = Alibi::kRandom; },
+          [](Case& c) { c.scale = c.scale.value_or(0.4375); },
+          [](Case& c) { c.softcap = c.softcap.value_or(1.5); },
+          [](Case& c) { c.v_head_dim += c.v_in_k ? -1 : 3; },
+          [](Case& c) { c.kv_lens = c.kv_lens == KvLens::kNone ? KvLens::kUneven : c.kv_lens; },
+          [](Case& c) { c.return_lse = true; }};
 }
 
 std::vector<Enlargement> other_values() {

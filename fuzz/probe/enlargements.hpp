@@ -22,9 +22,12 @@ std::vector<Enlargement> other_edges();
 std::vector<Enlargement> stretches();
 
 // Gives one size or setting of a case a value at random, of about what the shrunk case needs or more. It turns
-// nothing on.
+// no feature on.
 using Scattering = std::function<void(Case&, const Case& shrunk, const Draw&)>;
 std::vector<Scattering> scatterings(Op op);
+
+// Each turns on one more feature, under which mistakes that were alike may differ.
+std::vector<Enlargement> additions();
 
 // The input families that stress a case most, each to be tried on the largest relative.
 std::vector<Enlargement> other_values();

@@ -53,10 +53,27 @@ Outcome judge_fit(const AttentionProblem& problem, const PerOutput<Expected>& ex
   return judge_attention(problem, expected, results).outcome;
 }
 
+void spare_right_rows(const AttentionEvidence& evidence, PerOutput<Expected>& other) {
+  for (size_t output = 0; output < kOutputs.size() && evidence.fits_wrong_rows_alone; ++output) {
+    const Tensor<float>& got = *each_output(evidence.results)[output];
+    const Expected& own = *each_output(evidence.expected)[output];
+    Expected& changed = *each_output(other)[output];
+    if (got.shape() != own.exact.shape() || got.shape() != changed.exact.shape()) continue;
+    for_each_row(got.shape(), [&](Index b, Index h, Index i) {
+      for (Index c = 0; c < got.columns(); ++c) {
+        if (!within_bound(got(b, h, i, c), own.exact(b, h, i, c), own.bound(b, h, i, c))) return;
+      }
+      std::copy_n(own.exact.row(b, h, i), got.columns(), changed.exact.row(b, h, i));
+      std::copy_n(own.bound.row(b, h, i), got.columns(), changed.bound.row(b, h, i));
+    });
+  }
+}
+
 Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other) {
   other.d_out = {};
   try {
-    const PerOutput<Expected> expected = expect(other, evidence.conventions);
+    PerOutput<Expected> expected = expect(other, evidence.conventions);
+    spare_right_rows(evidence, expected);
     const Outcome fit = judge_fit(other, expected, {evidence.results.out, evidence.results.lse});
     // The same results under a wider bound explain nothing.
     if (fit != Outcome::kFail && is_much_like(expected, evidence.expected) &&

@@ -16,6 +16,7 @@ struct AttentionEvidence {
   Conventions conventions;
   PerOutput<Expected> expected;
   Results results;
+  bool fits_wrong_rows_alone = false;  // so that the right rows refute no hypothesis
 };
 
 struct RopeEvidence {
@@ -86,6 +87,9 @@ bool any_gross(const std::vector<Evidence>& failing) {
 // explained.
 Outcome judge_fit(const AttentionProblem& problem, const PerOutput<Expected>& expected,
                   const Results& results);
+
+// Under `fits_wrong_rows_alone`, the rows that are right keep their own values and bounds.
+void spare_right_rows(const AttentionEvidence& evidence, PerOutput<Expected>& other);
 
 // Whether the kernel's out and LSE are those of `other`.
 Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other);

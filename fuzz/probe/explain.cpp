@@ -37,7 +37,32 @@ std::optional<RopeEvidence> observe_rope(Runner& runner, const Case& c) {
   });
 }
 
-Statement stale_cause(const Runner& runner, const AttentionEvidence& failure, size_t output) {
+// Which input it is that must differ in the call before. A call of another shape first makes the kernel start anew.
+Statement kept_input(Runner& runner, const AttentionEvidence& failure, const AttentionProblem& earlier) {
+  const Case& c = failure.subject;
+  Case other_shape = c;
+  other_shape.batch += 1;
+  const auto fails_after = [&](const Case& placement, const AttentionProblem& before) {
+    if (!observe_attention(runner, other_shape)) return false;
+    runner.attention(placement, before);
+    return judge_attention(failure.problem, failure.expected, runner.attention(c, failure.problem).results).failed();
+  };
+  if (!c.primed || c.primed_by != Priming::kValues || fails_after(c, failure.problem)) return {};
+  for (const Mistake& kept : stale_inputs(earlier)) {
+    AttentionProblem before = failure.problem;
+    kept.change(before);
+    if (kept.what.is("stale"_id) && before.kv_lens == failure.problem.kv_lens && before.q_lens == failure.problem.q_lens && fails_after(c, before))
+      return {"keeps-input"_id, std::get<std::string>(kept.what.parameters.front())};
+  }
+  Case before = earlier_call(c, runner);
+  before.listed_kv_lens = spelled_out(c).listed_kv_lens;
+  before.listed_q_lens = spelled_out(c).listed_q_lens;
+  if (c.is_paged() && fails_after(canonical(before), failure.problem)) return {"keeps-input"_id, "page_table"};
+  const bool has_other_lengths = earlier.kv_lens != failure.problem.kv_lens || earlier.q_lens != failure.problem.q_lens;
+  return has_other_lengths && fails_after(earlier_call(c, runner), earlier) ? Statement("keeps-input"_id, "lengths") : Statement();
+}
+
+Statement stale_cause(Runner& runner, const AttentionEvidence& failure, size_t output) {
   const AttentionProblem earlier = build_attention(earlier_call(failure.subject, runner));
   const PerOutput<Expected> before = expect(earlier, failure.conventions);
   const Expected& kept = *each_output(before)[output];
@@ -54,7 +79,7 @@ Statement stale_cause(const Runner& runner, const AttentionEvidence& failure, si
                          is_gradient(output) ? differentiates_instead : solves_instead);
   const auto fitting = std::ranges::find_if(
       list, [&](const auto& hypothesis) { return hypothesis.test(failure) == Outcome::kPass; });
-  return fitting == list.end() ? Statement() : fitting->what;
+  return fitting != list.end() ? fitting->what : unless_cut_short(runner, [&] { return kept_input(runner, failure, earlier); });
 }
 
 // It can have no relatives, and needs none: nothing fits so many numbers by chance.
@@ -180,6 +205,8 @@ Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std
   compiles.allow_more(2);
   AttentionCauses causes(runner, gatherer, relatives, unshrunk);
   Diagnosis found = diagnose(runner, location, relatives.failing, [&] { return causes.find(); });
+  if (const Statement moved = location.unwritten && !found.cause ? causes.written_elsewhere() : Statement())
+    append(found, moved);
   if (const Statement region = found.cause ? Statement() : causes.region())
     found.lines.insert(found.lines.begin() + 1, region);
   // With any other cause, leaving empty rows out would only hide it.

@@ -44,6 +44,7 @@ class FormulaBank {
   const double* values(size_t n) const { return values_[n].data(); }
   // A variable that is 1 or more throughout, or a constant that is more.
   bool is_divisor(size_t n) const { return n < operands() && operands_[n].is_divisor; }
+  bool is_tile(size_t n) const { return is_constant(n) || operands_[n].variable.is_tile; }
   bool is_constant(size_t n) const { return n < operands() && operands_[n].is_constant; }
 
   // Of a longer one, which has no values.

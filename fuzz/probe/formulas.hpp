@@ -21,6 +21,7 @@ struct Measurement {
 struct Variable {
   Statement name;
   std::function<double(size_t measurement)> at;
+  bool is_tile = false;  // so that a condition may divide by it
 };
 
 enum class Numbers : uint8_t { kWhole, kReal };

@@ -27,6 +27,7 @@ struct Share {
   double times;                                              // how often it is counted
   const float *q = nullptr, *k = nullptr, *d_out = nullptr;  // that dS and P multiply
   bool ds_for_dv = false;
+  std::optional<Index> goes_to{};  // the row of dK and dV, by its offset, if not its own; negative for none
 
   double p() const { return times > 0 && lse > -kInfinity ? times * std::exp(score - lse) : 0; }
   double gain() const { return p() * scale * (1 - tanh * tanh); }
@@ -99,6 +100,14 @@ PerOutput<Expected> changed_by(const Evidence& evidence, const Change& change) {
         move(gradient, b, head, row, weight, size, taken);
       };
       const double size = std::abs(right.ds()) + std::abs(right.gain()) * delta_size;
+      if (other.goes_to) {
+        const auto add = [&](const Shape& at, double sign) {
+          move(expected.dk, at[0], at[1], at[2], sign * right.ds(), size, right.q);
+          move(expected.dv, at[0], at[1], at[2], sign * right.p(), right.p(), right.d_out);
+        };
+        add({b, kv_head, n, 0}, -1);
+        if (*other.goes_to >= 0) add(place_in({p.k.batch(), p.k.heads(), p.k.rows(), 1}, *other.goes_to), 1);
+      }
       exchange(expected.dq, h, i, right.ds(), size, right.k, other.k);
       exchange(expected.dk, kv_head, n, right.ds(), size, right.q, other.q);
       exchange(expected.dv, kv_head, n, right.p(), right.p(), right.d_out, other.d_out);
@@ -110,6 +119,7 @@ PerOutput<Expected> changed_by(const Evidence& evidence, const Change& change) {
 // A mistake may have reached only some of the gradients, so only the `judged` ones are held against it.
 Outcome gradients_fit(const Evidence& evidence, PerOutput<Expected> other, const OutputSet& judged) {
   other.out = evidence.expected.out;
+  spare_right_rows(evidence, other);
   Results results{evidence.results.out};
   for (size_t output = 0; output < judged.size(); ++output) {
     if (!judged[output] || !is_gradient(output)) continue;
@@ -291,6 +301,17 @@ Outcome gradients_take_keys(const Evidence& evidence, const Misindexing& misinde
     s.score += score - capped(p.scale * inner(s.q, s.k, p.k.columns()));
     s.tanh = p.softcap ? score / *p.softcap : 0;
     s.k = row_of(p.k);
+  };
+  return shares_fit(evidence, change, wrong_or_all(evidence));
+}
+
+Outcome gradients_go_to_keys(const Evidence& evidence, const Misindexing& misindexing) {
+  const AttentionProblem& p = evidence.problem;
+  const Extents keys(evidence.subject, kLikeK, {p.k.batch(), p.k.heads(), p.k.rows(), 1});
+  const auto change = [&](Share& s) {
+    const Shape own{s.b, s.h / p.group(), s.n, 0};
+    const Index row = misindexing.offset(keys, {own, s.i});
+    if (row != keys.offset_of(own)) s.goes_to = row < element_count(keys.shape) ? row : -1;
   };
   return shares_fit(evidence, change, wrong_or_all(evidence));
 }

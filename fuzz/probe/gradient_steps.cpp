@@ -233,7 +233,7 @@ Quantity slopes_from(const AttentionEvidence& probe, const Tensor<double>& facto
     if (!std::isnan(used))
       slopes.readings.push_back({{place_in(factors.shape(), n)},
                                  used,
-                                 2 * readback_noise(probe) * std::max(slope, std::abs(used))});
+                                 2 * readback_noise(probe) * std::max(slope, std::abs(used)) + 0x1p-18});
   }
   slopes.beside({"tensor"_id, "softcap"}, [&](const Shape&) { return cap; });
   const auto add = [&](const char* formula, const std::function<double(double)>& of_tanh) {

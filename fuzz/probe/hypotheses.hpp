@@ -60,6 +60,9 @@ Outcome gradients_are_of(const AttentionEvidence& evidence, const AttentionProbl
 Outcome gradients_take_keys(const AttentionEvidence& evidence, const Misindexing& misindexing, bool of_k,
                             bool of_v);
 
+// The same, if what each query adds to dK and dV goes to the key that is named for it.
+Outcome gradients_go_to_keys(const AttentionEvidence& evidence, const Misindexing& misindexing);
+
 // Changes the scales of quantised tensors, whose real values follow.
 void with_same_codes(AttentionProblem& problem, const std::function<void()>& change_scales);
 // As reindex, but under other scales the codes stay.

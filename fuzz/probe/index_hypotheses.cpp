@@ -282,6 +282,10 @@ AttentionHypotheses index_hypotheses(const Case& largest, size_t output, bool of
   AttentionHypotheses list;
   add_inputs(largest, output, of_mask, list);
   add_positions(largest, output, list);
+  const bool of_keys = !of_mask && (output == kDkIndex || output == kDvIndex);
+  for (const Misindexing& each : of_keys ? misindexings({largest, kLikeK, {largest.batch, largest.kv_heads, largest.kv_len, 1}}) : std::vector<Misindexing>()) {
+    list.push_back({{"added-to-other-key"_id, each.how}, [=](const AttentionEvidence& piece) { return gradients_go_to_keys(piece, each); }});
+  }
   return list;
 }
 

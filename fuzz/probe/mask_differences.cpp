@@ -79,6 +79,15 @@ Statement edge_formula(std::span<const MaskReading> readings, bool of_last) {
   std::vector<Pair> rows;
   std::vector<Measurement> edges;
   bool has_runs = true;
+  // Whether the kernel ever goes past a sequence's last key.
+  const bool exceeds = std::ranges::any_of(readings, [](const MaskReading& reading) {
+    bool past = false;
+    for_each_row(reading.applied.shape(), [&](Index b, Index h, Index i) {
+      const Index length = reading.evidence->problem.kv_len(b);
+      past = past || (length < reading.applied.columns() && reading.applied(b, h, i, length) != 0);
+    });
+    return past;
+  });
   for (const MaskReading& reading : readings) {
     const PairLayers& own = layers.emplace_back(*reading.evidence);
     for_each_row(reading.asked.shape(), [&](Index b, Index h, Index i) {
@@ -90,12 +99,18 @@ Statement edge_formula(std::span<const MaskReading> readings, bool of_last) {
       rows.push_back({&own, b, h, i, 0});
       edges.push_back({layers.size(), static_cast<double>(own.ends(b, h, i, of_last ? 1 : 0)),
                        !of_last && first == 0 ? -kInfinity : edge - 0.25,
-                       of_last && first + count == own.p.kv_len(b) ? kInfinity : edge + 0.25});
+                       of_last && first + count == (exceeds ? own.p.k.rows() : own.p.kv_len(b)) ? kInfinity : edge + 0.25});
     });
   }
   if (!has_runs || rows.empty()) return {};
   if (std::ranges::none_of(edges, &Measurement::is_wrong)) return {"edge-is-right"_id, of_last ? "last" : "first"};
   const Statement found = formula_for(pair_variables(rows), edges, Numbers::kWhole);
+  const auto ends_another_sequence = [&](const Measurement& edge) {
+    const std::vector<Index>& lengths = layers[edge.piece - 1].extent.kv_lens;
+    return !edge.is_wrong() || std::ranges::any_of(lengths, [&](Index length) { return edge.allows(static_cast<double>(length - 1)); });
+  };
+  if (!found && of_last && layers.size() > 3 && std::ranges::all_of(edges, ends_another_sequence))
+    return {"edge-given-by"_id, "last", Statement("end-of-other-sequence"_id)};
   return found ? Statement("edge-given-by"_id, of_last ? "last" : "first", found) : found;
 }
 

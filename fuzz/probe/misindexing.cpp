@@ -247,6 +247,14 @@ class Misindexings {
                         return offset_in(shape, access.at);
                       }});
     }
+    for (const Amount& size : axis > 1 ? sizes : std::vector<Amount>()) {
+      list.push_back({{"one-stride-from"_id, largest_.axes[axis - 1], size.name},
+                      [=, in = size.in](const Extents& extent, const Access& access) {
+                        Shape step{};
+                        step[axis] = in(extent, extent.sequence_of(access.at)) - extent.shape[axis];
+                        return extent.offset_of(access.at) + access.at[axis - 1] * extent.offset_of(step);
+                      }});
+    }
   }
 
   const Extents& largest_;
@@ -311,6 +319,8 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
       add(
           "(kv_len - q_len)", [](In e, Index b) { return e.kv_lens[b] - e.q_lens[b]; }, is_attention);
       add(
+          "max(0, kv_len - q_len)", [](In e, Index b) { return std::max<Index>(0, e.kv_lens[b] - e.q_lens[b]); }, is_attention);
+      add(
           "page_size", [](In e, Index) { return e.c.page_size; }, c.is_paged());
       add(
           "max_q_len", [](In e, Index) { return std::ranges::max(e.q_lens) + e.c.max_slack; }, c.is_ragged());
@@ -344,10 +354,10 @@ std::vector<CallSize> call_sizes(Numbers numbers) {
                              {"head_dim", [](In e, Index) -> double { return e.c.head_dim; }},
                              {"v_head_dim", [](In e, Index) -> double { return e.c.v_head_dim; }},
                              {"rotary_dim", [](In e, Index) -> double { return e.c.rotary_channels(); }},
-                             {"heads", [](In e, Index) -> double { return e.c.heads; }},
-                             {"group_size", [](In e, Index) -> double { return e.c.heads / e.c.kv_heads; }},
+                             {"heads", [](In e, Index) -> double { return e.c.heads; }, true},
+                             {"group_size", [](In e, Index) -> double { return e.c.heads / e.c.kv_heads; }, true},
                              {"batch_size", [](In e, Index) -> double { return e.c.batch; }},
-                             {"mesh", [](In e, Index) -> double { return e.c.mesh; }}};
+                             {"mesh", [](In e, Index) -> double { return e.c.mesh; }, true}};
   if (numbers == Numbers::kReal) {
     list.push_back({"scale", [](In e, Index) { return e.c.scale.value_or(e.c.default_scale()); }});
     list.push_back({"softcap", [](In e, Index) { return e.c.softcap.value_or(0); }});
@@ -358,7 +368,7 @@ std::vector<CallSize> call_sizes(Numbers numbers) {
                {"window_left", [](In e, Index) -> double { return e.c.window_left.value_or(0); }},
                {"window_right", [](In e, Index) -> double { return e.c.window_right.value_or(0); }},
                {"prefix", [](In e, Index) -> double { return e.c.prefix; }},
-               {"page_size", [](In e, Index) -> double { return e.c.page_size; }},
+               {"page_size", [](In e, Index) -> double { return e.c.page_size; }, true},
                {"max_q_len", [](In e, Index) -> double { return e.longest(e.q_lens, e.c.q_len); }},
                {"max_kv_len", [](In e, Index) -> double { return e.longest(e.kv_lens, e.c.kv_len); }}});
   return list;

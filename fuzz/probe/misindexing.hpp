@@ -46,6 +46,7 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis);
 struct CallSize {
   const char* name;
   double (*in)(const Extents&, Index b);
+  bool is_tile = false;  // as in a Variable
 };
 std::vector<CallSize> call_sizes(Numbers numbers);
 // The length of one of a few equal parts of a sequence's keys.

@@ -295,6 +295,12 @@ void open_empty_rows(Problem& p) {
   p.mask = std::move(visible);
 }
 
+void keep_from(const Problem& earlier, const std::vector<Tensor<float> Problem::*>& members, Problem& p) {
+  for (const auto member : members) {
+    if ((p.*member).shape() == (earlier.*member).shape()) p.*member = earlier.*member;
+  }
+}
+
 bool same_shapes(Inputs inputs, const Problem& one, const Problem& other) {
   return std::ranges::all_of(
       inputs, [&](const Operand& input) { return input.get(&one).shape == input.get(&other).shape; });
@@ -339,22 +345,26 @@ Mistakes usual_mistakes(const Case& c) {
 
 Mistakes stale_inputs(const Problem& earlier) {
   Mistakes list;
+  for (const auto& [name, members] : std::initializer_list<std::pair<const char*, std::vector<Tensor<float> Problem::*>>>{
+           {"q_scale", {&Problem::q_scale}}, {"k_scale", {&Problem::k_scale}}, {"v_scale", {&Problem::v_scale}},
+           {"kv_scales", {&Problem::k_scale, &Problem::v_scale}}, {"scales", {&Problem::q_scale, &Problem::k_scale, &Problem::v_scale}}}) {
+    list.push_back({{"stale"_id, name}, [&earlier, scales = members](Problem& p) {
+                      with_same_codes(p, [&] { keep_from(earlier, scales, p); });
+                    }});
+  }
   for (const Feature* feature : features()) {
     list.push_back({{"stale"_id, name_of_inputs(*feature)}, [&earlier, feature](Problem& p) {
                       if (same_shapes(feature->operands, p, earlier)) feature->copy(earlier, p);
                     }});
   }
   const auto keeps = [&](const char* name, const std::vector<Tensor<float> Problem::*>& members) {
-    list.push_back({{"stale"_id, name}, [&earlier, members](Problem& p) {
-                      for (const auto member : members) {
-                        if ((p.*member).shape() == (earlier.*member).shape()) p.*member = earlier.*member;
-                      }
-                    }});
+    list.push_back({{"stale"_id, name}, [&earlier, members](Problem& p) { keep_from(earlier, members, p); }});
   };
   keeps("v", {&Problem::v});
   keeps("k", {&Problem::k});
   keeps("kv", {&Problem::k, &Problem::v});
   keeps("q", {&Problem::q});
+  keeps("do", {&Problem::d_out});
   keeps("inputs", {&Problem::q, &Problem::k, &Problem::v});
   list.push_back({"stale-key-count"_id, [&earlier](Problem& p) {
                     p.kv_lens.resize(static_cast<size_t>(p.q.batch()), INT32_MAX);

@@ -161,12 +161,13 @@ class Normalisers {
     };
     const Tensor<double> ends = filled(last_seen);
     for (Index tile = 256; tile >= 2; tile /= 2) {
-      if (tile >= c_.kv_len) continue;
       const auto last_tile = [=](const Shape& at) {
         return static_cast<Index>(ends(at[0], at[1], at[2], 0)) / tile;
       };
       add({"in-half-of-tile"_id, "first", tile}, [=](const Shape& at) { return at[3] % tile < tile / 2; });
+      add({"in-half-of-tile"_id, "second", tile}, [=](const Shape& at) { return at[3] % tile >= tile / 2; });
       if (tile < 16) continue;
+      add({"in-whole-tiles"_id, tile}, [=, this](const Shape& at) { return at[3] < p_.kv_len(at[0]) / tile * tile; });
       add({"below"_id, Statement("value"_id, tile)}, [=](const Shape& at) { return at[3] < tile; });
       add({"in-last-tile"_id, tile}, [=](const Shape& at) { return at[3] / tile == last_tile(at); });
       add({"before-last-tile"_id, tile}, [=](const Shape& at) { return at[3] / tile < last_tile(at); });
@@ -223,7 +224,17 @@ Diagnosis normaliser_difference(std::span<const WeightReading> readings, Pass pa
   const char* const name = forward ? "row-sum" : "lse";
   const bool has_logits = logits.size() == whole.size();
   if (has_logits && misses_rescale) return Statement("not-rescaled-for"_id, feature);
-  if (const Statement rule = has_logits ? difference_rule(feature, logits) : Statement()) return rule;
+  if (const Statement rule = has_logits ? difference_rule(feature, logits) : Statement()) {
+    // Weights tell only how it lies to the scores.
+    const Statement& how = std::get<Statements>(rule.parameters.back()).front();
+    Diagnosis found = rule;
+    if (how.is("too-small-by"_id) || how.is("too-large-by"_id)) {
+      Statement opposite{how.is("too-small-by"_id) ? "too-large-by"_id : "too-small-by"_id};
+      opposite.parameters = how.parameters;
+      found.lines = {{"either"_id, rule}, {"or"_id, Statement("differs"_id, "every-score", opposite)}};
+    }
+    return found;
+  }
   if (const Statement rule = difference_rule(name, whole)) return rule;
   Diagnosis found;
   if (const Statement example = difference(name, whole))

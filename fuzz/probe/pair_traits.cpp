@@ -259,7 +259,7 @@ std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
   add("position(i)", [](Of x) { return query_position(x.p(), x.b, x.i); });
   for (const CallSize& size : call_sizes(Numbers::kWhole)) {
     if (!std::string_view(size.name).ends_with("_dim"))
-      list.push_back({{"value"_id, size.name}, [&pairs, size](size_t n) { return size.in(pairs[n].layers->extent, pairs[n].b); }});
+      list.push_back({{"value"_id, size.name}, [&pairs, size](size_t n) { return size.in(pairs[n].layers->extent, pairs[n].b); }, size.is_tile});
   }
   add("first_key(i)", [](Of x) { return x.layers->ends(x.b, x.h, x.i, 0); });
   add("last_key(i)", [](Of x) { return x.layers->ends(x.b, x.h, x.i, 1); });

@@ -84,6 +84,44 @@ class Differences {
     return part ? in_region(part, found) : found;
   }
 
+  // Where several are stored in one place, any of them may be the last.
+  Statement misplacing() const {
+    if (std::ssize(wrong_) < 4 * kSeveralRows) return {};
+    for (const Misindexing& each : misindexings(largest_extent())) {
+      const auto fits = [&](const Quantity& piece) {
+        const std::vector<Index> places = sources_under(each, piece.extent);
+        std::vector<const Reading*> at(piece.right.values().size());
+        for (const Reading& reading : piece.readings) at[piece.extent.offset_of(reading.of.at)] = &reading;
+        for (Index n = 0; n < std::ssize(at); ++n) {
+          const Index place = places.empty() ? n : places[n];
+          if (place >= 0 && at[place] != nullptr && std::abs(at[place]->used - piece.right.values()[n]) <= 2 * at[place]->room)
+            at[place] = nullptr;
+        }
+        return std::ranges::count(at, nullptr) == std::ssize(at);
+      };
+      if (!each.follows_query && std::ranges::all_of(pieces_, fits)) return {"stored-wrongly"_id, name_, each.how};
+    }
+    return {};
+  }
+
+  // The right readings that a mistake would leave as they are tell nothing of where it is made.
+  Statement region(const std::function<bool(const Point&)>& is_untold = {}) const {
+    // A few readings lie in some region by chance.
+    if (std::ssize(wrong_) < kSeveralRows) return {};
+    std::vector<Point> points = wrong_;
+    std::ranges::copy_if(right_, std::back_inserter(points),
+                         [&](const Point& point) { return is_untold ? !is_untold(point) : point.right != 0; });
+    std::vector<Marks> marks;
+    for (const Quantity& piece : pieces_) marks.push_back({piece.extent, Tensor<Mark>(piece.extent.shape)});
+    std::vector<Measurement> measurements;
+    for (size_t n = points.size(); n-- > 0;)
+      marks[points[n].piece].marks.values()[points[n].offset] = n < wrong_.size() ? Mark::kWrong : Mark::kRight;
+    if (const Statement part = region_of(marks)) return part;
+    for (size_t n = 0; n < points.size(); ++n) measurements.push_back({points[n].piece, n < wrong_.size() ? 1.0 : 0.0, 0, 0});
+    const Statements clauses = condition_for(variables(points, Numbers::kWhole), measurements);
+    return clauses.empty() ? Statement() : Statement("those-where"_id, clauses);
+  }
+
  private:
   struct Rule {
     Statement how;
@@ -191,14 +229,18 @@ class Differences {
     return rules;
   }
 
-  std::vector<Rule> other_elements() const {
+  Extents largest_extent() const {
     Extents largest = pieces_.back().extent;
     for (const Quantity& piece : pieces_) {
       std::ranges::transform(largest.shape, piece.extent.shape, largest.shape.begin(),
                              [](Index one, Index other) { return std::max(one, other); });
     }
+    return largest;
+  }
+
+  std::vector<Rule> other_elements() const {
     std::vector<Rule> rules;
-    for (Misindexing& each : misindexings(largest)) {
+    for (Misindexing& each : misindexings(largest_extent())) {
       // What lies outside the tensor is anyone's guess, so most readings must come from inside.
       const auto source = [this,
                            offset = std::move(each.offset)](const Point& point) -> std::optional<double> {
@@ -257,7 +299,8 @@ class Differences {
   // A factor on a result is one on its errors too, and cannot be told where the result is no more than those.
   double room_of(const Point& point) const {
     const double room = point.reading->room;
-    if (!pieces_.front().room_follows_value || !point.is_off_by(1)) return room;
+    if (!point.is_off_by(1)) return room;
+    if (!pieces_.front().room_follows_value) return 1.5 * room;
     return std::abs(point.right) > 3 * room ? 1.5 * room * std::abs(point.used() / point.right) : kInfinity;
   }
 
@@ -280,7 +323,7 @@ class Differences {
       list.push_back({{"value"_id, size.name}, [this, &points, size](size_t n) {
                         const Extents& extent = pieces_[points[n].piece].extent;
                         return size.in(extent, extent.sequence_of(points[n].reading->of.at));
-                      }});
+                      }, size.is_tile});
     }
     return list;
   }
@@ -297,24 +340,6 @@ class Differences {
       values.push_back(found != piece.others.end() ? &found->second : &piece.right);
     }
     return [=](const Point& point) { return values[point.piece]->values()[point.offset]; };
-  }
-
-  // The right readings that a mistake would leave as they are tell nothing of where it is made.
-  Statement region(const std::function<bool(const Point&)>& is_untold = {}) const {
-    // A few readings lie in some region by chance.
-    if (std::ssize(wrong_) < kSeveralRows) return {};
-    std::vector<Point> points = wrong_;
-    std::ranges::copy_if(right_, std::back_inserter(points),
-                         [&](const Point& point) { return is_untold ? !is_untold(point) : point.right != 0; });
-    std::vector<Marks> marks;
-    for (const Quantity& piece : pieces_) marks.push_back({piece.extent, Tensor<Mark>(piece.extent.shape)});
-    std::vector<Measurement> measurements;
-    for (size_t n = points.size(); n-- > 0;)
-      marks[points[n].piece].marks.values()[points[n].offset] = n < wrong_.size() ? Mark::kWrong : Mark::kRight;
-    if (const Statement part = region_of(marks)) return part;
-    for (size_t n = 0; n < points.size(); ++n) measurements.push_back({points[n].piece, n < wrong_.size() ? 1.0 : 0.0, 0, 0});
-    const Statements clauses = condition_for(variables(points, Numbers::kWhole), measurements);
-    return clauses.empty() ? Statement() : Statement("those-where"_id, clauses);
   }
 
   std::string_view name_;
@@ -363,6 +388,23 @@ Statement difference(std::string_view name, std::span<const Quantity> pieces) {
   const Differences differences(name, pieces);
   const Statement rule = differences.rule(false);
   return rule ? rule : differences.example(false);
+}
+
+Statement misplacing_rule(std::string_view name, std::span<const Quantity> pieces) { return Differences(name, pieces).misplacing(); }
+
+Statement region_of_wrong(std::span<const Quantity> pieces) { return Differences("", pieces).region(); }
+
+Statement region_by_comparisons(std::span<const Marks> pieces) {
+  std::vector<Quantity> rows;
+  for (const auto& [extent, marks] : pieces) {
+    Quantity& flags = rows.emplace_back(extent.c, extent.dims, Tensor<double>({marks.batch(), marks.heads(), marks.rows(), 1}, 1));
+    flags.extent.axes = extent.axes;
+    for_each_row(marks.shape(), [&, &all = marks](Index b, Index h, Index i) {
+      const Mark worst = *std::max_element(all.row(b, h, i), all.row(b, h, i) + all.columns());
+      if (worst != Mark::kUntold) flags.readings.push_back({{{b, h, i, 0}}, worst == Mark::kRight ? 1.0 : 0.0, 0});
+    });
+  }
+  return rows.empty() ? Statement() : region_of_wrong(rows);
 }
 
 Statement offset_rule(std::string_view name, std::span<const Quantity> pieces) {

@@ -59,9 +59,9 @@ bool is_telling(const AttentionEvidence& piece) {
   return std::min(piece.subject.head_dim, piece.subject.v_head_dim) >= 4 && is_gross(piece);
 }
 
-// The shrunk case, the smallest telling ones and the largest, of those that bear many runs of the reference.
+// The shrunk case, the smallest telling ones and the last, of those that bear many runs of the reference.
 std::vector<const AttentionEvidence*> pieces_to_refit(std::span<const AttentionEvidence> failing) {
-  constexpr size_t kMostPieces = 7;
+  constexpr size_t kMostPieces = 9;
   std::vector<const AttentionEvidence*> pieces;
   for (const AttentionEvidence& piece : failing) {
     if (!piece.problem.sampled_rows.empty() ||
@@ -69,7 +69,7 @@ std::vector<const AttentionEvidence*> pieces_to_refit(std::span<const AttentionE
       continue;
     if (pieces.empty() || is_telling(piece)) pieces.push_back(&piece);
   }
-  if (pieces.size() > kMostPieces) pieces.erase(pieces.begin() + kMostPieces - 2, pieces.end() - 2);
+  if (pieces.size() > kMostPieces) pieces.erase(pieces.begin() + kMostPieces - 6, pieces.end() - 6);
   return std::ranges::any_of(pieces, [](const auto* piece) { return is_telling(*piece); })
              ? pieces
              : decltype(pieces)();
@@ -135,7 +135,8 @@ Statement with_rule(const Statement& example, const char* name, const std::vecto
                     by_sequence([&](Index n) { return round_up(right(p, n), tile); }));
     }
   }
-  const Statement rule = numbers.empty() ? Statement() : difference_rule(name, numbers);
+  // A few small numbers follow some rule by chance.
+  const Statement rule = std::ssize(numbers) < kSeveralRows ? Statement() : difference_rule(name, numbers);
   return rule ? Statement("together"_id, Statements{example, rule}) : example;
 }
 
@@ -354,27 +355,43 @@ Statement miscounted(std::span<const AttentionEvidence> failing, size_t first_ou
   return found ? found : channel_count(failing, output);
 }
 
-Statement mistake_in_wrong_rows(std::span<const AttentionEvidence> failing, size_t output,
+Statement mistake_in_wrong_rows(const Relatives<AttentionEvidence>& relatives, size_t output,
                                 const Mistakes& mistakes) {
-  const std::vector<const AttentionEvidence*> pieces = pieces_to_refit(failing);
+  if (pieces_to_refit(relatives.failing).size() <= 2) return {};
   Statements fitting;
+  std::vector<Quantity> made;  // wrong in the rows that have the first mistake, and right in those that refute it
   for (const Mistake& mistake : mistakes) {
-    const auto mends_wrong_rows = [&](const AttentionEvidence* piece) {
-      AttentionProblem other = piece->problem;
+    std::vector<Quantity> rows;
+    const auto mends_wrong_rows = [&](const AttentionEvidence& piece) {
+      if (!piece.problem.sampled_rows.empty() || each_output(piece.results)[output]->empty()) return true;
+      AttentionProblem other = piece.problem;
       mistake.change(other);
-      const std::optional<PerOutput<Expected>> expected = expected_instead(*piece, other, output);
+      const std::optional<PerOutput<Expected>> expected = expected_instead(piece, other, output);
       if (!expected) return false;
-      const Parts outside = parts_outside(*piece, *expected, output, kEachRow);
-      return std::ranges::none_of(parts_outside(*piece, piece->expected, output, kEachRow),
-                                  [&](Part row) { return outside.contains(row); });
+      const Parts outside = parts_outside(piece, *expected, output, kEachRow),
+                  wrong = parts_outside(piece, piece.expected, output, kEachRow);
+      Shape shape = each_output(piece.results)[output]->shape();
+      shape[3] = 1;
+      Quantity& flags = rows.emplace_back(piece.subject, kOutputs[output].dims, Tensor<double>(shape, 1));
+      for (const Parts* parts : {&wrong, &outside}) {
+        for (const Part row : *parts) flags.readings.push_back({{place_in(shape, row)}, parts == &wrong ? 0.0 : 1.0, 0});
+      }
+      return std::ranges::none_of(wrong, [&](Part row) { return outside.contains(row); });
     };
     const Statement what = with_remedy(mistake.family ? mistake.family : mistake.what, "");
-    if (pieces.size() > 2 && std::ranges::count(fitting, what) == 0 &&
-        std::ranges::all_of(pieces, mends_wrong_rows))
-      fitting.push_back(what);
+    if (std::ranges::count(fitting, what) > 0 || !std::ranges::all_of(relatives.failing, mends_wrong_rows)) continue;
+    fitting.push_back(what);
+    if (fitting.size() > 1) continue;
+    std::ranges::for_each(relatives.passing, mends_wrong_rows);
+    made = std::move(rows);
   }
   // The first in the list is the plainest. Many fits mean that the rows cannot tell them apart.
-  return fitting.empty() || fitting.size() > 3 ? Statement() : Statement("in-wrong-rows"_id, fitting[0]);
+  if (fitting.empty() || fitting.size() > 3) return {};
+  Statements lines{fitting.size() > 1 ? Statement("either"_id, fitting[0]) : fitting[0]};
+  for (const Statement& rival : std::span(fitting).subspan(1)) lines.emplace_back("or"_id, rival);
+  const Statement what = lines.size() > 1 ? Statement("together"_id, lines) : lines[0];
+  const Statement region = fitting.size() == 1 ? region_of_wrong(made) : Statement();
+  return region ? in_region(region, what) : Statement("in-wrong-rows"_id, what);
 }
 
 }  // namespace attncheck

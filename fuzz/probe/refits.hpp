@@ -15,8 +15,8 @@ Statement misplaced_queries(std::span<const AttentionEvidence> failing, size_t o
 // A feature's own counted mistake, a window's side, the prefix, or the number of keys or channels.
 Statement miscounted(std::span<const AttentionEvidence> failing, size_t output);
 
-// A mistake that the wrong rows have, while the others are right.
-Statement mistake_in_wrong_rows(std::span<const AttentionEvidence> failing, size_t output,
+// A mistake that the wrong rows have, while the others are right. It names their region, if they have one.
+Statement mistake_in_wrong_rows(const Relatives<AttentionEvidence>& relatives, size_t output,
                                 const Mistakes& mistakes);
 
 }  // namespace attncheck

@@ -1,5 +1,7 @@
 #include "fuzz/probe/regions.hpp"
 
+#include <set>
+
 #include "fuzz/judge/compare.hpp"
 
 namespace attncheck {
@@ -41,7 +43,9 @@ std::vector<SliceRule> slice_rules(const Extents& extent, size_t axis) {
   const auto add_limit = [&](const Statement& name, const std::function<Index(const Slice&)>& limit) {
     add({"from-on"_id, name}, [=](const Slice& s) { return s.n >= limit(s); }, {"below"_id, name});
   };
-  for (Index limit = 1; limit <= 1 << 16; limit *= 2)
+  add(
+      "at-the-start"_id, [](const Slice& s) { return s.n == 0; }, "after-the-first"_id);
+  for (Index limit = 2; limit <= 1 << 16; limit *= 2)
     add_limit({"value"_id, limit}, [=](const Slice&) { return limit; });
   add(
       "at-the-end"_id, [](const Slice& s) { return s.n == s.length - 1; }, "before-the-last"_id);
@@ -97,14 +101,13 @@ Marks marks_of(const Case& c, size_t output, const Tensor<float>& got, const Exp
 
 Statement region_along(std::span<const Marks> pieces, size_t axis) {
   const std::vector<Slice> slices = slices_along(pieces, axis);
-  // A few right ones, in one case, lie in some region by chance.
+  // A few right ones, in a case or two, lie in some region by chance.
   std::vector<const Extents*> with_right;
   for (const Slice& slice : slices) {
     if (!slice.is_wrong) with_right.push_back(slice.extent);
   }
-  if (with_right.empty() ||
-      (with_right.front() == with_right.back() && with_right.size() < 8 && pieces.size() > 1))
-    return {};
+  const size_t cases = std::set(with_right.begin(), with_right.end()).size();
+  if (cases == 0 || (cases < std::min<size_t>(pieces.size(), pieces.size() > 8 ? 3 : 2) && with_right.size() < 8)) return {};
   for (const SliceRule& rule : slice_rules(*slices.front().extent, axis)) {
     if (std::ranges::all_of(slices, [&](const Slice& s) { return rule.holds(s) == s.is_wrong; }))
       return {"those-which"_id, pieces.front().extent.axes[axis], rule.which};

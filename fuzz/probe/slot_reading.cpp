@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <numeric>
+
 #include "fuzz/probe/readback.hpp"
 #include "reference/masks.hpp"
 
@@ -45,6 +47,9 @@ SlotReading::SlotReading(Runner& runner, const AttentionEvidence& evidence)
     if (i >= problem.q_len(b) || (h > 0 && h < c.heads - 1)) return;
     const float least = std::ranges::min(std::span(weights.row(b, h, i), static_cast<size_t>(slots)), {},
                                          [](float weight) { return weight > 0 ? weight : kInfinity; });
+    // Weights add up to 1 at most. If these do not, something else than V was read.
+    const std::span all(weights.row(b, h, i), static_cast<size_t>(slots));
+    is_readable = is_readable && std::ranges::min(all) >= 0 && std::accumulate(all.begin(), all.end(), 0.0) < 1.25;
     SlotRow& row = rows.emplace_back(SlotRow{b, h, i, wanted_slots(b, h, i), {}});
     for (Index slot = 0; slot < slots; ++slot) {
       is_readable = is_readable && std::isfinite(weights(b, h, i, slot));

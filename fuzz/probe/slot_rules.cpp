@@ -195,11 +195,15 @@ class Lookups {
   }
 
   void add_other_sizes() {
-    const auto add = [&](Statement what, Index other, std::pair<Index, Index> (*place)(Index n, Index size, Index other)) {
-      list.emplace_back(std::move(what), [=](Read reading, Index b, Index n) {
-        const auto [entry, slot] = place(n, reading.c.page_size, other);
-        return slot_at(reading, b * table_width(reading) + entry, slot);
-      });
+    const auto add = [&](const Statement& what, Index other, std::pair<Index, Index> (*place)(Index n, Index size, Index other)) {
+      // An entry past the sequence's own may be held back to its last one, or to the table's.
+      for (const int limit : {0, 1, 2}) {
+        list.emplace_back(what, [=](Read reading, Index b, Index n) {
+          const auto [entry, slot] = place(n, reading.c.page_size, other);
+          const Index width = table_width(reading), end = std::array{entry + 1, std::ssize(reading.stored.pool().table[b]), width}[limit];
+          return slot_at(reading, b * width + std::min(entry, end - 1), slot);
+        });
+      }
     };
     const Index own = first_.c.page_size;
     for (Index k = 1; k <= 256; k *= 2) {
@@ -269,6 +273,14 @@ Statement other_lookup(const Readings& readings) {
   return readings.front().c.key_indices ? Statement() : other_table_width(readings);
 }
 
+template <size_t kCount>
+std::vector<Variable> columns_of(const std::vector<std::array<Index, kCount>>& table, const std::array<const char*, kCount>& names) {
+  std::vector<Variable> variables;
+  for (size_t which = 0; which < kCount; ++which)
+    variables.push_back({{"value"_id, names[which]}, [&table, which](size_t n) { return static_cast<double>(table[n][which]); }, std::string_view(names[which]) == "page_size"});
+  return variables;
+}
+
 // The rule for the entries of a query's list of keys that are left out.
 Statement unused_list_entries(const Readings& readings) {
   constexpr std::array kNames{"entry", "top_k", "real_entries", "first_minus_one", "query", "kv_len", "q_len"};
@@ -299,23 +311,63 @@ Statement unused_list_entries(const Readings& readings) {
     }
   }
   if (at_minus_one) return "list-ends-at-minus-one"_id;
-  std::vector<Variable> variables;
-  for (size_t which = 0; which < kNames.size(); ++which)
-    variables.push_back({{"value"_id, kNames[which]}, [&entries, which](size_t n) { return static_cast<double>(entries[n][which]); }});
-  const Statements clauses = condition_for(variables, measurements);
+  const Statements clauses = condition_for(columns_of(entries, kNames), measurements);
   return !clauses.empty() ? Statement("list-entries-left-out"_id, clauses) : at_end ? "list-cut-short"_id : Statement();
 }
 
+// Whether all that is missing lies on page 0, or in its first slot.
 Statement lost_page_zero(const Readings& readings) {
-  const auto misses_it = [](Read reading, const SlotRow& row) {
-    return std::ranges::all_of(row.missing(), [&](Index slot) { return reading.id_of(slot) == 0; });
+  const auto misses_only = [&](bool first_slot) {
+    return in_each_wrong_row(readings, [=](Read reading, const SlotRow& row) {
+      return std::ranges::all_of(row.wanted, [&](Index slot) {
+        return row.used.contains(slot) != (reading.id_of(slot) == 0 && (!first_slot || slot % reading.c.page_size == 0));
+      });
+    });
   };
   // At either end of a sequence, a mask could hide that page.
   const auto has_it_inside = [](Read reading, const SlotRow& row) {
     const std::vector<Index>& own = reading.stored.pool().table[row.b];
     return !row.used.empty() && own.front() != 0 && own.back() != 0;
   };
-  return in_each_wrong_row(readings, misses_it) && in_some_wrong_row(readings, has_it_inside) ? "page-zero-unread"_id : Statement();
+  if (!in_some_wrong_row(readings, has_it_inside)) return {};
+  return misses_only(false) ? "page-zero-unread"_id : misses_only(true) ? "slot-zero-unread"_id : Statement();
+}
+
+// The query whose list of keys each one uses.
+Statement other_lists(const Readings& readings) {
+  std::vector<Quantity> lists;
+  for (Read reading : readings) {
+    const Case& c = reading.c;
+    Quantity& whose = lists.emplace_back(offset_quantity(c, {Dim::kBatch, Dim::kNone, Dim::kQueries, Dim::kNone}, {c.batch, 1, c.q_len, 1}));
+    for (const SlotRow& row : reading.rows) {
+      const auto has_them = [&](const SlotRow& other) { return other.h == row.h && other.wanted == row.used; };
+      const SlotRow* const found = has_them(row) ? &row : std::to_address(std::ranges::find_if(reading.rows, has_them));
+      if (row.used.size() > 2)
+        whose.readings.push_back({{{row.b, 0, row.i, 0}}, found == reading.rows.data() + reading.rows.size() ? -1.0 : static_cast<double>(found->b * c.q_len + found->i), 0});
+    }
+  }
+  return difference_of_offsets("key_indices", lists);
+}
+
+// The rule for the keys that are not read from their own slots.
+Statement misread_keys(const Readings& readings) {
+  constexpr std::array kNames{"key", "slot", "entry", "page_id", "page_size", "kv_len", "batch", "pages"};
+  std::vector<std::array<Index, kNames.size()>> keys;
+  std::vector<Measurement> measurements;
+  for (size_t piece = 0; piece < readings.size(); ++piece) {
+    Read reading = readings[piece];
+    const Index size = reading.c.page_size;
+    for (const SlotRow& row : reading.rows) {
+      const std::vector<Index>& own = reading.stored.key_slots().of[row.b];
+      for (Index n = 0; n < std::ssize(own) && row.i % 8 == 0; ++n) {
+        if (!row.wanted.contains(own[n])) continue;
+        keys.push_back({n, n % size, n / size, reading.id_of(own[n]), size, std::ssize(own), row.b, ceil_div(std::ssize(own), size)});
+        measurements.push_back({piece, row.used.contains(own[n]) ? 0.0 : 1.0, 0, 0});
+      }
+    }
+  }
+  const Statements clauses = condition_for(columns_of(keys, kNames), measurements);
+  return clauses.empty() ? Statement() : Statement("keys-from-other-slots"_id, clauses);
 }
 
 SlotSet stand_ins(const SlotRow& row) { return row.extra().empty() ? row.repeated : row.extra(); }
@@ -373,13 +425,25 @@ Statement slot_rule(const Readings& readings) {
     return !own.empty() && slot / reading.c.page_size == own.back() && !reading.owns(b, slot);
   };
   if (also_reads(readings, in_tail)) return "reads-page-tail"_id;
-  if (also_reads(readings, [](Read reading, Index b, Index slot) { return !reading.owns(b, slot); })) return "reads-unused-entries"_id;
-  if (in_each_wrong_row(readings, only_misses)) return c.key_indices ? unused_list_entries(readings) : lost_page_zero(readings);
+  const auto has_keys = [](Read reading, const SlotRow& row) { return reading.problem.kv_len(row.b) > 0; };
+  if (!in_some_wrong_row(readings, has_keys)) return "empty-sequence-reads"_id;
+  const SlotTest is_named_later = [](Read reading, Index b, Index slot) {
+    const auto [ids, width] = reading.with_width("page_table");
+    return !reading.owns(b, slot) && std::count(ids + b * width, ids + (b + 1) * width, reading.id_of(slot)) > 0;
+  };
+  if (!c.key_indices && also_reads(readings, is_named_later)) return "reads-unused-entries"_id;
+  if (in_each_wrong_row(readings, only_misses)) {
+    const Statement page_zero = lost_page_zero(readings);
+    return page_zero || !c.key_indices ? page_zero : unused_list_entries(readings);
+  }
   if (Statement lookup = other_lookup(readings)) return lookup;
+  if (Statement lists = c.key_indices ? other_lists(readings) : Statement()) return lists;
   const bool strays = in_some_wrong_row(readings, has_foreign_slot);
   const bool is_moved = strays || in_each_wrong_row(readings, [](Read, const SlotRow& row) { return !row.missing().empty(); });
-  if (Statement lookup = is_moved ? wrong_lookup(readings) : Statement()) return lookup;
-  return strays ? Statement("reads-foreign-slots"_id) : Statement();
+  Statement lookup = is_moved ? wrong_lookup(readings) : Statement();
+  if (!lookup && strays) lookup = "reads-foreign-slots"_id;
+  const Statement keys = is_moved && !c.key_indices ? misread_keys(readings) : Statement();
+  return lookup && keys ? Statement("together"_id, Statements{lookup, keys}) : lookup ? lookup : keys;
 }
 
 }  // namespace attncheck

@@ -45,6 +45,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"b-times-first", "b times the first one's length"},
       {"axes-swapped", "the axes of {0:plural} and {1:plural} are taken for each other"},
       {"stride-from", "the strides take the number of {0:plural} to be {1}"},
+      {"one-stride-from", "its {0:plural} are taken to be {1} apart"},
       {"padded-to", "padded to a multiple of {0}"},
       {"split-length", "(the length of one of {0} splits)"},
       {"split-length-in-tiles", "(the length of one of {0} splits, in whole tiles of {1})"},
@@ -66,6 +67,8 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"those-which", "the {0:plural} {1}"},
       {"from-on", "from {0} on"},
       {"below", "below {0}"},
+      {"at-the-start", "that come first"},
+      {"after-the-first", "after the first one"},
       {"at-the-end", "that come last"},
       {"before-the-last", "before the last one"},
       {"at-end-of-group", "that come {0} in their group"},
@@ -100,6 +103,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"is-rounded-to", "rounded to {0}"},
       {"or-alike", "{0} (or, with the same results, {1})"},
       {"in-place-of", "wrong: {0:rough} stands in place of {1:rough}, at {2}"},
+      {"stored-wrongly", "{0:is} right, but stored in the wrong place: {1}."},
       {"read-as-zeros", "{0:is} read as zeros in {1}."},
       {"depends-on", "{1:upper} of {0} changes with {3} of {2:noun}, on which it should not depend."},
       // Formulas.
@@ -110,6 +114,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"index-given-by", "for the {0} the kernel takes {1}"},
       {"those-where", "the elements where {0}"},
       {"edge-given-by", "the {0} key that query i sees is {1}"},
+      {"end-of-other-sequence", "the last one of another sequence in the batch, where it is wrong"},
       {"edge-is-right", "the {0} key that query i sees is the right one"},
       // Scores.
       {"on-some-pairs", "For some queries and keys, but not all: {0}"},
@@ -199,6 +204,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       // Gradients.
       {"read-from-gradient", "In the backward pass, read back from {0} with probes: {1}"},
       {"in-wrong-gradient", "In the gradient that is wrong: {0}"},
+      {"added-to-other-key", "What a query adds to dk and dv goes to the wrong place: {0}."},
       {"dk-and-dv-swapped", "dk and dv are swapped."},
       {"dv-from-ds", "dv is summed from dS, and not from P."},
       {"products-take-values", "dS is multiplied by V in place of K, or by dO in place of Q."},
