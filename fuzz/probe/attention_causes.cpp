@@ -29,10 +29,24 @@ bool bears_many_runs(const std::vector<AttentionEvidence>& failing) {
   return bears_many_guesses(failing) && plain_work(failing.front().subject, 16) <= kMostWork;
 }
 
-bool says_zero(const Statement& rule) {
-  return rule == Statement("taken-to-be"_id, 0) || std::ranges::any_of(rule.parameters, [](const Statement::Value& value) {
-    return std::holds_alternative<Statements>(value) && std::ranges::any_of(std::get<Statements>(value), says_zero);
+bool has_part(const Statement& whole, const std::function<bool(const Statement&)>& is_such) {
+  return is_such(whole) || std::ranges::any_of(whole.parameters, [&](const Statement::Value& value) {
+    const Statements* const parts = std::get_if<Statements>(&value);
+    return parts != nullptr && std::ranges::any_of(*parts, [&](const Statement& part) { return has_part(part, is_such); });
   });
+}
+
+bool mentions(const Statement& whole, StatementId id) {
+  return has_part(whole, [=](const Statement& part) { return part.is(id); });
+}
+
+bool says_zero(const Statement& rule) {
+  return has_part(rule, [](const Statement& part) { return part == Statement("taken-to-be"_id, 0); });
+}
+
+Diagnosis with_exceptions(Diagnosis found) {
+  found.lines.emplace_back("has-exceptions"_id);
+  return found;
 }
 
 // Under bounds so wide that the negated results fit as well, a hypothesis has predicted nothing.
@@ -129,15 +143,13 @@ Diagnosis AttentionCauses::find() {
   try_named_mistakes();
   or_by_fitting(forward_, [&] { return two_mistakes(all().failing, output_); });
   otherwise(true, [&] { return with_zeros_outside(); });
-  Statement in_rows;
   or_by_fitting(true, [&] {
-    in_rows = mistake_in_wrong_rows(all(), output_, usual_mistakes(at_largest_sizes(all().failing)));
-    return in_this_pass(in_rows.is("in-part-alone"_id) ? in_rows : Statement());
+    return in_this_pass(mistake_in_wrong_rows(all(), output_, usual_mistakes(at_largest_sizes(all().failing))));
   });
   try_masks();
   try_places();
   try_ranges_and_factors();
-  try_steps(in_this_pass(in_rows));
+  try_steps();
   if (forward_ && found_.lines.empty()) {
     if (const Statement step =
             unless_cut_short(runner_, [&] { return failing_step(runner_, near_.failing); }))
@@ -214,7 +226,8 @@ Diagnosis AttentionCauses::with_zeros_outside() {
 
 void AttentionCauses::try_masks() {
   or_by_fitting(true, [&] { return in_this_pass(misplaced_queries(all().failing, output_)); });
-  if (!found_.lines.empty() && (!forward_ || holds_everywhere(found_))) return;
+  if (!found_.lines.empty() && (holds_everywhere(found_) || !forward_) && !mentions(found_.lines[0], "in-wrong-rows"_id))
+    return;
   const auto read = [&](std::span<const AttentionEvidence> failing) {
     return unless_cut_short(runner_, [&] {
       return forward_ ? read_mask_back(runner_, failing) : read_gradient_mask_back(runner_, failing);
@@ -233,6 +246,10 @@ void AttentionCauses::try_masks() {
                   [&] { return in_this_pass(misindexed_input(all().failing, output_)); });
     otherwise(forward_ && clauses == kNoExactRule, [&] { return trace_mask(runner_, roomy()); });
     or_by_fitting(clauses == kNoExactRule, [&] { return on_small_cases_; });
+    if (found_.lines.empty() && clauses == kNoExactRule && mentions(mask.lines.front(), "mask-example"_id) && !mentions(mask.lines.front(), "edge-given-by"_id) && first_scattered_ < all().failing.size()) {
+      Diagnosis mostly = read(std::span(all().failing).first(first_scattered_));
+      if (clauses_in_rules(mostly) == 1) found_ = with_exceptions(std::move(mostly));
+    }
     // A row that is overwritten looks like one without keys.
     otherwise(clauses == kNoExactRule, [&] {
       const Statement rule = results_rule();
@@ -291,6 +308,14 @@ void AttentionCauses::try_ranges_and_factors() {
   };
   otherwise(true, [&] {
     const Statement hazard = hazard_behind(all(), output_, passes);
+    if (hazard.is("negative-scale-nan"_id) || hazard.is("zero-scale-nan"_id)) {
+      const auto whole_tiles = [](Case& c) {
+        without_masks(c);
+        c.q_len = c.kv_len = 256;
+      };
+      if (!gatherer_.changed(failing.front().subject, {whole_tiles}).failing.empty())
+        return Statement("scale-nan"_id, hazard.is("zero-scale-nan"_id) ? "of 0" : "below 0");
+    }
     const Statement influence = hazard ? stray_influence(runner_, failing.front()) : Statement();
     // Hazards tell of hidden keys, but not of other queries.
     return influence && influence.parameters[2] == Statement::Value("q") ? influence : hazard;
@@ -310,7 +335,7 @@ Diagnosis AttentionCauses::roundings() {
   return undeclared_roundings(runner_, std::move(failing), observe);
 }
 
-void AttentionCauses::try_steps(const Statement& in_wrong_rows) {
+void AttentionCauses::try_steps() {
   const std::vector<AttentionEvidence>& failing = near_.failing;
   or_by_fitting(bears_many_runs(all().failing), [&] {
     return plainest_among(spoilt_inputs(with_most_heads(all().failing), output_), all());
@@ -332,7 +357,6 @@ void AttentionCauses::try_steps(const Statement& in_wrong_rows) {
     return steps.cause ? steps : Diagnosis();
   });
   otherwise(forward_, [&] { return trace_channels(runner_, roomy()); });
-  or_by_fitting(true, [&] { return in_wrong_rows; });
   or_by_fitting(true, [&] { return misindexed_in_wrong_rows(); });
   Statement statistic = forward_ || !found_.lines.empty() ? Statement() : wrong_row_statistic(failing);
   or_by_fitting(statistic.is("backward-wrong-lse"_id), [&] { return statistic; });
@@ -402,11 +426,7 @@ Statement AttentionCauses::results_rule() {
         if (other != output_ && exact.shape() == result.right.shape())
           result.others.emplace_back(Statement("tensor"_id, kOutputNames[other]), exact);
       }
-      for (const auto& [name, scales] : {std::pair{"v_scale", &p.v_scale}, {"k_scale", &p.k_scale}}) {
-        if (piece.subject.scales == Scales::kTensor || piece.subject.scales == Scales::kHead)
-          result.beside({"tensor"_id, name},
-                        [&, &each = *scales](const Shape& at) { return each(0, at[1] / p.group(), 0, 0); });
-      }
+      result.beside_scales(p);
     }
   }
   return bears_many_guesses(all().failing) ? difference_rule(kOutputNames[output_], results) : Statement();

@@ -38,7 +38,7 @@ class AttentionCauses {
   void try_masks();
   void try_places();
   void try_ranges_and_factors();
-  void try_steps(const Statement& in_wrong_rows);
+  void try_steps();
   Diagnosis misindexed(bool of_mask);
   Diagnosis misindexed_in_wrong_rows();
   Diagnosis roundings();

@@ -236,6 +236,19 @@ Diagnosis explain_appending(Runner& runner, const Case& failing) {
     });
   }
 
+  const size_t largest = readings.size() - 1;
+  struct Tried {
+    Case subject;
+    bool fails;
+  };
+  const Gatherer<Tried> gatherer{[&](const Case& c) {
+                                   const bool fails = add(c);
+                                   if (fails) readings.pop_back();
+                                   return std::optional(Tried{c, fails});
+                                 },
+                                 [](const Tried& tried) { return tried.fails ? Outcome::kFail : Outcome::kPass; },
+                                 [&](const Case& c) { return compiles.is_ready(c); }};
+  for (const Tried& tried : gatherer.scattered(std::vector{Tried{failing, true}}).failing) add(tried.subject);
   const char* const name = readings.front().name();
   std::vector<Marks> unwritten;
   std::vector<Quantity> values, places;
@@ -245,18 +258,19 @@ Diagnosis explain_appending(Runner& runner, const Case& failing) {
     places.push_back(reading.places());
   }
   if (unwritten.size() == readings.size()) {
-    const Statement region = region_of(unwritten);
+    Statement region = region_of(unwritten);
+    if (!region) region = region_by_comparisons(unwritten);
     return Statement("not-appended-in"_id, name, region ? region : "some-or-all"_id);
   }
   Statement found = offset_rule("append-place", places);
-  const Statement moved = readings.back().moved_key();
+  const Statement moved = readings[largest].moved_key();
   if (!found) found = difference_rule(name, values);
   if (found || moved) {
     Diagnosis both = found ? found : moved;
     if (found && moved) both.lines.push_back(moved);
     return both;
   }
-  if (const Statement spoilt = readings.back().spoilt_keys()) return spoilt;
+  if (const Statement spoilt = readings[largest].spoilt_keys()) return spoilt;
   return std::ranges::all_of(readings, &CacheReading::truncates) ? "appended-truncated"_id
                                                                  : difference(name, values);
 }

@@ -56,7 +56,7 @@ class Compiles {
 };
 
 inline bool holds_everywhere(const Diagnosis& found) {
-  return found.cause && !found.lines[0].is("where-it-fails"_id);
+  return found.cause && !found.lines[0].is("where-it-fails"_id) && !found.lines[0].is("in-wrong-rows"_id);
 }
 
 inline void append(Diagnosis& found, Diagnosis more) {

@@ -180,7 +180,9 @@ Diagnosis explained(Runner& runner, Observed<Problem> failure, const Causes& cau
                    stale(failure, problem_for<Problem>(declaration, priming_case(c, declaration)), output));
 
   const Relatives relatives = relatives_of(runner, std::move(failure), output);
-  const Statement region = wrong_region(output, marks_in<Problem>(relatives.failing, output));
+  const std::vector marks = marks_in<Problem>(relatives.failing, output);
+  Statement region = wrong_region(output, marks);
+  if (!region) region = wrong_elements(output, marks);
   if (location.unwritten) return located(location, without_cause(region));
   const Statement stray = unless_cut_short(runner, [&] {
     return find_stray_read(runner, c.op, &relatives.failing.front().problem, kOutputNames[output], [&] {

@@ -18,12 +18,6 @@ Enlargement adding(Index step, const std::vector<Index Case::*>& sizes, bool for
   };
 }
 
-void without_masks(Case& c) {
-  for (const Feature* feature : features()) {
-    if (feature->kind == Feature::Kind::kVisibility) feature->turn_off(c);
-  }
-}
-
 // Sometimes it stays near `least`, or keeps its remainder by a tile.
 Index size_from(Index least, Index reach, Index tile, const Draw& draw) {
   const Index kind = draw[0].below(8);
@@ -80,6 +74,12 @@ Scattering by_a_factor(std::optional<double> Case::*number) {
 }
 
 }  // namespace
+
+void without_masks(Case& c) {
+  for (const Feature* feature : features()) {
+    if (feature->kind == Feature::Kind::kVisibility) feature->turn_off(c);
+  }
+}
 
 std::vector<Scattering> scatterings(Op op) {
   const auto length = [](Index Case::*size, Index reach) -> Scattering {

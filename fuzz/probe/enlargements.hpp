@@ -11,6 +11,8 @@ namespace attncheck {
 
 using Enlargement = std::function<void(Case&)>;
 
+void without_masks(Case& c);
+
 // Ways to make a case less special. Of each list, the first that still fails is to be kept.
 std::vector<std::vector<Enlargement>> enlargements();
 

@@ -103,6 +103,7 @@ class ScoreGradients {
     });
     if (p_.softcap) found.beside({"tensor"_id, "softcap-slope"}, [&](const Shape& at) { return slope(at); });
     found.beside({"tensor"_id, "dP"}, [&](const Shape& at) { return dp(at); });
+    found.beside({"tensor"_id, "delta"}, [&](const Shape& at) { return delta(at); });
     found.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p_.scale; });
     return found;
   }
@@ -300,7 +301,7 @@ Diagnosis steps_of_score_gradient(Runner& runner, std::span<const AttentionEvide
     gradients.push_back(each.score_gradients());
   }
   // A factor on all of dS could be one on any of its parts.
-  const Statement on_whole = difference_rule("dS", gradients);
+  const Statement on_whole = plain_rule("dS", gradients);
   if (on_whole.is("differs"_id) && !pieces.front().subject.softcap) return on_whole;
   // On huge values, a clamp looks like a factor of 0.
   const bool is_huge = pieces.front().subject.values == Values::kHuge;
@@ -325,7 +326,8 @@ Diagnosis steps_of_score_gradient(Runner& runner, std::span<const AttentionEvide
     if (Diagnosis found = through_weights(pieces, read); found.cause) return found;
   }
   if (on_whole) return on_whole;
-  if (const Statement rule = difference_rule("dP", dps)) return rule;
+  if (const Statement rule = plain_rule("dP", dps)) return rule;
+  if (const Statement rule = difference_rule("dS", gradients)) return rule;
   Diagnosis found;
   found.lines.push_back(difference("dS", gradients));
   return found;

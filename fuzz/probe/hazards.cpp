@@ -147,7 +147,7 @@ std::vector<Hazard> forward_hazards() {
        level_scores},
       {"first-keys-hidden"_id, is_non_finite, [](const Row& r) { return r.first_key_hidden; }},
       {"late-rescale"_id, is_non_finite,
-       [](const Row& r) { return r.half && r.top - r.first > r.overflow(); }},
+       [](const Row& r) { return r.half && r.top - r.first > r.overflow(); }, level_scores},
       {"own-shard-hidden"_id, is_non_finite, [](const Row& r) { return r.own_shard_hidden; }},
       {"rescale-overflows"_id, is_lost, [](const Row& r) { return r.top - r.bottom > 75; }, level_scores}};
   for (const Feature* feature : features()) {

@@ -244,17 +244,18 @@ AttentionHypotheses spoilt_inputs(const Case& largest, size_t output) {
     const auto add = [&](const Statement& what, const Change& change) {
       list.push_back({in_pass_of(output, what), [=](const AttentionEvidence& piece) {
                         AttentionProblem other = piece.problem;
-                        bool is_changed = false;
+                        size_t changed = 0;
                         for (const Operand* operand : group.operands) {
                           const OperandValues old = operand->get(&other);
                           const std::span given(static_cast<const float*>(old.data), old.empty() ? 0 : element_count(old.shape));
                           std::vector values(given.begin(), given.end());
                           if (!old.empty()) change({piece.subject, operand->dims, old.shape}, values);
                           if (std::ranges::equal(values, given, are_alike)) continue;
-                          is_changed = true;
+                          ++changed;
                           with_same_codes(other, [&] { operand->set(&other, {old.shape, old.type, values.data()}); });
                         }
-                        return is_changed ? results_are_of(piece, std::move(other), output, Steps::kAll) : as_it_is(piece);
+                        const Outcome fit = changed > 0 ? results_are_of(piece, std::move(other), output, Steps::kAll) : as_it_is(piece);
+                        return fit == Outcome::kPass && changed < group.operands.size() ? Outcome::kInconclusive : fit;
                       }});
     };
     for (const auto& [type, name] : kNarrowTypes) {

@@ -133,14 +133,17 @@ Diagnosis read_merge_back(Runner& runner, std::span<const MergeEvidence> failing
     for (const MergeReading& reading : readings) all.push_back((reading.*read)(which));
     return all;
   };
-  Statement found = difference_rule(kOutputNames[output], of_all(&MergeReading::result, output));
   const bool adds_up = std::ranges::all_of(readings, &MergeReading::weights_add_up);
-  for (const size_t side : {2, 0, 1}) {
-    constexpr std::array kNames{"lse-a-in-weights", "lse-b-in-weights", "lse-gap"};
-    if (!found && output == kOutIndex && adds_up)
-      found = difference_rule(kNames[side], of_all(&MergeReading::implied_lse, side));
+  Statement found;
+  for (const auto rule : {plain_rule, difference_rule}) {
+    if (!found) found = rule(kOutputNames[output], of_all(&MergeReading::result, output));
+    for (const size_t side : {2, 0, 1}) {
+      constexpr std::array kNames{"lse-a-in-weights", "lse-b-in-weights", "lse-gap"};
+      if (!found && output == kOutIndex && adds_up) found = rule(kNames[side], of_all(&MergeReading::implied_lse, side));
+    }
   }
-  if (found || output != kOutIndex) return found;
+  if (found) return found;
+  if (output != kOutIndex) return without_cause(difference("merged-lse", of_all(&MergeReading::result, output)));
   Diagnosis weights;
   for (const size_t side : {0, 1}) {
     if (const Statement line =

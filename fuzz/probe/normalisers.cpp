@@ -42,6 +42,7 @@ class Normalisers {
     found.beside({"tensor"_id, "row-maximum"}, [&](const Shape& at) { return top(at); });
     found.beside({"tensor"_id, "log-of-sum"}, [&](const Shape& at) { return whole(at) - top(at); });
     found.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p_.scale; });
+    found.beside_scales(p_);
     for (const auto& [name, part] : parts())
       found.beside({"lse-over"_id, name},
                    [&, &sum = part](const Shape& at) { return top(at) + std::log(sum(at)); });
@@ -60,6 +61,7 @@ class Normalisers {
       return static_cast<double>(
           std::ranges::count_if(scores(at), [](double score) { return score > -kInfinity; }));
     });
+    found.beside_scales(p_);
     found.beside("exp-of-maximum"_id, [&](const Shape& at) { return std::exp(top(at)); });
     const Tensor<double> unmasked = unmasked_scores(p_).lse;
     found.beside("sum-with-hidden"_id,
@@ -109,6 +111,7 @@ class Normalisers {
       }
       found.beside({"tensor"_id, "row-maximum"}, [&](const Shape& at) { return top(at); });
       found.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p_.scale; });
+      found.beside_scales(p_);
       if (p_.softcap) found.beside({"tensor"_id, "softcap"}, [&](const Shape&) { return *p_.softcap; });
       return std::pair(feature->name, std::move(found));
     }
@@ -224,7 +227,7 @@ Diagnosis normaliser_difference(std::span<const WeightReading> readings, Pass pa
   const char* const name = forward ? "row-sum" : "lse";
   const bool has_logits = logits.size() == whole.size();
   if (has_logits && misses_rescale) return Statement("not-rescaled-for"_id, feature);
-  if (const Statement rule = has_logits ? difference_rule(feature, logits) : Statement()) {
+  if (const Statement rule = has_logits ? plain_rule(feature, logits) : Statement()) {
     // Weights tell only how it lies to the scores.
     const Statement& how = std::get<Statements>(rule.parameters.back()).front();
     Diagnosis found = rule;
@@ -235,6 +238,8 @@ Diagnosis normaliser_difference(std::span<const WeightReading> readings, Pass pa
     }
     return found;
   }
+  if (const Statement rule = plain_rule(name, whole)) return rule;
+  if (const Statement rule = has_logits ? difference_rule(feature, logits) : Statement()) return rule;
   if (const Statement rule = difference_rule(name, whole)) return rule;
   Diagnosis found;
   if (const Statement example = difference(name, whole))

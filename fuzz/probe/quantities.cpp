@@ -33,7 +33,7 @@ class Differences {
     }
   }
 
-  Statement rule(bool of_offsets) const {
+  Statement rule(bool of_offsets, bool tries_formulas = true) const {
     constexpr size_t kFewestValues = 3;
     std::set<double> values;
     for (auto point = wrong_.begin(); point != wrong_.end() && values.size() < 4 * kFewestValues; ++point) {
@@ -60,13 +60,15 @@ class Differences {
       if (const Statement part = region(rules.front().fits))
         return in_region(part, {"differs"_id, name_, rules.front().how});
     }
+    const bool has_rule = !rules.empty() && values.size() >= 3 * kFewestValues;
     std::vector<Point> all = wrong_;
     all.insert(all.end(), right_.begin(), right_.end());
-    if (const Statement how = formula(all, of_offsets)) return {"differs"_id, name_, how};
-    const Statement how = !rules.empty() && values.size() >= 3 * kFewestValues ? rules.front().how
-                          : right_.empty()                                     ? Statement()
-                                                                               : formula(wrong_, of_offsets);
-    return how ? in_region(region(), {"differs"_id, name_, how}) : how;
+    if (const Statement how = tries_formulas ? formula(all, of_offsets) : Statement()) return {"differs"_id, name_, how};
+    const Statement how = has_rule ? rules.front().how : tries_formulas && !right_.empty() ? formula(wrong_, of_offsets) : Statement();
+    const Statement part = how && !has_rule ? region() : Statement();
+    // Some formula fits a few readings that nothing else sets apart.
+    constexpr size_t kFewestWithoutRegion = 200;
+    return has_rule || part || (how && wrong_.size() >= kFewestWithoutRegion) ? in_region(part, {"differs"_id, name_, how}) : Statement();
   }
 
   Statement example(bool of_offsets) const {
@@ -76,10 +78,11 @@ class Differences {
     const Point& point = shown != wrong_.end() ? *shown : wrong_.front();
     const Extents& extent = pieces_[point.piece].extent;
     const Statement at = extent.named(point.reading->of.at);
+    const StatementId digits = std::abs(point.used() / point.right - 1) < 0.02 ? "value"_id : "about"_id;
     const Statement how =
         of_offsets
             ? Statement("taken-from"_id, at, extent.named(place_in(extent.shape, std::lround(point.used()))))
-            : Statement("in-place-of"_id, point.used(), point.right, at);
+            : Statement("in-place-of"_id, Statement(digits, point.used()), Statement(digits, point.right), at);
     const Statement found{"differs"_id, name_, how}, part = region();
     return part ? in_region(part, found) : found;
   }
@@ -252,10 +255,11 @@ class Differences {
         const double value = source(point).value_or(point.used());
         return point.used() == value || std::abs(point.used() - value) <= 2 * point.reading->room;
       };
+      const auto is_clear = [](const Point& point) { return point.is_off_by(3); };
       if (std::ranges::all_of(wrong_, fits) &&
           3 * std::ranges::count_if(
-                  wrong_, [&](const Point& point) { return source(point) && point.used() != -1; }) >=
-              std::ssize(wrong_))
+                  wrong_, [&](const Point& point) { return is_clear(point) && source(point) && point.used() != -1; }) >=
+              std::ranges::count_if(wrong_, is_clear))
         rules.push_back({{"indexed-wrongly"_id, each.how}, fits, !each.is_constant});
     }
     return rules;
@@ -361,6 +365,14 @@ void Quantity::beside(Statement name, const std::function<double(const Shape&)>&
   others.emplace_back(std::move(name), tabulated(right.shape(), value));
 }
 
+void Quantity::beside_scales(const AttentionProblem& p) {
+  for (const auto& [name, scales] : {std::pair{"v_scale", &p.v_scale}, {"k_scale", &p.k_scale}, {"q_scale", &p.q_scale}}) {
+    if (scales->rows() != 1 || (scales->heads() > 1 && extent.dims[1] != Dim::kHeads)) continue;
+    const Index group = scales == &p.q_scale ? 1 : p.group();
+    beside({"tensor"_id, name}, [=, &each = *scales](const Shape& at) { return each(at[0], at[1] / group, 0, 0); });
+  }
+}
+
 Quantity result_quantity(const Case& c, size_t output, const Tensor<float>& got, const Expected& expected) {
   Quantity found(c, kOutputs[output].dims, expected.exact);
   found.room_follows_value = output != kLseIndex;
@@ -383,6 +395,8 @@ Quantity offset_quantity(const Case& c, const Dims& dims, const Shape& shape) {
 Statement difference_rule(std::string_view name, std::span<const Quantity> pieces) {
   return Differences(name, pieces).rule(false);
 }
+
+Statement plain_rule(std::string_view name, std::span<const Quantity> pieces) { return Differences(name, pieces).rule(false, false); }
 
 Statement difference(std::string_view name, std::span<const Quantity> pieces) {
   const Differences differences(name, pieces);

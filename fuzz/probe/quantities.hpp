@@ -20,6 +20,9 @@ struct Quantity {
   // Names something of the same shape that a kernel may take for it, or combine it with.
   void beside(Statement name, const std::function<double(const Shape&)>& value);
 
+  // Those that are the same for all tokens. Its heads are the queries'.
+  void beside_scales(const AttentionProblem& problem);
+
   Extents extent;
   Tensor<double> right;
   std::vector<Reading> readings;
@@ -33,10 +36,12 @@ Quantity result_quantity(const Case& c, size_t output, const Tensor<float>& got,
 // Its values are its own offsets, so a reading says which element was used. -1 stands for none of them.
 Quantity offset_quantity(const Case& c, const Dims& dims, const Shape& shape);
 
-// A function of the right value, or another element, that all the readings agree with. Or else one that the
+// A function of the right value, another element or a formula that all the readings agree with. Or else one that the
 // wrong ones agree with, and their region. None if few are wrong.
 Statement difference_rule(std::string_view name, std::span<const Quantity> pieces);
-// That, or else one wrong reading as an example. None if all are right.
+// The same without a search for formulas, where another quantity may have a plainer rule.
+Statement plain_rule(std::string_view name, std::span<const Quantity> pieces);
+// A rule, or else one wrong reading as an example. None if all are right.
 Statement difference(std::string_view name, std::span<const Quantity> pieces);
 // The wrong index by which right values are stored, where only those that were written have a reading.
 Statement misplacing_rule(std::string_view name, std::span<const Quantity> pieces);

@@ -374,7 +374,10 @@ Statement mistake_in_wrong_rows(const Relatives<AttentionEvidence>& relatives, s
       shape[3] = 1;
       Quantity& flags = rows.emplace_back(piece.subject, kOutputs[output].dims, Tensor<double>(shape, 1));
       for (const Parts* parts : {&wrong, &outside}) {
-        for (const Part row : *parts) flags.readings.push_back({{place_in(shape, row)}, parts == &wrong ? 0.0 : 1.0, 0});
+        for (const Part row : *parts) {
+          const Shape at = place_in(shape, row);
+          if (!has_query_rows(output) || at[2] < piece.problem.q_len(at[0])) flags.readings.push_back({{at}, parts == &wrong ? 0.0 : 1.0, 0});
+        }
       }
       return std::ranges::none_of(wrong, [&](Part row) { return outside.contains(row); });
     };
@@ -390,6 +393,8 @@ Statement mistake_in_wrong_rows(const Relatives<AttentionEvidence>& relatives, s
   Statements lines{fitting.size() > 1 ? Statement("either"_id, fitting[0]) : fitting[0]};
   for (const Statement& rival : std::span(fitting).subspan(1)) lines.emplace_back("or"_id, rival);
   const Statement what = lines.size() > 1 ? Statement("together"_id, lines) : lines[0];
+  const auto has_right_row = [](const Quantity& rows) { return std::ranges::count(rows.readings, 1.0, &Reading::used) > 0; };
+  if (std::ranges::none_of(made, has_right_row)) return what;
   const Statement region = fitting.size() == 1 ? region_of_wrong(made) : Statement();
   return region ? in_region(region, what) : Statement("in-wrong-rows"_id, what);
 }

@@ -131,6 +131,8 @@ struct Gatherer {
         const size_t way = (n + 3 * static_cast<size_t>(round)) % ways.size();
         if (!is_delicate[way]) c = changed(c, way);
       }
+      // A kernel that compiles for each size has none to spare.
+      if (round == 0 && c == from) break;
       c.seed = round + 1;
       const bool holds = still_fails(c);
       for (size_t way = 0; way < ways.size(); ++way) {

@@ -242,8 +242,7 @@ std::optional<std::pair<Quantity, Quantity>> read_channels(Runner& runner, const
   Quantity partners = offset_quantity(piece.subject, dims, {1, 1, 1, p.k.columns()});
   Quantity factors(piece.subject, dims, Tensor<double>(partners.right.shape(), 1));
   factors.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p.scale; });
-  if (p.k_scale.values().size() == 1)
-    factors.beside({"tensor"_id, "k_scale"}, [&](const Shape&) { return p.k_scale.values()[0]; });
+  factors.beside_scales(p);
   const double noise = readback_noise(piece);
   for (Index row = 0, round = 0; row < 2 * count && round < kMostRounds; ++round) {
     std::ranges::fill(p.q.values(), 0.0F);

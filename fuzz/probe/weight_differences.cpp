@@ -104,7 +104,7 @@ Statement miscounted_pairs(std::span<const WeightReading> readings, Pass pass) {
   return {};
 }
 
-Statement misplaced_weights(const WeightReading& reading) {
+Quantity weights_in(const WeightReading& reading) {
   Quantity weights(reading.probe.subject, kForEachPair, tabulated(reading.used.shape(), [&](const Shape& at) {
                      return std::exp(reading.right(at));
                    }));
@@ -114,7 +114,13 @@ Statement misplaced_weights(const WeightReading& reading) {
       if (!std::isnan(used)) weights.readings.push_back({{at, at[2]}, used, reading.noise * used + 1e-6});
     }
   }
-  return difference_rule("weight", {&weights, 1});
+  return weights;
+}
+
+Statement misplaced_weights(std::span<const WeightReading> readings) {
+  std::vector<Quantity> all;
+  for (const WeightReading& reading : readings.first(std::min<size_t>(readings.size(), 6))) all.push_back(weights_in(reading));
+  return difference_rule("weight", all);
 }
 
 Statement mistake_on_some_pairs(std::span<const WeightReading> readings, Pass pass) {
@@ -147,7 +153,7 @@ AttentionEvidence with_term_alone(AttentionEvidence piece, const Feature* kept) 
 
 // Weights tell only the differences of a row's scores, so the score that is nearest to 0 is taken to be
 // right.
-Statement term_rule(std::string_view name, const WeightReading& reading) {
+Quantity term_in(const WeightReading& reading) {
   const AttentionProblem& p = reading.probe.problem;
   Quantity term(reading.probe.subject, kForEachPair, reading.scores.whole);
   for (const auto& [b, h, i, zero] : reading.rows) {
@@ -180,7 +186,8 @@ Statement term_rule(std::string_view name, const WeightReading& reading) {
       return each(at[0], of_keys ? at[1] / p.group() : at[1], at[of_keys ? 3 : 2] % each.rows(), 0);
     });
   }
-  return difference_rule(name, {&term, 1});
+  if (p.softcap) term.beside({"tensor"_id, "scaled-dot"}, [&](const Shape& at) { return reading.scores.dot(at[0], at[1], at[2], at[3]); });
+  return term;
 }
 
 // Two keys of one row, whose scores lie wrongly to each other.
@@ -205,6 +212,14 @@ Diagnosis term_difference(std::span<const WeightReading> readings, const WeightR
     return feature->kind == Feature::Kind::kWeights && feature->name != "scale" &&
            feature->is_used(piece.subject);
   });
+  const auto term_rule = [&](std::string_view name, const Feature* kept) {
+    std::vector<Quantity> all;
+    for (const WeightReading& reading : readings) {
+      const std::optional<WeightReading> alone = terms.empty() ? reading : read(with_term_alone(reading.probe, kept));
+      if (alone) all.push_back(term_in(*alone));
+    }
+    return difference_rule(name, all);
+  };
   const std::optional<WeightReading> dots =
       terms.empty() ? readings.front() : read(with_term_alone(piece, nullptr));
   if (!dots) return {};
@@ -215,7 +230,7 @@ Diagnosis term_difference(std::span<const WeightReading> readings, const WeightR
         read({piece.subject, with_equal_scores(piece.problem), piece.conventions, {}, {}});
     if (!level || !level->is_right()) return {};
     if (const Statement rule =
-            term_rule(piece.subject.v_in_k && pass == Pass::kForward ? "dot-beyond-v" : "dot", *dots))
+            term_rule(piece.subject.v_in_k && pass == Pass::kForward ? "dot-beyond-v" : "dot", nullptr))
       return rule;
     const Statement example = score_example(*dots);
     return without_cause(example ? Statement("term-wrong"_id, "dot", example) : Statement());
@@ -223,7 +238,7 @@ Diagnosis term_difference(std::span<const WeightReading> readings, const WeightR
   for (const Feature* feature : terms) {
     const std::optional<WeightReading> alone = read(with_term_alone(piece, feature));
     if (!alone || alone->is_right()) continue;
-    if (const Statement rule = term_rule(feature->operands.empty() ? "capped-score" : feature->name, *alone))
+    if (const Statement rule = term_rule(feature->operands.empty() ? "capped-score" : feature->name, feature))
       return rule;
     if (const Statement starts = block_starts(*alone))
       return without_cause({"term-off-by-block"_id, feature->name, starts});
@@ -289,7 +304,7 @@ Diagnosis weight_difference(std::span<const WeightReading> readings, const Weigh
   if (const Statement counted = miscounted_pairs(readings, pass)) return counted;
   if (const Statement mistake = mistake_on_some_pairs(readings, pass)) return mistake;
   const Diagnosis term = term_difference(readings, read, pass);
-  const Statement misplaced = term.cause ? Statement() : misplaced_weights(readings.front());
+  const Statement misplaced = term.cause ? Statement() : misplaced_weights(readings);
   return misplaced ? misplaced : term;
 }
 

@@ -59,6 +59,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"fits-roughly", "That fits only roughly, so the kernel may also round more coarsely than declared."},
       {"second-fault", "Some larger cases are wrong in another way too, so there may be a second fault."},
       {"and-on-larger-cases", "Some larger cases show a second mistake: {0}"},
+      {"has-exceptions", "That rule has exceptions at some other sizes."},
       {"not-on-large-cases",
        "It does not fit all larger cases, so the mistake is only like that one, or there is a second fault."},
       // The mistakes that any feature invites.
@@ -225,6 +226,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
        "A negative scale gives NaN, as when hidden and padding keys get -inf before scores are scaled."},
       {"zero-scale-nan",
        "A scale of 0 gives NaN, as when hidden and padding keys get -inf before scores are scaled."},
+      {"scale-nan", "A scale {0} gives NaN even where no key is hidden or padding: its root, logarithm or reciprocal may be taken."},
       {"empty-row-nan", "An empty row is not guarded against: it computes 0 / 0 or exp(-inf + inf)."},
       {"tanh-overflows",
        "The softcap's tanh overflows for a large argument, as a quotient of exponentials does."},
@@ -232,9 +234,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"max-before-scale",
        "With a negative scale the weights overflow, as when the maximum is taken before scaling."},
       {"low-scores-underflow",
-       "Rows whose scores all lie far below 0 underflow, as when the running maximum starts at 0."},
+       "Rows whose scores all lie far below 0 underflow: what is subtracted from them is near 0, and not their own maximum. The running maximum may start at 0, or take in padding."},
       {"max-not-subtracted",
-       "Scores far from 0 overflow or underflow, as when the row's maximum is not subtracted."},
+       "Scores far from 0 overflow or underflow: a score, a maximum or an LSE is exponentiated without the row's maximum being subtracted."},
       {"max-before-mask",
        "The visible keys underflow beside a hidden one with a high score, as when the maximum is taken "
        "before masking."},

@@ -102,7 +102,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"multiple-above", "the multiple of {0} above it"},
       {"is-rounded-to", "rounded to {0}"},
       {"or-alike", "{0} (or, with the same results, {1})"},
-      {"in-place-of", "wrong: {0:rough} stands in place of {1:rough}, at {2}"},
+      {"in-place-of", "wrong: {0} stands in place of {1}, at {2}"},
       {"stored-wrongly", "{0:is} right, but stored in the wrong place: {1}."},
       {"read-as-zeros", "{0:is} read as zeros in {1}."},
       {"depends-on", "{1:upper} of {0} changes with {3} of {2:noun}, on which it should not depend."},
