@@ -122,9 +122,9 @@ Diagnosis plainest_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
   const std::vector<Hypothesis<Evidence>>& fitting = always.empty() ? sometimes : always;
   if (fitting.empty()) return {};
   Diagnosis found = fitting.front().what;
-  const auto rival =
-      std::ranges::find_if(fitting, [&](const auto& other) { return other.what != found.cause; });
-  if (rival != fitting.end()) found.lines = {{"either"_id, found.cause}, {"or"_id, rival->what}};
+  const Statements all = statements_of(fitting);
+  if (all.size() > 1) found.lines = {{"either"_id, found.cause}};
+  for (size_t n = 1; n < std::min<size_t>(all.size(), 3); ++n) found.lines.emplace_back("or"_id, all[n]);
   if (always.empty()) found.lines[0] = {"where-it-fails"_id, found.lines[0]};
   return found;
 }

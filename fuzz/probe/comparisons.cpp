@@ -25,7 +25,7 @@ constexpr std::array kRelations{Relation{"<", ">", true, false, false}, Relation
                                 Relation{"=", "=", false, true, false}, Relation{">", "<", false, false, true},
                                 Relation{"<=", ">=", true, true, false}, Relation{"!=", "!=", true, false, true}};
 
-// Of an operand with a formula.
+// Of an operand, or of a place in a tile, with a formula.
 struct Inequality {
   size_t operand, formula;
   const Relation* relation;
@@ -55,7 +55,7 @@ class ConditionSearch {
         const Statement operand = bank_.statement(each->operand), formula = bank_.statement(each->formula);
         // Indices come before sizes.
         const bool mirrors = bank_.is_constant(each->operand) ||
-                             (!bank_.is_constant(each->formula) && each->formula < each->operand);
+                             (!bank_.is_constant(each->formula) && each->formula < each->operand && each->operand < bank_.operands());
         clauses.push_back(mirrors
                               ? Statement("infix"_id, formula, each->relation->mirrored, operand)
                               : Statement("infix"_id, operand, each->relation->symbol, formula));
@@ -76,24 +76,37 @@ class ConditionSearch {
     }
   }
 
+  int cost_of(size_t formula) const { return bank_[formula].cost + (formula < bank_.operands() ? 0 : kOperatorCost); }
+
+  // Of the first variable.
+  bool is_place_in_tile(size_t formula) const {
+    const auto& [op, left, right, cost] = bank_[formula];
+    return op->symbol == std::string_view("%") && left > 0 && bank_.is_constant(left - 1) && !bank_.is_constant(left) && bank_.is_tile(right);
+  }
+
   // Those that hold for all the wrong measurements, and not for all the right ones.
   void find_shared() {
     operands_.resize(bank_.operands());
-    for (size_t n = 0; n < operands_.size(); ++n) fill(n, operands_[n]);
+    std::vector<std::pair<size_t, std::vector<double>>> lefts;
+    for (size_t n = 0; n < bank_.size(); ++n) {
+      if (n >= bank_.operands() && !is_place_in_tile(n)) continue;
+      fill(n, lefts.emplace_back(n, std::vector<double>()).second);
+      if (n < bank_.operands()) operands_[n] = lefts.back().second;
+    }
     shared_.clear();
     std::vector<double> column;
     for (size_t formula = 0; formula < bank_.size(); ++formula) {
       const Formula& steps = bank_[formula];
       if (steps.op != nullptr && steps.op->takes_divisor && !bank_.is_tile(steps.right)) continue;
       fill(formula, column);
-      for (size_t operand = 0; operand < operands_.size(); ++operand) {
-        const double *const own = operands_[operand].data(), *const other = column.data();
+      for (const auto& [operand, values] : lefts) {
+        const double *const own = values.data(), *const other = column.data();
         for (const Relation& relation : kRelations) {
           size_t m = 0;
           while (m < wrong_.size() && relation.holds(own[m], other[m])) ++m;
           if (m < wrong_.size()) continue;
           Inequality found{operand, formula, &relation,
-                           bank_[operand].cost + bank_[formula].cost + (formula < bank_.operands() ? 0 : kOperatorCost) + (&relation == &kRelations.back() ? 5 : 0)};
+                           cost_of(operand) + cost_of(formula) + (&relation == &kRelations.back() ? 5 : 0)};
           for (; m < column.size(); ++m) {
             if (relation.holds(own[m], other[m])) found.admits.set(m - wrong_.size());
           }

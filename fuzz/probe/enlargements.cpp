@@ -48,7 +48,7 @@ void scatter_head_dims(Case& c, const Case& shrunk, const Draw& draw) {
   c.head_dim = shrunk.head_dim + more + (c.op == Op::kRope || c.op == Op::kRopeQk ? more % 2 : 0);
   c.v_head_dim = c.op == Op::kAttention ? shrunk.v_head_dim + more : c.head_dim;
   if (shrunk.head_dim != shrunk.v_head_dim && c.op == Op::kAttention)
-    (shrunk.head_dim > shrunk.v_head_dim ? c.head_dim : c.v_head_dim) += draw[2].below(12);
+    (shrunk.head_dim > shrunk.v_head_dim ? c.head_dim : c.v_head_dim) += draw[2].below(40);
   if (shrunk.rotary_dim) c.rotary_dim = *shrunk.rotary_dim + draw[2].below(more / 2 + 1) * 2;
 }
 
@@ -110,9 +110,9 @@ std::vector<Scattering> scatterings(Op op) {
               {square, length(&Case::kv_len, 200), length(&Case::q_len, 100),
                at_random_up_to(&Case::window_left, 70), at_random_up_to(&Case::window_right, 70),
                at_random_up_to(&Case::prefix, 70), at_random_up_to(&Case::segment_len, 40),
-               at_random_up_to(&Case::top_k, 24), at_random_up_to(&Case::page_size, 20),
+               at_random_up_to(&Case::top_k, 70), at_random_up_to(&Case::page_size, 20),
                at_random_up_to(&Case::max_slack, 40), at_random_up_to(&Case::spare_tokens, 12),
-               at_random_up_to(&Case::spare_entries, 4), by_a_factor(&Case::scale), by_a_factor(&Case::softcap),
+               at_random_up_to(&Case::spare_entries, 4), at_random_up_to(&Case::block_q, 24), at_random_up_to(&Case::block_kv, 24), by_a_factor(&Case::scale), by_a_factor(&Case::softcap),
                by_recipe("kv_lens", {"random", "uneven"}), by_recipe("q_lens", {"random", "mixed"}),
                by_recipe("mask", {"random", "blocks", "band"}), shuffle_pages,
                by_recipe("segments", {"packed", "shuffled", "even"}),

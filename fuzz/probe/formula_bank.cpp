@@ -34,6 +34,7 @@ constexpr std::array kWholeOperators{
              false, true},
     Operator{"round_up", Form::kCall, 20, [](double a, double b) { return -whole_quotient(-a, b) * b; },
              false, true},
+    Operator{"next_power_of_2", Form::kFunction, 110, [](double a, double) { return a >= 1 ? std::exp2(std::ceil(std::log2(a))) : NAN; }},
     Operator{"ceil_div", Form::kCall, 25, [](double a, double b) { return -whole_quotient(-a, b); }, false,
              true}};
 
@@ -58,7 +59,7 @@ constexpr std::array kRealOperators{
 
 std::vector<double> constants_among(Numbers numbers) {
   return numbers == Numbers::kReal ? std::vector<double>{1, 2, std::numbers::log2e}
-                                   : std::vector<double>{1, 2, 0, 64, 32, 16, 128, 8, 4, 256};
+                                   : std::vector<double>{1, 2, 0, 64, 32, 16, 128, 8, 4, 256, 512, 1024, 2048, 4096};
 }
 
 // The same for values that differ only by float64's roundings.
@@ -109,7 +110,12 @@ FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const si
     return true;
   };
   const auto varies = [&] { return std::ranges::count(column, column.front()) < std::ssize(column); };
+  double largest = 128;
+  for (const Variable& variable : variables) {
+    for (const size_t n : picked) largest = std::max(largest, variable.at(n));
+  }
   for (const double number : constants_among(numbers)) {
+    if (number > std::max(largest, 256.0)) continue;
     const Statement name = number == std::numbers::log2e ? Statement("value"_id, "log2(e)") : Statement("value"_id, number);
     std::ranges::fill(column, number);
     keep({.cost = 104});
@@ -137,7 +143,8 @@ FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const si
 
 size_t FormulaBank::add(const Operator& op, size_t left, size_t right) {
   const int cost = op.cost + formulas_[left].cost + (op.form == Form::kFunction ? 0 : formulas_[right].cost);
-  formulas_.push_back({&op, left, right, cost});
+  const bool needs_brackets = op.form < Form::kCall && formulas_[right].op != nullptr && formulas_[right].op->form == op.form;
+  formulas_.push_back({&op, left, right, cost + (needs_brackets ? 8 : 0)});
   return formulas_.size() - 1;
 }
 

@@ -60,7 +60,10 @@ void add_inputs(const Case& largest, size_t output, bool of_mask, AttentionHypot
       const bool may_be_out =
           group.name == "v" && !is_gradient(output) && misindexing.how.is("index-is"_id) &&
           misindexing.how.parameters.front() == Statement::Value(axis_name(Dim::kValueChannels));
-      const Statement what{"differs"_id, may_be_out ? "v-or-out" : group.name,
+      // q.k cannot tell whose channels are moved.
+      const bool is_pairing = (group.name == "q" || group.name == "k") && !is_gradient(output) && misindexing.how.is("index-is"_id) &&
+                              misindexing.how.parameters.front() == Statement::Value(axis_name(Dim::kChannels));
+      const Statement what = is_pairing ? Statement("channels-paired-wrongly"_id, group.name, misindexing.how) : Statement{"differs"_id, may_be_out ? "v-or-out" : group.name,
                            Statement("indexed-wrongly"_id, misindexing.how)};
       if (misindexing.follows_query) {
         if (is_gradient(output) && first.dims[2] == Dim::kKeys)

@@ -51,13 +51,15 @@ Statement example_of(std::span<const MarkedPairs> pieces, StatementId verb) {
 // What the wrong pairs look like, where no rule picks them out: they fill tiles, or lie at one end of a row.
 Statements shapes_of(std::span<const MarkedPairs> pieces, bool hidden) {
   constexpr Index kLeastTile = 8;
-  Index tile = 256, edges = 0, rows = 0;
+  Index tile = 256, start_tile = 256, end_tile = 256, edges = 0, rows = 0;
   bool at_start = true, at_end = true;
   for_each_wrong_row(pieces, [&](const MarkedPairs&, const Shape&, std::span<const Mark> row) {
     ++rows;
     for (Index j = 0, last = -1; j < std::ssize(row); ++j) {
       if (row[j] == Mark::kUntold) continue;
       if (last >= 0 && row[j] != row[last]) {
+        Index& aligned = row[j] == Mark::kWrong ? start_tile : end_tile;
+        while (j / aligned == last / aligned) aligned /= 2;
         while (j / tile == last / tile) tile /= 2;
         ++edges;
         (row[j] == Mark::kWrong ? at_start : at_end) = false;
@@ -69,12 +71,15 @@ Statements shapes_of(std::span<const MarkedPairs> pieces, bool hidden) {
   if (edges >= kSeveralRows && tile >= kLeastTile) found.emplace_back("in-whole-key-tiles"_id, tile);
   if (edges >= kSeveralRows && !hidden && at_start != at_end)
     found.emplace_back("at-end-of-range"_id, at_start ? "first" : "last");
+  if (edges >= kSeveralRows && tile < kLeastTile && !at_start && !at_end && std::max(start_tile, end_tile) >= 2 * kLeastTile)
+    found.emplace_back("at-end-of-key-tile"_id, start_tile > end_tile ? "first" : "last", std::max(start_tile, end_tile));
   if (edges == 0 && rows >= kSeveralRows) found.emplace_back("in-whole-rows"_id);
   return found;
 }
 
 // The formula for the first or the last key of each query, if each sees a run of keys. It may lie outside them.
-Statement edge_formula(std::span<const MaskReading> readings, bool of_last) {
+// No statement if that key is right, and nothing if it has no formula.
+std::optional<Statement> edge_formula(std::span<const MaskReading> readings, bool of_last) {
   std::deque<PairLayers> layers;
   std::vector<Pair> rows;
   std::vector<Measurement> edges;
@@ -102,22 +107,23 @@ Statement edge_formula(std::span<const MaskReading> readings, bool of_last) {
                        of_last && first + count == (exceeds ? own.p.k.rows() : own.p.kv_len(b)) ? kInfinity : edge + 0.25});
     });
   }
-  if (!has_runs || rows.empty()) return {};
-  if (std::ranges::none_of(edges, &Measurement::is_wrong)) return {"edge-is-right"_id, of_last ? "last" : "first"};
+  if (!has_runs || rows.empty()) return std::nullopt;
+  if (std::ranges::none_of(edges, &Measurement::is_wrong)) return Statement();
   const Statement found = formula_for(pair_variables(rows), edges, Numbers::kWhole);
   const auto ends_another_sequence = [&](const Measurement& edge) {
     const std::vector<Index>& lengths = layers[edge.piece - 1].extent.kv_lens;
     return !edge.is_wrong() || std::ranges::any_of(lengths, [&](Index length) { return edge.allows(static_cast<double>(length - 1)); });
   };
   if (!found && of_last && layers.size() > 3 && std::ranges::all_of(edges, ends_another_sequence))
-    return {"edge-given-by"_id, "last", Statement("end-of-other-sequence"_id)};
-  return found ? Statement("edge-given-by"_id, of_last ? "last" : "first", found) : found;
+    return Statement("edge-given-by"_id, "last", Statement("end-of-other-sequence"_id));
+  return found ? std::optional(Statement("edge-given-by"_id, of_last ? "last" : "first", found)) : std::nullopt;
 }
 
 }  // namespace
 
 Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead, StatementId lacking) {
   Statements differences;
+  Statement shown;
   bool has_rules = true, is_exact = true;
   for (const bool hidden : {true, false}) {
     std::vector<MarkedPairs> pieces;
@@ -125,6 +131,7 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
     const StatementId verb = hidden ? "also-sees"_id : lacking;
     const Statement example = example_of(pieces, verb);
     if (!example) continue;
+    shown = example;
     PairRule rule = rule_for_pairs(pieces, verb);
     if (rule.is_exact) {
       differences.push_back(rule.by_itself          ? rule.by_itself
@@ -141,10 +148,10 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
   }
   if (differences.size() == 2 && differences[0] == differences[1]) differences.pop_back();
   if (differences.empty()) return {};
-  if (const Statement first = is_exact ? Statement() : edge_formula(readings, false)) {
-    const Statement last = edge_formula(readings, true);
-    if (last && (first.is("edge-given-by"_id) || last.is("edge-given-by"_id))) {
-      differences.insert(differences.begin(), {first, last});
+  if (const auto first = is_exact ? std::nullopt : edge_formula(readings, false)) {
+    if (const auto last = edge_formula(readings, true); last && (*first || *last)) {
+      differences = {*first, *last, shown};
+      std::erase(differences, Statement());
       has_rules = true;
     }
   }

@@ -339,6 +339,8 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
           c.v_head_dim < c.head_dim);
       add(
           "rotary_dim", [](In e, Index) { return e.c.rotary_channels(); }, c.rotary_dim.has_value());
+      add("v_head_dim, rounded up to a power of two,", [](In e, Index) { return static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(e.c.v_head_dim))); }, c.v_in_k);
+      add("head_dim, rounded down to a power of two,", [](In e, Index) { return static_cast<Index>(std::bit_floor(static_cast<uint64_t>(e.c.head_dim))); });
       add("(head_dim / 2)", [](In e, Index) { return e.c.head_dim / 2; });
       break;
     case Dim::kBatch:
@@ -368,6 +370,9 @@ std::vector<CallSize> call_sizes(Numbers numbers) {
                {"window_left", [](In e, Index) -> double { return e.c.window_left.value_or(0); }},
                {"window_right", [](In e, Index) -> double { return e.c.window_right.value_or(0); }},
                {"prefix", [](In e, Index) -> double { return e.c.prefix; }},
+               {"(kv_len - q_len)", [](In e, Index b) -> double { return e.c.op == Op::kAttention ? e.kv_lens[b] - e.q_lens[b] : 0; }},
+               {"block_q", [](In e, Index) -> double { return e.c.block_q; }, true},
+               {"block_kv", [](In e, Index) -> double { return e.c.block_kv; }, true},
                {"page_size", [](In e, Index) -> double { return e.c.page_size; }, true},
                {"max_q_len", [](In e, Index) -> double { return e.longest(e.q_lens, e.c.q_len); }},
                {"max_kv_len", [](In e, Index) -> double { return e.longest(e.kv_lens, e.c.kv_len); }}});

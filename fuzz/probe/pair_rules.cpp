@@ -35,14 +35,22 @@ class RuleSearch {
     std::vector<Trait> traits = shared(plain_traits(wrong_, verb));
     PairRule plain = exact_rule(traits, 3);
     if (plain.is_exact && plain.clauses.size() <= 1) return plain;
+    const auto hider = std::ranges::find_if(traits, [&](const Trait& trait) {
+      return trait.what.is("hidden-only-by"_id) && std::ranges::all_of(wrong_, trait.holds) && !std::ranges::all_of(right_, trait.holds);
+    });
+    const std::optional<Trait> first = hider != traits.end() ? std::optional(*hider) : std::nullopt;
     std::vector<Trait> telling = traits;
     std::erase_if(telling, [](const Trait& trait) { return !trait.is_telling; });
     // The traits of tiles are so many that two of them fit a few cases by chance.
     std::ranges::move(shared(tile_traits(wrong_.front())), std::back_inserter(traits));
     const size_t most = plain.is_exact ? plain.clauses.size() - 1 : layers_.size() >= 4 ? 2 : 1;
+    if (PairRule named = first ? exact_rule(traits, 2, &*first) : PairRule(); named.is_exact) return named;
     if (PairRule tiled = exact_rule(traits, most); tiled.is_exact) return tiled;
     if (plain.is_exact) return plain;
-    if (Statements clauses = comparisons(); !clauses.empty()) return {std::move(clauses), true};
+    if (Statements clauses = comparisons(first); !clauses.empty()) {
+      if (first) clauses.push_back(first->what);
+      return {std::move(clauses), true};
+    }
     PairRule found;
     for (const Trait& trait : telling) {
       if (wrong_.size() >= 16 && !std::ranges::all_of(right_, trait.holds))
@@ -52,9 +60,10 @@ class RuleSearch {
   }
 
  private:
-  Statements comparisons() const {
+  // Among the pairs with that trait.
+  Statements comparisons(const std::optional<Trait>& among) const {
     std::vector<Pair> pairs = wrong_;
-    pairs.insert(pairs.end(), right_.begin(), right_.end());
+    std::ranges::copy_if(right_, std::back_inserter(pairs), [&](const Pair& x) { return !among || among->holds(x); });
     std::map<const PairLayers*, size_t> pieces;
     for (const PairLayers& layers : layers_) pieces.emplace(&layers, pieces.size());
     std::vector<Measurement> measurements;
@@ -71,10 +80,14 @@ class RuleSearch {
   }
 
   // Takes the shared trait that leaves the fewest right pairs, until none is left.
-  PairRule exact_rule(const std::vector<Trait>& traits, size_t most_clauses) const {
+  PairRule exact_rule(const std::vector<Trait>& traits, size_t most_clauses, const Trait* first = nullptr) const {
     constexpr size_t kSample = 3000;
     std::vector<Pair> left = right_;
     PairRule found;
+    if (first != nullptr) {
+      found.clauses.push_back(first->what);
+      std::erase_if(left, std::not_fn(first->holds));
+    }
     while (!left.empty() && found.clauses.size() < most_clauses) {
       const bool is_last = found.clauses.size() + 1 == most_clauses;
       const auto is_shared = [&](const Trait& trait) { return std::ranges::all_of(wrong_, trait.holds); };

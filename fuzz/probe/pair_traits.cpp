@@ -261,6 +261,7 @@ std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
     if (!std::string_view(size.name).ends_with("_dim"))
       list.push_back({{"value"_id, size.name}, [&pairs, size](size_t n) { return size.in(pairs[n].layers->extent, pairs[n].b); }, size.is_tile});
   }
+  add("(q_len - i)", [](Of x) { return x.p().q_len(x.b) - x.i; });
   add("first_key(i)", [](Of x) { return x.layers->ends(x.b, x.h, x.i, 0); });
   add("last_key(i)", [](Of x) { return x.layers->ends(x.b, x.h, x.i, 1); });
   add("head", [](Of x) { return x.h; });

@@ -116,10 +116,19 @@ class Differences {
                          [&](const Point& point) { return is_untold ? !is_untold(point) : point.right != 0; });
     std::vector<Marks> marks;
     for (const Quantity& piece : pieces_) marks.push_back({piece.extent, Tensor<Mark>(piece.extent.shape)});
-    std::vector<Measurement> measurements;
     for (size_t n = points.size(); n-- > 0;)
       marks[points[n].piece].marks.values()[points[n].offset] = n < wrong_.size() ? Mark::kWrong : Mark::kRight;
-    if (const Statement part = region_of(marks)) return part;
+    const Statement part = region_of(marks);
+    return part ? part : by_comparisons(points);
+  }
+
+  // The wrong points come first. Without any, it takes all.
+  Statement by_comparisons(std::vector<Point> points = {}) const {
+    if (points.empty()) {
+      points = wrong_;
+      points.insert(points.end(), right_.begin(), right_.end());
+    }
+    std::vector<Measurement> measurements;
     for (size_t n = 0; n < points.size(); ++n) measurements.push_back({points[n].piece, n < wrong_.size() ? 1.0 : 0.0, 0, 0});
     const Statements clauses = condition_for(variables(points, Numbers::kWhole), measurements);
     return clauses.empty() ? Statement() : Statement("those-where"_id, clauses);
@@ -320,9 +329,18 @@ class Differences {
       list.push_back({{"value"_id, pieces_.front().extent.axes[axis]},
                       [&points, axis](size_t n) { return static_cast<double>(points[n].reading->of.at[axis]); }});
     }
-    if (numbers == Numbers::kWhole)
-      list.push_back({{"value"_id, "query"},
-                      [&points](size_t n) { return static_cast<double>(points[n].reading->of.query); }});
+    const auto add = [&](const char* name, Index (*of)(const Extents&, const Access&), bool applies = true) {
+      if (numbers == Numbers::kWhole && applies)
+        list.push_back({{"value"_id, name}, [this, &points, of](size_t n) { return static_cast<double>(of(pieces_[points[n].piece].extent, points[n].reading->of)); }});
+    };
+    const Extents& first = pieces_.front().extent;
+    const bool has_channels = first.dims[3] == Dim::kChannels || first.dims[3] == Dim::kValueChannels;
+    add("query", [](const Extents&, const Access& of) { return of.query; });
+    add("(head * channels + channel)", [](const Extents& e, const Access& of) { return of.at[1] * e.shape[3] + of.at[3]; }, has_channels);
+    add("(batch * heads + head)", [](const Extents& e, const Access& of) { return of.at[0] * e.shape[1] + of.at[1]; });
+    add("pair", [](const Extents& e, const Access& of) { return e.c.pairing == Pairing::kSplit ? of.at[3] % (e.c.rotary_channels() / 2) : of.at[3] / 2; }, has_channels && first.c.op == Op::kRopeQk);
+    add("pairs", [](const Extents& e, const Access&) { return e.c.rotary_channels() / 2; }, first.c.op == Op::kRopeQk);
+    add("side_of_pair", [](const Extents& e, const Access& of) { return e.c.pairing == Pairing::kSplit ? of.at[3] / (e.c.rotary_channels() / 2) : of.at[3] % 2; }, has_channels && first.c.op == Op::kRopeQk);
     for (const CallSize& size : call_sizes(numbers)) {
       list.push_back({{"value"_id, size.name}, [this, &points, size](size_t n) {
                         const Extents& extent = pieces_[points[n].piece].extent;
@@ -409,16 +427,20 @@ Statement misplacing_rule(std::string_view name, std::span<const Quantity> piece
 Statement region_of_wrong(std::span<const Quantity> pieces) { return Differences("", pieces).region(); }
 
 Statement region_by_comparisons(std::span<const Marks> pieces) {
-  std::vector<Quantity> rows;
-  for (const auto& [extent, marks] : pieces) {
-    Quantity& flags = rows.emplace_back(extent.c, extent.dims, Tensor<double>({marks.batch(), marks.heads(), marks.rows(), 1}, 1));
-    flags.extent.axes = extent.axes;
-    for_each_row(marks.shape(), [&, &all = marks](Index b, Index h, Index i) {
-      const Mark worst = *std::max_element(all.row(b, h, i), all.row(b, h, i) + all.columns());
-      if (worst != Mark::kUntold) flags.readings.push_back({{{b, h, i, 0}}, worst == Mark::kRight ? 1.0 : 0.0, 0});
-    });
+  for (const bool by_row : {true, false}) {
+    std::vector<Quantity> all;
+    for (const auto& [extent, marks] : pieces) {
+      Quantity& flags = all.emplace_back(extent.c, extent.dims, Tensor<double>(marks.shape(), 1));
+      flags.extent.axes = extent.axes;
+      const Index width = by_row ? marks.columns() : 1;
+      for (Index n = 0; n < std::ssize(marks.values()); n += width) {
+        const Mark worst = std::ranges::max(marks.values().subspan(n, width));
+        if (worst != Mark::kUntold) flags.readings.push_back({{place_in(marks.shape(), n)}, worst == Mark::kRight ? 1.0 : 0.0, 0});
+      }
+    }
+    if (Statement region = all.empty() ? Statement() : Differences("", all).by_comparisons()) return region;
   }
-  return rows.empty() ? Statement() : region_of_wrong(rows);
+  return {};
 }
 
 Statement offset_rule(std::string_view name, std::span<const Quantity> pieces) {

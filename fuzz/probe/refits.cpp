@@ -140,6 +140,26 @@ Statement with_rule(const Statement& example, const char* name, const std::vecto
   return rule ? Statement("together"_id, Statements{example, rule}) : example;
 }
 
+// Adds the formula for the index that each part of an output takes along `dim` of an input, if there is one.
+Statement with_index_rule(const Statement& example, const std::vector<Refit>& refits, Dim dim, size_t output, size_t axis) {
+  std::vector<Quantity> indices;
+  for (auto each = refits.begin(); each != refits.end(); ++each) {
+    const AttentionEvidence& piece = *each->piece;
+    if (each == refits.begin() || std::prev(each)->piece != &piece) {
+      Shape shape{1, 1, 1, 1};
+      shape[axis] = each_output(piece.results)[output]->shape()[axis];
+      const Index group = dim != kOutputs[output].dims[axis] && dim == Dim::kKvHeads ? piece.problem.group() : 1;
+      Quantity& own = indices.emplace_back(piece.subject, kOutputs[output].dims, tabulated(shape, [=](const Shape& at) { return at[axis] / group; }));
+      for (Index n = 0; n < shape[axis]; ++n) own.readings.push_back({{place_in(shape, n)}, own.right.values()[n], 0x1p-10});
+    }
+    Reading& reading = indices.back().readings[each->part];
+    reading.used = static_cast<double>(each->values.front());
+    reading.room += static_cast<double>(each->values.back() - each->values.front());
+  }
+  const Statement rule = indices.size() < 5 ? Statement() : difference_rule("that-index", indices);
+  return rule.is("differs"_id) ? Statement("together"_id, Statements{example, rule}) : example;
+}
+
 std::set<Index> values_from(Index first, Index end) {
   std::set<Index> values;
   for (Index value = first; value < end; ++value) values.insert(value);
@@ -167,9 +187,8 @@ Statement misindexed_along(std::span<const AttentionEvidence> failing, size_t ou
   const auto& [piece, part, sources] = clearest_refit(refits);
   const Case& c = piece->subject;
   if (dim == Dim::kKvHeads && kOutputs[output].dims[1] == Dim::kHeads)
-    return {"wrong-kv-head"_id,           group.name, c.heads, c.kv_heads, part, sources[0],
-            part / piece->problem.group()};
-  return {"misindexed"_id, group.name, axis_name(dim), size_in(*piece), part, sources[0]};
+    return with_index_rule({"wrong-kv-head"_id, group.name, c.heads, c.kv_heads, part, sources[0], part / piece->problem.group()}, refits, dim, output, axis);
+  return with_index_rule({"misindexed"_id, group.name == "v" && axis == 3 ? "v-or-out" : group.name, axis_name(dim), size_in(*piece), part, sources[0]}, refits, dim, output, axis);
 }
 
 // Every position for short sequences. For long ones, what can be made of the lengths.

@@ -124,7 +124,7 @@ Statement region_of(std::span<const Marks> pieces) {
 }
 
 Statement in_region(const Statement& region, const Statement& mistake) {
-  return region ? Statement("in-part-alone"_id, region, mistake) : Statement("where-it-fails"_id, mistake);
+  return region ? Statement("in-part-alone"_id, region, mistake) : Statement("in-wrong-elements"_id, mistake);
 }
 
 }  // namespace attncheck

@@ -388,9 +388,10 @@ Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relati
   also(!found.cause, [&] {
     const Diagnosis partly =
         plainest_among(OtherRotations(c, output, true).with_misindexings(largest).list(), {failing, {}, {}});
-    return partly.cause
-               ? in_region(region_of(marks_in<RopeQkProblem>(failing, output)), with_remedy(partly.cause, ""))
-               : Statement();
+    if (!partly.cause) return Statement();
+    const std::vector marks = marks_in<RopeQkProblem>(failing, output);
+    const Statement region = region_of(marks);
+    return in_region(region ? region : region_by_comparisons(marks), with_remedy(partly.cause, ""));
   });
   also(!found.cause, [&] { return read_factors_back(runner, failing, output, false); });
   also(has_own_angles && !found.cause, [&] { return read_angles_back(runner, failing, output); });

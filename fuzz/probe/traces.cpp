@@ -333,8 +333,9 @@ Statement trace_channels(Runner& runner, std::span<const AttentionEvidence> piec
     factors.push_back(std::move(read->second));
   }
   if (2 * partners.size() <= pieces.size()) return {};
-  const Statement found = difference_of_offsets("k-in-dot", partners);
-  return found ? found : difference("channel-product", factors);
+  Statement found = difference_of_offsets("k-in-dot", partners);
+  if (!found) found = difference("channel-product", factors);
+  return found && pieces.front().subject.v_in_k ? Statement("beyond-v"_id, found) : found;
 }
 
 }  // namespace attncheck

@@ -114,13 +114,19 @@ Quantity weights_in(const WeightReading& reading) {
       if (!std::isnan(used)) weights.readings.push_back({{at, at[2]}, used, reading.noise * used + 1e-6});
     }
   }
+  const Tensor<double>& tanh = reading.scores.tanh;
+  if (reading.probe.problem.softcap)
+    weights.beside({"tensor"_id, "softcap-slope"}, [&](const Shape& at) { return 1 - std::pow(tanh(at[0], at[1], at[2], at[3]), 2); });
+  weights.beside({"tensor"_id, "lse"}, [&](const Shape& at) { return reading.scores.lse(at[0], at[1], at[2], 0); });
+  weights.others.emplace_back(Statement("tensor"_id, "score"), reading.scores.whole);
+  weights.beside_scales(reading.probe.problem);
   return weights;
 }
 
-Statement misplaced_weights(std::span<const WeightReading> readings) {
+Statement misplaced_weights(std::span<const WeightReading> readings, decltype(plain_rule)* rule) {
   std::vector<Quantity> all;
   for (const WeightReading& reading : readings.first(std::min<size_t>(readings.size(), 6))) all.push_back(weights_in(reading));
-  return difference_rule("weight", all);
+  return rule("weight", all);
 }
 
 Statement mistake_on_some_pairs(std::span<const WeightReading> readings, Pass pass) {
@@ -230,7 +236,7 @@ Diagnosis term_difference(std::span<const WeightReading> readings, const WeightR
         read({piece.subject, with_equal_scores(piece.problem), piece.conventions, {}, {}});
     if (!level || !level->is_right()) return {};
     if (const Statement rule =
-            term_rule(piece.subject.v_in_k && pass == Pass::kForward ? "dot-beyond-v" : "dot", nullptr))
+            term_rule("dot", nullptr))
       return rule;
     const Statement example = score_example(*dots);
     return without_cause(example ? Statement("term-wrong"_id, "dot", example) : Statement());
@@ -303,8 +309,11 @@ Diagnosis weight_difference(std::span<const WeightReading> readings, const Weigh
   if (!normaliser.lines.empty()) return normaliser;
   if (const Statement counted = miscounted_pairs(readings, pass)) return counted;
   if (const Statement mistake = mistake_on_some_pairs(readings, pass)) return mistake;
+  // In the backward pass nothing normalises them, so a factor on each shows as it is.
+  if (const Statement factor = pass == Pass::kBackward ? misplaced_weights(readings, plain_rule) : Statement(); factor.is("differs"_id))
+    return factor;
   const Diagnosis term = term_difference(readings, read, pass);
-  const Statement misplaced = term.cause ? Statement() : misplaced_weights(readings);
+  const Statement misplaced = term.cause ? Statement() : misplaced_weights(readings, difference_rule);
   return misplaced ? misplaced : term;
 }
 

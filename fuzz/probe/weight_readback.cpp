@@ -120,8 +120,9 @@ Diagnosis read_softmax_back(Runner& runner, std::span<const AttentionEvidence> p
     if (reading && !reading->is_right()) readings.insert(readings.begin(), std::move(*reading));
   }
   Diagnosis found = weight_difference(readings, read, Pass::kForward);
-  if (!region || found.lines.empty()) return found;
-  found.lines.front() = in_region(region, found.lines.front());
+  if (found.lines.empty()) return found;
+  if (region) found.lines.front() = in_region(region, found.lines.front());
+  if (pieces.front().subject.v_in_k) found.lines.front() = {"beyond-v"_id, found.lines.front()};
   if (found.cause) found.cause = found.lines.front();
   return found;
 }

@@ -57,11 +57,13 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"row-by-head-split-by-query",
        "a group's heads are packed head by head, and a row's query is taken to be row / group"},
       {"for-feature-alone", "In {0:noun} alone: {1}"},
+      {"channels-paired-wrongly", "The channels of Q and K do not meet their own in q.k, so those of one are out of order. Seen from {0:noun}, {1}."},
       {"in-last-products", "In the products that give the gradients, but not in P or dP: {0}"},
       {"beside-delta", "Everywhere but in Delta: {0}"},
       {"nan-from-outside", "The kernel reads outside {0}: the NaN that lies there reaches the result."},
       // Regions.
       {"wrong-region", "At every size that was tried, {0} is wrong in {1}."},
+      {"in-wrong-elements", "For some of the elements, but not all: {0}"},
       {"in-part-alone", "For {0} alone: {1}"},
       {"regions", "{0:of}"},
       {"those-which", "the {0:plural} {1}"},
@@ -114,9 +116,9 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"index-given-by", "for the {0} the kernel takes {1}"},
       {"those-where", "the elements where {0}"},
       {"edge-given-by", "the {0} key that query i sees is {1}"},
-      {"end-of-other-sequence", "the last one of another sequence in the batch, where it is wrong"},
-      {"edge-is-right", "the {0} key that query i sees is the right one"},
+      {"end-of-other-sequence", "in some rows that of another sequence, as from another's length"},
       // Scores.
+      {"beyond-v", "In the part of q.k beyond V's channels, which is all that probes can read: {0}"},
       {"on-some-pairs", "For some queries and keys, but not all: {0}"},
       {"on-pairs-where", "For query i and key j when {0}: {1}"},
       {"on-some-pairs-where", "For some queries i and keys j, where {0}: {1}"},
@@ -129,7 +131,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"uncapped-score", "the score before the softcap"},
       {"tanh-undivided", "softcap * tanh(score), without the division by the softcap"},
       {"score-gap", "in row {0}, key {1}'s score lies {3:rough} above key {2}'s, and not {4:rough}"},
-      {"term-wrong", "{0:is} computed wrongly, even as the only term of the scores: {1}."},
+      {"term-wrong", "The weights are wrong even with {0:noun} as the only term of the scores: going by them, {1}."},
       {"term-off-by-block",
        "{0:is} off by a constant in each block of keys, as when a key's index starts again there. The blocks "
        "start at {1}."},
@@ -221,7 +223,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"in-sum-for", "In the sum that gives {0}: {1}"},
       {"exp-of-lse", "exp(LSE)"},
       {"also-reaches",
-       "What {0:noun} of {1} adds to {3} also reaches {2}, as when the sums are not cleared between them."},
+       "What {0:noun} of {1} adds to {3} also reaches {2}, as when their sums share memory."},
       {"goes-to", "What {0:noun} of {1} adds to {3} goes to {2}, where it does not belong."},
       // Pairs of a query and a key, by their tiles.
       {"less-than", "{0} < {1}"},
@@ -254,6 +256,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"index-of", "the index, without its offset, of {0}"},
       {"in-whole-key-tiles", "j's whole tile of {0} keys is treated so"},
       {"at-end-of-range", "j is among the {0} keys that i should see"},
+      {"at-end-of-key-tile", "j is among the {0} keys of a tile of {1}"},
       {"in-whole-rows", "all of i's keys are treated so"},
       // Pages and appending.
       {"table-width", "The rows of page_table are taken to have {0} entries, but they have {1}."},
