@@ -344,9 +344,9 @@ void AttentionCauses::try_steps() {
   Statement of_results;
   otherwise(true, [&] {
     of_results = results_rule();
-    return says_zero(of_results) ? Statement() : of_results;
+    const Statement stored = of_results.is("differs"_id) ? Statement() : written_elsewhere();
+    return stored ? stored : says_zero(of_results) ? Statement() : of_results;
   });
-  or_by_fitting(true, [&] { return written_elsewhere(); });
   otherwise(forward_, [&] { return trace_inputs(runner_, roomy()); });
   otherwise(forward_, [&] { return misplaced_scales(runner_, failing); });
   otherwise(forward_, [&] { return read_repeated_keys_back(runner_, all().failing); });

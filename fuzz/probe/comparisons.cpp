@@ -127,9 +127,10 @@ class ConditionSearch {
       if (one.cost < least && one.admits.none() && is_borne_out(one, nullptr))
         std::tie(best, least) = std::pair(Conjunction{&one}, one.cost);
     }
-    const std::span paired = std::span(shared_).first(std::min(shared_.size(), kMostPaired));
-    for (const Inequality& one : paired) {
-      for (const Inequality* other = paired.data(); other < &one && one.cost + other->cost < least; ++other) {
+    for (const Inequality& one : shared_) {
+      // A long one is joined only to the plainest.
+      const Inequality* const end = &one < shared_.data() + kMostPaired ? &one : shared_.data() + kMostPaired / 10;
+      for (const Inequality* other = shared_.data(); other < end && one.cost + other->cost < least; ++other) {
         if ((one.admits & other->admits).any() || !is_borne_out(one, other) || !is_borne_out(*other, &one))
           continue;
         best = {other, &one};

@@ -339,8 +339,8 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
           c.v_head_dim < c.head_dim);
       add(
           "rotary_dim", [](In e, Index) { return e.c.rotary_channels(); }, c.rotary_dim.has_value());
-      add("v_head_dim, rounded up to a power of two,", [](In e, Index) { return static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(e.c.v_head_dim))); }, c.v_in_k);
-      add("head_dim, rounded down to a power of two,", [](In e, Index) { return static_cast<Index>(std::bit_floor(static_cast<uint64_t>(e.c.head_dim))); });
+      add("next_power_of_2(v_head_dim)", [](In e, Index) { return static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(e.c.v_head_dim))); }, c.v_in_k);
+      add("previous_power_of_2(head_dim)", [](In e, Index) { return static_cast<Index>(std::bit_floor(static_cast<uint64_t>(e.c.head_dim))); });
       add("(head_dim / 2)", [](In e, Index) { return e.c.head_dim / 2; });
       break;
     case Dim::kBatch:

@@ -283,7 +283,7 @@ std::vector<Variable> columns_of(const std::vector<std::array<Index, kCount>>& t
 
 // The rule for the entries of a query's list of keys that are left out.
 Statement unused_list_entries(const Readings& readings) {
-  constexpr std::array kNames{"entry", "top_k", "real_entries", "first_minus_one", "query", "kv_len", "q_len"};
+  constexpr std::array kNames{"entry", "top_k", "real_entries", "first_minus_one", "query", "kv_len", "q_len", "list[entry]", "list[round_down(entry, 16)]", "list[round_down(entry, 32)]", "list[round_down(entry, 64)]"};
   std::vector<std::array<Index, kNames.size()>> entries;
   std::vector<Measurement> measurements;
   bool at_minus_one = true, at_end = true;
@@ -305,7 +305,7 @@ Statement unused_list_entries(const Readings& readings) {
         at_minus_one = at_minus_one && is_lost == (n > first_none);
         at_end = at_end && (is_lost || !has_lost);
         has_lost = has_lost || is_lost;
-        entries.push_back({n, width, width - std::ranges::count(list, -1), first_none, row.i, reading.problem.kv_len(row.b), reading.problem.q_len(row.b)});
+        entries.push_back({n, width, width - std::ranges::count(list, -1), first_none, row.i, reading.problem.kv_len(row.b), reading.problem.q_len(row.b), list[n], list[n / 16 * 16], list[n / 32 * 32], list[n / 64 * 64]});
         measurements.push_back({piece, is_lost ? 1.0 : 0.0, 0, 0});
       }
     }

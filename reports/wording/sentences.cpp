@@ -482,7 +482,7 @@ const std::map<std::string_view, Noun>& nouns() {
       {"last-token", {"the last packed token that a query attends to"}},
       {"every-score", {"the scores of all keys", true}},
       {"lengths", {"the sequences' lengths", true}},
-      {"that-index", {"the index"}},
+      {"that-index", {"the lookup"}},
       {"capped-score", {"the capped score"}},
       {"row-sum", {"the row sum"}},
       {"weight", {"P"}},
