@@ -50,19 +50,20 @@ int probe_command(const RunArguments& arguments) {
     progress.update(so_far, planned);
   };
   try {
-    Measured measured = measure_kernel(plan, observers);
+    Measured measured = measure_kernel(plan, observers, [](const Measured& so_far) {
+      fmt::print("Measured: {}\nThe gate now runs under that.\n\n",
+                 so_far.arguments().empty() ? "nothing to declare" : so_far.arguments());
+      std::fflush(stdout);
+    });
     progress.clear();
     plan.worker.redeclared = measured.arguments();
     const bool has_findings = !measured.gate.findings.empty();
     const int code =
         conclude(with_options(std::move(measured.gate), plan, arguments), folder ? &*folder : nullptr, 0);
     const char* const lead =
-        code == kExitPassed
-            ? (measured.is_whole_gate
-                   ? "The gate passes under"
-                   : "The first part of the gate passes. Run `attncheck gate` for the whole, under")
-        : has_findings ? "No convention or rounding accounts for the findings above. They remain under"
-                       : "The gate judged too little under";
+        code == kExitPassed ? "The gate passes under"
+        : has_findings      ? "No convention or rounding accounts for the findings above. They remain under"
+                            : "The gate judged too little under";
     std::fputs(fmt::format("\n{} these arguments, which were measured:\n\n{}", lead, decorator_text(measured))
                    .c_str(),
                stdout);

@@ -313,15 +313,6 @@ class Campaign {
     if (shared_trials_) shared_trials_->close();
   }
 
-  void end_with_the_cases_so_far() {
-    const Index judged = result_.tally.judged();
-    if (judged >= result_.planned) return;
-    result_.untested.push_back(
-        fmt::format("to end in time, only the first {} of the {} planned cases were judged", judged,
-                    std::exchange(result_.planned, judged)));
-    stop_pool();
-  }
-
   Triage new_triage() {
     const Declaration& declaration = scope_.declaration;
     const int workers = workers_for(plan_.jobs);
@@ -360,7 +351,6 @@ class Campaign {
         const bool takes_verdicts = pool_ && !pool_->finished() && triage.unsorted() < kMostWaitingFailures;
         if (std::optional<Checked> checked = takes_verdicts ? pool_->poll() : std::nullopt)
           take(std::move(*checked), triage);
-        if (pool_ && unreached_.empty() && observers_.has_enough(result_)) end_with_the_cases_so_far();
         if (triage.advance(Seconds(takes_verdicts ? 0 : 0.05))) observers_.found(result_);
       }
     } catch (...) {

@@ -37,9 +37,6 @@ struct Observers {
   std::function<void(const Finding&)> shrunk = [](auto&&...) {};
   // Whenever there is a new finding.
   std::function<void(const RunResult&)> found = [](auto&&...) {};
-  // Once the user's own cases are judged: whether the cases so far may stand for the planned ones. Failures
-  // are still looked into.
-  std::function<bool(const RunResult&)> has_enough = [](auto&&...) { return false; };
   std::function<bool()> interrupted = [] { return false; };
 };
 

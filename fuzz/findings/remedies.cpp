@@ -52,7 +52,8 @@ bool clears(Worker& worker, const Finding& finding, const std::string& remedy, b
 bool names_a_rounding(const Statement& cause) {
   constexpr std::array kRoundings{"rounded"_id, "truncated"_id, "backward-lse-rounded"_id,
                                   "subnormal-weights-flushed"_id};
-  if (cause.is("differs"_id)) return std::get<Statements>(cause.parameters.back()).front().is("is-rounded-to"_id);
+  if (cause.is("differs"_id))
+    return std::get<Statements>(cause.parameters.back()).front().is("is-rounded-to"_id);
   return std::ranges::any_of(kRoundings, [&](StatementId id) { return cause.is(id); });
 }
 
@@ -80,8 +81,8 @@ Statement kind_of_wrong(Worker& worker, const Finding& finding, const Statements
   });
   if (remedied != lines.end()) return is_precision(remedied->remedy) ? "is-coarser"_id : "is-convention"_id;
   if (names_a_rounding(finding.verdict.cause)) return "is-coarser"_id;
-  const bool is_sure =
-      (finding.verdict.cause && !finding.verdict.cause.is("looser-model"_id)) || outcome_under(worker, widest_arguments(), finding.file) == Outcome::kFail;
+  const bool is_sure = (finding.verdict.cause && !finding.verdict.cause.is("looser-model"_id)) ||
+                       outcome_under(worker, widest_arguments(), finding.file) == Outcome::kFail;
   return is_sure ? "is-wrong"_id : "is-wrong-as-measured"_id;
 }
 

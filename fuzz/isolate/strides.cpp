@@ -106,7 +106,8 @@ class Examiner {
     Statement unspecific{"some-stride"_id, name};
     // If the probe ran out on the way, too few samples are left to rule an assumption out.
     if (fails(c_) != true) return unspecific;
-    // Vector loads have a path of their own, which other channel strides do not take, and broadcasts often do.
+    // Vector loads have a path of their own, which other channel strides do not take, and broadcasts often
+    // do.
     for (const int excused : {0, 1, 2}) {
       for (const Assumption& assumption : assumptions(name)) {
         const auto agrees = [&](const Sample& s) {

@@ -31,9 +31,10 @@ bool bears_many_runs(const std::vector<AttentionEvidence>& failing) {
 
 bool has_part(const Statement& whole, const std::function<bool(const Statement&)>& is_such) {
   return is_such(whole) || std::ranges::any_of(whole.parameters, [&](const Statement::Value& value) {
-    const Statements* const parts = std::get_if<Statements>(&value);
-    return parts != nullptr && std::ranges::any_of(*parts, [&](const Statement& part) { return has_part(part, is_such); });
-  });
+           const Statements* const parts = std::get_if<Statements>(&value);
+           return parts != nullptr &&
+                  std::ranges::any_of(*parts, [&](const Statement& part) { return has_part(part, is_such); });
+         });
 }
 
 bool mentions(const Statement& whole, StatementId id) {
@@ -144,7 +145,8 @@ Diagnosis AttentionCauses::find() {
   or_by_fitting(forward_, [&] { return two_mistakes(all().failing, output_); });
   otherwise(true, [&] { return with_zeros_outside(); });
   or_by_fitting(true, [&] {
-    return in_this_pass(mistake_in_wrong_rows(all(), output_, usual_mistakes(at_largest_sizes(all().failing))));
+    return in_this_pass(
+        mistake_in_wrong_rows(all(), output_, usual_mistakes(at_largest_sizes(all().failing))));
   });
   try_masks();
   try_places();
@@ -188,7 +190,8 @@ void AttentionCauses::try_named_mistakes() {
 
 // A case that none of them fits has met another fault, and rules out none.
 void AttentionCauses::rule_out_rivals(AttentionHypotheses& rivals) {
-  for (const AttentionEvidence& piece : gatherer_.changed(all().failing.back().subject, additions()).failing) {
+  for (const AttentionEvidence& piece :
+       gatherer_.changed(all().failing.back().subject, additions()).failing) {
     AttentionHypotheses left = rivals;
     std::erase_if(left, [&](const auto& hypothesis) { return hypothesis.test(piece) == Outcome::kFail; });
     if (!left.empty()) rivals = std::move(left);
@@ -226,7 +229,8 @@ Diagnosis AttentionCauses::with_zeros_outside() {
 
 void AttentionCauses::try_masks() {
   or_by_fitting(true, [&] { return in_this_pass(misplaced_queries(all().failing, output_)); });
-  if (!found_.lines.empty() && (holds_everywhere(found_) || !forward_) && !mentions(found_.lines[0], "in-wrong-rows"_id))
+  if (!found_.lines.empty() && (holds_everywhere(found_) || !forward_) &&
+      !mentions(found_.lines[0], "in-wrong-rows"_id))
     return;
   const auto read = [&](std::span<const AttentionEvidence> failing) {
     return unless_cut_short(runner_, [&] {
@@ -246,7 +250,8 @@ void AttentionCauses::try_masks() {
                   [&] { return in_this_pass(misindexed_input(all().failing, output_)); });
     otherwise(forward_ && clauses == kNoExactRule, [&] { return trace_mask(runner_, roomy()); });
     or_by_fitting(clauses == kNoExactRule, [&] { return on_small_cases_; });
-    if (found_.lines.empty() && clauses == kNoExactRule && mentions(mask.lines.front(), "mask-example"_id) && !mentions(mask.lines.front(), "edge-given-by"_id) && first_scattered_ < all().failing.size()) {
+    if (found_.lines.empty() && clauses == kNoExactRule && mentions(mask.lines.front(), "mask-example"_id) &&
+        !mentions(mask.lines.front(), "edge-given-by"_id) && first_scattered_ < all().failing.size()) {
       Diagnosis mostly = read(std::span(all().failing).first(first_scattered_));
       if (clauses_in_rules(mostly) == 1) found_ = with_exceptions(std::move(mostly));
     }
@@ -436,7 +441,8 @@ Statement AttentionCauses::written_elsewhere() {
   std::vector<Quantity> results;
   for (const AttentionEvidence& piece : all().failing) {
     if (piece.problem.sampled_rows.empty() && wrong_outputs(piece)[output_])
-      results.push_back(result_quantity(piece.subject, output_, *each_output(piece.results)[output_], *each_output(piece.expected)[output_]));
+      results.push_back(result_quantity(piece.subject, output_, *each_output(piece.results)[output_],
+                                        *each_output(piece.expected)[output_]));
   }
   return results.size() < 3 ? Statement() : misplacing_rule(kOutputNames[output_], results);
 }

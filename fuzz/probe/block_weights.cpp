@@ -61,7 +61,8 @@ void add_running_values(BlockRow& row) {
 }
 
 // Nothing unless the weights are right in proportion within each block.
-std::optional<std::vector<BlockRow>> rows_in_blocks(const WeightReading& reading, bool by_rank, Index tile = 0) {
+std::optional<std::vector<BlockRow>> rows_in_blocks(const WeightReading& reading, bool by_rank,
+                                                    Index tile = 0) {
   constexpr Index kFewestKeys = 4;
   const Case& c = reading.probe.subject;
   std::vector<std::set<Index>> starts = jumps_in(reading);
@@ -267,7 +268,8 @@ Diagnosis block_difference(std::span<const WeightReading> readings, Pass pass) {
     Statement law = laws.wrong_blocks() >= kSeveralRows ? laws.law(pass) : Statement();
     // Two blocks that are weighed rightly against each other look like one.
     const Index tile = common_tile(readings);
-    if (const auto tiled = law || by_rank || tile < 16 ? std::nullopt : laws_in(tile); tiled && tiled->wrong_blocks() >= kSeveralRows)
+    if (const auto tiled = law || by_rank || tile < 16 ? std::nullopt : laws_in(tile);
+        tiled && tiled->wrong_blocks() >= kSeveralRows)
       law = tiled->law(pass);
     Diagnosis found = law;
     if (!law)

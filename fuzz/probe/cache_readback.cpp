@@ -241,13 +241,14 @@ Diagnosis explain_appending(Runner& runner, const Case& failing) {
     Case subject;
     bool fails;
   };
-  const Gatherer<Tried> gatherer{[&](const Case& c) {
-                                   const bool fails = add(c);
-                                   if (fails) readings.pop_back();
-                                   return std::optional(Tried{c, fails});
-                                 },
-                                 [](const Tried& tried) { return tried.fails ? Outcome::kFail : Outcome::kPass; },
-                                 [&](const Case& c) { return compiles.is_ready(c); }};
+  const Gatherer<Tried> gatherer{
+      [&](const Case& c) {
+        const bool fails = add(c);
+        if (fails) readings.pop_back();
+        return std::optional(Tried{c, fails});
+      },
+      [](const Tried& tried) { return tried.fails ? Outcome::kFail : Outcome::kPass; },
+      [&](const Case& c) { return compiles.is_ready(c); }};
   for (const Tried& tried : gatherer.scattered(std::vector{Tried{failing, true}}).failing) add(tried.subject);
   const char* const name = readings.front().name();
   std::vector<Marks> unwritten;

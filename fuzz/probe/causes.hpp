@@ -101,7 +101,8 @@ Diagnosis causes_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
   if (rivals.empty() || rivals.size() > kMostRivals) return {};
   for (Statement& rival : rivals) rival.remedy = always.empty() ? "" : rival.remedy;
   Diagnosis found = rivals[0];
-  if (rivals.size() > 1) found.lines[0] = with_remedy({"either"_id, with_remedy(rivals[0], "")}, rivals[0].remedy);
+  if (rivals.size() > 1)
+    found.lines[0] = with_remedy({"either"_id, with_remedy(rivals[0], "")}, rivals[0].remedy);
   if (always.empty()) found.lines[0] = {"where-it-fails"_id, found.lines[0]};
   for (size_t n = 1; n < rivals.size(); ++n)
     found.lines.push_back(with_remedy({"or"_id, with_remedy(rivals[n], "")}, rivals[n].remedy));

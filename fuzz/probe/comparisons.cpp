@@ -21,9 +21,10 @@ struct Relation {
   bool holds(double a, double b) const { return a < b ? if_less : a == b ? if_equal : a > b && if_more; }
 };
 
-constexpr std::array kRelations{Relation{"<", ">", true, false, false}, Relation{">=", "<=", false, true, true},
-                                Relation{"=", "=", false, true, false}, Relation{">", "<", false, false, true},
-                                Relation{"<=", ">=", true, true, false}, Relation{"!=", "!=", true, false, true}};
+constexpr std::array kRelations{
+    Relation{"<", ">", true, false, false},  Relation{">=", "<=", false, true, true},
+    Relation{"=", "=", false, true, false},  Relation{">", "<", false, false, true},
+    Relation{"<=", ">=", true, true, false}, Relation{"!=", "!=", true, false, true}};
 
 // Of an operand, or of a place in a tile, with a formula.
 struct Inequality {
@@ -55,10 +56,10 @@ class ConditionSearch {
         const Statement operand = bank_.statement(each->operand), formula = bank_.statement(each->formula);
         // Indices come before sizes.
         const bool mirrors = bank_.is_constant(each->operand) ||
-                             (!bank_.is_constant(each->formula) && each->formula < each->operand && each->operand < bank_.operands());
-        clauses.push_back(mirrors
-                              ? Statement("infix"_id, formula, each->relation->mirrored, operand)
-                              : Statement("infix"_id, operand, each->relation->symbol, formula));
+                             (!bank_.is_constant(each->formula) && each->formula < each->operand &&
+                              each->operand < bank_.operands());
+        clauses.push_back(mirrors ? Statement("infix"_id, formula, each->relation->mirrored, operand)
+                                  : Statement("infix"_id, operand, each->relation->symbol, formula));
       }
       return clauses;
     }
@@ -71,17 +72,21 @@ class ConditionSearch {
     const auto& [op, left, right, cost] = bank_[formula];
     column.resize(wrong_.size() + right_.size());
     for (size_t m = 0; m < column.size(); ++m) {
-      column[m] = op != nullptr ? op->apply(operands_[left][m], operands_[right][m])
-                                : bank_.value_at(formula, m < wrong_.size() ? wrong_[m] : right_[m - wrong_.size()]);
+      column[m] = op != nullptr
+                      ? op->apply(operands_[left][m], operands_[right][m])
+                      : bank_.value_at(formula, m < wrong_.size() ? wrong_[m] : right_[m - wrong_.size()]);
     }
   }
 
-  int cost_of(size_t formula) const { return bank_[formula].cost + (formula < bank_.operands() ? 0 : kOperatorCost); }
+  int cost_of(size_t formula) const {
+    return bank_[formula].cost + (formula < bank_.operands() ? 0 : kOperatorCost);
+  }
 
   // Of the first variable.
   bool is_place_in_tile(size_t formula) const {
     const auto& [op, left, right, cost] = bank_[formula];
-    return op->symbol == std::string_view("%") && left > 0 && bank_.is_constant(left - 1) && !bank_.is_constant(left) && bank_.is_tile(right);
+    return op->symbol == std::string_view("%") && left > 0 && bank_.is_constant(left - 1) &&
+           !bank_.is_constant(left) && bank_.is_tile(right);
   }
 
   // Those that hold for all the wrong measurements, and not for all the right ones.
@@ -129,7 +134,8 @@ class ConditionSearch {
     }
     for (const Inequality& one : shared_) {
       // A long one is joined only to the plainest.
-      const Inequality* const end = &one < shared_.data() + kMostPaired ? &one : shared_.data() + kMostPaired / 10;
+      const Inequality* const end =
+          &one < shared_.data() + kMostPaired ? &one : shared_.data() + kMostPaired / 10;
       for (const Inequality* other = shared_.data(); other < end && one.cost + other->cost < least; ++other) {
         if ((one.admits & other->admits).any() || !is_borne_out(one, other) || !is_borne_out(*other, &one))
           continue;
@@ -140,7 +146,8 @@ class ConditionSearch {
     return best;
   }
 
-  // A comparison that sets only a few different values apart, as those of a few sequences, may do so by chance.
+  // A comparison that sets only a few different values apart, as those of a few sequences, may do so by
+  // chance.
   bool is_borne_out(const Inequality& one, const Inequality* beside) const {
     const size_t fewest = (one.formula < bank_.operands() ? 6 : 12) + (beside != nullptr ? 4 : 0);
     for (const std::vector<size_t>* tried : {&wrong_, &right_}) {

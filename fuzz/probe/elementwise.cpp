@@ -117,7 +117,9 @@ Relatives<Observed<Problem>> relatives_of(Runner& runner, Observed<Problem> fail
       },
       [&](const Observed<Problem>& piece) {
         const std::optional<size_t> wrong = first_wrong(piece);
-        return !wrong ? Outcome::kPass : is_gradient(*wrong) == is_gradient(output) ? Outcome::kFail : Outcome::kInconclusive;
+        return !wrong                                       ? Outcome::kPass
+               : is_gradient(*wrong) == is_gradient(output) ? Outcome::kFail
+                                                            : Outcome::kInconclusive;
       },
       [&](const Case& c) { return c.table_elements() <= kLargestTable && compiles.is_ready(c); }};
   relatives.add(gatherer.scattered(relatives.failing));

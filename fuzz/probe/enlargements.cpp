@@ -21,7 +21,9 @@ Enlargement adding(Index step, const std::vector<Index Case::*>& sizes, bool for
 // Sometimes it stays near `least`, or keeps its remainder by a tile.
 Index size_from(Index least, Index reach, Index tile, const Draw& draw) {
   const Index kind = draw[0].below(8);
-  return least + (kind == 0 ? draw.below(8) : kind == 1 ? tile * draw.below(3) : draw.below(std::max(reach, least / 2)));
+  return least + (kind == 0   ? draw.below(8)
+                  : kind == 1 ? tile * draw.below(3)
+                              : draw.below(std::max(reach, least / 2)));
 }
 
 template <class Size>
@@ -106,19 +108,30 @@ std::vector<Scattering> scatterings(Op op) {
     if (shrunk.q_len != shrunk.kv_len) return;
     for (const auto size : {&Case::q_len, &Case::kv_len}) length(size, 140)(c, shrunk, draw);
   };
-  list.insert(list.end(),
-              {square, length(&Case::kv_len, 200), length(&Case::q_len, 100),
-               at_random_up_to(&Case::window_left, 70), at_random_up_to(&Case::window_right, 70),
-               at_random_up_to(&Case::prefix, 70), at_random_up_to(&Case::segment_len, 40),
-               at_random_up_to(&Case::top_k, 70), at_random_up_to(&Case::page_size, 20),
-               at_random_up_to(&Case::max_slack, 40), at_random_up_to(&Case::spare_tokens, 12),
-               at_random_up_to(&Case::spare_entries, 4), at_random_up_to(&Case::block_q, 24), at_random_up_to(&Case::block_kv, 24), by_a_factor(&Case::scale), by_a_factor(&Case::softcap),
-               by_recipe("kv_lens", {"random", "uneven"}), by_recipe("q_lens", {"random", "mixed"}),
-               by_recipe("mask", {"random", "blocks", "band"}), shuffle_pages,
-               by_recipe("segments", {"packed", "shuffled", "even"}),
-               [](Case& c, const Case& shrunk, const Draw& draw) {
-                 if (shrunk.mesh > 1) c.mesh = shrunk.mesh + draw.below(4);
-               }});
+  list.insert(list.end(), {square,
+                           length(&Case::kv_len, 200),
+                           length(&Case::q_len, 100),
+                           at_random_up_to(&Case::window_left, 70),
+                           at_random_up_to(&Case::window_right, 70),
+                           at_random_up_to(&Case::prefix, 70),
+                           at_random_up_to(&Case::segment_len, 40),
+                           at_random_up_to(&Case::top_k, 70),
+                           at_random_up_to(&Case::page_size, 20),
+                           at_random_up_to(&Case::max_slack, 40),
+                           at_random_up_to(&Case::spare_tokens, 12),
+                           at_random_up_to(&Case::spare_entries, 4),
+                           at_random_up_to(&Case::block_q, 24),
+                           at_random_up_to(&Case::block_kv, 24),
+                           by_a_factor(&Case::scale),
+                           by_a_factor(&Case::softcap),
+                           by_recipe("kv_lens", {"random", "uneven"}),
+                           by_recipe("q_lens", {"random", "mixed"}),
+                           by_recipe("mask", {"random", "blocks", "band"}),
+                           shuffle_pages,
+                           by_recipe("segments", {"packed", "shuffled", "even"}),
+                           [](Case& c, const Case& shrunk, const Draw& draw) {
+                             if (shrunk.mesh > 1) c.mesh = shrunk.mesh + draw.below(4);
+                           }});
   return list;
 }
 

@@ -23,8 +23,8 @@ std::vector<Enlargement> other_edges();
 // Each makes one size odd and over twice as large, which tells a limit from a remainder.
 std::vector<Enlargement> stretches();
 
-// Gives one size or setting of a case a value at random, of about what the shrunk case needs or more. It turns
-// no feature on.
+// Gives one size or setting of a case a value at random, of about what the shrunk case needs or more. It
+// turns no feature on.
 using Scattering = std::function<void(Case&, const Case& shrunk, const Draw&)>;
 std::vector<Scattering> scatterings(Op op);
 

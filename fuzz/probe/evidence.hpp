@@ -59,7 +59,7 @@ constexpr Index kSeveralRows = 8;
 
 // What a kernel may pass a number through, the coarsest first.
 inline constexpr std::array kNarrowTypes{std::pair{DType::kE5m2, "E5M2"}, std::pair{DType::kE4m3, "E4M3"},
-                                  std::pair{DType::kBf16, "BF16"}, std::pair{DType::kFp16, "FP16"}};
+                                         std::pair{DType::kBf16, "BF16"}, std::pair{DType::kFp16, "FP16"}};
 
 using OutputSet = std::array<bool, kOutputs.size()>;
 

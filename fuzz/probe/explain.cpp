@@ -37,7 +37,8 @@ std::optional<RopeEvidence> observe_rope(Runner& runner, const Case& c) {
   });
 }
 
-// Which input it is that must differ in the call before. A call of another shape first makes the kernel start anew.
+// Which input it is that must differ in the call before. A call of another shape first makes the kernel start
+// anew.
 Statement kept_input(Runner& runner, const AttentionEvidence& failure, const AttentionProblem& earlier) {
   const Case& c = failure.subject;
   Case other_shape = c;
@@ -45,21 +46,27 @@ Statement kept_input(Runner& runner, const AttentionEvidence& failure, const Att
   const auto fails_after = [&](const Case& placement, const AttentionProblem& before) {
     if (!observe_attention(runner, other_shape)) return false;
     runner.attention(placement, before);
-    return judge_attention(failure.problem, failure.expected, runner.attention(c, failure.problem).results).failed();
+    return judge_attention(failure.problem, failure.expected, runner.attention(c, failure.problem).results)
+        .failed();
   };
   if (!c.primed || c.primed_by != Priming::kValues || fails_after(c, failure.problem)) return {};
   for (const Mistake& kept : stale_inputs(earlier)) {
     AttentionProblem before = failure.problem;
     kept.change(before);
-    if (kept.what.is("stale"_id) && before.kv_lens == failure.problem.kv_lens && before.q_lens == failure.problem.q_lens && fails_after(c, before))
+    if (kept.what.is("stale"_id) && before.kv_lens == failure.problem.kv_lens &&
+        before.q_lens == failure.problem.q_lens && fails_after(c, before))
       return {"keeps-input"_id, std::get<std::string>(kept.what.parameters.front())};
   }
   Case before = earlier_call(c, runner);
   before.listed_kv_lens = spelled_out(c).listed_kv_lens;
   before.listed_q_lens = spelled_out(c).listed_q_lens;
-  if (c.is_paged() && fails_after(canonical(before), failure.problem)) return {"keeps-input"_id, "page_table"};
-  const bool has_other_lengths = earlier.kv_lens != failure.problem.kv_lens || earlier.q_lens != failure.problem.q_lens;
-  return has_other_lengths && fails_after(earlier_call(c, runner), earlier) ? Statement("keeps-input"_id, "lengths") : Statement();
+  if (c.is_paged() && fails_after(canonical(before), failure.problem))
+    return {"keeps-input"_id, "page_table"};
+  const bool has_other_lengths =
+      earlier.kv_lens != failure.problem.kv_lens || earlier.q_lens != failure.problem.q_lens;
+  return has_other_lengths && fails_after(earlier_call(c, runner), earlier)
+             ? Statement("keeps-input"_id, "lengths")
+             : Statement();
 }
 
 Statement stale_cause(Runner& runner, const AttentionEvidence& failure, size_t output) {
@@ -79,7 +86,9 @@ Statement stale_cause(Runner& runner, const AttentionEvidence& failure, size_t o
                          is_gradient(output) ? differentiates_instead : solves_instead);
   const auto fitting = std::ranges::find_if(
       list, [&](const auto& hypothesis) { return hypothesis.test(failure) == Outcome::kPass; });
-  return fitting != list.end() ? fitting->what : unless_cut_short(runner, [&] { return kept_input(runner, failure, earlier); });
+  return fitting != list.end()
+             ? fitting->what
+             : unless_cut_short(runner, [&] { return kept_input(runner, failure, earlier); });
 }
 
 // It can have no relatives, and needs none: nothing fits so many numbers by chance.

@@ -34,7 +34,8 @@ constexpr std::array kWholeOperators{
              false, true},
     Operator{"round_up", Form::kCall, 20, [](double a, double b) { return -whole_quotient(-a, b) * b; },
              false, true},
-    Operator{"next_power_of_2", Form::kFunction, 110, [](double a, double) { return a >= 1 ? std::exp2(std::ceil(std::log2(a))) : NAN; }},
+    Operator{"next_power_of_2", Form::kFunction, 110,
+             [](double a, double) { return a >= 1 ? std::exp2(std::ceil(std::log2(a))) : NAN; }},
     Operator{"ceil_div", Form::kCall, 25, [](double a, double b) { return -whole_quotient(-a, b); }, false,
              true}};
 
@@ -58,8 +59,9 @@ constexpr std::array kRealOperators{
              [](double a, double) { return a > 40 ? a : std::log1p(std::exp(a)); }}};
 
 std::vector<double> constants_among(Numbers numbers) {
-  return numbers == Numbers::kReal ? std::vector<double>{1, 2, std::numbers::log2e}
-                                   : std::vector<double>{1, 2, 0, 64, 32, 16, 128, 8, 4, 256, 512, 1024, 2048, 4096};
+  return numbers == Numbers::kReal
+             ? std::vector<double>{1, 2, std::numbers::log2e}
+             : std::vector<double>{1, 2, 0, 64, 32, 16, 128, 8, 4, 256, 512, 1024, 2048, 4096};
 }
 
 // The same for values that differ only by float64's roundings.
@@ -116,7 +118,8 @@ FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const si
   }
   for (const double number : constants_among(numbers)) {
     if (number > std::max(largest, 256.0)) continue;
-    const Statement name = number == std::numbers::log2e ? Statement("value"_id, "log2(e)") : Statement("value"_id, number);
+    const Statement name =
+        number == std::numbers::log2e ? Statement("value"_id, "log2(e)") : Statement("value"_id, number);
     std::ranges::fill(column, number);
     keep({.cost = 104});
     operands_.push_back({{name, [=](size_t) { return number; }}, true, number > 1});
@@ -143,7 +146,8 @@ FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const si
 
 size_t FormulaBank::add(const Operator& op, size_t left, size_t right) {
   const int cost = op.cost + formulas_[left].cost + (op.form == Form::kFunction ? 0 : formulas_[right].cost);
-  const bool needs_brackets = op.form < Form::kCall && formulas_[right].op != nullptr && formulas_[right].op->form == op.form;
+  const bool needs_brackets =
+      op.form < Form::kCall && formulas_[right].op != nullptr && formulas_[right].op->form == op.form;
   formulas_.push_back({&op, left, right, cost + (needs_brackets ? 8 : 0)});
   return formulas_.size() - 1;
 }

@@ -13,14 +13,15 @@ namespace {
 double bits_told(std::span<const Measurement> measurements) {
   const std::vector<size_t> wrong = some_of(measurements, 400, 0);
   double least = kInfinity;
-  for (const auto view : {+[](double used, double) { return used; },
-                          +[](double used, double right) { return used - right; },
-                          +[](double used, double right) { return right != 0 ? used / right : used; }}) {
+  for (const auto view :
+       {+[](double used, double) { return used; }, +[](double used, double right) { return used - right; },
+        +[](double used, double right) { return right != 0 ? used / right : used; }}) {
     std::vector<std::tuple<double, double, size_t>> ranges;
     for (const size_t n : wrong) {
       const Measurement& x = measurements[n];
       const double one = view(x.least, x.right), other = view(x.most, x.right);
-      if (std::isfinite(one - other)) ranges.emplace_back(std::max(one, other), std::min(one, other), x.piece);
+      if (std::isfinite(one - other))
+        ranges.emplace_back(std::max(one, other), std::min(one, other), x.piece);
     }
     std::ranges::sort(ranges);
     std::set<std::pair<size_t, int>> distinct;
@@ -73,7 +74,8 @@ class FormulaSearch {
         };
         if (!fits_picked(whole)) continue;
         const size_t inner = added(step);
-        note(goal.is_left ? bank_.add(*goal.op, goal.operand, inner) : bank_.add(*goal.op, inner, goal.operand));
+        note(goal.is_left ? bank_.add(*goal.op, goal.operand, inner)
+                          : bank_.add(*goal.op, inner, goal.operand));
       }
     });
     return best();
@@ -118,10 +120,10 @@ class FormulaSearch {
     };
     for (const Operator& op : operators_) {
       for (size_t inner = bank_.operands(); inner < bank_.size(); ++inner) {
-        for (size_t other = 0; other < (op.form == Operator::Form::kFunction ? 1 : bank_.operands()); ++other) {
+        for (size_t other = 0; other < (op.form == Operator::Form::kFunction ? 1 : bank_.operands());
+             ++other) {
           if (!op.takes_divisor || bank_.is_divisor(other)) step(op, inner, other);
-          if (!op.is_symmetric && op.form < Operator::Form::kCall)
-            step(op, other, inner);
+          if (!op.is_symmetric && op.form < Operator::Form::kCall) step(op, other, inner);
         }
       }
     }

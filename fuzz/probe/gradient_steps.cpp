@@ -310,7 +310,8 @@ Diagnosis steps_of_score_gradient(Runner& runner, std::span<const AttentionEvide
         passes_after(runner, pieces.first(1), [](AttentionProblem& p) { p.softcap.reset(); })) {
       std::vector<Quantity> slopes;
       for (const AttentionEvidence& piece : pieces) {
-        if (const auto more = read_gains(runner, piece, output)) slopes.push_back(slopes_from(more->first, more->second));
+        if (const auto more = read_gains(runner, piece, output))
+          slopes.push_back(slopes_from(more->first, more->second));
       }
       return difference("softcap-slope", slopes);
     }

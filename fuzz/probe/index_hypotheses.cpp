@@ -4,10 +4,10 @@
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/operation.hpp"
-#include "fuzz/probe/regions.hpp"
-#include "fuzz/runner/appending.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/misindexing.hpp"
+#include "fuzz/probe/regions.hpp"
+#include "fuzz/runner/appending.hpp"
 
 namespace attncheck {
 namespace {
@@ -61,10 +61,13 @@ void add_inputs(const Case& largest, size_t output, bool of_mask, AttentionHypot
           group.name == "v" && !is_gradient(output) && misindexing.how.is("index-is"_id) &&
           misindexing.how.parameters.front() == Statement::Value(axis_name(Dim::kValueChannels));
       // q.k cannot tell whose channels are moved.
-      const bool is_pairing = (group.name == "q" || group.name == "k") && !is_gradient(output) && misindexing.how.is("index-is"_id) &&
-                              misindexing.how.parameters.front() == Statement::Value(axis_name(Dim::kChannels));
-      const Statement what = is_pairing ? Statement("channels-paired-wrongly"_id, group.name, misindexing.how) : Statement{"differs"_id, may_be_out ? "v-or-out" : group.name,
-                           Statement("indexed-wrongly"_id, misindexing.how)};
+      const bool is_pairing =
+          (group.name == "q" || group.name == "k") && !is_gradient(output) &&
+          misindexing.how.is("index-is"_id) &&
+          misindexing.how.parameters.front() == Statement::Value(axis_name(Dim::kChannels));
+      const Statement what = is_pairing ? Statement("channels-paired-wrongly"_id, group.name, misindexing.how)
+                                        : Statement{"differs"_id, may_be_out ? "v-or-out" : group.name,
+                                                    Statement("indexed-wrongly"_id, misindexing.how)};
       if (misindexing.follows_query) {
         if (is_gradient(output) && first.dims[2] == Dim::kKeys)
           list.push_back({in_pass_of(output, what), [=](const AttentionEvidence& piece) {
@@ -242,32 +245,39 @@ AttentionHypotheses spoilt_inputs(const Case& largest, size_t output) {
   AttentionHypotheses list;
   for (const InputGroup& group : input_groups(largest)) {
     const Operand& first = *group.operands.front();
-    if ((first.pass == Pass::kBackward && !is_gradient(output)) || !format_of(first.type_in(largest)).is_real())
+    if ((first.pass == Pass::kBackward && !is_gradient(output)) ||
+        !format_of(first.type_in(largest)).is_real())
       continue;
     const auto add = [&](const Statement& what, const Change& change) {
-      list.push_back({in_pass_of(output, what), [=](const AttentionEvidence& piece) {
-                        AttentionProblem other = piece.problem;
-                        size_t changed = 0;
-                        for (const Operand* operand : group.operands) {
-                          const OperandValues old = operand->get(&other);
-                          const std::span given(static_cast<const float*>(old.data), old.empty() ? 0 : element_count(old.shape));
-                          std::vector values(given.begin(), given.end());
-                          if (!old.empty()) change({piece.subject, operand->dims, old.shape}, values);
-                          if (std::ranges::equal(values, given, are_alike)) continue;
-                          ++changed;
-                          with_same_codes(other, [&] { operand->set(&other, {old.shape, old.type, values.data()}); });
-                        }
-                        const Outcome fit = changed > 0 ? results_are_of(piece, std::move(other), output, Steps::kAll) : as_it_is(piece);
-                        return fit == Outcome::kPass && changed < group.operands.size() ? Outcome::kInconclusive : fit;
-                      }});
+      list.push_back(
+          {in_pass_of(output, what), [=](const AttentionEvidence& piece) {
+             AttentionProblem other = piece.problem;
+             size_t changed = 0;
+             for (const Operand* operand : group.operands) {
+               const OperandValues old = operand->get(&other);
+               const std::span given(static_cast<const float*>(old.data),
+                                     old.empty() ? 0 : element_count(old.shape));
+               std::vector values(given.begin(), given.end());
+               if (!old.empty()) change({piece.subject, operand->dims, old.shape}, values);
+               if (std::ranges::equal(values, given, are_alike)) continue;
+               ++changed;
+               with_same_codes(other, [&] { operand->set(&other, {old.shape, old.type, values.data()}); });
+             }
+             const Outcome fit =
+                 changed > 0 ? results_are_of(piece, std::move(other), output, Steps::kAll) : as_it_is(piece);
+             return fit == Outcome::kPass && changed < group.operands.size() ? Outcome::kInconclusive : fit;
+           }});
     };
     for (const auto& [type, name] : kNarrowTypes) {
       add({"differs"_id, group.name, Statement("is-rounded-to"_id, name)},
           [to = type](const Extents&, std::span<float> values) { round_in_place(to, values); });
     }
     const Extents extent(largest, first.dims, first.shape_in(largest));
-    for (size_t axis = 0; axis < extent.shape.size() && !group.name.ends_with("scale") && !group.name.ends_with("scales"); ++axis) {
-      for (const SliceRule& rule : extent.shape[axis] > 1 ? slice_rules(extent, axis) : std::vector<SliceRule>()) {
+    for (size_t axis = 0;
+         axis < extent.shape.size() && !group.name.ends_with("scale") && !group.name.ends_with("scales");
+         ++axis) {
+      for (const SliceRule& rule :
+           extent.shape[axis] > 1 ? slice_rules(extent, axis) : std::vector<SliceRule>()) {
         add({"read-as-zeros"_id, group.name, Statement("those-which"_id, extent.axes[axis], rule.which)},
             [=](const Extents& own, std::span<float> values) {
               for (Index n = 0; n < std::ssize(values); ++n) {
@@ -287,8 +297,11 @@ AttentionHypotheses index_hypotheses(const Case& largest, size_t output, bool of
   add_inputs(largest, output, of_mask, list);
   add_positions(largest, output, list);
   const bool of_keys = !of_mask && (output == kDkIndex || output == kDvIndex);
-  for (const Misindexing& each : of_keys ? misindexings({largest, kLikeK, {largest.batch, largest.kv_heads, largest.kv_len, 1}}) : std::vector<Misindexing>()) {
-    list.push_back({{"added-to-other-key"_id, each.how}, [=](const AttentionEvidence& piece) { return gradients_go_to_keys(piece, each); }});
+  for (const Misindexing& each :
+       of_keys ? misindexings({largest, kLikeK, {largest.batch, largest.kv_heads, largest.kv_len, 1}})
+               : std::vector<Misindexing>()) {
+    list.push_back({{"added-to-other-key"_id, each.how},
+                    [=](const AttentionEvidence& piece) { return gradients_go_to_keys(piece, each); }});
   }
   return list;
 }

@@ -2,10 +2,10 @@
 #include <numeric>
 
 #include "fuzz/judge/compare.hpp"
-#include "fuzz/probe/regions.hpp"
-#include "fuzz/runner/appending.hpp"
 #include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/readback.hpp"
+#include "fuzz/probe/regions.hpp"
+#include "fuzz/runner/appending.hpp"
 
 namespace attncheck {
 namespace {
@@ -45,7 +45,8 @@ class InfluenceSearch {
     const auto& [b, h, n, c] = at_;
     const float before = got(failure_.results)(b, h, n, c),
                 now = got(runner_.attention(failure_.subject, other).results)(b, h, n, c);
-    return !are_alike(before, now) && !(std::abs(before - now) <= 2 * each_output(failure_.expected)[output_]->bound(b, h, n, c));
+    return !are_alike(before, now) &&
+           !(std::abs(before - now) <= 2 * each_output(failure_.expected)[output_]->bound(b, h, n, c));
   }
 
  private:
@@ -53,9 +54,11 @@ class InfluenceSearch {
 
   bool bears_on_row(const Shape& row, bool is_key) const {
     const bool of_query = has_query_rows(output_);
-    if (row[0] != at_[0] || (is_key ? row[1] : row[1] / p_.group()) != (of_query ? at_[1] / p_.group() : at_[1]))
+    if (row[0] != at_[0] ||
+        (is_key ? row[1] : row[1] / p_.group()) != (of_query ? at_[1] / p_.group() : at_[1]))
       return false;
-    if (of_query) return is_key ? visible_(at_[0], at_[1], at_[2], row[2]) != 0 : row[1] == at_[1] && row[2] == at_[2];
+    if (of_query)
+      return is_key ? visible_(at_[0], at_[1], at_[2], row[2]) != 0 : row[1] == at_[1] && row[2] == at_[2];
     // The other keys of a row are in its LSE.
     return is_key || visible_(row[0], row[1], row[2], at_[2]) != 0;
   }
@@ -63,7 +66,8 @@ class InfluenceSearch {
   // Whether the element moves by more than any rounding when those rows are zeros.
   bool follows(Tensor<float> AttentionProblem::*input, std::span<const Shape> rows) const {
     AttentionProblem other = p_;
-    for (const auto& [b, h, n, zero] : rows) std::fill_n((other.*input).row(b, h, n), (other.*input).columns(), 0.0F);
+    for (const auto& [b, h, n, zero] : rows)
+      std::fill_n((other.*input).row(b, h, n), (other.*input).columns(), 0.0F);
     return moves_under(other);
   }
 

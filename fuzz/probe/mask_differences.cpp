@@ -71,14 +71,16 @@ Statements shapes_of(std::span<const MarkedPairs> pieces, bool hidden) {
   if (edges >= kSeveralRows && tile >= kLeastTile) found.emplace_back("in-whole-key-tiles"_id, tile);
   if (edges >= kSeveralRows && !hidden && at_start != at_end)
     found.emplace_back("at-end-of-range"_id, at_start ? "first" : "last");
-  if (edges >= kSeveralRows && tile < kLeastTile && !at_start && !at_end && std::max(start_tile, end_tile) >= 2 * kLeastTile)
-    found.emplace_back("at-end-of-key-tile"_id, start_tile > end_tile ? "first" : "last", std::max(start_tile, end_tile));
+  if (edges >= kSeveralRows && tile < kLeastTile && !at_start && !at_end &&
+      std::max(start_tile, end_tile) >= 2 * kLeastTile)
+    found.emplace_back("at-end-of-key-tile"_id, start_tile > end_tile ? "first" : "last",
+                       std::max(start_tile, end_tile));
   if (edges == 0 && rows >= kSeveralRows) found.emplace_back("in-whole-rows"_id);
   return found;
 }
 
-// The formula for the first or the last key of each query, if each sees a run of keys. It may lie outside them.
-// No statement if that key is right, and nothing if it has no formula.
+// The formula for the first or the last key of each query, if each sees a run of keys. It may lie outside
+// them. No statement if that key is right, and nothing if it has no formula.
 std::optional<Statement> edge_formula(std::span<const MaskReading> readings, bool of_last) {
   std::deque<PairLayers> layers;
   std::vector<Pair> rows;
@@ -104,7 +106,9 @@ std::optional<Statement> edge_formula(std::span<const MaskReading> readings, boo
       rows.push_back({&own, b, h, i, 0});
       edges.push_back({layers.size(), static_cast<double>(own.ends(b, h, i, of_last ? 1 : 0)),
                        !of_last && first == 0 ? -kInfinity : edge - 0.25,
-                       of_last && first + count == (exceeds ? own.p.k.rows() : own.p.kv_len(b)) ? kInfinity : edge + 0.25});
+                       of_last && first + count == (exceeds ? own.p.k.rows() : own.p.kv_len(b))
+                           ? kInfinity
+                           : edge + 0.25});
     });
   }
   if (!has_runs || rows.empty()) return std::nullopt;
@@ -112,11 +116,14 @@ std::optional<Statement> edge_formula(std::span<const MaskReading> readings, boo
   const Statement found = formula_for(pair_variables(rows), edges, Numbers::kWhole);
   const auto ends_another_sequence = [&](const Measurement& edge) {
     const std::vector<Index>& lengths = layers[edge.piece - 1].extent.kv_lens;
-    return !edge.is_wrong() || std::ranges::any_of(lengths, [&](Index length) { return edge.allows(static_cast<double>(length - 1)); });
+    return !edge.is_wrong() || std::ranges::any_of(lengths, [&](Index length) {
+      return edge.allows(static_cast<double>(length - 1));
+    });
   };
   if (!found && of_last && layers.size() > 3 && std::ranges::all_of(edges, ends_another_sequence))
     return Statement("edge-given-by"_id, "last", Statement("end-of-other-sequence"_id));
-  return found ? std::optional(Statement("edge-given-by"_id, of_last ? "last" : "first", found)) : std::nullopt;
+  return found ? std::optional(Statement("edge-given-by"_id, of_last ? "last" : "first", found))
+               : std::nullopt;
 }
 
 }  // namespace

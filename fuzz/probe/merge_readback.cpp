@@ -139,11 +139,13 @@ Diagnosis read_merge_back(Runner& runner, std::span<const MergeEvidence> failing
     if (!found) found = rule(kOutputNames[output], of_all(&MergeReading::result, output));
     for (const size_t side : {2, 0, 1}) {
       constexpr std::array kNames{"lse-a-in-weights", "lse-b-in-weights", "lse-gap"};
-      if (!found && output == kOutIndex && adds_up) found = rule(kNames[side], of_all(&MergeReading::implied_lse, side));
+      if (!found && output == kOutIndex && adds_up)
+        found = rule(kNames[side], of_all(&MergeReading::implied_lse, side));
     }
   }
   if (found) return found;
-  if (output != kOutIndex) return without_cause(difference("merged-lse", of_all(&MergeReading::result, output)));
+  if (output != kOutIndex)
+    return without_cause(difference("merged-lse", of_all(&MergeReading::result, output)));
   Diagnosis weights;
   for (const size_t side : {0, 1}) {
     if (const Statement line =

@@ -117,11 +117,15 @@ class Misindexings {
   }
 
   void add_interleavings() {
-    static constexpr auto kHalf = [](const Extents& e) { return std::min(e.shape[3], e.c.rotary_dim.value_or(e.shape[3])) / 2; };
+    static constexpr auto kHalf = [](const Extents& e) {
+      return std::min(e.shape[3], e.c.rotary_dim.value_or(e.shape[3])) / 2;
+    };
     add_map(3, "from-interleaved"_id, [](const Extents& e, const Access&, Index n) {
       return n < 2 * kHalf(e) ? n % kHalf(e) * 2 + n / kHalf(e) : n;
     });
-    add_map(3, "from-halves"_id, [](const Extents& e, const Access&, Index n) { return n < 2 * kHalf(e) ? n % 2 * kHalf(e) + n / 2 : n; });
+    add_map(3, "from-halves"_id, [](const Extents& e, const Access&, Index n) {
+      return n < 2 * kHalf(e) ? n % 2 * kHalf(e) + n / 2 : n;
+    });
   }
 
   void add_narrow_types(size_t axis) {
@@ -130,7 +134,8 @@ class Misindexings {
         return std::lround(round_to(to, static_cast<float>(std::min<Index>(n, 1 << 15))));
       });
     }
-    add_map(axis, "n-as-int8"_id, [](const Extents&, const Access&, Index n) { return Index{static_cast<int8_t>(n)}; });
+    add_map(axis, "n-as-int8"_id,
+            [](const Extents&, const Access&, Index n) { return Index{static_cast<int8_t>(n)}; });
   }
 
   void add_shard_maps(size_t axis) {
@@ -319,7 +324,8 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
       add(
           "(kv_len - q_len)", [](In e, Index b) { return e.kv_lens[b] - e.q_lens[b]; }, is_attention);
       add(
-          "max(0, kv_len - q_len)", [](In e, Index b) { return std::max<Index>(0, e.kv_lens[b] - e.q_lens[b]); }, is_attention);
+          "max(0, kv_len - q_len)",
+          [](In e, Index b) { return std::max<Index>(0, e.kv_lens[b] - e.q_lens[b]); }, is_attention);
       add(
           "page_size", [](In e, Index) { return e.c.page_size; }, c.is_paged());
       add(
@@ -339,8 +345,15 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
           c.v_head_dim < c.head_dim);
       add(
           "rotary_dim", [](In e, Index) { return e.c.rotary_channels(); }, c.rotary_dim.has_value());
-      add("next_power_of_2(v_head_dim)", [](In e, Index) { return static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(e.c.v_head_dim))); }, c.v_in_k);
-      add("previous_power_of_2(head_dim)", [](In e, Index) { return static_cast<Index>(std::bit_floor(static_cast<uint64_t>(e.c.head_dim))); });
+      add(
+          "next_power_of_2(v_head_dim)",
+          [](In e, Index) {
+            return static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(e.c.v_head_dim)));
+          },
+          c.v_in_k);
+      add("previous_power_of_2(head_dim)", [](In e, Index) {
+        return static_cast<Index>(std::bit_floor(static_cast<uint64_t>(e.c.head_dim)));
+      });
       add("(head_dim / 2)", [](In e, Index) { return e.c.head_dim / 2; });
       break;
     case Dim::kBatch:
@@ -351,31 +364,34 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
 
 std::vector<CallSize> call_sizes(Numbers numbers) {
   using In = const Extents&;
-  std::vector<CallSize> list{{"kv_len", [](In e, Index b) -> double { return e.kv_lens[b]; }},
-                             {"q_len", [](In e, Index b) -> double { return e.q_lens[b]; }},
-                             {"head_dim", [](In e, Index) -> double { return e.c.head_dim; }},
-                             {"v_head_dim", [](In e, Index) -> double { return e.c.v_head_dim; }},
-                             {"rotary_dim", [](In e, Index) -> double { return e.c.rotary_channels(); }},
-                             {"heads", [](In e, Index) -> double { return e.c.heads; }, true},
-                             {"group_size", [](In e, Index) -> double { return e.c.heads / e.c.kv_heads; }, true},
-                             {"batch_size", [](In e, Index) -> double { return e.c.batch; }},
-                             {"mesh", [](In e, Index) -> double { return e.c.mesh; }, true}};
+  std::vector<CallSize> list{
+      {"kv_len", [](In e, Index b) -> double { return e.kv_lens[b]; }},
+      {"q_len", [](In e, Index b) -> double { return e.q_lens[b]; }},
+      {"head_dim", [](In e, Index) -> double { return e.c.head_dim; }},
+      {"v_head_dim", [](In e, Index) -> double { return e.c.v_head_dim; }},
+      {"rotary_dim", [](In e, Index) -> double { return e.c.rotary_channels(); }},
+      {"heads", [](In e, Index) -> double { return e.c.heads; }, true},
+      {"group_size", [](In e, Index) -> double { return e.c.heads / e.c.kv_heads; }, true},
+      {"batch_size", [](In e, Index) -> double { return e.c.batch; }},
+      {"mesh", [](In e, Index) -> double { return e.c.mesh; }, true}};
   if (numbers == Numbers::kReal) {
     list.push_back({"scale", [](In e, Index) { return e.c.scale.value_or(e.c.default_scale()); }});
     list.push_back({"softcap", [](In e, Index) { return e.c.softcap.value_or(0); }});
     return list;
   }
-  list.insert(list.end(),
-              {{"kv_heads", [](In e, Index) -> double { return e.c.kv_heads; }},
-               {"window_left", [](In e, Index) -> double { return e.c.window_left.value_or(0); }},
-               {"window_right", [](In e, Index) -> double { return e.c.window_right.value_or(0); }},
-               {"prefix", [](In e, Index) -> double { return e.c.prefix; }},
-               {"(kv_len - q_len)", [](In e, Index b) -> double { return e.c.op == Op::kAttention ? e.kv_lens[b] - e.q_lens[b] : 0; }},
-               {"block_q", [](In e, Index) -> double { return e.c.block_q; }, true},
-               {"block_kv", [](In e, Index) -> double { return e.c.block_kv; }, true},
-               {"page_size", [](In e, Index) -> double { return e.c.page_size; }, true},
-               {"max_q_len", [](In e, Index) -> double { return e.longest(e.q_lens, e.c.q_len); }},
-               {"max_kv_len", [](In e, Index) -> double { return e.longest(e.kv_lens, e.c.kv_len); }}});
+  list.insert(
+      list.end(),
+      {{"kv_heads", [](In e, Index) -> double { return e.c.kv_heads; }},
+       {"window_left", [](In e, Index) -> double { return e.c.window_left.value_or(0); }},
+       {"window_right", [](In e, Index) -> double { return e.c.window_right.value_or(0); }},
+       {"prefix", [](In e, Index) -> double { return e.c.prefix; }},
+       {"(kv_len - q_len)",
+        [](In e, Index b) -> double { return e.c.op == Op::kAttention ? e.kv_lens[b] - e.q_lens[b] : 0; }},
+       {"block_q", [](In e, Index) -> double { return e.c.block_q; }, true},
+       {"block_kv", [](In e, Index) -> double { return e.c.block_kv; }, true},
+       {"page_size", [](In e, Index) -> double { return e.c.page_size; }, true},
+       {"max_q_len", [](In e, Index) -> double { return e.longest(e.q_lens, e.c.q_len); }},
+       {"max_kv_len", [](In e, Index) -> double { return e.longest(e.kv_lens, e.c.kv_len); }}});
   return list;
 }
 

@@ -345,9 +345,13 @@ Mistakes usual_mistakes(const Case& c) {
 
 Mistakes stale_inputs(const Problem& earlier) {
   Mistakes list;
-  for (const auto& [name, members] : std::initializer_list<std::pair<const char*, std::vector<Tensor<float> Problem::*>>>{
-           {"q_scale", {&Problem::q_scale}}, {"k_scale", {&Problem::k_scale}}, {"v_scale", {&Problem::v_scale}},
-           {"kv_scales", {&Problem::k_scale, &Problem::v_scale}}, {"scales", {&Problem::q_scale, &Problem::k_scale, &Problem::v_scale}}}) {
+  for (const auto& [name, members] :
+       std::initializer_list<std::pair<const char*, std::vector<Tensor<float> Problem::*>>>{
+           {"q_scale", {&Problem::q_scale}},
+           {"k_scale", {&Problem::k_scale}},
+           {"v_scale", {&Problem::v_scale}},
+           {"kv_scales", {&Problem::k_scale, &Problem::v_scale}},
+           {"scales", {&Problem::q_scale, &Problem::k_scale, &Problem::v_scale}}}) {
     list.push_back({{"stale"_id, name}, [&earlier, scales = members](Problem& p) {
                       with_same_codes(p, [&] { keep_from(earlier, scales, p); });
                     }});

@@ -170,7 +170,8 @@ class Normalisers {
       add({"in-half-of-tile"_id, "first", tile}, [=](const Shape& at) { return at[3] % tile < tile / 2; });
       add({"in-half-of-tile"_id, "second", tile}, [=](const Shape& at) { return at[3] % tile >= tile / 2; });
       if (tile < 16) continue;
-      add({"in-whole-tiles"_id, tile}, [=, this](const Shape& at) { return at[3] < p_.kv_len(at[0]) / tile * tile; });
+      add({"in-whole-tiles"_id, tile},
+          [=, this](const Shape& at) { return at[3] < p_.kv_len(at[0]) / tile * tile; });
       add({"below"_id, Statement("value"_id, tile)}, [=](const Shape& at) { return at[3] < tile; });
       add({"in-last-tile"_id, tile}, [=](const Shape& at) { return at[3] / tile == last_tile(at); });
       add({"before-last-tile"_id, tile}, [=](const Shape& at) { return at[3] / tile < last_tile(at); });

@@ -36,7 +36,8 @@ class RuleSearch {
     PairRule plain = exact_rule(traits, 3);
     if (plain.is_exact && plain.clauses.size() <= 1) return plain;
     const auto hider = std::ranges::find_if(traits, [&](const Trait& trait) {
-      return trait.what.is("hidden-only-by"_id) && std::ranges::all_of(wrong_, trait.holds) && !std::ranges::all_of(right_, trait.holds);
+      return trait.what.is("hidden-only-by"_id) && std::ranges::all_of(wrong_, trait.holds) &&
+             !std::ranges::all_of(right_, trait.holds);
     });
     const std::optional<Trait> first = hider != traits.end() ? std::optional(*hider) : std::nullopt;
     std::vector<Trait> telling = traits;
@@ -63,7 +64,8 @@ class RuleSearch {
   // Among the pairs with that trait.
   Statements comparisons(const std::optional<Trait>& among) const {
     std::vector<Pair> pairs = wrong_;
-    std::ranges::copy_if(right_, std::back_inserter(pairs), [&](const Pair& x) { return !among || among->holds(x); });
+    std::ranges::copy_if(right_, std::back_inserter(pairs),
+                         [&](const Pair& x) { return !among || among->holds(x); });
     std::map<const PairLayers*, size_t> pieces;
     for (const PairLayers& layers : layers_) pieces.emplace(&layers, pieces.size());
     std::vector<Measurement> measurements;
@@ -80,7 +82,8 @@ class RuleSearch {
   }
 
   // Takes the shared trait that leaves the fewest right pairs, until none is left.
-  PairRule exact_rule(const std::vector<Trait>& traits, size_t most_clauses, const Trait* first = nullptr) const {
+  PairRule exact_rule(const std::vector<Trait>& traits, size_t most_clauses,
+                      const Trait* first = nullptr) const {
     constexpr size_t kSample = 3000;
     std::vector<Pair> left = right_;
     PairRule found;

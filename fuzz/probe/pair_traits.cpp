@@ -251,7 +251,9 @@ std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
   using Of = const Pair&;
   std::vector<Variable> list;
   const auto add = [&](const char* name, Index (*of)(Of), bool applies = true) {
-    if (applies) list.push_back({{"value"_id, name}, [&pairs, of](size_t n) { return static_cast<double>(of(pairs[n])); }});
+    if (applies)
+      list.push_back(
+          {{"value"_id, name}, [&pairs, of](size_t n) { return static_cast<double>(of(pairs[n])); }});
   };
   const Case& c = pairs.front().layers->c;
   add("j", [](Of x) { return x.j; });
@@ -259,21 +261,32 @@ std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
   add("position(i)", [](Of x) { return query_position(x.p(), x.b, x.i); });
   for (const CallSize& size : call_sizes(Numbers::kWhole)) {
     if (!std::string_view(size.name).ends_with("_dim"))
-      list.push_back({{"value"_id, size.name}, [&pairs, size](size_t n) { return size.in(pairs[n].layers->extent, pairs[n].b); }, size.is_tile});
+      list.push_back({{"value"_id, size.name},
+                      [&pairs, size](size_t n) { return size.in(pairs[n].layers->extent, pairs[n].b); },
+                      size.is_tile});
   }
   add("(q_len - i)", [](Of x) { return x.p().q_len(x.b) - x.i; });
   add("first_key(i)", [](Of x) { return x.layers->ends(x.b, x.h, x.i, 0); });
   add("last_key(i)", [](Of x) { return x.layers->ends(x.b, x.h, x.i, 1); });
   add("head", [](Of x) { return x.h; });
   add("batch", [](Of x) { return x.b; });
-  add("slot(j)", [](Of x) { return x.j % x.page_size(); }, c.is_paged());
-  add("page(j)", [](Of x) { return x.j / x.page_size(); }, c.is_paged());
-  add("rank(j)", [](Of x) { return x.key_rank(); }, c.mesh > 1);
-  add("rank(i)", [](Of x) { return x.query_rank(); }, c.mesh > 1);
-  add("local(j)", [](Of x) { return x.layers->keys.locate(x.j).slot; }, c.mesh > 1);
-  add("local(i)", [](Of x) { return x.layers->queries.locate(x.i).slot; }, c.mesh > 1);
-  add("segment(j)", [](Of x) -> Index { return x.key_id(x.j); }, c.segments != Segments::kNone);
-  add("segment(i)", [](Of x) -> Index { return x.p().q_segments(x.b, 0, 0, x.i); }, c.segments != Segments::kNone);
+  add(
+      "slot(j)", [](Of x) { return x.j % x.page_size(); }, c.is_paged());
+  add(
+      "page(j)", [](Of x) { return x.j / x.page_size(); }, c.is_paged());
+  add(
+      "rank(j)", [](Of x) { return x.key_rank(); }, c.mesh > 1);
+  add(
+      "rank(i)", [](Of x) { return x.query_rank(); }, c.mesh > 1);
+  add(
+      "local(j)", [](Of x) { return x.layers->keys.locate(x.j).slot; }, c.mesh > 1);
+  add(
+      "local(i)", [](Of x) { return x.layers->queries.locate(x.i).slot; }, c.mesh > 1);
+  add(
+      "segment(j)", [](Of x) -> Index { return x.key_id(x.j); }, c.segments != Segments::kNone);
+  add(
+      "segment(i)", [](Of x) -> Index { return x.p().q_segments(x.b, 0, 0, x.i); },
+      c.segments != Segments::kNone);
   return list;
 }
 

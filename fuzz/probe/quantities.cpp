@@ -63,12 +63,17 @@ class Differences {
     const bool has_rule = !rules.empty() && values.size() >= 3 * kFewestValues;
     std::vector<Point> all = wrong_;
     all.insert(all.end(), right_.begin(), right_.end());
-    if (const Statement how = tries_formulas ? formula(all, of_offsets) : Statement()) return {"differs"_id, name_, how};
-    const Statement how = has_rule ? rules.front().how : tries_formulas && !right_.empty() ? formula(wrong_, of_offsets) : Statement();
+    if (const Statement how = tries_formulas ? formula(all, of_offsets) : Statement())
+      return {"differs"_id, name_, how};
+    const Statement how = has_rule                            ? rules.front().how
+                          : tries_formulas && !right_.empty() ? formula(wrong_, of_offsets)
+                                                              : Statement();
     const Statement part = how && !has_rule ? region() : Statement();
     // Some formula fits a few readings that nothing else sets apart.
     constexpr size_t kFewestWithoutRegion = 200;
-    return has_rule || part || (how && wrong_.size() >= kFewestWithoutRegion) ? in_region(part, {"differs"_id, name_, how}) : Statement();
+    return has_rule || part || (how && wrong_.size() >= kFewestWithoutRegion)
+               ? in_region(part, {"differs"_id, name_, how})
+               : Statement();
   }
 
   Statement example(bool of_offsets) const {
@@ -82,7 +87,8 @@ class Differences {
     const Statement how =
         of_offsets
             ? Statement("taken-from"_id, at, extent.named(place_in(extent.shape, std::lround(point.used()))))
-            : Statement("in-place-of"_id, Statement(digits, point.used()), Statement(digits, point.right), at);
+            : Statement("in-place-of"_id, Statement(digits, point.used()), Statement(digits, point.right),
+                        at);
     const Statement found{"differs"_id, name_, how}, part = region();
     return part ? in_region(part, found) : found;
   }
@@ -97,12 +103,14 @@ class Differences {
         for (const Reading& reading : piece.readings) at[piece.extent.offset_of(reading.of.at)] = &reading;
         for (Index n = 0; n < std::ssize(at); ++n) {
           const Index place = places.empty() ? n : places[n];
-          if (place >= 0 && at[place] != nullptr && std::abs(at[place]->used - piece.right.values()[n]) <= 2 * at[place]->room)
+          if (place >= 0 && at[place] != nullptr &&
+              std::abs(at[place]->used - piece.right.values()[n]) <= 2 * at[place]->room)
             at[place] = nullptr;
         }
         return std::ranges::count(at, nullptr) == std::ssize(at);
       };
-      if (!each.follows_query && std::ranges::all_of(pieces_, fits)) return {"stored-wrongly"_id, name_, each.how};
+      if (!each.follows_query && std::ranges::all_of(pieces_, fits))
+        return {"stored-wrongly"_id, name_, each.how};
     }
     return {};
   }
@@ -112,12 +120,14 @@ class Differences {
     // A few readings lie in some region by chance.
     if (std::ssize(wrong_) < kSeveralRows) return {};
     std::vector<Point> points = wrong_;
-    std::ranges::copy_if(right_, std::back_inserter(points),
-                         [&](const Point& point) { return is_untold ? !is_untold(point) : point.right != 0; });
+    std::ranges::copy_if(right_, std::back_inserter(points), [&](const Point& point) {
+      return is_untold ? !is_untold(point) : point.right != 0;
+    });
     std::vector<Marks> marks;
     for (const Quantity& piece : pieces_) marks.push_back({piece.extent, Tensor<Mark>(piece.extent.shape)});
     for (size_t n = points.size(); n-- > 0;)
-      marks[points[n].piece].marks.values()[points[n].offset] = n < wrong_.size() ? Mark::kWrong : Mark::kRight;
+      marks[points[n].piece].marks.values()[points[n].offset] =
+          n < wrong_.size() ? Mark::kWrong : Mark::kRight;
     const Statement part = region_of(marks);
     return part ? part : by_comparisons(points);
   }
@@ -129,7 +139,8 @@ class Differences {
       points.insert(points.end(), right_.begin(), right_.end());
     }
     std::vector<Measurement> measurements;
-    for (size_t n = 0; n < points.size(); ++n) measurements.push_back({points[n].piece, n < wrong_.size() ? 1.0 : 0.0, 0, 0});
+    for (size_t n = 0; n < points.size(); ++n)
+      measurements.push_back({points[n].piece, n < wrong_.size() ? 1.0 : 0.0, 0, 0});
     const Statements clauses = condition_for(variables(points, Numbers::kWhole), measurements);
     return clauses.empty() ? Statement() : Statement("those-where"_id, clauses);
   }
@@ -266,8 +277,10 @@ class Differences {
       };
       const auto is_clear = [](const Point& point) { return point.is_off_by(3); };
       if (std::ranges::all_of(wrong_, fits) &&
-          3 * std::ranges::count_if(
-                  wrong_, [&](const Point& point) { return is_clear(point) && source(point) && point.used() != -1; }) >=
+          3 * std::ranges::count_if(wrong_,
+                                    [&](const Point& point) {
+                                      return is_clear(point) && source(point) && point.used() != -1;
+                                    }) >=
               std::ranges::count_if(wrong_, is_clear))
         rules.push_back({{"indexed-wrongly"_id, each.how}, fits, !each.is_constant});
     }
@@ -286,7 +299,8 @@ class Differences {
       std::erase_if(points, [&](const Point& point) { return !std::isfinite(room_of(point) + point.right); });
       std::vector<Measurement> measurements;
       for (const Point& point : points)
-        measurements.push_back({point.piece, point.right, point.used() - room_of(point), point.used() + room_of(point)});
+        measurements.push_back(
+            {point.piece, point.right, point.used() - room_of(point), point.used() + room_of(point)});
       std::vector<Variable> named = variables(points, numbers);
       named.insert(named.begin(), {{"value"_id, "x"}, [&](size_t n) { return points[n].right; }});
       const Statement found = formula_for(named, measurements, numbers);
@@ -298,8 +312,10 @@ class Differences {
     for (size_t axis = 0; axis < Shape().size(); ++axis) {
       std::vector<Measurement> measurements;
       for (const Point& point : points) {
-        const auto used = static_cast<double>(place_in(pieces_[point.piece].extent.shape, std::lround(point.used()))[axis]);
-        measurements.push_back({point.piece, static_cast<double>(point.reading->of.at[axis]), used - 0.25, used + 0.25});
+        const auto used =
+            static_cast<double>(place_in(pieces_[point.piece].extent.shape, std::lround(point.used()))[axis]);
+        measurements.push_back(
+            {point.piece, static_cast<double>(point.reading->of.at[axis]), used - 0.25, used + 0.25});
       }
       if (std::ranges::none_of(measurements, &Measurement::is_wrong)) continue;
       const Statement found = formula_for(variables(points, Numbers::kWhole), measurements, Numbers::kWhole);
@@ -326,26 +342,47 @@ class Differences {
                       [&points, other = other_named(name)](size_t n) { return other(points[n]); }});
     }
     for (size_t axis = 0; axis < Shape().size() && numbers == Numbers::kWhole; ++axis) {
-      list.push_back({{"value"_id, pieces_.front().extent.axes[axis]},
-                      [&points, axis](size_t n) { return static_cast<double>(points[n].reading->of.at[axis]); }});
+      list.push_back({{"value"_id, pieces_.front().extent.axes[axis]}, [&points, axis](size_t n) {
+                        return static_cast<double>(points[n].reading->of.at[axis]);
+                      }});
     }
     const auto add = [&](const char* name, Index (*of)(const Extents&, const Access&), bool applies = true) {
       if (numbers == Numbers::kWhole && applies)
-        list.push_back({{"value"_id, name}, [this, &points, of](size_t n) { return static_cast<double>(of(pieces_[points[n].piece].extent, points[n].reading->of)); }});
+        list.push_back({{"value"_id, name}, [this, &points, of](size_t n) {
+                          return static_cast<double>(
+                              of(pieces_[points[n].piece].extent, points[n].reading->of));
+                        }});
     };
     const Extents& first = pieces_.front().extent;
     const bool has_channels = first.dims[3] == Dim::kChannels || first.dims[3] == Dim::kValueChannels;
     add("query", [](const Extents&, const Access& of) { return of.query; });
-    add("(head * channels + channel)", [](const Extents& e, const Access& of) { return of.at[1] * e.shape[3] + of.at[3]; }, has_channels);
-    add("(batch * heads + head)", [](const Extents& e, const Access& of) { return of.at[0] * e.shape[1] + of.at[1]; });
-    add("pair", [](const Extents& e, const Access& of) { return e.c.pairing == Pairing::kSplit ? of.at[3] % (e.c.rotary_channels() / 2) : of.at[3] / 2; }, has_channels && first.c.op == Op::kRopeQk);
-    add("pairs", [](const Extents& e, const Access&) { return e.c.rotary_channels() / 2; }, first.c.op == Op::kRopeQk);
-    add("side_of_pair", [](const Extents& e, const Access& of) { return e.c.pairing == Pairing::kSplit ? of.at[3] / (e.c.rotary_channels() / 2) : of.at[3] % 2; }, has_channels && first.c.op == Op::kRopeQk);
+    add(
+        "(head * channels + channel)",
+        [](const Extents& e, const Access& of) { return of.at[1] * e.shape[3] + of.at[3]; }, has_channels);
+    add("(batch * heads + head)",
+        [](const Extents& e, const Access& of) { return of.at[0] * e.shape[1] + of.at[1]; });
+    add(
+        "pair",
+        [](const Extents& e, const Access& of) {
+          return e.c.pairing == Pairing::kSplit ? of.at[3] % (e.c.rotary_channels() / 2) : of.at[3] / 2;
+        },
+        has_channels && first.c.op == Op::kRopeQk);
+    add(
+        "pairs", [](const Extents& e, const Access&) { return e.c.rotary_channels() / 2; },
+        first.c.op == Op::kRopeQk);
+    add(
+        "side_of_pair",
+        [](const Extents& e, const Access& of) {
+          return e.c.pairing == Pairing::kSplit ? of.at[3] / (e.c.rotary_channels() / 2) : of.at[3] % 2;
+        },
+        has_channels && first.c.op == Op::kRopeQk);
     for (const CallSize& size : call_sizes(numbers)) {
-      list.push_back({{"value"_id, size.name}, [this, &points, size](size_t n) {
+      list.push_back({{"value"_id, size.name},
+                      [this, &points, size](size_t n) {
                         const Extents& extent = pieces_[points[n].piece].extent;
                         return size.in(extent, extent.sequence_of(points[n].reading->of.at));
-                      }, size.is_tile});
+                      },
+                      size.is_tile});
     }
     return list;
   }
@@ -384,10 +421,12 @@ void Quantity::beside(Statement name, const std::function<double(const Shape&)>&
 }
 
 void Quantity::beside_scales(const AttentionProblem& p) {
-  for (const auto& [name, scales] : {std::pair{"v_scale", &p.v_scale}, {"k_scale", &p.k_scale}, {"q_scale", &p.q_scale}}) {
+  for (const auto& [name, scales] :
+       {std::pair{"v_scale", &p.v_scale}, {"k_scale", &p.k_scale}, {"q_scale", &p.q_scale}}) {
     if (scales->rows() != 1 || (scales->heads() > 1 && extent.dims[1] != Dim::kHeads)) continue;
     const Index group = scales == &p.q_scale ? 1 : p.group();
-    beside({"tensor"_id, name}, [=, &each = *scales](const Shape& at) { return each(at[0], at[1] / group, 0, 0); });
+    beside({"tensor"_id, name},
+           [=, &each = *scales](const Shape& at) { return each(at[0], at[1] / group, 0, 0); });
   }
 }
 
@@ -414,7 +453,9 @@ Statement difference_rule(std::string_view name, std::span<const Quantity> piece
   return Differences(name, pieces).rule(false);
 }
 
-Statement plain_rule(std::string_view name, std::span<const Quantity> pieces) { return Differences(name, pieces).rule(false, false); }
+Statement plain_rule(std::string_view name, std::span<const Quantity> pieces) {
+  return Differences(name, pieces).rule(false, false);
+}
 
 Statement difference(std::string_view name, std::span<const Quantity> pieces) {
   const Differences differences(name, pieces);
@@ -422,7 +463,9 @@ Statement difference(std::string_view name, std::span<const Quantity> pieces) {
   return rule ? rule : differences.example(false);
 }
 
-Statement misplacing_rule(std::string_view name, std::span<const Quantity> pieces) { return Differences(name, pieces).misplacing(); }
+Statement misplacing_rule(std::string_view name, std::span<const Quantity> pieces) {
+  return Differences(name, pieces).misplacing();
+}
 
 Statement region_of_wrong(std::span<const Quantity> pieces) { return Differences("", pieces).region(); }
 
@@ -435,7 +478,8 @@ Statement region_by_comparisons(std::span<const Marks> pieces) {
       const Index width = by_row ? marks.columns() : 1;
       for (Index n = 0; n < std::ssize(marks.values()); n += width) {
         const Mark worst = std::ranges::max(marks.values().subspan(n, width));
-        if (worst != Mark::kUntold) flags.readings.push_back({{place_in(marks.shape(), n)}, worst == Mark::kRight ? 1.0 : 0.0, 0});
+        if (worst != Mark::kUntold)
+          flags.readings.push_back({{place_in(marks.shape(), n)}, worst == Mark::kRight ? 1.0 : 0.0, 0});
       }
     }
     if (Statement region = all.empty() ? Statement() : Differences("", all).by_comparisons()) return region;

@@ -36,8 +36,8 @@ Quantity result_quantity(const Case& c, size_t output, const Tensor<float>& got,
 // Its values are its own offsets, so a reading says which element was used. -1 stands for none of them.
 Quantity offset_quantity(const Case& c, const Dims& dims, const Shape& shape);
 
-// A function of the right value, another element or a formula that all the readings agree with. Or else one that the
-// wrong ones agree with, and their region. None if few are wrong.
+// A function of the right value, another element or a formula that all the readings agree with. Or else one
+// that the wrong ones agree with, and their region. None if few are wrong.
 Statement difference_rule(std::string_view name, std::span<const Quantity> pieces);
 // The same without a search for formulas, where another quantity may have a plainer rule.
 Statement plain_rule(std::string_view name, std::span<const Quantity> pieces);

@@ -141,16 +141,21 @@ Statement with_rule(const Statement& example, const char* name, const std::vecto
 }
 
 // Adds the formula for the index that each part of an output takes along `dim` of an input, if there is one.
-Statement with_index_rule(const Statement& example, const std::vector<Refit>& refits, Dim dim, size_t output, size_t axis) {
+Statement with_index_rule(const Statement& example, const std::vector<Refit>& refits, Dim dim, size_t output,
+                          size_t axis) {
   std::vector<Quantity> indices;
   for (auto each = refits.begin(); each != refits.end(); ++each) {
     const AttentionEvidence& piece = *each->piece;
     if (each == refits.begin() || std::prev(each)->piece != &piece) {
       Shape shape{1, 1, 1, 1};
       shape[axis] = each_output(piece.results)[output]->shape()[axis];
-      const Index group = dim != kOutputs[output].dims[axis] && dim == Dim::kKvHeads ? piece.problem.group() : 1;
-      Quantity& own = indices.emplace_back(piece.subject, kOutputs[output].dims, tabulated(shape, [=](const Shape& at) { return at[axis] / group; }));
-      for (Index n = 0; n < shape[axis]; ++n) own.readings.push_back({{place_in(shape, n)}, own.right.values()[n], 0x1p-10});
+      const Index group =
+          dim != kOutputs[output].dims[axis] && dim == Dim::kKvHeads ? piece.problem.group() : 1;
+      Quantity& own =
+          indices.emplace_back(piece.subject, kOutputs[output].dims,
+                               tabulated(shape, [=](const Shape& at) { return at[axis] / group; }));
+      for (Index n = 0; n < shape[axis]; ++n)
+        own.readings.push_back({{place_in(shape, n)}, own.right.values()[n], 0x1p-10});
     }
     Reading& reading = indices.back().readings[each->part];
     reading.used = static_cast<double>(each->values.front());
@@ -187,8 +192,12 @@ Statement misindexed_along(std::span<const AttentionEvidence> failing, size_t ou
   const auto& [piece, part, sources] = clearest_refit(refits);
   const Case& c = piece->subject;
   if (dim == Dim::kKvHeads && kOutputs[output].dims[1] == Dim::kHeads)
-    return with_index_rule({"wrong-kv-head"_id, group.name, c.heads, c.kv_heads, part, sources[0], part / piece->problem.group()}, refits, dim, output, axis);
-  return with_index_rule({"misindexed"_id, group.name == "v" && axis == 3 ? "v-or-out" : group.name, axis_name(dim), size_in(*piece), part, sources[0]}, refits, dim, output, axis);
+    return with_index_rule({"wrong-kv-head"_id, group.name, c.heads, c.kv_heads, part, sources[0],
+                            part / piece->problem.group()},
+                           refits, dim, output, axis);
+  return with_index_rule({"misindexed"_id, group.name == "v" && axis == 3 ? "v-or-out" : group.name,
+                          axis_name(dim), size_in(*piece), part, sources[0]},
+                         refits, dim, output, axis);
 }
 
 // Every position for short sequences. For long ones, what can be made of the lengths.
@@ -378,7 +387,8 @@ Statement mistake_in_wrong_rows(const Relatives<AttentionEvidence>& relatives, s
                                 const Mistakes& mistakes) {
   if (pieces_to_refit(relatives.failing).size() <= 2) return {};
   Statements fitting;
-  std::vector<Quantity> made;  // wrong in the rows that have the first mistake, and right in those that refute it
+  std::vector<Quantity>
+      made;  // wrong in the rows that have the first mistake, and right in those that refute it
   for (const Mistake& mistake : mistakes) {
     std::vector<Quantity> rows;
     const auto mends_wrong_rows = [&](const AttentionEvidence& piece) {
@@ -395,13 +405,15 @@ Statement mistake_in_wrong_rows(const Relatives<AttentionEvidence>& relatives, s
       for (const Parts* parts : {&wrong, &outside}) {
         for (const Part row : *parts) {
           const Shape at = place_in(shape, row);
-          if (!has_query_rows(output) || at[2] < piece.problem.q_len(at[0])) flags.readings.push_back({{at}, parts == &wrong ? 0.0 : 1.0, 0});
+          if (!has_query_rows(output) || at[2] < piece.problem.q_len(at[0]))
+            flags.readings.push_back({{at}, parts == &wrong ? 0.0 : 1.0, 0});
         }
       }
       return std::ranges::none_of(wrong, [&](Part row) { return outside.contains(row); });
     };
     const Statement what = with_remedy(mistake.family ? mistake.family : mistake.what, "");
-    if (std::ranges::count(fitting, what) > 0 || !std::ranges::all_of(relatives.failing, mends_wrong_rows)) continue;
+    if (std::ranges::count(fitting, what) > 0 || !std::ranges::all_of(relatives.failing, mends_wrong_rows))
+      continue;
     fitting.push_back(what);
     if (fitting.size() > 1) continue;
     std::ranges::for_each(relatives.passing, mends_wrong_rows);
@@ -412,7 +424,9 @@ Statement mistake_in_wrong_rows(const Relatives<AttentionEvidence>& relatives, s
   Statements lines{fitting.size() > 1 ? Statement("either"_id, fitting[0]) : fitting[0]};
   for (const Statement& rival : std::span(fitting).subspan(1)) lines.emplace_back("or"_id, rival);
   const Statement what = lines.size() > 1 ? Statement("together"_id, lines) : lines[0];
-  const auto has_right_row = [](const Quantity& rows) { return std::ranges::count(rows.readings, 1.0, &Reading::used) > 0; };
+  const auto has_right_row = [](const Quantity& rows) {
+    return std::ranges::count(rows.readings, 1.0, &Reading::used) > 0;
+  };
   if (std::ranges::none_of(made, has_right_row)) return what;
   const Statement region = fitting.size() == 1 ? region_of_wrong(made) : Statement();
   return region ? in_region(region, what) : Statement("in-wrong-rows"_id, what);

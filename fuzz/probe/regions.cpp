@@ -107,7 +107,9 @@ Statement region_along(std::span<const Marks> pieces, size_t axis) {
     if (!slice.is_wrong) with_right.push_back(slice.extent);
   }
   const size_t cases = std::set(with_right.begin(), with_right.end()).size();
-  if (cases == 0 || (cases < std::min<size_t>(pieces.size(), pieces.size() > 8 ? 3 : 2) && with_right.size() < 8)) return {};
+  if (cases == 0 ||
+      (cases < std::min<size_t>(pieces.size(), pieces.size() > 8 ? 3 : 2) && with_right.size() < 8))
+    return {};
   for (const SliceRule& rule : slice_rules(*slices.front().extent, axis)) {
     if (std::ranges::all_of(slices, [&](const Slice& s) { return rule.holds(s) == s.is_wrong; }))
       return {"those-which"_id, pieces.front().extent.axes[axis], rule.which};

@@ -94,8 +94,8 @@ struct Gatherer {
     return relatives;
   }
 
-  // Cases in which no two sizes or settings are alike but by chance, so that a rule can be told from those that
-  // only agree with it. The changes after which the case has passed are made one at a time.
+  // Cases in which no two sizes or settings are alike but by chance, so that a rule can be told from those
+  // that only agree with it. The changes after which the case has passed are made one at a time.
   Relatives<Evidence> scattered(std::span<const Evidence> failing) const {
     constexpr Index kRounds = 10;
     constexpr size_t kMostPassing = 12;

@@ -3,9 +3,9 @@
 
 #include "fuzz/case/draws.hpp"
 #include "fuzz/judge/compare.hpp"
-#include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/elementwise.hpp"
+#include "fuzz/probe/quantities.hpp"
 #include "reference/roundings.hpp"
 
 namespace attncheck {
@@ -335,8 +335,11 @@ Statement result_rule(std::span<const RopeQkEvidence> failing, size_t output) {
   const auto input = std::ranges::find(kRotated, output, &Rotated::output)->input;
   for (const RopeQkEvidence& piece : failing) {
     const PerOutput<Expected> expected = expect_rope_qk(piece.problem, turns_of(piece.problem));
-    results.push_back(result_quantity(piece.subject, output, *each_output(piece.results)[output], *each_output(expected)[output]));
-    results.back().beside({"tensor"_id, "input"}, [&](const Shape& at) { return (piece.problem.*input)(at[0], at[1], at[2], at[3]); });
+    results.push_back(result_quantity(piece.subject, output, *each_output(piece.results)[output],
+                                      *each_output(expected)[output]));
+    results.back().beside({"tensor"_id, "input"}, [&](const Shape& at) {
+      return (piece.problem.*input)(at[0], at[1], at[2], at[3]);
+    });
   }
   return difference_rule(kOutputNames[output], results);
 }
@@ -352,8 +355,11 @@ Statement coarse_angles(Runner& runner, std::span<const RopeQkEvidence> failing,
   }
   for (const auto& [unit, name] : {std::pair{0x1p-11, "FP16 or TF32"}, {0x1p-8, "BF16"}}) {
     const auto fits = [&, u = unit](const RopeQkEvidence& piece) { return is_within(u, piece, output); };
-    const auto is_far_finer = [&, u = unit](const RopeQkEvidence& piece) { return is_within(u / 64, piece, output); };
-    if (std::ranges::all_of(ladder, fits) && std::ranges::all_of(failing, fits) && !std::ranges::all_of(failing, is_far_finer))
+    const auto is_far_finer = [&, u = unit](const RopeQkEvidence& piece) {
+      return is_within(u / 64, piece, output);
+    };
+    if (std::ranges::all_of(ladder, fits) && std::ranges::all_of(failing, fits) &&
+        !std::ranges::all_of(failing, is_far_finer))
       return {"angles-coarse"_id, name};
   }
   return {};

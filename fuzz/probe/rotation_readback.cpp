@@ -91,11 +91,13 @@ class RotationReader {
   // Of the first head. Each is taken to be within half a turn of the right one. Nothing unless all are turns.
   std::optional<Quantity> angles() {
     const bool split = p_.pairing == Pairing::kSplit;
-    const Tensor<float> turned = result_for([&](Index channel) { return split ? channel < p_.pairs() : channel % 2 == 0; });
+    const Tensor<float> turned =
+        result_for([&](Index channel) { return split ? channel < p_.pairs() : channel % 2 == 0; });
     const auto position = [&](const Shape& at) { return static_cast<double>(p_.position(at[0], at[2])); };
     const auto radians = [&](const Shape& at) { return frequency(*p_.theta, at[3], p_.rotary_dim); };
     Quantity found(c_, {Dim::kBatch, Dim::kNone, Dim::kQueries, Dim::kPairs},
-                   tabulated({c_.batch, 1, c_.q_len, p_.pairs()}, [&](const Shape& at) { return position(at) * radians(at); }));
+                   tabulated({c_.batch, 1, c_.q_len, p_.pairs()},
+                             [&](const Shape& at) { return position(at) * radians(at); }));
     found.beside({"tensor"_id, "position"}, position);
     found.beside({"tensor"_id, "frequency"}, radians);
     const std::vector<double> errors = float32_angle_errors(*p_.theta, p_.rotary_dim);
@@ -106,7 +108,10 @@ class RotationReader {
       if (!(std::abs(std::hypot(cos, sin) - 1) <= kTurnError)) return std::nullopt;
       const double more = std::remainder(std::atan2(sin, cos) - right, 2 * std::numbers::pi);
       if (std::abs(more) < 2)
-        found.readings.push_back({{at}, right + more, 2 * unit_roundoff(p_.dtype) * std::abs(cos * sin) + 0x1p-14 + right * errors[at[3]]});
+        found.readings.push_back(
+            {{at},
+             right + more,
+             2 * unit_roundoff(p_.dtype) * std::abs(cos * sin) + 0x1p-14 + right * errors[at[3]]});
     }
     return found;
   }

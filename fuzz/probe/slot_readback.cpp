@@ -58,7 +58,8 @@ Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure) {
   const std::optional<AttentionEvidence> larger = with_more_pages(runner, failure);
   if (larger) add(*larger);
   Compiles compiles(runner, failure.subject);
-  for (const AttentionEvidence& piece : attention_gatherer(runner, compiles, kOutIndex).scattered({&failure, 1}).failing) {
+  for (const AttentionEvidence& piece :
+       attention_gatherer(runner, compiles, kOutIndex).scattered({&failure, 1}).failing) {
     if (piece.subject.v_head_dim >= 6) add(piece);
   }
   Diagnosis found = slot_rule(readings);

@@ -49,7 +49,8 @@ SlotReading::SlotReading(Runner& runner, const AttentionEvidence& evidence)
                                          [](float weight) { return weight > 0 ? weight : kInfinity; });
     // Weights add up to 1 at most. If these do not, something else than V was read.
     const std::span all(weights.row(b, h, i), static_cast<size_t>(slots));
-    is_readable = is_readable && std::ranges::min(all) >= 0 && std::accumulate(all.begin(), all.end(), 0.0) < 1.25;
+    is_readable =
+        is_readable && std::ranges::min(all) >= 0 && std::accumulate(all.begin(), all.end(), 0.0) < 1.25;
     SlotRow& row = rows.emplace_back(SlotRow{b, h, i, wanted_slots(b, h, i), {}});
     for (Index slot = 0; slot < slots; ++slot) {
       is_readable = is_readable && std::isfinite(weights(b, h, i, slot));
@@ -57,7 +58,8 @@ SlotReading::SlotReading(Runner& runner, const AttentionEvidence& evidence)
       if (least > 0 && weights(b, h, i, slot) > 1.25F * least) row.repeated.insert(slot);
     }
   });
-  std::ranges::copy_if(rows, std::back_inserter(wrong), [&](const SlotRow& row) { return is_readable && row.used != row.wanted; });
+  std::ranges::copy_if(rows, std::back_inserter(wrong),
+                       [&](const SlotRow& row) { return is_readable && row.used != row.wanted; });
 }
 
 std::pair<const int32_t*, Index> SlotReading::with_width(std::string_view name) const {
@@ -119,8 +121,8 @@ Statements SlotReading::named(const SlotSet& slots) const {
       runs.emplace_back("more"_id, Index{std::distance(first, slots.end())});
       break;
     }
-    const auto last = std::adjacent_find(first, slots.end(),
-                                         [&](Index a, Index b) { return b != a + 1 || b % size == 0; });
+    const auto last =
+        std::adjacent_find(first, slots.end(), [&](Index a, Index b) { return b != a + 1 || b % size == 0; });
     const Index from = *first % size, to = (last == slots.end() ? *slots.rbegin() : *last) % size;
     const char* const noun = c.is_paged() ? "slot" : "token";
     const Statement run = from == to ? Statement("index"_id, noun, from)
@@ -134,9 +136,8 @@ Statements SlotReading::named(const SlotSet& slots) const {
 std::string SlotReading::table_text(Index b) const {
   const std::vector<Index>& own = stored.key_slots().of[b];
   if (!c.is_paged())
-    return own.empty()
-               ? ""
-               : fmt::format("cu_seqlens_k[{}:{}] = [{}, {}]", b, b + 2, own.front(), own.back() + 1);
+    return own.empty() ? ""
+                       : fmt::format("cu_seqlens_k[{}:{}] = [{}, {}]", b, b + 2, own.front(), own.back() + 1);
   std::vector<Index> row;
   for (const Index place : stored.pool().table[b]) row.push_back(stored.pool().ids[place]);
   return fmt::format("page_table[{}] = [{}], kv_lens[{}] = {}; pages drawn: {}", b, fmt::join(row, ", "), b,

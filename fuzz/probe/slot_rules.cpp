@@ -52,7 +52,8 @@ Statement packed_end(const Readings& readings, bool last) {
       end.right(b, h, i, 0) = static_cast<double>(last ? *wanted.rbegin() : *wanted.begin());
       // A run may go on past the tensor's end.
       if (!last || *used.rbegin() < reading.slot_count() - 1)
-        end.readings.push_back({{{b, h, i, 0}}, static_cast<double>(last ? *used.rbegin() : *used.begin()), 0x1p-10});
+        end.readings.push_back(
+            {{{b, h, i, 0}}, static_cast<double>(last ? *used.rbegin() : *used.begin()), 0x1p-10});
     }
   }
   return difference_rule(last ? "last-token" : "first-token", ends);
@@ -63,7 +64,8 @@ Statement wrong_start(const Readings& readings) {
   Statement found;
   const bool is_shifted = in_each_wrong_row(readings, [&](Read reading, const SlotRow& row) {
     if (row.used.empty() || row.wanted.empty()) return true;
-    const Index shift = *row.used.begin() - *row.wanted.begin(), start = reading.stored.key_slots().of[row.b].front();
+    const Index shift = *row.used.begin() - *row.wanted.begin(),
+                start = reading.stored.key_slots().of[row.b].front();
     SlotSet shifted;
     for (const Index slot : row.wanted) {
       if (slot + shift < reading.slot_count()) shifted.insert(slot + shift);
@@ -122,12 +124,15 @@ Outcome looks_up(const Lookup& slot_for, Read reading) {
       }
     }
     if (row.used != row.wanted) {
-      known += std::ranges::count_if(slots, [&](Index slot) { return !row.wanted.contains(slot) || twice.contains(slot); });
+      known += std::ranges::count_if(
+          slots, [&](Index slot) { return !row.wanted.contains(slot) || twice.contains(slot); });
       unknown += outside;
     }
-    return std::ssize(row.used) <= std::ssize(slots) + outside && (outside > 0 || std::ranges::includes(twice, row.repeated));
+    return std::ssize(row.used) <= std::ssize(slots) + outside &&
+           (outside > 0 || std::ranges::includes(twice, row.repeated));
   };
-  if (!std::ranges::all_of(reading.wrong, agrees) || !std::ranges::all_of(reading.rows, agrees)) return Outcome::kFail;
+  if (!std::ranges::all_of(reading.wrong, agrees) || !std::ranges::all_of(reading.rows, agrees))
+    return Outcome::kFail;
   return known > 0 && known >= unknown ? Outcome::kPass : Outcome::kInconclusive;
 }
 
@@ -137,7 +142,8 @@ class Lookups {
   explicit Lookups(const Readings& readings) : first_(readings.front()) {
     add_other_pages();
     if (first_.c.key_indices) return;
-    add_other_entries(*std::ranges::max_element(readings, {}, [](Read each) { return each.c.batch * table_width(each); }));
+    add_other_entries(
+        *std::ranges::max_element(readings, {}, [](Read each) { return each.c.batch * table_width(each); }));
     add_other_sizes();
     add_other_keys(*std::ranges::max_element(readings, {}, [](Read each) { return each.c.kv_len; }));
   }
@@ -147,22 +153,27 @@ class Lookups {
  private:
   // Each gives the place in the pool of a sequence's n-th page.
   void add_other_pages() {
-    static constexpr auto kPage = [](const PageTable& table, Index b, Index n) { return n < std::ssize(table[b]) ? table[b][n] : -1; };
+    static constexpr auto kPage = [](const PageTable& table, Index b, Index n) {
+      return n < std::ssize(table[b]) ? table[b][n] : -1;
+    };
     const auto add = [&](StatementId id, Index (*page)(const PageTable&, Index b, Index n)) {
       list.emplace_back(id, [=](Read reading, Index b, Index n) {
         const Index size = reading.c.page_size, place = page(reading.stored.pool().table, b, n / size);
         return place < 0 ? -1 : place * size + n % size;
       });
     };
-    add("pages-taken-as-consecutive"_id, [](const PageTable& table, Index b, Index n) { return kPage(table, b, 0) + n; });
+    add("pages-taken-as-consecutive"_id,
+        [](const PageTable& table, Index b, Index n) { return kPage(table, b, 0) + n; });
     add("table-ignored"_id, [](const PageTable& table, Index b, Index n) {
       for (Index earlier = 0; earlier < b; ++earlier) n += std::ssize(table[earlier]);
       return n;
     });
     add("first-row-of-table"_id, [](const PageTable& table, Index, Index n) { return kPage(table, 0, n); });
     add("first-page-repeated"_id, [](const PageTable& table, Index b, Index) { return kPage(table, b, 0); });
-    add("page-id-off-by-one"_id, [](const PageTable& table, Index b, Index n) { return kPage(table, b, n) + 1; });
-    add("page-id-off-by-one"_id, [](const PageTable& table, Index b, Index n) { return kPage(table, b, n) - 1; });
+    add("page-id-off-by-one"_id,
+        [](const PageTable& table, Index b, Index n) { return kPage(table, b, n) + 1; });
+    add("page-id-off-by-one"_id,
+        [](const PageTable& table, Index b, Index n) { return kPage(table, b, n) - 1; });
   }
 
   // By the extents of each reading, which are made once.
@@ -170,10 +181,11 @@ class Lookups {
                         Index (*slot_for)(Read, const Misindexing&, const Extents&, Index b, Index n)) {
     const auto all = std::make_shared<std::map<const SlotReading*, Extents>>();
     for (const Misindexing& each : misindexings(extents_of(largest))) {
-      list.emplace_back(Statement("differs"_id, name, Statement("indexed-wrongly"_id, each.how)), [=](Read reading, Index b, Index n) {
-        if (!all->contains(&reading)) all->emplace(&reading, extents_of(reading));
-        return slot_for(reading, each, all->at(&reading), b, n);
-      });
+      list.emplace_back(Statement("differs"_id, name, Statement("indexed-wrongly"_id, each.how)),
+                        [=](Read reading, Index b, Index n) {
+                          if (!all->contains(&reading)) all->emplace(&reading, extents_of(reading));
+                          return slot_for(reading, each, all->at(&reading), b, n);
+                        });
     }
   }
 
@@ -185,41 +197,53 @@ class Lookups {
     add_misindexings(
         "page_table", largest,
         [](Read reading) {
-          Extents entries(reading.c, {Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kNone}, {reading.c.batch, 1, 1, table_width(reading)});
+          Extents entries(reading.c, {Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kNone},
+                          {reading.c.batch, 1, 1, table_width(reading)});
           entries.axes = {"row", "", "", "column"};
           return entries;
         },
         [](Read reading, const Misindexing& each, const Extents& entries, Index b, Index n) {
-          return slot_at(reading, each.offset(entries, {{b, 0, 0, n / reading.c.page_size}}), n % reading.c.page_size);
+          return slot_at(reading, each.offset(entries, {{b, 0, 0, n / reading.c.page_size}}),
+                         n % reading.c.page_size);
         });
   }
 
   void add_other_sizes() {
-    const auto add = [&](const Statement& what, Index other, std::pair<Index, Index> (*place)(Index n, Index size, Index other)) {
+    const auto add = [&](const Statement& what, Index other,
+                         std::pair<Index, Index> (*place)(Index n, Index size, Index other)) {
       // An entry past the sequence's own may be held back to its last one, or to the table's.
       for (const int limit : {0, 1, 2}) {
         list.emplace_back(what, [=](Read reading, Index b, Index n) {
           const auto [entry, slot] = place(n, reading.c.page_size, other);
-          const Index width = table_width(reading), end = std::array{entry + 1, std::ssize(reading.stored.pool().table[b]), width}[limit];
+          const Index width = table_width(reading),
+                      end = std::array{entry + 1, std::ssize(reading.stored.pool().table[b]), width}[limit];
           return slot_at(reading, b * width + std::min(entry, end - 1), slot);
         });
       }
     };
     const Index own = first_.c.page_size;
     for (Index k = 1; k <= 256; k *= 2) {
-      add({"entry-from-other-size"_id, k, own}, k, [](Index n, Index size, Index x) { return std::pair(n / x, n % size); });
-      add({"entry-from-other-size"_id, k, own}, k, [](Index n, Index, Index x) { return std::pair(n / x, n % x); });
-      add({"slot-from-other-size"_id, k, own}, k, [](Index n, Index size, Index x) { return std::pair(n / size, n % x); });
-      add({"page-once-for-tile"_id, k, own}, k, [](Index n, Index size, Index x) { return std::pair(n / x * x / size, n % size); });
+      add({"entry-from-other-size"_id, k, own}, k,
+          [](Index n, Index size, Index x) { return std::pair(n / x, n % size); });
+      add({"entry-from-other-size"_id, k, own}, k,
+          [](Index n, Index, Index x) { return std::pair(n / x, n % x); });
+      add({"slot-from-other-size"_id, k, own}, k,
+          [](Index n, Index size, Index x) { return std::pair(n / size, n % x); });
+      add({"page-once-for-tile"_id, k, own}, k,
+          [](Index n, Index size, Index x) { return std::pair(n / x * x / size, n % size); });
       add({"page-once-for-tile"_id, k, own}, k, [](Index n, Index size, Index x) {
         return std::pair(n / x * x / size, n - n / x * x / size * size);
       });
-      add({"slot-within-tile"_id, k}, k, [](Index n, Index size, Index x) { return std::pair(n / size, n % size % x); });
-      add({"slot-within-tile"_id, k}, k, [](Index n, Index size, Index x) { return std::pair(n / size, n % x % size); });
+      add({"slot-within-tile"_id, k}, k,
+          [](Index n, Index size, Index x) { return std::pair(n / size, n % size % x); });
+      add({"slot-within-tile"_id, k}, k,
+          [](Index n, Index size, Index x) { return std::pair(n / size, n % x % size); });
     }
     add("slot-is-position"_id, 0, [](Index n, Index size, Index) { return std::pair(n / size, n); });
-    add("slot-by-bit-mask"_id, 0, [](Index n, Index size, Index) { return std::pair(n / size, n & (size - 1)); });
-    for (const auto round : {+[](uint64_t x) { return std::bit_floor(x); }, +[](uint64_t x) { return std::bit_ceil(x); }}) {
+    add("slot-by-bit-mask"_id, 0,
+        [](Index n, Index size, Index) { return std::pair(n / size, n & (size - 1)); });
+    for (const auto round :
+         {+[](uint64_t x) { return std::bit_floor(x); }, +[](uint64_t x) { return std::bit_ceil(x); }}) {
       list.emplace_back("entry-by-shift"_id, [=](Read reading, Index b, Index n) {
         const Index size = reading.c.page_size;
         return slot_at(reading, b * table_width(reading) + n / static_cast<Index>(round(size)), n % size);
@@ -231,7 +255,8 @@ class Lookups {
     add_misindexings(
         "cache", largest,
         [](Read reading) {
-          return Extents(reading.c, {Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kKeys}, {reading.c.batch, 1, 1, reading.c.kv_len});
+          return Extents(reading.c, {Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kKeys},
+                         {reading.c.batch, 1, 1, reading.c.kv_len});
         },
         [](Read reading, const Misindexing& each, const Extents& keys, Index b, Index n) {
           const Index size = reading.c.page_size, width = table_width(reading);
@@ -250,7 +275,9 @@ Statement other_table_width(const Readings& readings) {
     const Index width = table_width(reading), size = reading.c.page_size;
     Outcome best = Outcome::kFail;
     for (Index other = 0; other <= 2 * width + 8 && best != Outcome::kPass; ++other) {
-      const Outcome fit = looks_up([=](Read each, Index b, Index n) { return slot_at(each, b * other + n / size, n % size); }, reading);
+      const Outcome fit =
+          looks_up([=](Read each, Index b, Index n) { return slot_at(each, b * other + n / size, n % size); },
+                   reading);
       if (fit != Outcome::kFail) best = fit;
       if (fit == Outcome::kPass && !found) found = {"table-width"_id, other, width};
     }
@@ -265,7 +292,8 @@ Statement other_lookup(const Readings& readings) {
     const bool agrees = std::ranges::all_of(readings, [&, &slot_for = lookup](Read reading) {
       const Outcome fit = looks_up(slot_for, reading);
       // On a page or two, any other lookup fits.
-      is_shown = is_shown || (fit == Outcome::kPass && reading.c.batch * reading.c.kv_len > 2 * reading.c.page_size);
+      is_shown =
+          is_shown || (fit == Outcome::kPass && reading.c.batch * reading.c.kv_len > 2 * reading.c.page_size);
       return fit != Outcome::kFail;
     });
     if (agrees && is_shown) return what;
@@ -274,16 +302,29 @@ Statement other_lookup(const Readings& readings) {
 }
 
 template <size_t kCount>
-std::vector<Variable> columns_of(const std::vector<std::array<Index, kCount>>& table, const std::array<const char*, kCount>& names) {
+std::vector<Variable> columns_of(const std::vector<std::array<Index, kCount>>& table,
+                                 const std::array<const char*, kCount>& names) {
   std::vector<Variable> variables;
   for (size_t which = 0; which < kCount; ++which)
-    variables.push_back({{"value"_id, names[which]}, [&table, which](size_t n) { return static_cast<double>(table[n][which]); }, std::string_view(names[which]) == "page_size"});
+    variables.push_back({{"value"_id, names[which]},
+                         [&table, which](size_t n) { return static_cast<double>(table[n][which]); },
+                         std::string_view(names[which]) == "page_size"});
   return variables;
 }
 
 // The rule for the entries of a query's list of keys that are left out.
 Statement unused_list_entries(const Readings& readings) {
-  constexpr std::array kNames{"entry", "top_k", "real_entries", "first_minus_one", "query", "kv_len", "q_len", "list[entry]", "list[round_down(entry, 16)]", "list[round_down(entry, 32)]", "list[round_down(entry, 64)]"};
+  constexpr std::array kNames{"entry",
+                              "top_k",
+                              "real_entries",
+                              "first_minus_one",
+                              "query",
+                              "kv_len",
+                              "q_len",
+                              "list[entry]",
+                              "list[round_down(entry, 16)]",
+                              "list[round_down(entry, 32)]",
+                              "list[round_down(entry, 64)]"};
   std::vector<std::array<Index, kNames.size()>> entries;
   std::vector<Measurement> measurements;
   bool at_minus_one = true, at_end = true;
@@ -293,7 +334,8 @@ Statement unused_list_entries(const Readings& readings) {
     const auto [lists, width] = reading.with_width("key_indices");
     for (const SlotRow& row : reading.rows) {
       Index token = row.i;
-      for (Index b = 0; b < row.b; ++b) token += c.q_storage == Storage::kPacked ? reading.problem.q_len(b) : c.q_len;
+      for (Index b = 0; b < row.b; ++b)
+        token += c.q_storage == Storage::kPacked ? reading.problem.q_len(b) : c.q_len;
       const std::span list(lists + token * width, static_cast<size_t>(width));
       SlotSet used;
       for (const Index slot : row.used) used.insert(reading.id_of(slot) * c.page_size + slot % c.page_size);
@@ -305,14 +347,18 @@ Statement unused_list_entries(const Readings& readings) {
         at_minus_one = at_minus_one && is_lost == (n > first_none);
         at_end = at_end && (is_lost || !has_lost);
         has_lost = has_lost || is_lost;
-        entries.push_back({n, width, width - std::ranges::count(list, -1), first_none, row.i, reading.problem.kv_len(row.b), reading.problem.q_len(row.b), list[n], list[n / 16 * 16], list[n / 32 * 32], list[n / 64 * 64]});
+        entries.push_back({n, width, width - std::ranges::count(list, -1), first_none, row.i,
+                           reading.problem.kv_len(row.b), reading.problem.q_len(row.b), list[n],
+                           list[n / 16 * 16], list[n / 32 * 32], list[n / 64 * 64]});
         measurements.push_back({piece, is_lost ? 1.0 : 0.0, 0, 0});
       }
     }
   }
   if (at_minus_one) return "list-ends-at-minus-one"_id;
   const Statements clauses = condition_for(columns_of(entries, kNames), measurements);
-  return !clauses.empty() ? Statement("list-entries-left-out"_id, clauses) : at_end ? "list-cut-short"_id : Statement();
+  return !clauses.empty() ? Statement("list-entries-left-out"_id, clauses)
+         : at_end         ? "list-cut-short"_id
+                          : Statement();
 }
 
 // Whether all that is missing lies on page 0, or in its first slot.
@@ -320,7 +366,8 @@ Statement lost_page_zero(const Readings& readings) {
   const auto misses_only = [&](bool first_slot) {
     return in_each_wrong_row(readings, [=](Read reading, const SlotRow& row) {
       return std::ranges::all_of(row.wanted, [&](Index slot) {
-        return row.used.contains(slot) != (reading.id_of(slot) == 0 && (!first_slot || slot % reading.c.page_size == 0));
+        return row.used.contains(slot) !=
+               (reading.id_of(slot) == 0 && (!first_slot || slot % reading.c.page_size == 0));
       });
     });
   };
@@ -338,12 +385,20 @@ Statement other_lists(const Readings& readings) {
   std::vector<Quantity> lists;
   for (Read reading : readings) {
     const Case& c = reading.c;
-    Quantity& whose = lists.emplace_back(offset_quantity(c, {Dim::kBatch, Dim::kNone, Dim::kQueries, Dim::kNone}, {c.batch, 1, c.q_len, 1}));
+    Quantity& whose = lists.emplace_back(
+        offset_quantity(c, {Dim::kBatch, Dim::kNone, Dim::kQueries, Dim::kNone}, {c.batch, 1, c.q_len, 1}));
     for (const SlotRow& row : reading.rows) {
-      const auto has_them = [&](const SlotRow& other) { return other.h == row.h && other.wanted == row.used; };
-      const SlotRow* const found = has_them(row) ? &row : std::to_address(std::ranges::find_if(reading.rows, has_them));
+      const auto has_them = [&](const SlotRow& other) {
+        return other.h == row.h && other.wanted == row.used;
+      };
+      const SlotRow* const found =
+          has_them(row) ? &row : std::to_address(std::ranges::find_if(reading.rows, has_them));
       if (row.used.size() > 2)
-        whose.readings.push_back({{{row.b, 0, row.i, 0}}, found == reading.rows.data() + reading.rows.size() ? -1.0 : static_cast<double>(found->b * c.q_len + found->i), 0});
+        whose.readings.push_back({{{row.b, 0, row.i, 0}},
+                                  found == reading.rows.data() + reading.rows.size()
+                                      ? -1.0
+                                      : static_cast<double>(found->b * c.q_len + found->i),
+                                  0});
     }
   }
   return difference_of_offsets("key_indices", lists);
@@ -361,7 +416,8 @@ Statement misread_keys(const Readings& readings) {
       const std::vector<Index>& own = reading.stored.key_slots().of[row.b];
       for (Index n = 0; n < std::ssize(own) && row.i % 8 == 0; ++n) {
         if (!row.wanted.contains(own[n])) continue;
-        keys.push_back({n, n % size, n / size, reading.id_of(own[n]), size, std::ssize(own), row.b, ceil_div(std::ssize(own), size)});
+        keys.push_back({n, n % size, n / size, reading.id_of(own[n]), size, std::ssize(own), row.b,
+                        ceil_div(std::ssize(own), size)});
         measurements.push_back({piece, row.used.contains(own[n]) ? 0.0 : 1.0, 0, 0});
       }
     }
@@ -390,8 +446,9 @@ Statement page_example(Read reading, const SlotRow& row) {
   };
   const Index read = std::ranges::min(stand_ins(row), {}, entry_of);
   const auto [b, n] = entry_of(read);
-  return {"page-in-place-of"_id, row.b, entry - own.begin(), reading.stored.pool().ids[*entry], reading.id_of(read),
-          b < batch ? Statement("which-is-entry"_id, b, n) : Statement()};
+  return {"page-in-place-of"_id, row.b,
+          entry - own.begin(),   reading.stored.pool().ids[*entry],
+          reading.id_of(read),   b < batch ? Statement("which-is-entry"_id, b, n) : Statement()};
 }
 
 // Whether the slots that stand in for the missing ones have their pages, or their places on a page.
@@ -400,7 +457,8 @@ Statement wrong_lookup(const Readings& readings) {
     return in_each_wrong_row(readings, [=](Read reading, const SlotRow& row) {
       SlotSet parts;
       for (const Index slot : row.missing()) parts.insert(part(slot, reading.c.page_size));
-      return std::ranges::all_of(stand_ins(row), [&](Index slot) { return parts.contains(part(slot, reading.c.page_size)); });
+      return std::ranges::all_of(stand_ins(row),
+                                 [&](Index slot) { return parts.contains(part(slot, reading.c.page_size)); });
     });
   };
   Statement example;
@@ -410,7 +468,9 @@ Statement wrong_lookup(const Readings& readings) {
   });
   if (!example || readings.front().c.key_indices) return {};
   if (all_share([](Index slot, Index size) { return slot / size; })) return "wrong-place-on-page"_id;
-  return all_share([](Index slot, Index size) { return slot % size; }) ? Statement("wrong-page"_id, Statement("example"_id, example)) : Statement();
+  return all_share([](Index slot, Index size) { return slot % size; })
+             ? Statement("wrong-page"_id, Statement("example"_id, example))
+             : Statement();
 }
 
 }  // namespace
@@ -418,7 +478,9 @@ Statement wrong_lookup(const Readings& readings) {
 Statement slot_rule(const Readings& readings) {
   const Case& c = readings.front().c;
   if (!c.is_paged()) return packed_rule(readings);
-  if (c.key_indices && also_reads(readings, [](Read reading, Index, Index slot) { return slot == 0 || slot == reading.slot_count() - 1; }))
+  if (c.key_indices && also_reads(readings, [](Read reading, Index, Index slot) {
+        return slot == 0 || slot == reading.slot_count() - 1;
+      }))
     return "minus-one-is-a-slot"_id;
   const SlotTest in_tail = [](Read reading, Index b, Index slot) {
     const std::vector<Index>& own = reading.stored.pool().table[b];
@@ -429,7 +491,8 @@ Statement slot_rule(const Readings& readings) {
   if (!in_some_wrong_row(readings, has_keys)) return "empty-sequence-reads"_id;
   const SlotTest is_named_later = [](Read reading, Index b, Index slot) {
     const auto [ids, width] = reading.with_width("page_table");
-    return !reading.owns(b, slot) && std::count(ids + b * width, ids + (b + 1) * width, reading.id_of(slot)) > 0;
+    return !reading.owns(b, slot) &&
+           std::count(ids + b * width, ids + (b + 1) * width, reading.id_of(slot)) > 0;
   };
   if (!c.key_indices && also_reads(readings, is_named_later)) return "reads-unused-entries"_id;
   if (in_each_wrong_row(readings, only_misses)) {
@@ -439,7 +502,8 @@ Statement slot_rule(const Readings& readings) {
   if (Statement lookup = other_lookup(readings)) return lookup;
   if (Statement lists = c.key_indices ? other_lists(readings) : Statement()) return lists;
   const bool strays = in_some_wrong_row(readings, has_foreign_slot);
-  const bool is_moved = strays || in_each_wrong_row(readings, [](Read, const SlotRow& row) { return !row.missing().empty(); });
+  const bool is_moved =
+      strays || in_each_wrong_row(readings, [](Read, const SlotRow& row) { return !row.missing().empty(); });
   Statement lookup = is_moved ? wrong_lookup(readings) : Statement();
   if (!lookup && strays) lookup = "reads-foreign-slots"_id;
   const Statement keys = is_moved && !c.key_indices ? misread_keys(readings) : Statement();

@@ -125,11 +125,14 @@ Diagnosis with_storage_cause(Runner& runner, const AttentionEvidence& failure, D
     Diagnosis better = storage_cause(runner, failure,
                                      found.cause && !is_ambiguous && error_over_bound(failure) < kInfinity &&
                                          failure.subject.unused_keys == MaskedKeys::kPlain);
-    if (!better.cause || (found.cause.is("differs"_id) && !is_ambiguous && failure.subject.key_indices)) return found;
+    if (!better.cause || (found.cause.is("differs"_id) && !is_ambiguous && failure.subject.key_indices))
+      return found;
     better.lines.insert(better.lines.begin(), found.lines.front());
     // An index that fits the values tells whether it is that of K or of V, and any fit more than stray slots.
-    const bool is_vague = better.cause.is("reads-foreign-slots"_id) || better.cause.is("reads-other-sequence"_id);
-    if ((found.cause.is("differs"_id) || (is_vague && found.cause)) && !is_ambiguous && found.cause != better.cause)
+    const bool is_vague =
+        better.cause.is("reads-foreign-slots"_id) || better.cause.is("reads-other-sequence"_id);
+    if ((found.cause.is("differs"_id) || (is_vague && found.cause)) && !is_ambiguous &&
+        found.cause != better.cause)
       better.lines.push_back(found.cause);
     return better;
   } catch (const CutShort&) {

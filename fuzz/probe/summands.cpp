@@ -16,8 +16,8 @@ class SummandTrace {
         output_(output),
         source_(is_gradient(output) ? &AttentionProblem::d_out : &AttentionProblem::v) {}
 
-  // What each part adds, as a multiple of what it should; or else where one goes astray. Neither if the output
-  // is no such sum.
+  // What each part adds, as a multiple of what it should; or else where one goes astray. Neither if the
+  // output is no such sum.
   using Shares = std::variant<Statement, Quantity>;
 
   Shares by_head() {
@@ -113,7 +113,8 @@ class SummandTrace {
 }  // namespace
 
 Statement trace_summands(Runner& runner, std::span<const AttentionEvidence> failing, size_t output) {
-  const auto traced = [&](Index (*parts)(const Case&), SummandTrace::Shares (SummandTrace::*trace)()) -> Statement {
+  const auto traced = [&](Index (*parts)(const Case&),
+                          SummandTrace::Shares (SummandTrace::*trace)()) -> Statement {
     constexpr Index kMostParts = 128;
     Index calls = 500;
     std::vector<Quantity> all;
@@ -133,7 +134,8 @@ Statement trace_summands(Runner& runner, std::span<const AttentionEvidence> fail
     return found ? Statement("in-sum-for"_id, kOutputNames[output], found) : found;
   };
   Statement found;
-  if (output != kLseIndex) found = traced([](const Case& c) { return c.batch * c.heads; }, &SummandTrace::by_head);
+  if (output != kLseIndex)
+    found = traced([](const Case& c) { return c.batch * c.heads; }, &SummandTrace::by_head);
   if (found || !is_gradient(output) || has_query_rows(output)) return found;
   return traced([](const Case& c) { return c.q_len; }, &SummandTrace::by_row);
 }

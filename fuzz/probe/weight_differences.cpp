@@ -116,8 +116,10 @@ Quantity weights_in(const WeightReading& reading) {
   }
   const Tensor<double>& tanh = reading.scores.tanh;
   if (reading.probe.problem.softcap)
-    weights.beside({"tensor"_id, "softcap-slope"}, [&](const Shape& at) { return 1 - std::pow(tanh(at[0], at[1], at[2], at[3]), 2); });
-  weights.beside({"tensor"_id, "lse"}, [&](const Shape& at) { return reading.scores.lse(at[0], at[1], at[2], 0); });
+    weights.beside({"tensor"_id, "softcap-slope"},
+                   [&](const Shape& at) { return 1 - std::pow(tanh(at[0], at[1], at[2], at[3]), 2); });
+  weights.beside({"tensor"_id, "lse"},
+                 [&](const Shape& at) { return reading.scores.lse(at[0], at[1], at[2], 0); });
   weights.others.emplace_back(Statement("tensor"_id, "score"), reading.scores.whole);
   weights.beside_scales(reading.probe.problem);
   return weights;
@@ -125,7 +127,8 @@ Quantity weights_in(const WeightReading& reading) {
 
 Statement misplaced_weights(std::span<const WeightReading> readings, decltype(plain_rule)* rule) {
   std::vector<Quantity> all;
-  for (const WeightReading& reading : readings.first(std::min<size_t>(readings.size(), 6))) all.push_back(weights_in(reading));
+  for (const WeightReading& reading : readings.first(std::min<size_t>(readings.size(), 6)))
+    all.push_back(weights_in(reading));
   return rule("weight", all);
 }
 
@@ -192,7 +195,9 @@ Quantity term_in(const WeightReading& reading) {
       return each(at[0], of_keys ? at[1] / p.group() : at[1], at[of_keys ? 3 : 2] % each.rows(), 0);
     });
   }
-  if (p.softcap) term.beside({"tensor"_id, "scaled-dot"}, [&](const Shape& at) { return reading.scores.dot(at[0], at[1], at[2], at[3]); });
+  if (p.softcap)
+    term.beside({"tensor"_id, "scaled-dot"},
+                [&](const Shape& at) { return reading.scores.dot(at[0], at[1], at[2], at[3]); });
   return term;
 }
 
@@ -221,7 +226,8 @@ Diagnosis term_difference(std::span<const WeightReading> readings, const WeightR
   const auto term_rule = [&](std::string_view name, const Feature* kept) {
     std::vector<Quantity> all;
     for (const WeightReading& reading : readings) {
-      const std::optional<WeightReading> alone = terms.empty() ? reading : read(with_term_alone(reading.probe, kept));
+      const std::optional<WeightReading> alone =
+          terms.empty() ? reading : read(with_term_alone(reading.probe, kept));
       if (alone) all.push_back(term_in(*alone));
     }
     return difference_rule(name, all);
@@ -235,9 +241,7 @@ Diagnosis term_difference(std::span<const WeightReading> readings, const WeightR
     const std::optional<WeightReading> level =
         read({piece.subject, with_equal_scores(piece.problem), piece.conventions, {}, {}});
     if (!level || !level->is_right()) return {};
-    if (const Statement rule =
-            term_rule("dot", nullptr))
-      return rule;
+    if (const Statement rule = term_rule("dot", nullptr)) return rule;
     const Statement example = score_example(*dots);
     return without_cause(example ? Statement("term-wrong"_id, "dot", example) : Statement());
   }
@@ -310,7 +314,9 @@ Diagnosis weight_difference(std::span<const WeightReading> readings, const Weigh
   if (const Statement counted = miscounted_pairs(readings, pass)) return counted;
   if (const Statement mistake = mistake_on_some_pairs(readings, pass)) return mistake;
   // In the backward pass nothing normalises them, so a factor on each shows as it is.
-  if (const Statement factor = pass == Pass::kBackward ? misplaced_weights(readings, plain_rule) : Statement(); factor.is("differs"_id))
+  if (const Statement factor =
+          pass == Pass::kBackward ? misplaced_weights(readings, plain_rule) : Statement();
+      factor.is("differs"_id))
     return factor;
   const Diagnosis term = term_difference(readings, read, pass);
   const Statement misplaced = term.cause ? Statement() : misplaced_weights(readings, difference_rule);

@@ -112,7 +112,7 @@ def one_far_key_dropped(q, k, v):
 
 @declare()
 def slow(q, k, v):
-    time.sleep(0.03)
+    time.sleep(0.01)
     return softmax(dots(q, k) / 4, v)[0].astype(q.dtype)
 
 

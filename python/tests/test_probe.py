@@ -98,13 +98,10 @@ def test_a_key_that_a_long_row_drops_is_not_taken_for_rounded_sums(bench):
     assert (probed.code, probed.report["declaration"]["precision"]) == (1, []), probed.text
 
 
-@pytest.mark.soak
-def test_it_says_how_much_of_a_slow_gate_it_judged(bench):
-    probed = bench.command("probe", f"{KERNELS}:slow", "--jobs", 1)
-    judged = probed.passed()["cases"]
-    assert 300 <= judged < 3000
-    assert f"only the first {judged} of" in probed.text
-    assert "Run `attncheck gate` for the whole" in probed.text
+def test_the_measurement_comes_first_and_a_gate_that_is_cut_short_is_no_pass(bench):
+    probed = bench.command("probe", f"{KERNELS}:slow", "--jobs", 1, "--cases", 200, "--time", "1s")
+    assert probed.code == 3, probed.text
+    assert probed.text.startswith("Measured: ")
 
 
 def test_a_sink_outside_lse_is_measured(bench):

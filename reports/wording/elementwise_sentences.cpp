@@ -34,7 +34,9 @@ const std::map<std::string_view, std::string_view>& elementwise_sentences() {
        "The angles are only as precise as if they were formed in {0}. Position, frequency and their product "
        "all need float32."},
       // What is read back.
-      {"wrong-partner", "Of {0} rotated channels, channel {1} of the result takes in channel {2}, whereas its partner is {3}."},
+      {"wrong-partner",
+       "Of {0} rotated channels, channel {1} of the result takes in channel {2}, whereas its partner is "
+       "{3}."},
       {"partner-sign", "Of {0} rotated channels, channel {1} takes its partner with the wrong sign."},
       {"channel-not-rotated", "Of {0} channels that should be rotated, channel {1} passes through."},
       {"tail-rotated", "Channel {0} is rotated, with channel {1}, although rotary_dim is {2}."},

@@ -226,7 +226,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
        "A negative scale gives NaN, as when hidden and padding keys get -inf before scores are scaled."},
       {"zero-scale-nan",
        "A scale of 0 gives NaN, as when hidden and padding keys get -inf before scores are scaled."},
-      {"scale-nan", "A scale {0} gives NaN even where no key is hidden or padding: its root, logarithm or reciprocal may be taken."},
+      {"scale-nan",
+       "A scale {0} gives NaN even where no key is hidden or padding: its root, logarithm or reciprocal may "
+       "be taken."},
       {"empty-row-nan", "An empty row is not guarded against: it computes 0 / 0 or exp(-inf + inf)."},
       {"tanh-overflows",
        "The softcap's tanh overflows for a large argument, as a quotient of exponentials does."},
@@ -234,9 +236,11 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"max-before-scale",
        "With a negative scale the weights overflow, as when the maximum is taken before scaling."},
       {"low-scores-underflow",
-       "Rows whose scores all lie far below 0 underflow: what is subtracted from them is near 0, and not their own maximum. The running maximum may start at 0, or take in padding."},
+       "Rows whose scores all lie far below 0 underflow: what is subtracted from them is near 0, and not "
+       "their own maximum. The running maximum may start at 0, or take in padding."},
       {"max-not-subtracted",
-       "Scores far from 0 overflow or underflow: a score, a maximum or an LSE is exponentiated without the row's maximum being subtracted."},
+       "Scores far from 0 overflow or underflow: a score, a maximum or an LSE is exponentiated without the "
+       "row's maximum being subtracted."},
       {"max-before-mask",
        "The visible keys underflow beside a hidden one with a high score, as when the maximum is taken "
        "before masking."},
@@ -422,7 +426,8 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"other-values", "the same shapes and other values"},
       {"after-call", "It fails only after an earlier call in the same process: {0}"},
       {"later-call-fails", "The first call passes, and a later one on the same inputs fails."},
-      {"keeps-input", "Something of {0:noun} is kept from the call before: it fails only if that call had other ones."},
+      {"keeps-input",
+       "Something of {0:noun} is kept from the call before: it fails only if that call had other ones."},
       {"stale-key-count", "The results are those of the earlier call's number of keys."},
       {"added-to-earlier", "{0} is added to the earlier call's {0}: its sums are not cleared between calls."},
       {"roundings-vary",

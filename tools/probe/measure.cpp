@@ -15,9 +15,6 @@ namespace {
 // repeated.
 constexpr uint64_t kLeastCasesToMeasureOn = 500, kMostCasesToMeasureOn = 3000;
 constexpr Seconds kTimeToMeasure{8};
-// A gate that would take longer ends when probe has run for so long, but not before so many cases are judged.
-constexpr Seconds kTimeInAll{45};
-constexpr Index kLeastGateCases = 300;
 // A kernel with a fault fails again and again, and the gate will say why.
 constexpr Index kMostUnexplained = 150, kMostUnexplainedWhenLate = 30;
 constexpr int kMostGates = 6;
@@ -40,15 +37,14 @@ class Measurement {
  public:
   Measurement(Plan plan, const Observers& observers) : plan_(std::move(plan)), observers_(observers) {}
 
-  Measured run() {
+  Measured run(const std::function<void(const Measured&)>& on_measured) {
     // While it lives, the gates' workers are forked from a process that has imported the kernel.
     Worker worker(plan_.worker, observers_.interrupted);
     worker.start();
     found_.conventions = measure_conventions(plan_, worker);
     if (worker.declaration().attention.offered) measure_precision(worker);
     worker.stop();
-    const bool may_end_early = !plan_.cases && !worker.declaration().compiles();
-    Index least_cases = kLeastGateCases;
+    on_measured(found_);
     // The gate has larger cases, and may meet a rounding that the small ones did not.
     for (int gates = 1;; ++gates) {
       plan_.worker.redeclared = found_.arguments();
@@ -58,19 +54,10 @@ class Measurement {
       until_remedy.found = [&](const RunResult& so_far) {
         if (gates < kMostGates) take_remedies(so_far);
       };
-      until_remedy.has_enough = [&](const RunResult& so_far) {
-        const Index judged = so_far.tally.judged();
-        const bool is_late = may_end_early && judged >= least_cases && judged < so_far.planned &&
-                             Clock::now() - started_ > kTimeInAll;
-        found_.is_whole_gate = !is_late;
-        return is_late;
-      };
       until_remedy.interrupted = [&] { return observers_.interrupted() || found_.precision != before; };
       found_.gate = run_campaign(plan_, until_remedy);
       if (found_.precision == before) return std::move(found_);
       if (observers_.interrupted()) throw Cancelled();
-      // The next one must reach this one's other failures.
-      least_cases = std::max(least_cases, found_.gate.tally.judged());
     }
   }
 
@@ -146,7 +133,6 @@ class Measurement {
 
   Plan plan_;
   const Observers& observers_;
-  const Clock::time_point started_ = Clock::now();
   Measured found_;
   std::vector<Case> witnesses_;  // each needed a rounding that the cases before it did not
   std::vector<Case> passed_;     // since the first of those
@@ -160,8 +146,9 @@ std::string Measured::arguments() const {
                           precision ? precision_argument(*precision) : "");
 }
 
-Measured measure_kernel(Plan plan, const Observers& observers) {
-  return Measurement(std::move(plan), observers).run();
+Measured measure_kernel(Plan plan, const Observers& observers,
+                        const std::function<void(const Measured&)>& on_measured) {
+  return Measurement(std::move(plan), observers).run(on_measured);
 }
 
 }  // namespace attncheck
