@@ -9,7 +9,7 @@
 namespace attncheck {
 namespace {
 
-constexpr size_t kTriedOfEach = 384, kMostTried = 512;
+constexpr size_t kTriedOfEach = 384, kMostTried = 768;
 
 // So that two plain comparisons come before one that joins them by arithmetic.
 constexpr int kOperatorCost = 110;
@@ -110,8 +110,9 @@ class ConditionSearch {
           size_t m = 0;
           while (m < wrong_.size() && relation.holds(own[m], other[m])) ++m;
           if (m < wrong_.size()) continue;
-          Inequality found{operand, formula, &relation,
-                           cost_of(operand) + cost_of(formula) + (&relation == &kRelations.back() ? 5 : 0)};
+          // The earlier variable reads better alone on its side.
+          const int cost = cost_of(operand) + cost_of(formula) + bank_[operand].cost % 100;
+          Inequality found{operand, formula, &relation, cost + (&relation == &kRelations.back() ? 5 : 0)};
           for (; m < column.size(); ++m) {
             if (relation.holds(own[m], other[m])) found.admits.set(m - wrong_.size());
           }
