@@ -282,7 +282,7 @@ Diagnosis AttentionCauses::misindexed_in_wrong_rows() {
 void AttentionCauses::try_places() {
   otherwise(forward_, [&] { return read_padding_back(runner_, all().failing); });
   or_by_fitting(true, [&] {
-    Diagnosis misplaced = misplaced_results(near_.failing, output_);
+    Diagnosis misplaced = misplaced_results(all().failing, output_);
     if (misplaced.cause) append(misplaced, results_rule());
     if (misplaced.cause && output_ <= kLseIndex && near_.failing.front().subject.mesh == 1 &&
         misplaced.lines.size() == 1) {

@@ -102,7 +102,9 @@ class ConditionSearch {
     std::vector<double> column;
     for (size_t formula = 0; formula < bank_.size(); ++formula) {
       const Formula& steps = bank_[formula];
-      if (steps.op != nullptr && steps.op->takes_divisor && !bank_.is_tile(steps.right)) continue;
+      if (steps.op != nullptr && (steps.op->takes_divisor ? !bank_.is_tile(steps.right)
+                                                          : steps.op->symbol == std::string_view("xor")))
+        continue;
       fill(formula, column);
       for (const auto& [operand, values] : lefts) {
         const double *const own = values.data(), *const other = column.data();

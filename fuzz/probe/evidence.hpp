@@ -61,6 +61,14 @@ constexpr Index kSeveralRows = 8;
 inline constexpr std::array kNarrowTypes{std::pair{DType::kE5m2, "E5M2"}, std::pair{DType::kE4m3, "E4M3"},
                                          std::pair{DType::kBf16, "BF16"}, std::pair{DType::kFp16, "FP16"}};
 
+// What is read as one type, where a value was stored as another of the same size.
+inline float read_as(DType read, DType stored, float value) {
+  uint32_t bits = 0;
+  encode(stored, {&value, 1}, &bits);
+  decode(read, &bits, {&value, 1});
+  return value;
+}
+
 using OutputSet = std::array<bool, kOutputs.size()>;
 
 // Which outputs hold a wrong element.

@@ -236,7 +236,8 @@ Diagnosis explain_rope(Runner& runner, RopeEvidence failure) {
   Compiles compiles(runner, failure.subject);
   const Gatherer<RopeEvidence> gatherer{
       [&](const Case& c) { return compiles.allow(c) ? observe_rope(runner, c) : std::nullopt; },
-      [](const RopeEvidence& piece) { return judge_rope(piece.problem, piece.out).outcome; }};
+      [](const RopeEvidence& piece) { return judge_rope(piece.problem, piece.out).outcome; },
+      [&](const Case& c) { return compiles.is_ready(c); }};
   const Location location = location_of(runner, failure, gatherer);
   if (!small_enough(failure.subject)) return located(location);
   if (has_history(failure.subject)) {
@@ -247,12 +248,22 @@ Diagnosis explain_rope(Runner& runner, RopeEvidence failure) {
     return located(location, fits ? Statement("stale"_id, "tables") : Statement());
   }
 
-  const Relatives<RopeEvidence> relatives = gatherer.around(std::move(failure));
+  Relatives<RopeEvidence> relatives = gatherer.around(std::move(failure));
+  relatives.add(gatherer.scattered(relatives.failing));
   // Every arithmetic fits values that are right.
   if (std::ranges::all_of(relatives.failing,
                           [](const RopeEvidence& piece) { return locate(piece).only_signs; }))
     return located(location, Statement("zero-sign"_id));
-  return diagnose(runner, location, relatives.failing, [&] { return rope_causes(runner, relatives); });
+  Diagnosis found =
+      diagnose(runner, location, relatives.failing, [&] { return rope_causes(runner, relatives); });
+  if (found.cause) return found;
+  std::vector<Marks> marks;
+  for (const RopeEvidence& piece : relatives.failing)
+    marks.push_back(marks_of(piece.subject, kOutIndex, piece.out, expect(piece.problem, piece.out)));
+  const Statement region = wrong_region(kOutIndex, marks);
+  if (const Statement line = region ? region : wrong_elements(kOutIndex, marks))
+    found.lines.insert(found.lines.begin() + 1, line);
+  return found;
 }
 
 }  // namespace attncheck

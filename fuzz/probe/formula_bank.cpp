@@ -36,6 +36,13 @@ constexpr std::array kWholeOperators{
              false, true},
     Operator{"next_power_of_2", Form::kFunction, 110,
              [](double a, double) { return a >= 1 ? std::exp2(std::ceil(std::log2(a))) : NAN; }},
+    Operator{"xor", Form::kCall, 60,
+             [](double a, double b) {
+               return std::abs(a) + std::abs(b) < 0x1p40
+                          ? static_cast<double>(static_cast<Index>(a) ^ static_cast<Index>(b))
+                          : NAN;
+             },
+             true},
     Operator{"ceil_div", Form::kCall, 25, [](double a, double b) { return -whole_quotient(-a, b); }, false,
              true}};
 

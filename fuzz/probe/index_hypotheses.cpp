@@ -272,6 +272,10 @@ AttentionHypotheses spoilt_inputs(const Case& largest, size_t output) {
       add({"differs"_id, group.name, Statement("is-rounded-to"_id, name)},
           [to = type](const Extents&, std::span<float> values) { round_in_place(to, values); });
     }
+    add({"differs"_id, group.name, Statement("is-read-as"_id)}, [](const Extents& own, std::span<float> values) {
+      for (float& value : own.c.dtype != DType::kFp32 ? values : std::span<float>())
+        value = read_as(own.c.dtype == DType::kBf16 ? DType::kFp16 : DType::kBf16, own.c.dtype, value);
+    });
     const Extents extent(largest, first.dims, first.shape_in(largest));
     for (size_t axis = 0;
          axis < extent.shape.size() && !group.name.ends_with("scale") && !group.name.ends_with("scales");

@@ -12,6 +12,10 @@ constexpr Index kNowhere = std::numeric_limits<int32_t>::min();
 
 bool is_of_tokens(Dim dim) { return dim == Dim::kQueries || dim == Dim::kKeys; }
 
+double sum_before(const std::vector<Index>& lengths, Index b) {
+  return std::accumulate(lengths.begin(), lengths.begin() + b, 0.0);
+}
+
 Amount fixed_amount(Index number) {
   return {{"value"_id, number}, [=](const Extents&, Index) { return number; }};
 }
@@ -78,6 +82,15 @@ class Misindexings {
     add_map(axis, "from-the-end"_id,
             [=](const Extents& e, const Access& a, Index n) { return last(e, a) - n; });
 
+    if (largest_.dims[axis] == Dim::kHeads && largest_.c.heads > largest_.c.kv_heads) {
+      add_map(axis, "group-major"_id, [](const Extents& e, const Access&, Index n) {
+        return n % e.c.kv_heads * (e.c.heads / e.c.kv_heads) + n / e.c.kv_heads;
+      });
+      add_map(axis, "from-group-major"_id, [](const Extents& e, const Access&, Index n) {
+        const Index group = e.c.heads / e.c.kv_heads;
+        return n % group * e.c.kv_heads + n / group;
+      });
+    }
     if (axis == 3 && !is_of_tokens(largest_.dims[axis])) add_interleavings();
     std::vector<Amount> amounts;
     for (Index tile = 1; tile < largest_.shape[axis] && tile <= 1 << 16; tile *= 2)
@@ -387,6 +400,15 @@ std::vector<CallSize> call_sizes(Numbers numbers) {
        {"prefix", [](In e, Index) -> double { return e.c.prefix; }},
        {"(kv_len - q_len)",
         [](In e, Index b) -> double { return e.c.op == Op::kAttention ? e.kv_lens[b] - e.q_lens[b] : 0; }},
+       {"kv_len[0]", [](In e, Index) -> double { return e.kv_lens[0]; }},
+       {"cu_seqlens_q[b]",
+        [](In e, Index b) { return e.c.q_storage == Storage::kPacked ? sum_before(e.q_lens, b) : 0; }},
+       {"cu_seqlens_k[b]",
+        [](In e, Index b) { return e.c.kv_storage == Storage::kPacked ? sum_before(e.kv_lens, b) : 0; }},
+       {"earlier_sequences_without_queries",
+        [](In e, Index b) -> double { return std::count(e.q_lens.begin(), e.q_lens.begin() + b, 0); }},
+       {"earlier_sequences_without_keys",
+        [](In e, Index b) -> double { return std::count(e.kv_lens.begin(), e.kv_lens.begin() + b, 0); }},
        {"block_q", [](In e, Index) -> double { return e.c.block_q; }, true},
        {"block_kv", [](In e, Index) -> double { return e.c.block_kv; }, true},
        {"page_size", [](In e, Index) -> double { return e.c.page_size; }, true},

@@ -70,14 +70,15 @@ Statement rank_pattern(std::span<const Move> moves, size_t output) {
 }  // namespace
 
 Statement misplaced_results(std::span<const AttentionEvidence> failing, size_t output) {
-  // With fewer channels, queries or keys, rows are alike by chance.
+  // With fewer channels, or fewer terms in each, rows are alike by chance.
   constexpr Index kFewest = 4;
-  constexpr Index kMostRows = 4096;
+  constexpr Index kMostRows = 2048;
   std::vector<Move> moves;
   for (const AttentionEvidence& piece : failing) {
     const Case& c = piece.subject;
     const Shape shape = each_output(piece.results)[output]->shape();
-    const bool telling = std::min({output == kLseIndex ? kFewest : shape[3], c.q_len, c.kv_len}) >= kFewest &&
+    const bool telling = std::min(output == kLseIndex ? kFewest : shape[3],
+                                  has_query_rows(output) ? c.kv_len : c.q_len) >= kFewest &&
                          c.values == Values::kNormal && piece.problem.sampled_rows.empty() &&
                          shape[0] * shape[1] * shape[2] <= kMostRows;
     if (telling && !find_moves(piece, output, moves)) return {};

@@ -103,8 +103,7 @@ class Differences {
         for (const Reading& reading : piece.readings) at[piece.extent.offset_of(reading.of.at)] = &reading;
         for (Index n = 0; n < std::ssize(at); ++n) {
           const Index place = places.empty() ? n : places[n];
-          if (place >= 0 && at[place] != nullptr &&
-              std::abs(at[place]->used - piece.right.values()[n]) <= 2 * at[place]->room)
+          if (place >= 0 && at[place] != nullptr && has_value_of(&piece - pieces_.data(), n, *at[place]))
             at[place] = nullptr;
         }
         return std::ranges::count(at, nullptr) == std::ssize(at);
@@ -237,6 +236,14 @@ class Differences {
     add({"at-most"_id, Statement("about"_id, constant)}, kLeast, constant);
     add({"no-less-than"_id, Statement("about"_id, constant)}, kMost, constant);
     add({"taken-to-be"_id, Statement("about"_id, constant)}, kOther, constant);
+    for (const DType stored : {DType::kBf16, DType::kFp16}) {
+      rules.push_back({{"has-bits-of"_id, stored == DType::kBf16 ? "BF16" : "FP16"}, [=, this](const Point& point) {
+                         const DType own = pieces_[point.piece].extent.c.dtype;
+                         const double meant = read_as(stored, own, static_cast<float>(point.used()));
+                         return own != stored && own != DType::kFp32 &&
+                                std::abs(meant - point.right) <= point.reading->room + rounding_error(stored, std::abs(meant));
+                       }});
+    }
     for (const auto& [type, name] : kNarrowTypes) {
       rules.push_back({{"is-rounded-to"_id, name}, [to = type](const Point& point) {
                          const double room = point.reading->room, used = point.used();
@@ -252,6 +259,12 @@ class Differences {
     return rules;
   }
 
+  bool has_value_of(size_t piece, Index element, const Reading& reading) const {
+    const double value = pieces_[piece].right.values()[element];
+    const Tensor<double>& bounds = pieces_[piece].bounds;
+    return reading.used == value || std::abs(reading.used - value) <= 2 * std::max(reading.room, bounds.empty() ? 0 : bounds.values()[element]);
+  }
+
   Extents largest_extent() const {
     Extents largest = pieces_.back().extent;
     for (const Quantity& piece : pieces_) {
@@ -265,15 +278,13 @@ class Differences {
     std::vector<Rule> rules;
     for (Misindexing& each : misindexings(largest_extent())) {
       // What lies outside the tensor is anyone's guess, so most readings must come from inside.
-      const auto source = [this,
-                           offset = std::move(each.offset)](const Point& point) -> std::optional<double> {
-        const std::span values = pieces_[point.piece].right.values();
+      const auto source = [this, offset = std::move(each.offset)](const Point& point) -> std::optional<Index> {
         const Index at = offset(pieces_[point.piece].extent, point.reading->of);
-        return at >= 0 && at < std::ssize(values) ? std::optional(values[at]) : std::nullopt;
+        return at >= 0 && at < std::ssize(pieces_[point.piece].right.values()) ? std::optional(at) : std::nullopt;
       };
-      const auto fits = [=](const Point& point) {
-        const double value = source(point).value_or(point.used());
-        return point.used() == value || std::abs(point.used() - value) <= 2 * point.reading->room;
+      const auto fits = [=, this](const Point& point) {
+        const std::optional<Index> at = source(point);
+        return !at || has_value_of(point.piece, *at, *point.reading);
       };
       const auto is_clear = [](const Point& point) { return point.is_off_by(3); };
       if (std::ranges::all_of(wrong_, fits) &&
@@ -355,6 +366,7 @@ class Differences {
     };
     const Extents& first = pieces_.front().extent;
     const bool has_channels = first.dims[3] == Dim::kChannels || first.dims[3] == Dim::kValueChannels;
+    add("(q_len - row)", [](const Extents& e, const Access& of) { return e.length(2, e.sequence_of(of.at)) - of.at[2]; }, first.dims[2] == Dim::kQueries);
     add("query", [](const Extents&, const Access& of) { return of.query; });
     add(
         "(head * channels + channel)",
@@ -432,6 +444,7 @@ void Quantity::beside_scales(const AttentionProblem& p) {
 
 Quantity result_quantity(const Case& c, size_t output, const Tensor<float>& got, const Expected& expected) {
   Quantity found(c, kOutputs[output].dims, expected.exact);
+  found.bounds = expected.bound;
   found.room_follows_value = output != kLseIndex;
   for (Index n = 0; n < std::ssize(got.values()) && got.shape() == expected.exact.shape(); ++n) {
     const Shape at = place_in(got.shape(), n);

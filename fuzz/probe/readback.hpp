@@ -61,7 +61,7 @@ Diagnosis read_repeated_keys_back(Runner& runner, std::span<const AttentionEvide
 // The value that the kernel takes each code of a quantised cache for.
 Statement read_codes_back(Runner& runner, std::span<const AttentionEvidence> failing);
 
-// The rows and columns of RoPE's tables.
+// The elements of x and of its tables that RoPE really combines.
 Statement read_tables_back(Runner& runner, std::span<const RopeEvidence> failing);
 
 // Whether a 16-bit kernel reads a float32 bias as if it had its own type.

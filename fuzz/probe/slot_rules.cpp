@@ -41,11 +41,6 @@ Statement packed_end(const Readings& readings, bool last) {
   std::vector<Quantity> ends;
   for (Read reading : readings) {
     Quantity& end = ends.emplace_back(reading.c, kForEachQuery, Tensor<double>(reading.problem.lse_shape()));
-    const auto start_of = [](const std::vector<Index>& lengths) {
-      return [&](const Shape& at) { return std::accumulate(lengths.begin(), lengths.begin() + at[0], 0.0); };
-    };
-    end.beside({"tensor"_id, "cu_seqlens_k[b]"}, start_of(end.extent.kv_lens));
-    end.beside({"tensor"_id, "cu_seqlens_q[b]"}, start_of(end.extent.q_lens));
     for (const auto& [b, h, i, wanted, used, repeated] : reading.rows) {
       if (used.empty() || wanted.empty()) continue;
       if (*used.rbegin() - *used.begin() >= std::ssize(used)) return {};
@@ -361,6 +356,33 @@ Statement unused_list_entries(const Readings& readings) {
                           : Statement();
 }
 
+// Whether each query uses its sequence's slots in order, but up to another length.
+Statement other_paged_length(const Readings& readings) {
+  std::vector<Quantity> lengths;
+  for (Read reading : readings) {
+    const Index size = reading.c.page_size;
+    Quantity& length = lengths.emplace_back(reading.c, Dims{Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kNone},
+                                            Tensor<double>({reading.c.batch, 1, 1, 1}));
+    for (const SlotRow& row : reading.rows) {
+      const Index own = reading.problem.kv_len(row.b), count = std::ssize(row.used);
+      if (std::ssize(row.wanted) != own) return {};
+      for (Index n = 0; n < count; ++n) {
+        if (!row.used.contains(slot_at(reading, row.b * table_width(reading) + n / size, n % size)))
+          return {};
+      }
+      length.right(row.b, 0, 0, 0) = static_cast<double>(own);
+      if (row.h + row.i == 0)
+        length.readings.push_back({{{row.b, 0, 0, 0}}, static_cast<double>(count), 0x1p-10});
+    }
+  }
+  const bool keeps_pages = in_each_wrong_row(readings, [](Read reading, const SlotRow& row) {
+    return ceil_div(std::ssize(row.used), reading.c.page_size) ==
+           ceil_div(std::ssize(row.wanted), reading.c.page_size);
+  });
+  const Statement rule = difference("key-count-of-sequence", lengths);
+  return rule && keeps_pages ? Statement("together"_id, Statements{"last-page-length"_id, rule}) : rule;
+}
+
 // Whether all that is missing lies on page 0, or in its first slot.
 Statement lost_page_zero(const Readings& readings) {
   const auto misses_only = [&](bool first_slot) {
@@ -499,6 +521,7 @@ Statement slot_rule(const Readings& readings) {
     const Statement page_zero = lost_page_zero(readings);
     return page_zero || !c.key_indices ? page_zero : unused_list_entries(readings);
   }
+  if (Statement length = c.key_indices ? Statement() : other_paged_length(readings)) return length;
   if (Statement lookup = other_lookup(readings)) return lookup;
   if (Statement lists = c.key_indices ? other_lists(readings) : Statement()) return lists;
   const bool strays = in_some_wrong_row(readings, has_foreign_slot);

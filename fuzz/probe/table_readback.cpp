@@ -1,6 +1,7 @@
 // With x = (1, 0) and tables that hold their own indices, a RoPE kernel returns the index that it read.
 
 #include "fuzz/case/operation.hpp"
+#include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/readback.hpp"
 
 namespace attncheck {
@@ -55,13 +56,63 @@ Statement misread_along(Runner& runner, std::span<const RopeEvidence> failing, i
   return found;
 }
 
+// Which element of one input each element of the result takes, with `ones` for its factor and zeros
+// elsewhere. The input holds the digits of its own offsets. A partner is told by the element whose partner it
+// is.
+Quantity traced_in_rope(Runner& runner, const RopeEvidence& piece, Tensor<float> RopeProblem::*input,
+                        Tensor<float> RopeProblem::*ones, bool of_partner) {
+  constexpr Index kBase = 128;
+  RopeProblem probe = piece.problem;
+  const bool of_table = input != &RopeProblem::x, split = probe.pairing == Pairing::kSplit;
+  const Index pairs = probe.cos.columns();
+  Quantity offsets = offset_quantity(
+      piece.subject, {Dim::kBatch, Dim::kHeads, Dim::kQueries, of_table ? Dim::kPairs : Dim::kChannels},
+      (probe.*input).shape());
+  for (Tensor<float>* tensor : {&probe.x, &probe.cos, &probe.sin})
+    std::ranges::fill(tensor->values(), tensor == &(probe.*ones) ? 1.0F : 0.0F);
+  const std::span values = (probe.*input).values();
+  std::vector<double> read(probe.x.values().size());
+  for (Index place = 1; place == 1 || place < std::ssize(values); place *= kBase) {
+    for (Index n = 0; n < std::ssize(values); ++n) values[n] = static_cast<float>(1 + n / place % kBase);
+    const Tensor<float> out = runner.rope(piece.subject, probe).results.out;
+    for (size_t n = 0; n < read.size(); ++n)
+      read[n] += (std::abs(out.values()[n]) - 1) * static_cast<double>(place);
+  }
+  for (Index n = 0; n < std::ssize(read); ++n) {
+    Shape at = place_in(probe.x.shape(), n);
+    if (of_table) at[3] = split ? at[3] % pairs : at[3] / 2;
+    if (of_partner) at[3] = split ? (at[3] + pairs) % (2 * pairs) : at[3] ^ 1;
+    const bool is_offset =
+        read[n] >= 0 && read[n] < static_cast<double>(values.size()) && read[n] == std::floor(read[n]);
+    offsets.readings.push_back({{at}, is_offset ? read[n] : -1, 0});
+  }
+  return offsets;
+}
+
+Statement misread_elements(Runner& runner, std::span<const RopeEvidence> failing) {
+  using P = RopeProblem;
+  for (const auto& [name, input, ones] : {std::tuple{"x", &P::x, &P::cos},
+                                          {"partner", &P::x, &P::sin},
+                                          {"cos", &P::cos, &P::x},
+                                          {"sin", &P::sin, &P::x}}) {
+    std::vector<Quantity> all;
+    for (const RopeEvidence& piece : failing) {
+      if (std::ranges::none_of(kViewMembers,
+                               [&](View Case::*view) { return is_broadcast(piece.subject.*view); }))
+        all.push_back(traced_in_rope(runner, piece, input, ones, ones == &P::sin));
+    }
+    if (Statement found = all.empty() ? Statement() : difference_of_offsets(name, all)) return found;
+  }
+  return {};
+}
+
 }  // namespace
 
 Statement read_tables_back(Runner& runner, std::span<const RopeEvidence> failing) {
   for (int axis = 0; axis < 4; ++axis) {
     if (Statement found = misread_along(runner, failing, axis)) return found;
   }
-  return {};
+  return misread_elements(runner, failing);
 }
 
 }  // namespace attncheck

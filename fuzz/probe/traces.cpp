@@ -29,7 +29,7 @@ struct TraceInputs {
 // it.
 class BitTrace {
  public:
-  enum class Input : uint8_t { kQ, kK, kBias, kMask };
+  enum class Input : uint8_t { kQ, kK, kElementOfK, kBias, kMask };
 
   BitTrace(const AttentionEvidence& piece, Input input)
       : inputs_(piece), input_(input), offsets_(offset_quantity(piece.subject, dims(), shape())) {
@@ -83,15 +83,17 @@ class BitTrace {
   };
 
   Dims dims() const {
-    return input_ == Input::kQ   ? kForEachQuery
-           : input_ == Input::kK ? Dims{Dim::kBatch, Dim::kKvHeads, Dim::kKeys, Dim::kNone}
-                                 : kForEachPair;
+    return input_ == Input::kElementOfK ? kLikeK
+           : input_ == Input::kQ        ? kForEachQuery
+           : input_ == Input::kK        ? Dims{Dim::kBatch, Dim::kKvHeads, Dim::kKeys, Dim::kNone}
+                                        : kForEachPair;
   }
   Shape shape() const {
     const AttentionProblem& p = inputs_.p;
     switch (input_) {
       case Input::kQ: return p.lse_shape();
       case Input::kK: return {p.k.batch(), p.k.heads(), p.k.rows(), 1};
+      case Input::kElementOfK: return p.k.shape();
       case Input::kBias: return p.bias.shape();
       case Input::kMask: break;
     }
@@ -101,8 +103,13 @@ class BitTrace {
   Index wanted(const TracedPair& pair) const {
     const auto& [b, h, i, n] = pair.at;
     const Shape& own = offsets_.extent.shape;
+    if (input_ == Input::kElementOfK)
+      return offset_in(own, {b, h / inputs_.p.group(), n, channel_of(b, h, i)});
     return offset_in(own, input_ == Input::kK ? Shape{b, h / inputs_.p.group(), n, 0}
                                               : Shape{b % own[0], h % own[1], i, n % own[3]});
+  }
+  Index channel_of(Index b, Index h, Index i) const {
+    return codes_[-2][b][h][i].below(inputs_.p.k.columns());
   }
   uint32_t code_of(Index offset) const { return static_cast<uint32_t>(codes_[-1][offset].bits()); }
   bool has_code(const TracedPair& pair, Index offset) const {
@@ -123,6 +130,10 @@ class BitTrace {
     } else if (input_ == Input::kK) {
       set_last_channel(p.q, [&](Index) { return gain; });
       set_last_channel(p.k, [&](Index row) { return is_set(row) ? 1.0F : 0.0F; });
+    }
+    if (input_ == Input::kElementOfK) {
+      for_each_row(p.q.shape(), [&](Index b, Index h, Index i) { p.q(b, h, i, channel_of(b, h, i)) = gain; });
+      for (Index n = 0; n < std::ssize(p.k.values()); ++n) p.k.values()[n] = is_set(n) ? 1 : 0;
     }
     for (Index n = 0; input_ == Input::kBias && n < std::ssize(p.bias.values()); ++n)
       p.bias.values()[n] = is_set(n) ? 1.5F : 0;
@@ -159,9 +170,9 @@ class BitTrace {
 };
 
 // A query that attends to one key alone returns the row of V that was used for it. Each channel of K picks
-// one.
+// one. Every second call picks them again by other channels, since a fault in q.k would pick other keys.
 std::optional<Quantity> trace_values(Runner& runner, const AttentionEvidence& piece) {
-  constexpr Index kMostCalls = 48, kFirstCalls = 12, kEnoughReadings = 1500;
+  constexpr Index kMostCalls = 64, kFirstCalls = 20, kEnoughReadings = 1500;
   TraceInputs inputs(piece);
   AttentionProblem& p = inputs.p;
   p.v = normal_tensor(p.v.shape(), Draw(0, Stream::kV));
@@ -171,10 +182,11 @@ std::optional<Quantity> trace_values(Runner& runner, const AttentionEvidence& pi
                                      {p.v.batch(), p.v.heads(), p.v.rows(), 1});
   const Index channels = p.v.columns();
   bool differs = false;
-  for (Index call = 0;
-       call < (differs ? kMostCalls : kFirstCalls) && std::ssize(offsets.readings) < kEnoughReadings;
+  Index unsteady = 0;
+  for (Index call = 0; call % 2 == 1 || (call < (differs ? kMostCalls : kFirstCalls) &&
+                                         std::ssize(offsets.readings) < kEnoughReadings);
        ++call) {
-    const Draw draw(call, Stream::kRows);
+    const Draw draw(call / 2, Stream::kRows);
     for (Tensor<float>* tensor : {&p.q, &p.k}) std::ranges::fill(tensor->values(), 0.0F);
     std::vector<Shape> needles;
     for_each_row({p.k.batch(), p.k.heads(), p.k.columns(), 1}, [&](Index b, Index kv_head, Index c) {
@@ -185,11 +197,14 @@ std::optional<Quantity> trace_values(Runner& runner, const AttentionEvidence& pi
       for (Index tries = 0; tries < 64 && visible(b, h, i, n) == 0; ++tries)
         n = draw[b][h][i][tries].below(p.k.rows());
       if (c >= rows || visible(b, h, i, n) == 0) return;
-      p.q(b, h, i, c) = inputs.gain;
-      p.k(b, kv_head, n, c) = 16;
+      const Index channel = (c + call % 2 * (p.k.columns() / 3 + 1)) % p.k.columns();
+      p.q(b, h, i, channel) = inputs.gain;
+      p.k(b, kv_head, n, channel) = 16;
       needles.push_back({b, h, i, n});
     });
     const Tensor<float> out = runner.attention(inputs.c, p).results.out;
+    Reading* earlier =
+        call % 2 == 1 ? offsets.readings.data() + offsets.readings.size() - needles.size() : nullptr;
     for (const auto& [b, h, i, n] : needles) {
       const auto holds = [&, got = out.row(b, h, i)](Index row) {
         return std::equal(got, got + channels, &p.v.values()[row * channels],
@@ -201,7 +216,12 @@ std::optional<Quantity> trace_values(Runner& runner, const AttentionEvidence& pi
         for (row = std::ssize(offsets.right.values()) - 1; row >= 0 && !holds(row);) --row;
         differs = differs || row >= 0;
       }
-      offsets.readings.push_back({{own, i}, static_cast<double>(row), 0});
+      if (earlier == nullptr) {
+        offsets.readings.push_back({{own, i}, static_cast<double>(row), 0});
+      } else if (std::exchange(earlier, earlier + 1)->used != static_cast<double>(row) &&
+                 ++unsteady > std::ssize(offsets.readings) / 8) {
+        return std::nullopt;
+      }
     }
   }
   return differs ? std::optional(offsets) : std::nullopt;
@@ -332,7 +352,14 @@ Statement trace_channels(Runner& runner, std::span<const AttentionEvidence> piec
     partners.push_back(std::move(read->first));
     factors.push_back(std::move(read->second));
   }
-  if (2 * partners.size() <= pieces.size()) return {};
+  if (2 * partners.size() <= pieces.size()) {
+    return pieces.empty() || pieces.front().subject.v_in_k
+               ? Statement()
+               : traced("k-in-dot", pieces.first(std::min<size_t>(pieces.size(), 6)),
+                        [&](const AttentionEvidence& piece) {
+                          return BitTrace(piece, BitTrace::Input::kElementOfK).read(runner);
+                        });
+  }
   Statement found = difference_of_offsets("k-in-dot", partners);
   if (!found) found = difference("channel-product", factors);
   return found && pieces.front().subject.v_in_k ? Statement("beyond-v"_id, found) : found;

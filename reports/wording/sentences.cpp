@@ -488,6 +488,8 @@ const std::map<std::string_view, Noun>& nouns() {
       {"every-score", {"the scores of all keys", true}},
       {"lengths", {"the sequences' lengths", true}},
       {"that-index", {"the lookup"}},
+      {"key-count-of-sequence", {"a sequence's number of keys"}},
+      {"partner", {"a channel's partner"}},
       {"capped-score", {"the capped score"}},
       {"row-sum", {"the row sum"}},
       {"weight", {"P"}},

@@ -29,6 +29,7 @@ const std::map<std::string_view, std::string_view>& serving_sentences() {
       {"first-page-repeated", "A sequence's first page is used in place of its later ones."},
       {"reads-foreign-slots", "Queries use slots that the table does not give their sequence."},
       {"page-zero-unread", "The keys on page 0 are lost, as if an entry of 0 meant no page."},
+      {"last-page-length", "The right pages are read, but the wrong number of slots on the last one."},
       {"slot-zero-unread", "The key in slot 0 of page 0 is lost, as if an index of 0 meant none."},
       {"empty-sequence-reads", "A sequence without keys attends to slots of the cache."},
       {"keys-from-other-slots", "The keys that are not read from their own slots are those where {0}."},
