@@ -321,6 +321,8 @@ void AttentionCauses::try_ranges_and_factors() {
       if (!gatherer_.changed(failing.front().subject, {whole_tiles}).failing.empty())
         return Statement("scale-nan"_id, hazard.is("zero-scale-nan"_id) ? "of 0" : "below 0");
     }
+    if (hazard.is("rescale-overflows"_id) && fails_within_each_tile(runner_, failing.front()))
+      return Statement("low-weight-not-zero"_id);
     const Statement influence = hazard ? stray_influence(runner_, failing.front()) : Statement();
     // Hazards tell of hidden keys, but not of other queries.
     return influence && influence.parameters[2] == Statement::Value("q") ? influence : hazard;

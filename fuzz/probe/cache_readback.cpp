@@ -34,6 +34,11 @@ class CacheReading {
           found.readings.push_back({{{b, h, i, n}}, held, 1.01 * rounding_error(type, std::abs(held))});
       }
     });
+    Tensor<double>& old =
+        found.others.emplace_back(Statement("tensor"_id, "old-contents"), found.right).second;
+    for_each_new_key([&](Index b, Index h, Index i, Index slot) {
+      std::ranges::copy(row(wrong_.before, slot, h), old.row(b, h, i));
+    });
     const auto scale = [&](const Tensor<float>& scales) {
       return [&](const Shape& at) { return scales(at[0], at[1], 0, 0); };
     };

@@ -16,7 +16,7 @@ std::vector<float> finite_codes(DType type) {
     const auto stored = static_cast<std::byte>(bits);
     float value = 0;
     decode(type, &stored, {&value, 1});
-    if (std::isfinite(value) && value != 0) codes.push_back(value);
+    if (std::isfinite(value) && (value != 0 || type == DType::kInt8)) codes.push_back(value);
   }
   return codes;
 }

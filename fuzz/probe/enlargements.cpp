@@ -69,6 +69,12 @@ void shuffle_pages(Case& c, const Case& shrunk, const Draw& draw) {
   c.page_table = draw.one_in(4) ? Pages::kOrdered : Pages::kShuffled;
 }
 
+// Packed and paged calls have lengths even if all are the same.
+void with_own_lengths(Case& c, const Case& /*shrunk*/, const Draw& /*draw*/) {
+  if (c.kv_storage != Storage::kDense && c.kv_lens == KvLens::kNone) c.kv_lens = KvLens::kRandom;
+  if (c.q_storage != Storage::kDense && c.q_lens == QLens::kNone) c.q_lens = QLens::kRandom;
+}
+
 Scattering by_a_factor(std::optional<double> Case::*number) {
   return [=](Case& c, const Case& shrunk, const Draw& draw) {
     if (shrunk.*number) c.*number = *(shrunk.*number) * static_cast<double>(11 + 2 * draw.below(40)) / 64;
@@ -124,6 +130,7 @@ std::vector<Scattering> scatterings(Op op) {
                            at_random_up_to(&Case::block_kv, 24),
                            by_a_factor(&Case::scale),
                            by_a_factor(&Case::softcap),
+                           with_own_lengths,
                            by_recipe("kv_lens", {"random", "uneven", "random", "zero"}),
                            by_recipe("q_lens", {"random", "mixed", "zero"}),
                            by_recipe("mask", {"random", "blocks", "band"}),

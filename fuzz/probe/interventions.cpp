@@ -1,5 +1,7 @@
 #include "fuzz/probe/interventions.hpp"
 
+#include "fuzz/probe/readback.hpp"
+
 #include "fuzz/case/operation.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/readback.hpp"
@@ -67,6 +69,18 @@ Statement overflow_of_values(Runner& runner, std::span<const AttentionEvidence> 
     if (p.v_scale.empty()) round_in_place(p.kv_dtype.value_or(p.dtype), p.v.values());
   };
   return values_can_add_up_past_the_range(own) && passes(shrink_v) ? "value-sums-overflow"_id : Statement();
+}
+
+bool fails_within_each_tile(Runner& runner, const AttentionEvidence& failure) {
+  return !failure.subject.v_in_k && !passes_after(runner, {&failure, 1}, [](AttentionProblem& p) {
+    p = with_equal_scores(p);
+    p.softcap.reset();
+    p.scale = 1;
+    for_each_row(p.q.shape(), [&](Index b, Index h, Index i) { p.q(b, h, i, 0) = 16; });
+    for_each_row(p.k.shape(), [&](Index b, Index h, Index n) {
+      p.k(b, h, n, 0) = n % 2 == 0 ? 0 : -std::array{6.0F, 7.0F, 8.0F, 10.0F, 12.0F}[n / 2 % 5];
+    });
+  });
 }
 
 Statement misplaced_scales(Runner& runner, std::span<const AttentionEvidence> failing) {

@@ -16,6 +16,10 @@ bool passes_after(Runner& runner, std::span<const AttentionEvidence> failing, co
 // Results that are not finite, because V or the stored codes are large.
 Statement overflow_of_values(Runner& runner, std::span<const AttentionEvidence> failing);
 
+// Whether scores that lie far apart go wrong even if any two keys side by side hold the row's maximum, so
+// that nothing is ever rescaled.
+bool fails_within_each_tile(Runner& runner, const AttentionEvidence& failure);
+
 // Scales that are right only if all tokens have the same.
 Statement misplaced_scales(Runner& runner, std::span<const AttentionEvidence> failing);
 

@@ -175,7 +175,11 @@ size_t clauses_in_rules(const Diagnosis& mask) {
   size_t count = 0;
   for (const Statement& rule : *rules) {
     if (rule.is("some-pairs-where"_id) || rule.is("edge-given-by"_id)) return kNoExactRule;
-    if (rule.is("pairs-when"_id) && std::get<Statements>(rule.parameters.back()).front().is("infix"_id))
+    const auto is_loose = [](const Statement& clause) {
+      return clause.is("infix"_id) || clause.is("in-wrong-sequence"_id);
+    };
+    if (rule.is("pairs-when"_id) &&
+        std::ranges::any_of(std::get<Statements>(rule.parameters.back()), is_loose))
       return kNoExactRule;
     count += rule.is("pairs-when"_id) ? std::get<Statements>(rule.parameters.back()).size() : 1;
   }

@@ -79,6 +79,7 @@ class Misindexings {
     add_map(axis, {"value"_id, 0}, [](const Extents&, const Access&, Index) { return 0; });
     list.back().is_constant = true;
     add_map(axis, "the-last"_id, [=](const Extents& e, const Access& a, Index) { return last(e, a); });
+    list.back().is_constant = true;
     add_map(axis, "from-the-end"_id,
             [=](const Extents& e, const Access& a, Index n) { return last(e, a) - n; });
 

@@ -16,11 +16,17 @@ void shuffle_pairs(std::vector<Pair>& pairs) {
 
 class RuleSearch {
  public:
-  explicit RuleSearch(std::span<const MarkedPairs> pieces) {
+  RuleSearch(std::span<const MarkedPairs> pieces, bool in_wrong_sequences) {
     for (const auto& [evidence, marks] : pieces) {
       if (std::ranges::count(marks.values(), Mark::kWrong) == 0) continue;
       const PairLayers& layers = layers_.emplace_back(*evidence);
+      bool is_passed_over = false;
       for_each_row(marks.shape(), [&, &all = marks](Index b, Index h, Index i) {
+        const Index count = all.heads() * all.rows() * all.columns();
+        if (h + i == 0)
+          is_passed_over =
+              in_wrong_sequences && std::count(all.row(b, 0, 0), all.row(b, 0, 0) + count, Mark::kWrong) == 0;
+        if (is_passed_over) return;
         for (Index j = 0; j < all.columns(); ++j) {
           if (all(b, h, i, j) != Mark::kUntold)
             (all(b, h, i, j) == Mark::kWrong ? wrong_ : right_).push_back({&layers, b, h, i, j});
@@ -30,6 +36,8 @@ class RuleSearch {
     shuffle_pairs(wrong_);
     shuffle_pairs(right_);
   }
+
+  size_t pairs() const { return wrong_.size() + right_.size(); }
 
   PairRule rule(StatementId verb) const {
     std::vector<Trait> traits = shared(plain_traits(wrong_, verb));
@@ -119,7 +127,16 @@ class RuleSearch {
 }  // namespace
 
 PairRule rule_for_pairs(std::span<const MarkedPairs> pieces, StatementId verb) {
-  return RuleSearch(pieces).rule(verb);
+  const RuleSearch everywhere(pieces, false);
+  const PairRule rule = everywhere.rule(verb);
+  if (rule.is_exact) return rule;
+  // A fault of one path may spare the sequences that take another.
+  const RuleSearch in_some(pieces, true);
+  PairRule partial = in_some.pairs() < everywhere.pairs() ? in_some.rule(verb) : PairRule();
+  if (!partial.is_exact) return rule;
+  partial.clauses.emplace_back("in-wrong-sequence"_id);
+  partial.by_itself = {};
+  return partial;
 }
 
 }  // namespace attncheck

@@ -197,6 +197,21 @@ class OtherRotations {
       std::swap(turns.cos, turns.sin);
       std::swap(turns.cos_error, turns.sin_error);
     });
+    using Narrowing = Index (*)(Index rotary_dim);
+    for (const auto& [name, narrow] : std::initializer_list<std::pair<const char*, Narrowing>>{
+             {"half of it", [](Index all) { return all / 4 * 2; }},
+             {"the power of two below it",
+              [](Index all) { return static_cast<Index>(std::bit_floor(static_cast<uint64_t>(all))); }}}) {
+      add({"other-rotary-dim"_id, name}, [fewer = narrow, output = output_](RopeQkProblem p) {
+        p.rotary_dim = fewer(p.rotary_dim);
+        for (Tensor<float>* table : {&p.cos, &p.sin}) {
+          if (!table->empty())
+            *table = with_rows_from(*table, {table->batch(), 1, table->rows(), p.pairs()},
+                                    [](auto... at) { return std::array{at...}; });
+        }
+        return expect_one(p, turns_of(p), output);
+      });
+    }
     turning("not-rotated"_id, [](const RopeQkProblem& p, Turns& turns) { repeat_turns(p.dtype, 0, turns); });
     turning("rotated-twice"_id,
             [](const RopeQkProblem& p, Turns& turns) { repeat_turns(p.dtype, 2, turns); });

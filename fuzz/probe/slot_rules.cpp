@@ -66,7 +66,10 @@ Statement wrong_start(const Readings& readings) {
       if (slot + shift < reading.slot_count()) shifted.insert(slot + shift);
     }
     if (!found && shift != 0) found = {"wrong-key-start"_id, row.b, start + shift, start};
-    return shifted == row.used;
+    const auto is_right_in_sequence = [&](const SlotRow& other) {
+      return other.b == row.b && !other.used.empty() && other.used == other.wanted;
+    };
+    return shifted == row.used && std::ranges::none_of(reading.rows, is_right_in_sequence);
   });
   return is_shifted ? found : Statement();
 }
@@ -92,10 +95,12 @@ using Lookup = std::function<Index(Read, Index b, Index n)>;
 
 Index table_width(Read reading) { return reading.with_width("page_table").second; }
 
-// By an offset into the whole table.
+// By an offset into the whole table. What a kernel makes of an unused entry is anyone's guess.
 Index slot_at(Read reading, Index entry, Index place) {
   const auto [ids, width] = reading.with_width("page_table");
-  if (entry < 0 || entry >= reading.c.batch * width) return -1;
+  if (entry < 0 || entry >= reading.c.batch * width ||
+      entry % width >= std::ssize(reading.stored.pool().table[entry / width]))
+    return -1;
   const std::vector<Index>& pool = reading.stored.pool().ids;
   const auto page = std::ranges::find(pool, ids[entry]);
   return page != pool.end() ? (page - pool.begin()) * reading.c.page_size + place : -1;

@@ -340,7 +340,7 @@ Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces
   const std::optional<ObservedMask> mask = observe_mask(runner, pieces.front());
   if (!mask || mask->visible != visibility(pieces.front().problem)) return values;
   Diagnosis found = keys;
-  found.lines.emplace_back("or"_id, values);
+  found.lines = {{"either"_id, keys}, {"or"_id, values}};
   return found;
 }
 

@@ -7,6 +7,7 @@ const std::map<std::string_view, std::string_view>& elementwise_sentences() {
   static const std::map<std::string_view, std::string_view> table{
       // Other rotations.
       {"gradient-turns-forward", "The gradient is turned the way that the input was. It must turn back."},
+      {"other-rotary-dim", "In place of rotary_dim the kernel takes {0}, and copies the other channels."},
       {"not-rotated", "It is not rotated."},
       {"rotated-twice", "It is rotated twice."},
       {"rotated-for-each-query-head", "A head of K is rotated once for each query head that shares it."},

@@ -269,6 +269,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"rescale-overflows",
        "A row whose scores lie far apart overflows, as when a rescale or a merge takes exp of a difference "
        "that can be positive."},
+      {"low-weight-not-zero",
+       "A key whose score lies about 88 or more below the row's highest spoils the row, even with no "
+       "rescaling: the exponential of a very negative number does not come out as 0."},
       {"backward-empty-row-nan",
        "The backward pass does not guard against an empty row: it computes exp(-inf + inf)."},
       {"backward-padding-overflows",
@@ -488,8 +491,9 @@ const std::map<std::string_view, Noun>& nouns() {
       {"every-score", {"the scores of all keys", true}},
       {"lengths", {"the sequences' lengths", true}},
       {"that-index", {"the lookup"}},
-      {"key-count-of-sequence", {"a sequence's number of keys"}},
-      {"partner", {"a channel's partner"}},
+      {"key-count-of-sequence", {"the number of a sequence's keys"}},
+      {"partner", {"the partner of a channel"}},
+      {"old-contents", {"the slot's old contents", true}},
       {"capped-score", {"the capped score"}},
       {"row-sum", {"the row sum"}},
       {"weight", {"P"}},

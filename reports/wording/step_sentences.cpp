@@ -263,6 +263,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"in-whole-key-tiles", "j's whole tile of {0} keys is treated so"},
       {"at-end-of-range", "j is among the {0} keys that i should see"},
       {"at-end-of-key-tile", "j is among the {0} keys of a tile of {1}"},
+      {"in-wrong-sequence", "the sequence is one that goes wrong, which not all do"},
       {"in-whole-rows", "all of i's keys are treated so"},
       // Pages and appending.
       {"table-width", "The rows of page_table are taken to have {0} entries, but they have {1}."},
