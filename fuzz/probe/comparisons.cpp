@@ -42,7 +42,7 @@ class ConditionSearch {
       : measurements_(measurements),
         wrong_(some_of(measurements, kTriedOfEach, 0)),
         right_(some_of(measurements, 0, kTriedOfEach)),
-        bank_(variables, some_of(measurements, 48, 48), Numbers::kWhole) {}
+        bank_(variables, measurements, some_of(measurements, 48, 48), Numbers::kWhole) {}
 
   // Each round adds the measurements that refute the best one so far.
   Statements condition() {

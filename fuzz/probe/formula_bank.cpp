@@ -71,6 +71,20 @@ std::vector<double> constants_among(Numbers numbers) {
              : std::vector<double>{1, 2, 0, 64, 32, 16, 128, 8, 4, 256, 512, 1024, 2048, 4096};
 }
 
+// A variable that never varies cannot be told from a constant, and one that does in a case or two would only
+// excuse those.
+bool varies_enough(const std::vector<double>& column, std::span<const Measurement> measurements,
+                   std::span<const size_t> picked) {
+  const double usual =
+      std::ranges::max(column, {}, [&](double value) { return std::ranges::count(column, value); });
+  std::set<size_t> all, unusual;
+  for (size_t n = 0; n < picked.size(); ++n) {
+    all.insert(measurements[picked[n]].piece);
+    if (column[n] != usual) unusual.insert(measurements[picked[n]].piece);
+  }
+  return unusual.size() >= std::clamp<size_t>(all.size() / 2, 1, 3);
+}
+
 // The same for values that differ only by float64's roundings.
 uint64_t digest_of(const std::vector<double>& values) {
   uint64_t digest = 0;
@@ -108,8 +122,8 @@ std::vector<size_t> some_of(std::span<const Measurement> measurements, size_t wr
   return picked;
 }
 
-FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const size_t> picked,
-                         Numbers numbers) {
+FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const Measurement> measurements,
+                         std::span<const size_t> picked, Numbers numbers) {
   std::set<uint64_t> digests;
   std::vector<double> column(picked.size());
   const auto keep = [&](const Formula& formula) {
@@ -131,11 +145,11 @@ FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const si
     keep({.cost = 104});
     operands_.push_back({{name, [=](size_t) { return number; }}, true, number > 1});
   }
-  // One that never varies cannot be told from a constant.
+
   int cost = 100;
   for (const Variable& variable : variables) {
     std::ranges::transform(picked, column.begin(), variable.at);
-    if (varies() && keep({.cost = cost++}))
+    if (varies_enough(column, measurements, picked) && keep({.cost = cost++}))
       operands_.push_back({variable, false, std::ranges::min(column) >= 1});
   }
   for (const Operator& op : operators_on(numbers)) {

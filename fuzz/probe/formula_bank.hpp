@@ -34,7 +34,8 @@ std::vector<size_t> some_of(std::span<const Measurement> measurements, size_t wr
 class FormulaBank {
  public:
   // Formulas that are alike on the picked measurements are kept once.
-  FormulaBank(std::span<const Variable> variables, std::span<const size_t> picked, Numbers numbers);
+  FormulaBank(std::span<const Variable> variables, std::span<const Measurement> measurements,
+              std::span<const size_t> picked, Numbers numbers);
 
   // The operands come first.
   size_t operands() const { return operands_.size(); }

@@ -44,7 +44,7 @@ class FormulaSearch {
         picked_(sharpest_first(some_of(measurements, 32, 16))),
         operators_(operators_on(numbers)),
         is_whole_(numbers == Numbers::kWhole),
-        bank_(variables, picked_, numbers) {}
+        bank_(variables, measurements, picked_, numbers) {}
 
   Statement with_two_operands() {
     for (size_t n = 0; n < bank_.size(); ++n) {

@@ -53,6 +53,7 @@ Statements shapes_of(std::span<const MarkedPairs> pieces, bool hidden) {
   constexpr Index kLeastTile = 8;
   Index tile = 256, start_tile = 256, end_tile = 256, edges = 0, rows = 0;
   bool at_start = true, at_end = true;
+  std::array<std::set<Index>, 2> places;  // where the runs of wrong pairs start, and end
   for_each_wrong_row(pieces, [&](const MarkedPairs&, const Shape&, std::span<const Mark> row) {
     ++rows;
     for (Index j = 0, last = -1; j < std::ssize(row); ++j) {
@@ -60,6 +61,7 @@ Statements shapes_of(std::span<const MarkedPairs> pieces, bool hidden) {
       if (last >= 0 && row[j] != row[last]) {
         Index& aligned = row[j] == Mark::kWrong ? start_tile : end_tile;
         while (j / aligned == last / aligned) aligned /= 2;
+        places[row[j] == Mark::kWrong ? 0 : 1].insert(j);
         while (j / tile == last / tile) tile /= 2;
         ++edges;
         (row[j] == Mark::kWrong ? at_start : at_end) = false;
@@ -71,7 +73,7 @@ Statements shapes_of(std::span<const MarkedPairs> pieces, bool hidden) {
   if (edges >= kSeveralRows && tile >= kLeastTile) found.emplace_back("in-whole-key-tiles"_id, tile);
   if (edges >= kSeveralRows && !hidden && at_start != at_end)
     found.emplace_back("at-end-of-range"_id, at_start ? "first" : "last");
-  if (edges >= kSeveralRows && tile < kLeastTile && !at_start && !at_end &&
+  if (std::min(places[0].size(), places[1].size()) >= 3 && tile < kLeastTile &&
       std::max(start_tile, end_tile) >= 2 * kLeastTile)
     found.emplace_back("at-end-of-key-tile"_id, start_tile > end_tile ? "first" : "last",
                        std::max(start_tile, end_tile));

@@ -204,6 +204,12 @@ class OtherRotations {
               [](Index all) { return static_cast<Index>(std::bit_floor(static_cast<uint64_t>(all))); }}}) {
       add({"other-rotary-dim"_id, name}, [fewer = narrow, output = output_](RopeQkProblem p) {
         p.rotary_dim = fewer(p.rotary_dim);
+        if (p.rotary_dim == 0) {
+          const Tensor<float>& x = p.*std::ranges::find(kRotated, output, &Rotated::output)->input;
+          Expected copy{Tensor<double>(x.shape()), Tensor<double>(x.shape())};
+          std::ranges::copy(x.values(), copy.exact.values().begin());
+          return copy;
+        }
         for (Tensor<float>* table : {&p.cos, &p.sin}) {
           if (!table->empty())
             *table = with_rows_from(*table, {table->batch(), 1, table->rows(), p.pairs()},
