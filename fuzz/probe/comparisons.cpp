@@ -22,8 +22,8 @@ struct Relation {
 };
 
 constexpr std::array kRelations{
-    Relation{"<", ">", true, false, false},  Relation{">=", "<=", false, true, true},
-    Relation{"=", "=", false, true, false},  Relation{">", "<", false, false, true},
+    Relation{"<", ">", true, false, false},  Relation{"=", "=", false, true, false},
+    Relation{">", "<", false, false, true},  Relation{">=", "<=", false, true, true},
     Relation{"<=", ">=", true, true, false}, Relation{"!=", "!=", true, false, true}};
 
 // Of an operand, or of a place in a tile, with a formula.
@@ -82,6 +82,16 @@ class ConditionSearch {
     return bank_[formula].cost + (formula < bank_.operands() ? 0 : kOperatorCost);
   }
 
+  // Products, extremes and other quotients mostly join several conditions in one that nobody can read.
+  bool is_plain(size_t formula) const {
+    const auto& [op, left, right, cost] = bank_[formula];
+    if (op == nullptr || op->form == Operator::Form::kFunction) return true;
+    if (op->form != Operator::Form::kSum)
+      return op->takes_divisor && bank_.is_tile(right) &&
+             std::ranges::max(operands_[left]) > bank_.values(right)[0];
+    return op->is_symmetric || !bank_.is_constant(left) || bank_.values(left)[0] > 2;
+  }
+
   // Of the first variable.
   bool is_place_in_tile(size_t formula) const {
     const auto& [op, left, right, cost] = bank_[formula];
@@ -101,12 +111,10 @@ class ConditionSearch {
     shared_.clear();
     std::vector<double> column;
     for (size_t formula = 0; formula < bank_.size(); ++formula) {
-      const Formula& steps = bank_[formula];
-      if (steps.op != nullptr && (steps.op->takes_divisor ? !bank_.is_tile(steps.right)
-                                                          : steps.op->symbol == std::string_view("xor")))
-        continue;
+      if (!is_plain(formula)) continue;
       fill(formula, column);
       for (const auto& [operand, values] : lefts) {
+        if (bank_.is_constant(operand) && formula < bank_.operands()) continue;
         const double *const own = values.data(), *const other = column.data();
         for (const Relation& relation : kRelations) {
           size_t m = 0;
@@ -152,15 +160,18 @@ class ConditionSearch {
   // A comparison that sets only a few different values apart, as those of a few sequences, may do so by
   // chance.
   bool is_borne_out(const Inequality& one, const Inequality* beside) const {
-    const size_t fewest = (one.formula < bank_.operands() ? 6 : 12) + (beside != nullptr ? 4 : 0);
+    const size_t fewest = (one.formula < bank_.operands() ? 6 : 10) + (beside != nullptr ? 4 : 0);
+    // Arithmetic can be made to agree with any few values.
+    if (beside != nullptr && one.formula >= bank_.operands() && one.operand < bank_.operands() &&
+        !bank_.is_constant(one.operand) && std::ranges::max(operands_[one.operand]) < 8)
+      return false;
     for (const std::vector<size_t>* tried : {&wrong_, &right_}) {
-      std::set<std::array<double, 3>> distinct;
+      std::set<std::pair<size_t, double>> distinct;
       for (size_t m = 0; m < tried->size() && distinct.size() < fewest; ++m) {
         const size_t n = (*tried)[m];
-        const size_t left = one.formula < bank_.operands() ? one.formula : bank_[one.formula].left;
         if (tried == &wrong_ || beside == nullptr || beside->admits[m])
-          distinct.insert({static_cast<double>(measurements_[n].piece), bank_.value_at(one.operand, n),
-                           bank_.value_at(left, n)});
+          distinct.emplace(measurements_[n].piece,
+                           bank_.value_at(bank_.is_constant(one.operand) ? one.formula : one.operand, n));
       }
       if (distinct.size() < fewest) return false;
     }

@@ -68,7 +68,7 @@ constexpr std::array kRealOperators{
 std::vector<double> constants_among(Numbers numbers) {
   return numbers == Numbers::kReal
              ? std::vector<double>{1, 2, std::numbers::log2e}
-             : std::vector<double>{1, 2, 0, 64, 32, 16, 128, 8, 4, 256, 512, 1024, 2048, 4096};
+             : std::vector<double>{0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096};
 }
 
 // A variable that never varies cannot be told from a constant, and one that does in a case or two would only
@@ -156,7 +156,8 @@ FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const Me
     const bool is_unary = op.form == Form::kFunction;
     for (size_t left = 0; left < operands(); ++left) {
       for (size_t right = 0; right < (is_unary ? 1 : op.is_symmetric ? left + 1 : operands()); ++right) {
-        if (op.takes_divisor && !is_divisor(right)) continue;
+        if ((op.takes_divisor && !is_divisor(right)) || (numbers == Numbers::kWhole && left == 0))
+          continue;  // 0 - n
         for (size_t n = 0; n < column.size(); ++n) column[n] = op.apply(values_[left][n], values_[right][n]);
         if (varies() && std::ranges::none_of(column, [](double value) { return std::isnan(value); }))
           keep({&op, left, right, op.cost + formulas_[left].cost + (is_unary ? 0 : formulas_[right].cost)});

@@ -89,12 +89,13 @@ std::vector<SliceRule> slice_rules(const Extents& extent, size_t axis) {
 
 Marks marks_of(const Case& c, size_t output, const Tensor<float>& got, const Expected& expected) {
   Marks found{{c, kOutputs[output].dims, got.shape()}, Tensor<Mark>(got.shape())};
+  const bool has_nan = std::ranges::any_of(got.values(), [](float value) { return std::isnan(value); });
   for (size_t n = 0; n < got.values().size() && got.shape() == expected.exact.shape(); ++n) {
     const double exact = expected.exact.values()[n];
-    // Many a mistake leaves a zero as it is.
+    // Many a mistake leaves a zero as it is, but none that gives NaN or writes nothing.
     found.marks.values()[n] = !within_bound(got.values()[n], exact, expected.bound.values()[n]) ? Mark::kWrong
-                              : exact != 0                                                      ? Mark::kRight
-                                           : Mark::kUntold;
+                              : exact != 0 || has_nan                                           ? Mark::kRight
+                                                      : Mark::kUntold;
   }
   return found;
 }
