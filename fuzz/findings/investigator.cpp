@@ -381,10 +381,13 @@ void Investigator::explain(Finding& finding) {
   look_ahead(file.subject, {});
   if (shares_trials_ && !costs_a_process(finding.verdict.failure)) look_ahead_to_conditions(file.subject);
   if (finding.verdict.has_wrong_results() || (file.subject.appends && finding.verdict.cause)) {
-    const auto probe = [&] {
-      return check_file(
-          worker_, file,
-          {.explain = true, .draw = true, .threads = options_.threads, .unshrunk = finding.original});
+    const auto probe = [&](bool stays_near = false) {
+      return check_file(worker_, file,
+                        {.explain = true,
+                         .draw = true,
+                         .stays_near = stays_near,
+                         .threads = options_.threads,
+                         .unshrunk = finding.original});
     };
     // The process that has just confirmed the failure will mostly do.
     const bool tries_warm = has_costly_trials(scope_.declaration) && !has_history && !fresh_trials_;
@@ -393,6 +396,7 @@ void Investigator::explain(Finding& finding) {
       worker_.stop();
       probed = probe();
     }
+    if (!worker_.is_running() && !(same_kind(probed, finding.verdict) && probed.cause)) probed = probe(true);
     if (same_kind(probed, finding.verdict)) {
       lines = probed.explanation;
       finding.verdict.cause = probed.cause;

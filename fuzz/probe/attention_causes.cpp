@@ -4,6 +4,7 @@
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/interventions.hpp"
+#include "fuzz/probe/pair_rules.hpp"
 #include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/refits.hpp"
@@ -250,7 +251,9 @@ void AttentionCauses::try_masks() {
                   [&] { return in_this_pass(misindexed_input(all().failing, output_)); });
     otherwise(forward_ && clauses == kNoExactRule, [&] { return trace_mask(runner_, roomy()); });
     or_by_fitting(clauses == kNoExactRule, [&] { return on_small_cases_; });
-    if (found_.lines.empty() && clauses == kNoExactRule && mentions(mask.lines.front(), "mask-example"_id) &&
+    // What the padding of a shard holds is the kernel's own affair, and breaks rules in terms of slots.
+    if (found_.lines.empty() && near_.failing.front().subject.mesh > 1 && clauses == kNoExactRule &&
+        mentions(mask.lines.front(), "mask-example"_id) &&
         !mentions(mask.lines.front(), "edge-given-by"_id) && first_scattered_ < all().failing.size()) {
       Diagnosis mostly = read(std::span(all().failing).first(first_scattered_));
       if (clauses_in_rules(mostly) == 1) found_ = with_exceptions(std::move(mostly));
@@ -458,6 +461,21 @@ Statement AttentionCauses::region() {
                                  *each_output(piece.expected)[output_]));
     }
   }
+  std::vector<MarkedPairs> pairs;
+  for (const AttentionEvidence& piece : all().failing) {
+    const Tensor<float>& got = piece.results.dbias;
+    if (output_ != kDbiasIndex || got.shape() != pair_shape(piece.subject, Axes::kBoth) ||
+        !wrong_outputs(piece)[output_])
+      continue;
+    Tensor<Mark>& own = pairs
+                            .emplace_back(MarkedPairs{
+                                &piece, marks_of(piece.subject, output_, got, piece.expected.dbias).marks})
+                            .marks;
+    std::ranges::replace(own.values(), Mark::kUntold, Mark::kRight);
+  }
+  if (const PairRule rule = pairs.empty() ? PairRule() : rule_for_pairs(pairs);
+      rule.is_exact && !rule.clauses.empty())
+    return {"wrong-for-pairs"_id, kOutputNames[output_], rule.clauses};
   const Statement region = wrong_region(output_, marks);
   return region ? region : wrong_elements(output_, marks);
 }

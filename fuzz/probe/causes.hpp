@@ -37,7 +37,8 @@ class Compiles {
   void allow_more(size_t count) { most_ += count; }
 
   bool is_ready(const Case& c) const {
-    return is_declared(runner_, c) && keys_.contains(compile_key(runner_.declaration(), c));
+    return !runner_.stays_near() && is_declared(runner_, c) &&
+           keys_.contains(compile_key(runner_.declaration(), c));
   }
 
   bool allow(const Case& c) {

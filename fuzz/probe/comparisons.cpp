@@ -69,7 +69,7 @@ class ConditionSearch {
  private:
   // On the wrong measurements that are tried, and then on the right ones.
   void fill(size_t formula, std::vector<double>& column) const {
-    const auto& [op, left, right, cost] = bank_[formula];
+    const auto& [op, left, right, cost, unit] = bank_[formula];
     column.resize(wrong_.size() + right_.size());
     for (size_t m = 0; m < column.size(); ++m) {
       column[m] = op != nullptr
@@ -84,7 +84,7 @@ class ConditionSearch {
 
   // Products, extremes and other quotients mostly join several conditions in one that nobody can read.
   bool is_plain(size_t formula) const {
-    const auto& [op, left, right, cost] = bank_[formula];
+    const auto& [op, left, right, cost, unit] = bank_[formula];
     if (op == nullptr || op->form == Operator::Form::kFunction) return true;
     if (op->form != Operator::Form::kSum)
       return op->takes_divisor && bank_.is_tile(right) &&
@@ -94,7 +94,7 @@ class ConditionSearch {
 
   // Of the first variable.
   bool is_place_in_tile(size_t formula) const {
-    const auto& [op, left, right, cost] = bank_[formula];
+    const auto& [op, left, right, cost, unit] = bank_[formula];
     return op->symbol == std::string_view("%") && left > 0 && bank_.is_constant(left - 1) &&
            !bank_.is_constant(left) && bank_.is_tile(right);
   }
@@ -114,7 +114,9 @@ class ConditionSearch {
       if (!is_plain(formula)) continue;
       fill(formula, column);
       for (const auto& [operand, values] : lefts) {
-        if (bank_.is_constant(operand) && formula < bank_.operands()) continue;
+        if ((bank_.is_constant(operand) && formula < bank_.operands()) ||
+            !are_commensurable(bank_[operand].unit, bank_[formula].unit))
+          continue;
         const double *const own = values.data(), *const other = column.data();
         for (const Relation& relation : kRelations) {
           size_t m = 0;

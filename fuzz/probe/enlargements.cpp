@@ -126,8 +126,7 @@ std::vector<Scattering> scatterings(Op op) {
                            at_random_up_to(&Case::max_slack, 40),
                            at_random_up_to(&Case::spare_tokens, 12),
                            at_random_up_to(&Case::spare_entries, 4),
-                           at_random_up_to(&Case::block_q, 24),
-                           at_random_up_to(&Case::block_kv, 24),
+
                            by_a_factor(&Case::scale),
                            by_a_factor(&Case::softcap),
                            with_own_lengths,

@@ -149,7 +149,7 @@ FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const Me
   int cost = 100;
   for (const Variable& variable : variables) {
     std::ranges::transform(picked, column.begin(), variable.at);
-    if (varies_enough(column, measurements, picked) && keep({.cost = cost++}))
+    if (varies_enough(column, measurements, picked) && keep({.cost = cost++, .unit = variable.unit}))
       operands_.push_back({variable, false, std::ranges::min(column) >= 1});
   }
   for (const Operator& op : operators_on(numbers)) {
@@ -158,12 +158,25 @@ FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const Me
       for (size_t right = 0; right < (is_unary ? 1 : op.is_symmetric ? left + 1 : operands()); ++right) {
         if ((op.takes_divisor && !is_divisor(right)) || (numbers == Numbers::kWhole && left == 0))
           continue;  // 0 - n
+        const std::optional<Unit> unit = unit_of(op, formulas_[left].unit, formulas_[right].unit);
+        if (!unit) continue;
         for (size_t n = 0; n < column.size(); ++n) column[n] = op.apply(values_[left][n], values_[right][n]);
         if (varies() && std::ranges::none_of(column, [](double value) { return std::isnan(value); }))
-          keep({&op, left, right, op.cost + formulas_[left].cost + (is_unary ? 0 : formulas_[right].cost)});
+          keep({&op, left, right, op.cost + formulas_[left].cost + (is_unary ? 0 : formulas_[right].cost),
+                *unit});
       }
     }
   }
+}
+
+std::optional<Unit> FormulaBank::unit_of(const Operator& op, Unit left, Unit right) {
+  const Unit either = left != Unit::kAny ? left : right;
+  if (op.form == Form::kFunction) return left;
+  // Heads are packed into rows and dealt to ranks, so a product or a quotient may count anything.
+  if (op.symbol[0] == '*' || op.symbol[0] == '/' || op.symbol == std::string_view("ceil_div"))
+    return left == Unit::kAny || right == Unit::kAny ? either : Unit::kAny;
+  if (op.takes_divisor && right == Unit::kRanks) return left;
+  return are_commensurable(left, right) ? std::optional(either) : std::nullopt;
 }
 
 size_t FormulaBank::add(const Operator& op, size_t left, size_t right) {
@@ -182,7 +195,7 @@ double FormulaBank::value_at(size_t n, size_t measurement) const {
 }
 
 Statement FormulaBank::statement(size_t n) const {
-  auto [op, left, right, cost] = formulas_[n];
+  auto [op, left, right, cost, unit] = formulas_[n];
   if (op == nullptr) return operands_[n].variable.name;
   if (op->is_symmetric && is_constant(left)) std::swap(left, right);
   if (op->form == Form::kFunction) return {"call"_id, op->symbol, statement(left)};

@@ -26,7 +26,10 @@ struct Formula {
   const Operator* op = nullptr;
   size_t left = 0, right = 0;
   int cost = 0;
+  Unit unit = Unit::kAny;
 };
+
+constexpr bool are_commensurable(Unit a, Unit b) { return a == b || a == Unit::kAny || b == Unit::kAny; }
 
 // Indices of measurements: at most so many wrong ones and then right ones, from each case in turn.
 std::vector<size_t> some_of(std::span<const Measurement> measurements, size_t wrong, size_t right);
@@ -47,6 +50,9 @@ class FormulaBank {
   bool is_divisor(size_t n) const { return n < operands() && operands_[n].is_divisor; }
   bool is_tile(size_t n) const { return is_constant(n) || operands_[n].variable.is_tile; }
   bool is_constant(size_t n) const { return n < operands() && operands_[n].is_constant; }
+
+  // That of the result. Nothing if the operator makes no sense on those units.
+  static std::optional<Unit> unit_of(const Operator& op, Unit left, Unit right);
 
   // Of a longer one, which has no values.
   size_t add(const Operator& op, size_t left, size_t right);

@@ -1,6 +1,7 @@
 #include "fuzz/probe/formulas.hpp"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "fuzz/probe/formula_bank.hpp"
@@ -31,7 +32,12 @@ double bits_told(std::span<const Measurement> measurements) {
       if (low > end) std::tie(end, values) = std::pair(high, values + 1);
       distinct.emplace(piece, values);
     }
-    least = std::min(least, static_cast<double>(distinct.size()) * std::log2(1 + values));
+    std::map<int, double> counts;
+    for (const auto& [piece, value] : distinct) ++counts[value];
+    double bits = 0;
+    for (const auto& [value, count] : counts)
+      bits += count * std::max(1.0, std::log2(static_cast<double>(distinct.size()) / count));
+    least = std::min(least, bits);
   }
   return least;
 }
@@ -72,7 +78,8 @@ class FormulaSearch {
           const double inner = value_of(step, m), other = bank_.values(goal.operand)[m];
           return goal.is_left ? goal.op->apply(other, inner) : goal.op->apply(inner, other);
         };
-        if (!fits_picked(whole)) continue;
+        if (!fits_picked(whole) || !FormulaBank::unit_of(*goal.op, step.unit, bank_[goal.operand].unit))
+          continue;
         const size_t inner = added(step);
         note(goal.is_left ? bank_.add(*goal.op, goal.operand, inner)
                           : bank_.add(*goal.op, inner, goal.operand));
@@ -85,6 +92,7 @@ class FormulaSearch {
   struct Step {
     const Operator* op;
     size_t left, right;
+    Unit unit;
   };
 
   // What a formula must give, if that operator and operand come after it.
@@ -116,7 +124,9 @@ class FormulaSearch {
   void for_each_step(const Visit& visit) const {
     const auto step = [&](const Operator& op, size_t left, size_t right) {
       const double value = op.apply(bank_.values(left)[0], bank_.values(right)[0]);
-      if (std::isfinite(value) && fitting_.size() < kMostFitting) visit(Step{&op, left, right}, value);
+      const std::optional<Unit> unit = FormulaBank::unit_of(op, bank_[left].unit, bank_[right].unit);
+      if (unit && std::isfinite(value) && fitting_.size() < kMostFitting)
+        visit(Step{&op, left, right, *unit}, value);
     };
     for (const Operator& op : operators_) {
       for (size_t inner = bank_.operands(); inner < bank_.size(); ++inner) {
@@ -190,7 +200,7 @@ class FormulaSearch {
 Statement formula_for(std::span<const Variable> variables, std::span<const Measurement> measurements,
                       Numbers numbers) {
   // A few bits more than it takes to number the formulas of each length.
-  constexpr double kBitsForTwo = 14, kBitsForThree = 23, kBitsForFour = 29;
+  constexpr double kBitsForTwo = 14, kBitsForThree = 24, kBitsForFour = 33;
   const double bits = bits_told(measurements);
   if (bits < kBitsForTwo) return {};
   FormulaSearch search(variables, measurements, numbers);

@@ -18,9 +18,13 @@ struct Measurement {
   bool is_wrong() const { return !allows(right); }
 };
 
+// What a whole number counts. Those of different units are neither added nor compared.
+enum class Unit : uint8_t { kAny, kTokens, kPages, kChannels, kHeads, kSequences, kRanks };
+
 struct Variable {
   Statement name;
   std::function<double(size_t measurement)> at;
+  Unit unit = Unit::kAny;
   bool is_tile = false;  // so that a condition may divide by it
 };
 

@@ -14,6 +14,7 @@ struct Row : RowScores {
   bool half = false;  // whether weights are rounded to FP16
   bool negative_scale = false, zero_scale = false;
   bool first_key_hidden = false, very_low_bias = false;
+  bool some_shard_hidden = false;
   bool own_shard_hidden = false;         // on a ring
   double bottom = kInfinity, first = 0;  // of the visible scores
   double top_hidden = -kInfinity;        // of those that a mask hides, and of a mesh's padding
@@ -66,9 +67,13 @@ void note_shards(Row& row, const Case& c, const uint8_t* visible, Index i) {
   const ShardPlan keys(c.kv_len, c.mesh, c.block_kv, c.shard_order);
   if (c.mesh * keys.block_padded_length() > c.kv_len) row.top_hidden = std::max(row.top_hidden, 0.0);
   const Index rank = ShardPlan(c.q_len, c.mesh, 1, c.shard_order).locate(i).rank;
-  row.own_shard_hidden =
-      c.exchange == Exchange::kRing &&
-      std::ranges::none_of(keys.positions(rank), [&](int32_t key) { return key >= 0 && visible[key] != 0; });
+  for (Index other = 0; other < c.mesh && c.exchange == Exchange::kRing; ++other) {
+    if (std::ranges::any_of(keys.positions(other),
+                            [&](int32_t key) { return key >= 0 && visible[key] != 0; }))
+      continue;
+    row.some_shard_hidden = true;
+    row.own_shard_hidden = row.own_shard_hidden || other == rank;
+  }
 }
 
 std::vector<Row> rows_of(const AttentionEvidence& evidence, size_t output) {
@@ -149,7 +154,8 @@ std::vector<Hazard> forward_hazards() {
       {"late-rescale"_id, is_non_finite,
        [](const Row& r) { return r.half && r.top - r.first > r.overflow(); }, level_scores},
       {"own-shard-hidden"_id, is_non_finite, [](const Row& r) { return r.own_shard_hidden; }},
-      {"rescale-overflows"_id, is_lost, [](const Row& r) { return r.top - r.bottom > 75; }, level_scores}};
+      {"rescale-overflows"_id, is_lost, [](const Row& r) { return r.top - r.bottom > 75; }, level_scores},
+      {"some-shard-hidden"_id, is_non_finite, [](const Row& r) { return r.some_shard_hidden; }}};
   for (const Feature* feature : features()) {
     for (const RangeMistake& own : feature->range_mistakes()) {
       // A row of zeros has plainer causes, which come first.

@@ -378,16 +378,17 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
 
 std::vector<CallSize> call_sizes(Numbers numbers) {
   using In = const Extents&;
+  using enum Unit;
   std::vector<CallSize> list{
-      {"kv_len", [](In e, Index b) -> double { return e.kv_lens[b]; }},
-      {"q_len", [](In e, Index b) -> double { return e.q_lens[b]; }},
-      {"head_dim", [](In e, Index) -> double { return e.c.head_dim; }},
-      {"v_head_dim", [](In e, Index) -> double { return e.c.v_head_dim; }},
-      {"rotary_dim", [](In e, Index) -> double { return e.c.rotary_channels(); }},
-      {"heads", [](In e, Index) -> double { return e.c.heads; }, true},
-      {"group_size", [](In e, Index) -> double { return e.c.heads / e.c.kv_heads; }, true},
-      {"batch_size", [](In e, Index) -> double { return e.c.batch; }},
-      {"mesh", [](In e, Index) -> double { return e.c.mesh; }, true}};
+      {"kv_len", [](In e, Index b) -> double { return e.kv_lens[b]; }, kTokens},
+      {"q_len", [](In e, Index b) -> double { return e.q_lens[b]; }, kTokens},
+      {"head_dim", [](In e, Index) -> double { return e.c.head_dim; }, kChannels},
+      {"v_head_dim", [](In e, Index) -> double { return e.c.v_head_dim; }, kChannels},
+      {"rotary_dim", [](In e, Index) -> double { return e.c.rotary_channels(); }, kChannels},
+      {"heads", [](In e, Index) -> double { return e.c.heads; }, kHeads, true},
+      {"group_size", [](In e, Index) -> double { return e.c.heads / e.c.kv_heads; }, kHeads, true},
+      {"batch_size", [](In e, Index) -> double { return e.c.batch; }, kSequences},
+      {"mesh", [](In e, Index) -> double { return e.c.mesh; }, kRanks, true}};
   if (numbers == Numbers::kReal) {
     list.push_back({"scale", [](In e, Index) { return e.c.scale.value_or(e.c.default_scale()); }});
     list.push_back({"softcap", [](In e, Index) { return e.c.softcap.value_or(0); }});
@@ -395,27 +396,37 @@ std::vector<CallSize> call_sizes(Numbers numbers) {
   }
   list.insert(
       list.end(),
-      {{"kv_heads", [](In e, Index) -> double { return e.c.kv_heads; }},
-       {"window_left", [](In e, Index) -> double { return e.c.window_left.value_or(0); }},
-       {"window_right", [](In e, Index) -> double { return e.c.window_right.value_or(0); }},
-       {"prefix", [](In e, Index) -> double { return e.c.prefix; }},
+      {{"kv_heads", [](In e, Index) -> double { return e.c.kv_heads; }, kHeads},
+       {"window_left", [](In e, Index) -> double { return e.c.window_left.value_or(0); }, kTokens},
+       {"window_right", [](In e, Index) -> double { return e.c.window_right.value_or(0); }, kTokens},
+       {"prefix", [](In e, Index) -> double { return e.c.prefix; }, kTokens},
        {"(kv_len - q_len)",
-        [](In e, Index b) -> double { return e.c.op == Op::kAttention ? e.kv_lens[b] - e.q_lens[b] : 0; }},
-       {"kv_len[0]", [](In e, Index) -> double { return e.kv_lens[0]; }},
+        [](In e, Index b) -> double { return e.c.op == Op::kAttention ? e.kv_lens[b] - e.q_lens[b] : 0; },
+        kTokens},
+       {"page_size", [](In e, Index) -> double { return e.c.page_size; }, kTokens, true},
+       {"max_q_len", [](In e, Index) -> double { return e.longest(e.q_lens, e.c.q_len); }, kTokens},
+       {"max_kv_len", [](In e, Index) -> double { return e.longest(e.kv_lens, e.c.kv_len); }, kTokens},
+       {"spare_tokens", [](In e, Index) -> double { return e.c.spare_tokens; }, kTokens},
+       {"kv_len[0]", [](In e, Index) -> double { return e.kv_lens[0]; }, kTokens},
        {"cu_seqlens_q[b]",
-        [](In e, Index b) { return e.c.q_storage == Storage::kPacked ? sum_before(e.q_lens, b) : 0; }},
+        [](In e, Index b) { return e.c.q_storage == Storage::kPacked ? sum_before(e.q_lens, b) : 0; },
+        kTokens},
        {"cu_seqlens_k[b]",
-        [](In e, Index b) { return e.c.kv_storage == Storage::kPacked ? sum_before(e.kv_lens, b) : 0; }},
+        [](In e, Index b) { return e.c.kv_storage == Storage::kPacked ? sum_before(e.kv_lens, b) : 0; },
+        kTokens},
        {"earlier_sequences_without_queries",
-        [](In e, Index b) -> double { return std::count(e.q_lens.begin(), e.q_lens.begin() + b, 0); }},
+        [](In e, Index b) -> double { return std::count(e.q_lens.begin(), e.q_lens.begin() + b, 0); },
+        kSequences},
        {"earlier_sequences_without_keys",
-        [](In e, Index b) -> double { return std::count(e.kv_lens.begin(), e.kv_lens.begin() + b, 0); }},
-       {"block_q", [](In e, Index) -> double { return e.c.block_q; }, true},
-       {"block_kv", [](In e, Index) -> double { return e.c.block_kv; }, true},
-       {"page_size", [](In e, Index) -> double { return e.c.page_size; }, true},
-       {"max_q_len", [](In e, Index) -> double { return e.longest(e.q_lens, e.c.q_len); }},
-       {"max_kv_len", [](In e, Index) -> double { return e.longest(e.kv_lens, e.c.kv_len); }}});
+        [](In e, Index b) -> double { return std::count(e.kv_lens.begin(), e.kv_lens.begin() + b, 0); },
+        kSequences}});
   return list;
+}
+
+Unit unit_of(Dim dim) {
+  if (dim == Dim::kNone) return Unit::kAny;
+  if (dim == Dim::kHeads || dim == Dim::kKvHeads) return Unit::kHeads;
+  return dim == Dim::kBatch ? Unit::kSequences : is_of_tokens(dim) ? Unit::kTokens : Unit::kChannels;
 }
 
 std::vector<Amount> split_lengths() {

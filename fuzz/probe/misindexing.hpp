@@ -46,9 +46,11 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis);
 struct CallSize {
   const char* name;
   double (*in)(const Extents&, Index b);
+  Unit unit = Unit::kAny;
   bool is_tile = false;  // as in a Variable
 };
 std::vector<CallSize> call_sizes(Numbers numbers);
+Unit unit_of(Dim dim);
 // The length of one of a few equal parts of a sequence's keys.
 std::vector<Amount> split_lengths();
 

@@ -250,10 +250,10 @@ PairLayers::PairLayers(const AttentionEvidence& evidence)
 std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
   using Of = const Pair&;
   std::vector<Variable> list;
-  const auto add = [&](const char* name, Index (*of)(Of), bool applies = true) {
+  const auto add = [&](const char* name, Index (*of)(Of), bool applies = true, Unit unit = Unit::kTokens) {
     if (applies)
       list.push_back(
-          {{"value"_id, name}, [&pairs, of](size_t n) { return static_cast<double>(of(pairs[n])); }});
+          {{"value"_id, name}, [&pairs, of](size_t n) { return static_cast<double>(of(pairs[n])); }, unit});
   };
   const Case& c = pairs.front().layers->c;
   add("j", [](Of x) { return x.j; });
@@ -263,30 +263,34 @@ std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
     if (!std::string_view(size.name).ends_with("_dim"))
       list.push_back({{"value"_id, size.name},
                       [&pairs, size](size_t n) { return size.in(pairs[n].layers->extent, pairs[n].b); },
+                      size.unit,
                       size.is_tile});
   }
   add("(q_len - i)", [](Of x) { return x.p().q_len(x.b) - x.i; });
   add("first_key(i)", [](Of x) { return x.layers->ends(x.b, x.h, x.i, 0); });
   add("last_key(i)", [](Of x) { return x.layers->ends(x.b, x.h, x.i, 1); });
-  add("head", [](Of x) { return x.h; });
-  add("batch", [](Of x) { return x.b; });
+  add(
+      "head", [](Of x) { return x.h; }, true, Unit::kHeads);
+  add(
+      "batch", [](Of x) { return x.b; }, true, Unit::kSequences);
   add(
       "slot(j)", [](Of x) { return x.j % x.page_size(); }, c.is_paged());
   add(
-      "page(j)", [](Of x) { return x.j / x.page_size(); }, c.is_paged());
+      "page(j)", [](Of x) { return x.j / x.page_size(); }, c.is_paged(), Unit::kPages);
   add(
-      "rank(j)", [](Of x) { return x.key_rank(); }, c.mesh > 1);
+      "rank(j)", [](Of x) { return x.key_rank(); }, c.mesh > 1, Unit::kRanks);
   add(
-      "rank(i)", [](Of x) { return x.query_rank(); }, c.mesh > 1);
+      "rank(i)", [](Of x) { return x.query_rank(); }, c.mesh > 1, Unit::kRanks);
   add(
       "local(j)", [](Of x) { return x.layers->keys.locate(x.j).slot; }, c.mesh > 1);
   add(
       "local(i)", [](Of x) { return x.layers->queries.locate(x.i).slot; }, c.mesh > 1);
   add(
-      "segment(j)", [](Of x) -> Index { return x.key_id(x.j); }, c.segments != Segments::kNone);
+      "segment(j)", [](Of x) -> Index { return x.key_id(x.j); }, c.segments != Segments::kNone,
+      Unit::kSequences);
   add(
       "segment(i)", [](Of x) -> Index { return x.p().q_segments(x.b, 0, 0, x.i); },
-      c.segments != Segments::kNone);
+      c.segments != Segments::kNone, Unit::kSequences);
   return list;
 }
 

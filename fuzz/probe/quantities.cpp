@@ -160,8 +160,10 @@ class Differences {
               const double share =
                   shrinks && std::abs(wanted) < std::abs(point.right) ? std::abs(wanted / point.right) : 1;
               const double passed_on = std::abs(function(point.right + room, other(point)) - wanted);
-              return point.used() == wanted ||
-                     (std::isfinite(wanted) && std::abs(point.used() - wanted) <= share * room + passed_on);
+              // A steep function of 0 would fit anything.
+              const bool is_steep = point.right == 0 && passed_on > 3 * room;
+              return point.used() == wanted || (std::isfinite(wanted) && !is_steep &&
+                                                std::abs(point.used() - wanted) <= share * room + passed_on);
             }};
   }
 
@@ -237,12 +239,14 @@ class Differences {
     add({"no-less-than"_id, Statement("about"_id, constant)}, kMost, constant);
     add({"taken-to-be"_id, Statement("about"_id, constant)}, kOther, constant);
     for (const DType stored : {DType::kBf16, DType::kFp16}) {
-      rules.push_back({{"has-bits-of"_id, stored == DType::kBf16 ? "BF16" : "FP16"}, [=, this](const Point& point) {
-                         const DType own = pieces_[point.piece].extent.c.dtype;
-                         const double meant = read_as(stored, own, static_cast<float>(point.used()));
-                         return own != stored && own != DType::kFp32 &&
-                                std::abs(meant - point.right) <= point.reading->room + rounding_error(stored, std::abs(meant));
-                       }});
+      rules.push_back(
+          {{"has-bits-of"_id, stored == DType::kBf16 ? "BF16" : "FP16"}, [=, this](const Point& point) {
+             const DType own = pieces_[point.piece].extent.c.dtype;
+             const double meant = read_as(stored, own, static_cast<float>(point.used()));
+             return own != stored && own != DType::kFp32 &&
+                    std::abs(meant - point.right) <=
+                        point.reading->room + rounding_error(stored, std::abs(meant));
+           }});
     }
     for (const auto& [type, name] : kNarrowTypes) {
       rules.push_back({{"is-rounded-to"_id, name}, [to = type](const Point& point) {
@@ -259,10 +263,25 @@ class Differences {
     return rules;
   }
 
+  // Any rule fits where one index is taken for one other.
+  bool has_several_moves(const std::function<std::optional<Index>(const Point&)>& source) const {
+    std::set<std::array<Index, 3>> moves;
+    for (auto point = wrong_.begin(); point != wrong_.end() && moves.size() < 2; ++point) {
+      const Shape& own = point->reading->of.at;
+      const Shape from = place_in(pieces_[point->piece].extent.shape, source(*point).value_or(point->offset));
+      for (Index axis = 0; axis < std::ssize(own); ++axis) {
+        if (from[axis] != own[axis]) moves.insert({axis, own[axis], from[axis]});
+      }
+    }
+    return moves.size() > 1;
+  }
+
   bool has_value_of(size_t piece, Index element, const Reading& reading) const {
     const double value = pieces_[piece].right.values()[element];
     const Tensor<double>& bounds = pieces_[piece].bounds;
-    return reading.used == value || std::abs(reading.used - value) <= 2 * std::max(reading.room, bounds.empty() ? 0 : bounds.values()[element]);
+    return reading.used == value ||
+           std::abs(reading.used - value) <=
+               2 * std::max(reading.room, bounds.empty() ? 0 : bounds.values()[element]);
   }
 
   Extents largest_extent() const {
@@ -278,9 +297,11 @@ class Differences {
     std::vector<Rule> rules;
     for (Misindexing& each : misindexings(largest_extent())) {
       // What lies outside the tensor is anyone's guess, so most readings must come from inside.
-      const auto source = [this, offset = std::move(each.offset)](const Point& point) -> std::optional<Index> {
+      const auto source = [this,
+                           offset = std::move(each.offset)](const Point& point) -> std::optional<Index> {
         const Index at = offset(pieces_[point.piece].extent, point.reading->of);
-        return at >= 0 && at < std::ssize(pieces_[point.piece].right.values()) ? std::optional(at) : std::nullopt;
+        return at >= 0 && at < std::ssize(pieces_[point.piece].right.values()) ? std::optional(at)
+                                                                               : std::nullopt;
       };
       const auto fits = [=, this](const Point& point) {
         const std::optional<Index> at = source(point);
@@ -293,7 +314,8 @@ class Differences {
                                       return is_clear(point) && source(point) && point.used() != -1;
                                     }) >=
               std::ranges::count_if(wrong_, is_clear))
-        rules.push_back({{"indexed-wrongly"_id, each.how}, fits, !each.is_constant});
+        if (has_several_moves(source))
+          rules.push_back({{"indexed-wrongly"_id, each.how}, fits, !each.is_constant});
     }
     return rules;
   }
@@ -353,37 +375,44 @@ class Differences {
                       [&points, other = other_named(name)](size_t n) { return other(points[n]); }});
     }
     for (size_t axis = 0; axis < Shape().size() && numbers == Numbers::kWhole; ++axis) {
-      list.push_back({{"value"_id, pieces_.front().extent.axes[axis]}, [&points, axis](size_t n) {
-                        return static_cast<double>(points[n].reading->of.at[axis]);
-                      }});
+      list.push_back(
+          {{"value"_id, pieces_.front().extent.axes[axis]},
+           [&points, axis](size_t n) { return static_cast<double>(points[n].reading->of.at[axis]); },
+           unit_of(pieces_.front().extent.dims[axis])});
     }
-    const auto add = [&](const char* name, Index (*of)(const Extents&, const Access&), bool applies = true) {
+    const auto add = [&](const char* name, Unit unit, Index (*of)(const Extents&, const Access&),
+                         bool applies = true) {
       if (numbers == Numbers::kWhole && applies)
-        list.push_back({{"value"_id, name}, [this, &points, of](size_t n) {
+        list.push_back({{"value"_id, name},
+                        [this, &points, of](size_t n) {
                           return static_cast<double>(
                               of(pieces_[points[n].piece].extent, points[n].reading->of));
-                        }});
+                        },
+                        unit});
     };
     const Extents& first = pieces_.front().extent;
     const bool has_channels = first.dims[3] == Dim::kChannels || first.dims[3] == Dim::kValueChannels;
-    add("(q_len - row)", [](const Extents& e, const Access& of) { return e.length(2, e.sequence_of(of.at)) - of.at[2]; }, first.dims[2] == Dim::kQueries);
-    add("query", [](const Extents&, const Access& of) { return of.query; });
     add(
-        "(head * channels + channel)",
+        "(q_len - row)", Unit::kTokens,
+        [](const Extents& e, const Access& of) { return e.length(2, e.sequence_of(of.at)) - of.at[2]; },
+        first.dims[2] == Dim::kQueries);
+    add("query", Unit::kTokens, [](const Extents&, const Access& of) { return of.query; });
+    add(
+        "(head * channels + channel)", Unit::kChannels,
         [](const Extents& e, const Access& of) { return of.at[1] * e.shape[3] + of.at[3]; }, has_channels);
-    add("(batch * heads + head)",
+    add("(batch * heads + head)", Unit::kHeads,
         [](const Extents& e, const Access& of) { return of.at[0] * e.shape[1] + of.at[1]; });
     add(
-        "pair",
+        "pair", Unit::kChannels,
         [](const Extents& e, const Access& of) {
           return e.c.pairing == Pairing::kSplit ? of.at[3] % (e.c.rotary_channels() / 2) : of.at[3] / 2;
         },
         has_channels && first.c.op == Op::kRopeQk);
     add(
-        "pairs", [](const Extents& e, const Access&) { return e.c.rotary_channels() / 2; },
+        "pairs", Unit::kChannels, [](const Extents& e, const Access&) { return e.c.rotary_channels() / 2; },
         first.c.op == Op::kRopeQk);
     add(
-        "side_of_pair",
+        "side_of_pair", Unit::kAny,
         [](const Extents& e, const Access& of) {
           return e.c.pairing == Pairing::kSplit ? of.at[3] / (e.c.rotary_channels() / 2) : of.at[3] % 2;
         },
@@ -394,6 +423,7 @@ class Differences {
                         const Extents& extent = pieces_[points[n].piece].extent;
                         return size.in(extent, extent.sequence_of(points[n].reading->of.at));
                       },
+                      size.unit,
                       size.is_tile});
     }
     return list;

@@ -84,8 +84,9 @@ Statement packed_rule(const Readings& readings) {
   if (also_reads(readings, is_spare)) return "reads-spare-tokens"_id;
   if (!in_some_wrong_row(readings, has_foreign_slot)) return {};
   const Statement start = wrong_start(readings);
-  Statements lines{start ? start : "reads-other-sequence"_id, packed_end(readings, false),
-                   start ? Statement() : packed_end(readings, true)};
+  const Statement first = packed_end(readings, false);
+  Statements lines{start ? start : "reads-other-sequence"_id, first,
+                   start || first ? Statement() : packed_end(readings, true)};
   std::erase(lines, Statement());
   return lines.size() == 1 ? lines[0] : Statement("together"_id, lines);
 }
@@ -95,12 +96,11 @@ using Lookup = std::function<Index(Read, Index b, Index n)>;
 
 Index table_width(Read reading) { return reading.with_width("page_table").second; }
 
-// By an offset into the whole table. What a kernel makes of an unused entry is anyone's guess.
-Index slot_at(Read reading, Index entry, Index place) {
+// By an offset into the whole table. A kernel may follow an unused entry, or guard against it.
+Index slot_at(Read reading, Index entry, Index place, bool follows_unused = false) {
   const auto [ids, width] = reading.with_width("page_table");
-  if (entry < 0 || entry >= reading.c.batch * width ||
-      entry % width >= std::ssize(reading.stored.pool().table[entry / width]))
-    return -1;
+  if (entry < 0 || entry >= reading.c.batch * width) return -1;
+  if (!follows_unused && entry % width >= std::ssize(reading.stored.pool().table[entry / width])) return -1;
   const std::vector<Index>& pool = reading.stored.pool().ids;
   const auto page = std::ranges::find(pool, ids[entry]);
   return page != pool.end() ? (page - pool.begin()) * reading.c.page_size + place : -1;
@@ -275,9 +275,9 @@ Statement other_table_width(const Readings& readings) {
     const Index width = table_width(reading), size = reading.c.page_size;
     Outcome best = Outcome::kFail;
     for (Index other = 0; other <= 2 * width + 8 && best != Outcome::kPass; ++other) {
-      const Outcome fit =
-          looks_up([=](Read each, Index b, Index n) { return slot_at(each, b * other + n / size, n % size); },
-                   reading);
+      const Outcome fit = looks_up(
+          [=](Read each, Index b, Index n) { return slot_at(each, b * other + n / size, n % size, true); },
+          reading);
       if (fit != Outcome::kFail) best = fit;
       if (fit == Outcome::kPass && !found) found = {"table-width"_id, other, width};
     }
@@ -303,11 +303,13 @@ Statement other_lookup(const Readings& readings) {
 
 template <size_t kCount>
 std::vector<Variable> columns_of(const std::vector<std::array<Index, kCount>>& table,
-                                 const std::array<const char*, kCount>& names) {
+                                 const std::array<const char*, kCount>& names,
+                                 const std::array<Unit, kCount>& units = {}) {
   std::vector<Variable> variables;
   for (size_t which = 0; which < kCount; ++which)
     variables.push_back({{"value"_id, names[which]},
                          [&table, which](size_t n) { return static_cast<double>(table[n][which]); },
+                         units[which],
                          std::string_view(names[which]) == "page_size"});
   return variables;
 }
@@ -370,9 +372,9 @@ Statement other_paged_length(const Readings& readings) {
                                             Tensor<double>({reading.c.batch, 1, 1, 1}));
     for (const SlotRow& row : reading.rows) {
       const Index own = reading.problem.kv_len(row.b), count = std::ssize(row.used);
-      if (std::ssize(row.wanted) != own) return {};
+      if (std::ssize(row.wanted) != own || !row.repeated.empty()) return {};
       for (Index n = 0; n < count; ++n) {
-        if (!row.used.contains(slot_at(reading, row.b * table_width(reading) + n / size, n % size)))
+        if (!row.used.contains(slot_at(reading, row.b * table_width(reading) + n / size, n % size, true)))
           return {};
       }
       length.right(row.b, 0, 0, 0) = static_cast<double>(own);
@@ -401,7 +403,7 @@ Statement lost_page_zero(const Readings& readings) {
   // At either end of a sequence, a mask could hide that page.
   const auto has_it_inside = [](Read reading, const SlotRow& row) {
     const std::vector<Index>& own = reading.stored.pool().table[row.b];
-    return !row.used.empty() && own.front() != 0 && own.back() != 0;
+    return !row.used.empty() && !own.empty() && own.front() != 0 && own.back() != 0;
   };
   if (!in_some_wrong_row(readings, has_it_inside)) return {};
   return misses_only(false) ? "page-zero-unread"_id : misses_only(true) ? "slot-zero-unread"_id : Statement();
@@ -428,11 +430,20 @@ Statement other_lists(const Readings& readings) {
                                   0});
     }
   }
-  return difference_of_offsets("key_indices", lists);
+  // Some wrong rows equal another's by chance.
+  Index named = 0, others = 0;
+  for (const Quantity& whose : lists) {
+    for (const Reading& each : whose.readings) {
+      if (each.used != static_cast<double>(whose.extent.offset_of(each.of.at)))
+        ++(each.used >= 0 ? named : others);
+    }
+  }
+  return named > 2 * others ? difference_of_offsets("key_indices", lists) : Statement();
 }
 
 // The rule for the keys that are not read from their own slots.
 Statement misread_keys(const Readings& readings) {
+  using enum Unit;
   constexpr std::array kNames{"key", "slot", "entry", "page_id", "page_size", "kv_len", "batch", "pages"};
   std::vector<std::array<Index, kNames.size()>> keys;
   std::vector<Measurement> measurements;
@@ -449,7 +460,9 @@ Statement misread_keys(const Readings& readings) {
       }
     }
   }
-  const Statements clauses = condition_for(columns_of(keys, kNames), measurements);
+  const Statements clauses = condition_for(
+      columns_of(keys, kNames, {kTokens, kTokens, kPages, kPages, kTokens, kTokens, kSequences, kPages}),
+      measurements);
   return clauses.empty() ? Statement() : Statement("keys-from-other-slots"_id, clauses);
 }
 
@@ -526,8 +539,8 @@ Statement slot_rule(const Readings& readings) {
     const Statement page_zero = lost_page_zero(readings);
     return page_zero || !c.key_indices ? page_zero : unused_list_entries(readings);
   }
-  if (Statement length = c.key_indices ? Statement() : other_paged_length(readings)) return length;
   if (Statement lookup = other_lookup(readings)) return lookup;
+  if (Statement length = c.key_indices ? Statement() : other_paged_length(readings)) return length;
   if (Statement lists = c.key_indices ? other_lists(readings) : Statement()) return lists;
   const bool strays = in_some_wrong_row(readings, has_foreign_slot);
   const bool is_moved =

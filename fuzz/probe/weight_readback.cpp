@@ -70,8 +70,17 @@ Statement out_without_values(Runner& runner, const AttentionEvidence& piece) {
   AttentionProblem p = piece.problem;
   p.d_out = p.d_lse = {};
   std::ranges::fill(p.v.values(), 0.0F);
+  const auto is_zero = [](const Tensor<float>& values) {
+    return std::ranges::all_of(values.values(), [](float value) { return value == 0; });
+  };
   const Tensor<float> out = runner.attention(piece.subject, p).results.out;
-  if (has_nan(out) || std::ranges::all_of(out.values(), [](float value) { return value == 0; })) return {};
+  if (has_nan(out) || is_zero(out)) return {};
+  AttentionProblem without_k = p;
+  std::ranges::fill(without_k.k.values(), 0.0F);
+  if (is_zero(runner.attention(piece.subject, without_k).results.out)) return "values-from-k"_id;
+  const auto clear = [](const Slots&, Tensor<float>& v) { std::ranges::fill(v.values(), 0.0F); };
+  if (is_zero(runner.attention(piece.subject, p, false, {.change_v = clear}).results.out))
+    return piece.subject.appends ? "values-from-slots-to-fill"_id : "values-from-unused-slots"_id;
   const Scores scores = scores_of(p);
   Quantity added(piece.subject, kLikeOut, Tensor<double>(out.shape()));
   added.beside("weight-beside-keys"_id, [&](const Shape& at) {

@@ -36,8 +36,9 @@ auto members(T& value) {
     ATTNCHECK_ALL_MEMBERS(gpus, free_bytes, exclusive);
   } else if constexpr (std::is_same_v<Plain, CheckOptions>) {
     // A request holds the other three by name, if it has them.
-    auto& [task, explain, draw, peer_rules, threads, unshrunk, script, copy_source, call, redeclared] = value;
-    return std::tie(task, explain, draw, peer_rules, threads, copy_source, redeclared);
+    auto& [task, explain, draw, peer_rules, stays_near, threads, unshrunk, script, copy_source, call,
+           redeclared] = value;
+    return std::tie(task, explain, draw, peer_rules, stays_near, threads, copy_source, redeclared);
   } else if constexpr (std::is_same_v<Plain, Picture>) {
     ATTNCHECK_ALL_MEMBERS(kind, output, batch, head, rows, columns, row_step, column_step, row_shard,
                           column_shard, cells, fits);

@@ -27,6 +27,7 @@ struct CheckOptions {
   bool explain = false;     // probe a failure, and fill in the verdict's explanation
   bool draw = false;        // fill in a failure's pictures
   bool peer_rules = false;  // also apply the pass rules of other suites
+  bool stays_near = false;  // explain from the plainest relatives alone, since others may meet a crash
 
   int threads = 1;
   std::optional<Case> unshrunk{};   // for the explanation: the case in which the failure was first seen

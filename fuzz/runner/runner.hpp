@@ -39,6 +39,9 @@ class Runner {
   // Whether a fault has made this process unfit for another case.
   bool spoiled() const { return spoiled_; }
   void spoil() { spoiled_ = true; }
+  // As in CheckOptions.
+  bool stays_near() const { return stays_near_; }
+  void stay_near(bool stays) { stays_near_ = stays; }
 
   // `placement` gives the views, the blocks, the launch configuration and whether LSE is returned. With
   // `late` the inputs arrive after a pause, which shows work on the wrong stream. Both throw CutShort.
@@ -129,7 +132,7 @@ class Runner {
   std::unique_ptr<StagedCall> call_;
   Observer observer_;
   std::fenv_t kernel_float_mode_{};
-  bool spoiled_ = false;
+  bool spoiled_ = false, stays_near_ = false;
   std::string compile_key_;  // of the call
   std::set<std::string> compiled_;
   std::array<double, 2> host_seconds_{};  // that the last timed passes took to launch

@@ -142,6 +142,7 @@ Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options, c
       return {};
     }
     if (c.primed) prime(runner, c);
+    runner.stay_near(options.stays_near);
     const std::shared_ptr<BuiltCase> built = options.call
                                                  ? build_call(runner, c, *options.call, options.threads)
                                              : hooks.build ? hooks.build(c)

@@ -266,6 +266,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"own-shard-hidden",
        "A row turns NaN when it sees no key of its own rank, with which the ring starts: merging empty "
        "partial results gives exp(-inf + inf)."},
+      {"some-shard-hidden",
+       "A row turns NaN when it sees no key of some rank's shard: that step's empty partial result spoils "
+       "the merge."},
       {"rescale-overflows",
        "A row whose scores lie far apart overflows, as when a rescale or a merge takes exp of a difference "
        "that can be positive."},
@@ -280,8 +283,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
        "A hidden key with a high score overflows in the backward pass, as when P is masked by a product with "
        "0."},
       // A mask that was read back.
-      {"mask", "The mask, read back with probes: {0:semi}."},
-      {"backward-mask", "The mask of the backward pass, read back from {0} with probes: {1:semi}."},
+      {"mask", "The mask, read back with probes in the cases that fail: {0:semi}."},
+      {"backward-mask",
+       "The mask of the backward pass, read back from {0} with probes in the cases that fail: {1:semi}."},
       {"phantom-keys", "A query also attends to {0} key{0:s} with score 0 and value 0{1}."},
       {"from-padding", ", as if padding were not masked"},
       {"from-mesh-padding", ", as if the padding to the mesh were not masked"},

@@ -68,6 +68,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       // Regions.
       {"wrong-region", "At every size that was tried, {0} is wrong in {1}."},
       {"in-wrong-elements", "For some of the elements, but not all: {0}"},
+      {"wrong-for-pairs", "At every size that was tried, {0} is wrong for query i and key j when {1}."},
       {"in-part-alone", "For {0} alone: {1}"},
       {"regions", "{0:of}"},
       {"those-which", "the {0:plural} {1}"},
@@ -133,6 +134,14 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"share-left-out", "What a query and a key add to the gradient is missing."},
       {"share-added-twice", "What a query and a key add to the gradient is added twice."},
       {"in-out-without-v", "With a V of zeros, out should be 0, but {0}"},
+      {"values-from-k",
+       "V is read at wrong addresses, which hold K: with a V of zeros, out is 0 only if K is zeros too."},
+      {"values-from-unused-slots",
+       "V is read at wrong addresses, in slots that hold no key: with a V of zeros, out is 0 only if those "
+       "are zeros too."},
+      {"values-from-slots-to-fill",
+       "V is read from slots that hold no key before the call, such as those for the new keys: with a V of "
+       "zeros, out is 0 only if those are zeros too."},
       {"weight-beside-keys", "the weight that the keys do not get"},
       {"uncapped-score", "the score before the softcap"},
       {"tanh-undivided", "softcap * tanh(score), without the division by the softcap"},
