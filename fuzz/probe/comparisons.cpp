@@ -164,8 +164,8 @@ class ConditionSearch {
   bool is_borne_out(const Inequality& one, const Inequality* beside) const {
     const size_t fewest = (one.formula < bank_.operands() ? 6 : 10) + (beside != nullptr ? 4 : 0);
     // Arithmetic can be made to agree with any few values.
-    if (beside != nullptr && one.formula >= bank_.operands() && one.operand < bank_.operands() &&
-        !bank_.is_constant(one.operand) && std::ranges::max(operands_[one.operand]) < 8)
+    if (beside != nullptr && one.formula >= bank_.operands() && !bank_.is_constant(one.operand) &&
+        (one.operand >= bank_.operands() || std::ranges::max(operands_[one.operand]) < 8))
       return false;
     for (const std::vector<size_t>* tried : {&wrong_, &right_}) {
       std::set<std::pair<size_t, double>> distinct;

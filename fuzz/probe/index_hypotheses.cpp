@@ -272,17 +272,26 @@ AttentionHypotheses spoilt_inputs(const Case& largest, size_t output) {
       add({"differs"_id, group.name, Statement("is-rounded-to"_id, name)},
           [to = type](const Extents&, std::span<float> values) { round_in_place(to, values); });
     }
-    add({"differs"_id, group.name, Statement("is-read-as"_id)}, [](const Extents& own, std::span<float> values) {
-      for (float& value : own.c.dtype != DType::kFp32 ? values : std::span<float>())
-        value = read_as(own.c.dtype == DType::kBf16 ? DType::kFp16 : DType::kBf16, own.c.dtype, value);
-    });
+    add({"differs"_id, group.name, Statement("is-read-as"_id)},
+        [](const Extents& own, std::span<float> values) {
+          for (float& value : own.c.dtype != DType::kFp32 ? values : std::span<float>())
+            value = read_as(own.c.dtype == DType::kBf16 ? DType::kFp16 : DType::kBf16, own.c.dtype, value);
+        });
     const Extents extent(largest, first.dims, first.shape_in(largest));
     for (size_t axis = 0;
          axis < extent.shape.size() && !group.name.ends_with("scale") && !group.name.ends_with("scales");
          ++axis) {
       for (const SliceRule& rule :
            extent.shape[axis] > 1 ? slice_rules(extent, axis) : std::vector<SliceRule>()) {
-        add({"read-as-zeros"_id, group.name, Statement("those-which"_id, extent.axes[axis], rule.which)},
+        if (rule.period >= extent.shape[axis]) continue;
+        const Statement part{"those-which"_id, extent.axes[axis], rule.which};
+        // A product cannot tell which of its factors has the zeros.
+        const char* const product = axis != 3 ? nullptr
+                                    : !is_gradient(output) && (group.name == "q" || group.name == "k") ? "q.k"
+                                    : is_gradient(output) && group.name == "v" ? "dP = dO.v"
+                                                                               : nullptr;
+        add(product != nullptr ? Statement("product-leaves-out"_id, product, part)
+                               : Statement("read-as-zeros"_id, group.name, part),
             [=](const Extents& own, std::span<float> values) {
               for (Index n = 0; n < std::ssize(values); ++n) {
                 const Shape at = place_in(own.shape, n);

@@ -70,11 +70,13 @@ std::vector<SliceRule> slice_rules(const Extents& extent, size_t axis) {
         {"in-whole-tiles"_id, tile});
     add({"in-last-tile"_id, tile}, [=](const Slice& s) { return s.n / tile == (s.length - 1) / tile; },
         {"before-last-tile"_id, tile});
+    const size_t first_periodic = rules.size();
     add({"in-half-of-tile"_id, "second", tile}, [=](const Slice& s) { return s.n % tile >= tile / 2; },
         {"in-half-of-tile"_id, "first", tile});
     add({"at-end-of-tile"_id, "first", tile}, [=](const Slice& s) { return s.n % tile == 0; },
         {"not-at-end-of-tile"_id, "first", tile});
     add({"at-end-of-tile"_id, "last", tile}, [=](const Slice& s) { return s.n % tile == tile - 1; });
+    for (SliceRule& rule : std::span(rules).subspan(first_periodic)) rule.period = tile;
     for (const Amount& amount : amounts) {
       add_limit({"rounded-up-to"_id, amount.name, tile},
                 [=, in = amount.in](const Slice& s) { return round_up(in(*s.extent, s.b), tile); });
@@ -112,7 +114,8 @@ Statement region_along(std::span<const Marks> pieces, size_t axis) {
       (cases < std::min<size_t>(pieces.size(), pieces.size() > 8 ? 3 : 2) && with_right.size() < 8))
     return {};
   for (const SliceRule& rule : slice_rules(*slices.front().extent, axis)) {
-    if (std::ranges::all_of(slices, [&](const Slice& s) { return rule.holds(s) == s.is_wrong; }))
+    if (std::ranges::all_of(slices, [&](const Slice& s) { return rule.holds(s) == s.is_wrong; }) &&
+        std::ranges::any_of(slices, [&](const Slice& s) { return s.is_wrong && s.n >= rule.period; }))
       return {"those-which"_id, pieces.front().extent.axes[axis], rule.which};
   }
   return {};

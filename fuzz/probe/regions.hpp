@@ -30,6 +30,7 @@ struct Slice {
 struct SliceRule {
   Statement which;
   std::function<bool(const Slice&)> holds;
+  Index period = 0;  // it shows only in an index beyond that
 };
 
 // The plainest first.

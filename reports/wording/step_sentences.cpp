@@ -113,6 +113,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"or-alike", "{0} (or, with the same results, {1})"},
       {"in-place-of", "wrong: {0} stands in place of {1}, at {2}"},
       {"stored-wrongly", "{0:is} right, but stored in the wrong place: {1}."},
+      {"product-leaves-out", "{0} leaves out {1}."},
       {"read-as-zeros", "{0:is} read as zeros in {1}."},
       {"depends-on", "{1:upper} of {0} changes with {3} of {2:noun}, on which it should not depend."},
       // Formulas.
