@@ -54,6 +54,10 @@ SAMPLE = [
     "append-truncates-int8",
     "qk-exponents-reach-one",
     "merge-lse-read-after-written",
+    "dq-with-default-scale",
+    "index-list-in-whole-tiles",
+    "maximum-kept-between-blocks",
+    "qk-interleaved-stored-split",
 ]
 
 
@@ -113,7 +117,7 @@ def test_every_fault_is_labelled_and_most_have_their_cause_named(attncheck):
     [
         ({"kv_len": 2, "alibi": "random"}, "ALiBi is added, not subtracted."),
         ({"heads": 4, "kv_heads": 2}, "Query head h reads KV head h % kv_heads"),
-        ({"kv_len": 3}, "The scores are 3 times what they should be, as from a wrong scale."),
+        ({"kv_len": 3}, "In q.k, a channel's factor is multiplied by 3."),
     ],
 )
 def test_other_faults_in_the_kernel_do_not_hide_the_cause(attncheck, case, cause):

@@ -30,11 +30,12 @@ def test_a_kernel_that_leaks_gets_a_new_worker_before_memory_runs_out(attncheck)
 
 def test_wherever_memory_runs_out_the_kernel_is_not_blamed(attncheck):
     case = attncheck.case(q_len=8, kv_len=3000, heads=4, head_dim=128, backward=True)
-    codes = {
-        megabytes: within(attncheck, megabytes, "replay", "cpu", case, "--jobs", 4, "--no-shrink").returncode
-        for megabytes in (*range(40, 300, 20), 4000)
-    }
-    assert {0, 3} <= set(codes.values()) <= {0, 3, 4}, codes
+    codes = set()
+    for megabytes in (*range(40, 300, 20), 4000):
+        run = within(attncheck, megabytes, "replay", "cpu", case, "--jobs", 4, "--no-shrink")
+        assert run.returncode in {0, 3, 4}, f"with {megabytes} MB:\n{run.stdout}{run.stderr}"
+        codes.add(run.returncode)
+    assert {0, 3} <= codes
 
 
 def test_a_failed_allocation_is_the_kernels_only_if_there_is_memory_to_spare(attncheck):

@@ -161,6 +161,12 @@ bool same_cause(const Finding& a, const Finding& b) {
   const Case& other = b.file.subject;
   if (one.op != other.op || !same_kind(a.verdict, b.verdict)) return false;
   if (break_one_assumption(a, b)) return true;
+  // A fault that ends the process leaves one vague cause for a misaligned tensor and for a far one.
+  const auto is_only_far = [](const Case& c) { return has_far_view(c) && !is_misaligned(c); };
+  const auto is_only_misaligned = [](const Case& c) { return is_misaligned(c) && !has_far_view(c); };
+  if (a.fully_shrunk && b.fully_shrunk &&
+      ((is_only_far(one) && is_only_misaligned(other)) || (is_only_far(other) && is_only_misaligned(one))))
+    return false;
   // A report without ids holds its causes as text, which can only be compared with text.
   const Statement &own = a.verdict.cause, &theirs = b.verdict.cause;
   if (own && theirs && own.is("verbatim"_id) == theirs.is("verbatim"_id))

@@ -366,6 +366,7 @@ void AttentionCauses::try_steps() {
     steps = steps_read_back();
     return steps.cause ? steps : Diagnosis();
   });
+  otherwise(true, [&] { return cause_among_several(runner_, gatherer_, failing, output_); });
   otherwise(forward_, [&] { return trace_channels(runner_, roomy()); });
   or_by_fitting(true, [&] { return misindexed_in_wrong_rows(); });
   Statement statistic = forward_ || !found_.lines.empty() ? Statement() : wrong_row_statistic(failing);
@@ -379,7 +380,6 @@ void AttentionCauses::try_steps() {
     });
   });
   or_by_fitting(!steps.cause && steps.lines.empty(), [&] { return on_small_cases_; });
-  otherwise(true, [&] { return cause_among_several(runner_, gatherer_, failing, output_); });
   otherwise(true, [&] {
     return mistake_beside_a_rounding(runner_, near_, output_,
                                      [&](const Case& c) { return observe_attention(runner_, c); });

@@ -224,12 +224,16 @@ class Differences {
     add_with_others("at-most"_id, kLeast);
     add_with_others("no-less-than"_id, kMost);
     add_with_others("capped-by"_id, [](double x, double y) { return y * std::tanh(x / y); });
-    add("is-squared"_id, [](double x, double) { return x * x; });
-    add("is-inverted"_id, [](double x, double) { return 1 / x; });
-    add({"taken-to-be-its"_id, "square root"}, [](double x, double) { return std::sqrt(x); });
-    add({"taken-to-be-its"_id, "absolute value"}, [](double x, double) { return std::abs(x); });
-    add({"taken-to-be-its"_id, "exponential"}, [](double x, double) { return std::exp(x); });
-    add({"taken-to-be-its"_id, "logarithm"}, [](double x, double) { return std::log(x); });
+    // One right value cannot show a function.
+    if (std::ranges::any_of(wrong_,
+                            [&](const Point& point) { return point.right != wrong_.front().right; })) {
+      add("is-squared"_id, [](double x, double) { return x * x; });
+      add("is-inverted"_id, [](double x, double) { return 1 / x; });
+      add({"taken-to-be-its"_id, "square root"}, [](double x, double) { return std::sqrt(x); });
+      add({"taken-to-be-its"_id, "absolute value"}, [](double x, double) { return std::abs(x); });
+      add({"taken-to-be-its"_id, "exponential"}, [](double x, double) { return std::exp(x); });
+      add({"taken-to-be-its"_id, "logarithm"}, [](double x, double) { return std::log(x); });
+    }
 
     const double factor = fitted(kProduct), more = fitted(kSum), constant = fitted(kOther);
     add({"multiplied-by"_id, factor_named(factor)}, kProduct, factor);

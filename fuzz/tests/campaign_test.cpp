@@ -140,7 +140,7 @@ TEST(Campaign, ThreeUnrelatedFaultsGiveThreeFindings) {
   for (const Finding& finding : result.findings)
     all += describe(finding.file.subject) + "\n" + diagnosis_of(finding) + "\n";
   EXPECT_EQ(result.findings.size(), 3) << all;
-  for (const char* cause : {"ended its process", "ALiBi is added, not subtracted", "h % kv_heads"})
+  for (const char* cause : {"ended its process", "ALiBi is negated", "h % kv_heads"})
     EXPECT_TRUE(mentions(all, cause));
 }
 

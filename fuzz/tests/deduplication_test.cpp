@@ -45,6 +45,10 @@ TEST(Grouping, OneAssumptionAboutAddressesIsOneFindingWhicheverTensorBreaksIt) {
   const Finding far = wrong_on(R"("q_len": 2, "k_view": "far")", {"offset-overflows"_id, "k"});
   EXPECT_TRUE(same_cause(far, wrong_on(R"("q_len": 2, "q_view": "far")", {"offset-overflows"_id, "q"})));
   EXPECT_FALSE(same_cause(far, misaligned("k", 16)));
+  Finding alike = misaligned("k", 16);
+  alike.verdict.cause = far.verdict.cause;
+  EXPECT_FALSE(same_cause(far, alike));
+  EXPECT_FALSE(same_cause(alike, far));
   const Case unshrunk = misaligned("v", 16, R"(, "causal": true)").file.subject;
   EXPECT_TRUE(has_addresses_of(unshrunk, misaligned("do", 16, R"(, "backward": true)").file.subject));
   EXPECT_FALSE(has_addresses_of(unshrunk, far.file.subject));

@@ -1,7 +1,5 @@
 """Kernels in plain NumPy that round as shipped ones do, or are wrong beneath such roundings."""
 
-import time
-
 import ml_dtypes
 import numpy as np
 
@@ -108,12 +106,6 @@ def fp8_row_sum(q, k, v, *, k_scale, v_scale):
 @declare(dtypes=["bf16"], q_lengths=[1], kv_lengths=range(1000, 1100))
 def one_far_key_dropped(q, k, v):
     return softmax(np.where(np.arange(k.shape[2]) == 777, -np.inf, dots(q, k) / 4), v)[0].astype(q.dtype)
-
-
-@declare()
-def slow(q, k, v):
-    time.sleep(0.01)
-    return softmax(dots(q, k) / 4, v)[0].astype(q.dtype)
 
 
 @declare(dtypes=["fp32"])

@@ -216,7 +216,7 @@ def test_a_failure_past_the_last_investigation_is_not_put_under_a_finding_that_n
 
 
 @pytest.mark.parametrize(
-    ("sign", "cause"), [("<", "A negative scale gives NaN"), ("==", "A scale of 0 gives NaN")]
+    ("sign", "cause"), [("<", "A scale below 0 gives NaN"), ("==", "A scale of 0 gives NaN")]
 )
 @pytest.mark.parametrize("spoilt", ["forward", "backward"])
 def test_nan_from_a_scale_that_is_not_positive_is_named_in_either_pass(bench, sign, cause, spoilt):

@@ -1,5 +1,6 @@
 """`attncheck probe`, and the kind of wrong that a finding names."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -98,14 +99,10 @@ def test_a_key_that_a_long_row_drops_is_not_taken_for_rounded_sums(bench):
     assert (probed.code, probed.report["declaration"]["precision"]) == (1, []), probed.text
 
 
-def test_the_measurement_comes_first_and_a_gate_that_is_cut_short_is_no_pass(bench):
-    probed = bench.command("probe", f"{KERNELS}:slow", "--jobs", 1, "--cases", 200, "--time", "1s")
-    assert probed.code == 3, probed.text
-    assert probed.text.startswith("Measured: ")
-
-
-def test_a_sink_outside_lse_is_measured(bench):
-    assert run(bench, "probe", "sink_outside_lse", cases=60).passed()["declaration"]["sink_in_lse"] is False
+def test_a_sink_outside_lse_is_measured_and_told_before_the_gate(bench):
+    probed = run(bench, "probe", "sink_outside_lse", cases=60)
+    assert probed.passed()["declaration"]["sink_in_lse"] is False
+    assert re.match(r"Measured: .*sink_in_lse=False", probed.text)
 
 
 def test_a_wrong_result_comes_before_a_refusal(bench):

@@ -59,7 +59,7 @@ def test_in_place_is_held_to_what_it_declares(bench):
 
 def test_angles_in_fp16_are_named(bench):
     finding = bench.explain(OWN_ANGLES.format("np.float16"), max_position="1..60000")
-    assert "formed in FP16 or TF32" in finding["cause"]
+    assert "The angle is rounded to FP16." in finding["cause"]
     assert "elements are wrong" in bench.run_script_of(finding).text
 
 

@@ -76,11 +76,11 @@ on_gpu = gpu_count() > 0
 
 
 # Autodiff holds dP in the input type. On a GPU, XLA multiplies float32 in TF32, and a vector or a tiny matrix
-# in the input type. On a CPU it has no FP16 product.
+# in the input type, in q.k and in P V. On a CPU it has no FP16 product.
 @declare(
     dtypes=("bf16", "fp32", *["fp16"] * on_gpu),
     empty_rows="mean",
-    precision=("dp", *["tf32", "products"] * on_gpu),
+    precision=("dp", *["tf32", "products", "out-partials"] * on_gpu),
 )
 def xla(
     q: Array,
