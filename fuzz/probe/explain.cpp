@@ -258,6 +258,7 @@ Diagnosis explain_rope(Runner& runner, RopeEvidence failure) {
       diagnose(runner, location, relatives.failing, [&] { return rope_causes(runner, relatives); });
   if (found.cause) return found;
   std::vector<Marks> marks;
+  marks.reserve(relatives.failing.size());
   for (const RopeEvidence& piece : relatives.failing)
     marks.push_back(marks_of(piece.subject, kOutIndex, piece.out, expect(piece.problem, piece.out)));
   const Statement region = wrong_region(kOutIndex, marks);

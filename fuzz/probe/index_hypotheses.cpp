@@ -241,14 +241,14 @@ std::vector<InputGroup> input_groups(const Case& c) {
 }
 
 AttentionHypotheses spoilt_inputs(const Case& largest, size_t output) {
-  using Change = std::function<void(const Extents&, std::span<float>)>;
+  using Spoiling = std::function<void(const Extents&, std::span<float>)>;
   AttentionHypotheses list;
   for (const InputGroup& group : input_groups(largest)) {
     const Operand& first = *group.operands.front();
     if ((first.pass == Pass::kBackward && !is_gradient(output)) ||
         !format_of(first.type_in(largest)).is_real())
       continue;
-    const auto add = [&](const Statement& what, const Change& change) {
+    const auto add = [&](const Statement& what, const Spoiling& change) {
       list.push_back(
           {in_pass_of(output, what), [=](const AttentionEvidence& piece) {
              AttentionProblem other = piece.problem;

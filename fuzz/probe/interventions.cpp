@@ -1,7 +1,5 @@
 #include "fuzz/probe/interventions.hpp"
 
-#include "fuzz/probe/readback.hpp"
-
 #include "fuzz/case/operation.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/readback.hpp"

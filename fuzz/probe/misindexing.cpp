@@ -386,7 +386,8 @@ std::vector<CallSize> call_sizes(Numbers numbers) {
       {"v_head_dim", [](In e, Index) -> double { return e.c.v_head_dim; }, kChannels},
       {"rotary_dim", [](In e, Index) -> double { return e.c.rotary_channels(); }, kChannels},
       {"heads", [](In e, Index) -> double { return e.c.heads; }, kHeads, true},
-      {"group_size", [](In e, Index) -> double { return e.c.heads / e.c.kv_heads; }, kHeads, true},
+      {"group_size", [](In e, Index) -> double { return static_cast<double>(e.c.heads) / e.c.kv_heads; },
+       kHeads, true},
       {"batch_size", [](In e, Index) -> double { return e.c.batch; }, kSequences},
       {"mesh", [](In e, Index) -> double { return e.c.mesh; }, kRanks, true}};
   if (numbers == Numbers::kReal) {

@@ -77,6 +77,7 @@ class RuleSearch {
     std::map<const PairLayers*, size_t> pieces;
     for (const PairLayers& layers : layers_) pieces.emplace(&layers, pieces.size());
     std::vector<Measurement> measurements;
+    measurements.reserve(pairs.size());
     for (size_t n = 0; n < pairs.size(); ++n)
       measurements.push_back({pieces[pairs[n].layers], n < wrong_.size() ? 1.0 : 0.0, 0, 0});
     return condition_for(pair_variables(pairs), measurements);
@@ -128,7 +129,7 @@ class RuleSearch {
 
 PairRule rule_for_pairs(std::span<const MarkedPairs> pieces, StatementId verb) {
   const RuleSearch everywhere(pieces, false);
-  const PairRule rule = everywhere.rule(verb);
+  PairRule rule = everywhere.rule(verb);
   if (rule.is_exact) return rule;
   // A fault of one path may spare the sequences that take another.
   const RuleSearch in_some(pieces, true);

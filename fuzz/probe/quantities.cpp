@@ -138,6 +138,7 @@ class Differences {
       points.insert(points.end(), right_.begin(), right_.end());
     }
     std::vector<Measurement> measurements;
+    measurements.reserve(points.size());
     for (size_t n = 0; n < points.size(); ++n)
       measurements.push_back({points[n].piece, n < wrong_.size() ? 1.0 : 0.0, 0, 0});
     const Statements clauses = condition_for(variables(points, Numbers::kWhole), measurements);
@@ -335,6 +336,7 @@ class Differences {
       std::vector<Point> points = all;
       std::erase_if(points, [&](const Point& point) { return !std::isfinite(room_of(point) + point.right); });
       std::vector<Measurement> measurements;
+      measurements.reserve(points.size());
       for (const Point& point : points)
         measurements.push_back(
             {point.piece, point.right, point.used() - room_of(point), point.used() + room_of(point)});

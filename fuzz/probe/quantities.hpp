@@ -26,7 +26,7 @@ struct Quantity {
   Extents extent;
   Tensor<double> right;
   std::vector<Reading> readings;
-  Tensor<double> bounds;  // of a result: a value that is moved brings its own
+  Tensor<double> bounds;            // of a result: a value that is moved brings its own
   bool room_follows_value = false;  // as a bound does, which says nothing of a far smaller value
   std::vector<std::pair<Statement, Tensor<double>>> others;
 };

@@ -423,7 +423,7 @@ Statement mistake_in_wrong_rows(const Relatives<AttentionEvidence>& relatives, s
   if (fitting.empty() || fitting.size() > 3) return {};
   Statements lines{fitting.size() > 1 ? Statement("either"_id, fitting[0]) : fitting[0]};
   for (const Statement& rival : std::span(fitting).subspan(1)) lines.emplace_back("or"_id, rival);
-  const Statement what = lines.size() > 1 ? Statement("together"_id, lines) : lines[0];
+  Statement what = lines.size() > 1 ? Statement("together"_id, lines) : lines[0];
   const auto has_right_row = [](const Quantity& rows) {
     return std::ranges::count(rows.readings, 1.0, &Reading::used) > 0;
   };

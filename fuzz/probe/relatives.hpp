@@ -120,9 +120,11 @@ struct Gatherer {
       const auto still_fails = [&](const Case& c) {
         std::optional<Evidence> piece = c != from ? observe(c) : std::nullopt;
         const Outcome outcome = piece ? resemblance(*piece) : Outcome::kInconclusive;
-        if (outcome == Outcome::kFail) std::tie(from, last) = std::pair(c, std::move(piece));
-        if (outcome == Outcome::kPass && relatives.passing.size() < kMostPassing)
+        if (outcome == Outcome::kFail) {
+          std::tie(from, last) = std::pair(c, std::move(piece));
+        } else if (outcome == Outcome::kPass && relatives.passing.size() < kMostPassing) {
           relatives.passing.push_back(std::move(*piece));
+        }
         return outcome == Outcome::kFail || c == from;
       };
       // The changes take turns to come first, so that each gets the room at times.

@@ -306,6 +306,7 @@ std::vector<Variable> columns_of(const std::vector<std::array<Index, kCount>>& t
                                  const std::array<const char*, kCount>& names,
                                  const std::array<Unit, kCount>& units = {}) {
   std::vector<Variable> variables;
+  variables.reserve(kCount);
   for (size_t which = 0; which < kCount; ++which)
     variables.push_back({{"value"_id, names[which]},
                          [&table, which](size_t n) { return static_cast<double>(table[n][which]); },

@@ -46,7 +46,9 @@ struct Table {
 
   std::vector<std::string> condition(const std::function<bool(const Entry&)>& is_wrong) const {
     std::vector<Measurement> measurements;
-    for (const Entry& entry : entries) measurements.push_back({entry.piece, is_wrong(entry) ? 1.0 : 0.0, 0, 0});
+    measurements.reserve(entries.size());
+    for (const Entry& entry : entries)
+      measurements.push_back({entry.piece, is_wrong(entry) ? 1.0 : 0.0, 0, 0});
     return sentences_of(condition_for(variables(), measurements));
   }
 
@@ -59,7 +61,8 @@ TEST(Formulas, FindAnIndexAndAFactor) {
   const Table table(12, 60);
   EXPECT_EQ(table.formula(Numbers::kWhole, [](Row x) { return x.length - std::floor(x.j / 32) * 32; }),
             "length - round_down(j, 32)");
-  EXPECT_EQ(table.formula(Numbers::kReal, [](Row x) { return x.j / (x.scale + x.length); }), "j / (scale + length)");
+  EXPECT_EQ(table.formula(Numbers::kReal, [](Row x) { return x.j / (x.scale + x.length); }),
+            "j / (scale + length)");
 }
 
 TEST(Formulas, FindComparisons) {
@@ -78,7 +81,8 @@ TEST(Formulas, NoneFitsNumbersThatAreDrawnForEachCase) {
       const auto more = [&](Row x) { return x.j + static_cast<double>(1 + drawn(x).below(64)); };
       EXPECT_EQ(table.formula(Numbers::kWhole, more), "") << cases << " cases, seed " << seed;
       EXPECT_EQ(table.formula(Numbers::kReal, [&](Row x) { return x.j * (1.1 + drawn(x).uniform()); }), "");
-      EXPECT_TRUE(table.condition([&](Row x) { return x.j > static_cast<double>(drawn(x).below(70)); }).empty());
+      EXPECT_TRUE(
+          table.condition([&](Row x) { return x.j > static_cast<double>(drawn(x).below(70)); }).empty());
     }
   }
 }
