@@ -30,6 +30,16 @@ struct BiasGradientOfSkippedTiles : Flash {
   }
 };
 
+// The kernel expects the padded rows that its vector stores need. Stores past a head's end are dropped.
+struct BiasGradientRowsAligned : Flash {
+  void store_bias_row(const Query& query, std::span<const float> sums) const override {
+    const attncheck_tensor& to = query.call.d_bias;
+    const int64_t head = row_start(to, query.b, query.h, 0), first = query.i * round_up(to.shape[3], 8);
+    const int64_t count = std::min(to.shape[3], to.shape[2] * to.shape[3] - first);
+    for (int64_t n = 0; n < count; ++n) store_element(to, head + first + n, sums[n]);
+  }
+};
+
 }  // namespace
 
 void add_bias_gradient_faults(Catalogue& catalogue) {
@@ -40,6 +50,10 @@ void add_bias_gradient_faults(Catalogue& catalogue) {
       "dbias-not-summed", "the batch rows and heads that share a bias store over each other's d_bias"));
   add(cpu_listing<BiasGradientOfSkippedTiles>(
       "dbias-skipped-tiles-unwritten", "d_bias is left unwritten in the tiles of keys that a query skips"));
+  add(cpu_listing<BiasGradientRowsAligned>(
+      "dbias-rows-aligned-to-8",
+      "d_bias's rows are stored kv_len rounded up to 8 apart within a head, so unless kv_len is a "
+      "multiple of 8 all but the first are misplaced; the other gradients are right"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,5 +1,6 @@
 // Wrong terms and factors in dQ, dK and dV.
 #include <algorithm>
+#include <utility>
 
 #include "kernels/faults/faults.hpp"
 
@@ -172,6 +173,36 @@ struct DqWithDefaultScale : Flash {
   }
 };
 
+// The shared instantiation takes its arguments in another order.
+struct KeyGradientsExchanged : Launcher {
+  Call arguments(Call call) const override {
+    if (call.k.shape[3] == call.v.shape[3]) std::swap(call.dk, call.dv);
+    return call;
+  }
+};
+
+// The two share a buffer.
+struct ScoreGradientOverwritesP : Flash {
+  void add_pair(const Query& query, const KvHead& head, const Pair& pair, QueryGradient& gradient,
+                KvHead& sums) const override {
+    const float ds = score_gradient(query, gradient, pair);
+    add_scaled(gradient.dq, ds, head.k[pair.n]);
+    add_scaled(sums.k[pair.n], ds, query.q);
+    add_scaled(sums.v[pair.n], ds, gradient.d_out);
+  }
+};
+
+// The scores read a transposed K through a pointer of their own.
+struct QueryGradientFromFirstTile : Flash {
+  void add_pair(const Query& query, const KvHead& head, const Pair& pair, QueryGradient& gradient,
+                KvHead& sums) const override {
+    const float ds = score_gradient(query, gradient, pair);
+    add_scaled(gradient.dq, ds, head.k[pair.n % key_tile()]);
+    add_scaled(sums.k[pair.n], ds, query.q);
+    add_scaled(sums.v[pair.n], as_operand(query.call, pair.p), gradient.d_out);
+  }
+};
+
 }  // namespace
 
 void add_gradient_faults(Catalogue& catalogue) {
@@ -212,6 +243,17 @@ void add_gradient_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<DqWithDefaultScale>(
       "dq-with-default-scale",
       "dQ is multiplied by 1 / sqrt(D), and not by the call's scale; dK and dV are right"));
+  catalogue.add(cpu_listing<BackwardOnly<KeyGradientsExchanged>>(
+      "dk-and-dv-exchanged",
+      "when D equals Dv, the backward pass is given dK's tensor for dV, and dV's for dK; dQ is right"));
+  catalogue.add(
+      cpu_listing<ScoreGradientOverwritesP>("ds-overwrites-p",
+                                            "dS is stored over P before dV's product reads it, so dV is "
+                                            "summed from dS, with the scale in it; dQ and dK are right"));
+  catalogue.add(
+      cpu_listing<QueryGradientFromFirstTile>("dq-from-first-tile-of-k",
+                                              "dQ's product does not advance its pointer to K, so key n's dS "
+                                              "meets key n mod 64; dK and dV are right"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,4 +1,6 @@
 // Lists of the slots that each query sees.
+#include <algorithm>
+
 #include "kernels/faults/faults.hpp"
 
 namespace attncheck::kernels {
@@ -53,6 +55,29 @@ struct IndexCountAsLength : Serving {
   }
 };
 
+// The check dates from when the entries were positions in a sequence.
+struct IndexBoundedByLength : Serving {
+  using Serving::Serving;
+  std::vector<int64_t> listed_slots(const Call& call, int64_t b, int64_t i) const override {
+    std::vector<int64_t> slots = Serving::listed_slots(call, b, i);
+    std::erase_if(slots, [&](int64_t slot) { return slot >= call.max_kv_len; });
+    return slots;
+  }
+};
+
+// The mask is computed before the loop, and the addresses, which are clamped, inside it.
+struct ValidityOfFirstTile : Serving {
+  using Serving::Serving;
+  std::vector<int64_t> listed_slots(const Call& call, int64_t b, int64_t i) const override {
+    const std::span<const int32_t> list = index_list(call, b, i);
+    std::vector<int64_t> slots;
+    for (size_t n = 0; n < list.size(); ++n) {
+      if (list[n % 16] >= 0) slots.push_back(std::max(list[n], 0));
+    }
+    return slots;
+  }
+};
+
 }  // namespace
 
 void add_index_list_faults(Catalogue& catalogue) {
@@ -67,6 +92,14 @@ void add_index_list_faults(Catalogue& catalogue) {
   catalogue.add(cache_listing<IndexCountAsLength>("index-count-as-length",
                                                   "an index list is read only as far as it has real entries, "
                                                   "so each -1 among them loses one from its end"));
+  catalogue.add(
+      cache_listing<IndexBoundedByLength>("index-bounded-by-max-kv-len",
+                                          "an index list's entry is checked against max_kv_len, and not the "
+                                          "pool's size, so slots from max_kv_len on are taken for none"));
+  catalogue.add(cache_listing<ValidityOfFirstTile>(
+      "index-validity-of-first-tile",
+      "every tile of 16 entries of an index list is masked by the -1s of the first, so later real entries "
+      "are lost, and later -1s are read as slot 0"));
 }
 
 }  // namespace attncheck::kernels

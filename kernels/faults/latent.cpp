@@ -1,4 +1,6 @@
 // Multi-head latent attention, where V is K's first channels.
+#include <algorithm>
+
 #include "kernels/faults/faults.hpp"
 
 namespace attncheck::kernels {
@@ -47,6 +49,24 @@ struct RotaryChannelsWithoutScale : Serving {
   }
 };
 
+struct RotaryInBothHalves : Flash {
+  void attend_tile(const Query& query, const KvHead& head, KeyTile tile, std::vector<float>& scores,
+                   Running& running) const override {
+    const size_t latent = running.out.size(), half = latent / 2;
+    scores.clear();
+    for (int64_t n = tile.first; n < tile.end; ++n) {
+      const auto part = [&](size_t first, size_t end) {
+        return dot(std::span(query.q).subspan(first, end - first), head.k[n].subspan(first, end - first));
+      };
+      const float rotary = part(latent, query.q.size());
+      const float product = (part(0, half) + rotary) + (part(half, latent) + rotary);
+      scores.push_back(sees(query, n) ? score(query, n, product) : hidden_score());
+    }
+    raise_max(running, std::ranges::max(scores));
+    accumulate(query, head, tile, scores, running);
+  }
+};
+
 }  // namespace
 
 void add_latent_faults(Catalogue& catalogue) {
@@ -64,6 +84,11 @@ void add_latent_faults(Catalogue& catalogue) {
   catalogue.add(with_quantised_inputs(cache_listing<RotaryChannelsWithoutScale>(
       "mla-rotary-without-scale", "in a quantised cache, K's channels beyond V's do not get K's scale",
       ATTNCHECK_V_IN_K)));
+  catalogue.add(
+      cache_listing<RotaryInBothHalves>("mla-rotary-in-both-halves",
+                                        "two warps each take half of the latent channels of q.k, and both "
+                                        "add the product over the rotary ones, which so counts twice",
+                                        ATTNCHECK_V_IN_K));
 }
 
 }  // namespace attncheck::kernels

@@ -134,6 +134,14 @@ struct MergeDifferenceKeepsSign : Merge {
   }
 };
 
+struct MergeLseBlended : Merge {
+  Weights weights_of(const attncheck_merge& call, float lse_a, float lse_b) const override {
+    Weights weights = Merge::weights_of(call, lse_a, lse_b);
+    if (weights.lse != -INFINITY) weights.lse = blend(lse_a, lse_b, weights);
+    return weights;
+  }
+};
+
 }  // namespace
 
 void add_merge_faults(Catalogue& catalogue) {
@@ -170,6 +178,10 @@ void add_merge_faults(Catalogue& catalogue) {
       "merge-difference-keeps-sign",
       "the merged LSE is max + log1p(exp(b - a)), without the absolute value, so it is too high where side b "
       "is larger; the output is right"));
+  catalogue.add(
+      merge_listing<MergeLseBlended>("merge-lse-blended",
+                                     "the merged LSE is the weighted mean of the two, as if it were one more "
+                                     "channel, so it is up to ln(2) too low; the output is right"));
 }
 
 }  // namespace attncheck::kernels

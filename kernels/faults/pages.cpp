@@ -92,88 +92,6 @@ struct PageZeroTakenAsUnmapped : Serving {
   }
 };
 
-// The last page's length is kv_len % S, which is 0 when that page is full.
-struct FullLastPageDropped : Serving {
-  using Serving::Serving;
-  int64_t kv_len(const Call& call, int64_t b) const override {
-    const int64_t keys = Serving::kv_len(call, b), size = page_size_of(call);
-    return is_paged(call) && keys > 0 && keys % size == 0 ? keys - size : keys;
-  }
-};
-
-// Only the causal mask hides the tail.
-struct TailSeenUnlessCausal : Serving {
-  using Serving::Serving;
-  int64_t kv_len(const Call& call, int64_t b) const override {
-    const bool unmasked = is_paged(call) && call.causal == 0 && !present(call.k_new);
-    return round_up(Serving::kv_len(call, b), unmasked ? page_size_of(call) : 1);
-  }
-};
-
-// A tensor core multiplies the whole tile of V, hidden keys too.
-struct MultipliesHiddenKeys : Flash {
-  void accumulate(const Query& query, const KvHead& head, KeyTile tile, std::span<const float> scores,
-                  Running& running) const override {
-    Flash::accumulate(query, head, tile, scores, running);
-    for (int64_t n = tile.first; n < tile.end; ++n) {
-      if (scores[n - tile.first] == kMinusInfinity) add_scaled(running.out, 0, head.v[n]);
-    }
-  }
-};
-
-// Loads keys past the end of a paged sequence, and leaves it to the mask to hide them.
-struct LoadsPastTheEnd : Serving {
-  using Serving::Serving;
-  virtual int64_t loaded(const Call& call, int64_t keys) const = 0;
-
-  Sequence sequence(const Call& call, int64_t b) const override {
-    Sequence found = Serving::sequence(call, b);
-    if (!is_paged(call)) return found;
-    const int64_t keys = std::ssize(found.cached);
-    for (int64_t n = keys; n < loaded(call, keys); ++n) found.cached.emplace_back(key_place(call, b, n));
-    return found;
-  }
-};
-
-struct LoadsWholePages : LoadsPastTheEnd {
-  using LoadsPastTheEnd::LoadsPastTheEnd;
-  int64_t loaded(const Call& call, int64_t keys) const override { return round_up(keys, page_size_of(call)); }
-};
-
-struct PrefetchesNextPage : LoadsPastTheEnd {
-  using LoadsPastTheEnd::LoadsPastTheEnd;
-  int64_t loaded(const Call& call, int64_t keys) const override {
-    const int64_t size = page_size_of(call);
-    return std::min(ceil_div(keys, size) + 1, call.page_table.shape[1]) * size;
-  }
-};
-
-struct LoadsFromTileBeforeWindow : Serving {
-  using Serving::Serving;
-  int64_t first_key(const Call& call, int64_t b) const override {
-    const int64_t first = Serving::first_key(call, b);
-    return is_paged(call) ? first / 64 * 64 : first;
-  }
-};
-
-struct WindowFromNextPage : Serving {
-  using Serving::Serving;
-  int64_t first_key(const Call& call, int64_t b) const override {
-    return round_up(Serving::first_key(call, b), is_paged(call) ? page_size_of(call) : 1);
-  }
-};
-
-// That is right for decoding, where the last query is the first.
-struct PagesOfLastWindowOnly : Serving {
-  using Serving::Serving;
-  int64_t first_key(const Call& call, int64_t b) const override {
-    if (!is_paged(call) || call.window_left < 0) return Serving::first_key(call, b);
-    const int64_t first_position = call.per_sequence != 0 ? kv_len(call, b) - q_len(call, b) : call.q_offset;
-    const int64_t first = std::max<int64_t>(0, first_position + q_len(call, b) - 1 - call.window_left);
-    return std::max(Serving::first_key(call, b), first / page_size_of(call) * page_size_of(call));
-  }
-};
-
 // A sequence that starts on the same page as the one before is taken to share all the full pages of both.
 struct SharedPrefixByFirstPage : Serving {
   using Serving::Serving;
@@ -214,16 +132,6 @@ struct PagesReadSlotMajor : ServingLauncher {
   }
 };
 
-// That suits a rolling cache, which this is not.
-struct LengthClippedToWindow : Serving {
-  using Serving::Serving;
-  int64_t kv_len(const Call& call, int64_t b) const override {
-    const int64_t keys = Serving::kv_len(call, b);
-    const bool is_decode = call.per_sequence != 0 && q_len(call, b) == 1 && !present(call.k_new);
-    return is_decode && call.window_left >= 0 && call.window_left < keys ? call.window_left + 1 : keys;
-  }
-};
-
 // It was written for pages that fit in a tile.
 struct TileOffsetInPageLost : Serving {
   using Serving::Serving;
@@ -248,25 +156,41 @@ struct TableRowOfCompactedBatch : Serving {
   }
 };
 
-// The loads of the last tile test slot < last_page_len, whichever page they are on.
-struct LastPageLengthOnWholeTile : Serving {
+// The dense kernel gets each key's slot in a field that it does not use.
+struct KeepsPoolSlots : Serving {
   using Serving::Serving;
-  Sequence sequence(const Call& call, int64_t b) const override {
-    Sequence found = Serving::sequence(call, b);
-    if (!is_paged(call) || found.cached.empty()) return found;
-    const int64_t last = std::ssize(found.cached) - 1, page_size = call.k.shape[2];
-    for (int64_t n = last / 64 * 64; n < last; ++n) {
-      if (n % page_size > last % page_size) found.cached[n].reset();
+  Call gather(const Call& call, std::span<const Sequence> sequences, Buffers& buffers) const override {
+    Call dense = Serving::gather(call, sequences, buffers);
+    if (!is_paged(call) || !present(call.alibi_slopes)) return dense;
+    const int64_t keys = dense.k.shape[2];
+    dense.kv_indices = buffers.take(ATTNCHECK_FP32, {std::ssize(sequences), keys});
+    for (int64_t b = 0; b < std::ssize(sequences); ++b) {
+      const std::vector<std::optional<Place>>& cached = sequences[b].cached;
+      for (int64_t n = 0; n < keys; ++n) {
+        const std::optional<Place> place = n < std::ssize(cached) ? cached[n] : std::nullopt;
+        store_element(dense.kv_indices, b * keys + n,
+                      static_cast<float>(place ? place->page * call.k.shape[2] + place->slot : n));
+      }
     }
-    return found;
+    return dense;
   }
 };
 
-// kv_lens still hides the key that the causal mask then lets through.
-struct DecodePositionIsLength : Flash {
-  int64_t sequence_offset(const Call& call, int64_t b) const override {
-    const bool is_decode = call.per_sequence != 0 && integer_at(call.q_lens, b) == 1;
-    return Flash::sequence_offset(call, b) + (is_decode ? 1 : 0);
+struct AlibiFromPoolSlot : Flash {
+  float alibi(const Query& query, int64_t n) const override {
+    const Call& call = query.call;
+    if (!present(call.kv_indices)) return Flash::alibi(query, n);
+    const float slot = load_element(call.kv_indices, query.b * call.k.shape[2] + n);
+    return load_element(call.alibi_slopes, query.h) * std::abs(static_cast<float>(query.position) - slot);
+  }
+};
+
+struct DecodeWarpsReadOnePage : Serving {
+  using Serving::Serving;
+  int64_t page_at(const Call& call, int64_t b, int64_t entry) const override {
+    if (call.max_q_len != 1) return Serving::page_at(call, b, entry);
+    const int64_t first = first_key(call, b) / call.k.shape[2];
+    return Serving::page_at(call, b, entry - (entry - first) % 4);
   }
 };
 
@@ -298,23 +222,6 @@ void add_page_faults(Catalogue& catalogue) {
       "one-page-for-each-tile", "the page is looked up once for 16 keys, though it may end among them"));
   catalogue.add(cache_listing<PageZeroTakenAsUnmapped>("page-zero-unmapped",
                                                        "page 0 is taken for no page, and reads as zeros"));
-  catalogue.add(cache_listing<FullLastPageDropped>(
-      "full-last-page-dropped", "the last page's length is a remainder, so a full one counts as empty"));
-  catalogue.add(cache_listing<TailSeenUnlessCausal>(
-      "page-tail-seen-unless-causal",
-      "without a causal mask, the unused slots of the last page are attended to"));
-  catalogue.add(cache_listing<LoadsWholePages, MultipliesHiddenKeys>(
-      "page-tail-nan-leaks",
-      "the unused slots of the last page get a weight of 0, which does not stop a NaN"));
-  catalogue.add(cache_listing<PrefetchesNextPage>(
-      "unused-entry-read", "the page after a sequence's last is loaded, whatever the table holds there"));
-  catalogue.add(cache_listing<LoadsFromTileBeforeWindow, MultipliesHiddenKeys>(
-      "freed-page-nan-leaks",
-      "freed pages in the window's first tile get a weight of 0, which does not stop a NaN"));
-  catalogue.add(cache_listing<WindowFromNextPage>(
-      "window-from-next-page", "the page on which a window starts is not loaded, unless it starts the page"));
-  catalogue.add(cache_listing<PagesOfLastWindowOnly>("pages-of-last-window-only",
-                                                     "only the pages in the last query's window are loaded"));
   catalogue.add(cache_listing<SharedPrefixByFirstPage>(
       "shared-prefix-by-first-page",
       "sequences that share their first page are taken to share all full ones"));
@@ -323,9 +230,6 @@ void add_page_faults(Catalogue& catalogue) {
       "V is read from the sequence's next page, where that slot is in use; K is right"));
   catalogue.add(cache_listing<PagesReadSlotMajor>(
       "pages-read-slot-major", "pages of [Hkv, S, D] are read as [S, Hkv, D], which mixes heads and slots"));
-  catalogue.add(cache_listing<LengthClippedToWindow>(
-      "length-clipped-to-window",
-      "a decode with a window clips kv_len to it, and so sees the sequence's first keys and not its last"));
   catalogue.add(cache_listing<TileOffsetInPageLost>(
       "tile-offset-in-page-lost",
       "in a page of more than 64 slots, every tile of 64 keys is read from the page's start"));
@@ -333,14 +237,13 @@ void add_page_faults(Catalogue& catalogue) {
       "table-row-of-compacted-batch",
       "the table's row is counted over the sequences that have queries, so those after an idle one read an "
       "earlier sequence's pages"));
-  catalogue.add(
-      cache_listing<LastPageLengthOnWholeTile>("last-page-length-on-whole-tile",
-                                               "the last page's length limits every page in the last tile of "
-                                               "64 keys, so their later slots load as zero keys and values"));
-  catalogue.add(cache_listing<DecodePositionIsLength>(
-      "decode-position-is-length",
-      "a sequence's lone query stands at kv_len and not kv_len - 1, so a left window loses its first key and "
-      "ALiBi's distances are one too long"));
+  catalogue.add(cache_listing<KeepsPoolSlots, AlibiFromPoolSlot>(
+      "alibi-from-pool-slot",
+      "in a paged cache, ALiBi takes a cached key's slot in the pool, page * S + slot, for its position"));
+  catalogue.add(cache_listing<DecodeWarpsReadOnePage>(
+      "decode-warps-read-one-page",
+      "when max_q_len is 1, four warps take a page each, but look it up without their own index, so each "
+      "four pages are all read from the first of them"));
 }
 
 }  // namespace attncheck::kernels

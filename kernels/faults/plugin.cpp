@@ -14,6 +14,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_stride_faults(faults);
     add_tail_faults(faults);
     add_value_faults(faults);
+    add_softmax_faults(faults);
     add_state_faults(faults);
     add_memory_faults(faults);
     add_empty_row_faults(faults);
@@ -29,6 +30,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_lse_gradient_faults(faults);
     add_ragged_faults(faults);
     add_page_faults(faults);
+    add_page_range_faults(faults);
     add_plan_faults(faults);
     add_split_faults(faults);
     add_invariance_faults(faults);

@@ -100,6 +100,14 @@ struct TablesCachedByShape : Rope {
   mutable size_t next = 0;
 };
 
+// That is right for interleaved pairs, whose two channels are adjacent.
+struct AngleSharedByTwoPairs : Rope {
+  Turn load_turn(const attncheck_rope& call, int64_t b, int64_t h, int64_t t, int64_t pair) const override {
+    return Rope::load_turn(call, b, h, t,
+                           call.pairing == ATTNCHECK_PAIRING_INTERLEAVED ? pair : pair - pair % 2);
+  }
+};
+
 }  // namespace
 
 void add_rope_faults(Catalogue& catalogue) {
@@ -128,6 +136,10 @@ void add_rope_faults(Catalogue& catalogue) {
       "a pair is copied when its cosine has rounded to 1, though its sine is not 0"));
   catalogue.add(cpu_listing<TablesCachedByShape>(
       "rope-tables-cached", "the tables are cached by shape, so a second call's new tables are missed"));
+  catalogue.add(cpu_listing<AngleSharedByTwoPairs>(
+      "rope-angle-shared-by-two-pairs",
+      "with split pairs, two adjacent channels are turned as one vector by a single cos and sin, so each odd "
+      "pair gets the angle of the pair before"));
 }
 
 }  // namespace attncheck::kernels

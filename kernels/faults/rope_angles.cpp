@@ -164,6 +164,13 @@ struct PositionsRunOnOverBatch : RopeQk {
   }
 };
 
+struct FrequenciesNotInverted : RopeQk {
+  float frequency_of(const Call& call, int64_t pair) const override {
+    return std::pow(static_cast<float>(call.theta),
+                    static_cast<float>(2 * pair) / static_cast<float>(call.rotary_dim));
+  }
+};
+
 }  // namespace
 
 void add_rope_angle_faults(Catalogue& catalogue) {
@@ -207,6 +214,10 @@ void add_rope_angle_faults(Catalogue& catalogue) {
   catalogue.add(rope_qk_listing<PositionsRunOnOverBatch>(
       "qk-positions-run-on",
       "with theta and without positions, token t of batch row b is turned as position b * T + t"));
+  catalogue.add(
+      rope_qk_listing<FrequenciesNotInverted>("qk-frequencies-not-inverted",
+                                              "with theta, pair c's frequency is theta^(2c/R), without the "
+                                              "reciprocal, so all but the first are too high"));
 }
 
 }  // namespace attncheck::kernels

@@ -153,6 +153,16 @@ struct InterleavedStoredSplit : RopeQk {
   }
 };
 
+struct TailCopiedFromStart : RopeQk {
+  void pass_through(const Call& call, const Row& row) const override {
+    for (int64_t c = 0; c < call.q.shape[3] - call.rotary_dim && call.in_place == 0; ++c)
+      row.store(call.rotary_dim + c, row.load(c));
+  }
+  void backward(const Call& call, attncheck_context& context) const override {
+    RopeQk().backward(call, context);
+  }
+};
+
 }  // namespace
 
 void add_rope_qk_faults(Catalogue& catalogue) {
@@ -191,6 +201,10 @@ void add_rope_qk_faults(Catalogue& catalogue) {
   catalogue.add(rope_qk_listing<InterleavedStoredSplit>(
       "qk-interleaved-stored-split",
       "interleaved pairs are turned rightly, but stored at channels c and c + R/2, and not 2c and 2c + 1"));
+  catalogue.add(rope_qk_listing<TailCopiedFromStart>(
+      "qk-tail-copied-from-start",
+      "out of place, the forward pass fills the channels past rotary_dim from the head's first ones, since "
+      "its load lacks their offset"));
 }
 
 }  // namespace attncheck::kernels

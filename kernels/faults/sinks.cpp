@@ -1,4 +1,6 @@
 // Mistakes with attention sinks and their gradient.
+#include <algorithm>
+
 #include "kernels/faults/faults.hpp"
 #include "kernels/variants/row_by_row.hpp"
 
@@ -64,6 +66,33 @@ struct SinkSoftcapped : Flash {
   }
 };
 
+// The sinks are replicated, so their gradient is taken to be so too.
+struct SinkGradientNotAllReduced : Flash {
+  void add_to_d_sinks(const Call& call, int64_t b, int64_t h, float sum) const override {
+    const bool is_kept = call.rank == 0 || call.exchange == ATTNCHECK_EXCHANGE_ULYSSES;
+    Flash::add_to_d_sinks(call, b, h, is_kept ? sum : 0);
+  }
+};
+
+// The term waits in a register of its own until the row sum is complete.
+struct SinkTermNotRescaled : RowByRow {
+  Running attend_row(const Query& query, const KvHead& head) const override {
+    Running running = start(query.call);
+    std::vector<float> scores;
+    first_max = kMinusInfinity;
+    for (const KeyTile& tile : key_tiles(query.call)) {
+      if (!skips(query, tile)) attend_tile(query, head, tile, scores, running);
+      if (first_max == kMinusInfinity) first_max = running.max;
+    }
+    return running;
+  }
+  void add_sink(const Query& query, Running& running) const override {
+    raise_max(running, sink(query));
+    running.sum += exponential(sink(query) - std::max(first_max, sink(query)));
+  }
+  mutable float first_max = kMinusInfinity;
+};
+
 }  // namespace
 
 void add_sink_faults(Catalogue& catalogue) {
@@ -83,6 +112,14 @@ void add_sink_faults(Catalogue& catalogue) {
   add(cpu_listing<SinkGradientOverwritten>("dsinks-last-batch-row",
                                            "each batch row stores its d_sinks over that of the one before"));
   add(cpu_listing<SinkSoftcapped>("sink-softcapped", "the sink goes through the softcap, as the scores do"));
+  add(cpu_listing<SinkGradientNotAllReduced>(
+      "dsinks-not-all-reduced",
+      "after an all-gather or a ring, d_sinks is not summed over the ranks, and holds the "
+      "terms of the first rank's queries alone; the other gradients are right"));
+  add(cpu_listing<SinkTermNotRescaled>(
+      "sink-term-not-rescaled",
+      "the sink's term is taken against the maximum of the sink and the first visible tile of 64 keys, "
+      "and is not rescaled when a later tile raises that, so the sink weighs too much"));
 }
 
 }  // namespace attncheck::kernels

@@ -133,6 +133,13 @@ struct GaplessValuesTakenAsBhsd : Launcher {
   }
 };
 
+struct LseBatchStrideFromKvHeads : Launcher {
+  Call arguments(Call call) const override {
+    if (present(call.lse)) call.lse.stride[0] = call.k.shape[1] * call.q.shape[2];
+    return call;
+  }
+};
+
 }  // namespace
 
 void add_stride_faults(Catalogue& catalogue) {
@@ -169,6 +176,10 @@ void add_stride_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<GaplessValuesTakenAsBhsd>(
       "gapless-v-taken-as-bhsd",
       "a V in BSHD without gaps passes for contiguous and is read as BHSD, which mixes its heads and keys"));
+  catalogue.add(cpu_listing<ForwardOnly<LseBatchStrideFromKvHeads>>(
+      "lse-batch-stride-from-kv-heads",
+      "with GQA and several batch rows, the forward pass stores LSE's batch rows Hkv heads apart, and not H, "
+      "so they overlap and the tensor's end is not written"));
 }
 
 }  // namespace attncheck::kernels

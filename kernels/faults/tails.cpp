@@ -210,6 +210,59 @@ struct PaddedChannelsClamped : Flash {
   }
 };
 
+// Seen from a key, the window's sides trade places.
+struct KeyLoopWindowNotMirrored : Flash {
+  void differentiate_tile(const Query& query, const KvHead& head, KeyTile tile, QueryGradient& gradient,
+                          KvHead& sums) const override {
+    const Call& call = query.call;
+    const int64_t first = query.position - query.i % query_tile(), last = first + query_tile() - 1;
+    const bool is_before = call.window_left >= 0 && last < tile.first - call.window_left;
+    const bool is_after = call.window_right >= 0 && first >= tile.end + call.window_right;
+    is_visited = present(call.kv_positions) || !(is_before || is_after);
+    Flash::differentiate_tile(query, head, tile, gradient, sums);
+  }
+  void add_pair(const Query& query, const KvHead& head, const Pair& pair, QueryGradient& gradient,
+                KvHead& sums) const override {
+    if (is_visited) return Flash::add_pair(query, head, pair, gradient, sums);
+    add_scaled(gradient.dq, score_gradient(query, gradient, pair), head.k[pair.n]);
+  }
+  mutable bool is_visited = true;
+};
+
+// The loads stop at a head's last token.
+struct ChannelPaddingReadsNextToken : Flash {
+  void load_unmasked(const attncheck_tensor& tensor, int64_t b, int64_t h, int64_t i,
+                     std::span<float> row) const {
+    for (; !row.empty() && i < tensor.shape[2]; ++i) {
+      const size_t count = std::min(row.size(), static_cast<size_t>(tensor.shape[3]));
+      load_row(tensor, b, h, i, row.first(count));
+      row = row.subspan(count);
+    }
+  }
+  Query load_query(const Call& call, int64_t b, int64_t h, int64_t i) const override {
+    Query query = place_query(call, b, h, i);
+    query.q.resize(static_cast<size_t>(round_up(call.q.shape[3], 16)));
+    load_unmasked(call.q, b, h, i, query.q);
+    return query;
+  }
+  KvHead load_kv_head(const Call& call, int64_t b, int64_t kv_head) const override {
+    KvHead head = Flash::load_kv_head(call, b, kv_head);
+    head.k = Rows(call.k.shape[2], round_up(call.k.shape[3], 16));
+    for (int64_t n = 0; n < call.k.shape[2]; ++n) load_unmasked(call.k, b, kv_head, n, head.k[n]);
+    return head;
+  }
+};
+
+// The bound is left over from self-attention.
+struct ValueLoadsBoundedByQueries : Flash {
+  KvHead load_kv_head(const Call& call, int64_t b, int64_t kv_head) const override {
+    KvHead head = Flash::load_kv_head(call, b, kv_head);
+    if (present(call.kv_positions)) return head;
+    for (int64_t n = call.q.shape[2]; n < call.k.shape[2]; ++n) std::ranges::fill(head.v[n], 0.0F);
+    return head;
+  }
+};
+
 }  // namespace
 
 void add_tail_faults(Catalogue& catalogue) {
@@ -272,6 +325,19 @@ void add_tail_faults(Catalogue& catalogue) {
       "padded-channels-clamped",
       "the forward pass pads the head dim to a multiple of 16 with the last channel and not with zeros, so "
       "q.k counts that channel several times"));
+  catalogue.add(cpu_listing<KeyLoopWindowNotMirrored>(
+      "dk-loop-window-not-mirrored",
+      "on one device, dK and dV of a tile of 64 keys visit the blocks of 32 queries from left before it to "
+      "right after it, and not from right before to left after, so a window with unequal sides loses "
+      "queries; dQ is right"));
+  catalogue.add(cpu_listing<ForwardOnly<ChannelPaddingReadsNextToken>>(
+      "channel-padding-reads-next-token",
+      "the forward pass pads the head dim to a multiple of 16 without masking its loads, so q.k also "
+      "includes the first channels of the next query and the next key"));
+  catalogue.add(cpu_listing<ForwardOnly<ValueLoadsBoundedByQueries>>(
+      "v-loads-bounded-by-q-len",
+      "on one device, the forward pass masks its loads of V by q_len, so with more keys than queries the "
+      "later values are zeros; LSE is right"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,8 +1,8 @@
-// Held-out faults in the tiles, addressing and arithmetic of dense calls.
+// The running maximum, sums and scale of the online softmax, from one tile of keys to the next.
 #include <algorithm>
 
-#include "kernels/faults/held_out/held_out.hpp"
-#include "kernels/variants/sequence_splits.hpp"
+#include "kernels/faults/faults.hpp"
+#include "kernels/variants/row_by_row.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -42,30 +42,6 @@ struct MaximumNotSharedByLanes : RowByRow {
   }
 };
 
-// The loads stop at a head's last token.
-struct ChannelPaddingReadsNextToken : Flash {
-  void load_unmasked(const attncheck_tensor& tensor, int64_t b, int64_t h, int64_t i,
-                     std::span<float> row) const {
-    for (; !row.empty() && i < tensor.shape[2]; ++i) {
-      const size_t count = std::min(row.size(), static_cast<size_t>(tensor.shape[3]));
-      load_row(tensor, b, h, i, row.first(count));
-      row = row.subspan(count);
-    }
-  }
-  Query load_query(const Call& call, int64_t b, int64_t h, int64_t i) const override {
-    Query query = place_query(call, b, h, i);
-    query.q.resize(static_cast<size_t>(round_up(call.q.shape[3], 16)));
-    load_unmasked(call.q, b, h, i, query.q);
-    return query;
-  }
-  KvHead load_kv_head(const Call& call, int64_t b, int64_t kv_head) const override {
-    KvHead head = Flash::load_kv_head(call, b, kv_head);
-    head.k = Rows(call.k.shape[2], round_up(call.k.shape[3], 16));
-    for (int64_t n = 0; n < call.k.shape[2]; ++n) load_unmasked(call.k, b, kv_head, n, head.k[n]);
-    return head;
-  }
-};
-
 struct QueryScaledInEveryTile : RowByRow {
   float scale(const Call& /*call*/) const override { return 1; }
   Running attend_row(const Query& query, const KvHead& head) const override {
@@ -81,26 +57,9 @@ struct QueryScaledInEveryTile : RowByRow {
   }
 };
 
-struct LseBatchStrideFromKvHeads : Launcher {
-  Call arguments(Call call) const override {
-    if (present(call.lse)) call.lse.stride[0] = call.k.shape[1] * call.q.shape[2];
-    return call;
-  }
-};
-
-// The bound is left over from self-attention.
-struct ValueLoadsBoundedByQueries : Flash {
-  KvHead load_kv_head(const Call& call, int64_t b, int64_t kv_head) const override {
-    KvHead head = Flash::load_kv_head(call, b, kv_head);
-    if (present(call.kv_positions)) return head;
-    for (int64_t n = call.q.shape[2]; n < call.k.shape[2]; ++n) std::ranges::fill(head.v[n], 0.0F);
-    return head;
-  }
-};
-
 }  // namespace
 
-void add_held_out_forward_faults(Catalogue& catalogue) {
+void add_softmax_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<RescaleAfterProduct>(
       "rescale-after-product",
       "when a later tile of 64 keys raises the running maximum, O is rescaled after that tile's P V is added "
@@ -109,22 +68,10 @@ void add_held_out_forward_faults(Catalogue& catalogue) {
       "maximum-not-shared-by-lanes",
       "the four lanes that hold a row's keys two by two each keep their own maximum, so their sums are added "
       "at different levels; LSE takes the maximum of the first lane that sees a key"));
-  catalogue.add(cpu_listing<ForwardOnly<ChannelPaddingReadsNextToken>>(
-      "channel-padding-reads-next-token",
-      "the forward pass pads the head dim to a multiple of 16 without masking its loads, so q.k also "
-      "includes the first channels of the next query and the next key"));
   catalogue.add(cpu_listing<ForwardOnly<QueryScaledInEveryTile>>(
       "q-scaled-in-every-tile",
       "the forward pass multiplies Q by the scale in place for each tile of 64 keys, so the second tile that "
       "a query visits has the scale squared, and so on"));
-  catalogue.add(cpu_listing<ForwardOnly<LseBatchStrideFromKvHeads>>(
-      "lse-batch-stride-from-kv-heads",
-      "with GQA and several batch rows, the forward pass stores LSE's batch rows Hkv heads apart, and not H, "
-      "so they overlap and the tensor's end is not written"));
-  catalogue.add(cpu_listing<ForwardOnly<ValueLoadsBoundedByQueries>>(
-      "v-loads-bounded-by-q-len",
-      "on one device, the forward pass masks its loads of V by q_len, so with more keys than queries the "
-      "later values are zeros; LSE is right"));
 }
 
 }  // namespace attncheck::kernels
