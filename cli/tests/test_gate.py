@@ -80,6 +80,7 @@ LATE_FAULTS = {
     "q-lens-ignored": "q_lens!=none",
     "chunk-offset-rounded": "kv_len-q_len>=1024",
     "new-keys-get-cache-scales": "new_keys=true",
+    "new-keys-cut-to-e5m2": "new_keys=true",
     "decode-drops-causal": "q_len=1",
     "plan-keeps-window": "primed=true",
     "empty-lse-at-padded-offset": "kv_lens=zero",
@@ -115,6 +116,13 @@ def test_the_gates_generated_cases_alone_catch(attncheck, cpu_fault):
 
 def test_no_false_alarm_on(attncheck, cpu_variant):
     run = attncheck("fuzz", cpu_variant, "--seed", sum(cpu_variant.encode()), "--cases", 60)
+    assert run.code == 0, run.out
+
+
+@pytest.mark.parametrize("kernel", ["cpu-append", "variant:append-then-attend", "variant:decodes-see-codes"])
+def test_new_keys_may_be_attended_to_as_given_or_as_stored(attncheck, kernel):
+    inexact = ("--where", "new_values=between,beyond")
+    run = attncheck("fuzz", kernel, "--seed", 0, "--cases", 60, *inexact, *attncheck.small)
     assert run.code == 0, run.out
 
 

@@ -68,6 +68,7 @@ enum class Pages : uint8_t { kOrdered, kShuffled, kShared, kHigh, kFar };
 enum class KvPool : uint8_t { kSeparate, kPages, kChannels };
 enum class UnusedEntries : uint8_t { kValid, kAny };
 enum class Scales : uint8_t { kNone, kTensor, kHead, kToken };
+enum class NewValues : uint8_t { kCodes, kBetween, kBeyond };
 enum class Invariance : uint8_t { kNone, kPages, kAlone, kChunks };
 
 using PageTable = std::vector<std::vector<Index>>;  // each sequence's pages
@@ -150,6 +151,7 @@ struct Case {
   Storage q_storage = Storage::kDense, kv_storage = Storage::kDense;
   bool new_keys = false, appends = false, key_indices = false, v_in_k = false, static_shapes = false,
        graph = false;
+  NewValues new_values = NewValues::kCodes;
   Index spare_tokens = 0, max_slack = 0, page_size = 16, spare_entries = 0;
   Pages page_table = Pages::kOrdered;
   PageTable listed_pages;

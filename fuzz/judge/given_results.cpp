@@ -8,6 +8,7 @@
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/operation.hpp"
 #include "fuzz/inputs/parts.hpp"
+#include "fuzz/judge/stored_new_keys.hpp"
 #include "reference/masks.hpp"
 #include "reference/parallel.hpp"
 
@@ -78,6 +79,16 @@ Tensor<T> sparse_tensor(const Shape& shape) {
   return tensor;
 }
 
+void set_expected(JudgedCall& part, const Case& c, const Conventions& conventions, int threads) {
+  const auto expect_of = [&](const AttentionProblem& p) {
+    return expect_probable(p, conventions, part.results, threads);
+  };
+  part.expected = expect_of(part.problem);
+  // New keys bring no scales for each token, and so have no codes there.
+  if (c.new_keys && c.scales != Scales::kToken)
+    allow_stored_new_keys(part.problem, part.results, expect_of, part.expected);
+}
+
 class InParts {
  public:
   InParts(const GivenCall& call, const Conventions& conventions, std::vector<Index> rows, int threads)
@@ -122,8 +133,7 @@ class InParts {
     if (!rows.empty()) picks[Dim::kQueries] = rows;
     JudgedCall part = part_of(call_, picks);
     if (of_queries) part.results.dk = part.results.dv = {};
-    part.expected = expect_probable(part.problem, conventions_, part.results,
-                                    threads_within_memory(c_, part.problem.q.rows(), threads_));
+    set_expected(part, c_, conventions_, threads_within_memory(c_, part.problem.q.rows(), threads_));
     for (size_t output = 0; output < kOutputs.size(); ++output) {
       if (each_output(part.results)[output]->empty() || has_query_rows(output) != of_queries) continue;
       place(part, output, b, first_kv_head * (of_queries ? c_.heads / c_.kv_heads : 1), rows);
@@ -214,9 +224,8 @@ JudgedCall judge_given(const GivenCall& call, const Conventions& conventions, In
   if (rows.empty() &&
       c.batch * c.kv_heads * key_elements(c) <= std::max(kKeyElementsInPart, most_pairs / 2)) {
     judged = part_of(call, {});
-    judged.expected =
-        expect_probable(judged.problem, conventions, judged.results,
-                        most_pairs == kAllPairs ? threads : threads_within_memory(c, c.q_len, threads));
+    set_expected(judged, c, conventions,
+                 most_pairs == kAllPairs ? threads : threads_within_memory(c, c.q_len, threads));
   } else {
     judged = InParts(call, conventions, std::move(rows), threads).judge(most_pairs);
   }

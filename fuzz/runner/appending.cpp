@@ -31,6 +31,13 @@ Verdict complaint(const StoredAttention& stored, const char* name, Index outer, 
   return verdict;
 }
 
+// Whether the only wrong elements are those that should have the largest code, of either sign.
+bool is_wrong_only_at_range_ends(const WrongCache& wrong, DType type) {
+  return std::ranges::equal(wrong.held.values(), wrong.wanted.values(), [&](float held, float wanted) {
+    return are_alike(held, wanted) || std::abs(wanted) == largest_finite(type);
+  });
+}
+
 }  // namespace
 
 void require_appended(const Stage& stage, const StagedTensors& places, const StoredAttention& before,
@@ -52,6 +59,9 @@ void require_appended(const Stage& stage, const StagedTensors& places, const Sto
     wrong.before = wrong.wanted = wrong.held = held;
     std::copy_n(old, values.size(), wrong.before.values().begin());
     std::copy_n(right, values.size(), wrong.wanted.values().begin());
+    wrong.is_unsaturated = wanted.has_keys_beyond_range() && !are_alike(values[at], old[at]) &&
+                           is_wrong_only_at_range_ends(wrong, cache.values.type);
+    if (wrong.is_unsaturated) wrong.verdict.cause = "appended-unsaturated"_id;
     throw std::move(wrong);
   }
 }

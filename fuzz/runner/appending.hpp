@@ -17,6 +17,7 @@ struct WrongCache : CutShort {
 
   std::string name;
   Tensor<float> before, wanted, held;
+  bool is_unsaturated = false;  // the verdict's cause then says all
 };
 
 inline bool are_alike(float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); }

@@ -158,7 +158,7 @@ void StoredAttention::add_new_keys() {
     for_each_row(tokens.shape(), [&, all = keys](Index b, Index h, Index i) {
       const Index n = sequences_[b].cached + i;
       if (n < sequences_[b].keys) std::copy_n(all->row(b, h, n), tokens.columns(), tokens.row(b, h, i));
-      if (!variation_.new_keys_between_codes || !c_.kv_dtype) return;
+      if (!variation_.new_keys_between_codes || !c_.kv_dtype || c_.new_values != NewValues::kCodes) return;
       move_between_codes({tokens.row(b, h, i), static_cast<size_t>(tokens.columns())},
                          scales.empty() ? 1 : scales(b, h, 0, 0), *c_.kv_dtype, problem_.dtype);
     });
@@ -280,6 +280,7 @@ void StoredAttention::store_keys() {
     Tensor<float>& stored = replace(
         tensor,
         scattered(tensor.values, key_slots_, held, filler(c_, c_.unused_keys, tensor.values.type, is_scale)));
+    if (variation_.after_appending && c_.kv_dtype && !is_scale) round_in_place(*c_.kv_dtype, stored.values());
     if (!variation_.change_v || tensor.dims[3] != Dim::kValueChannels) continue;
     variation_.change_v(key_slots_, stored);
     if (StoredTensor* const new_v = find("v_new")) replace(*new_v, Tensor<float>(new_v->values.shape));

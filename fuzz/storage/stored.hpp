@@ -28,7 +28,7 @@ struct StorageVariation {
   Index least_pages = 0;
   Index compact_gap = 0;  // see PagePool::compact
   bool after_appending = false;
-  bool new_keys_between_codes = false;  // they still round to the same ones
+  bool new_keys_between_codes = false;  // if they are codes; they still round to the same ones
   // Of the V that is packed or in the cache. The new keys' is then zero.
   std::function<void(const Slots&, Tensor<float>&)> change_v{};
 };
@@ -44,6 +44,7 @@ class StoredAttention {
   const std::vector<Sequence>& sequences() const { return sequences_; }
   const PagePool& pool() const { return pool_; }
   const Slots& key_slots() const { return key_slots_; }  // none if the keys are held as the problem has them
+  bool has_keys_beyond_range() const { return c_.new_values == NewValues::kBeyond; }
   Index max_q_len() const { return longest(&Sequence::queries, problem_.q.rows()); }
   Index max_kv_len() const { return longest(&Sequence::keys, problem_.k.rows()); }
 

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <fstream>
 
 #include "fuzz/case/feature.hpp"
@@ -46,6 +48,40 @@ TEST(Storage, NewKeysHavePagesOnlyIfTheyAreAppended) {
     const AttentionProblem p = build_attention(c);
     EXPECT_EQ(indices_of(StoredAttention(c, p), "kv_indptr"), offsets);
     EXPECT_EQ(indices_of(StoredAttention(c, p), "kv_lens"), (std::vector{9, 4}));
+  }
+}
+
+TEST(Storage, OnlyNewKeysLeaveTheCodesAndAppendingBringsThemBack) {
+  for (const char* type : {"e4m3", "e5m2", "int8"}) {
+    for (const NewValues values : {NewValues::kBetween, NewValues::kBeyond}) {
+      Case c = two_sequences(
+          fmt::format(R"("new_keys": true, "appends": true, "scales": "tensor", "kv_dtype": "{}")", type));
+      const AttentionProblem codes = build_attention(c);
+      c.new_values = values;
+      const AttentionProblem p = build_attention(c);
+      const DType stored = c.kv_dtype.value_or(c.dtype);
+      const float scale = p.k_scale.values()[0];
+      int above = 0, below = 0, beyond = 0;
+      for_each_row(p.k.shape(), [&](Index b, Index h, Index n) {
+        const bool is_new = n < p.kv_len(b) && n >= p.kv_len(b) - p.q_len(b);
+        for (Index channel = 0; channel < p.k.columns(); ++channel) {
+          const float value = p.k(b, h, n, channel) / scale, code = codes.k(b, h, n, channel) / scale;
+          const bool is_beyond = std::abs(value) > largest_finite(stored);
+          beyond += is_beyond ? 1 : 0;
+          above += !is_beyond && value > code ? 1 : 0;
+          below += !is_beyond && value < code ? 1 : 0;
+          EXPECT_TRUE(is_new ? is_beyond || round_to(stored, value) == code : value == code) << describe(c);
+        }
+      });
+      EXPECT_EQ(beyond > 0, values == NewValues::kBeyond) << describe(c);
+      EXPECT_TRUE(beyond > 0 || (above > 0 && below > 0)) << describe(c);
+
+      const StoredAttention after(c, p, {.after_appending = true});
+      const OperandValues cache =
+          std::ranges::find(after.tensors(), std::string_view("k"), &StoredTensor::name)->values;
+      for (const float code : std::span(static_cast<const float*>(cache.data), element_count(cache.shape)))
+        EXPECT_EQ(round_to(stored, code), code) << describe(c);
+    }
   }
 }
 

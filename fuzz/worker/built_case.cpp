@@ -1,6 +1,7 @@
 #include "fuzz/worker/built_case.hpp"
 
 #include "fuzz/inputs/inputs.hpp"
+#include "fuzz/judge/stored_new_keys.hpp"
 #include "fuzz/judge/suspect_rows.hpp"
 #include "fuzz/machine/memory.hpp"
 #include "fuzz/probe/elementwise.hpp"
@@ -34,8 +35,8 @@ class BuiltAttention : public BuiltCase {
   }
 
   std::optional<Verdict> further_failure(const Results& results) override {
-    // A case's new keys are exact codes, so that its results are defined. Only the cache is judged here.
-    if (seen_.subject.appends && seen_.subject.kv_dtype)
+    // Codes do not show how an append rounds. Only the cache is judged here.
+    if (seen_.subject.appends && seen_.subject.kv_dtype && !has_inexact_new_keys())
       runner_.attention(seen_.subject, seen_.problem, false, {.new_keys_between_codes = true});
     return find_variance(runner_, seen_.subject, seen_.problem, results);
   }
@@ -51,13 +52,17 @@ class BuiltAttention : public BuiltCase {
     return judge_attention(seen_.problem, expected(results), results);
   }
 
-  // Only a returned LSE and a larger sample change it.
+  // Only a returned LSE and a larger sample change it, unless the results choose among forms of the new keys.
   const PerOutput<Expected>& expected(const Results& results) override {
     const Tensor<double>& known = seen_.expected.out.exact;
     const Index rows = seen_.problem.sampled_rows.empty() ? seen_.subject.q_len : std::ssize(sampled_rows());
-    if (known.rows() != rows || results.lse != returned_lse_) {
+    if (known.rows() != rows || results.lse != returned_lse_ || has_inexact_new_keys()) {
       returned_lse_ = results.lse;
-      seen_.expected = expect(seen_.problem, seen_.conventions, results.lse, threads_);
+      const auto expect_of = [&](const AttentionProblem& p) {
+        return expect(p, seen_.conventions, results.lse, threads_);
+      };
+      seen_.expected = expect_of(seen_.problem);
+      if (has_inexact_new_keys()) allow_stored_new_keys(seen_.problem, results, expect_of, seen_.expected);
     }
     return seen_.expected;
   }
@@ -79,6 +84,8 @@ class BuiltAttention : public BuiltCase {
   }
 
  private:
+  bool has_inexact_new_keys() const { return seen_.subject.new_values != NewValues::kCodes; }
+
   const AttentionEvidence& evidence(const Results& results) {
     expected(results);
     seen_.results = results;

@@ -150,7 +150,9 @@ Verdict check_case(Runner& runner, const Case& c, const CheckOptions& options, c
     return check_built(runner, *built, c, options, hooks);
   } catch (const WrongCache& wrong) {
     Verdict verdict = wrong.verdict;
-    if (options.explain && !options.call) verdict.explanation = explain_appending(runner, c).lines;
+    if (options.explain && !options.call)
+      verdict.explanation =
+          (wrong.is_unsaturated ? Diagnosis(verdict.cause) : explain_appending(runner, c)).lines;
     return verdict;
   } catch (const CutShort& ended) {
     return ended.verdict;

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/faults/faults.hpp"
+#include "kernels/variants/converted_new_keys.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -108,6 +109,43 @@ struct EmptyCacheSkipsNewKeys : Serving {
   }
 };
 
+// Converts with a plain cast, for FP8 caches or for INT8 ones.
+template <bool kOfInt8>
+struct AppendWithoutClamp : Serving {
+  using Serving::Serving;
+  static uint8_t cast(uint32_t dtype, float value) {
+    if (dtype == ATTNCHECK_INT8) return static_cast<uint8_t>(std::lrint(value));
+    const uint8_t code = to_code(dtype, value);
+    // The code after the largest is NaN in E4M3, and infinity in E5M2.
+    return from_code(dtype, code) == rounded_to_fp8(dtype, value) ? code : code + 1;
+  }
+  void store_cached(const attncheck_tensor& cache, const attncheck_tensor& scales, Place place, int64_t h,
+                    std::span<float> row) const override {
+    if (!is_quantised(cache) || (cache.dtype == ATTNCHECK_INT8) != kOfInt8)
+      return Serving::store_cached(cache, scales, place, h, row);
+    const float scale = present(scales) ? scale_at(scales, place, h) : 1;
+    uint8_t* const codes = static_cast<uint8_t*>(cache.data) + offset(cache, place, h);
+    for (int64_t c = 0; c < std::ssize(row); ++c)
+      codes[c * cache.stride[3]] = cast(cache.dtype, row[c] / scale);
+  }
+};
+
+// E5M2 is the upper half of FP16, so a shift looks like a conversion.
+struct NewKeysCutToE5m2 : ConvertedNewKeys {
+  using ConvertedNewKeys::ConvertedNewKeys;
+  float converted(uint32_t cache_type, const Sequence& /*sequence*/, float value) const override {
+    if (cache_type != ATTNCHECK_E5M2) return value;
+    return from_e5m2(static_cast<uint8_t>(to_fp16(std::clamp(value, -57344.0F, 57344.0F)) >> 8));
+  }
+};
+
+struct NewKeysInOtherFp8 : ConvertedNewKeys {
+  using ConvertedNewKeys::ConvertedNewKeys;
+  float converted(uint32_t cache_type, const Sequence& /*sequence*/, float value) const override {
+    return cache_type == ATTNCHECK_E4M3 ? rounded_to_fp8(ATTNCHECK_E5M2, value) : value;
+  }
+};
+
 }  // namespace
 
 void add_new_key_faults(Catalogue& catalogue) {
@@ -145,6 +183,22 @@ void add_new_key_faults(Catalogue& catalogue) {
   catalogue.add(cache_listing<EmptyCacheSkipsNewKeys>("empty-cache-skips-new-keys",
                                                       "a sequence with no cached key leaves before the pass "
                                                       "over its new keys, so its queries see no key at all"));
+  const auto add_quantised = [&](const Listing& fault) { catalogue.add(with_quantised_inputs(fault)); };
+  add_quantised(
+      cache_listing<AppendWithoutClamp<false>>("append-overflows-fp8",
+                                               "a new key or value beyond an FP8 cache's range is appended "
+                                               "as NaN or infinity, and not as the largest code; O is right",
+                                               ATTNCHECK_APPENDS));
+  add_quantised(cache_listing<AppendWithoutClamp<true>>(
+      "append-wraps-int8",
+      "a new key or value beyond an INT8 cache's range wraps round when it is appended; O is right",
+      ATTNCHECK_APPENDS));
+  add_quantised(cache_listing<NewKeysCutToE5m2>("new-keys-cut-to-e5m2",
+                                                "beside an E5M2 cache, the new keys and values are attended "
+                                                "to after truncation to its type, and not rounding"));
+  add_quantised(cache_listing<NewKeysInOtherFp8>(
+      "new-keys-coarser-than-cache",
+      "beside an E4M3 cache, the new keys and values are attended to after rounding to E5M2"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,4 +1,5 @@
 // Other ways to serve the same calls.
+#include "kernels/variants/converted_new_keys.hpp"
 #include "kernels/variants/narrowing.hpp"
 #include "kernels/variants/sequence_splits.hpp"
 #include "kernels/variants/variants.hpp"
@@ -44,6 +45,24 @@ struct RoundedPrefixThenChunk : PrefixThenChunk {
   }
 };
 
+// As when a server writes the cache with one kernel, and then attends to it with another.
+struct AppendsThenAttends : Serving {
+  using Serving::Serving;
+  void forward(const Call& call, attncheck_context& context) const override {
+    for (int64_t b = 0; b < sequence_count(call) && present(call.k_new); ++b) append(call, b);
+    Call cached = call;
+    cached.k_new = cached.v_new = {};
+    Serving::forward(cached, context);
+  }
+};
+
+struct DecodesSeeCodes : ConvertedNewKeys {
+  using ConvertedNewKeys::ConvertedNewKeys;
+  float converted(uint32_t cache_type, const Sequence& sequence, float value) const override {
+    return sequence.q_len == 1 ? from_code(cache_type, to_code(cache_type, value)) : value;
+  }
+};
+
 }  // namespace
 
 void add_serving_variants(Catalogue& catalogue) {
@@ -66,6 +85,13 @@ void add_serving_variants(Catalogue& catalogue) {
                                                           "the same, with both results in the input type");
   rounded.attention_declaration.precision = ATTNCHECK_PRECISION_OUT_PARTIALS;
   catalogue.add(rounded);
+  catalogue.add(with_quantised_inputs(cache_listing<AppendsThenAttends>(
+      "append-then-attend", "the new keys are appended first, and read back from the cache",
+      ATTNCHECK_APPENDS)));
+  catalogue.add(with_quantised_inputs(
+      cache_listing<DecodesSeeCodes>("decodes-see-codes",
+                                     "a decode attends to its new key as a quantised cache would hold it, "
+                                     "and a prefill to its own as given")));
 }
 
 }  // namespace attncheck::kernels

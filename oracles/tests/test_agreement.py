@@ -87,6 +87,11 @@ def test_attention_agrees_to_float64_rounding(attncheck):
     check_all(attncheck.generated(600, seed=1, op="attention", kv_len="1..400"), attention_features)
 
 
+def test_new_keys_that_are_no_codes_agree(attncheck):
+    for export in attncheck.generated(20, seed=1, new_values="between,beyond", kv_len="1..100"):
+        assert not disagreements(export), export.case
+
+
 def test_rope_agrees_bit_for_bit(attncheck):
     check_all(attncheck.generated(200, seed=1, op="rope"), rope_features)
 

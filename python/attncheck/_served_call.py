@@ -255,7 +255,7 @@ class ServedCall:
 
     def _with_unscaled_new_keys(self) -> "ServedCall":
         """A mistake in a scale leaves the new keys as they are, which only scales by token can say."""
-        if "k_new" not in self.tokens or self.tokens["k_new"].format in _CODES:
+        if "k_new" not in self.tokens or self.tokens["k_new"].format in _CODES or not self.scales:
             return self
         scales = {
             name: ("token", np.broadcast_to(scale, (*self.tokens[name].values.shape[:2], 1)))
@@ -285,7 +285,10 @@ class ServedCall:
     def judge(self, sample: bool = False, explain: bool = True) -> JudgedCall:
         call, results, weights = self._with_unscaled_new_keys(), [], []
         for rows in self._parts():
-            result = call._part(rows).judge(sample, explain)
+            # Only the true scales give the codes of the new keys, so they decide first.
+            result = self._part(rows).judge(sample, explain and call is self)
+            if result.passed is False and call is not self:
+                result = call._part(rows).judge(sample, explain)
             if result.passed is False:
                 result.sequences = rows.tolist()
                 detail, _, causes = result.diagnosis.partition("\n")

@@ -119,6 +119,24 @@ def test_a_quantised_cache_with_new_keys_is_judged_saved_and_replayed(bench, kin
     assert bench.command("replay", f"{KERNELS}:extend", wrong.file).passed()["passed"] == 1
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("tensor", E4M3), ("head", np.int8)])
+def test_new_keys_count_as_given_or_as_the_cache_stores_them(kind, dtype):
+    inputs, given = extending(kind, dtype)
+
+    def attending_to(convert, names="kv", tokens=slice(None)):
+        changed = {f"{name}_new": given[f"{name}_new"].astype("f") for name in names}
+        for name in names:
+            new, scale = changed[f"{name}_new"], given[f"{name}_scale"][..., None]
+            new[tokens] = convert(new[tokens] / scale).astype("f") * scale
+        return kernels.extend(*inputs, **given | changed)
+
+    nearest = np.rint if dtype == np.int8 else lambda x: x.astype(dtype)
+    coarser = np.trunc if dtype == np.int8 else lambda x: x.astype(ml_dtypes.float8_e5m2)
+    for out in (attending_to(nearest), attending_to(nearest, "v"), attending_to(nearest, tokens=slice(1))):
+        only_right_passes(out, *inputs, **given, **CONVENTIONS)
+    failure(attending_to(coarser), *inputs, **given, **CONVENTIONS)
+
+
 def test_a_quantised_q():
     q, k, v = (normal(1, 2, 6, 8, seed=n, dtype=E4M3) for n in range(3))
     out = attend(q.astype(float) * 0.5, k.astype(float) * 3, v.astype(float) * 0.1).astype(BF16)

@@ -70,6 +70,8 @@ const std::map<std::string_view, std::string_view>& serving_sentences() {
       // Appending and invariance.
       {"not-appended", "A new key is not written to its slot."},
       {"appended-wrongly", "A new key's slot gets other values."},
+      {"appended-unsaturated",
+       "Appending does not saturate: a value beyond the cache's range does not get the largest code."},
       {"appended-elsewhere", "The cache is written where no new key belongs."},
       {"varies-with-placement", "The order of the sums depends on where the keys lie, or on the maxima."},
       {"varies-with-batch", "A row's result depends on the other sequences in its batch."},

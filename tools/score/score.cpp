@@ -18,6 +18,7 @@ Case with_normal_inputs(Case c) {
   c.values = Values::kNormal;
   c.do_values = DoValues::kNormal;
   c.masked_keys = MaskedKeys::kPlain;
+  c.new_values = NewValues::kCodes;
   c.bias = c.bias == Bias::kNone ? Bias::kNone : Bias::kNormal;
   if (c.judged_rows && c.q_len > 4 * *c.judged_rows) c.q_len = 4 * *c.judged_rows;
   c.judged_rows.reset();

@@ -14,6 +14,9 @@ bool has_a_key_for_each_query(const Case& c) {
   return std::ranges::equal(q_lengths(c), kv_lengths(c), std::less_equal{});
 }
 
+// One chunk's new keys are in the cache for the next, and only codes are the same there.
+bool may_be_inexact(const Case& c) { return c.new_keys && c.kv_dtype && c.invariance != Invariance::kChunks; }
+
 class NewKeysFeature : public StorageFeature {
  public:
   NewKeysFeature()
@@ -24,7 +27,9 @@ class NewKeysFeature : public StorageFeature {
              {{"k_new", ATTNCHECK_NEW_KEYS, {"new_keys"}, {"k_extend"}, "v_new"},
               {"v_new", ATTNCHECK_NEW_KEYS, {"new_keys"}, {"v_extend"}, "k_new"}},
              {FieldBuilder("new_keys", &Case::new_keys).attention(),
-              FieldBuilder("appends", &Case::appends).attention([](const Case& c) { return c.new_keys; })},
+              FieldBuilder("appends", &Case::appends).attention([](const Case& c) { return c.new_keys; }),
+              FieldBuilder("new_values", &Case::new_values, {"codes", "between", "beyond"})
+                  .attention(may_be_inexact)},
              {new_tokens("k_new", Dim::kChannels, offsetof(attncheck_attention, k_new)),
               new_tokens("v_new", Dim::kValueChannels, offsetof(attncheck_attention, v_new))},
              {},
@@ -56,6 +61,8 @@ class NewKeysFeature : public StorageFeature {
     c.new_keys = c.new_keys ||
                  (dice.percent(is_its_purpose || c.appends ? 70 : chance / 3) && !c.backward && c.mesh == 1 &&
                   c.kv_storage != Storage::kPacked && !c.key_indices && has_a_key_for_each_query(c));
+    c.new_values =
+        dice.weighted<NewValues>({{2, NewValues::kCodes}, {2, NewValues::kBetween}, {1, NewValues::kBeyond}});
   }
 
   Mistakes mistakes(const Case& /*c*/) const override {

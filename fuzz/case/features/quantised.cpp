@@ -1,12 +1,13 @@
 // K and V, and perhaps Q, are 8-bit codes with scales. A code times its scale is exact in float32, so the
-// reference has the real values, and quantisation's own noise is no part of a verdict.
+// reference has the real values, and quantisation's own noise is no part of a verdict. New keys come
+// unquantised, and need not be codes.
 #include "fuzz/case/draws.hpp"
 #include "fuzz/case/features/serving.hpp"
 
 namespace attncheck {
 namespace {
 
-constexpr Stream kScaleStream{35};
+constexpr Stream kScaleStream{35}, kBeyondStream{37};
 constexpr int kScaleBits = 12;
 
 bool is_quantised(const Case& c) { return c.kv_dtype.has_value(); }
@@ -67,6 +68,37 @@ void quantise(Tensor<float>& values, Tensor<float>& scales, DType type) {
   });
 }
 
+// What was drawn, if every correct conversion gives that the same code: it is in range, and not near a tie.
+float between_codes(float drawn, float code_value, float scale, DType type) {
+  const float code = code_value / scale, further = code + 1.25F * (drawn / scale - code);
+  return std::abs(drawn / scale) <= largest_finite(type) && round_to(type, further) == code ? drawn
+                                                                                            : code_value;
+}
+
+// Some channels go half as far again as the cache's range, unless that is too large for FP16.
+void move_beyond_range(std::span<float> row, float scale, const Case& c, DType type, const Draw& draw) {
+  const double far = 1.5 * largest_finite(type) * scale;
+  for (Index n = 0; n < std::ssize(row) && far <= 5e4; ++n) {
+    if (n > 0 && !draw[n].one_in(16)) continue;
+    // Correct kernels differ on whether INT8 ends at -127 or -128.
+    const bool is_negative = type != DType::kInt8 && row[n] < 0;
+    row[n] = round_to(c.dtype, static_cast<float>(is_negative ? -far : far));
+  }
+}
+
+void unquantise_new_keys(const Case& c, const AttentionProblem& p, const Tensor<float>& drawn,
+                         Tensor<float>& values, Tensor<float>& scales, DType type, const Draw& draw) {
+  parallel_rows(values.shape(), [&](Index b, Index h, Index n) {
+    const Index i = n - (p.kv_len(b) - p.q_len(b));
+    if (i < 0 || i >= p.q_len(b)) return;
+    const float scale = scales.empty() ? 1 : scale_at(scales, b, h, n);
+    const std::span row(values.row(b, h, n), static_cast<size_t>(values.columns()));
+    for (Index channel = 0; channel < std::ssize(row); ++channel)
+      row[channel] = between_codes(drawn(b, h, n, channel), row[channel], scale, type);
+    if (c.new_values == NewValues::kBeyond) move_beyond_range(row, scale, c, type, draw[b][h][i]);
+  });
+}
+
 using Member = Tensor<float> AttentionProblem::*;
 struct Scaled {
   const char* name;
@@ -93,6 +125,28 @@ Mistake rescaled(Statement what, const std::vector<Scaled>& tensors, const Other
     }
   };
   return {std::move(what), change, applies};
+}
+
+// The kernel attends to the new keys after a conversion, which is in units of the cache's scale.
+Mistake converted_new_keys(Statement what, const std::function<float(float)>& convert, bool applies) {
+  const auto change = [=](AttentionProblem& p) {
+    for (const Scaled& tensor : {kK, kV}) {
+      Tensor<float>& values = p.*tensor.values;
+      for_each_row(values.shape(), [&](Index b, Index h, Index n) {
+        if (n < p.kv_len(b) - p.q_len(b)) return;
+        const float scale = (p.*tensor.scales).empty() ? 1 : scale_at(p.*tensor.scales, b, h, n);
+        for (float& value : std::span(values.row(b, h, n), static_cast<size_t>(values.columns())))
+          value = convert(value / scale) * scale;
+      });
+    }
+  };
+  return {std::move(what), change, applies};
+}
+
+float code_toward_zero(DType type, float value) {
+  const float code = round_to(type, value);
+  const auto step = static_cast<float>(2 * rounding_error(type, std::abs(code) * 0.999));
+  return std::abs(code) > std::abs(value) ? code - std::copysign(step, code) : code;
 }
 
 // Reads the cache's bytes as another format's.
@@ -163,7 +217,10 @@ class QuantisedFeature : public StorageFeature {
   void draw(Dice& dice, const OpDeclaration& d, Index chance, Case& c) const override {
     c.scales = d.scales != 0 ? dice.member_of<Scales>(d.scales << 1) : Scales::kNone;
     c.scales_q = d.scales_q;
-    if (!is_required(d, c) && (c.backward || c.mesh > 1 || !dice.percent(std::max<Index>(chance, 8)))) return;
+    // Where new keys are rare, they would hardly ever meet a quantised cache by chance.
+    const bool has_rare_new_keys = c.new_keys && !c.appends && !std::has_single_bit(d.kv_storages);
+    const Index share = has_rare_new_keys ? 60 : std::max<Index>(chance, 8);
+    if (!is_required(d, c) && (c.backward || c.mesh > 1 || !dice.percent(share))) return;
     const uint32_t codes = d.kv_dtypes & ~uint32_t{ATTNCHECK_KV_SAME};
     const bool needs_q = codes == 0 || !in_set(d.plain_dtypes, c.dtype);
     if (d.q_dtypes != 0 && (needs_q || (!c.new_keys && dice.percent(30)))) {
@@ -194,8 +251,12 @@ class QuantisedFeature : public StorageFeature {
       if (is_q ? has_q_scale(c) : has_kv_scales(c))
         p.*tensor.scales =
             draw_scales(values, scale_shape(c, values.heads(), values.rows()), *type, own, kept);
+      const Tensor<float> drawn = c.new_keys && c.new_values != NewValues::kCodes ? values : Tensor<float>();
       quantise(values, p.*tensor.scales, *type);
       if (c.new_keys) round_in_place(c.dtype, values.values());
+      if (!drawn.empty())
+        unquantise_new_keys(c, p, drawn, values, p.*tensor.scales, *type,
+                            Draw(c.seed, kBeyondStream)[number]);
     }
   }
 
@@ -210,6 +271,13 @@ class QuantisedFeature : public StorageFeature {
                       [=](AttentionProblem& p) { misread_codes(p, other); },
                       other != c.kv_dtype});
     }
+    const DType type = c.kv_dtype.value_or(DType::kE4m3);
+    list.push_back(converted_new_keys(
+        "appended-truncated"_id, [=](float value) { return code_toward_zero(type, value); },
+        c.new_values != NewValues::kCodes));
+    list.push_back(converted_new_keys(
+        {"differs"_id, "new_keys", Statement("is-rounded-to"_id, "E5M2")},
+        [](float value) { return round_to(DType::kE5m2, value); }, c.new_keys && type != DType::kE5m2));
     if (!has_kv_scales(c)) return list;
     const auto own = [](AttentionProblem& p, const Scaled& of, auto... at) {
       return scale_at(p.*of.scales, at...);
