@@ -23,13 +23,13 @@ std::vector<Operand> attention_operands() {
       Row("kv_positions", {Dim::kNone, Dim::kNone, Dim::kNone, Dim::kKeys}, offsetof(Call, kv_positions),
           &Problem::kv_positions, DType::kInt32)
           .when(kOnlyInShards),
-      Row(kOutIndex, offsetof(Call, out)).laid_out(&Case::out_view),
+      Row(kOutIndex, offsetof(Call, out)).in_out_view_unless(&Case::dense_out),
       Row(kLseIndex, offsetof(Call, lse), DType::kFp32).when([](const Case& c) {
         return c.return_lse || c.backward;
       }),
-      Row(kDqIndex, offsetof(Call, dq)).laid_out(&Case::out_view),
-      Row(kDkIndex, offsetof(Call, dk)).laid_out(&Case::out_view),
-      Row(kDvIndex, offsetof(Call, dv)).laid_out(&Case::out_view),
+      Row(kDqIndex, offsetof(Call, dq)).in_out_view_unless(&Case::dense_dq),
+      Row(kDkIndex, offsetof(Call, dk)).in_out_view_unless(&Case::dense_dk),
+      Row(kDvIndex, offsetof(Call, dv)).in_out_view_unless(&Case::dense_dv),
   };
   for (const Feature* feature : features()) std::ranges::copy(feature->operands, std::back_inserter(rows));
   std::ranges::stable_partition(rows, [](const Operand& row) { return !row.output; });

@@ -191,6 +191,8 @@ struct Case {
   View mask_view = View::kDense, bias_view = View::kDense;
   View x_view = View::kDense, cos_view = View::kDense, sin_view = View::kDense;
   View out_view = View::kDense;
+  // The outputs that are dense whatever out_view is.
+  bool dense_out = false, dense_k_out = false, dense_dq = false, dense_dk = false, dense_dv = false;
   View a_view = View::kDense, b_view = View::kDense;
   Index align = 16;
 
@@ -235,6 +237,9 @@ constexpr uint64_t kPositionalFeatures = ATTNCHECK_CAUSAL | ATTNCHECK_WINDOW | A
 inline constexpr std::array kViewMembers{&Case::q_view,    &Case::k_view,    &Case::v_view, &Case::do_view,
                                          &Case::mask_view, &Case::bias_view, &Case::x_view, &Case::cos_view,
                                          &Case::sin_view,  &Case::out_view,  &Case::a_view, &Case::b_view};
+
+inline constexpr std::array kDenseOutputMembers{&Case::dense_out, &Case::dense_k_out, &Case::dense_dq,
+                                                &Case::dense_dk, &Case::dense_dv};
 
 inline bool is_ulysses(const Case& c) { return c.mesh > 1 && c.exchange == Exchange::kUlysses; }
 

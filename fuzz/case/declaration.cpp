@@ -83,6 +83,8 @@ std::string compile_key(const Declaration& declaration, const Case& c) {
   for (const std::string& name : declaration.of(c.op).compiles_on) {
     const Field& field = field_named(name);
     key += to_text(field.fills_a_tensor() ? FieldValue(field.is_default(c)) : field.get(c)) + " ";
+    if (name != "out_view") continue;
+    for (bool Case::*stays_dense : kDenseOutputMembers) key += c.*stays_dense ? "dense " : "viewed ";
   }
   // Gradients and the other operation are other programs, whatever is declared.
   return key.empty() ? key : key + to_text(field_named("op").get(c)) + (c.backward ? " gradients" : "");

@@ -13,6 +13,8 @@ constexpr std::initializer_list<Op> kOnQAndK{Op::kAttention, Op::kRopeQk}, kRope
 bool is_given_tables(const Case& c) { return c.angles != Angles::kOwn; }
 bool has_mesh(const Case& c) { return c.mesh > 1; }
 bool has_backward(const Case& c) { return c.backward; }
+bool has_out_view(const Case& c) { return c.out_view != View::kDense; }
+bool has_gradient_view(const Case& c) { return c.backward && has_out_view(c); }
 
 bool can_hide_keys(const Case& c) {
   // A key on a shared page may be hidden from one sequence only.
@@ -109,6 +111,13 @@ std::vector<Field> storage_fields() {
       Row("cos_view", &Case::cos_view).only_for(kRopes, is_given_tables),
       Row("sin_view", &Case::sin_view).only_for(kRopes, is_given_tables),
       Row("out_view", &Case::out_view).when([](const Case& c) { return !c.in_place; }),
+      Row("dense_out", &Case::dense_out).only_for(kOnQAndK, has_out_view),
+      Row("dense_k_out", &Case::dense_k_out)
+          .only_for(Op::kRopeQk, [](const Case& c) { return c.with_k && has_out_view(c); }),
+      Row("dense_dq", &Case::dense_dq).only_for(kOnQAndK, has_gradient_view),
+      Row("dense_dk", &Case::dense_dk)
+          .only_for(kOnQAndK, [](const Case& c) { return c.with_k && has_gradient_view(c); }),
+      Row("dense_dv", &Case::dense_dv).attention(has_gradient_view),
       Row("align", &Case::align).from(1, 256).when(has_displaced_view),
   };
 }

@@ -41,6 +41,10 @@ DType Operand::type_in(const Case& c) const {
   return fixed != nullptr ? *fixed : c.*std::get<DType Case::*>(type);
 }
 
+View Operand::view_in(const Case& c) const {
+  return view == nullptr || (stays_dense != nullptr && c.*stays_dense) ? View::kDense : c.*view;
+}
+
 OperandBuilder::OperandBuilder(size_t output, size_t place, std::variant<DType, DType Case::*> type)
     : operand_{.name = kOutputs[output].name,
                .dims = kOutputs[output].dims,
@@ -69,11 +73,12 @@ OperandBuilder& OperandBuilder::shaped(Shape (*own_shape)(const Case&)) {
   return *this;
 }
 
-Operand output_like(Operand input, size_t output, size_t place) {
+Operand output_like(Operand input, size_t output, size_t place, bool Case::*stays_dense) {
   input.name = kOutputNames[output];
   input.place = place;
   input.output = output;
   if (input.view != nullptr) input.view = &Case::out_view;
+  input.stays_dense = stays_dense;
   input.set = {};
   return input;
 }
@@ -108,6 +113,11 @@ OperandBuilder& OperandBuilder::viewed(View Case::*view) {
 OperandBuilder& OperandBuilder::laid_out(View Case::*view) {
   operand_.follows_layout = true;
   return viewed(view);
+}
+
+OperandBuilder& OperandBuilder::in_out_view_unless(bool Case::*stays_dense) {
+  operand_.stays_dense = stays_dense;
+  return laid_out(&Case::out_view);
 }
 
 }  // namespace attncheck

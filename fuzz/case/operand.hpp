@@ -35,6 +35,7 @@ struct Operand {
   Axes Case::*own_axes = nullptr;             // if batch rows or heads may share it
   Shape (*own_shape)(const Case&) = nullptr;  // if other axes may be shared
   View Case::*view = nullptr;                 // otherwise dense
+  bool Case::*stays_dense = nullptr;          // if it shares its view with other outputs
   bool follows_layout = false;
 
   std::function<OperandValues(AnyProblem)> get{};
@@ -46,7 +47,7 @@ struct Operand {
   // Zeros if the case does not use it.
   Shape shape_in(const Case& c) const;
   DType type_in(const Case& c) const;
-  View view_in(const Case& c) const { return view != nullptr ? c.*view : View::kDense; }
+  View view_in(const Case& c) const;
 
   attncheck_tensor& in_call(void* call) const {
     return *reinterpret_cast<attncheck_tensor*>(static_cast<std::byte*>(call) + place);
@@ -95,6 +96,7 @@ class OperandBuilder {
   OperandBuilder& shaped(Shape (*own_shape)(const Case&));
   OperandBuilder& viewed(View Case::*view);
   OperandBuilder& laid_out(View Case::*view);
+  OperandBuilder& in_out_view_unless(bool Case::*stays_dense);
 
   operator Operand() const { return operand_; }  // NOLINT(google-explicit-constructor)
 
@@ -122,7 +124,7 @@ class OperandBuilder {
 };
 
 // An output with the shape and the type of an input.
-Operand output_like(Operand input, size_t output, size_t place);
+Operand output_like(Operand input, size_t output, size_t place, bool Case::*stays_dense = nullptr);
 
 // A scalar argument of attention. Python has None where the header has `off`.
 struct Option {

@@ -63,10 +63,10 @@ std::vector<Operand> rope_qk_operands() {
           table("sin", offsetof(Call, sin), &Problem::sin, &Case::sin_view),
           dq_out,
           dk_out,
-          output_like(q, kQOutIndex, offsetof(Call, q_out)),
-          output_like(k, kKOutIndex, offsetof(Call, k_out)),
-          output_like(dq_out, kDqIndex, offsetof(Call, dq)),
-          output_like(dk_out, kDkIndex, offsetof(Call, dk))};
+          output_like(q, kQOutIndex, offsetof(Call, q_out), &Case::dense_out),
+          output_like(k, kKOutIndex, offsetof(Call, k_out), &Case::dense_k_out),
+          output_like(dq_out, kDqIndex, offsetof(Call, dq), &Case::dense_dq),
+          output_like(dk_out, kDkIndex, offsetof(Call, dk), &Case::dense_dk)};
 }
 
 Field rotary_dim_field() {

@@ -23,6 +23,27 @@ Statement tensor_named(const Operand& tensor, bool among_gradients) {
   return {tensor.follows_layout ? "value"_id : "tensor"_id, tensor.name};
 }
 
+// Those that a case can lay out apart from each other.
+std::vector<const Operand*> viewed_outputs(const Case& c) {
+  std::vector<const Operand*> outputs;
+  for (const Operand& operand : operation_of(c.op).operands()) {
+    if (operand.stays_dense != nullptr && element_count(operand.shape_in(c)) > 0) outputs.push_back(&operand);
+  }
+  return outputs;
+}
+
+// The other outputs are dense.
+Case with_out_view_for(Case c, const std::vector<const Operand*>& viewed) {
+  for (const Operand* output : viewed_outputs(c))
+    c.*output->stays_dense = std::ranges::count(viewed, output) == 0;
+  return c;
+}
+
+Statement shared_strides(const Operand* one, const Operand* other) {
+  const auto [first, second] = std::minmax(one, other);
+  return {"shared-strides"_id, tensor_named(*first, false), tensor_named(*second, false)};
+}
+
 // One tensor's place in one trial.
 struct Sample {
   Shape shape{};
@@ -33,6 +54,10 @@ struct Sample {
 
   bool differs(int axis) const { return shape[axis] > 1 && geometry.stride[axis] != dense.stride[axis]; }
   bool adjacent_channels() const { return !differs(3); }
+  // By how much an axis's stride exceeds all the steps along the next axis.
+  Index gap_after(int axis) const {
+    return geometry.stride[axis] - shape[axis + 1] * geometry.stride[axis + 1];
+  }
 };
 
 Sample sample_of(const Case& c, const Operand& tensor) {
@@ -76,6 +101,12 @@ std::vector<Assumption> assumptions(const Statement& name) {
     list.push_back(
         {{"stride-dense"_id, name, kAxes[axis]}, [=](const Sample& s) { return s.differs(axis); }});
   }
+  list.push_back({{"batch-stride-from-heads"_id, name},
+                  [](const Sample& s) { return s.shape[0] > 1 && s.gap_after(0) != 0; }});
+  list.push_back({{"head-stride-from-length"_id, name},
+                  [](const Sample& s) { return s.shape[1] > 1 && s.gap_after(1) != 0; }});
+  list.push_back({{"head-stride-cut-to-length"_id, name},
+                  [](const Sample& s) { return s.shape[1] > 1 && s.gap_after(1) > 0; }});
   list.push_back({{"all-dense"_id, name}, [](const Sample& s) {
                     return s.differs(0) || s.differs(1) || s.differs(2) || s.differs(3);
                   }});
@@ -88,6 +119,15 @@ class Examiner {
       : c_(failing), declaration_(declaration), probe_(probe), tensors_(viewed_tensors(failing.op)) {}
 
   Statement cause() {
+    if (const Case alike = with_out_view_for(c_, viewed_outputs(c_)); alike != c_) {
+      const std::optional<bool> failed = fails(alike);
+      if (!failed) return {};
+      if (*failed) {
+        c_ = alike;
+      } else if (needs(c_, *viewed_outputs(c_).front())) {
+        return cause_among_outputs();
+      }
+    }
     move_layout_into_a_view();
     const auto found =
         std::ranges::find_if(tensors_, [&](const Operand* tensor) { return needs(c_, *tensor); });
@@ -96,10 +136,7 @@ class Examiner {
     const Statement name = tensor_named(*suspect, c_.backward);
     if (only_at_fence(*suspect)) return {"reads-past-end"_id, name};
     give_every_axis_a_stride(*suspect);
-    if (const Operand* twin = shares_strides_with(*suspect)) {
-      const auto [first, second] = std::minmax({suspect, twin});
-      return {"shared-strides"_id, tensor_named(*first, false), tensor_named(*second, false)};
-    }
+    if (const Statement shared = strides_shared_with(*suspect)) return shared;
     if (only_with_far_batches(*suspect)) return {"batch-stride"_id, name};
 
     const std::vector<Sample> samples = in_every_view(*suspect);
@@ -196,15 +233,41 @@ class Examiner {
     attempt([](Case& c) { c.mask_axes = c.bias_axes = Axes::kBoth; });
   }
 
-  const Operand* shares_strides_with(const Operand& tensor) const {
+  // Outputs that share their strides each fail in a view of their own, and pass in one together.
+  Statement cause_among_outputs() const {
+    std::vector<const Operand*> sharing = viewed_outputs(c_);
+    std::erase_if(sharing,
+                  [&](const Operand* output) { return fails(with_out_view_for(c_, {output})) != true; });
+    if (sharing.size() > 1 && fails(with_out_view_for(c_, sharing)) == false) {
+      // More than three may be two pairs.
+      if (sharing.size() <= 3) return shared_strides(sharing[0], sharing[1]);
+      for (const Operand* other : std::span(sharing).subspan(1)) {
+        if (fails(with_out_view_for(c_, {sharing[0], other})) == false)
+          return shared_strides(sharing[0], other);
+      }
+    }
+    return Statement("outputs-laid-out-alike"_id);
+  }
+
+  // Among the outputs, the one that must have an input's view for `passing` to pass.
+  const Operand* twin_in(const Case& passing, const Operand& tensor) const {
+    const std::vector<const Operand*> outputs = viewed_outputs(passing);
+    if (!tensor.output || outputs.size() < 2) return &tensor;
+    const auto found = std::ranges::find_if(
+        outputs, [&](const Operand* output) { return fails(with_out_view_for(passing, {output})) == false; });
+    return found != outputs.end() ? *found : &tensor;
+  }
+
+  Statement strides_shared_with(const Operand& tensor) const {
     const View view = c_.*tensor.view == View::kPadded ? View::kPacked : View::kPadded;
     const Case alone = with_view(c_, tensor, view);
-    if (fails(alone) != true) return nullptr;
+    if (fails(alone) != true) return {};
     for (const Operand* other : tensors_) {
       const Case both = canonical(with_view(alone, *other, view));
-      if (both != canonical(alone) && fails(both) == false) return other;
+      if (both != canonical(alone) && fails(both) == false)
+        return shared_strides(twin_in(both, tensor), twin_in(both, *other));
     }
-    return nullptr;
+    return {};
   }
 
   std::vector<Sample> in_every_view(const Operand& tensor) const {

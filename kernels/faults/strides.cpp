@@ -31,6 +31,13 @@ struct DoWithOutStrides : Launcher {
   }
 };
 
+struct DvWithDkStrides : Launcher {
+  Call arguments(Call call) const override {
+    borrow_strides(call.dv, call.dk);
+    return call;
+  }
+};
+
 struct DkAssumedDense : Launcher {
   Call arguments(Call call) const override {
     attncheck_tensor& dk = call.dk;
@@ -148,6 +155,8 @@ void add_stride_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<VWithKStrides>("v-with-k-strides",
                                            "V is read with K's strides when their shapes are equal"));
   catalogue.add(cpu_listing<DoWithOutStrides>("do-with-out-strides", "dO is read with O's strides"));
+  catalogue.add(cpu_listing<DvWithDkStrides>("dv-with-dk-strides",
+                                             "dV is written with dK's strides when their shapes are equal"));
   catalogue.add(
       cpu_listing<DkAssumedDense>("dk-assumed-dense", "dK is written as dense BHSD, whatever its strides"));
   catalogue.add(cpu_listing<ZeroStrideIsUnset>("zero-stride-is-unset",

@@ -334,7 +334,7 @@ typedef struct attncheck_attention_declaration {
   uint32_t layouts;       /* a set; default: BHSD */
   uint32_t causal_aligns; /* a set; default: top-left. It governs windows and ALiBi too */
   uint32_t strided_q, strided_k, strided_v, strided_d_out, strided_mask, strided_bias;
-  uint32_t strided_out; /* the gradients too */
+  uint32_t strided_out; /* the gradients too; each output has strides of its own */
   uint32_t align;       /* bytes that a view's start and row gaps are multiples of; default: the element */
 
   uint32_t empty_rows, empty_lse, lse_base;
