@@ -1,5 +1,7 @@
 #include "fuzz/findings/deduplication.hpp"
 
+#include <bitset>
+
 #include "fuzz/case/capabilities.hpp"
 #include "fuzz/case/priming.hpp"
 #include "fuzz/case/unusual.hpp"
@@ -42,9 +44,17 @@ bool is_as_large(const Case& c, const Case& shrunk, std::map<std::string, Index>
   return std::ranges::all_of(sizes_of(c), [&](const auto& size) { return size.second >= least[size.first]; });
 }
 
+// What a kernel may take for granted of its tensors' addresses: alignment, and offsets that fit in 32 bits.
+using Assumptions = std::bitset<2>;
+
+Assumptions assumptions_broken_by(const Case& c) {
+  const auto is_far = [&](View Case::*view) { return c.*view == View::kFar; };
+  return Assumptions().set(0, is_misaligned(c)).set(1, std::ranges::any_of(kViewMembers, is_far));
+}
+
 bool has_awkward_inputs_of(const Case& c, const Case& shrunk) {
   const Statements own = unusual_inputs(c);
-  return (is_misaligned(c) || !is_misaligned(shrunk)) &&
+  return (assumptions_broken_by(shrunk) & ~assumptions_broken_by(c)).none() &&
          std::ranges::all_of(unusual_inputs(shrunk),
                              [&](const Statement& kind) { return std::ranges::count(own, kind) > 0; });
 }
@@ -87,8 +97,10 @@ int64_t alignment_named(const Statement& cause) {
   return bytes != nullptr ? *bytes : 0;
 }
 
-bool has_far_view(const Case& c) {
-  return std::ranges::any_of(kViewMembers, [&](View Case::*view) { return c.*view == View::kFar; });
+// Each pass has a launch of its own, and so raises its error in another place.
+bool exceed_one_grid(const Finding& a, const Finding& b) {
+  return a.verdict.failure == Failure::kError && b.verdict.failure == Failure::kError &&
+         has_head_count_rule(a.size_rules) && a.size_rules == b.size_rules;
 }
 
 }  // namespace
@@ -110,7 +122,7 @@ bool has_features_of(const Case& c, const Case& shrunk) {
 }
 
 bool has_addresses_of(const Case& c, const Case& shrunk) {
-  return (is_misaligned(shrunk) || has_far_view(shrunk)) && has_awkward_inputs_of(c, shrunk);
+  return assumptions_broken_by(shrunk).any() && has_awkward_inputs_of(c, shrunk);
 }
 
 bool may_be_twin(const Case& c, const Finding& shrunk) {
@@ -146,9 +158,9 @@ bool accounts_for(const Finding& shrunk, const Case& c, const Verdict& verdict) 
 
 bool break_one_assumption(const Finding& a, const Finding& b) {
   const Case &one = a.file.subject, &other = b.file.subject;
-  const auto addresses = [](const Case& c) { return std::pair(is_misaligned(c), has_far_view(c)); };
+  const Assumptions broken = assumptions_broken_by(one);
   if (one.op != other.op || !same_kind(a.verdict, b.verdict) || !a.fully_shrunk || !b.fully_shrunk ||
-      addresses(one) != addresses(other) || addresses(one) == std::pair(false, false))
+      broken.none() || broken != assumptions_broken_by(other))
     return false;
   const int64_t own = alignment_named(a.verdict.cause), theirs = alignment_named(b.verdict.cause);
   const CapabilitySet both = features_but_type(one) & features_but_type(other);
@@ -159,13 +171,12 @@ bool break_one_assumption(const Finding& a, const Finding& b) {
 bool same_cause(const Finding& a, const Finding& b) {
   const Case& one = a.file.subject;
   const Case& other = b.file.subject;
+  if (one.op == other.op && exceed_one_grid(a, b)) return true;
   if (one.op != other.op || !same_kind(a.verdict, b.verdict)) return false;
   if (break_one_assumption(a, b)) return true;
   // A fault that ends the process leaves one vague cause for a misaligned tensor and for a far one.
-  const auto is_only_far = [](const Case& c) { return has_far_view(c) && !is_misaligned(c); };
-  const auto is_only_misaligned = [](const Case& c) { return is_misaligned(c) && !has_far_view(c); };
-  if (a.fully_shrunk && b.fully_shrunk &&
-      ((is_only_far(one) && is_only_misaligned(other)) || (is_only_far(other) && is_only_misaligned(one))))
+  const Assumptions by_one = assumptions_broken_by(one), by_other = assumptions_broken_by(other);
+  if (a.fully_shrunk && b.fully_shrunk && by_one.any() && by_other.any() && (by_one & by_other).none())
     return false;
   // A report without ids holds its causes as text, which can only be compared with text.
   const Statement &own = a.verdict.cause, &theirs = b.verdict.cause;

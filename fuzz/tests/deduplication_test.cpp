@@ -1,5 +1,6 @@
 #include "fuzz/findings/deduplication.hpp"
 
+#include "fuzz/isolate/head_count.hpp"
 #include "fuzz/tests/support.hpp"
 
 namespace attncheck::testing {
@@ -30,6 +31,20 @@ TEST(Grouping, WithoutACauseOneCaseMustMeetTheOthersConditions) {
   EXPECT_FALSE(same_cause(wrong_on(R"("q_len": 2, "head_dim": 33, "causal": true)"), lengthy));
   lengthy.tests = {[](const Case& c) { return c.q_len % 2 == 1; }};
   EXPECT_FALSE(same_cause(wide, lengthy));
+}
+
+TEST(Grouping, ErrorsAtOneLimitOfTheGridAreOneFindingWhereverTheyAreRaised) {
+  const auto error_in = [](const std::string& pass, const std::string& rule) {
+    Finding finding = wrong_on(R"("q_len": 2, "heads": 65536)");
+    finding.verdict = failed(Failure::kError, pass, "the launch failed");
+    finding.verdict.cause = verbatim(pass);
+    finding.size_rules = {rule};
+    return finding;
+  };
+  const std::string limit = head_count_rule(65535);
+  EXPECT_TRUE(same_cause(error_in("forward", limit), error_in("backward", limit)));
+  EXPECT_FALSE(same_cause(error_in("forward", limit), error_in("backward", head_count_rule(1024))));
+  EXPECT_FALSE(same_cause(error_in("forward", "q_len>1"), error_in("backward", "q_len>1")));
 }
 
 TEST(Grouping, OneAssumptionAboutAddressesIsOneFindingWhicheverTensorBreaksIt) {
