@@ -242,8 +242,9 @@ class Campaign {
   }
 
   bool is_steered_away(uint64_t index, const Case& c) const {
-    return plan_.mode == Mode::kFuzz && index >= files_.size() &&
-           steering_.avoids(c, (index - files_.size()) / run_length());
+    if (plan_.mode != Mode::kFuzz || index < files_.size()) return false;
+    const uint64_t place = index - files_.size(), turn = place / run_length();
+    return steering_.avoids(c, turn, novelty_ && Novelty::chooses_at(turn) && place % run_length() == 0);
   }
 
   bool is_known(const Case& c, const Verdict& verdict) {

@@ -1,6 +1,9 @@
 #include "fuzz/campaign/novelty.hpp"
 
+#include <fmt/format.h>
+
 #include <bit>
+#include <cmath>
 
 #include "fuzz/case/fields.hpp"
 #include "fuzz/case/operation.hpp"
@@ -8,7 +11,10 @@
 namespace attncheck {
 namespace {
 
-constexpr uint64_t kCandidates = 64;
+// A program with a rare pair of traits may have to wait until the commoner pairs have been seen.
+constexpr size_t kDrawnForEachChoice = 64, kMostWaiting = 4096;
+// Each option or view may be what a kernel refuses, or what sets off a fault that hides all others.
+constexpr double kChancePastAnOption = 0.9;
 // Until then nothing is familiar, and the choice would only be of the programs that are slowest to compile.
 constexpr size_t kFirstRuns = 64;
 
@@ -36,40 +42,60 @@ Case without_idle_broadcasts(Case c) {
 
 }  // namespace
 
-std::vector<std::string> Novelty::pairs_of_traits(uint64_t run) const {
-  std::optional<Case> c = first_of_(run);
-  if (!c) return {};
-  c = without_idle_broadcasts(*c);
-  std::vector<std::string> traits{c->backward ? "backward" : "forward"}, pairs;
-  for (const std::string& name : declaration_.of(c->op).compiles_on) {
-    if (const Field& field = field_named(name); field.matters(*c))
-      traits.push_back(name + " " + trait_of(field, *c));
+Novelty::Candidate Novelty::draw() {
+  Candidate candidate{next_++};
+  const std::optional<Case> first = first_of_(candidate.run);
+  if (!first) return candidate;
+  const Case c = without_idle_broadcasts(*first);
+  std::vector<std::pair<uint32_t, bool>> traits;  // each with whether it is a view
+  const auto add = [&](const std::string& trait, bool is_view) {
+    const auto unused = static_cast<uint32_t>(trait_numbers_.size());
+    traits.emplace_back(trait_numbers_.try_emplace(trait, unused).first->second, is_view);
+  };
+  add(c.backward ? "backward" : "forward", false);
+  for (const std::string& name : declaration_.of(c.op).compiles_on) {
+    const Field& field = field_named(name);
+    if (!field.matters(c)) continue;
+    const std::string trait = trait_of(field, c);
+    const bool is_view = name.ends_with("_view");
+    add(fmt::format("{} {}", name, trait), is_view);
+    if (is_view ? !field.is_default(c) : trait == "on" || trait == "true")
+      candidate.chance *= kChancePastAnOption;
   }
-  // Pairs of views are so many that they would always be new.
-  const auto is_view = [](const std::string& trait) { return trait.find("_view ") != std::string::npos; };
-  for (size_t a = 0; a < traits.size(); ++a) {
-    for (size_t b = 0; b < a; ++b) {
-      if (!is_view(traits[a]) || !is_view(traits[b])) pairs.push_back(traits[a] + " " + traits[b]);
+  seen_.resize(trait_numbers_.size() * (trait_numbers_.size() + 1) / 2);
+  for (const auto& [a, a_is_view] : traits) {
+    for (const auto& [b, b_is_view] : traits) {
+      // Pairs of views are so many that they would always be new.
+      if (b < a && !(a_is_view && b_is_view)) candidate.pairs.push_back(a * (a - 1) / 2 + b);
     }
   }
-  return pairs;
+  return candidate;
 }
+
+Novelty::Candidate Novelty::take_least_familiar() {
+  for (size_t n = 0; n < kDrawnForEachChoice; ++n) waiting_.push_back(draw());
+  while (waiting_.size() > kMostWaiting) waiting_.pop_front();
+  std::vector<double> worth(seen_.size()), novelty;
+  std::ranges::transform(seen_, worth.begin(), [](double times) { return std::exp(-times); });
+  for (const Candidate& candidate : waiting_) {
+    double sum = 0;
+    for (const uint32_t pair : candidate.pairs) sum += worth[pair];
+    novelty.push_back(candidate.chance * sum);
+  }
+  const auto place = waiting_.begin() + (std::ranges::max_element(novelty) - novelty.begin());
+  Candidate best = std::move(*place);
+  waiting_.erase(place);
+  return best;
+}
+
+bool Novelty::chooses_at(uint64_t turn) { return turn >= kFirstRuns && turn % 2 == 1; }
 
 uint64_t Novelty::run_at(uint64_t turn) {
   const std::lock_guard lock(mutex_);
   while (chosen_.size() <= turn) {
-    std::vector<std::string> best;
-    double most = -1;
-    uint64_t choice = next_;
-    const bool chooses = chosen_.size() >= kFirstRuns && chosen_.size() % 2 == 1;
-    for (const uint64_t end = next_ + (chooses ? kCandidates : 1); next_ < end; ++next_) {
-      std::vector<std::string> pairs = pairs_of_traits(next_);
-      double novelty = 0;
-      for (const std::string& pair : pairs) novelty += 1 / (1 + seen_[pair]);
-      if (novelty > most) std::tie(most, best, choice) = std::tuple(novelty, std::move(pairs), next_);
-    }
-    for (const std::string& pair : best) ++seen_[pair];
-    chosen_.push_back(choice);
+    const Candidate choice = chooses_at(chosen_.size()) ? take_least_familiar() : draw();
+    for (const uint32_t pair : choice.pairs) seen_[pair] += choice.chance;
+    chosen_.push_back(choice.run);
   }
   return chosen_[turn];
 }

@@ -2,6 +2,7 @@
 // some hundreds, so a fault that needs two rare constants would else be met by luck.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -11,7 +12,8 @@
 namespace attncheck {
 
 // The first runs of cases and then every other one are the next that was drawn, which keeps the usual mix.
-// The rest are each the least familiar of the next few. The choice depends only on the drawn cases.
+// The rest are each the least familiar of those that were drawn and have not had a turn. The choice depends
+// only on the drawn cases.
 class Novelty {
  public:
   // `first_of` gives the first case of a drawn run.
@@ -20,16 +22,27 @@ class Novelty {
 
   // The drawn run that comes at this turn. It may be called from any thread.
   uint64_t run_at(uint64_t turn);
+  // Whether that run is chosen for being unfamiliar.
+  static bool chooses_at(uint64_t turn);
 
  private:
-  std::vector<std::string> pairs_of_traits(uint64_t run) const;
+  struct Candidate {
+    uint64_t run = 0;
+    std::vector<uint32_t> pairs{};  // of its traits, as places in `seen_`
+    double chance = 1;              // that it gets far enough to test them
+  };
+
+  Candidate draw();
+  Candidate take_least_familiar();
 
   const Declaration& declaration_;
   std::function<std::optional<Case>(uint64_t run)> first_of_;
   std::mutex mutex_;
   std::vector<uint64_t> chosen_;
   uint64_t next_ = 0;
-  std::map<std::string, double> seen_;  // how often each pair was
+  std::deque<Candidate> waiting_;
+  std::map<std::string, uint32_t> trait_numbers_;
+  std::vector<double> seen_;  // how often each pair was, by the chance of each time
 };
 
 }  // namespace attncheck

@@ -99,13 +99,14 @@ void Steering::learn(const std::vector<KnownEntry>& known) {
   });
 }
 
-bool Steering::avoids(const Case& c, uint64_t turn) const {
+bool Steering::avoids(const Case& c, uint64_t turn, bool is_novel) const {
   const std::lock_guard lock(mutex_);
   if (turn % kLetInCostlyEvery == 0) return false;
   if (std::ranges::any_of(costly_known_, [&](const KnownEntry& entry) { return entry.selects(c); }))
     return true;
   return !regions_.empty() && std::ranges::any_of(regions_of(c), [&](size_t index) {
-    return turn % regions_[index].let_in_every != 0;
+    const uint16_t every = regions_[index].let_in_every;
+    return turn % every != 0 && (!is_novel || every == kLetInCostlyEvery);
   });
 }
 

@@ -18,9 +18,10 @@ class Steering {
   // Avoids each of those entries that has cost a process.
   void learn(const std::vector<KnownEntry>& known);
 
-  // Every so many `turn`s it lets a case in, since another fault may lie within a region. It may be called
-  // from any thread.
-  bool avoids(const Case& c, uint64_t turn) const;
+  // Every so many `turn`s it lets a case in, since another fault may lie within a region. One that `is_novel`
+  // is likelier to show it, and is kept only from where failures cost a process. It may be called from any
+  // thread.
+  bool avoids(const Case& c, uint64_t turn, bool is_novel = false) const;
 
  private:
   struct Region {

@@ -8,6 +8,7 @@
 #include "fuzz/campaign/novelty.hpp"
 #include "fuzz/campaign/overtime.hpp"
 #include "fuzz/campaign/schedule.hpp"
+#include "fuzz/campaign/steering.hpp"
 #include "fuzz/tests/support.hpp"
 #include "reports/wording/wording.hpp"
 
@@ -179,6 +180,20 @@ TEST(Campaign, FuzzSteersAwayFromASureFailureAlikeForAnyJobs) {
   EXPECT_GT(gate.tally.failed, 2 * two.tally.failed);
 }
 
+TEST(Steering, LetsANovelCaseInUnlessItWouldCostAProcess) {
+  const Case plain = case_of(R"("q_len": 2)"), causal = case_of(R"("q_len": 2, "causal": true)");
+  for (const Failure failure : {Failure::kWrongValues, Failure::kCrash}) {
+    Steering steering;
+    for (int round = 0; round < 50; ++round) {
+      steering.learn(causal, failed(failure, "forward", ""));
+      for (int n = 0; n < 9; ++n) steering.learn(plain, {});
+    }
+    EXPECT_FALSE(steering.avoids(plain, 1));
+    EXPECT_TRUE(steering.avoids(causal, 1));
+    EXPECT_EQ(steering.avoids(causal, 1, true), failure == Failure::kCrash);
+  }
+}
+
 TEST(Campaign, FuzzSkipsAKnownCrashOnceItHasSeenIt) {
   Plan plan = misbehaving("segfault", 100);
   plan.known = {{{"kv_len=7"}, {parse_condition("kv_len=7")}, Failure::kCrash, "it is being fixed"}};
@@ -240,6 +255,28 @@ TEST(Novelty, FavoursRareConstantsButKeepsEveryOtherRunAsDrawn) {
     rare += is_rare(novelty.run_at(turn + 1)) ? 1 : 0;
   }
   EXPECT_EQ(rare, 20) << "one at each choice, where chance would give one in all";
+}
+
+TEST(Novelty, ARunThatLostOneChoiceCanWinALaterOne) {
+  Declaration declaration;
+  declaration.attention.compiles_on = {"causal", "softcap"};
+  Novelty novelty(declaration, [](uint64_t run) {
+    return case_of(run == 70   ? R"("q_len": 2, "causal": true)"
+                   : run == 80 ? R"("q_len": 2, "softcap": 2)"
+                               : R"("q_len": 2)");
+  });
+  EXPECT_EQ((std::set{novelty.run_at(65), novelty.run_at(67)}), (std::set<uint64_t>{70, 80}));
+  EXPECT_EQ((std::set<uint64_t>{70, 80}).count(novelty.run_at(69)), 0) << "each has one turn";
+}
+
+TEST(Novelty, OfTwoRunsThatAreAsNewThePlainerComesFirst) {
+  Declaration declaration;
+  declaration.attention.compiles_on = {"causal", "softcap"};
+  Novelty novelty(declaration, [](uint64_t run) {
+    const bool causal = run == 70 || run == 80, capped = run == 70 || (run < 64 && run % 2 == 0);
+    return case_of(fmt::format(R"("q_len": 2, "causal": {}{})", causal, capped ? R"(, "softcap": 2)" : ""));
+  });
+  EXPECT_EQ(novelty.run_at(65), 80);
 }
 
 TEST(Novelty, ABroadcastAlongAnAxisOfOneIsNothingNew) {
