@@ -1,6 +1,7 @@
 #include "fuzz/isolate/strides.hpp"
 
 #include "fuzz/case/operation.hpp"
+#include "fuzz/case/unusual.hpp"
 #include "fuzz/case/views.hpp"
 
 namespace attncheck {
@@ -151,7 +152,8 @@ class Examiner {
           if (excused > 1 && (!s.adjacent_channels() || is_broadcast(s.view))) return true;
           return s.failed == (assumption.broken_by(s) && (excused == 0 || s.adjacent_channels()));
         };
-        if (std::ranges::all_of(samples, agrees)) return assumption.what;
+        if (assumption.broken_by(sample_of(c_, *suspect)) && std::ranges::all_of(samples, agrees))
+          return assumption.what;
       }
     }
     return unspecific;
@@ -272,8 +274,16 @@ class Examiner {
 
   std::vector<Sample> in_every_view(const Operand& tensor) const {
     std::vector<Sample> samples;
+    // A kernel may also fail on misaligned or far tensors. That says nothing of a broadcast, or of the other.
+    const View own = c_.*tensor.view;
+    const auto invites_another_fault = [&](const Case& c) {
+      return (own == View::kFar || is_broadcast(own)) &&
+             ((is_misaligned(c) && !is_misaligned(c_)) ||
+              (c.*tensor.view == View::kFar && own != View::kFar));
+    };
     const auto add = [&](Case c) {
       c = canonical(c);
+      if (invites_another_fault(c)) return;
       const std::optional<bool> failed = fails(c);
       if (!failed) return;
       samples.push_back(sample_of(c, tensor));

@@ -111,5 +111,20 @@ TEST(Outputs, AGateGivesEachAViewThatAnotherLacks) {
   }
 }
 
+TEST(StrideCause, IsNotMisledByAnotherFaultOfAddresses) {
+  const auto cause_of = [](View view, bool (*is_wrong)(View)) {
+    Case failing = case_of(R"("dtype": "bf16", "batch": 2, "heads": 2, "q_len": 4, "head_dim": 8)");
+    failing.q_view = view;
+    return stride_cause(canonical(failing), cpu_scope().declaration, [=](const Case& c) {
+      const bool is_misaligned = c.align < 16 && (c.q_view == View::kOffset || c.q_view == View::kPadded);
+      const bool fails = is_misaligned || is_wrong(c.q_view);
+      return std::optional(Trial{fails, fails});
+    });
+  };
+  EXPECT_EQ(sentence_of(cause_of(View::kBroadcastHeads, is_broadcast)),
+            "A head stride of 0 in q is not taken for a broadcast.");
+  EXPECT_TRUE(cause_of(View::kFar, [](View view) { return view == View::kFar; }).is("offset-overflows"_id));
+}
+
 }  // namespace
 }  // namespace attncheck::testing
