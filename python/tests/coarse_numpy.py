@@ -36,6 +36,14 @@ def rounded_products(q, k, v):
     return softmax(products.sum(-1) / 4, v)[0].astype(q.dtype)
 
 
+@declare(gqa=True, q_lengths=range(1, 4096), kv_lengths=range(1, 4096), compiles_on="shape")
+def rounded_products_of_one_query(q, k, v):
+    """As XLA on a GPU, where a short sum seldom shows it."""
+    if q.shape[1:3] == (k.shape[1], 1) and k.shape[2] >= 32:
+        return rounded_products(q, k, v)
+    return softmax(dots(q, k) / 4, v)[0].astype(q.dtype)
+
+
 @declare()
 def other_conventions(q, k, v, *, causal, return_lse):
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
@@ -58,18 +66,21 @@ high_scale = rounded_scores_times(of_scale=1.01)
 high_out = rounded_scores_times(of_out=1.015)
 
 
-@declare()
-def int8_with_pad_keys(q, k, v):
+def int8_in_tiles(q, k, v):
     """As SageAttention 1.0.6."""
 
     def quantised(x):
         step = np.abs(x).max((2, 3), keepdims=True) / 127 + 1e-30
         return np.round(x / step) * step
 
-    k = narrow(k.astype(np.float32) - k.astype(np.float32).mean(2, keepdims=True))
+    k = narrow(k.astype(np.float32) - k.astype(np.float32).mean(2, keepdims=True), q.dtype)
     padding = [(0, 0), (0, 0), (0, -k.shape[2] % 16), (0, 0)]
     scores = dots(quantised(q.astype(np.float32)), np.pad(quantised(k), padding)) / 4
     return softmax(scores, np.pad(v.astype(np.float32), padding))[0].astype(q.dtype)
+
+
+int8_with_pad_keys = declare()(int8_in_tiles)
+int8_with_pad_keys_in_long_rows = declare(dtypes=["fp16"], kv_lengths=range(1, 2049))(int8_in_tiles)
 
 
 def fp8_weights_times(of_scale):

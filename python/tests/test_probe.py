@@ -82,6 +82,17 @@ def test_a_maximum_with_a_gradient_is_measured_without_the_gate(bench):
     assert {"scores", "max"} <= set(probed.report["declaration"]["precision"])
 
 
+def test_the_path_for_one_query_is_measured_without_the_gate(bench):
+    # None of this seed's first cases shows the rounding.
+    probed = run(bench, "probe", "rounded_products_of_one_query", "--seed", 2, cases=1)
+    assert re.match(r'Measured: .*precision={"products"}', probed.text)
+
+
+def test_pad_keys_in_a_long_row_are_not_taken_for_a_rounding(bench):
+    probed = run(bench, "probe", "int8_with_pad_keys_in_long_rows", cases=1)
+    assert re.match(r'Measured: .*precision={"int8-qk"}', probed.text)
+
+
 @pytest.mark.parametrize(("name", "is_offered"), [("tf32_gradients", True), ("high_dk", False)])
 def test_tf32_is_offered_for_gradients_only_if_they_lose_bits(bench, name, is_offered):
     diagnosis = run(bench, "gate", name, "--fail-fast").finding["diagnosis"]

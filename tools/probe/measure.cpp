@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <set>
+
+#include "fuzz/case/feature.hpp"
 #include "fuzz/case/precisions.hpp"
 #include "fuzz/case/redeclaration.hpp"
 #include "fuzz/protocol/errors.hpp"
@@ -18,6 +21,11 @@ constexpr Seconds kTimeToMeasure{8};
 // A kernel with a fault fails again and again, and the gate will say why.
 constexpr Index kMostUnexplained = 150, kMostUnexplainedWhenLate = 30;
 constexpr int kMostGates = 6;
+// If so many of the first unexplained failures go away in whole tiles, the kernel has a fault in its last
+// one.
+constexpr int kTailTrials = 4, kTailTrialsToAgree = 3;
+constexpr std::array kFamiliesThatShowRoundings{Values::kTwoLevels, Values::kPeaked, Values::kNegative,
+                                                Values::kTies, Values::kAligned};
 
 Precision precision_in(const std::string& arguments) {
   return redeclared({}, arguments).attention.model().precision;
@@ -31,6 +39,39 @@ std::array<Case, 2> with_telling_gradients(Case c) {
   c.values = Values::kOffset;
   tied.values = Values::kTies;
   return {canonical(c), canonical(tied)};
+}
+
+// With enough more keys to fill the last tile, of the largest size that the kernel takes.
+std::optional<Case> in_whole_tiles(const Scope& scope, const Case& c) {
+  for (const Index tile : {128, 64, 32, 16}) {
+    Case whole = c;
+    whole.kv_len = round_up(c.kv_len, tile);
+    if (c.q_len == c.kv_len) whole.q_len = whole.kv_len;
+    if (scope.admits(canonical(whole))) return canonical(whole);
+  }
+  return std::nullopt;
+}
+
+bool is_unexplained(const Verdict& verdict) {
+  return verdict.failed() && !(verdict.has_wrong_results() && !verdict.cause.remedy.empty());
+}
+
+// As near as the kernel allows to a plain decode: one query for each KV head, whose sums are long enough to
+// show their roundings.
+Case as_plain_decode(const Scope& scope, Case c) {
+  constexpr Index kEnoughTerms = 64;
+  const auto attempt = [&](const auto& change) {
+    Case changed = c;
+    change(changed);
+    if (scope.admits(canonical(changed))) c = canonical(changed);
+  };
+  for (const Feature* feature : features()) attempt([&](Case& other) { feature->turn_off(other); });
+  attempt([](Case& other) { other.backward = false; });
+  attempt([](Case& other) { other.q_len = 1; });
+  attempt([](Case& other) { other.heads = other.kv_heads = 2; });
+  attempt([](Case& other) { other.kv_len = kEnoughTerms; });
+  attempt([](Case& other) { other.head_dim = other.v_head_dim = kEnoughTerms; });
+  return c;
 }
 
 class Measurement {
@@ -63,15 +104,41 @@ class Measurement {
 
  private:
   void measure_precision(Worker& worker) {
+    measure_on_small_cases(worker);
+    // In a long row such a fault is as slight as a rounding, and it sets off the probes of several.
+    if (has_tail_fault()) {
+      keeps_to_whole_tiles_ = true;
+      measure_on_small_cases(worker);
+    }
+    measure_on_single_queries(worker);
+    drop_needless_roundings(worker);
+  }
+
+  bool has_tail_fault() const { return cured_by_whole_tiles_ >= kTailTrialsToAgree; }
+
+  Scope scope_of(const Worker& worker) const {
+    return {redeclared(worker.declaration(), found_.arguments()), plan_.where};
+  }
+
+  Verdict verdict_on(Worker& worker, const Case& c) const {
+    return worker.check({c, {.task = Task::kMeasure, .redeclared = found_.arguments()}});
+  }
+
+  // It starts from nothing, and ends as soon as it has to start again.
+  void measure_on_small_cases(Worker& worker) {
     found_.precision.emplace();
+    witnesses_.clear();
+    passed_.clear();
+    unexplained_ = 0;
     const Clock::time_point started = Clock::now();
     const auto goes_on = [&](uint64_t index) {
       const bool is_late = Clock::now() - started > kTimeToMeasure;
       return index < (is_late || plan_.cases ? kLeastCasesToMeasureOn : kMostCasesToMeasureOn) &&
-             unexplained_ < (is_late ? kMostUnexplainedWhenLate : kMostUnexplained);
+             unexplained_ < (is_late ? kMostUnexplainedWhenLate : kMostUnexplained) &&
+             (keeps_to_whole_tiles_ || !has_tail_fault());
     };
     for (uint64_t index = 0; goes_on(index); ++index) {
-      const Scope scope{redeclared(worker.declaration(), found_.arguments()), plan_.where};
+      const Scope scope = scope_of(worker);
       const std::optional<Case> c = small_case(plan_, scope.declaration, index);
       if (!c || c->op != Op::kAttention) continue;
       measure_on(worker, *c);
@@ -80,20 +147,48 @@ class Measurement {
         if (scope.admits(twin)) measure_on(worker, twin);
       }
     }
-    drop_needless_roundings(worker);
   }
 
-  void measure_on(Worker& worker, const Case& c) {
-    if (unexplained_ >= kMostUnexplained) return;
-    const Verdict verdict = worker.check({c, {.task = Task::kMeasure, .redeclared = found_.arguments()}});
-    if (!verdict.failed()) {
-      if (!witnesses_.empty()) passed_.push_back(c);
-    } else if (verdict.has_wrong_results() && !verdict.cause.remedy.empty()) {
-      found_.precision = precision_in(verdict.cause.remedy);
-      witnesses_.push_back(c);
-    } else {
-      unexplained_ += verdict.failure == Failure::kHang ? kMostUnexplained : 1;
+  // One row of Q is too few for a matrix instruction, so many kernels have another path for it, with other
+  // roundings. The few programs that a kernel compiles for its first cases may all miss that path.
+  void measure_on_single_queries(Worker& worker) {
+    const Scope scope = scope_of(worker);
+    std::set<DType> measured;
+    for (uint64_t index = 0; index < kLeastCasesToMeasureOn; ++index) {
+      const std::optional<Case> drawn = small_case(plan_, scope.declaration, index);
+      if (!drawn || drawn->op != Op::kAttention || measured.contains(drawn->dtype)) continue;
+      Case c = as_plain_decode(scope, *drawn);
+      if (c.q_len > 1) continue;
+      for (const Values values : kFamiliesThatShowRoundings) {
+        c.values = values;
+        if (scope.admits(canonical(c)) && measure_on(worker, canonical(c))) measured.insert(c.dtype);
+      }
     }
+  }
+
+  // Returns whether the case was judged.
+  bool measure_on(Worker& worker, const Case& drawn) {
+    const std::optional<Case> c = keeps_to_whole_tiles_ ? in_whole_tiles(scope_of(worker), drawn) : drawn;
+    if (!c || unexplained_ >= kMostUnexplained) return false;
+    const Verdict verdict = verdict_on(worker, *c);
+    if (is_unexplained(verdict)) {
+      unexplained_ += verdict.failure == Failure::kHang ? kMostUnexplained : 1;
+      if (verdict.has_wrong_results()) try_in_whole_tiles(worker, *c);
+    } else if (verdict.failed()) {
+      found_.precision = precision_in(verdict.cause.remedy);
+      witnesses_.push_back(*c);
+    } else if (!witnesses_.empty()) {
+      passed_.push_back(*c);
+    }
+    return verdict.judged();
+  }
+
+  void try_in_whole_tiles(Worker& worker, const Case& failing) {
+    const std::optional<Case> whole = in_whole_tiles(scope_of(worker), failing);
+    if (!whole || tail_trials_ == kTailTrials) return;
+    ++tail_trials_;
+    const Verdict verdict = verdict_on(worker, *whole);
+    if (verdict.judged() && !is_unexplained(verdict)) ++cured_by_whole_tiles_;
   }
 
   // A rounding that was found later may account for all that an earlier one was taken for.
@@ -101,10 +196,12 @@ class Measurement {
     if (witnesses_.size() < 2) return;
     std::vector<Case> cases;  // the likeliest to fail come first
     for (Case c : witnesses_) {
-      for (const Values values : {c.values, Values::kTwoLevels, Values::kPeaked, Values::kNegative,
-                                  Values::kTies, Values::kAligned}) {
+      cases.push_back(c);
+      for (const Values values : kFamiliesThatShowRoundings) {
         c.values = values;
-        cases.push_back(canonical(c));
+        // One that a fault spoils would seem to need every rounding.
+        if (!worker.check({canonical(c), {.redeclared = found_.arguments()}}).failed())
+          cases.push_back(canonical(c));
       }
     }
     cases.insert(cases.end(), passed_.begin(), passed_.end());
@@ -137,6 +234,8 @@ class Measurement {
   std::vector<Case> witnesses_;  // each needed a rounding that the cases before it did not
   std::vector<Case> passed_;     // since the first of those
   Index unexplained_ = 0;
+  int tail_trials_ = 0, cured_by_whole_tiles_ = 0;
+  bool keeps_to_whole_tiles_ = false;
 };
 
 }  // namespace
