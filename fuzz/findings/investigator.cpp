@@ -139,9 +139,32 @@ bool Investigator::fails_when_fresh(const CaseFile& file, Verdict& like) {
   return verdict.failed();
 }
 
+std::optional<Case> Investigator::with_wrong_results(const Case& crashing) {
+  if (has_costly_trials(scope_.declaration)) return std::nullopt;
+  for (const Case& simpler : smaller_neighbours(crashing, scope_)) {
+    const Verdict verdict = check_file(worker_, {simpler}, {.threads = options_.threads});
+    if (verdict.failed() && verdict.has_wrong_results()) return simpler;
+  }
+  return std::nullopt;
+}
+
+// A wrong address that crashes leaves nothing to read back, but one that stays in mapped memory does.
+Statement Investigator::cause_beside_crash(const Case& crashing) {
+  const std::optional<Case> milder = with_wrong_results(crashing);
+  const Statement cause =
+      milder ? check_file(worker_, {*milder}, {.explain = true, .threads = options_.threads}).cause
+             : Statement();
+  return cause ? Statement("beside-crash"_id, describe(*milder), with_remedy(cause, "")) : cause;
+}
+
 std::optional<CaseFile> Investigator::reproduce(const Checked& failure, Verdict& like) {
   CaseFile file{failure.job.file.subject, failure.job.file.after};
-  if (fails_when_fresh(file, like)) return file;
+  if (fails_when_fresh(file, like)) {
+    // Whether a stray read crashes is the luck of each process, on which shrinking would get nowhere.
+    const bool turned_fatal = failure.verdict.has_wrong_results() && like.failure == Failure::kCrash;
+    const std::optional<Case> milder = turned_fatal ? with_wrong_results(file.subject) : std::nullopt;
+    return milder && fails_when_fresh({*milder}, like) ? CaseFile{*milder} : file;
+  }
 
   CaseFile repeated = file;
   repeated.subject.calls = std::max(file.subject.calls, kRepeatedCalls);
@@ -429,6 +452,10 @@ void Investigator::explain(Finding& finding) {
     if (cause) {
       keep_only_the_location();
       name_cause(cause);
+    }
+    if (finding.verdict.failure == Failure::kCrash && !has_history &&
+        (!cause || cause.is("some-stride"_id))) {
+      if (const Statement beside = cause_beside_crash(file.subject)) lines.push_back(beside);
     }
     const Conditions conditions = find_conditions(file.subject, scope_.declaration, probe);
     lines.insert(lines.end(), conditions.lines.begin(), conditions.lines.end());

@@ -66,6 +66,9 @@ class Investigator {
   bool reduce_in_warm_workers(Finding& finding, const FailureTest& is_old);
   CaseFile smallest(CaseFile file, const Verdict& like);
   Statement observed_rate(const CaseFile& file, const Verdict& like);
+  // A simpler case on which the kernel returns, with wrong results.
+  std::optional<Case> with_wrong_results(const Case& crashing);
+  Statement cause_beside_crash(const Case& crashing);
   Statements history_of(const Finding& finding);
   bool may_probe(const Case& c) const;
   void look_ahead_to_conditions(const Case& failing);

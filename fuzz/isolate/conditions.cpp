@@ -274,7 +274,9 @@ class Finder {
       other.kv_len += 8;
       const auto passes_at = [&](Index width) {
         other.*side = width;
-        return fails(other) == false;
+        Case more_keys = other;
+        more_keys.kv_len += 8;
+        return fails(other) == false && fails(more_keys) != true;
       };
       if (fails(other) == true && passes_at(1) && passes_at(2) && passes_at(3))
         rules.emplace_back("is-zero"_id, name);

@@ -69,6 +69,10 @@ SizeRule rule_for(std::string_view name, const Scan& scan, Index mesh,
   if (with_threshold.what) return with_threshold;
 
   const Index most = *failing.rbegin();
+  // Only queries have paths for a few of them. Another size that passes so soon has outgrown some setting.
+  constexpr Index kLeastTile = 16;
+  if (most < kLeastTile && name != "head_dim" && (name != "q_len" || (least > 1 && most < 4) || mesh > 1))
+    return {threshold};
   // A kernel has few head dims, and often code for each.
   const Index least_passes = name == "head_dim" ? 1 : 3;
   if (passing.lower_bound(most) != below || std::distance(below, passing.end()) < least_passes ||

@@ -1,6 +1,7 @@
 #include "fuzz/probe/attention_causes.hpp"
 
 #include "fuzz/case/fields.hpp"
+#include "fuzz/case/unusual.hpp"
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/interventions.hpp"
@@ -92,6 +93,21 @@ const Relatives<AttentionEvidence>& AttentionCauses::all() {
   return both;
 }
 
+const Relatives<AttentionEvidence>& AttentionCauses::with_more_options() {
+  if (with_more_options_) return *with_more_options_;
+  Relatives<AttentionEvidence>& both = with_more_options_.emplace(all());
+  // On a short one every position of the queries can be tried.
+  const auto is_short = [](const AttentionEvidence& piece) {
+    return piece.subject.q_len + piece.subject.kv_len <= 48 && is_gross(piece);
+  };
+  const auto last_short = std::ranges::find_if(near_.failing.rbegin(), near_.failing.rend(), is_short);
+  const bool has_room = last_short != near_.failing.rend() &&
+                        std::min(last_short->subject.kv_len, last_short->subject.head_dim) >= 6;
+  both.add(
+      gatherer_.changed(Case(has_room ? last_short->subject : both.failing.back().subject), additions()));
+  return both;
+}
+
 const std::vector<AttentionEvidence>& AttentionCauses::roomy() {
   constexpr size_t kMostPieces = 3;
   constexpr Index kMostCalls = 40;
@@ -147,7 +163,7 @@ Diagnosis AttentionCauses::find() {
   otherwise(true, [&] { return with_zeros_outside(); });
   or_by_fitting(true, [&] {
     return in_this_pass(
-        mistake_in_wrong_rows(all(), output_, usual_mistakes(at_largest_sizes(all().failing))));
+        mistake_in_wrong_rows(with_more_options(), output_, usual_mistakes(at_largest_sizes(all().failing))));
   });
   try_masks();
   try_places();
@@ -169,13 +185,19 @@ void AttentionCauses::try_named_mistakes() {
     return test_on(hypothesis, near_.failing) != Outcome::kPass ||
            fits_vacuously(hypothesis, near_.failing, output_);
   });
-  const Diagnosis near = causes_among(fitting, near_);
   if (!fitting.empty()) {
-    const std::vector wide(all().failing.begin() + std::ssize(near_.failing), all().failing.end());
-    std::erase_if(fitting,
-                  [&](const auto& hypothesis) { return test_on(hypothesis, wide) == Outcome::kFail; });
-    if (statements_of(fitting).size() > 1) rule_out_rivals(fitting);
-    found_ = causes_among(fitting, all());
+    // Where none of them fits a case, that may have met another fault, and the best of them is still told.
+    AttentionHypotheses best = fitting;
+    for (const AttentionEvidence& piece :
+         std::span(with_more_options().failing).subspan(near_.failing.size())) {
+      const auto is_refuted = [&](const auto& hypothesis) {
+        return hypothesis.test(piece) == Outcome::kFail;
+      };
+      std::erase_if(fitting, is_refuted);
+      if (!fitting.empty()) best = fitting;
+    }
+    const Diagnosis near = causes_among(best, near_);
+    found_ = causes_among(fitting, with_more_options());
     if (!found_.cause && near.cause) {
       on_small_cases_ = near;
       on_small_cases_.lines.front() =
@@ -187,16 +209,6 @@ void AttentionCauses::try_named_mistakes() {
   if (!found_.cause) found_ = conventions_that_fit_roughly(hypotheses, near_);
   if (found_.cause == Statement("rounded"_id, "lse") || found_.cause.is("backward-lse-rounded"_id))
     append(found_, unless_cut_short(runner_, [&] { return roundings(); }));
-}
-
-// A case that none of them fits has met another fault, and rules out none.
-void AttentionCauses::rule_out_rivals(AttentionHypotheses& rivals) {
-  for (const AttentionEvidence& piece :
-       gatherer_.changed(all().failing.back().subject, additions()).failing) {
-    AttentionHypotheses left = rivals;
-    std::erase_if(left, [&](const auto& hypothesis) { return hypothesis.test(piece) == Outcome::kFail; });
-    if (!left.empty()) rivals = std::move(left);
-  }
 }
 
 // NaN from outside a tensor fits nothing, so the search is made again with zeros there.
@@ -229,7 +241,13 @@ Diagnosis AttentionCauses::with_zeros_outside() {
 }
 
 void AttentionCauses::try_masks() {
-  or_by_fitting(true, [&] { return in_this_pass(misplaced_queries(all().failing, output_)); });
+  or_by_fitting(true, [&] {
+    const Statement moved = misplaced_queries(with_more_options().failing, output_);
+    if (!moved.is("wrong-first-position"_id)) return Diagnosis(in_this_pass(moved));
+    // An example says less than a rule.
+    const Diagnosis rule = misindexed(true);
+    return rule.cause ? rule : in_this_pass(moved);
+  });
   if (!found_.lines.empty() && (holds_everywhere(found_) || !forward_) &&
       !mentions(found_.lines[0], "in-wrong-rows"_id))
     return;
@@ -239,18 +257,26 @@ void AttentionCauses::try_masks() {
     });
   };
   Diagnosis mask = read(all().failing);
+  bool holds_with_more_options = false;
+  // An edge that lies outside the keys has no formula, but another option may have one that does not.
+  if (mentions(mask.cause, "sees-every-key"_id) || mentions(mask.cause, "sees-no-key"_id) ||
+      (!mask.lines.empty() && on_small_cases_.cause)) {
+    const Diagnosis fuller = read(with_more_options().failing);
+    holds_with_more_options = fuller.cause && !mentions(fuller.cause, "some-pairs-where"_id);
+    if (holds_with_more_options) mask = fuller;
+  }
   // A wide case may meet a second fault.
   if (mask.lines.empty() && all().failing.size() > near_.failing.size()) mask = read(near_.failing);
   if (mask.lines.empty()) return;
   const size_t clauses = clauses_in_rules(mask);
   if (clauses > 1) {
     or_by_fitting(clauses == kNoExactRule && !on_small_cases_.cause,
-                  [&] { return in_this_pass(miscounted(all().failing, output_)); });
+                  [&] { return in_this_pass(miscounted(with_more_options().failing, output_)); });
     or_by_fitting(true, [&] { return misindexed(true); });
     or_by_fitting(clauses == kNoExactRule,
                   [&] { return in_this_pass(misindexed_input(all().failing, output_)); });
     otherwise(forward_ && clauses == kNoExactRule, [&] { return trace_mask(runner_, roomy()); });
-    or_by_fitting(clauses == kNoExactRule, [&] { return on_small_cases_; });
+    or_by_fitting(clauses == kNoExactRule && !holds_with_more_options, [&] { return on_small_cases_; });
     // What the padding of a shard holds is the kernel's own affair, and breaks rules in terms of slots.
     if (found_.lines.empty() && near_.failing.front().subject.mesh > 1 && clauses == kNoExactRule &&
         mentions(mask.lines.front(), "mask-example"_id) &&
@@ -270,7 +296,8 @@ void AttentionCauses::try_masks() {
 
 Diagnosis AttentionCauses::misindexed(bool of_mask) {
   if (!bears_many_runs(all().failing)) return {};
-  return plainest_among(index_hypotheses(with_most_heads(all().failing), output_, of_mask), all());
+  return plainest_among(index_hypotheses(with_most_heads(all().failing), output_, of_mask),
+                        with_more_options());
 }
 
 Diagnosis AttentionCauses::misindexed_in_wrong_rows() {
@@ -331,7 +358,7 @@ void AttentionCauses::try_ranges_and_factors() {
     return influence && influence.parameters[2] == Statement::Value("q") ? influence : hazard;
   });
   or_by_fitting(true, [&] { return causes_among(fitted_hypotheses(failing, output_), all()); });
-  or_by_fitting(true, [&] { return in_this_pass(miscounted(all().failing, output_)); });
+  or_by_fitting(true, [&] { return in_this_pass(miscounted(with_more_options().failing, output_)); });
   otherwise(true, [&] { return roundings(); });
 }
 
@@ -361,6 +388,7 @@ void AttentionCauses::try_steps() {
   otherwise(forward_, [&] { return misplaced_scales(runner_, failing); });
   otherwise(forward_, [&] { return read_repeated_keys_back(runner_, all().failing); });
   otherwise(forward_, [&] { return read_lost_weights_back(runner_, failing); });
+  otherwise(!roomy().empty(), [&] { return unread_input(runner_, roomy().front()); });
   Diagnosis steps;
   otherwise(true, [&] {
     steps = steps_read_back();
@@ -372,8 +400,15 @@ void AttentionCauses::try_steps() {
   Statement statistic = forward_ || !found_.lines.empty() ? Statement() : wrong_row_statistic(failing);
   or_by_fitting(statistic.is("backward-wrong-lse"_id), [&] { return statistic; });
   otherwise(true, [&] { return trace_summands(runner_, all().failing, output_); });
-  otherwise(true, [&] { return roomy().empty() ? Statement() : stray_influence(runner_, roomy().front()); });
-  otherwise(true, [&] { return stray_influence(runner_, failing.front()); });
+  otherwise(true, [&] {
+    Statement influence = roomy().empty() ? Statement() : stray_influence(runner_, roomy().front());
+    if (!influence) influence = stray_influence(runner_, failing.front());
+    // The step that is wrong says where that row comes in.
+    // Its probes take dO to be read rightly.
+    Diagnosis both = influence && influence.parameters[2] != Statement::Value("do") ? steps : Diagnosis();
+    append(both, influence);
+    return both;
+  });
   otherwise(true, [&] {
     return hazard_behind(near_, output_, [&](const ProblemChange& change) {
       return passes_after(runner_, std::span(failing).first(1), change);
@@ -401,7 +436,7 @@ Diagnosis AttentionCauses::steps_read_back() {
   for (const AttentionEvidence& piece : roomy()) {
     std::optional<AttentionEvidence> finer;
     for (const char* type : {"fp32", "fp16"}) {
-      if (!finer && piece.subject.dtype == DType::kBf16)
+      if (!finer && piece.subject.dtype != DType::kFp32 && format_of(piece.subject.dtype).name != type)
         finer = gatherer_.observe(with_field(piece.subject, field_named("dtype"), std::string(type)));
     }
     pieces.push_back(finer && gatherer_.resemblance(*finer) == Outcome::kFail ? *finer : piece);
@@ -412,7 +447,8 @@ Diagnosis AttentionCauses::steps_read_back() {
   if (found.cause || pieces.empty() || pieces.front().subject.values == Values::kNormal) return found;
   // On extreme values a difference without a rule may only follow from an underflow. Equal scores have none.
   for (AttentionEvidence& piece : pieces) piece.problem = with_equal_scores(piece.problem);
-  return forward_ ? read(runner_, pieces) : Diagnosis();
+  Diagnosis level = forward_ ? read(runner_, pieces) : Diagnosis();
+  return level.lines.empty() && unusual_inputs(pieces.front().subject).empty() ? found : level;
 }
 
 Statement AttentionCauses::results_rule() {

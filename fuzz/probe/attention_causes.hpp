@@ -25,6 +25,8 @@ class AttentionCauses {
 
   // The near cases, then the wide ones and the scattered ones.
   const Relatives<AttentionEvidence>& all();
+  // Those, and some with one more option each. Under one option alone, many mistakes have the same effect.
+  const Relatives<AttentionEvidence>& with_more_options();
   // A few of those that have the most room for probes.
   const std::vector<AttentionEvidence>& roomy();
   const std::vector<AttentionEvidence>& stretched();
@@ -34,7 +36,7 @@ class AttentionCauses {
   Statement in_this_pass(const Statement& mistake) const;
 
   void try_named_mistakes();
-  void rule_out_rivals(AttentionHypotheses& rivals);
+
   void try_masks();
   void try_places();
   void try_ranges_and_factors();
@@ -52,7 +54,7 @@ class AttentionCauses {
   const std::optional<Case>& unshrunk_;
   const size_t output_;
   const bool forward_;
-  std::optional<Relatives<AttentionEvidence>> all_;
+  std::optional<Relatives<AttentionEvidence>> all_, with_more_options_;
   std::optional<std::vector<AttentionEvidence>> roomy_, stretched_;
   size_t first_scattered_ = 0;  // of those that fail
   bool has_zeros_outside_ = false;

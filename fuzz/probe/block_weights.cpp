@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "fuzz/probe/locate.hpp"
+#include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/weight_differences.hpp"
 #include "reference/shards.hpp"
 
@@ -60,9 +61,10 @@ void add_running_values(BlockRow& row) {
     block->later_max = max = std::max(max, block->max);
 }
 
-// Nothing unless the weights are right in proportion within each block.
+// Nothing unless the weights are right in proportion within each block. With `lanes`, the tiles are dealt to
+// that many blocks in turn.
 std::optional<std::vector<BlockRow>> rows_in_blocks(const WeightReading& reading, bool by_rank,
-                                                    Index tile = 0) {
+                                                    Index tile = 0, Index lanes = 0) {
   constexpr Index kFewestKeys = 4;
   const Case& c = reading.probe.subject;
   std::vector<std::set<Index>> starts = jumps_in(reading);
@@ -72,12 +74,15 @@ std::optional<std::vector<BlockRow>> rows_in_blocks(const WeightReading& reading
   const ShardPlan queries(c.q_len, c.mesh, 1, c.shard_order), keys(c.kv_len, c.mesh, 1, c.shard_order);
   std::vector<BlockRow> rows;
   for (const auto& [b, h, i, zero] : reading.rows) {
-    if (!by_rank && std::ssize(starts[b]) > 1 + c.kv_len / kFewestKeys) return std::nullopt;
-    BlockRow& row = rows.emplace_back(by_rank ? static_cast<size_t>(c.mesh) : starts[b].size());
+    if (!by_rank && lanes == 0 && std::ssize(starts[b]) > 1 + c.kv_len / kFewestKeys) return std::nullopt;
+    BlockRow& row = rows.emplace_back(static_cast<size_t>(by_rank     ? c.mesh
+                                                          : lanes > 0 ? lanes
+                                                                      : std::ssize(starts[b])));
     std::vector<Index> places;
     for (Index n = 0, place = -1; n < c.kv_len; ++n) {
-      place = by_rank ? (queries.locate(i).rank - keys.locate(n).rank + c.mesh) % c.mesh
-                      : place + (starts[b].contains(n) ? 1 : 0);
+      place = by_rank     ? (queries.locate(i).rank - keys.locate(n).rank + c.mesh) % c.mesh
+              : lanes > 0 ? n / tile % lanes
+                          : place + (starts[b].contains(n) ? 1 : 0);
       places.push_back(place);
       KeyBlock& block = row[place];
       const double score = reading.scores.whole(b, h, i, n);
@@ -222,6 +227,75 @@ class BlockLaws {
   double noise_;
 };
 
+std::optional<BlockLaws> laws_in(std::span<const WeightReading> readings, bool by_rank, Index tile = 0,
+                                 Index lanes = 0) {
+  std::vector<BlockRow> rows;
+  double noise = 0;
+  for (const WeightReading& reading : readings) {
+    std::optional<std::vector<BlockRow>> more = rows_in_blocks(reading, by_rank, tile, lanes);
+    if (!more) return std::nullopt;
+    std::ranges::move(*more, std::back_inserter(rows));
+    noise = std::max(noise, reading.noise);
+  }
+  return BlockLaws(std::move(rows), noise);
+}
+
+// Only the last step stands between a row's last two blocks, so that step can be read by itself.
+Statement last_step_rule(std::span<const WeightReading> readings, bool by_rank, Index tile) {
+  std::vector<Quantity> exponents, weights;
+  for (const WeightReading& reading : readings) {
+    const AttentionProblem& p = reading.probe.problem;
+    const std::vector<BlockRow> rows =
+        rows_in_blocks(reading, by_rank, tile).value_or(std::vector<BlockRow>());
+    Quantity exponent(reading.probe.subject, kForEachQuery, Tensor<double>(p.lse_shape())), weight = exponent;
+    Tensor<double> own = exponent.right, earlier = own;
+    for (size_t n = 0; n < rows.size(); ++n) {
+      if (rows[n].size() < 2) continue;
+      const KeyBlock &last = rows[n].back(), &before = rows[n][rows[n].size() - 2];
+      const Shape& at = reading.rows[n];
+      const Index offset = exponent.extent.offset_of(at);
+      const double step = exponent.right.values()[offset] = before.running_max - last.running_max;
+      const double share = weight.right.values()[offset] = std::exp(last.lse() - last.running_lse);
+      own.values()[offset] = last.lse();
+      earlier.values()[offset] = before.running_lse;
+      if (!std::isnan(before.excess - last.excess))
+        exponent.readings.push_back({{at}, step + before.excess - last.excess, 2 * reading.noise});
+      if (const double used = share * std::exp(last.excess); !std::isnan(used))
+        weight.readings.push_back({{at}, used, used * reading.noise});
+    }
+    exponent.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p.scale; });
+    exponent.beside_scales(p);
+    weight.others = {{{"tensor"_id, "block_lse"}, std::move(own)},
+                     {{"tensor"_id, "earlier_lse"}, std::move(earlier)}};
+    exponents.push_back(std::move(exponent));
+    weights.push_back(std::move(weight));
+  }
+  for (const auto rule : {plain_rule, difference_rule}) {
+    for (const auto& [name, all] :
+         {std::pair{"rescale-exponent", &exponents}, {"last-block-weight", &weights}}) {
+      if (Statement found = rule(name, *all); found && !found.is("in-wrong-elements"_id)) return found;
+    }
+  }
+  return {};
+}
+
+// Lanes and warps take the keys in turn, and each has its own sums.
+Diagnosis lane_difference(std::span<const WeightReading> readings, Pass pass) {
+  const Index keys = std::ranges::max(
+      readings | std::views::transform([](const WeightReading& each) { return each.used.columns(); }));
+  for (const Index lanes : {2, 4, 8}) {
+    for (Index tile = 1; 2 * tile * lanes < keys; tile *= 2) {
+      const std::optional<BlockLaws> laws = laws_in(readings, false, tile, lanes);
+      if (!laws || laws->wrong_blocks() < kSeveralRows) continue;
+      const Statement law = laws->law(pass);
+      Diagnosis found = law ? law : "wrong-rescale"_id;
+      found.lines.emplace_back("blocks-in-turn"_id, tile, lanes);
+      return found;
+    }
+  }
+  return {};
+}
+
 Index common_tile(std::span<const WeightReading> readings) {
   Index tile = 0;
   for (const WeightReading& reading : readings) {
@@ -245,20 +319,13 @@ Statement block_starts(const WeightReading& reading) {
 }
 
 Diagnosis block_difference(std::span<const WeightReading> readings, Pass pass) {
+  if (Diagnosis lanes = lane_difference(readings, pass); lanes.cause) return lanes;
   for (const bool by_rank : {true, false}) {
     if (by_rank && readings.front().probe.subject.mesh == 1) continue;
-    const auto laws_in = [&](Index tile) -> std::optional<BlockLaws> {
-      std::vector<BlockRow> rows;
-      double noise = 0;
-      for (const WeightReading& reading : readings) {
-        std::optional<std::vector<BlockRow>> more = rows_in_blocks(reading, by_rank, tile);
-        if (!more) return std::nullopt;
-        std::ranges::move(*more, std::back_inserter(rows));
-        noise = std::max(noise, reading.noise);
-      }
-      return BlockLaws(std::move(rows), noise);
-    };
-    const std::optional<BlockLaws> read = laws_in(0);
+    const Index tile = by_rank || common_tile(readings) < 16 ? 0 : common_tile(readings);
+    // An edge between weights that are too small to read shows only in other cases.
+    std::optional<BlockLaws> read = laws_in(readings, by_rank);
+    if (!read && tile > 0) read = laws_in(readings, by_rank, tile);
     const Statement starts = starts_of(readings.front());
     if (!read || !starts) continue;
     const BlockLaws& laws = *read;
@@ -267,10 +334,10 @@ Diagnosis block_difference(std::span<const WeightReading> readings, Pass pass) {
                 : Statement("blocks-start-at"_id, readings.front().probe.subject.kv_len, starts);
     Statement law = laws.wrong_blocks() >= kSeveralRows ? laws.law(pass) : Statement();
     // Two blocks that are weighed rightly against each other look like one.
-    const Index tile = common_tile(readings);
-    if (const auto tiled = law || by_rank || tile < 16 ? std::nullopt : laws_in(tile);
+    if (const auto tiled = law || tile == 0 ? std::nullopt : laws_in(readings, by_rank, tile);
         tiled && tiled->wrong_blocks() >= kSeveralRows)
       law = tiled->law(pass);
+    if (!law && pass == Pass::kForward) law = last_step_rule(readings, by_rank, tile);
     Diagnosis found = law;
     if (!law)
       found.lines.emplace_back(pass == Pass::kForward && laws.needs_a_rise() ? "wrong-after-rise"_id

@@ -55,6 +55,15 @@ class CacheReading {
       divided_by({"value-over"_id, "scale-of-first-head"}, [&](const Shape&) { return own(0, 0, 0, 0); });
       found.beside({"tensor"_id, of_v_ ? "v_scale" : "k_scale"}, scale(own));
     }
+    for (const DType other : {DType::kInt8, DType::kE4m3, DType::kE5m2}) {
+      if (c.kv_dtype && other != type)
+        found.beside({"encoded-as"_id, format_of(other).name}, [&](const Shape& at) {
+          return read_as(
+              type, other,
+              round_to(other, static_cast<float>(std::clamp(found.right(at[0], at[1], at[2], at[3]),
+                                                            -largest_finite(other), largest_finite(other)))));
+        });
+    }
     const Tensor<float>&twin = of_v_ ? p_.k : p_.v, &twin_scales = of_v_ ? p_.k_scale : p_.v_scale;
     found.beside({"tensor"_id, of_v_ ? "k_new" : "v_new"}, [&](const Shape& at) {
       const Index n = std::min(stored_.sequences()[at[0]].cached + at[2], c.kv_len - 1);

@@ -128,6 +128,30 @@ Relatives<Observed<Problem>> relatives_of(Runner& runner, Observed<Problem> fail
   return relatives;
 }
 
+// Whether the wrong tokens are just those whose positions lie in one range.
+Statement wrong_positions(std::span<const RopeQkEvidence> failing, std::span<const Marks> marks,
+                          size_t output) {
+  std::set<Index> wrong, right;
+  for (size_t piece = 0; piece < failing.size(); ++piece) {
+    const Tensor<Mark>& own = marks[piece].marks;
+    for_each_row(own.shape(), [&](Index b, Index h, Index t) {
+      const Mark worst = std::ranges::max(std::span(own.row(b, h, t), static_cast<size_t>(own.columns())));
+      if (worst != Mark::kUntold)
+        (worst == Mark::kWrong ? wrong : right).insert(failing[piece].problem.position(b, t));
+    });
+  }
+  if (wrong.empty() || std::ssize(right) < kSeveralRows ||
+      right.lower_bound(*wrong.begin()) != right.upper_bound(*wrong.rbegin()))
+    return {};
+  const bool is_open = *wrong.rbegin() > *right.rbegin();
+  const Statement which = is_open ? Statement("from-on"_id, Statement("value"_id, *wrong.begin()))
+                                  : Statement("below"_id, Statement("value"_id, *wrong.rbegin() + 1));
+  return is_open || *wrong.begin() < *right.begin()
+             ? Statement("wrong-region"_id, kOutputNames[output],
+                         Statement("those-which"_id, "position", which))
+             : Statement();
+}
+
 Unwritten unwritten_for(const Declaration& declaration, const Case& c) {
   if (c.in_place) return Unwritten::kNever;
   if (declaration.zeroed_outputs) return Unwritten::kZero;
@@ -185,6 +209,9 @@ Diagnosis explained(Runner& runner, Observed<Problem> failure, const Causes& cau
   const std::vector marks = marks_in<Problem>(relatives.failing, output);
   Statement region = wrong_region(output, marks);
   if (!region) region = wrong_elements(output, marks);
+  if constexpr (std::is_same_v<Problem, RopeQkProblem>) {
+    if (!region) region = wrong_positions(relatives.failing, marks, output);
+  }
   if (location.unwritten) return located(location, without_cause(region));
   const Statement stray = unless_cut_short(runner, [&] {
     return find_stray_read(runner, c.op, &relatives.failing.front().problem, kOutputNames[output], [&] {

@@ -306,6 +306,7 @@ std::vector<Enlargement> additions() {
           [](Case& c) { c.softcap = c.softcap.value_or(1.5); },
           [](Case& c) { c.v_head_dim += c.v_in_k ? -1 : 3; },
           [](Case& c) { c.kv_lens = c.kv_lens == KvLens::kNone ? KvLens::kUneven : c.kv_lens; },
+          [](Case& c) { c.bias = c.bias == Bias::kNone ? Bias::kNormal : c.bias; },
           [](Case& c) { c.return_lse = true; }};
 }
 

@@ -154,6 +154,11 @@ class FormulaSearch {
       add("-", true, y - low, y - high);
       add("*", false, low / y, high / y);
       add(y > low ? "min" : "max", false, low, high);
+      if (const double value = std::round(low);
+          is_whole_ && high - low < 1 && std::abs(value) + std::abs(y) < 0x1p40) {
+        const auto undone = static_cast<double>(static_cast<Index>(value) ^ static_cast<Index>(y));
+        add("xor", false, undone, undone);
+      }
       if (!is_whole_) add("/", false, low * y, high * y);
       if (!is_whole_) add("/", true, y / low, y / high);
     }

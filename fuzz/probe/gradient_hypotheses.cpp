@@ -88,6 +88,13 @@ PerOutput<Expected> changed_by(const Evidence& evidence, const Change& change) {
       change(other);
       const double ds = other.ds() - right.ds();
       const double ds_size = std::abs(ds) + std::abs(other.gain() - right.gain()) * delta_size;
+      if (!expected.dbias.exact.empty()) {
+        const double more = other.p() * (other.dp - other.delta) - right.p() * (right.dp - right.delta);
+        expected.dbias.exact(b, h, i, n) += more;
+        expected.dbias.bound(b, h, i, n) +=
+            rounding * (std::abs(more) + std::abs(other.p() - right.p()) * delta_size) +
+            (more != 0 ? rounding_error(p.bias_dtype, std::abs(more)) : 0);
+      }
       move(expected.dq, b, h, i, ds, ds_size, other.k);
       move(expected.dk, b, kv_head, n, ds, ds_size, other.q);
       const double more = (other.ds_for_dv ? other.ds() : other.p()) - right.p();
@@ -139,7 +146,8 @@ OutputSet wrong_or_all(const Evidence& evidence) {
 
 // Shares say nothing of any other gradient.
 Outcome shares_fit(const Evidence& evidence, const Change& change, OutputSet judged) {
-  std::ranges::transform(judged, only({kDqIndex, kDkIndex, kDvIndex}), judged.begin(), std::logical_and{});
+  std::ranges::transform(judged, only({kDqIndex, kDkIndex, kDvIndex, kDbiasIndex}), judged.begin(),
+                         std::logical_and{});
   if (!evidence.problem.sampled_rows.empty() || judged == OutputSet{}) return Outcome::kInconclusive;
   return gradients_fit(evidence, changed_by(evidence, change), judged);
 }
@@ -162,7 +170,7 @@ bool fits_row_by_row(const Evidence& evidence, void (*change)(Share&, double), d
   return shares_fit(evidence, by_row, only({kDqIndex})) != Outcome::kFail;
 }
 
-// Shares say nothing of the gradients of side tensors, which are then left empty.
+// Shares say nothing of a gradient that has no part for each pair, which is then left empty.
 std::optional<PerOutput<Expected>> gradients_instead(const Evidence& evidence, const AttentionProblem& other,
                                                      size_t output, Steps steps = Steps::kAll) {
   const AttentionProblem& own = evidence.problem;
@@ -176,7 +184,7 @@ std::optional<PerOutput<Expected>> gradients_instead(const Evidence& evidence, c
   const bool has_other_v = !is_same(other.v, own.v);
   if (steps == Steps::kAll && !has_other_v && scores.whole == scores_of(own).whole)
     return expect(other, evidence.conventions, evidence.results.lse);
-  if (!own.sampled_rows.empty() || is_side_gradient(output)) return std::nullopt;
+  if (!own.sampled_rows.empty() || (is_side_gradient(output) && output != kDbiasIndex)) return std::nullopt;
   const Tensor<uint8_t> visible = visibility(other);
   PerOutput<Expected> expected = changed_by(evidence, [&](Share& s) {
     s.take_operands(other);
@@ -189,25 +197,24 @@ std::optional<PerOutput<Expected>> gradients_instead(const Evidence& evidence, c
     if (has_other_v || steps == Steps::kAllButDelta) s.dp += dp_with(other) - dp_with(own);
   });
   for (size_t each = 0; each < kOutputs.size(); ++each) {
-    if (is_side_gradient(each)) *each_output(expected)[each] = {};
+    if (is_side_gradient(each) && each != kDbiasIndex) *each_output(expected)[each] = {};
   }
   return expected;
 }
 
 // The gradient of a tensor that batch rows or heads share is a sum over them.
-void add_lost_summands(AttentionHypotheses& list) {
-  const auto add = [&](StatementId id, const char* what, bool of_batch, bool of_heads, bool last) {
+void add_lost_summands(const Case& c, AttentionHypotheses& list) {
+  using Counts = std::function<bool(const AttentionProblem&, Index b, Index h, Index i)>;
+  const auto add = [&](const Statement& what, const Counts& counts) {
     const auto change = [=](AttentionProblem& p) {
-      const auto is_kept = [=](Index index, Index count) { return index == (last ? count - 1 : 0); };
       for (Tensor<float>* incoming : {&p.d_out, &p.d_lse}) {
         for_each_row(incoming->shape(), [&](Index b, Index h, Index i) {
-          if ((of_batch && !is_kept(b, incoming->batch())) || (of_heads && !is_kept(h, incoming->heads())))
-            std::fill_n(incoming->row(b, h, i), incoming->columns(), 0.0F);
+          if (!counts(p, b, h, i)) std::fill_n(incoming->row(b, h, i), incoming->columns(), 0.0F);
         });
       }
     };
-    const Hypothesis<Evidence> lost = differentiates_instead({{id, what}, change});
-    list.push_back({{id, what}, [=](const Evidence& piece) {
+    const Hypothesis<Evidence> lost = differentiates_instead({what, change});
+    list.push_back({what, [=](const Evidence& piece) {
                       const size_t wrong = first_wrong_output(piece);
                       return wrong == kOutputs.size()  ? Outcome::kInconclusive
                              : is_side_gradient(wrong) ? lost.test(piece)
@@ -215,10 +222,20 @@ void add_lost_summands(AttentionHypotheses& list) {
                     }});
   };
   for (const bool last : {true, false}) {
+    using Given = const AttentionProblem&;
     const StatementId id = last ? "only-last-summand"_id : "only-first-summand"_id;
-    add(id, "batch row", true, false, last);
-    add(id, "head", false, true, last);
-    add(id, "batch row and head", true, true, last);
+    const auto is_kept = [=](Index index, Index count) { return index == (last ? count - 1 : 0); };
+    add({id, "batch row"}, [=](Given p, Index b, Index, Index) { return is_kept(b, p.q.batch()); });
+    add({id, "head"}, [=](Given p, Index, Index h, Index) { return is_kept(h, p.q.heads()); });
+    add({id, "batch row and head"},
+        [=](Given p, Index b, Index h, Index) { return is_kept(b, p.q.batch()) && is_kept(h, p.q.heads()); });
+    for (const Index block : {32, 64, 128})
+      add({id, Statement("tile-of"_id, block, "row")},
+          [=](Given p, Index b, Index, Index i) { return is_kept(i / block, ceil_div(p.q_len(b), block)); });
+    if (c.mesh > 1)
+      add({id, "rank"}, [=](Given p, Index, Index, Index i) {
+        return is_kept(ShardPlan(p.q.rows(), p.mesh, 1, p.shard_order).locate(i).rank, p.mesh);
+      });
   }
 }
 
@@ -389,6 +406,10 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
   const bool grouped = c.kv_heads != c.heads;
   sums_only(grouped, "last-head-only"_id, [](const Share& s) { return (s.h + 1) % s.problem.group() == 0; });
   sums_only(grouped, "first-head-only"_id, [](const Share& s) { return s.h % s.problem.group() == 0; });
+  sums_only(grouped && is_ulysses(c), "last-rank-of-group-only"_id, [](const Share& s) {
+    const Index share = ceil_div(s.problem.q.heads(), s.problem.mesh), group = s.problem.group();
+    return s.h / share == (s.h / group * group + group - 1) / share;
+  });
   sums_only(c.mesh > 1, "last-rank-only"_id,
             [](const Share& s) { return s.query_rank() == s.problem.mesh - 1; });
   sums_only(c.mesh > 1, "first-rank-only"_id, [](const Share& s) { return s.query_rank() == 0; });
@@ -398,7 +419,7 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
     return operand.output && is_side_gradient(*operand.output) && element_count(operand.shape_in(c)) > 0;
   };
   if (std::ranges::any_of(attention_operation().operands(), is_shared_gradient)) {
-    add_lost_summands(list);
+    add_lost_summands(c, list);
     add_other_deltas(list);
   }
   return list;

@@ -92,6 +92,17 @@ class ScoreGradients {
     return found;
   }
 
+  // Where the keys of a row have different ones.
+  Quantity deltas_of_pairs() const {
+    Quantity found =
+        quantity(kForEachPair, scores_.whole.shape(), [&](const Shape& at) { return delta(at); });
+    for (const ReadPair& pair : pairs)
+      found.readings.push_back(
+          {{pair.at, pair.at[2]}, pair.dp - pair.used / pair.gain, pair.room / std::abs(pair.gain)});
+    if (!p_.d_lse.empty()) found.beside({"tensor"_id, "dlse"}, [&](const Shape& at) { return d_lse(at); });
+    return found;
+  }
+
   Quantity score_gradients() const {
     Quantity found(probe.subject, kForEachPair, Tensor<double>(scores_.whole.shape()));
     for (const ReadPair& pair : pairs) {
@@ -279,6 +290,9 @@ Statement delta_difference(const std::deque<ScoreGradients>& all) {
   }
   if (deltas.size() == all.size()) return difference("delta", deltas);
   const Case& c = all.front().probe.subject;
+  if (const Statement rule =
+          c.dlse ? plain_rule("delta", std::vector{all.front().deltas_of_pairs()}) : Statement())
+    return rule;
   const ShardPlan keys(c.kv_len, c.mesh, 1, c.shard_order);
   if (c.mesh > 1 && all.front().deltas([&](Index key) { return keys.locate(key).rank; }))
     return "delta-by-shard"_id;

@@ -8,6 +8,7 @@
 #include "fuzz/probe/misindexing.hpp"
 #include "fuzz/probe/regions.hpp"
 #include "fuzz/runner/appending.hpp"
+#include "reference/masks.hpp"
 
 namespace attncheck {
 namespace {
@@ -141,13 +142,21 @@ bool misplace(std::span<const Feature* const> users, Tokens tokens, const Placin
   }
   Tensor<uint8_t> visible = visibility(p);
   const Tensor<double> right = moves_scores ? scores_of(terms).whole : Tensor<double>();
+  // The lengths would hide a key whose position lies past them.
+  terms.kv_lens.clear();
+  terms.per_sequence = false;
+  const bool moves_masks = !moves_scores || users.size() > 1;
   Tensor<double> more(visible.shape());
   for (const auto& [positions, those] : heads) {
     for (AttentionProblem* other : {&masks, &terms})
       std::tie(other->kv_positions, other->q_positions) = std::tie(positions[0], positions[1]);
-    const Tensor<uint8_t> seen = visibility(masks);
-    const Tensor<double> scores = moves_scores ? scores_of(terms).whole : Tensor<double>();
+    const Tensor<uint8_t> seen = moves_masks ? visibility(masks) : visible;
+    Tensor<double> scores;
     for (const auto& [b, h] : those) {
+      if (moves_scores && (scores.empty() || terms.q_offset != first_query_position(p, b))) {
+        terms.q_offset = first_query_position(p, b);
+        scores = scores_of(terms).whole;
+      }
       for (Index n = offset_in(visible.shape(), {b, h, 0, 0}), end = n + visible.rows() * visible.columns();
            n < end; ++n) {
         visible.values()[n] &= seen.values()[n];
@@ -178,6 +187,24 @@ void add_packed_rows(std::vector<std::pair<Statement, Placing>>& list) {
       [](Index i, Index member, Index group, Index queries) { return (member * queries + i) / group; });
 }
 
+// A token's place in a packed tensor or a pool may be taken for its position.
+void add_stored_places(const Case& largest, bool of_keys, std::vector<std::pair<Statement, Placing>>& list) {
+  if ((of_keys ? largest.kv_storage : largest.q_storage) == Storage::kPacked) {
+    list.emplace_back("place-in-packed"_id, [=](const Extents& e, Index b, Index, Index n) {
+      const std::vector<Index>& lengths = of_keys ? e.kv_lens : e.q_lens;
+      return std::accumulate(lengths.begin(), lengths.begin() + b, n);
+    });
+  }
+  if (!of_keys || !largest.is_paged()) return;
+  const auto table = std::make_shared<PageTable>();
+  list.emplace_back("place-in-pool"_id, [=](const Extents& e, Index b, Index, Index n) {
+    if (b + n == 0) *table = field_named("page_table").table->drawn(e.c);
+    const std::vector<Index>& pages = (*table)[b];
+    const Index size = e.c.page_size;
+    return n / size < std::ssize(pages) ? std::min<Index>(pages[n / size] * size + n % size, 1 << 24) : n;
+  });
+}
+
 void add_positions(const Case& largest, size_t output, AttentionHypotheses& list) {
   std::vector<std::vector<const Feature*>> users(1);  // all of them, and then each alone
   std::ranges::copy_if(features(), std::back_inserter(users[0]), [&](const Feature* feature) {
@@ -196,9 +223,12 @@ void add_positions(const Case& largest, size_t output, AttentionHypotheses& list
       });
     }
     if (tokens == Tokens::kQueries && largest.heads > largest.kv_heads) add_packed_rows(placings);
+    if (tokens != Tokens::kBoth) add_stored_places(largest, tokens == Tokens::kKeys, placings);
     for (const auto& [how, placing] : placings) {
-      const Statement what{"positions-misindexed"_id, name, how};
       for (const std::vector<const Feature*>& some : users) {
+        // A mask alone cannot tell a wrong position from a wrong limit.
+        const bool of_scores = std::ranges::count(some, Feature::Kind::kWeights, &Feature::kind) > 0;
+        const Statement what{of_scores ? "positions-misindexed"_id : "masks-as-if-misplaced"_id, name, how};
         const auto test = [=, place = placing](const AttentionEvidence& piece) {
           AttentionProblem other = piece.problem;
           return misplace(some, tokens, place, piece.subject, other)
@@ -290,8 +320,10 @@ AttentionHypotheses spoilt_inputs(const Case& largest, size_t output) {
                                     : !is_gradient(output) && (group.name == "q" || group.name == "k") ? "q.k"
                                     : is_gradient(output) && group.name == "v" ? "dP = dO.v"
                                                                                : nullptr;
-        add(product != nullptr ? Statement("product-leaves-out"_id, product, part)
-                               : Statement("read-as-zeros"_id, group.name, part),
+        const StatementId id = product != nullptr                          ? "product-leaves-out"_id
+                               : !is_gradient(output) && group.name == "v" ? "values-add-nothing"_id
+                                                                           : "read-as-zeros"_id;
+        add({id, product != nullptr ? product : group.name, part},
             [=](const Extents& own, std::span<float> values) {
               for (Index n = 0; n < std::ssize(values); ++n) {
                 const Shape at = place_in(own.shape, n);

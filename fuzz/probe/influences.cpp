@@ -1,7 +1,9 @@
 // Changes all that a wrong row of the results should not depend on, and then ever less of it.
 #include <numeric>
 
+#include "fuzz/case/feature.hpp"
 #include "fuzz/judge/compare.hpp"
+#include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/regions.hpp"
@@ -36,7 +38,9 @@ class InfluenceSearch {
       shape[3] = 1;
       return Extents(failure_.subject, axes, shape).named(row);
     };
-    return {"depends-on"_id, kOutputNames[output_],
+    const bool lacks_own = has_query_rows(output_) && dims[2] == Dim::kQueries &&
+                           !follows(input, std::vector<Shape>(1, {at_[0], at_[1], at_[2], 0}));
+    return {lacks_own ? "depends-on-instead"_id : "depends-on"_id, kOutputNames[output_],
             named(kOutputs[output_].dims, got(failure_.results).shape(), at_), name,
             named(dims, (p_.*input).shape(), rows[too_few])};
   }
@@ -80,6 +84,36 @@ class InfluenceSearch {
 };
 
 }  // namespace
+
+Statement unread_input(Runner& runner, const AttentionEvidence& failure) {
+  const size_t output = first_wrong_output(failure);
+  if (!can_take_probes(failure) || is_gradient(output)) return {};
+  const Tensor<float>& before = *each_output(failure.results)[output];
+  const auto is_number = [](float value) { return std::isfinite(value) && value != 0; };
+  for (const Operand& operand : attention_operation().operands()) {
+    if (operand.output || operand.follows_layout || operand.pass == Pass::kBackward ||
+        operand.get(&failure.problem).empty() || !std::ranges::any_of(before.values(), is_number))
+      continue;
+    const auto leaves_results = [&](float factor) {
+      AttentionProblem other = failure.problem;
+      with_same_codes(other,
+                      [&] { change_values(operand, other, [=](float value) { return value * factor; }); });
+      const Results right = [&] {
+        Results results = failure.results;
+        std::ranges::copy(each_output(failure.expected)[output]->exact.values(),
+                          each_output(results)[output]->values().begin());
+        return results;
+      }();
+      if (!wrong_outputs({failure.subject, other, failure.conventions, expect(other, failure.conventions),
+                          right})[output])
+        return false;
+      const Results now = runner.attention(failure.subject, other).results;
+      return std::ranges::equal(before.values(), each_output(now)[output]->values(), are_alike);
+    };
+    if (leaves_results(0.3F) && leaves_results(1.7F)) return {"input-unread"_id, operand.name};
+  }
+  return {};
+}
 
 Statement stray_influence(Runner& runner, const AttentionEvidence& failure) {
   if (!can_take_probes(failure) || is_side_gradient(first_wrong_output(failure))) return {};

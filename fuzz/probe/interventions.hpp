@@ -29,6 +29,9 @@ Statement wrong_softcap_slope(Runner& runner, std::span<const AttentionEvidence>
 // A row of an input that the first wrong row follows, although it has nothing to do with it.
 Statement stray_influence(Runner& runner, const AttentionEvidence& failure);
 
+// A side tensor whose values do not change the wrong output, although they should.
+Statement unread_input(Runner& runner, const AttentionEvidence& failure);
+
 // The last step of the forward pass that is still right, when nothing more is known.
 Statement failing_step(Runner& runner, std::span<const AttentionEvidence> failing);
 

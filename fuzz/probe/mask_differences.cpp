@@ -51,7 +51,7 @@ Statement example_of(std::span<const MarkedPairs> pieces, StatementId verb) {
 // What the wrong pairs look like, where no rule picks them out: they fill tiles, or lie at one end of a row.
 Statements shapes_of(std::span<const MarkedPairs> pieces, bool hidden) {
   constexpr Index kLeastTile = 8;
-  Index tile = 256, start_tile = 256, end_tile = 256, edges = 0, rows = 0;
+  Index tile = 256, start_tile = 256, end_tile = 256, edges = 0, adjacent = 0, rows = 0;
   bool at_start = true, at_end = true;
   std::array<std::set<Index>, 2> places;  // where the runs of wrong pairs start, and end
   for_each_wrong_row(pieces, [&](const MarkedPairs&, const Shape&, std::span<const Mark> row) {
@@ -61,20 +61,23 @@ Statements shapes_of(std::span<const MarkedPairs> pieces, bool hidden) {
       if (last >= 0 && row[j] != row[last]) {
         Index& aligned = row[j] == Mark::kWrong ? start_tile : end_tile;
         while (j / aligned == last / aligned) aligned /= 2;
-        places[row[j] == Mark::kWrong ? 0 : 1].insert(j);
+        // Between keys that lie apart, the edge could be anywhere.
+        if (j == last + 1) places[row[j] == Mark::kWrong ? 0 : 1].insert(j);
         while (j / tile == last / tile) tile /= 2;
         ++edges;
+        adjacent += j == last + 1 ? 1 : 0;
         (row[j] == Mark::kWrong ? at_start : at_end) = false;
       }
       last = j;
     }
   });
   Statements found;
-  if (edges >= kSeveralRows && tile >= kLeastTile) found.emplace_back("in-whole-key-tiles"_id, tile);
+  if (edges >= kSeveralRows && tile >= kLeastTile && places[0].size() + places[1].size() > 0)
+    found.emplace_back("in-whole-key-tiles"_id, tile);
   if (edges >= kSeveralRows && !hidden && at_start != at_end)
     found.emplace_back("at-end-of-range"_id, at_start ? "first" : "last");
   if (std::min(places[0].size(), places[1].size()) >= 3 && tile < kLeastTile &&
-      std::max(start_tile, end_tile) >= 2 * kLeastTile)
+      std::max(start_tile, end_tile) >= 2 * kLeastTile && adjacent == edges)
     found.emplace_back("at-end-of-key-tile"_id, start_tile > end_tile ? "first" : "last",
                        std::max(start_tile, end_tile));
   if (edges == 0 && rows >= kSeveralRows) found.emplace_back("in-whole-rows"_id);
@@ -167,6 +170,12 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
   lead.parameters.emplace_back(differences);
   Diagnosis found = lead;
   if (!has_rules) found.cause = {};
+  if (const Statement range = clauses_in_rules(found) > 1 && lacking.name == "does-not-see"
+                                  ? mistaken_tile_range(readings)
+                                  : Statement()) {
+    lead.parameters.back() = Statements{range};
+    return lead;
+  }
   return found;
 }
 

@@ -159,6 +159,13 @@ Mistake likeliest_lost_keys(const AttentionEvidence& evidence, Index b, Index h,
   return mistake;
 }
 
+Mistakes moved_edges(const Case& c) {
+  Mistakes list;
+  add_moved_edges(c, list);
+  std::erase_if(list, [](const Mistake& mistake) { return !mistake.applies; });
+  return list;
+}
+
 Mistakes mask_mistakes(const Case& c) {
   Mistakes list{causal_for_mask(c)};
   add_moved_edges(c, list);

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "fuzz/case/features/lengths.hpp"
+#include "fuzz/case/operation.hpp"
 #include "reference/shards.hpp"
 
 namespace attncheck {
@@ -52,14 +53,16 @@ class Misindexings {
            (dim == Dim::kQueries ? c.q_storage : c.kv_storage) == Storage::kPacked;
   }
 
-  // Past its axis's end an index spills into the next row, unless the kernel clamps, wraps or guards it.
+  // Past its axis's end an index spills into the next row, unless the kernel clamps, wraps, guards or masks
+  // it.
   void add_map(size_t axis, Statement words, const Map& map, bool may_leave = false) {
     using Limit = Index (*)(Index source, Index own, Index length);
-    const std::array<Limit, 4> limits{
+    const std::array<Limit, 5> limits{
         [](Index source, Index, Index) { return source; },
         [](Index source, Index, Index length) { return std::clamp<Index>(source, 0, length - 1); },
         [](Index source, Index, Index length) { return (source % length + length) % length; },
-        [](Index source, Index own, Index length) { return source >= 0 && source < length ? source : own; }};
+        [](Index source, Index own, Index length) { return source >= 0 && source < length ? source : own; },
+        [](Index source, Index, Index length) { return source >= 0 && source < length ? source : kNowhere; }};
     const Statement how{"index-is"_id, largest_.axes[axis], std::move(words)};
     for (const Limit limit : std::span(limits).first(may_leave ? limits.size() : 1)) {
       list.push_back({how, [=](const Extents& extent, const Access& access) {
@@ -93,6 +96,18 @@ class Misindexings {
       });
     }
     if (axis == 3 && !is_of_tokens(largest_.dims[axis])) add_interleavings();
+    if (axis == 0 && largest_.c.q_storage == Storage::kPacked)
+      add_map(
+          axis, {"entry-of"_id, "cu_seqlens_q", "n"},
+          [](const Extents& e, const Access&, Index n) {
+            return static_cast<Index>(sum_before(e.q_lens, n));
+          },
+          true);
+    for (Index word = 2; word <= 16 && axis == 3; word *= 2) {
+      list.push_back({{"rows-start-at-words"_id, word}, [=](const Extents& extent, const Access& access) {
+                        return (extent.offset_of(access.at) - access.at[3]) / word * word + access.at[3];
+                      }});
+    }
     std::vector<Amount> amounts;
     for (Index tile = 1; tile < largest_.shape[axis] && tile <= 1 << 16; tile *= 2)
       amounts.push_back(fixed_amount(tile));
@@ -123,6 +138,14 @@ class Misindexings {
     if (is_of_tokens(largest_.dims[axis])) amounts.resize(std::min<size_t>(2, amounts.size()));
     add(
         "n-times"_id, [](Index n, Index x) { return n * x; }, false, true);
+    for (Index tile = 16; tile < largest_.shape[axis] && tile <= 128; tile *= 2) {
+      add_map(
+          axis, {"tiles-reversed"_id, tile},
+          [=](const Extents& e, const Access& a, Index n) {
+            return (last(e, a) / tile - n / tile) * tile + n % tile;
+          },
+          true);
+    }
     if (is_of_tokens(largest_.dims[axis])) add_narrow_types(axis);
     if (largest_.dims[axis] != Dim::kKeys) return;
     amounts = split_lengths();
@@ -167,11 +190,33 @@ class Misindexings {
       for (Index rank = 0; rank < own.rank; ++rank) before += plan_of(e, e.shape[axis]).valid_length(rank);
       return before;
     });
+    for (const bool in_chunks : {false, true}) {
+      add_map(
+          axis, "padded-place-among-shards"_id,
+          [=](const Extents& e, const Access&, Index n) {
+            const Index length =
+                in_chunks ? plan_of(e, e.shape[axis]).local_length() : ceil_div(e.shape[axis], e.c.mesh);
+            return place(e, n).rank * length + place(e, n).slot;
+          },
+          true);
+    }
     if (largest_.c.shard_order == ShardOrder::kZigzag) {
       add_map(axis, "second-chunk-unmirrored"_id, [=](const Extents& e, const Access&, Index n) {
         const Index chunk = plan_of(e, e.shape[axis]).local_length() / 2;
         return n / chunk < e.c.mesh ? n : (3 * e.c.mesh - 1 - n / chunk) * chunk + n % chunk;
       });
+    }
+    if (axis == 2) {
+      list.push_back(
+          {"ranks-not-transposed"_id, [=](const Extents& e, const Access& access) {
+             const ShardPlan plan(e.shape[2], e.c.mesh, e.dims[2] == Dim::kKeys ? e.c.block_kv : e.c.block_q,
+                                  e.c.shard_order);
+             const sharding::Place own = plan.locate(access.at[2]);
+             const Index heads = e.shape[0] * e.shape[1],
+                         shard = (access.at[0] * e.shape[1] + access.at[1]) * e.c.mesh + own.rank;
+             const Index token = plan.positions(shard / heads)[own.slot];
+             return token < 0 ? kNowhere : (shard % heads * e.shape[2] + token) * e.shape[3] + access.at[3];
+           }});
     }
     using Rank = Index (*)(Index rank, Index of_query, Index mesh);
     const auto on_rank = [&](StatementId which, Rank rank) {
@@ -254,6 +299,9 @@ class Misindexings {
   // The strides of the outer axes come from another size of this one.
   void add_sizes(size_t axis) {
     std::vector<Amount> sizes = named_amounts(largest_, axis);
+    sizes.push_back({"padded-to-power"_id, [=](const Extents& extent, Index) {
+                       return static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(extent.shape[axis])));
+                     }});
     for (Index tile = 2; tile <= 128; tile *= 2) {
       sizes.push_back({{"padded-to"_id, tile},
                        [=](const Extents& extent, Index) { return round_up(extent.shape[axis], tile); }});
@@ -265,6 +313,24 @@ class Misindexings {
                         shape[axis] = in(extent, extent.sequence_of(access.at));
                         return offset_in(shape, access.at);
                       }});
+    }
+    for (const Amount& size : axis == 3 && operation_of(largest_.c.op).layout(largest_.c) == Layout::kBshd
+                                  ? sizes
+                                  : std::vector<Amount>()) {
+      for (const bool of_heads_alone : {true, false}) {
+        list.push_back({of_heads_alone ? Statement("one-stride-from"_id, largest_.axes[1], size.name)
+                                       : Statement("stride-from"_id, largest_.axes[3], size.name),
+                        [=, in = size.in](const Extents& e, const Access& access) {
+                          const auto [b, h, n, c] = access.at;
+                          const Shape own{e.shape[0], e.shape[2], e.shape[1], e.shape[3]};
+                          const Index token = b * own[1] + n, rows = of_heads_alone ? h : token * own[2] + h;
+                          const Index offset = offset_in(own, {b, n, h, c}) + rows * (in(e, b) - own[3]);
+                          const Shape at = place_in(own, offset);
+                          return offset < 0 || offset >= element_count(own)
+                                     ? kNowhere
+                                     : e.offset_of({at[0], at[2], at[1], at[3]});
+                        }});
+      }
     }
     for (const Amount& size : axis > 1 ? sizes : std::vector<Amount>()) {
       list.push_back({{"one-stride-from"_id, largest_.axes[axis - 1], size.name},

@@ -6,6 +6,7 @@
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/operation.hpp"
 #include "fuzz/probe/hypotheses.hpp"
+#include "reference/masks.hpp"
 #include "reference/shards.hpp"
 
 namespace attncheck {
@@ -48,6 +49,17 @@ void add_first_repeated(std::string_view name, Inputs inputs, Mistakes& list) {
   }
 }
 
+void read_as_input_type(const Operand& input, Problem& p) {
+  const OperandValues given = input.get(&p);
+  std::vector<float> values(static_cast<size_t>(element_count(given.shape)));
+  if (given.empty()) return;
+  decode(p.dtype, given.data, values);
+  // Whatever follows from these is no fit.
+  std::ranges::replace_if(
+      values, [](float value) { return !(std::abs(value) < 1e30F); }, 1e30F);
+  input.set(&p, {given.shape, given.type, values.data()});
+}
+
 void add_tensor_mistakes(const Case& c, const Feature& feature, Mistakes& list) {
   const std::string_view name = name_of_inputs(feature);
   const Inputs inputs = feature.operands;
@@ -67,6 +79,9 @@ void add_tensor_mistakes(const Case& c, const Feature& feature, Mistakes& list) 
   };
   if (feature.kind == Feature::Kind::kVisibility || feature.kind == Feature::Kind::kStorage || inputs.empty())
     return;
+  if (inputs.size() == 1 && !inputs[0].output && inputs[0].type_in(c) == DType::kFp32 &&
+      c.dtype != DType::kFp32 && inputs[0].dims != kForEachPair)
+    list.push_back({{"read-as-input-type"_id, name}, [=](Problem& p) { read_as_input_type(inputs[0], p); }});
   add("rounded"_id, [](const Problem& p, float value) { return round_to(p.dtype, value); });
   add("times-scale"_id, [](const Problem& p, float value) { return value * p.scale; });
   add("negated"_id, [](const Problem&, float value) { return -value; });
@@ -88,7 +103,7 @@ Mistake rounded_option(const Option& option) {
 }
 
 void add_feature_mistakes(const Case& c, const Feature& feature, Mistakes& list) {
-  if (feature.options.size() < 2)
+  if (feature.options.size() < 2 || feature.kind == Feature::Kind::kVisibility)
     list.push_back({{"ignored"_id, feature.name}, [&feature](Problem& p) { feature.turn_off(p); }});
   for (const Option& option : feature.options) {
     if (feature.options.size() > 1)
@@ -172,6 +187,34 @@ void add_position_mistakes(const Case& c, Mistakes& list) {
                   c.uses_positions()});
   if (c.mesh > 1 && (c.uses_positions() || c.kv_lens != KvLens::kNone))
     std::ranges::move(mesh_mistakes(c), std::back_inserter(list));
+  for (const bool last : {false, true}) {
+    const auto align = [=](Problem& p) {
+      p.q_offset = first_query_position(p, last ? p.q.batch() - 1 : 0);
+      p.per_sequence = false;
+    };
+    list.push_back({{"aligned-as-sequence"_id, last ? "last" : "first"},
+                    align,
+                    c.uses_positions() && c.is_per_sequence() && c.batch > 1});
+  }
+  list.push_back({{"option-from-other"_id, "window_right", "window_left"},
+                  [](Problem& p) { p.window_right = p.window_left; },
+                  c.window_left.has_value()});
+  list.push_back({{"option-from-other"_id, "window_left", "window_right"},
+                  [](Problem& p) { p.window_left = p.window_right; },
+                  c.window_right.has_value()});
+  for (const double factor : {0.5, 2.0}) {
+    const auto stretch = [=](Problem& p) {
+      for (std::optional<Index>* side : {&p.window_left, &p.window_right})
+        *side = *side ? std::optional(static_cast<Index>(**side * factor)) : *side;
+    };
+    list.push_back({{"window-times"_id, factor}, stretch, c.has_window()});
+  }
+  list.push_back({"offset-reversed"_id,
+                  [](Problem& p) {
+                    if (p.per_sequence) return;
+                    p.q_offset = -p.q_offset;
+                  },
+                  c.uses_positions() && bottom_right});
   list.push_back({"causal-unasked"_id, [](Problem& p) { p.causal = true; }, !c.causal});
 }
 
@@ -216,6 +259,27 @@ void keep_channels(Problem& p, Index count) {
   });
 }
 
+// Loads that are not masked run on into the row that follows in memory.
+void overrun_channels(AttentionProblem& p, Index tile, Layout layout) {
+  const Index width = p.q.columns();
+  const auto past = [&](const Tensor<float>& x, Index b, Index h, Index n, Index c) {
+    const Index rows = x.heads() * x.rows();
+    const bool by_token = layout == Layout::kBshd;
+    const Index row = b * rows + (by_token ? n * x.heads() + h : h * x.rows() + n) + c / width,
+                own = row % rows;
+    if (row >= x.batch() * rows) return 0.0;
+    return double{by_token ? x(row / rows, own % x.heads(), own / x.heads(), c % width)
+                           : x(row / rows, own / x.rows(), own % x.rows(), c % width)};
+  };
+  if (width % tile == 0) return;
+  add_to_scores(p, [&](Index b, Index h, Index i, Index j) {
+    double more = 0;
+    for (Index c = width; c < round_up(width, tile); ++c)
+      more += past(p.q, b, h, i, c) * past(p.k, b, h / p.group(), j, c);
+    return p.scale * more;
+  });
+}
+
 // One of K and V is read in place of the other.
 void add_exchanges(const Case& c, Mistakes& list) {
   const auto add = [&](StatementId id, void (*change)(Problem&)) {
@@ -237,6 +301,9 @@ void add_product_mistakes(const Case& c, Mistakes& list) {
                   [](Problem& p) { take_kv_heads(p, [count = p.k.heads()](Index h) { return h % count; }); },
                   c.kv_heads != c.heads});
   for (const char* name : {"q", "k", "v"}) add_first_repeated(name, input_named(name), list);
+  for (Index tile = 8; tile <= 64 && c.is_dense(); tile *= 2)
+    list.push_back({{"channels-overrun"_id, tile},
+                    [=, layout = c.layout](Problem& p) { overrun_channels(p, tile, layout); }});
   for (Index tile = 2; tile < c.head_dim; tile *= 2) {
     list.push_back({{"channel-tail-dropped"_id, tile},
                     [=](Problem& p) { keep_channels(p, p.q.columns() / tile * tile); },
@@ -267,6 +334,14 @@ void add_quantising_mistakes(const Case& c, Mistakes& list) {
                     [=](Problem& p) { cap_before_scales(p, q_too); },
                     c.softcap && (!q_too || (c.q_dtype && c.scales_q))});
   }
+  const auto share_larger = [](Problem& p) {
+    with_same_codes(p, [&] {
+      std::ranges::transform(p.k_scale.values(), p.v_scale.values(), p.k_scale.values().begin(),
+                             [](float k, float v) { return std::max(k, v); });
+      p.v_scale = p.k_scale;
+    });
+  };
+  list.push_back({"larger-scale-for-both"_id, share_larger});
   const auto by_kv_head = [](Problem& p) {
     misindex(input_named("q_scale").front(), p, 1, [&](Index h) { return h / p.group(); });
   };
@@ -295,6 +370,33 @@ void open_empty_rows(Problem& p) {
   p.mask = std::move(visible);
 }
 
+void add_masks_joined_by_or(const Case& c, Mistakes& list) {
+  std::vector<const Feature*> used;
+  std::ranges::copy_if(features(), std::back_inserter(used),
+                       [&](const Feature* feature) {  // A prefix is no condition of its own.
+                         return feature->kind == Feature::Kind::kVisibility && feature->is_used(c) &&
+                                feature->name != "prefix";
+                       });
+  for (size_t n = 0; n < used.size(); ++n) {
+    for (const Feature* other : std::span(used).subspan(n + 1)) {
+      const auto change = [one = used[n], other](Problem& p) {
+        const auto without = [&](const Feature* feature) {
+          Problem fewer = p;
+          feature->turn_off(fewer);
+          return visibility(fewer);
+        };
+        Tensor<uint8_t> visible = without(one);
+        const Tensor<uint8_t> more = without(other);
+        std::ranges::transform(visible.values(), more.values(), visible.values().begin(), std::bit_or{});
+        pin_positions(p);
+        remove_masks(p);
+        p.mask = std::move(visible);
+      };
+      list.push_back({{"masks-joined-by-or"_id, used[n]->name, other->name}, change});
+    }
+  }
+}
+
 void keep_from(const Problem& earlier, const std::vector<Tensor<float> Problem::*>& members, Problem& p) {
   for (const auto member : members) {
     if ((p.*member).shape() == (earlier.*member).shape()) p.*member = earlier.*member;
@@ -315,6 +417,7 @@ Mistakes usual_mistakes(const Case& c) {
   for (const Feature* feature : features()) {
     if (feature->is_used(c)) add_feature_mistakes(c, *feature, list);
   }
+  add_masks_joined_by_or(c, list);
   add_scale_mistakes(c, list);
   add_product_mistakes(c, list);
   add_quantising_mistakes(c, list);

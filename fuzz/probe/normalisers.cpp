@@ -112,6 +112,20 @@ class Normalisers {
       found.beside({"tensor"_id, "row-maximum"}, [&](const Shape& at) { return top(at); });
       found.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p_.scale; });
       found.beside_scales(p_);
+      for (Index tile = 16; tile < c_.kv_len && tile <= 256; tile *= 2) {
+        found.beside({"rise-after-first-tile"_id, tile}, [&](const Shape& at) {
+          const std::span row = scores(at);
+          const Index first =
+              (std::ranges::find_if(row, [](double score) { return score > -kInfinity; }) - row.begin()) /
+              tile * tile;
+          const double own = found.right(at[0], at[1], at[2], 0);
+          return first >= std::ssize(row)
+                     ? 0
+                     : std::fmax(top(at), own) -
+                           std::fmax(own, std::ranges::max(
+                                              row.subspan(first, std::min(tile, std::ssize(row) - first))));
+        });
+      }
       if (p_.softcap) found.beside({"tensor"_id, "softcap"}, [&](const Shape&) { return *p_.softcap; });
       return std::pair(feature->name, std::move(found));
     }
@@ -169,6 +183,11 @@ class Normalisers {
       };
       add({"in-half-of-tile"_id, "first", tile}, [=](const Shape& at) { return at[3] % tile < tile / 2; });
       add({"in-half-of-tile"_id, "second", tile}, [=](const Shape& at) { return at[3] % tile >= tile / 2; });
+      for (const Index lanes : {4, 8, 32}) {
+        if (tile >= lanes)
+          add({"in-first-lane"_id, tile / lanes, tile},
+              [=](const Shape& at) { return at[3] % tile < tile / lanes; });
+      }
       if (tile < 16) continue;
       add({"in-whole-tiles"_id, tile},
           [=, this](const Shape& at) { return at[3] < p_.kv_len(at[0]) / tile * tile; });

@@ -13,6 +13,8 @@ AttentionEvidence as_evidence(const Case& subject, const Conventions& convention
 
 // Masks that kernels apply by mistake. Where a kernel can be called, its mask is read back instead.
 Mistakes mask_mistakes(const Case& c);
+// Those of them that move one edge by one key.
+Mistakes moved_edges(const Case& c);
 
 // That the run of keys is lost without which a row of O comes nearest to the kernel's: the first keys, the
 // last ones, or one block. No row of the evidence is left out of its sample.

@@ -39,6 +39,12 @@ class RuleSearch {
 
   size_t pairs() const { return wrong_.size() + right_.size(); }
 
+  // Where only the smallest cases fail, many a rule picks out their few pairs.
+  bool has_few_places() const {
+    return std::ranges::all_of(layers_,
+                               [](const PairLayers& each) { return each.c.q_len * each.c.kv_len <= 9; });
+  }
+
   PairRule rule(StatementId verb) const {
     std::vector<Trait> traits = shared(plain_traits(wrong_, verb));
     PairRule plain = exact_rule(traits, 3);
@@ -56,6 +62,11 @@ class RuleSearch {
     if (PairRule named = first ? exact_rule(traits, 2, &*first) : PairRule(); named.is_exact) return named;
     if (PairRule tiled = exact_rule(traits, most); tiled.is_exact) return tiled;
     if (plain.is_exact) return plain;
+    for (const Trait& trait : plain_traits(wrong_, verb)) {
+      if (std::ranges::none_of(wrong_, trait.holds) && std::ranges::all_of(right_, trait.holds) &&
+          std::ssize(right_) >= 4 * kSeveralRows)
+        return {{{"it-is-false-that"_id, trait.what}}, true};
+    }
     if (Statements clauses = comparisons(first); !clauses.empty()) {
       if (first) clauses.push_back(first->what);
       return {std::move(clauses), true};
@@ -130,6 +141,7 @@ class RuleSearch {
 PairRule rule_for_pairs(std::span<const MarkedPairs> pieces, StatementId verb) {
   const RuleSearch everywhere(pieces, false);
   PairRule rule = everywhere.rule(verb);
+  if (everywhere.has_few_places() && pieces.size() > 2 && !rule.by_itself) return {};
   if (rule.is_exact) return rule;
   // A fault of one path may spare the sequences that take another.
   const RuleSearch in_some(pieces, true);

@@ -1,4 +1,5 @@
 #include "fuzz/probe/pair_traits.hpp"
+#include "fuzz/storage/stored.hpp"
 
 namespace attncheck {
 namespace {
@@ -46,7 +47,7 @@ class Traits {
           {"off-by-one"_id, "prefix"});
     }
     if (!p.kv_lens.empty()) {
-      add({edge, "kv_lens[b]"}, [=](const Pair& x) { return x.j == x.p().kv_lens[x.b] - 1 + step; },
+      add({edge, "kv_lens[b]"}, [=](const Pair& x) { return x.j == x.length() - 1 + step; },
           {"off-by-one"_id, "kv_lens"});
     }
     add("key-is-last"_id, [](const Pair& x) { return x.j == x.p().k.rows() - 1; }, {"last-key"_id, verb});
@@ -147,6 +148,7 @@ class Traits {
         [=](const Pair& x) { return on_last_page(x) && x.length() % x.page_size() == 0; });
     add("on-partial-last-page"_id,
         [=](const Pair& x) { return on_last_page(x) && x.length() % x.page_size() != 0; });
+    add("on-shared-page"_id, [](const Pair& x) { return x.j / x.page_size() < x.layers->shared_pages; });
     add("after-first-page"_id, [](const Pair& x) { return x.j >= x.page_size(); });
     add("on-first-seen-page"_id, [](const Pair& x) {
       const Index first = x.layers->ends(x.b, x.h, x.i, 0);
@@ -180,6 +182,11 @@ class Traits {
                                [=](const Pair& x) { return x.key_id(x.j) < own_id(x); }});
     list.insert(list.begin(), {{"segment-id-beside"_id, "higher"},
                                [=](const Pair& x) { return x.key_id(x.j) > own_id(x); }});
+    add("other-segment-between"_id, [](const Pair& x) {
+      Index n = std::min(x.i, x.j);
+      while (n < std::max(x.i, x.j) && x.key_id(n + 1) == x.key_id(n)) ++n;
+      return n < std::max(x.i, x.j);
+    });
     add("segment-id-negative"_id, [](const Pair& x) { return x.key_id(x.j) < 0; });
     for (Index tile = 16; tile <= 256; tile *= 2) {
       add("segment-ids-as-sorted"_id, [=](const Pair& x) {
@@ -238,6 +245,14 @@ PairLayers::PairLayers(const AttentionEvidence& evidence)
       ends(b, h, i, 1) = j;
     }
   });
+  if (c.is_paged() && c.batch > 1) {
+    const StoredAttention stored(c, p);
+    const PageTable& table = stored.pool().table;
+    const auto is_shared = [&](const std::vector<Index>& own) {
+      return shared_pages < std::ssize(own) && own[shared_pages] == table[0][shared_pages];
+    };
+    while (std::ranges::all_of(table, is_shared)) ++shared_pages;
+  }
   for (Index rank = 0; rank < c.mesh && c.mesh > 1; ++rank) key_tokens.push_back(keys.positions(rank));
   for (const Feature* feature : features()) {
     if (!feature->is_used(c) || feature->kind == Feature::Kind::kStorage) continue;
@@ -268,6 +283,7 @@ std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
   }
   add("(q_len - i)", [](Of x) { return x.p().q_len(x.b) - x.i; });
   add("first_key(i)", [](Of x) { return x.layers->ends(x.b, x.h, x.i, 0); });
+  add("first_key(0)", [](Of x) { return x.layers->ends(x.b, x.h, 0, 0); });
   add("last_key(i)", [](Of x) { return x.layers->ends(x.b, x.h, x.i, 1); });
   add(
       "head", [](Of x) { return x.h; }, true, Unit::kHeads);

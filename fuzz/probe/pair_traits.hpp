@@ -40,6 +40,7 @@ class PairLayers {
   ShardPlan queries, keys;
   Tensor<Index> ends;  // the first and the last key that each query should see, or -1
   std::vector<std::vector<int32_t>> key_tokens;
+  Index shared_pages = 0;  // with which every sequence starts
   std::map<const Feature*, Tensor<uint8_t>> visible_without;
 
  private:

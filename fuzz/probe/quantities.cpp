@@ -39,8 +39,9 @@ class Differences {
     for (auto point = wrong_.begin(); point != wrong_.end() && values.size() < 4 * kFewestValues; ++point) {
       // A factor that should be 1, or a term that should be 0, has no other right value.
       if (point->is_off_by(3))
-        values.insert(point->right == 1 || point->right == 0 ? static_cast<double>(point->offset)
-                                                             : point->right);
+        values.insert(point->right == 1 || point->right == 0
+                          ? static_cast<double>(point->offset * pieces_.size() + point->piece)
+                          : point->right);
     }
     if (values.size() < kFewestValues) return {};
     std::vector<Rule> rules = of_offsets ? std::vector<Rule>() : functions();
@@ -74,6 +75,21 @@ class Differences {
     return has_rule || part || (how && wrong_.size() >= kFewestWithoutRegion)
                ? in_region(part, {"differs"_id, name_, how})
                : Statement();
+  }
+
+  // Saturation or a skipped tile may spare a few values from a rule that all the others follow.
+  Statement rule_for_most() const {
+    constexpr size_t kFewestClear = 200;
+    std::vector<Point> clear;
+    std::ranges::copy_if(wrong_, std::back_inserter(clear),
+                         [](const Point& point) { return point.is_off_by(8); });
+    if (clear.size() < kFewestClear) return {};
+    for (const Rule& each : functions()) {
+      const bool is_limit = each.how.is("at-most"_id) || each.how.is("no-less-than"_id);
+      if (each.is_named && !is_limit && 4 * std::ranges::count_if(clear, each.fits) >= 3 * std::ssize(clear))
+        return {"in-most-wrong-elements"_id, Statement("differs"_id, name_, each.how)};
+    }
+    return {};
   }
 
   Statement example(bool of_offsets) const {
@@ -508,8 +524,10 @@ Statement plain_rule(std::string_view name, std::span<const Quantity> pieces) {
 
 Statement difference(std::string_view name, std::span<const Quantity> pieces) {
   const Differences differences(name, pieces);
-  const Statement rule = differences.rule(false);
-  return rule ? rule : differences.example(false);
+  Statement found = differences.rule(false);
+  if (!found) found = pattern_of_error(name, pieces);
+  if (!found) found = differences.rule_for_most();
+  return found ? found : differences.example(false);
 }
 
 Statement misplacing_rule(std::string_view name, std::span<const Quantity> pieces) {
@@ -542,8 +560,10 @@ Statement offset_rule(std::string_view name, std::span<const Quantity> pieces) {
 
 Statement difference_of_offsets(std::string_view name, std::span<const Quantity> pieces) {
   const Differences differences(name, pieces);
-  const Statement rule = differences.rule(true);
-  return rule ? rule : differences.example(true);
+  if (Statement rule = differences.rule(true)) return rule;
+  const Statement example = differences.example(true),
+                  pattern = example ? pattern_of_offsets(pieces) : Statement();
+  return pattern ? Statement("together"_id, Statements{example, pattern}) : example;
 }
 
 }  // namespace attncheck

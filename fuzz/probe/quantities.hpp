@@ -42,14 +42,18 @@ Quantity offset_quantity(const Case& c, const Dims& dims, const Shape& shape);
 Statement difference_rule(std::string_view name, std::span<const Quantity> pieces);
 // The same without a search for formulas, where another quantity may have a plainer rule.
 Statement plain_rule(std::string_view name, std::span<const Quantity> pieces);
-// A rule, or else one wrong reading as an example. None if all are right.
+// That they are off by one factor or one term for each head, row or tile.
+Statement pattern_of_error(std::string_view name, std::span<const Quantity> pieces);
+// A rule, a pattern, or else one wrong reading as an example. None if all are right.
 Statement difference(std::string_view name, std::span<const Quantity> pieces);
 // The wrong index by which right values are stored, where only those that were written have a reading.
 Statement misplacing_rule(std::string_view name, std::span<const Quantity> pieces);
 // The part of them that is wrong, if it has a rule.
 Statement region_of_wrong(std::span<const Quantity> pieces);
 Statement region_by_comparisons(std::span<const Marks> pieces);
-// The same two for offsets, of which no function is tried.
+// The axes along which other elements are taken, and how far.
+Statement pattern_of_offsets(std::span<const Quantity> pieces);
+// As difference_rule and difference, for offsets, of which no function is tried.
 Statement offset_rule(std::string_view name, std::span<const Quantity> pieces);
 Statement difference_of_offsets(std::string_view name, std::span<const Quantity> pieces);
 

@@ -44,6 +44,8 @@ struct MaskReading {
 // `lacking` is what a query does to a key that is asked for and not applied.
 Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
                           StatementId lacking = "does-not-see"_id);
+// The mistake under which the tiles that are skipped, or left unmasked, would be the right ones.
+Statement mistaken_tile_range(std::span<const MaskReading> readings);
 // How many clauses its rules have, if they pick out exactly the pairs that differ and are no mere formulas.
 constexpr size_t kNoExactRule = SIZE_MAX;
 size_t clauses_in_rules(const Diagnosis& mask);

@@ -61,7 +61,7 @@ bool is_telling(const AttentionEvidence& piece) {
 
 // The shrunk case, the smallest telling ones and the last, of those that bear many runs of the reference.
 std::vector<const AttentionEvidence*> pieces_to_refit(std::span<const AttentionEvidence> failing) {
-  constexpr size_t kMostPieces = 9;
+  constexpr size_t kFirstPieces = 3, kLastPieces = 15;
   std::vector<const AttentionEvidence*> pieces;
   for (const AttentionEvidence& piece : failing) {
     if (!piece.problem.sampled_rows.empty() ||
@@ -69,7 +69,8 @@ std::vector<const AttentionEvidence*> pieces_to_refit(std::span<const AttentionE
       continue;
     if (pieces.empty() || is_telling(piece)) pieces.push_back(&piece);
   }
-  if (pieces.size() > kMostPieces) pieces.erase(pieces.begin() + kMostPieces - 6, pieces.end() - 6);
+  if (pieces.size() > kFirstPieces + kLastPieces)
+    pieces.erase(pieces.begin() + kFirstPieces, pieces.end() - kLastPieces);
   return std::ranges::any_of(pieces, [](const auto* piece) { return is_telling(*piece); })
              ? pieces
              : decltype(pieces)();
@@ -126,6 +127,12 @@ Statement with_rule(const Statement& example, const char* name, const std::vecto
     number.readings.push_back({{{b, 0, 0, 0}}, static_cast<double>(values[0]), 0x1p-10});
     for (const Amount& amount : named_amounts(number.extent, 2))
       number.beside(amount.name, by_sequence([&](Index n) { return amount.in(number.extent, n); }));
+    if (piece->subject.is_paged()) {
+      const Index size = piece->subject.page_size;
+      number.beside("with-whole-pages"_id, by_sequence([&](Index n) {
+                      return right(p, n) + round_up(p.kv_len(n), size) - p.kv_len(n);
+                    }));
+    }
     if (p.window_left)
       number.beside({"value"_id, "window_left + 1"}, by_sequence([&](Index) { return *p.window_left + 1; }));
     for (Index tile = 128; tile >= 4; tile /= 2) {
@@ -136,7 +143,8 @@ Statement with_rule(const Statement& example, const char* name, const std::vecto
     }
   }
   // A few small numbers follow some rule by chance.
-  const Statement rule = std::ssize(numbers) < kSeveralRows ? Statement() : difference_rule(name, numbers);
+  const Statement rule =
+      std::ssize(numbers) < kSeveralRows / 2 ? Statement() : difference_rule(name, numbers);
   return rule ? Statement("together"_id, Statements{example, rule}) : example;
 }
 

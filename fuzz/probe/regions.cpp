@@ -61,6 +61,15 @@ std::vector<SliceRule> slice_rules(const Extents& extent, size_t axis) {
     add({"at-end-of-group"_id, "last"}, [=](const Slice& s) { return place(s, 1) == 0; },
         {"not-at-end-of-group"_id, "last"});
   }
+  for (const auto& [tokens, member] : {std::pair{"queries", &Extents::q_lens}, {"keys", &Extents::kv_lens}}) {
+    if (extent.dims[axis] != Dim::kBatch || extent.c.op != Op::kAttention) break;
+    const auto own = [lengths = member](const Slice& s) { return std::span(s.extent->*lengths); };
+    add({"that-are-idle"_id, tokens}, [=](const Slice& s) { return own(s)[s.n] == 0; });
+    add({"after-idle"_id, tokens},
+        [=](const Slice& s) { return std::ranges::count(own(s).first(s.n), 0) > 0; });
+    add({"shorter-than-longest"_id, tokens},
+        [=](const Slice& s) { return own(s)[s.n] < std::ranges::max(own(s)); });
+  }
   if (extent.c.mesh > 1) {
     add({"after-last-multiple"_id, "mesh"},
         [](const Slice& s) { return s.n >= s.length / s.extent->c.mesh * s.extent->c.mesh; });
@@ -95,6 +104,8 @@ Marks marks_of(const Case& c, size_t output, const Tensor<float>& got, const Exp
   for (size_t n = 0; n < got.values().size() && got.shape() == expected.exact.shape(); ++n) {
     const double exact = expected.exact.values()[n];
     // Many a mistake leaves a zero as it is, but none that gives NaN or writes nothing.
+    const Shape at = place_in(got.shape(), static_cast<Index>(n));
+    if (at[2] >= found.extent.length(2, found.extent.sequence_of(at)) && got.values()[n] == 0) continue;
     found.marks.values()[n] = !within_bound(got.values()[n], exact, expected.bound.values()[n]) ? Mark::kWrong
                               : exact != 0 || has_nan                                           ? Mark::kRight
                                                       : Mark::kUntold;

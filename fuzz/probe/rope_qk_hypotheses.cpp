@@ -149,8 +149,9 @@ class OtherRotations {
       RopeQkProblem other = p;
       for_each_row({p.q.batch(), 1, p.q.rows(), 1},
                    [&](Index b, Index /*h*/, Index t) { other.positions(b, 0, 0, t) = position(p, b, t); });
-      const auto [least, most] = std::ranges::minmax(other.positions.values());
-      if (!p.theta && (least < 0 || most >= p.cos.rows())) return std::nullopt;
+      // A kernel may keep a position within the tables.
+      for (auto& each : p.theta ? decltype(other.positions.values())() : other.positions.values())
+        each = std::clamp<Index>(each, 0, p.cos.rows() - 1);
       return expect_one(other, turns_of(other), output);
     });
   }
@@ -269,15 +270,33 @@ class OtherRotations {
 
   void add_angles() {
     using Given = const RopeQkProblem&;
+    add({"ignored"_id, "rotary_dim"}, [output = output_](RopeQkProblem p) {
+      p.rotary_dim = p.q.columns() / 2 * 2;
+      return expect_one(p, turns_of(p), output);
+    });
     angled("frequency-over-head-dim"_id, [](Given p, double position, Index pair) {
       return position * frequency(*p.theta, pair, p.q.columns());
     });
     angled("frequency-exponent-halved"_id, [](Given p, double position, Index pair) {
       return position * frequency(*p.theta, pair, 2 * p.rotary_dim);
     });
+    angled("frequency-not-inverted"_id, [](Given p, double position, Index pair) {
+      return position / frequency(*p.theta, pair, p.rotary_dim);
+    });
     angled("theta-ignored"_id, [](Given p, double position, Index pair) {
       return position * frequency(10'000, pair, p.rotary_dim);
     });
+    using std::numbers::pi;
+    for (const auto& [name, unit] : {std::pair{"pi", pi},
+                                     {"2 pi", 2 * pi},
+                                     {"1 / pi", 1 / pi},
+                                     {"1 / (2 pi)", 0.5 / pi},
+                                     {"pi / 180", pi / 180}}) {
+      angled({"differs"_id, "angle", Statement("multiplied-by"_id, Statement("value"_id, name))},
+             [factor = unit](Given p, double position, Index pair) {
+               return factor * position * frequency(*p.theta, pair, p.rotary_dim);
+             });
+    }
     angled("positions-from-one"_id, [](Given p, double position, Index pair) {
       return (position + 1) * frequency(*p.theta, pair, p.rotary_dim);
     });
@@ -286,6 +305,12 @@ class OtherRotations {
       angled({"position-rounded"_id, name}, [=](Given p, double position, Index pair) {
         return narrowed(position) * frequency(*p.theta, pair, p.rotary_dim);
       });
+      angled({"differs"_id, "theta", Statement("is-rounded-to"_id, name)},
+             [=](Given p, double position, Index pair) {
+               return position * (std::isinf(narrowed(*p.theta))
+                                      ? pair == 0
+                                      : frequency(narrowed(*p.theta), pair, p.rotary_dim));
+             });
       angled({"frequency-rounded"_id, name}, [=](Given p, double position, Index pair) {
         return position * narrowed(frequency(*p.theta, pair, p.rotary_dim));
       });
@@ -397,6 +422,11 @@ Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relati
     return Statement("tail-recomputed"_id);
 
   Diagnosis found = causes_among(OtherRotations(c, output).list(), relatives);
+  // A convention would be that of both tensors.
+  const bool has_right_twin =
+      (output == kKOutIndex || output == kDkIndex) && found.cause.remedy.starts_with("pairing");
+  if (has_right_twin)
+    found = Statement("in-part-alone"_id, Statement("tensor"_id, "k"), with_remedy(found.cause, ""));
   const Case largest = with_most_heads(failing);
   if (!found.cause)
     found = plainest_among(OtherRotations(c, output).with_misindexings(largest).list(), relatives);

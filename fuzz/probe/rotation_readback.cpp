@@ -31,7 +31,8 @@ class RotationReader {
     const Index partner = read_partner();
     if (!accounts_for_result(own, partner, other)) return {};
     if (channel_ >= p_.rotary_dim)
-      return other != 0 ? Statement("tail-rotated"_id, channel_, partner, p_.rotary_dim)
+      return other != 0 ? Statement(own == 0 && other == 1 ? "tail-miscopied"_id : "tail-rotated"_id,
+                                    channel_, partner, p_.rotary_dim)
              : own == 0 ? Statement("tail-zeroed"_id)
                         : Statement();
     if (other != 0 && partner != p_.channel(pair_, 1 - side_))

@@ -157,7 +157,7 @@ Diagnosis cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>&
     const Relatives relatives = gatherer.around(shrunk, is_masked_wrongly);
     if (rules_out_chance(relatives.failing)) causes = read_mask_back(runner, relatives.failing);
   }
-  if (!causes.lines.empty()) causes.lines.emplace_back("second-fault"_id);
+  if (!causes.lines.empty()) causes.lines.emplace_back("not-on-large-cases"_id);
   return causes;
 }
 

@@ -74,6 +74,33 @@ Statement wrong_start(const Readings& readings) {
   return is_shifted ? found : Statement();
 }
 
+// A block of packed queries may look its sequence up only once.
+Statement sequence_by_block(const Readings& readings) {
+  for (Index block = 4; block <= 128 && readings.front().c.q_storage == Storage::kPacked; block *= 2) {
+    for (const bool by_last : {false, true}) {
+      Index shown = 0;
+      const auto agrees = [&](Read reading) {
+        std::vector<Index> owners, starts;
+        for (Index b = 0; b < reading.c.batch; ++b) {
+          starts.push_back(std::ssize(owners));
+          owners.insert(owners.end(), reading.problem.q_len(b), b);
+        }
+        return std::ranges::all_of(reading.rows, [&](const SlotRow& row) {
+          const Index first = (starts[row.b] + row.i) / block * block;
+          const Index b = owners[by_last ? std::min(first + block, std::ssize(owners)) - 1 : first];
+          shown += b != row.b && !row.used.empty() ? 1 : 0;
+          return b == row.b
+                     ? row.used == row.wanted
+                     : std::ranges::all_of(row.used, [&](Index slot) { return reading.owns(b, slot); });
+        });
+      };
+      if (std::ranges::all_of(readings, agrees) && shown >= kSeveralRows)
+        return {"keys-of-block-start"_id, block, by_last ? "ends" : "starts"};
+    }
+  }
+  return {};
+}
+
 Statement packed_rule(const Readings& readings) {
   const SlotTest is_spare = [](Read reading, Index, Index slot) {
     for (Index b = 0; b < reading.c.batch; ++b) {
@@ -170,6 +197,11 @@ class Lookups {
     });
     add("first-row-of-table"_id, [](const PageTable& table, Index, Index n) { return kPage(table, 0, n); });
     add("first-page-repeated"_id, [](const PageTable& table, Index b, Index) { return kPage(table, b, 0); });
+    add("pages-in-order-of-ids"_id, [](const PageTable& table, Index b, Index n) {
+      PageTable sorted{table[b]};
+      std::ranges::sort(sorted[0]);
+      return kPage(sorted, 0, n);
+    });
     add("page-id-off-by-one"_id,
         [](const PageTable& table, Index b, Index n) { return kPage(table, b, n) + 1; });
     add("page-id-off-by-one"_id,
@@ -190,6 +222,25 @@ class Lookups {
   }
 
   void add_other_entries(Read largest) {
+    using Count = Index (*)(Index keys, Index size);
+    for (const auto& [name, count] : std::initializer_list<std::pair<const char*, Count>>{
+             {"kv_len / page_size, rounded down", [](Index keys, Index size) { return keys / size; }},
+             {"kv_len / page_size + 1", [](Index keys, Index size) { return keys / size + 1; }},
+             {"kv_len", [](Index keys, Index) { return keys; }},
+             {"1", [](Index, Index) { return Index{1}; }}}) {
+      list.emplace_back(Statement("page-list-starts"_id, name),
+                        [pages = count](Read reading, Index b, Index n) {
+                          const Index size = reading.c.page_size;
+                          Index entry = n / size;
+                          for (Index earlier = 0; earlier < b; ++earlier)
+                            entry += pages(reading.problem.kv_len(earlier), size);
+                          for (const std::vector<Index>& own : reading.stored.pool().table) {
+                            if (entry < std::ssize(own)) return own[entry] * size + n % size;
+                            entry -= std::ssize(own);
+                          }
+                          return Index{-1};
+                        });
+    }
     list.emplace_back("entries-from-window"_id, [](Read reading, Index b, Index n) {
       const Index size = reading.c.page_size, freed = keys_in_reach(reading.problem, b, 0).first / size;
       return slot_at(reading, b * table_width(reading) + n / size - freed, n % size);
@@ -238,6 +289,10 @@ class Lookups {
           [](Index n, Index size, Index x) { return std::pair(n / size, n % size % x); });
       add({"slot-within-tile"_id, k}, k,
           [](Index n, Index size, Index x) { return std::pair(n / size, n % x % size); });
+    }
+    for (const Index step : {-1, 1}) {
+      add({"entry-of-neighbour"_id, step < 0 ? "before" : "after"}, step,
+          [](Index n, Index size, Index x) { return std::pair(std::max<Index>(0, n + x) / size, n % size); });
     }
     add("slot-is-position"_id, 0, [](Index n, Index size, Index) { return std::pair(n / size, n); });
     add("slot-by-bit-mask"_id, 0,
@@ -315,6 +370,22 @@ std::vector<Variable> columns_of(const std::vector<std::array<Index, kCount>>& t
   return variables;
 }
 
+// The row of key_indices that a query has.
+Index token_of(Read reading, const SlotRow& row) {
+  Index token = row.i;
+  for (Index b = 0; b < row.b; ++b)
+    token += reading.c.q_storage == Storage::kPacked ? reading.problem.q_len(b) : reading.c.q_len;
+  return token;
+}
+
+// As key_indices names them.
+SlotSet by_page_id(Read reading, const SlotSet& slots) {
+  SlotSet named;
+  for (const Index slot : slots)
+    named.insert(reading.id_of(slot) * reading.c.page_size + slot % reading.c.page_size);
+  return named;
+}
+
 // The rule for the entries of a query's list of keys that are left out.
 Statement unused_list_entries(const Readings& readings) {
   constexpr std::array kNames{"entry",
@@ -327,32 +398,35 @@ Statement unused_list_entries(const Readings& readings) {
                               "list[entry]",
                               "list[round_down(entry, 16)]",
                               "list[round_down(entry, 32)]",
-                              "list[round_down(entry, 64)]"};
+                              "list[round_down(entry, 64)]",
+                              "list[entry % 16]",
+                              "list[entry % 32]",
+                              "list[entry % 64]",
+                              "max_kv_len",
+                              "position"};
   std::vector<std::array<Index, kNames.size()>> entries;
   std::vector<Measurement> measurements;
   bool at_minus_one = true, at_end = true;
   for (size_t piece = 0; piece < readings.size(); ++piece) {
     Read reading = readings[piece];
-    const Case& c = reading.c;
     const auto [lists, width] = reading.with_width("key_indices");
     for (const SlotRow& row : reading.rows) {
-      Index token = row.i;
-      for (Index b = 0; b < row.b; ++b)
-        token += c.q_storage == Storage::kPacked ? reading.problem.q_len(b) : c.q_len;
-      const std::span list(lists + token * width, static_cast<size_t>(width));
-      SlotSet used;
-      for (const Index slot : row.used) used.insert(reading.id_of(slot) * c.page_size + slot % c.page_size);
+      const std::span list(lists + token_of(reading, row) * width, static_cast<size_t>(width));
+      const SlotSet used = by_page_id(reading, row.used);
       const Index first_none = std::ranges::find(list, -1) - list.begin();
       bool has_lost = false;
       for (Index n = 0; n < width; ++n) {
-        if (list[n] < 0) continue;
+        // An entry of -1 that is not masked may be read as slot 0.
+        if (list[n] < 0 || (list[n] == 0 && !only_misses(reading, row))) continue;
         const bool is_lost = !used.contains(list[n]);
         at_minus_one = at_minus_one && is_lost == (n > first_none);
         at_end = at_end && (is_lost || !has_lost);
         has_lost = has_lost || is_lost;
         entries.push_back({n, width, width - std::ranges::count(list, -1), first_none, row.i,
                            reading.problem.kv_len(row.b), reading.problem.q_len(row.b), list[n],
-                           list[n / 16 * 16], list[n / 32 * 32], list[n / 64 * 64]});
+                           list[n / 16 * 16], list[n / 32 * 32], list[n / 64 * 64], list[n % 16],
+                           list[n % 32], list[n % 64], reading.stored.max_kv_len(),
+                           reading.problem.kv_len(row.b) - reading.problem.q_len(row.b) + row.i});
         measurements.push_back({piece, is_lost ? 1.0 : 0.0, 0, 0});
       }
     }
@@ -387,6 +461,21 @@ Statement other_paged_length(const Readings& readings) {
     return ceil_div(std::ssize(row.used), reading.c.page_size) ==
            ceil_div(std::ssize(row.wanted), reading.c.page_size);
   });
+  std::vector<Quantity> tails = lengths;
+  for (Quantity& tail : tails) {
+    const auto before = [&](Index b) {
+      return std::max(0.0,
+                      std::ceil(tail.right(b, 0, 0, 0) / static_cast<double>(tail.extent.c.page_size)) - 1) *
+             static_cast<double>(tail.extent.c.page_size);
+    };
+    for (Reading& reading : tail.readings) reading.used -= before(reading.of.at[0]);
+    tail.right = tabulated(tail.right.shape(),
+                           [&](const Shape& at) { return tail.right(at[0], 0, 0, 0) - before(at[0]); });
+  }
+  if (Statement tail = difference_rule("key-count-of-sequence", lengths)
+                           ? Statement()
+                           : plain_rule("last-page-keys", tails))
+    return tail;
   const Statement rule = difference("key-count-of-sequence", lengths);
   return rule && keeps_pages ? Statement("together"_id, Statements{"last-page-length"_id, rule}) : rule;
 }
@@ -442,6 +531,37 @@ Statement other_lists(const Readings& readings) {
   return named > 2 * others ? difference_of_offsets("key_indices", lists) : Statement();
 }
 
+// The wrong index under which the lists, as one tensor, give the slots that were used.
+Statement misindexed_lists(const Readings& readings) {
+  const auto extents_of = [](Read reading) {
+    const Shape stored =
+        std::ranges::find(reading.stored.tensors(), std::string_view("key_indices"), &StoredTensor::name)
+            ->values.shape;
+    Extents lists(reading.c, {Dim::kNone, Dim::kNone, Dim::kNone, Dim::kNone},
+                  {1, 1, element_count(stored) / stored[3], stored[3]});
+    lists.axes = {"", "", "row", "column"};
+    return lists;
+  };
+  for (const Misindexing& each : misindexings(extents_of(*std::ranges::max_element(
+           readings, {}, [](Read one) { return one.rows.size() * one.c.top_k; })))) {
+    const auto agrees = [&](Read reading) {
+      const Extents extent = extents_of(reading);
+      const int32_t* const lists = reading.with_width("key_indices").first;
+      return std::ranges::all_of(reading.rows, [&](const SlotRow& row) {
+        SlotSet named;
+        for (Index n = 0; n < extent.shape[3]; ++n) {
+          const Index at = each.offset(extent, {{0, 0, token_of(reading, row), n}});
+          if (at >= 0 && at < element_count(extent.shape) && lists[at] >= 0) named.insert(lists[at]);
+        }
+        return named == by_page_id(reading, row.used);
+      });
+    };
+    if (readings.size() > 2 && std::ranges::all_of(readings, agrees))
+      return {"differs"_id, "key_indices", Statement("indexed-wrongly"_id, each.how)};
+  }
+  return {};
+}
+
 // The rule for the keys that are not read from their own slots.
 Statement misread_keys(const Readings& readings) {
   using enum Unit;
@@ -453,7 +573,8 @@ Statement misread_keys(const Readings& readings) {
     const Index size = reading.c.page_size;
     for (const SlotRow& row : reading.rows) {
       const std::vector<Index>& own = reading.stored.key_slots().of[row.b];
-      for (Index n = 0; n < std::ssize(own) && row.i % 8 == 0; ++n) {
+      // On pages of one slot, a mistake in a page's first slot is one in all.
+      for (Index n = 0; n < std::ssize(own) && row.i % 8 == 0 && size > 1; ++n) {
         if (!row.wanted.contains(own[n])) continue;
         keys.push_back({n, n % size, n / size, reading.id_of(own[n]), size, std::ssize(own), row.b,
                         ceil_div(std::ssize(own), size)});
@@ -518,6 +639,7 @@ Statement wrong_lookup(const Readings& readings) {
 
 Statement slot_rule(const Readings& readings) {
   const Case& c = readings.front().c;
+  if (Statement block = sequence_by_block(readings)) return block;
   if (!c.is_paged()) return packed_rule(readings);
   if (c.key_indices && also_reads(readings, [](Read reading, Index, Index slot) {
         return slot == 0 || slot == reading.slot_count() - 1;
@@ -543,6 +665,15 @@ Statement slot_rule(const Readings& readings) {
   if (Statement lookup = other_lookup(readings)) return lookup;
   if (Statement length = c.key_indices ? Statement() : other_paged_length(readings)) return length;
   if (Statement lists = c.key_indices ? other_lists(readings) : Statement()) return lists;
+  if (Statement lists = c.key_indices ? misindexed_lists(readings) : Statement()) return lists;
+  const auto adds_slot_0 = [](Read, const SlotRow& row) {
+    return SlotRow::without(row.extra(), {0}).empty();
+  };
+  if (Statement entries = c.key_indices && in_each_wrong_row(readings, adds_slot_0)
+                              ? unused_list_entries(readings)
+                              : Statement();
+      entries.is("list-entries-left-out"_id))
+    return entries;
   const bool strays = in_some_wrong_row(readings, has_foreign_slot);
   const bool is_moved =
       strays || in_each_wrong_row(readings, [](Read, const SlotRow& row) { return !row.missing().empty(); });

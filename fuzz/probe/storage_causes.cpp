@@ -131,7 +131,8 @@ Diagnosis with_storage_cause(Runner& runner, const AttentionEvidence& failure, D
     // An index that fits the values tells whether it is that of K or of V, and any fit more than stray slots.
     const bool is_vague =
         better.cause.is("reads-foreign-slots"_id) || better.cause.is("reads-other-sequence"_id);
-    if ((found.cause.is("differs"_id) || (is_vague && found.cause && found.lines.back() == found.cause)) &&
+    if ((found.cause.is("differs"_id) || (is_vague && found.cause && found.lines.back() == found.cause &&
+                                          !found.cause.is("values-from-unused-slots"_id))) &&
         !is_ambiguous && found.cause != better.cause)
       better.lines.push_back(found.cause);
     return better;

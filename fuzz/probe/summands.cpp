@@ -130,7 +130,10 @@ Statement trace_summands(Runner& runner, std::span<const AttentionEvidence> fail
       if (const Statement* const stray = std::get_if<Statement>(&shares)) return *stray;
       all.push_back(std::get<Quantity>(std::move(shares)));
     }
-    const Statement found = all.empty() ? Statement() : difference("share", all);
+    // One number is some multiple of any other, so only a rule tells that the terms are weighed wrongly.
+    const Statement found =
+        all.empty() ? Statement()
+                    : (kOutputs[output].dims[3] == Dim::kHeads ? difference_rule : difference)("share", all);
     return found ? Statement("in-sum-for"_id, kOutputNames[output], found) : found;
   };
   Statement found;

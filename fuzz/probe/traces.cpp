@@ -1,5 +1,6 @@
 #include "fuzz/probe/traces.hpp"
 
+#include <unordered_map>
 #include "fuzz/case/draws.hpp"
 #include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/readback.hpp"
@@ -169,8 +170,72 @@ class BitTrace {
   std::vector<TracedPair> pairs_;
 };
 
-// A query that attends to one key alone returns the row of V that was used for it. Each channel of K picks
-// one. Every second call picks them again by other channels, since a fault in q.k would pick other keys.
+// Makes some queries attend to one key alone, each by a channel of K of its own, and returns those pairs.
+std::vector<Shape> place_needles(TraceInputs& inputs, const Tensor<uint8_t>& visible, const Draw& draw,
+                                 Index first_channel) {
+  AttentionProblem& p = inputs.p;
+  for (Tensor<float>* tensor : {&p.q, &p.k}) std::ranges::fill(tensor->values(), 0.0F);
+  std::vector<Shape> needles;
+  for_each_row({p.k.batch(), p.k.heads(), p.k.columns(), 1}, [&](Index b, Index kv_head, Index c) {
+    const Index rows = p.group() * p.q.rows(),
+                row = (draw[b][kv_head].below(rows) + c * std::max<Index>(1, rows / p.k.columns())) % rows;
+    const Index h = kv_head * p.group() + row / p.q.rows(), i = row % p.q.rows();
+    Index n = draw[b][h][i].below(p.k.rows());
+    for (Index tries = 0; tries < 64 && visible(b, h, i, n) == 0; ++tries)
+      n = draw[b][h][i][tries].below(p.k.rows());
+    if (c >= rows || visible(b, h, i, n) == 0) return;
+    const Index channel = (c + first_channel) % p.k.columns();
+    p.q(b, h, i, channel) = inputs.gain;
+    p.k(b, kv_head, n, channel) = 16;
+    needles.push_back({b, h, i, n});
+  });
+  return needles;
+}
+
+// Such a query returns the elements of V that were used for its key. Each call shows one digit of their
+// random codes.
+std::optional<Quantity> trace_value_elements(Runner& runner, const AttentionEvidence& piece) {
+  constexpr int kDigits = 13, kRounds = 2;
+  TraceInputs inputs(piece);
+  AttentionProblem& p = inputs.p;
+  Quantity offsets = offset_quantity(piece.subject, kLikeV, p.v.shape());
+  const auto code_of = [](Index offset) {
+    return Draw(0, Stream::kV)[offset].bits() % (uint64_t{1} << 3 * kDigits);
+  };
+  std::unordered_map<uint64_t, Index> owners;
+  for (Index offset = 0; offset < std::ssize(p.v.values()); ++offset) owners.emplace(code_of(offset), offset);
+  const Index channels = p.v.columns();
+  for (int round = 0; round < kRounds; ++round) {
+    const std::vector<Shape> needles =
+        place_needles(inputs, visibility(p), Draw(0, Stream::kRows), round * (p.k.columns() / 3 + 1));
+    std::vector<double> codes(needles.size() * channels);
+    for (int digit = 0; digit < kDigits; ++digit) {
+      // Every type holds 1 to 8.
+      for (Index n = 0; n < std::ssize(p.v.values()); ++n)
+        p.v.values()[n] = static_cast<float>(1 + (code_of(n) >> 3 * digit) % 8);
+      const Tensor<float> out = runner.attention(inputs.c, p).results.out;
+      for (Index n = 0; n < std::ssize(codes); ++n) {
+        const auto& [b, h, i, key] = needles[n / channels];
+        codes[n] += std::ldexp(std::round(out(b, h, i, n % channels)) - 1, 3 * digit);
+      }
+    }
+    for (Index n = 0; n < std::ssize(codes); ++n) {
+      const auto& [b, h, i, key] = needles[n / channels];
+      const auto owner =
+          codes[n] >= 0 && codes[n] < 0x1p40 ? owners.find(static_cast<uint64_t>(codes[n])) : owners.end();
+      offsets.readings.push_back({{{b, h / p.group(), key, n % channels}, i},
+                                  owner != owners.end() ? static_cast<double>(owner->second) : -1,
+                                  0});
+    }
+  }
+  // A fault in q.k would pick other keys by other channels.
+  const std::span all(offsets.readings);
+  const bool is_steady = std::ranges::equal(all.first(all.size() / 2), all.last(all.size() / 2), {},
+                                            &Reading::used, &Reading::used);
+  return is_steady ? std::optional(offsets) : std::nullopt;
+}
+
+// The same for whole rows, with more keys.
 std::optional<Quantity> trace_values(Runner& runner, const AttentionEvidence& piece) {
   constexpr Index kMostCalls = 64, kFirstCalls = 20, kEnoughReadings = 1500;
   TraceInputs inputs(piece);
@@ -186,22 +251,8 @@ std::optional<Quantity> trace_values(Runner& runner, const AttentionEvidence& pi
   for (Index call = 0; call % 2 == 1 || (call < (differs ? kMostCalls : kFirstCalls) &&
                                          std::ssize(offsets.readings) < kEnoughReadings);
        ++call) {
-    const Draw draw(call / 2, Stream::kRows);
-    for (Tensor<float>* tensor : {&p.q, &p.k}) std::ranges::fill(tensor->values(), 0.0F);
-    std::vector<Shape> needles;
-    for_each_row({p.k.batch(), p.k.heads(), p.k.columns(), 1}, [&](Index b, Index kv_head, Index c) {
-      const Index rows = p.group() * p.q.rows(),
-                  row = (draw[b][kv_head].below(rows) + c * std::max<Index>(1, rows / p.k.columns())) % rows;
-      const Index h = kv_head * p.group() + row / p.q.rows(), i = row % p.q.rows();
-      Index n = draw[b][h][i].below(p.k.rows());
-      for (Index tries = 0; tries < 64 && visible(b, h, i, n) == 0; ++tries)
-        n = draw[b][h][i][tries].below(p.k.rows());
-      if (c >= rows || visible(b, h, i, n) == 0) return;
-      const Index channel = (c + call % 2 * (p.k.columns() / 3 + 1)) % p.k.columns();
-      p.q(b, h, i, channel) = inputs.gain;
-      p.k(b, kv_head, n, channel) = 16;
-      needles.push_back({b, h, i, n});
-    });
+    const std::vector<Shape> needles =
+        place_needles(inputs, visible, Draw(call / 2, Stream::kRows), call % 2 * (p.k.columns() / 3 + 1));
     const Tensor<float> out = runner.attention(inputs.c, p).results.out;
     Reading* earlier =
         call % 2 == 1 ? offsets.readings.data() + offsets.readings.size() - needles.size() : nullptr;
@@ -334,7 +385,14 @@ Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces
           ? Statement()
           : traced("v", pieces, [&](const AttentionEvidence& piece) { return trace_values(runner, piece); });
   const Statement keys = by_bits("k", BitTrace::Input::kK);
-  if (!values || !keys) return values ? values : keys ? keys : by_bits("q", BitTrace::Input::kQ);
+  if (!values && !keys) {
+    const Statement queries = by_bits("q", BitTrace::Input::kQ);
+    return queries || c.v_in_k
+               ? queries
+               : traced("v-or-out", pieces.first(std::min<size_t>(pieces.size(), 6)),
+                        [&](const AttentionEvidence& piece) { return trace_value_elements(runner, piece); });
+  }
+  if (!values || !keys) return values ? values : keys;
   // Both show where a key's K goes with another's V. Equal scores tell whether the rows of V are the right
   // ones.
   const std::optional<ObservedMask> mask = observe_mask(runner, pieces.front());

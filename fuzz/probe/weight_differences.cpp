@@ -125,6 +125,40 @@ Quantity weights_in(const WeightReading& reading) {
   return weights;
 }
 
+// From a row's highest score on, each weight is exp(score - maximum) times one factor.
+Statement rounded_weights(std::span<const WeightReading> readings) {
+  std::vector<Quantity> all;
+  for (const WeightReading& reading : readings) {
+    Quantity& terms =
+        all.emplace_back(reading.probe.subject, kForEachPair, Tensor<double>(reading.used.shape()));
+    for (const auto& [b, h, i, zero] : reading.rows) {
+      const double* const row = reading.scores.whole.row(b, h, i);
+      const Index keys = reading.used.columns(), top = std::max_element(row, row + keys) - row;
+      for (Index n = top + 1; n < keys; ++n) {
+        const double right = terms.right(b, h, i, n) = std::exp(row[n] - row[top]);
+        const double more = reading.excess({b, h, i, n}) - reading.excess({b, h, i, top});
+        if (!std::isnan(more))
+          terms.readings.push_back({{{b, h, i, n}, i}, right * std::exp(more), right * reading.noise});
+      }
+    }
+  }
+  for (const auto& [type, name] : kNarrowTypes) {
+    Index wrong = 0, others = 0;
+    for (const Quantity& terms : all) {
+      for (const auto& [of, used, room] : terms.readings) {
+        const double right = terms.right.values()[terms.extent.offset_of(of.at)];
+        wrong += std::abs(used - right) > 2 * room ? 1 : 0;
+        others += std::abs(used - round_to(type, static_cast<float>(used))) > room ||
+                          std::abs(used - right) > 2 * rounding_error(type, right) + room
+                      ? 1
+                      : 0;
+      }
+    }
+    if (wrong >= 4 * kSeveralRows && others == 0) return {"weights-narrowed"_id, name};
+  }
+  return {};
+}
+
 Statement misplaced_weights(std::span<const WeightReading> readings, decltype(plain_rule)* rule) {
   std::vector<Quantity> all;
   for (const WeightReading& reading : readings.first(std::min<size_t>(readings.size(), 6)))
@@ -172,7 +206,8 @@ Quantity term_in(const WeightReading& reading) {
                  : std::abs(term.right(row[0], row[1], row[2], n));
     };
     Index anchor = 0;
-    for (Index n = 0; n < p.k.rows(); ++n) anchor = size(n) < size(anchor) ? n : anchor;
+    for (Index n = 0; n < p.k.rows() && term.right(b, h, i, 0) != 0; ++n)
+      anchor = size(n) < size(anchor) ? n : anchor;
     for (Index n = 0; n < p.k.rows() && size(anchor) < 0.02; ++n) {
       const double more = reading.excess({b, h, i, n}) - reading.excess({b, h, i, anchor});
       if (!std::isnan(more))
@@ -181,6 +216,14 @@ Quantity term_in(const WeightReading& reading) {
     }
   }
   term.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p.scale; });
+  for (Index tile = 16; tile < p.k.rows() && tile <= 128; tile *= 2) {
+    Tensor<double> sums(term.right.shape());
+    for (const auto& [b, h, i, zero] : reading.rows) {
+      for (Index n = tile; n < p.k.rows(); ++n)
+        sums(b, h, i, n) = sums(b, h, i, n - tile) + reading.scores.dot(b, h, i, n - tile);
+    }
+    term.others.emplace_back(Statement("earlier-tiles-sum"_id, tile), std::move(sums));
+  }
   if (p.softcap) {
     const auto dot = [&](const Shape& at) { return reading.scores.dot(at[0], at[1], at[2], at[3]); };
     term.beside({"tensor"_id, "softcap"}, [&](const Shape&) { return *p.softcap; });
@@ -226,11 +269,16 @@ Diagnosis term_difference(std::span<const WeightReading> readings, const WeightR
   const auto term_rule = [&](std::string_view name, const Feature* kept) {
     std::vector<Quantity> all;
     for (const WeightReading& reading : readings) {
-      const std::optional<WeightReading> alone =
-          terms.empty() ? reading : read(with_term_alone(reading.probe, kept));
+      AttentionEvidence probe = with_term_alone(reading.probe, kept);
+      // So that each row that sees key 0 has a score of 0 to go by.
+      Tensor<float>& k = probe.problem.k;
+      for_each_row({k.batch(), k.heads(), 1, 1},
+                   [&](Index b, Index h, Index) { std::fill_n(k.row(b, h, 0), k.columns(), 0.0F); });
+      const std::optional<WeightReading> alone = read(std::move(probe));
       if (alone) all.push_back(term_in(*alone));
     }
-    return difference_rule(name, all);
+    const Statement rule = difference_rule(name, all);
+    return rule ? rule : pattern_of_error(name, all);
   };
   const std::optional<WeightReading> dots =
       terms.empty() ? readings.front() : read(with_term_alone(piece, nullptr));
@@ -312,6 +360,8 @@ Diagnosis weight_difference(std::span<const WeightReading> readings, const Weigh
   Diagnosis normaliser = normaliser_difference(readings, pass);
   if (!normaliser.lines.empty()) return normaliser;
   if (const Statement counted = miscounted_pairs(readings, pass)) return counted;
+  if (const Statement rounded = pass == Pass::kForward ? rounded_weights(readings) : Statement())
+    return rounded;
   if (const Statement mistake = mistake_on_some_pairs(readings, pass)) return mistake;
   // In the backward pass nothing normalises them, so a factor on each shows as it is.
   if (const Statement factor =

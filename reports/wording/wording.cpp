@@ -52,6 +52,7 @@ std::string words_for(const Statements& list, std::string_view style) {
   std::string text;
   for (size_t n = 0; n < list.size(); ++n)
     text += (n == 0 ? "" : n + 1 < list.size() ? between : last) + sentence_of(list[n]);
+  if (style == "clause" && text.ends_with('.')) text.pop_back();
   return style == "upper" ? capitalised(text) : text;
 }
 
