@@ -242,13 +242,14 @@ std::optional<BlockLaws> laws_in(std::span<const WeightReading> readings, bool b
 
 // Only the last step stands between a row's last two blocks, so that step can be read by itself.
 Statement last_step_rule(std::span<const WeightReading> readings, bool by_rank, Index tile) {
-  std::vector<Quantity> exponents, weights;
+  std::vector<Quantity> exponents, weights, factors;
   for (const WeightReading& reading : readings) {
     const AttentionProblem& p = reading.probe.problem;
     const std::vector<BlockRow> rows =
         rows_in_blocks(reading, by_rank, tile).value_or(std::vector<BlockRow>());
     Quantity exponent(reading.probe.subject, kForEachQuery, Tensor<double>(p.lse_shape())), weight = exponent;
-    Tensor<double> own = exponent.right, earlier = own;
+    Quantity factor(reading.probe.subject, kForEachQuery, Tensor<double>(p.lse_shape(), 1));
+    Tensor<double> own = exponent.right, earlier = own, sum = factor.right;
     for (size_t n = 0; n < rows.size(); ++n) {
       if (rows[n].size() < 2) continue;
       const KeyBlock &last = rows[n].back(), &before = rows[n][rows[n].size() - 2];
@@ -258,8 +259,11 @@ Statement last_step_rule(std::span<const WeightReading> readings, bool by_rank, 
       const double share = weight.right.values()[offset] = std::exp(last.lse() - last.running_lse);
       own.values()[offset] = last.lse();
       earlier.values()[offset] = before.running_lse;
-      if (!std::isnan(before.excess - last.excess))
-        exponent.readings.push_back({{at}, step + before.excess - last.excess, 2 * reading.noise});
+      sum.values()[offset] = std::exp(before.running_lse - before.running_max);
+      if (const double more = before.excess - last.excess; !std::isnan(more)) {
+        exponent.readings.push_back({{at}, step + more, 2 * reading.noise});
+        factor.readings.push_back({{at}, std::exp(more), 2 * reading.noise * std::exp(more)});
+      }
       if (const double used = share * std::exp(last.excess); !std::isnan(used))
         weight.readings.push_back({{at}, used, used * reading.noise});
     }
@@ -267,12 +271,16 @@ Statement last_step_rule(std::span<const WeightReading> readings, bool by_rank, 
     exponent.beside_scales(p);
     weight.others = {{{"tensor"_id, "block_lse"}, std::move(own)},
                      {{"tensor"_id, "earlier_lse"}, std::move(earlier)}};
+    factor.others = exponent.others;
+    factor.others.emplace_back("row-sum-so-far"_id, std::move(sum));
+    factors.push_back(std::move(factor));
     exponents.push_back(std::move(exponent));
     weights.push_back(std::move(weight));
   }
   for (const auto rule : {plain_rule, difference_rule}) {
-    for (const auto& [name, all] :
-         {std::pair{"rescale-exponent", &exponents}, {"last-block-weight", &weights}}) {
+    for (const auto& [name, all] : {std::pair{"earlier-blocks", &factors},
+                                    {"rescale-exponent", &exponents},
+                                    {"last-block-weight", &weights}}) {
       if (Statement found = rule(name, *all); found && !found.is("in-wrong-elements"_id)) return found;
     }
   }

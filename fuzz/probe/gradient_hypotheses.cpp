@@ -380,6 +380,13 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
                     return gradients_fit(piece, other, wrong_or_all(piece));
                   }});
   add(true, "dv-from-ds"_id, [](Share& s) { s.ds_for_dv = true; });
+  add(c.heads > c.kv_heads, "group-summed-interleaved"_id, [](Share& s) {
+    const Index kv_heads = s.problem.k.heads();
+    s.goes_to = (s.b * kv_heads + s.h % kv_heads) * s.problem.k.rows() + s.n;
+  });
+  add(c.dlse, "dlse-without-weight"_id, [](Share& s) {
+    if (s.p() > 0 && !s.problem.d_lse.empty()) s.dp += s.problem.d_lse(s.b, s.h, s.i, 0) * (1 / s.p() - 1);
+  });
   add(c.head_dim == c.v_head_dim, "products-take-values"_id, [](Share& s) {
     s.k = s.problem.v.row(s.b, s.h / s.problem.group(), s.n);
     s.q = s.d_out;

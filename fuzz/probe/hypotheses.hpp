@@ -31,6 +31,7 @@ Outcome test_on(const Hypothesis<Evidence>& hypothesis, const std::vector<Eviden
 // Each list is in order of preference, and holds only what could matter up to the case's sizes. `output` is
 // the first wrong one.
 Mistakes usual_mistakes(const Case& c);
+void add_position_mistakes(const Case& c, Mistakes& list);
 // One input, or several that go together.
 struct InputGroup {
   std::string_view name;

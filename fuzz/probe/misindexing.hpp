@@ -10,6 +10,9 @@ namespace attncheck {
 
 Index offset_in(const Shape& shape, const Shape& at);
 Shape place_in(const Shape& shape, Index offset);
+inline bool is_of_tokens(Dim dim) { return dim == Dim::kQueries || dim == Dim::kKeys; }
+// Where sequence b starts, if they are packed.
+double sum_before(const std::vector<Index>& lengths, Index b);
 
 // A tensor's sizes, and those of its call that a kernel may take for them.
 struct Extents {

@@ -71,7 +71,10 @@ class Normalisers {
                      return p_.v_scale(at[0], at[1] / p_.group(), at[3] % p_.v_scale.rows(), 0);
                    }));
     }
-    for (Index tile = 16; tile < c_.kv_len && tile <= 256; tile *= 2) {
+    for (Index tile = 16; tile <= 256; tile *= 2) {
+      found.beside({"first-sum-starts-at-1"_id, tile},
+                   [&](const Shape& at) { return std::exp(first_maximum(at, tile) - top(at)); });
+      if (tile >= c_.kv_len) continue;
       found.beside({"sum-not-rescaled"_id, tile}, [&](const Shape& at) {
         const std::span row = scores(at);
         double most = -kInfinity, sum = 0;
@@ -112,18 +115,10 @@ class Normalisers {
       found.beside({"tensor"_id, "row-maximum"}, [&](const Shape& at) { return top(at); });
       found.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p_.scale; });
       found.beside_scales(p_);
-      for (Index tile = 16; tile < c_.kv_len && tile <= 256; tile *= 2) {
+      for (Index tile = 16; tile <= 256; tile *= 2) {
         found.beside({"rise-after-first-tile"_id, tile}, [&](const Shape& at) {
-          const std::span row = scores(at);
-          const Index first =
-              (std::ranges::find_if(row, [](double score) { return score > -kInfinity; }) - row.begin()) /
-              tile * tile;
           const double own = found.right(at[0], at[1], at[2], 0);
-          return first >= std::ssize(row)
-                     ? 0
-                     : std::fmax(top(at), own) -
-                           std::fmax(own, std::ranges::max(
-                                              row.subspan(first, std::min(tile, std::ssize(row) - first))));
+          return std::fmax(top(at), own) - std::fmax(first_maximum(at, tile), own);
         });
       }
       if (p_.softcap) found.beside({"tensor"_id, "softcap"}, [&](const Shape&) { return *p_.softcap; });
@@ -149,6 +144,15 @@ class Normalisers {
   }
   double top(const Shape& at) const { return top_(at[0], at[1], at[2], 0); }
   double whole(const Shape& at) const { return reading_.scores.lse(at[0], at[1], at[2], 0); }
+
+  // Of the first tile in which the row sees a key.
+  double first_maximum(const Shape& at, Index tile) const {
+    const std::span row = scores(at);
+    double most = -kInfinity;
+    for (Index first = 0; first < std::ssize(row) && most == -kInfinity; first += tile)
+      most = std::ranges::max(row.subspan(first, std::min(tile, std::ssize(row) - first)));
+    return most;
+  }
 
   Tensor<double> filled(const ForRow& value) const {
     Tensor<double> values(top_.shape());

@@ -1,14 +1,14 @@
 // How the slots that a kernel used follow from the right ones.
+#include "fuzz/probe/slot_rules.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/quantities.hpp"
+#include "fuzz/probe/regions.hpp"
 #include "fuzz/probe/slot_reading.hpp"
 #include "reference/masks.hpp"
 
 namespace attncheck {
 namespace {
 
-using Readings = std::deque<SlotReading>;
-using Read = const SlotReading&;
 using RowRule = std::function<bool(Read, const SlotRow&)>;
 using SlotTest = bool (*)(Read, Index b, Index slot);
 
@@ -33,8 +33,6 @@ bool also_reads(const Readings& readings, SlotTest is_such) {
 bool has_foreign_slot(Read reading, const SlotRow& row) {
   return !std::ranges::all_of(row.used, [&](Index slot) { return reading.owns(row.b, slot); });
 }
-
-bool only_misses(Read /*reading*/, const SlotRow& row) { return row.extra().empty() && row.repeated.empty(); }
 
 // The rule for the first or the last packed token of each query, if each uses a run of them.
 Statement packed_end(const Readings& readings, bool last) {
@@ -101,6 +99,32 @@ Statement sequence_by_block(const Readings& readings) {
   return {};
 }
 
+// The queries that have another sequence's keys and none of their own, if those are all the wrong ones.
+Statement other_sequence(const Readings& readings) {
+  std::set<bool> are_earlier;
+  const bool have_others = in_each_wrong_row(readings, [&](Read reading, const SlotRow& row) {
+    for (Index b = 0; b < reading.c.batch && !row.used.empty(); ++b) {
+      if (b == row.b || !std::ranges::all_of(row.used, [&](Index slot) { return reading.owns(b, slot); }))
+        continue;
+      are_earlier.insert(b < row.b);
+      return true;
+    }
+    return row.used.empty();
+  });
+  if (!have_others || are_earlier.size() != 1) return {};
+  std::vector<Marks> marks;
+  for (Read reading : readings) {
+    const Shape shape = reading.problem.lse_shape();
+    Tensor<Mark>& own =
+        marks.emplace_back(Marks{{reading.c, kForEachQuery, shape}, Tensor<Mark>(shape)}).marks;
+    for (const SlotRow& row : reading.rows)
+      own(row.b, row.h, row.i, 0) = row.used != row.wanted ? Mark::kWrong : Mark::kRight;
+  }
+  const Statement what{"takes-other-sequence"_id, *are_earlier.begin() ? "an earlier" : "a later"},
+      region = region_of(marks);
+  return region ? in_region(region, what) : what;
+}
+
 Statement packed_rule(const Readings& readings) {
   const SlotTest is_spare = [](Read reading, Index, Index slot) {
     for (Index b = 0; b < reading.c.batch; ++b) {
@@ -112,330 +136,12 @@ Statement packed_rule(const Readings& readings) {
   if (!in_some_wrong_row(readings, has_foreign_slot)) return {};
   const Statement start = wrong_start(readings);
   const Statement first = packed_end(readings, false);
+  if (Statement other = start || first.is("differs"_id) ? Statement() : other_sequence(readings))
+    return other;
   Statements lines{start ? start : "reads-other-sequence"_id, first,
                    start || first ? Statement() : packed_end(readings, true)};
   std::erase(lines, Statement());
   return lines.size() == 1 ? lines[0] : Statement("together"_id, lines);
-}
-
-// The slot that key n of sequence b is read from, or -1 where there is no such, and the kernel may use any.
-using Lookup = std::function<Index(Read, Index b, Index n)>;
-
-Index table_width(Read reading) { return reading.with_width("page_table").second; }
-
-// By an offset into the whole table. A kernel may follow an unused entry, or guard against it.
-Index slot_at(Read reading, Index entry, Index place, bool follows_unused = false) {
-  const auto [ids, width] = reading.with_width("page_table");
-  if (entry < 0 || entry >= reading.c.batch * width) return -1;
-  if (!follows_unused && entry % width >= std::ssize(reading.stored.pool().table[entry / width])) return -1;
-  const std::vector<Index>& pool = reading.stored.pool().ids;
-  const auto page = std::ranges::find(pool, ids[entry]);
-  return page != pool.end() ? (page - pool.begin()) * reading.c.page_size + place : -1;
-}
-
-Outcome looks_up(const Lookup& slot_for, Read reading) {
-  Index known = 0, unknown = 0;
-  const auto agrees = [&](const SlotRow& row) {
-    const std::vector<Index>& own = reading.stored.key_slots().of[row.b];
-    SlotSet slots, twice;
-    Index outside = 0;
-    for (Index n = 0; n < std::ssize(own); ++n) {
-      if (!row.wanted.contains(own[n])) continue;
-      const Index slot = slot_for(reading, row.b, n);
-      if (slot < 0 || slot >= reading.slot_count()) {
-        ++outside;
-      } else if (!row.used.contains(slot)) {
-        return false;
-      } else if (!slots.insert(slot).second) {
-        twice.insert(slot);
-      }
-    }
-    if (row.used != row.wanted) {
-      known += std::ranges::count_if(
-          slots, [&](Index slot) { return !row.wanted.contains(slot) || twice.contains(slot); });
-      unknown += outside;
-    }
-    return std::ssize(row.used) <= std::ssize(slots) + outside &&
-           (outside > 0 || std::ranges::includes(twice, row.repeated));
-  };
-  if (!std::ranges::all_of(reading.wrong, agrees) || !std::ranges::all_of(reading.rows, agrees))
-    return Outcome::kFail;
-  return known > 0 && known >= unknown ? Outcome::kPass : Outcome::kInconclusive;
-}
-
-class Lookups {
- public:
-  // The numbers in the statements are those of the first reading.
-  explicit Lookups(const Readings& readings) : first_(readings.front()) {
-    add_other_pages();
-    if (first_.c.key_indices) return;
-    add_other_entries(
-        *std::ranges::max_element(readings, {}, [](Read each) { return each.c.batch * table_width(each); }));
-    add_other_sizes();
-    add_other_keys(*std::ranges::max_element(readings, {}, [](Read each) { return each.c.kv_len; }));
-  }
-
-  std::vector<std::pair<Statement, Lookup>> list;
-
- private:
-  // Each gives the place in the pool of a sequence's n-th page.
-  void add_other_pages() {
-    static constexpr auto kPage = [](const PageTable& table, Index b, Index n) {
-      return n < std::ssize(table[b]) ? table[b][n] : -1;
-    };
-    const auto add = [&](StatementId id, Index (*page)(const PageTable&, Index b, Index n)) {
-      list.emplace_back(id, [=](Read reading, Index b, Index n) {
-        const Index size = reading.c.page_size, place = page(reading.stored.pool().table, b, n / size);
-        return place < 0 ? -1 : place * size + n % size;
-      });
-    };
-    add("pages-taken-as-consecutive"_id,
-        [](const PageTable& table, Index b, Index n) { return kPage(table, b, 0) + n; });
-    add("table-ignored"_id, [](const PageTable& table, Index b, Index n) {
-      for (Index earlier = 0; earlier < b; ++earlier) n += std::ssize(table[earlier]);
-      return n;
-    });
-    add("first-row-of-table"_id, [](const PageTable& table, Index, Index n) { return kPage(table, 0, n); });
-    add("first-page-repeated"_id, [](const PageTable& table, Index b, Index) { return kPage(table, b, 0); });
-    add("pages-in-order-of-ids"_id, [](const PageTable& table, Index b, Index n) {
-      PageTable sorted{table[b]};
-      std::ranges::sort(sorted[0]);
-      return kPage(sorted, 0, n);
-    });
-    add("page-id-off-by-one"_id,
-        [](const PageTable& table, Index b, Index n) { return kPage(table, b, n) + 1; });
-    add("page-id-off-by-one"_id,
-        [](const PageTable& table, Index b, Index n) { return kPage(table, b, n) - 1; });
-  }
-
-  // By the extents of each reading, which are made once.
-  void add_misindexings(const char* name, Read largest, Extents (*extents_of)(Read),
-                        Index (*slot_for)(Read, const Misindexing&, const Extents&, Index b, Index n)) {
-    const auto all = std::make_shared<std::map<const SlotReading*, Extents>>();
-    for (const Misindexing& each : misindexings(extents_of(largest))) {
-      list.emplace_back(Statement("differs"_id, name, Statement("indexed-wrongly"_id, each.how)),
-                        [=](Read reading, Index b, Index n) {
-                          if (!all->contains(&reading)) all->emplace(&reading, extents_of(reading));
-                          return slot_for(reading, each, all->at(&reading), b, n);
-                        });
-    }
-  }
-
-  void add_other_entries(Read largest) {
-    using Count = Index (*)(Index keys, Index size);
-    for (const auto& [name, count] : std::initializer_list<std::pair<const char*, Count>>{
-             {"kv_len / page_size, rounded down", [](Index keys, Index size) { return keys / size; }},
-             {"kv_len / page_size + 1", [](Index keys, Index size) { return keys / size + 1; }},
-             {"kv_len", [](Index keys, Index) { return keys; }},
-             {"1", [](Index, Index) { return Index{1}; }}}) {
-      list.emplace_back(Statement("page-list-starts"_id, name),
-                        [pages = count](Read reading, Index b, Index n) {
-                          const Index size = reading.c.page_size;
-                          Index entry = n / size;
-                          for (Index earlier = 0; earlier < b; ++earlier)
-                            entry += pages(reading.problem.kv_len(earlier), size);
-                          for (const std::vector<Index>& own : reading.stored.pool().table) {
-                            if (entry < std::ssize(own)) return own[entry] * size + n % size;
-                            entry -= std::ssize(own);
-                          }
-                          return Index{-1};
-                        });
-    }
-    list.emplace_back("entries-from-window"_id, [](Read reading, Index b, Index n) {
-      const Index size = reading.c.page_size, freed = keys_in_reach(reading.problem, b, 0).first / size;
-      return slot_at(reading, b * table_width(reading) + n / size - freed, n % size);
-    });
-    add_misindexings(
-        "page_table", largest,
-        [](Read reading) {
-          Extents entries(reading.c, {Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kNone},
-                          {reading.c.batch, 1, 1, table_width(reading)});
-          entries.axes = {"row", "", "", "column"};
-          return entries;
-        },
-        [](Read reading, const Misindexing& each, const Extents& entries, Index b, Index n) {
-          return slot_at(reading, each.offset(entries, {{b, 0, 0, n / reading.c.page_size}}),
-                         n % reading.c.page_size);
-        });
-  }
-
-  void add_other_sizes() {
-    const auto add = [&](const Statement& what, Index other,
-                         std::pair<Index, Index> (*place)(Index n, Index size, Index other)) {
-      // An entry past the sequence's own may be held back to its last one, or to the table's.
-      for (const int limit : {0, 1, 2}) {
-        list.emplace_back(what, [=](Read reading, Index b, Index n) {
-          const auto [entry, slot] = place(n, reading.c.page_size, other);
-          const Index width = table_width(reading),
-                      end = std::array{entry + 1, std::ssize(reading.stored.pool().table[b]), width}[limit];
-          return slot_at(reading, b * width + std::min(entry, end - 1), slot);
-        });
-      }
-    };
-    const Index own = first_.c.page_size;
-    for (Index k = 1; k <= 256; k *= 2) {
-      add({"entry-from-other-size"_id, k, own}, k,
-          [](Index n, Index size, Index x) { return std::pair(n / x, n % size); });
-      add({"entry-from-other-size"_id, k, own}, k,
-          [](Index n, Index, Index x) { return std::pair(n / x, n % x); });
-      add({"slot-from-other-size"_id, k, own}, k,
-          [](Index n, Index size, Index x) { return std::pair(n / size, n % x); });
-      add({"page-once-for-tile"_id, k, own}, k,
-          [](Index n, Index size, Index x) { return std::pair(n / x * x / size, n % size); });
-      add({"page-once-for-tile"_id, k, own}, k, [](Index n, Index size, Index x) {
-        return std::pair(n / x * x / size, n - n / x * x / size * size);
-      });
-      add({"slot-within-tile"_id, k}, k,
-          [](Index n, Index size, Index x) { return std::pair(n / size, n % size % x); });
-      add({"slot-within-tile"_id, k}, k,
-          [](Index n, Index size, Index x) { return std::pair(n / size, n % x % size); });
-    }
-    for (const Index step : {-1, 1}) {
-      add({"entry-of-neighbour"_id, step < 0 ? "before" : "after"}, step,
-          [](Index n, Index size, Index x) { return std::pair(std::max<Index>(0, n + x) / size, n % size); });
-    }
-    add("slot-is-position"_id, 0, [](Index n, Index size, Index) { return std::pair(n / size, n); });
-    add("slot-by-bit-mask"_id, 0,
-        [](Index n, Index size, Index) { return std::pair(n / size, n & (size - 1)); });
-    for (const auto round :
-         {+[](uint64_t x) { return std::bit_floor(x); }, +[](uint64_t x) { return std::bit_ceil(x); }}) {
-      list.emplace_back("entry-by-shift"_id, [=](Read reading, Index b, Index n) {
-        const Index size = reading.c.page_size;
-        return slot_at(reading, b * table_width(reading) + n / static_cast<Index>(round(size)), n % size);
-      });
-    }
-  }
-
-  void add_other_keys(Read largest) {
-    add_misindexings(
-        "cache", largest,
-        [](Read reading) {
-          return Extents(reading.c, {Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kKeys},
-                         {reading.c.batch, 1, 1, reading.c.kv_len});
-        },
-        [](Read reading, const Misindexing& each, const Extents& keys, Index b, Index n) {
-          const Index size = reading.c.page_size, width = table_width(reading);
-          const Index key = each.offset(keys, {{b, 0, 0, n}}) - b * reading.c.kv_len;
-          return key < 0 || key >= width * size ? -1 : slot_at(reading, b * width + key / size, key % size);
-        });
-  }
-
-  Read first_;
-};
-
-// The width differs from one table to the next.
-Statement other_table_width(const Readings& readings) {
-  Statement found;
-  for (Read reading : readings) {
-    const Index width = table_width(reading), size = reading.c.page_size;
-    Outcome best = Outcome::kFail;
-    for (Index other = 0; other <= 2 * width + 8 && best != Outcome::kPass; ++other) {
-      const Outcome fit = looks_up(
-          [=](Read each, Index b, Index n) { return slot_at(each, b * other + n / size, n % size, true); },
-          reading);
-      if (fit != Outcome::kFail) best = fit;
-      if (fit == Outcome::kPass && !found) found = {"table-width"_id, other, width};
-    }
-    if (best == Outcome::kFail) return {};
-  }
-  return found;
-}
-
-Statement other_lookup(const Readings& readings) {
-  for (const auto& [what, lookup] : Lookups(readings).list) {
-    bool is_shown = false;
-    const bool agrees = std::ranges::all_of(readings, [&, &slot_for = lookup](Read reading) {
-      const Outcome fit = looks_up(slot_for, reading);
-      // On a page or two, any other lookup fits.
-      is_shown =
-          is_shown || (fit == Outcome::kPass && reading.c.batch * reading.c.kv_len > 2 * reading.c.page_size);
-      return fit != Outcome::kFail;
-    });
-    if (agrees && is_shown) return what;
-  }
-  return readings.front().c.key_indices ? Statement() : other_table_width(readings);
-}
-
-template <size_t kCount>
-std::vector<Variable> columns_of(const std::vector<std::array<Index, kCount>>& table,
-                                 const std::array<const char*, kCount>& names,
-                                 const std::array<Unit, kCount>& units = {}) {
-  std::vector<Variable> variables;
-  variables.reserve(kCount);
-  for (size_t which = 0; which < kCount; ++which)
-    variables.push_back({{"value"_id, names[which]},
-                         [&table, which](size_t n) { return static_cast<double>(table[n][which]); },
-                         units[which],
-                         std::string_view(names[which]) == "page_size"});
-  return variables;
-}
-
-// The row of key_indices that a query has.
-Index token_of(Read reading, const SlotRow& row) {
-  Index token = row.i;
-  for (Index b = 0; b < row.b; ++b)
-    token += reading.c.q_storage == Storage::kPacked ? reading.problem.q_len(b) : reading.c.q_len;
-  return token;
-}
-
-// As key_indices names them.
-SlotSet by_page_id(Read reading, const SlotSet& slots) {
-  SlotSet named;
-  for (const Index slot : slots)
-    named.insert(reading.id_of(slot) * reading.c.page_size + slot % reading.c.page_size);
-  return named;
-}
-
-// The rule for the entries of a query's list of keys that are left out.
-Statement unused_list_entries(const Readings& readings) {
-  constexpr std::array kNames{"entry",
-                              "top_k",
-                              "real_entries",
-                              "first_minus_one",
-                              "query",
-                              "kv_len",
-                              "q_len",
-                              "list[entry]",
-                              "list[round_down(entry, 16)]",
-                              "list[round_down(entry, 32)]",
-                              "list[round_down(entry, 64)]",
-                              "list[entry % 16]",
-                              "list[entry % 32]",
-                              "list[entry % 64]",
-                              "max_kv_len",
-                              "position"};
-  std::vector<std::array<Index, kNames.size()>> entries;
-  std::vector<Measurement> measurements;
-  bool at_minus_one = true, at_end = true;
-  for (size_t piece = 0; piece < readings.size(); ++piece) {
-    Read reading = readings[piece];
-    const auto [lists, width] = reading.with_width("key_indices");
-    for (const SlotRow& row : reading.rows) {
-      const std::span list(lists + token_of(reading, row) * width, static_cast<size_t>(width));
-      const SlotSet used = by_page_id(reading, row.used);
-      const Index first_none = std::ranges::find(list, -1) - list.begin();
-      bool has_lost = false;
-      for (Index n = 0; n < width; ++n) {
-        // An entry of -1 that is not masked may be read as slot 0.
-        if (list[n] < 0 || (list[n] == 0 && !only_misses(reading, row))) continue;
-        const bool is_lost = !used.contains(list[n]);
-        at_minus_one = at_minus_one && is_lost == (n > first_none);
-        at_end = at_end && (is_lost || !has_lost);
-        has_lost = has_lost || is_lost;
-        entries.push_back({n, width, width - std::ranges::count(list, -1), first_none, row.i,
-                           reading.problem.kv_len(row.b), reading.problem.q_len(row.b), list[n],
-                           list[n / 16 * 16], list[n / 32 * 32], list[n / 64 * 64], list[n % 16],
-                           list[n % 32], list[n % 64], reading.stored.max_kv_len(),
-                           reading.problem.kv_len(row.b) - reading.problem.q_len(row.b) + row.i});
-        measurements.push_back({piece, is_lost ? 1.0 : 0.0, 0, 0});
-      }
-    }
-  }
-  if (at_minus_one) return "list-ends-at-minus-one"_id;
-  const Statements clauses = condition_for(columns_of(entries, kNames), measurements);
-  return !clauses.empty() ? Statement("list-entries-left-out"_id, clauses)
-         : at_end         ? "list-cut-short"_id
-                          : Statement();
 }
 
 // Whether each query uses its sequence's slots in order, but up to another length.
@@ -497,69 +203,6 @@ Statement lost_page_zero(const Readings& readings) {
   };
   if (!in_some_wrong_row(readings, has_it_inside)) return {};
   return misses_only(false) ? "page-zero-unread"_id : misses_only(true) ? "slot-zero-unread"_id : Statement();
-}
-
-// The query whose list of keys each one uses.
-Statement other_lists(const Readings& readings) {
-  std::vector<Quantity> lists;
-  for (Read reading : readings) {
-    const Case& c = reading.c;
-    Quantity& whose = lists.emplace_back(
-        offset_quantity(c, {Dim::kBatch, Dim::kNone, Dim::kQueries, Dim::kNone}, {c.batch, 1, c.q_len, 1}));
-    for (const SlotRow& row : reading.rows) {
-      const auto has_them = [&](const SlotRow& other) {
-        return other.h == row.h && other.wanted == row.used;
-      };
-      const SlotRow* const found =
-          has_them(row) ? &row : std::to_address(std::ranges::find_if(reading.rows, has_them));
-      if (row.used.size() > 2)
-        whose.readings.push_back({{{row.b, 0, row.i, 0}},
-                                  found == reading.rows.data() + reading.rows.size()
-                                      ? -1.0
-                                      : static_cast<double>(found->b * c.q_len + found->i),
-                                  0});
-    }
-  }
-  // Some wrong rows equal another's by chance.
-  Index named = 0, others = 0;
-  for (const Quantity& whose : lists) {
-    for (const Reading& each : whose.readings) {
-      if (each.used != static_cast<double>(whose.extent.offset_of(each.of.at)))
-        ++(each.used >= 0 ? named : others);
-    }
-  }
-  return named > 2 * others ? difference_of_offsets("key_indices", lists) : Statement();
-}
-
-// The wrong index under which the lists, as one tensor, give the slots that were used.
-Statement misindexed_lists(const Readings& readings) {
-  const auto extents_of = [](Read reading) {
-    const Shape stored =
-        std::ranges::find(reading.stored.tensors(), std::string_view("key_indices"), &StoredTensor::name)
-            ->values.shape;
-    Extents lists(reading.c, {Dim::kNone, Dim::kNone, Dim::kNone, Dim::kNone},
-                  {1, 1, element_count(stored) / stored[3], stored[3]});
-    lists.axes = {"", "", "row", "column"};
-    return lists;
-  };
-  for (const Misindexing& each : misindexings(extents_of(*std::ranges::max_element(
-           readings, {}, [](Read one) { return one.rows.size() * one.c.top_k; })))) {
-    const auto agrees = [&](Read reading) {
-      const Extents extent = extents_of(reading);
-      const int32_t* const lists = reading.with_width("key_indices").first;
-      return std::ranges::all_of(reading.rows, [&](const SlotRow& row) {
-        SlotSet named;
-        for (Index n = 0; n < extent.shape[3]; ++n) {
-          const Index at = each.offset(extent, {{0, 0, token_of(reading, row), n}});
-          if (at >= 0 && at < element_count(extent.shape) && lists[at] >= 0) named.insert(lists[at]);
-        }
-        return named == by_page_id(reading, row.used);
-      });
-    };
-    if (readings.size() > 2 && std::ranges::all_of(readings, agrees))
-      return {"differs"_id, "key_indices", Statement("indexed-wrongly"_id, each.how)};
-  }
-  return {};
 }
 
 // The rule for the keys that are not read from their own slots.

@@ -10,7 +10,12 @@
 namespace attncheck {
 namespace {
 
-constexpr double kLeastLogWeight = -9.5;  // FP16 holds smaller weights too coarsely
+// FP16 and FP8 hold smaller weights too coarsely.
+double least_log_weight(const AttentionEvidence& piece) {
+  const bool has_range = piece.problem.dtype != DType::kFp16 && !piece.problem.q_dtype &&
+                         piece.conventions.model.precision == Precision{};
+  return has_range ? -40 : -9.5;
+}
 
 // The logarithms of the weights under a mistake, if it left the row's LSE as it is.
 std::optional<Tensor<double>> weights_under(const Mistake& mistake, const WeightReading& reading) {
@@ -339,13 +344,15 @@ double WeightReading::right(const Shape& at) const {
 
 bool WeightReading::agrees(const Shape& at, double log_weight) const {
   const double own = used(at[0], at[1], at[2], at[3]);
-  return std::isnan(own) || std::max(own, log_weight) < kLeastLogWeight + 1 ||
+  return std::isnan(own) || std::max(own, log_weight) < least_log_weight(probe) + 1 ||
          std::abs(own - log_weight) <= 2 * noise;
 }
 
 double WeightReading::excess(const Shape& at) const {
   const double own = used(at[0], at[1], at[2], at[3]);
-  return own > kLeastLogWeight && own < kInfinity && right(at) > kLeastLogWeight ? own - right(at) : NAN;
+  return own > least_log_weight(probe) && own < kInfinity && right(at) > least_log_weight(probe)
+             ? own - right(at)
+             : NAN;
 }
 
 bool WeightReading::is_right() const {
@@ -370,7 +377,8 @@ Diagnosis weight_difference(std::span<const WeightReading> readings, const Weigh
     return factor;
   const Diagnosis term = term_difference(readings, read, pass);
   const Statement misplaced = term.cause ? Statement() : misplaced_weights(readings, difference_rule);
-  return misplaced ? misplaced : term;
+  if (misplaced || !term.lines.empty() || pass == Pass::kForward) return misplaced ? misplaced : term;
+  return without_cause(misplaced_weights(readings.first(1), difference));
 }
 
 }  // namespace attncheck

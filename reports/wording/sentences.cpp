@@ -557,6 +557,8 @@ const std::map<std::string_view, Noun>& nouns() {
       {"last-block-weight", {"the weight with which a block of keys is merged in"}},
       {"last-page-keys", {"the number of keys on a sequence's last page"}},
       {"new_keys", {"the new keys", true}},
+      {"earlier-blocks",
+       {"the further factor on the sums from one block of keys to the next, which should be 1,"}},
       {"do", {"dO"}},
       {"row-maximum", {"the row's maximum"}},
       {"log-of-sum", {"the logarithm of the row sum"}},

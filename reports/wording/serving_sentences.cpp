@@ -28,6 +28,7 @@ const std::map<std::string_view, std::string_view>& serving_sentences() {
        "A sequence's pages are taken in the order of their ids, and not in the table's."},
       {"keys-of-block-start",
        "A query attends to the keys of the sequence in which its block of {0} packed queries {1}."},
+      {"takes-other-sequence", "A query attends to the keys of {0} sequence in place of its own."},
       {"table-ignored", "The table is ignored: the sequences are taken to lie in the pool in order."},
       {"first-row-of-table", "Every sequence uses the pages of sequence 0."},
       {"first-page-repeated", "A sequence's first page is used in place of its later ones."},
