@@ -448,7 +448,8 @@ void Investigator::explain(Finding& finding) {
     fresh_trials_ = fresh_trials_ || has_history;
     const Probe probe = probe_for(finding);
     Statement cause = has_history ? Statement() : page_number_cause(file.subject, probe);
-    if (!has_history && !cause) cause = stride_cause(file.subject, scope_.declaration, probe);
+    if (!has_history && !cause && std::ranges::count(lines, Statement("broadcast-only-repeats"_id)) == 0)
+      cause = stride_cause(file.subject, scope_.declaration, probe);
     if (cause) {
       keep_only_the_location();
       name_cause(cause);

@@ -129,6 +129,15 @@ Diagnosis causes_beside_a_rounding(Relatives<RopeEvidence> relatives) {
   return {};
 }
 
+// A broadcast changes the values as well as the strides, and only a worker can hold those apart.
+bool fails_without_broadcasts(Runner& runner, const AttentionEvidence& failure) {
+  Case dense = failure.subject;
+  for (View Case::*view : kViewMembers) dense.*view = is_broadcast(dense.*view) ? View::kDense : dense.*view;
+  return dense != failure.subject && is_declared(runner, dense) &&
+         judge_attention(failure.problem, failure.expected, runner.attention(dense, failure.problem).results)
+             .failed();
+}
+
 Diagnosis rope_causes(Runner& runner, const Relatives<RopeEvidence>& relatives) {
   Diagnosis found = causes_among(rope_hypotheses(relatives.failing.front().subject), relatives);
   const bool only_rounding = std::ranges::none_of(relatives.failing, [](RopeEvidence piece) {
@@ -222,6 +231,8 @@ Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std
   const bool is_unguarded =
       !found.cause || found.cause.is("empty-row-nan"_id) || found.cause.is("backward-empty-row-nan"_id);
   if (is_unguarded && causes.spares_rows_with_keys()) found.lines.emplace_back("no-empty-rows"_id);
+  if (unless_cut_short(runner, [&] { return fails_without_broadcasts(runner, relatives.failing.front()); }))
+    found.lines.emplace_back("broadcast-only-repeats"_id);
   return found;
 }
 

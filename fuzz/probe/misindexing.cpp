@@ -66,6 +66,7 @@ class Misindexings {
                           at[axis] = limit(map(extent, access, at[axis]), at[axis], length);
                         return at[axis] == kNowhere ? kNowhere : extent.offset_of(at);
                       }});
+      list.back().masks_outside = limit == limits.back();
     }
   }
 

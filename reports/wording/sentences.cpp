@@ -400,6 +400,8 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"reads-past-end",
        "The kernel reads past the end of {0}, which shows only where unmapped memory follows."},
       {"offset-overflows", "An offset into {0} overflows 32 bits."},
+      {"broadcast-only-repeats",
+       "The strides of 0 are not the cause: it fails on the same repeated values in dense tensors too."},
       {"zero-stride", "A {1} stride of 0 in {0} is not taken for a broadcast."},
       {"last-stride", "The kernel takes the last stride of {0} to be 1."},
       {"start-aligned", "The kernel takes {0} to start at a multiple of {1} bytes."},
