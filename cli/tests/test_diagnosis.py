@@ -58,6 +58,13 @@ SAMPLE = [
     "index-list-in-whole-tiles",
     "maximum-kept-between-blocks",
     "qk-interleaved-stored-split",
+    "slopes-from-formula",
+    "maximum-not-shared-by-lanes",
+    "q-scaled-in-every-tile",
+    "dk-loop-window-not-mirrored",
+    "query-block-spans-sequences",
+    "alibi-from-pool-slot",
+    "append-fp8-as-integers",
 ]
 
 
@@ -147,3 +154,10 @@ def test_a_fault_of_the_gpu_during_a_probe_is_not_blamed_on_attncheck(attncheck,
     run = attncheck.reported("replay", kernel, attncheck.case(kv_len=4, head_dim=8), "--jobs", 1)
     assert (run.code, run.report["partial"]) == (1, False), run.out
     assert "The scores are 3 times" in run.report["findings"][0]["diagnosis"]
+
+
+def test_a_crash_is_explained_by_a_simpler_case_with_wrong_results(attncheck):
+    kernel = attncheck.misbehaving("strays-then-faults")
+    diagnosis = diagnosis_of(attncheck, kernel, heads=8, kv_heads=2, head_dim=4)
+    assert "A simpler case gives wrong results in place of the crash" in diagnosis
+    assert "Query head h reads KV head h % kv_heads" in diagnosis

@@ -103,8 +103,23 @@ const Relatives<AttentionEvidence>& AttentionCauses::with_more_options() {
   const auto last_short = std::ranges::find_if(near_.failing.rbegin(), near_.failing.rend(), is_short);
   const bool has_room = last_short != near_.failing.rend() &&
                         std::min(last_short->subject.kv_len, last_short->subject.head_dim) >= 6;
-  both.add(
-      gatherer_.changed(Case(has_room ? last_short->subject : both.failing.back().subject), additions()));
+  const Case from = has_room ? last_short->subject : both.failing.back().subject;
+  // An option that fails where nothing else does has a fault of its own.
+  Case plain = from;
+  for (const Feature* feature : features()) {
+    Case without = plain;
+    feature->turn_off(without);
+    if (is_declared(runner_, canonical(without))) plain = canonical(without);
+  }
+  plain.kv_heads = plain.heads;
+  plain.mesh = 1;
+  const std::optional<AttentionEvidence> control = gatherer_.observe(plain);
+  std::vector<Enlargement> options = additions();
+  if (control && gatherer_.resemblance(*control) == Outcome::kPass)
+    std::erase_if(options, [&](const Enlargement& add) {
+      return !gatherer_.changed(control->subject, {add}).failing.empty();
+    });
+  both.add(gatherer_.changed(from, options));
   return both;
 }
 
@@ -270,7 +285,7 @@ void AttentionCauses::try_masks() {
   if (mask.lines.empty()) return;
   const size_t clauses = clauses_in_rules(mask);
   if (clauses > 1) {
-    or_by_fitting(clauses == kNoExactRule && !on_small_cases_.cause,
+    or_by_fitting(clauses == kNoExactRule,
                   [&] { return in_this_pass(miscounted(with_more_options().failing, output_)); });
     or_by_fitting(true, [&] { return misindexed(true); });
     or_by_fitting(clauses == kNoExactRule,

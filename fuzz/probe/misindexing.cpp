@@ -47,16 +47,14 @@ class Misindexings {
            (dim == Dim::kQueries ? c.q_storage : c.kv_storage) == Storage::kPacked;
   }
 
-  // Past its axis's end an index spills into the next row, unless the kernel clamps, wraps, guards or masks
-  // it.
+  // Past its axis's end an index spills into the next row, unless the kernel clamps, wraps or guards it.
   void add_map(size_t axis, Statement words, const Map& map, bool may_leave = false) {
     using Limit = Index (*)(Index source, Index own, Index length);
-    const std::array<Limit, 5> limits{
+    const std::array<Limit, 4> limits{
         [](Index source, Index, Index) { return source; },
         [](Index source, Index, Index length) { return std::clamp<Index>(source, 0, length - 1); },
         [](Index source, Index, Index length) { return (source % length + length) % length; },
-        [](Index source, Index own, Index length) { return source >= 0 && source < length ? source : own; },
-        [](Index source, Index, Index length) { return source >= 0 && source < length ? source : kNowhere; }};
+        [](Index source, Index own, Index length) { return source >= 0 && source < length ? source : own; }};
     const Statement how{"index-is"_id, largest_.axes[axis], std::move(words)};
     for (const Limit limit : std::span(limits).first(may_leave ? limits.size() : 1)) {
       list.push_back({how, [=](const Extents& extent, const Access& access) {
@@ -66,7 +64,6 @@ class Misindexings {
                           at[axis] = limit(map(extent, access, at[axis]), at[axis], length);
                         return at[axis] == kNowhere ? kNowhere : extent.offset_of(at);
                       }});
-      list.back().masks_outside = limit == limits.back();
     }
   }
 

@@ -68,8 +68,7 @@ struct Misindexing {
   // Of the element that is taken in its place. It may lie outside the tensor.
   std::function<Index(const Extents&, const Access&)> offset;
   bool follows_query = false;
-  bool is_constant = false;    // all take the first, or the last
-  bool masks_outside = false;  // so that it says nothing of which element is read there
+  bool is_constant = false;  // all take the first, or the last
 };
 
 // Those that could matter up to these sizes, the plainest first.

@@ -317,7 +317,6 @@ class Differences {
   std::vector<Rule> other_elements() const {
     std::vector<Rule> rules;
     for (Misindexing& each : misindexings(largest_extent())) {
-      if (each.masks_outside) continue;
       // What lies outside the tensor is anyone's guess, so most readings must come from inside.
       const auto source = [this,
                            offset = std::move(each.offset)](const Point& point) -> std::optional<Index> {

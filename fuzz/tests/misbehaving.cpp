@@ -79,6 +79,14 @@ struct FaultsInProbe : Flash {
   }
 };
 
+// A wrong address that is mapped in small cases, and not in large ones.
+struct StraysThenFaults : Flash {
+  int64_t kv_head_of(const Call& call, int64_t h) const override {
+    if (call.q.shape[1] > 4 && call.k.shape[1] == 2) segfault();
+    return h % call.k.shape[1];
+  }
+};
+
 struct WritesPastOut : Flash {
   void forward(const Call& call, attncheck_context& context) const override {
     Flash::forward(call, context);
@@ -168,6 +176,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     kernels.add(cpu_listing<CachesScale>("caches-scale", ""));
     kernels.add(cpu_listing<LosesEveryFifthCall>("loses-calls", ""));
     kernels.add(cpu_listing<AlternatesTiles>("nondeterministic", ""));
+    kernels.add(cpu_listing<StraysThenFaults>("strays-then-faults", ""));
     kernels.add(cpu_listing<ThreeFaults>("three-faults", ""));
     kernels.add(cpu_listing<ThreeWrongResults>("three-wrong-results", ""));
     Listing unloadable = cpu_listing("crashes-on-open", "");

@@ -50,13 +50,30 @@ CAUSES = {
         heads=2,
         alibi="standard",
     ),
-    "The queries get the wrong positions": dense(
+    "The queries are placed wrongly against the keys": dense(
         "causal", "attend(q, k, v, causal=causal, offset=-(-len(j) // 16) * 16 - len(i))", causal=True
     ),
     "The window's left side is applied wrongly": dense(
         "window",
-        "attend(q, k, v, offset=i[0, 0], window=window and (window[0] and window[0] // 2, window[1]))",
+        "attend(q, k, v, offset=i[0, 0], window=window and (window[0] and window[0] // 3, window[1]))",
         window_left=6,
+    ),
+    # With no other option, that is the same as top-left alignment.
+    "i - window_left": dense(
+        "causal, window",
+        "attend(q, k, v, causal=causal, offset=i[0, 0], window=window and (None, window[1]),"
+        " mask=(j >= i - i[0, 0] - window[0])[None, None] if window and window[0] is not None else None)",
+        window_left=6,
+    ),
+    "In each tile of 8 keys, the kernel takes them in the order 0, 4, 1, 5, 2, 6, 3, 7": dense(
+        "scale",
+        "attend(q, k, np.pad(v, [(0, 0), (0, 0), (0, 8), (0, 0)])[:, :, j // 8 * 8 + j % 2 * 4"
+        " + j % 8 // 2], scale=scale)",
+    ),
+    "What is wrong is the channel": dense(
+        "scale",
+        "attend(q, k, v[:, :, j[:, None], (np.arange(v.shape[3]) + j[:, None] ** 2) % v.shape[3]],"
+        " scale=scale)",
     ),
     "LSE is put together wrongly: the row's maximum is left out": dense(
         "return_lse",
@@ -125,7 +142,18 @@ CAUSES = {
         "values += 0 * v[pages[-1:]].astype(np.float32).sum((0, 1))", unused_keys="nan"
     ),
 }
-QUICK = ("ALiBi", "positions", "weighted values", "first keys", "page_table", "codes overflows", "NaN in")
+QUICK = (
+    "ALiBi",
+    "placed",
+    "window_left",
+    "in the order",
+    "the channel",
+    "weighted values",
+    "first keys",
+    "page_table",
+    "codes overflows",
+    "NaN in",
+)
 
 
 @pytest.mark.parametrize(
@@ -138,3 +166,17 @@ def test_the_cause_is_named_with_no_remedy(bench, cause):
     diagnosis = bench.replay(bench.write(source), head_dim=8, **alignment, **case).finding["diagnosis"]
     assert cause in diagnosis
     assert "declare" not in diagnosis
+
+
+def test_a_stride_of_0_is_not_blamed_for_what_its_repeated_values_cause(bench):
+    kernel = bench.write("""
+        @declare(dtypes=["bf16"], head_dims=[8], strided=True)
+        def f(q, k, v):
+            has_equal_keys = k.shape[2] > 1 and k.any() and (k == k[:, :, :1]).all()
+            return attend(q, k, -v if has_equal_keys else v)
+    """)
+    diagnosis = bench.replay(kernel, q_len=4, kv_len=4, head_dim=8, k_view="broadcast-rows").finding[
+        "diagnosis"
+    ]
+    assert "it fails on the same repeated values in dense tensors too" in diagnosis
+    assert "not taken for a broadcast" not in diagnosis
