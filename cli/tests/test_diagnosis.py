@@ -158,6 +158,6 @@ def test_a_fault_of_the_gpu_during_a_probe_is_not_blamed_on_attncheck(attncheck,
 
 def test_a_crash_is_explained_by_a_simpler_case_with_wrong_results(attncheck):
     kernel = attncheck.misbehaving("strays-then-faults")
-    diagnosis = diagnosis_of(attncheck, kernel, heads=8, kv_heads=2, head_dim=4)
+    diagnosis = diagnosis_of(attncheck, kernel, heads=6, kv_heads=2, head_dim=4)
     assert "A simpler case gives wrong results in place of the crash" in diagnosis
     assert "Query head h reads KV head h % kv_heads" in diagnosis

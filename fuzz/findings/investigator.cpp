@@ -151,10 +151,15 @@ std::optional<Case> Investigator::with_wrong_results(const Case& crashing) {
 // A wrong address that crashes leaves nothing to read back, but one that stays in mapped memory does.
 Statement Investigator::cause_beside_crash(const Case& crashing) {
   const std::optional<Case> milder = with_wrong_results(crashing);
-  const Statement cause =
-      milder ? check_file(worker_, {*milder}, {.explain = true, .threads = options_.threads}).cause
-             : Statement();
-  return cause ? Statement("beside-crash"_id, describe(*milder), with_remedy(cause, "")) : cause;
+  if (!milder) return {};
+  // Its larger relatives may crash too.
+  for (const bool stays_near : {false, true}) {
+    const Verdict probed = check_file(
+        worker_, {*milder}, {.explain = true, .stays_near = stays_near, .threads = options_.threads});
+    if (probed.has_wrong_results() && probed.cause)
+      return {"beside-crash"_id, describe(*milder), with_remedy(probed.cause, "")};
+  }
+  return {};
 }
 
 std::optional<CaseFile> Investigator::reproduce(const Checked& failure, Verdict& like) {

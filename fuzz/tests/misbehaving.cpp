@@ -79,10 +79,10 @@ struct FaultsInProbe : Flash {
   }
 };
 
-// A wrong address that is mapped in small cases, and not in large ones.
+// A wrong address, which at one size is not mapped.
 struct StraysThenFaults : Flash {
   int64_t kv_head_of(const Call& call, int64_t h) const override {
-    if (call.q.shape[1] > 4 && call.k.shape[1] == 2) segfault();
+    if (call.q.shape[1] == 6 && call.k.shape[1] == 2) segfault();
     return h % call.k.shape[1];
   }
 };
