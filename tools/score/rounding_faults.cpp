@@ -36,7 +36,10 @@ bool is_about_rounding(std::string_view fault) {
                                                             "output-narrowed-before-division",
                                                             "output-staged-in-fp8",
                                                             "new-keys-cut-to-e5m2",
-                                                            "new-keys-coarser-than-cache"});
+                                                            "new-keys-coarser-than-cache",
+                                                            "ds-always-fp16",
+                                                            "split-scratch-always-fp16",
+                                                            "rope-result-truncated"});
   return std::ranges::count(kFaults, fault) > 0;
 }
 
