@@ -26,6 +26,9 @@ std::set<Index> sizes_to_try(Index size, bool is_length, bool costly, bool compi
   if (is_length)
     sizes.insert({5,  7,  8,   9,   16,  17,  24,  32,        33,        63,        64,
                   65, 96, 127, 128, 129, 192, 256, size + 32, size + 64, size + 128});
+  // A rule with one tile differs from that with the next only at an odd multiple of it.
+  for (Index tile = 4; tile <= 128 && is_length; tile *= 2)
+    sizes.insert({(ceil_div(size, tile) | 1) * tile, size + tile});
   sizes.erase(0);
   return sizes;
 }

@@ -108,6 +108,10 @@ std::vector<Assumption> assumptions(const Statement& name) {
                   [](const Sample& s) { return s.shape[1] > 1 && s.gap_after(1) != 0; }});
   list.push_back({{"head-stride-cut-to-length"_id, name},
                   [](const Sample& s) { return s.shape[1] > 1 && s.gap_after(1) > 0; }});
+  list.push_back({{"row-stride-from-heads"_id, name}, [](const Sample& s) {
+                    const auto& stride = s.geometry.stride;
+                    return s.shape[2] > 1 && stride[1] == s.shape[3] && stride[2] != s.shape[1] * stride[1];
+                  }});
   list.push_back({{"all-dense"_id, name}, [](const Sample& s) {
                     return s.differs(0) || s.differs(1) || s.differs(2) || s.differs(3);
                   }});

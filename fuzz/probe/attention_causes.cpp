@@ -490,7 +490,9 @@ Statement AttentionCauses::results_rule() {
       result.beside_scales(p);
     }
   }
-  return bears_many_guesses(all().failing) ? difference_rule(kOutputNames[output_], results) : Statement();
+  if (!bears_many_guesses(all().failing)) return {};
+  const Statement carried = carried_sums(kOutputNames[output_], results);
+  return carried ? carried : difference_rule(kOutputNames[output_], results);
 }
 
 Statement AttentionCauses::written_elsewhere() {

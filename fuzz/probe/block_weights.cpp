@@ -17,7 +17,7 @@ struct KeyBlock {
   double excess = NAN;
   Index start = 0, place = 0;
   double max = -kInfinity, sum = 0, count = 0;
-  double running_max = 0, earlier_max = 0, later_max = 0, running_lse = 0;
+  double running_max = 0, earlier_max = 0, later_max = 0, running_lse = 0, highest_lse = 0;
   // The log of its share in the end, if the LSE that is kept after each merge is the larger, the later or the
   // earlier.
   std::array<double, 3> share_if_kept{};
@@ -40,8 +40,9 @@ std::vector<std::set<Index>> jumps_in(const WeightReading& reading) {
 
 void add_running_values(BlockRow& row) {
   std::erase_if(row, [](const KeyBlock& block) { return block.count == 0; });
-  double max = -kInfinity, sum = 0;
+  double max = -kInfinity, sum = 0, highest_lse = -kInfinity;
   for (KeyBlock& block : row) {
+    block.highest_lse = highest_lse = std::max(highest_lse, block.lse());
     block.earlier_max = max > -kInfinity ? max : block.max;
     block.running_max = std::max(max, block.max);
     sum = sum * std::exp(max - block.running_max) + std::exp(block.lse() - block.running_max);
@@ -136,6 +137,7 @@ class BlockLaws {
         {"merged-by-counts"_id, [](Block x) { return std::log(x.count) - x.lse(); }},
         {"partials-not-divided"_id, [](Block x) { return x.lse() - x.max; }},
         {"merge-keeps-earlier"_id, [](Block x) { return -x.running_lse; }},
+        {"merge-keeps-earlier-on-rise"_id, [](Block x) { return -x.highest_lse; }},
         {"merge-adds-whole-block"_id, [](Block x) { return x.running_lse - x.lse(); }},
         {"merge-keeps-larger-lse"_id, [](Block x) { return x.share_if_kept[0] - x.lse(); }},
         {"merge-keeps-later-lse"_id, [](Block x) { return x.share_if_kept[1] - x.lse(); }},
@@ -284,7 +286,7 @@ Statement last_step_rule(std::span<const WeightReading> readings, bool by_rank, 
       if (Statement found = rule(name, *all); found && !found.is("in-wrong-elements"_id)) return found;
     }
   }
-  return {};
+  return plain_rule("rescale-exponent", exponents);
 }
 
 // Lanes and warps take the keys in turn, and each has its own sums.

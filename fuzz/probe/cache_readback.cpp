@@ -5,6 +5,7 @@
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/relatives.hpp"
+#include "fuzz/probe/slot_rules.hpp"
 #include "fuzz/runner/appending.hpp"
 
 namespace attncheck {
@@ -136,6 +137,28 @@ class CacheReading {
            });
   }
 
+  // How many of the wrong codes should be negative, and how many positive.
+  void count_signs(std::array<Index, 2>& counts) const {
+    const Quantity all = values();
+    for (const Reading& reading : all.readings) {
+      const double right = all.right.values()[all.extent.offset_of(reading.of.at)];
+      if (reading.used != right) ++counts[right > 0 ? 1 : 0];
+    }
+  }
+
+  // Where each new key belongs in a pool, and whether it is missing there.
+  void add_places(std::vector<std::array<Index, 4>>& places, std::vector<Measurement>& lost,
+                  size_t piece) const {
+    for_each_new_key([&](Index b, Index h, Index i, Index slot) {
+      if (h > 0 || !c.is_paged()) return;
+      places.push_back({stored_.pool().ids[slot / c.page_size], slot % c.page_size,
+                        stored_.sequences()[b].cached + i, c.page_size});
+      lost.push_back({piece,
+                      std::ranges::equal(row(wrong_.held, slot, h), row(wrong_.wanted, slot, h)) ? 0.0 : 1.0,
+                      0, 0});
+    });
+  }
+
   // The keys in the cache that are changed, although no new key belongs there.
   Statement spoilt_keys() const {
     bool past_end = false, cached = false, of_idle = true;
@@ -214,6 +237,26 @@ class CacheReading {
   const bool of_v_;
 };
 
+Statement unwritten_places(const std::deque<CacheReading>& readings) {
+  using enum Unit;
+  std::vector<std::array<Index, 4>> places;
+  std::vector<Measurement> lost;
+  for (size_t piece = 0; piece < readings.size(); ++piece) readings[piece].add_places(places, lost, piece);
+  const Statements clauses =
+      condition_for(columns_of(places, std::array{"page_id", "slot", "key", "page_size"},
+                               {kPages, kTokens, kTokens, kTokens}),
+                    lost);
+  return clauses.empty() ? Statement() : Statement("keys-where"_id, clauses);
+}
+
+Statement truncation(const std::deque<CacheReading>& readings) {
+  std::array<Index, 2> signs{};
+  for (const CacheReading& reading : readings) reading.count_signs(signs);
+  return std::ranges::min(signs) > 0 || std::ranges::max(signs) < 2 * kSeveralRows
+             ? "appended-truncated"_id
+             : Statement("appended-truncated-if"_id, signs[0] > 0 ? "negative" : "positive");
+}
+
 }  // namespace
 
 Diagnosis explain_appending(Runner& runner, const Case& failing) {
@@ -273,7 +316,8 @@ Diagnosis explain_appending(Runner& runner, const Case& failing) {
     places.push_back(reading.places());
   }
   if (unwritten.size() == readings.size()) {
-    Statement region = region_of(unwritten);
+    Statement region = unwritten_places(readings);
+    if (!region) region = region_of(unwritten);
     if (!region) region = region_by_comparisons(unwritten);
     return Statement("not-appended-in"_id, name, region ? region : "some-or-all"_id);
   }
@@ -286,7 +330,7 @@ Diagnosis explain_appending(Runner& runner, const Case& failing) {
     return both;
   }
   if (const Statement spoilt = readings[largest].spoilt_keys()) return spoilt;
-  return std::ranges::all_of(readings, &CacheReading::truncates) ? "appended-truncated"_id
+  return std::ranges::all_of(readings, &CacheReading::truncates) ? truncation(readings)
                                                                  : difference(name, values);
 }
 

@@ -211,6 +211,8 @@ Diagnosis explained(Runner& runner, Observed<Problem> failure, const Causes& cau
   if (!region) region = wrong_elements(output, marks);
   if constexpr (std::is_same_v<Problem, RopeQkProblem>) {
     if (!region) region = wrong_positions(relatives.failing, marks, output);
+  } else {
+    if (!region && location.unwritten) region = kind_of_wrong_rows(relatives);
   }
   if (location.unwritten) return located(location, without_cause(region));
   const Statement stray = unless_cut_short(runner, [&] {

@@ -53,6 +53,8 @@ Outcome judge_output(DType type, size_t output, Expected expected, const Results
 // `output` is the first wrong one.
 Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relatives, size_t output);
 Diagnosis merge_causes(Runner& runner, const Relatives<MergeEvidence>& relatives, size_t output);
+// What the LSEs of all the wrong rows have in common, if they do.
+Statement kind_of_wrong_rows(const Relatives<MergeEvidence>& relatives);
 // What the kernel kept from the call before.
 Statement stale_rotation(const RopeQkEvidence& failure, const RopeQkProblem& earlier, size_t output);
 

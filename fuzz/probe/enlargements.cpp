@@ -298,16 +298,18 @@ std::vector<Enlargement> stretches() {
 }
 
 std::vector<Enlargement> additions() {
-  return {[](Case& c) { c.causal = true; },
-          [](Case& c) { c.window_right = c.window_right.value_or(3); },
-          [](Case& c) { c.window_left = c.window_left.value_or(5); },
-          [](Case& c) { c.alibi = Alibi::kRandom; },
-          [](Case& c) { c.scale = c.scale.value_or(0.4375); },
-          [](Case& c) { c.softcap = c.softcap.value_or(1.5); },
-          [](Case& c) { c.v_head_dim += c.v_in_k ? -1 : 3; },
-          [](Case& c) { c.kv_lens = c.kv_lens == KvLens::kNone ? KvLens::kUneven : c.kv_lens; },
-          [](Case& c) { c.bias = c.bias == Bias::kNone ? Bias::kNormal : c.bias; },
-          [](Case& c) { c.return_lse = true; }};
+  return {
+      [](Case& c) { c.causal = true; },
+      [](Case& c) { c.window_right = c.window_right.value_or(3); },
+      [](Case& c) { c.window_left = c.window_left.value_or(5); },
+      [](Case& c) { c.alibi = Alibi::kRandom; },
+      [](Case& c) { c.scale = c.scale.value_or(0.4375); },
+      [](Case& c) { c.softcap = c.softcap.value_or(1.5); },
+      [](Case& c) { c.v_head_dim += c.v_in_k ? -1 : 3; },
+      [](Case& c) { c.kv_lens = c.kv_lens == KvLens::kNone ? KvLens::kUneven : c.kv_lens; },
+      [](Case& c) { c.q_lens = c.q_lens == QLens::kNone && c.is_per_sequence() ? QLens::kRandom : c.q_lens; },
+      [](Case& c) { c.bias = c.bias == Bias::kNone ? Bias::kNormal : c.bias; },
+      [](Case& c) { c.return_lse = true; }};
 }
 
 std::vector<Enlargement> other_values() {

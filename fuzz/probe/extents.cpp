@@ -71,6 +71,9 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
           "max(0, kv_len - q_len)",
           [](In e, Index b) { return std::max<Index>(0, e.kv_lens[b] - e.q_lens[b]); }, is_attention);
       add(
+          "unused-slots", [](In e, Index b) { return round_up(e.kv_lens[b], e.c.page_size) - e.kv_lens[b]; },
+          c.is_paged());
+      add(
           "page_size", [](In e, Index) { return e.c.page_size; }, c.is_paged());
       add(
           "max_q_len", [](In e, Index) { return std::ranges::max(e.q_lens) + e.c.max_slack; }, c.is_ragged());

@@ -36,6 +36,8 @@ constexpr std::array kWholeOperators{
              false, true},
     Operator{"next_power_of_2", Form::kFunction, 110,
              [](double a, double) { return a >= 1 ? std::exp2(std::ceil(std::log2(a))) : NAN; }},
+    Operator{"previous_power_of_2", Form::kFunction, 110,
+             [](double a, double) { return a >= 1 ? std::exp2(std::floor(std::log2(a))) : NAN; }},
     Operator{"xor", Form::kCall, 60,
              [](double a, double b) {
                return std::abs(a) + std::abs(b) < 0x1p40

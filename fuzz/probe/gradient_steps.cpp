@@ -262,6 +262,25 @@ Quantity slopes_from(const AttentionEvidence& probe, const Tensor<double>& facto
   return slopes;
 }
 
+// Without a rule for the slope, there may be one for the argument of its tanh.
+Statement slope_difference(const std::vector<Quantity>& slopes) {
+  if (const Statement rule = plain_rule("softcap-slope", slopes)) return rule;
+  const auto argument = [](double slope) { return std::atanh(std::sqrt(std::clamp(1 - slope, 0.0, 1.0))); };
+  std::vector<Quantity> arguments = slopes;
+  for (Quantity& each : arguments) {
+    for (double& value : each.right.values()) value = argument(value);
+    std::erase_if(each.readings, [](const Reading& x) { return x.used < 0.05 || x.used > 0.9; });
+    for (auto& [of, used, room] : each.readings) {
+      room = argument(used - room) - argument(used + room);
+      used = argument(used);
+    }
+    std::erase_if(each.others,
+                  [](const auto& other) { return other.first != Statement("tensor"_id, "softcap"); });
+  }
+  const Statement rule = difference_rule("slope-argument", arguments);
+  return rule.is("differs"_id) ? rule : difference("softcap-slope", slopes);
+}
+
 Diagnosis through_weights(std::span<const AttentionEvidence> pieces, const WeightReader& read) {
   std::vector<WeightReading> readings;
   for (const AttentionEvidence& piece : pieces) {
@@ -279,7 +298,12 @@ Diagnosis weights_in_dv(Runner& runner, std::span<const AttentionEvidence> piece
     std::ranges::copy(shares->values(), weights.values().begin());
     return WeightReading(std::move(piece), weights);
   };
-  return through_weights(pieces, read);
+  Diagnosis found = through_weights(pieces, read);
+  if (found.cause || found.lines.empty()) return found;
+  // Without a rule, what was read counts as P only if it accounts for dV.
+  const AttentionEvidence& piece = pieces.front();
+  const std::optional<WeightReading> reading = read(piece);
+  return reading && reading->accounts_for(piece.results.dv, Pass::kBackward) ? found : Diagnosis();
 }
 
 Statement delta_difference(const std::deque<ScoreGradients>& all) {
@@ -327,7 +351,7 @@ Diagnosis steps_of_score_gradient(Runner& runner, std::span<const AttentionEvide
         if (const auto more = read_gains(runner, piece, output))
           slopes.push_back(slopes_from(more->first, more->second));
       }
-      return difference("softcap-slope", slopes);
+      return slope_difference(slopes);
     }
     const WeightReader read = [&](const AttentionEvidence& piece) -> std::optional<WeightReading> {
       auto factors = read_gains(runner, piece, output);
@@ -343,9 +367,9 @@ Diagnosis steps_of_score_gradient(Runner& runner, std::span<const AttentionEvide
   if (on_whole) return on_whole;
   if (const Statement rule = plain_rule("dP", dps)) return rule;
   if (const Statement rule = difference_rule("dS", gradients)) return rule;
-  Diagnosis found;
-  found.lines.push_back(difference("dS", gradients));
-  return found;
+  // What is added to the gradient afterwards is read as part of dS.
+  const Statement example = difference("pair-term", gradients);
+  return without_cause(example ? Statement("in-term-or-sum"_id, example) : example);
 }
 
 }  // namespace

@@ -218,6 +218,7 @@ void add_positions(const Case& largest, size_t output, AttentionHypotheses& list
     const Tokens tokens = which;
     std::vector<std::pair<Statement, Placing>> placings;
     for (const Misindexing& each : misindexings(tokens_of(largest, tokens == Tokens::kKeys, 1))) {
+      if (each.is_guarded) continue;
       placings.emplace_back(each.how, [=](const Extents& e, Index b, Index, Index n) {
         return each.offset(e, {{b, 0, 0, n}}) - b * e.shape[3];
       });

@@ -185,6 +185,13 @@ bool sets_wrong_rows_apart(const RowKind& kind, const Relatives<MergeEvidence>& 
 
 }  // namespace
 
+Statement kind_of_wrong_rows(const Relatives<MergeEvidence>& relatives) {
+  for (const RowKind& kind : row_kinds()) {
+    if (sets_wrong_rows_apart(kind, relatives)) return kind.what;
+  }
+  return {};
+}
+
 Diagnosis merge_causes(Runner& runner, const Relatives<MergeEvidence>& relatives, size_t output) {
   if (Diagnosis found =
           causes_among(other_merges(relatives.failing.front().problem.lse_in_base_2), relatives);
@@ -197,10 +204,7 @@ Diagnosis merge_causes(Runner& runner, const Relatives<MergeEvidence>& relatives
   if (Diagnosis found = plainest_among(misindexed_sides(with_most_heads(relatives.failing)), relatives);
       found.cause)
     return found;
-  const std::vector<RowKind> kinds = row_kinds();
-  const auto kind = std::ranges::find_if(
-      kinds, [&](const RowKind& each) { return sets_wrong_rows_apart(each, relatives); });
-  Diagnosis found = kind != kinds.end() ? kind->what : Statement();
+  Diagnosis found = kind_of_wrong_rows(relatives);
   const auto is_finite = [&](const MergeEvidence& piece) {
     return !has_nan(*each_output(piece.results)[output]);
   };

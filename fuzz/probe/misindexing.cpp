@@ -50,11 +50,12 @@ class Misindexings {
   // Past its axis's end an index spills into the next row, unless the kernel clamps, wraps or guards it.
   void add_map(size_t axis, Statement words, const Map& map, bool may_leave = false) {
     using Limit = Index (*)(Index source, Index own, Index length);
-    const std::array<Limit, 4> limits{
+    const std::array<Limit, 5> limits{
         [](Index source, Index, Index) { return source; },
         [](Index source, Index, Index length) { return std::clamp<Index>(source, 0, length - 1); },
         [](Index source, Index, Index length) { return (source % length + length) % length; },
-        [](Index source, Index own, Index length) { return source >= 0 && source < length ? source : own; }};
+        [](Index source, Index own, Index length) { return source >= 0 && source < length ? source : own; },
+        [](Index source, Index, Index length) { return source >= 0 && source < length ? source : kNowhere; }};
     const Statement how{"index-is"_id, largest_.axes[axis], std::move(words)};
     for (const Limit limit : std::span(limits).first(may_leave ? limits.size() : 1)) {
       list.push_back({how, [=](const Extents& extent, const Access& access) {
@@ -64,6 +65,7 @@ class Misindexings {
                           at[axis] = limit(map(extent, access, at[axis]), at[axis], length);
                         return at[axis] == kNowhere ? kNowhere : extent.offset_of(at);
                       }});
+      list.back().is_guarded = limit == limits[3] || limit == limits[4];
     }
   }
 
@@ -79,6 +81,9 @@ class Misindexings {
             [=](const Extents& e, const Access& a, Index n) { return last(e, a) - n; });
 
     if (largest_.dims[axis] == Dim::kHeads && largest_.c.heads > largest_.c.kv_heads) {
+      add_map(axis, "last-of-group"_id, [](const Extents& e, const Access&, Index n) {
+        return round_up(n + 1, e.c.heads / e.c.kv_heads) - 1;
+      });
       add_map(axis, "group-major"_id, [](const Extents& e, const Access&, Index n) {
         return n % e.c.kv_heads * (e.c.heads / e.c.kv_heads) + n / e.c.kv_heads;
       });
@@ -340,6 +345,16 @@ class Misindexings {
                                      : e.offset_of({at[0], at[2], at[1], at[3]});
                         }});
       }
+    }
+    // One pass leaves a number for each row to the next, which may not know of its padding.
+    for (const Amount& size : axis == 2 && largest_.dims[3] == Dim::kNone ? sizes : std::vector<Amount>()) {
+      list.push_back({{"written-with-stride"_id, largest_.axes[axis], size.name},
+                      [=, in = size.in](const Extents& extent, const Access& access) {
+                        Shape shape = extent.shape;
+                        shape[axis] = std::max<Index>(1, in(extent, extent.sequence_of(access.at)));
+                        const Shape at = place_in(shape, extent.offset_of(access.at));
+                        return at[axis] < extent.shape[axis] ? extent.offset_of(at) : kNowhere;
+                      }});
     }
     for (const Amount& size : axis > 1 ? sizes : std::vector<Amount>()) {
       list.push_back({{"one-stride-from"_id, largest_.axes[axis - 1], size.name},

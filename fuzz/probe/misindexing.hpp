@@ -69,6 +69,7 @@ struct Misindexing {
   std::function<Index(const Extents&, const Access&)> offset;
   bool follows_query = false;
   bool is_constant = false;  // all take the first, or the last
+  bool is_guarded = false;   // so that it does not apply past an end
 };
 
 // Those that could matter up to these sizes, the plainest first.

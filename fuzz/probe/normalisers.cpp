@@ -89,6 +89,20 @@ class Normalisers {
     return found;
   }
 
+  // What the keys weigh together. A factor on a row of out shows in that, whichever step it comes from.
+  Quantity total() const {
+    const auto keys = sum_with([](const Shape&) { return 1.0; });
+    Quantity found(c_, kForEachQuery,
+                   filled([&](const Shape& at) { return keys(at) * std::exp(top(at) - whole(at)); }));
+    for (const auto& [at, excess] : excesses_) {
+      const double used = found.right(at[0], at[1], at[2], 0) * std::exp(excess);
+      found.readings.push_back({{at}, used, used * reading_.noise});
+    }
+    found.beside("weight-beside-keys"_id,
+                 [&](const Shape& at) { return 1 - found.right(at[0], at[1], at[2], 0); });
+    return found;
+  }
+
   // The logit with which a feature joins the row sum alone, if one does.
   std::optional<std::pair<std::string_view, Quantity>> joining_logit() const {
     const auto keys = sum_with([](const Shape&) { return 1.0; });
@@ -235,13 +249,14 @@ class Normalisers {
 
 Diagnosis normaliser_difference(std::span<const WeightReading> readings, Pass pass) {
   const bool forward = pass == Pass::kForward;
-  std::vector<Quantity> whole, logits;
+  std::vector<Quantity> whole, logits, totals;
   std::string_view feature;
   bool misses_rescale = forward;
   for (const WeightReading& reading : readings) {
     Normalisers normalisers(reading);
     if (!normalisers.read()) return {};
     whole.push_back(forward ? normalisers.row_sum() : normalisers.lse());
+    totals.push_back(normalisers.total());
     if (auto joining = normalisers.joining_logit()) {
       feature = joining->first;
       misses_rescale = misses_rescale && normalisers.misses_rescale_at(joining->second);
@@ -263,13 +278,12 @@ Diagnosis normaliser_difference(std::span<const WeightReading> readings, Pass pa
     return found;
   }
   if (const Statement rule = plain_rule(name, whole)) return rule;
+  if (const Statement rule = has_logits ? plain_rule("total-weight", totals) : Statement()) return rule;
   if (const Statement rule = has_logits ? difference_rule(feature, logits) : Statement()) return rule;
   if (const Statement rule = difference_rule(name, whole)) return rule;
-  Diagnosis found;
-  if (const Statement example = difference(name, whole))
-    found.lines.push_back(feature.empty() ? Statement("in-proportion"_id, example)
-                                          : Statement("joins-sum-wrongly"_id, feature, example));
-  return found;
+  // Only a rule tells the divisor from a factor that comes later.
+  const Statement example = difference("total-weight", totals);
+  return without_cause(example ? Statement("in-proportion"_id, name, example) : example);
 }
 
 Diagnosis returned_lse_difference(std::span<const AttentionEvidence> pieces) {

@@ -31,7 +31,10 @@ Outcome looks_up(const Lookup& slot_for, Read reading) {
           slots, [&](Index slot) { return !row.wanted.contains(slot) || twice.contains(slot); });
       unknown += outside;
     }
-    return std::ssize(row.used) <= std::ssize(slots) + outside &&
+    // An index that leads outside does not come back to the right slots.
+    const Index kept = std::ranges::count_if(SlotRow::without(row.used, slots),
+                                             [&](Index slot) { return row.wanted.contains(slot); });
+    return std::ssize(row.used) <= std::ssize(slots) + outside && (kept < 4 || 2 * kept <= outside) &&
            (outside > 0 || std::ranges::includes(twice, row.repeated));
   };
   if (!std::ranges::all_of(reading.wrong, agrees) || !std::ranges::all_of(reading.rows, agrees))

@@ -149,6 +149,14 @@ class Traits {
     add("on-partial-last-page"_id,
         [=](const Pair& x) { return on_last_page(x) && x.length() % x.page_size() != 0; });
     add("on-shared-page"_id, [](const Pair& x) { return x.j / x.page_size() < x.layers->shared_pages; });
+    for (const bool later : {true, false}) {
+      add({"page-is-shared-with"_id, later ? "a later" : "an earlier"}, [=](const Pair& x) {
+        const std::span table(x.layers->page_ids);
+        return std::ranges::any_of(
+            later ? table.subspan(x.b + 1) : table.first(x.b),
+            [&](const std::vector<Index>& ids) { return std::ranges::count(ids, x.page_id()) > 0; });
+      });
+    }
     add("after-first-page"_id, [](const Pair& x) { return x.j >= x.page_size(); });
     add("on-first-seen-page"_id, [](const Pair& x) {
       const Index first = x.layers->ends(x.b, x.h, x.i, 0);
@@ -166,6 +174,12 @@ class Traits {
     add({"at-least"_id, "j", "max_q_len"}, [](const Pair& x) {
       return x.j >= (x.p().q_lens.empty() ? x.p().q.rows() : std::ranges::max(x.p().q_lens));
     });
+    for (Index tile = 16; tile <= 128; tile *= 2) {
+      add({"past-rounded-length"_id, "i", "kv_len", tile},
+          [=](const Pair& x) { return x.i >= round_up(x.length(), tile); });
+      add({"past-rounded-length"_id, "j", "q_len", tile},
+          [=](const Pair& x) { return x.j >= round_up(x.p().q_len(x.b), tile); });
+    }
     add({"above"_id, "batch-index", 0}, [](const Pair& x) { return x.b > 0; });
     add({"above"_id, "place-in-group", 0}, [](const Pair& x) { return x.h % x.p().group() > 0; });
     add("head-is-last-in-group"_id, [](const Pair& x) { return (x.h + 1) % x.p().group() == 0; });
@@ -245,13 +259,18 @@ PairLayers::PairLayers(const AttentionEvidence& evidence)
       ends(b, h, i, 1) = j;
     }
   });
-  if (c.is_paged() && c.batch > 1) {
+  if (c.is_paged()) {
     const StoredAttention stored(c, p);
     const PageTable& table = stored.pool().table;
     const auto is_shared = [&](const std::vector<Index>& own) {
       return shared_pages < std::ssize(own) && own[shared_pages] == table[0][shared_pages];
     };
-    while (std::ranges::all_of(table, is_shared)) ++shared_pages;
+    while (c.batch > 1 && std::ranges::all_of(table, is_shared)) ++shared_pages;
+    page_ids = table;
+    for (std::vector<Index>& own : page_ids) {
+      for (Index& page : own) page = stored.pool().ids[page];
+      table_entries = std::max(table_entries, c.batch * (std::ssize(own) + c.spare_entries));
+    }
   }
   for (Index rank = 0; rank < c.mesh && c.mesh > 1; ++rank) key_tokens.push_back(keys.positions(rank));
   for (const Feature* feature : features()) {
@@ -294,6 +313,10 @@ std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
   add(
       "page(j)", [](Of x) { return x.j / x.page_size(); }, c.is_paged(), Unit::kPages);
   add(
+      "page_id(j)", [](Of x) { return x.page_id(); }, c.is_paged(), Unit::kPages);
+  add(
+      "table_entries", [](Of x) { return x.layers->table_entries; }, c.is_paged(), Unit::kPages);
+  add(
       "rank(j)", [](Of x) { return x.key_rank(); }, c.mesh > 1, Unit::kRanks);
   add(
       "rank(i)", [](Of x) { return x.query_rank(); }, c.mesh > 1, Unit::kRanks);
@@ -301,6 +324,10 @@ std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
       "local(j)", [](Of x) { return x.layers->keys.locate(x.j).slot; }, c.mesh > 1);
   add(
       "local(i)", [](Of x) { return x.layers->queries.locate(x.i).slot; }, c.mesh > 1);
+  add(
+      "queries_on_rank(i)", [](Of x) { return x.layers->queries.valid_length(x.query_rank()); }, c.mesh > 1);
+  add(
+      "keys_on_rank(i)", [](Of x) { return x.layers->keys.valid_length(x.query_rank()); }, c.mesh > 1);
   add(
       "segment(j)", [](Of x) -> Index { return x.key_id(x.j); }, c.segments != Segments::kNone,
       Unit::kSequences);

@@ -41,6 +41,8 @@ class PairLayers {
   Tensor<Index> ends;  // the first and the last key that each query should see, or -1
   std::vector<std::vector<int32_t>> key_tokens;
   Index shared_pages = 0;  // with which every sequence starts
+  PageTable page_ids;
+  Index table_entries = 0;
   std::map<const Feature*, Tensor<uint8_t>> visible_without;
 
  private:
@@ -56,6 +58,10 @@ struct Pair {
   Index offset() const { return j - query_position(p(), b, i); }
   Index length() const { return p().kv_len(b); }
   Index page_size() const { return layers->c.page_size; }
+  Index page_id() const {
+    const std::vector<Index>& own = layers->page_ids[b];
+    return j / page_size() < std::ssize(own) ? own[j / page_size()] : -1;
+  }
   bool is_seen_by(Index query) const {
     return layers->asked(b, h, std::min(query, p().q_len(b) - 1), j) != 0;
   }

@@ -74,7 +74,10 @@ void add_position_mistakes(const Case& c, Mistakes& list) {
   const bool bottom_right = c.causal_align == CausalAlign::kBottomRight;
   const char* other = bottom_right ? "top-left" : "bottom-right";
   list.push_back({with_remedy({"other-alignment"_id, other}, fmt::format("causal_align=\"{}\"", other)),
-                  [=](AttentionProblem& p) { p.q_offset = bottom_right ? 0 : p.k.rows() - p.q.rows(); },
+                  [=](AttentionProblem& p) {
+                    p.q_offset = bottom_right ? 0 : p.k.rows() - p.q.rows();
+                    p.per_sequence = p.per_sequence && !bottom_right;
+                  },
                   c.uses_positions()});
   if (c.mesh > 1 && (c.uses_positions() || c.kv_lens != KvLens::kNone))
     std::ranges::move(mesh_mistakes(c), std::back_inserter(list));

@@ -112,7 +112,7 @@ class Differences {
   // Where several are stored in one place, any of them may be the last.
   Statement misplacing() const {
     if (std::ssize(wrong_) < 4 * kSeveralRows) return {};
-    for (const Misindexing& each : misindexings(largest_extent())) {
+    for (const Misindexing& each : misindexings(largest_extent(pieces_))) {
       const auto fits = [&](const Quantity& piece) {
         const std::vector<Index> places = sources_under(each, piece.extent);
         std::vector<const Reading*> at(piece.right.values().size());
@@ -305,18 +305,9 @@ class Differences {
                2 * std::max(reading.room, bounds.empty() ? 0 : bounds.values()[element]);
   }
 
-  Extents largest_extent() const {
-    Extents largest = pieces_.back().extent;
-    for (const Quantity& piece : pieces_) {
-      std::ranges::transform(largest.shape, piece.extent.shape, largest.shape.begin(),
-                             [](Index one, Index other) { return std::max(one, other); });
-    }
-    return largest;
-  }
-
   std::vector<Rule> other_elements() const {
     std::vector<Rule> rules;
-    for (Misindexing& each : misindexings(largest_extent())) {
+    for (Misindexing& each : misindexings(largest_extent(pieces_))) {
       // What lies outside the tensor is anyone's guess, so most readings must come from inside.
       const auto source = [this,
                            offset = std::move(each.offset)](const Point& point) -> std::optional<Index> {
@@ -392,7 +383,8 @@ class Differences {
   std::vector<Variable> variables(const std::vector<Point>& points, Numbers numbers) const {
     std::vector<Variable> list;
     for (const auto& [name, ignored] : richest().others) {
-      if (!name.is("tensor"_id)) continue;
+      if (!name.is("tensor"_id) || (numbers == Numbers::kWhole && name == Statement("tensor"_id, "scale")))
+        continue;
       list.push_back({{"term"_id, std::get<std::string>(name.parameters.front())},
                       [&points, other = other_named(name)](size_t n) { return other(points[n]); }});
     }
@@ -494,6 +486,15 @@ void Quantity::beside_scales(const AttentionProblem& p) {
   }
 }
 
+Extents largest_extent(std::span<const Quantity> pieces) {
+  Extents largest = pieces.back().extent;
+  for (const Quantity& piece : pieces) {
+    std::ranges::transform(largest.shape, piece.extent.shape, largest.shape.begin(),
+                           [](Index one, Index other) { return std::max(one, other); });
+  }
+  return largest;
+}
+
 Quantity result_quantity(const Case& c, size_t output, const Tensor<float>& got, const Expected& expected) {
   Quantity found(c, kOutputs[output].dims, expected.exact);
   found.bounds = expected.bound;
@@ -540,7 +541,9 @@ Statement region_by_comparisons(std::span<const Marks> pieces) {
   for (const bool by_row : {true, false}) {
     std::vector<Quantity> all;
     for (const auto& [extent, marks] : pieces) {
-      Quantity& flags = all.emplace_back(extent.c, extent.dims, Tensor<double>(marks.shape(), 1));
+      Dims dims = extent.dims;
+      if (by_row) dims[3] = Dim::kNone;
+      Quantity& flags = all.emplace_back(extent.c, dims, Tensor<double>(marks.shape(), 1));
       flags.extent.axes = extent.axes;
       const Index width = by_row ? marks.columns() : 1;
       for (Index n = 0; n < std::ssize(marks.values()); n += width) {

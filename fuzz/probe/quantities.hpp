@@ -31,6 +31,8 @@ struct Quantity {
   std::vector<std::pair<Statement, Tensor<double>>> others;
 };
 
+Extents largest_extent(std::span<const Quantity> pieces);
+
 // Each element of a result is a reading.
 Quantity result_quantity(const Case& c, size_t output, const Tensor<float>& got, const Expected& expected);
 
@@ -48,6 +50,8 @@ Statement pattern_of_error(std::string_view name, std::span<const Quantity> piec
 Statement difference(std::string_view name, std::span<const Quantity> pieces);
 // The wrong index by which right values are stored, where only those that were written have a reading.
 Statement misplacing_rule(std::string_view name, std::span<const Quantity> pieces);
+// The other element of a result that each wrong one has added to it.
+Statement carried_sums(std::string_view name, std::span<const Quantity> results);
 // The part of them that is wrong, if it has a rule.
 Statement region_of_wrong(std::span<const Quantity> pieces);
 Statement region_by_comparisons(std::span<const Marks> pieces);

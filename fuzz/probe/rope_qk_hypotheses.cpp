@@ -222,6 +222,22 @@ class OtherRotations {
     turning("not-rotated"_id, [](const RopeQkProblem& p, Turns& turns) { repeat_turns(p.dtype, 0, turns); });
     turning("rotated-twice"_id,
             [](const RopeQkProblem& p, Turns& turns) { repeat_turns(p.dtype, 2, turns); });
+    // Threads that are clamped to one token each turn it, and their number follows the sizes.
+    if (where_wrong_) {
+      add_for_piece(
+          "rotated-repeatedly"_id,
+          [output = output_](const RopeQkEvidence& piece) -> std::optional<Expected> {
+            for (Index count = 2; count <= 8; ++count) {
+              Turns turns = turns_of(piece.problem);
+              repeat_turns(piece.problem.dtype, count, turns);
+              Expected expected = expect_one(piece.problem, turns, output);
+              keep_right_elements(piece, output, expected);
+              if (judge_output(piece.problem.dtype, output, expected, piece.results) != Outcome::kFail)
+                return expected;
+            }
+            return std::nullopt;
+          });
+    }
     // With one query head, this would be the right rotation under a wider bound.
     if ((output_ == kKOutIndex || output_ == kDkIndex) && c.heads > c.kv_heads) {
       turning("rotated-for-each-query-head"_id, [](const RopeQkProblem& p, Turns& turns) {

@@ -125,7 +125,10 @@ Diagnosis with_storage_cause(Runner& runner, const AttentionEvidence& failure, D
     Diagnosis better = storage_cause(runner, failure,
                                      found.cause && !is_ambiguous && error_over_bound(failure) < kInfinity &&
                                          failure.subject.unused_keys == MaskedKeys::kPlain);
-    if (!better.cause || (found.cause.is("differs"_id) && !is_ambiguous && failure.subject.key_indices))
+    // Slots are read through V, so they cannot tell that K is right.
+    const bool has_index = found.cause.is("differs"_id) && !is_ambiguous;
+    if (!better.cause || (has_index && (failure.subject.key_indices ||
+                                        found.cause.parameters.front() == Statement::Value("v"))))
       return found;
     better.lines.insert(better.lines.begin(), found.lines.front());
     // An index that fits the values tells whether it is that of K or of V, and any fit more than stray slots.

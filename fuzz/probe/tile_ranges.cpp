@@ -12,6 +12,7 @@ struct Tiling {
   Index block, tile;  // a tile of 0 is a page
   bool skips;         // the tiles that the mistaken mask hides; or else does not mask those that it shows
   Index shown = 0, excused = 0;  // tiles
+  bool is_shown_whole = false;   // by a tile that has no excuse
 };
 
 bool accounts_for(Tiling& tiling, const Tensor<uint8_t>& mistaken, const MaskReading& reading) {
@@ -40,6 +41,7 @@ bool accounts_for(Tiling& tiling, const Tensor<uint8_t>& mistaken, const MaskRea
                          is_struck && all_pairs([&](auto... at) { return reading.applied(at...) == whole; });
           fits = is_whole || (is_spared && (!is_struck || is_partial));
           if (is_struck && is_whole != is_spared) ++(is_whole ? tiling.shown : tiling.excused);
+          tiling.is_shown_whole |= is_whole && !is_spared && !is_partial;
         }
       });
   return fits;
@@ -71,8 +73,10 @@ Statement mistaken_tile_range(std::span<const MaskReading> readings) {
         return mistake.family || !accounts_for(tiling, mistaken, *reading);
       });
     }
-    std::erase_if(tilings,
-                  [](const Tiling& tiling) { return tiling.shown < kSeveralRows + 4 * tiling.excused; });
+    std::erase_if(tilings, [](const Tiling& tiling) {
+      return tiling.shown < kSeveralRows + 4 * tiling.excused ||
+             (tiling.excused > 0 && !tiling.is_shown_whole);
+    });
     if (tilings.empty() || (!rivals.empty() && tilings.front().skips != found.skips)) continue;
     if (rivals.empty()) found = tilings.front();
     const Statement what = mistake.what.is("other-mask"_id)

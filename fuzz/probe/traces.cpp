@@ -2,9 +2,11 @@
 
 #include <unordered_map>
 #include "fuzz/case/draws.hpp"
+#include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/weight_differences.hpp"
+#include "reference/masks.hpp"
 
 namespace attncheck {
 namespace {
@@ -278,6 +280,31 @@ std::optional<Quantity> trace_values(Runner& runner, const AttentionEvidence& pi
   return differs ? std::optional(offsets) : std::nullopt;
 }
 
+// If all keys have the same V, the scores do not matter. Each call shows one digit of its channel.
+std::optional<Quantity> trace_value_channels(Runner& runner, const AttentionEvidence& piece) {
+  constexpr int kDigits = 4;
+  AttentionProblem p = TraceInputs(piece).p;
+  const Tensor<uint8_t> empty = empty_rows(p);
+  const Index channels = p.v.columns(), row = std::ranges::find(empty.values(), 0) - empty.values().begin();
+  if (row == std::ssize(empty.values()) || piece.subject.v_in_k) return std::nullopt;
+  Quantity offsets = offset_quantity(piece.subject, {Dim::kNone, Dim::kNone, Dim::kNone, Dim::kValueChannels},
+                                     {1, 1, 1, channels});
+  for (Index c = 0; c < channels; ++c) offsets.readings.push_back({{{0, 0, 0, c}}, 0, 0});
+  for (int digit = 0; digit < kDigits; ++digit) {
+    for (Index n = 0; n < std::ssize(p.v.values()); ++n)
+      p.v.values()[n] = static_cast<float>(1 + (n % channels >> 3 * digit) % 8);
+    const Tensor<float> out = runner.attention(piece.subject, p).results.out;
+    for (Index c = 0; c < channels; ++c) {
+      const double got = out.values()[row * channels + c];
+      if (!(std::abs(got - std::clamp(std::round(got), 1.0, 8.0)) < 0.2)) return std::nullopt;
+      offsets.readings[c].used += std::ldexp(std::round(got) - 1, 3 * digit);
+    }
+  }
+  return std::ranges::max(offsets.readings, {}, &Reading::used).used < static_cast<double>(channels)
+             ? std::optional(offsets)
+             : std::nullopt;
+}
+
 // Most of the wrong readings name an element.
 bool is_legible(const Quantity& offsets) {
   Index named = 0, others = 0;
@@ -387,12 +414,22 @@ Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces
   const Statement keys = by_bits("k", BitTrace::Input::kK);
   if (!values && !keys) {
     const Statement queries = by_bits("q", BitTrace::Input::kQ);
-    return queries || c.v_in_k
-               ? queries
-               : traced("v-or-out", pieces.first(std::min<size_t>(pieces.size(), 6)),
-                        [&](const AttentionEvidence& piece) { return trace_value_elements(runner, piece); });
+    if (queries || c.v_in_k) return queries;
+    const auto by = [&](std::optional<Quantity> (*trace)(Runner&, const AttentionEvidence&)) {
+      return traced("v-or-out", pieces.first(std::min<size_t>(pieces.size(), 6)),
+                    [&](const AttentionEvidence& piece) { return trace(runner, piece); });
+    };
+    const Statement elements = by(trace_value_elements);
+    return elements ? elements : by(trace_value_channels);
   }
-  if (!values || !keys) return values ? values : keys;
+  if (!keys) return values;
+  if (!values) {
+    // The trace of V relies on a right K.
+    Diagnosis found = keys;
+    if (!passes_after(runner, pieces.first(1), [](AttentionProblem& p) { p = with_equal_scores(p); }))
+      found.lines = {found.cause = {"not-k-alone"_id, keys}};
+    return found;
+  }
   // Both show where a key's K goes with another's V. Equal scores tell whether the rows of V are the right
   // ones.
   const std::optional<ObservedMask> mask = observe_mask(runner, pieces.front());

@@ -1,5 +1,7 @@
 #include "fuzz/probe/weight_differences.hpp"
 
+#include <ranges>
+
 #include "fuzz/case/feature.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/pair_rules.hpp"
@@ -359,6 +361,29 @@ bool WeightReading::is_right() const {
   return std::ranges::all_of(rows, [&](Shape at) {
     while (at[3] < used.columns() && agrees(at, right(at))) ++at[3];
     return at[3] == used.columns();
+  });
+}
+
+bool WeightReading::accounts_for(const Tensor<float>& result, Pass pass) const {
+  const AttentionProblem& p = probe.problem;
+  const bool forward = pass == Pass::kForward;
+  Tensor<double> sums(result.shape()), sizes = sums;
+  for (const auto& [b, h, i, zero] : rows) {
+    for (Index n = 0; n < used.columns(); ++n) {
+      const double weight = std::exp(used(b, h, i, n));
+      if (!std::isfinite(weight)) return false;
+      const float* const factors = forward ? p.v.row(b, h / p.group(), n) : p.d_out.row(b, h, i);
+      const Index first =
+          offset_in(sums.shape(), forward ? Shape{b, h, i, 0} : Shape{b, h / p.group(), n, 0});
+      for (Index c = 0; c < result.columns() && weight > 0; ++c) {
+        sums.values()[first + c] += weight * factors[c];
+        sizes.values()[first + c] += weight * std::abs(factors[c]);
+      }
+    }
+  }
+  return std::ranges::none_of(std::views::iota(size_t{0}, sums.values().size()), [&](size_t n) {
+    return sizes.values()[n] > 0 &&
+           std::abs(result.values()[n] - sums.values()[n]) > 4 * noise * sizes.values()[n] + 0x1p-12;
   });
 }
 

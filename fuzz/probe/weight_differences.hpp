@@ -16,6 +16,8 @@ struct WeightReading {
   // The logarithm of the used weight over the right one. NaN if either is too small to tell.
   double excess(const Shape& at) const;
   bool is_right() const;
+  // Whether that is the product of these weights and V, or in the backward pass dO.
+  bool accounts_for(const Tensor<float>& result, Pass pass) const;
 
   AttentionEvidence probe;
   Scores scores;

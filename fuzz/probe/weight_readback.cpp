@@ -130,6 +130,12 @@ Diagnosis read_softmax_back(Runner& runner, std::span<const AttentionEvidence> p
   }
   Diagnosis found = weight_difference(readings, read, Pass::kForward);
   if (found.lines.empty()) return found;
+  // Without a rule, what was read counts as the weights only if it accounts for out.
+  if (const WeightReading& first = readings.front();
+      !found.cause && !region && !first.probe.subject.v_in_k &&
+      !first.accounts_for(runner.attention(first.probe.subject, first.probe.problem).results.out,
+                          Pass::kForward))
+    return {};
   if (region) found.lines.front() = in_region(region, found.lines.front());
   if (pieces.front().subject.v_in_k) found.lines.front() = {"beyond-v"_id, found.lines.front()};
   if (found.cause) found.cause = found.lines.front();

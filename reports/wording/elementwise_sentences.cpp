@@ -9,6 +9,7 @@ const std::map<std::string_view, std::string_view>& elementwise_sentences() {
       {"gradient-turns-forward", "The gradient is turned the way that the input was. It must turn back."},
       {"other-rotary-dim", "In place of rotary_dim the kernel takes {0}, and copies the other channels."},
       {"not-rotated", "It is not rotated."},
+      {"rotated-repeatedly", "It is rotated several times over."},
       {"rotated-twice", "It is rotated twice."},
       {"rotated-for-each-query-head", "A head of K is rotated once for each query head that shares it."},
       {"second-from-rotated-first",

@@ -56,6 +56,11 @@ void read_with_query_stride(AttentionProblem& p) {
   }
 }
 
+void copy_ids(const Tensor<int32_t>& from, Tensor<int32_t>& to) {
+  for (Index b = 0; b < to.batch(); ++b)
+    std::copy_n(from.row(b, 0, 0), std::min(from.columns(), to.columns()), to.row(b, 0, 0));
+}
+
 class SegmentsFeature : public Feature {
  public:
   SegmentsFeature()
@@ -107,6 +112,10 @@ class SegmentsFeature : public Feature {
             with_ids({"segment-ids-cut"_id, 8}, [](int32_t id) { return id & 0xff; }),
             with_ids("segment-ids-as-floats"_id,
                      [](int32_t id) { return std::bit_cast<int32_t>(static_cast<float>(id)); }),
+            {{"segment-ids-of-others"_id, "keys", "queries"},
+             [](AttentionProblem& p) { copy_ids(p.q_segments, p.kv_segments); }},
+            {{"segment-ids-of-others"_id, "queries", "keys"},
+             [](AttentionProblem& p) { copy_ids(p.kv_segments, p.q_segments); }},
             {"segment-ids-share-stride"_id, read_with_query_stride, c.q_len != c.kv_len}};
   }
 };
