@@ -251,6 +251,12 @@ Diagnosis AttentionCauses::with_zeros_outside() {
     found = causes.find();
   }
   if (!found.cause) found = {};
+  // That is what those zeros do, and not what the kernel does.
+  if (mentions(found.cause, "ignored"_id) || mentions(found.cause, "read-as-zeros"_id)) {
+    found.cause = nan_from_outside(names);
+    found.lines = {found.cause, {"with-zeros-outside"_id, found.lines.front()}};
+    return found;
+  }
   append(found, nan_from_outside(names));
   return found;
 }
@@ -429,6 +435,7 @@ void AttentionCauses::try_steps() {
       return passes_after(runner_, std::span(failing).first(1), change);
     });
   });
+  otherwise(steps.lines.empty(), [&] { return overflow_of_terms(runner_, failing.front()); });
   or_by_fitting(!steps.cause && steps.lines.empty(), [&] { return on_small_cases_; });
   otherwise(true, [&] {
     return mistake_beside_a_rounding(runner_, near_, output_,

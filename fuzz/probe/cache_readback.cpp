@@ -261,6 +261,7 @@ Statement truncation(const std::deque<CacheReading>& readings) {
 
 Diagnosis explain_appending(Runner& runner, const Case& failing) {
   Compiles compiles(runner, failing);
+  bool is_growing = true;
   std::deque<CacheReading> readings;
   const auto add = [&](const Case& c) {
     if (runner.spoiled() || !small_enough(c) || c.kv_pool != KvPool::kSeparate || c.v_in_k ||
@@ -272,9 +273,10 @@ Diagnosis explain_appending(Runner& runner, const Case& failing) {
       try {
         runner.attention(c, problem, false, variation);
       } catch (const WrongCache& wrong) {
-        if (!readings.empty() &&
-            (wrong.name == "v") != (readings.front().name() == std::string_view("appended-v")))
-          return false;
+        const bool was_v = !readings.empty() && readings.front().name() == std::string_view("appended-v");
+        // K is checked first, and may be right in a small case by chance.
+        if (was_v && wrong.name != "v" && is_growing) readings.clear();
+        if (!readings.empty() && (wrong.name == "v") != was_v) return false;
         readings.emplace_back(c, problem, variation, wrong);
         return true;
       } catch (const CutShort&) {
@@ -293,6 +295,7 @@ Diagnosis explain_appending(Runner& runner, const Case& failing) {
     });
   }
 
+  is_growing = false;
   const size_t largest = readings.size() - 1;
   struct Tried {
     Case subject;

@@ -379,6 +379,16 @@ AttentionHypotheses gradient_hypotheses(const Case& c) {
                     std::swap(other.dk, other.dv);
                     return gradients_fit(piece, other, wrong_or_all(piece));
                   }});
+  for (const Steps steps : {Steps::kAllButDelta, Steps::kAll}) {
+    list.push_back(
+        {steps == Steps::kAll ? "out-for-do"_id : "out-and-do-swapped"_id, [=](const Evidence& piece) {
+           AttentionProblem other = piece.problem;
+           other.d_out = piece.results.out;
+           std::ranges::replace_if(
+               other.d_out.values(), [](float value) { return !std::isfinite(value); }, 0.0F);
+           return gradients_are_of(piece, other, steps);
+         }});
+  }
   add(true, "dv-from-ds"_id, [](Share& s) { s.ds_for_dv = true; });
   add(c.heads > c.kv_heads, "group-summed-interleaved"_id, [](Share& s) {
     const Index kv_heads = s.problem.k.heads();

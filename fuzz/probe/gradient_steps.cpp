@@ -42,10 +42,10 @@ class ScoreGradients {
     for_each_row(shares->shape(), [&](Index b, Index h, Index i) {
       const double row_delta = delta({b, h, i, 0});
       for (Index n = 0; n < shares->columns(); ++n) {
-        const double weight = std::exp(scores_.whole(b, h, i, n) - scores_.lse(b, h, i, 0));
-        const double gain = of_bias ? weight : weight * p_.scale * slope({b, h, i, n}),
+        const double own = weight({b, h, i, n});
+        const double gain = of_bias ? own : own * p_.scale * slope({b, h, i, n}),
                      used = (*shares)(b, h, i, n);
-        if (!(weight > 0x1p-14) || gain == 0) continue;
+        if (!(own > 0x1p-14) || gain == 0) continue;
         const double room = noise * (std::abs(used) + std::abs(gain) * (0.5 + std::abs(row_delta))) +
                             2 * underflow_error(p_.dtype);
         pairs.push_back({{b, h, i, n}, gain, dp({b, h, i, n}), row_delta, used, room});
@@ -100,6 +100,8 @@ class ScoreGradients {
       found.readings.push_back(
           {{pair.at, pair.at[2]}, pair.dp - pair.used / pair.gain, pair.room / std::abs(pair.gain)});
     if (!p_.d_lse.empty()) found.beside({"tensor"_id, "dlse"}, [&](const Shape& at) { return d_lse(at); });
+    found.beside({"tensor"_id, "weight"}, [&](const Shape& at) { return weight(at); });
+    found.beside({"tensor"_id, "dP"}, [&](const Shape& at) { return dp(at); });
     return found;
   }
 
@@ -109,9 +111,7 @@ class ScoreGradients {
       found.right(pair.at[0], pair.at[1], pair.at[2], pair.at[3]) = pair.right();
       found.readings.push_back({{pair.at, pair.at[2]}, pair.used, pair.room});
     }
-    found.beside({"tensor"_id, "weight"}, [&](const Shape& at) {
-      return std::exp(scores_.whole(at[0], at[1], at[2], at[3]) - scores_.lse(at[0], at[1], at[2], 0));
-    });
+    found.beside({"tensor"_id, "weight"}, [&](const Shape& at) { return weight(at); });
     if (p_.softcap) found.beside({"tensor"_id, "softcap-slope"}, [&](const Shape& at) { return slope(at); });
     found.beside({"tensor"_id, "dP"}, [&](const Shape& at) { return dp(at); });
     found.beside({"tensor"_id, "delta"}, [&](const Shape& at) { return delta(at); });
@@ -142,6 +142,9 @@ class ScoreGradients {
   }
   double dp(const Shape& at, Index channels = kAllChannels) const {
     return with_d_out(at, p_.v.row(at[0], at[1] / p_.group(), at[3]), channels);
+  }
+  double weight(const Shape& at) const {
+    return std::exp(scores_.whole(at[0], at[1], at[2], at[3]) - scores_.lse(at[0], at[1], at[2], 0));
   }
   double d_lse(const Shape& at) const { return p_.d_lse.empty() ? 0 : p_.d_lse(at[0], at[1], at[2], 0); }
   double delta(const Shape& at, Index channels = kAllChannels) const {
@@ -333,9 +336,10 @@ Diagnosis steps_of_score_gradient(Runner& runner, std::span<const AttentionEvide
   }
   if (all.empty() || all.front().is_right()) return {};
   if (const Statement delta = delta_difference(all)) return delta;
-  std::vector<Quantity> dps, gradients;
+  std::vector<Quantity> dps, deltas, gradients;
   for (const ScoreGradients& each : all) {
     dps.push_back(each.dps());
+    deltas.push_back(each.deltas_of_pairs());
     gradients.push_back(each.score_gradients());
   }
   // A factor on all of dS could be one on any of its parts.
@@ -366,6 +370,8 @@ Diagnosis steps_of_score_gradient(Runner& runner, std::span<const AttentionEvide
   }
   if (on_whole) return on_whole;
   if (const Statement rule = plain_rule("dP", dps)) return rule;
+  if (const Statement rule = difference_rule("subtracted-from-dp", deltas); rule.is("differs"_id))
+    return rule;
   if (const Statement rule = difference_rule("dS", gradients)) return rule;
   // What is added to the gradient afterwards is read as part of dS.
   const Statement example = difference("pair-term", gradients);

@@ -1,5 +1,6 @@
 #include "fuzz/probe/interventions.hpp"
 
+#include "fuzz/case/feature.hpp"
 #include "fuzz/case/operation.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/readback.hpp"
@@ -101,6 +102,21 @@ Statement misplaced_scales(Runner& runner, std::span<const AttentionEvidence> fa
       }
     };
     if (passes_after(runner, failing, level)) return {"scales-of-other-tokens"_id, name};
+  }
+  return {};
+}
+
+Statement overflow_of_terms(Runner& runner, const AttentionEvidence& failure) {
+  for (const Feature* feature : features()) {
+    if (feature->kind != Feature::Kind::kWeights || !feature->is_used(failure.subject) ||
+        feature->operands.empty())
+      continue;
+    const auto tame = [&](AttentionProblem& p) {
+      for (const Operand& input : feature->operands)
+        change_values(input, p, [](float value) { return std::clamp(value, -8.0F, 8.0F); });
+    };
+    if (error_over_bound(failure) == kInfinity && passes_after(runner, {&failure, 1}, tame))
+      return {"large-term-overflows"_id, feature->name};
   }
   return {};
 }

@@ -16,6 +16,9 @@ bool passes_after(Runner& runner, std::span<const AttentionEvidence> failing, co
 // Results that are not finite, because V or the stored codes are large.
 Statement overflow_of_values(Runner& runner, std::span<const AttentionEvidence> failing);
 
+// The same, because a term of the scores is.
+Statement overflow_of_terms(Runner& runner, const AttentionEvidence& failure);
+
 // Whether scores that lie far apart go wrong even if any two keys side by side hold the row's maximum, so
 // that nothing is ever rescaled.
 bool fails_within_each_tile(Runner& runner, const AttentionEvidence& failure);

@@ -25,6 +25,7 @@ class Misindexings {
     for (const size_t axis : axes) {
       if (is_of_tokens(largest.dims[axis]) && largest.c.mesh > 1) add_shard_maps(axis);
       if (axis == 2 && is_packed(largest.dims[axis])) add_starts();
+      if (is_of_tokens(largest.dims[axis]) && largest.dims[0] == Dim::kBatch) add_read_as_packed(axis);
       add_maps(axis);
     }
     for (const size_t inner : axes) {
@@ -205,6 +206,14 @@ class Misindexings {
           },
           true);
     }
+    const bool of_queries = largest_.dims[axis] == Dim::kQueries;
+    add_map(
+        axis, {"start-from-other-shard"_id, of_queries ? "keys" : "queries"},
+        [=](const Extents& e, const Access&, Index n) {
+          return place(e, n).rank * plan_of(e, of_queries ? e.c.kv_len : e.c.q_len).local_length() +
+                 place(e, n).slot;
+        },
+        true);
     if (largest_.c.shard_order == ShardOrder::kZigzag) {
       add_map(axis, "second-chunk-unmirrored"_id, [=](const Extents& e, const Access&, Index n) {
         const Index chunk = plan_of(e, e.shape[axis]).local_length() / 2;
@@ -245,6 +254,22 @@ class Misindexings {
     on_rank("rank-of-step-before"_id,
             [](Index rank, Index of_query, Index) { return rank == of_query ? rank : rank + 1; });
     for (size_t n = first; n < list.size(); ++n) list[n].follows_query = axis != 3;
+  }
+
+  // A tensor that keeps its batch axis, in a call whose sequences have their own lengths.
+  void add_read_as_packed(size_t axis) {
+    if (!largest_.c.is_ragged() && largest_.c.kv_lens == KvLens::kNone) return;
+    list.push_back({"read-as-packed"_id, [=](const Extents& e, const Access& access) {
+                      Shape at = access.at;
+                      if (e.shape[0] != e.c.batch || at[axis] >= e.length(axis, at[0]))
+                        return e.offset_of(at);
+                      const Index token = static_cast<Index>(sum_before(
+                                              e.dims[axis] == Dim::kQueries ? e.q_lens : e.kv_lens, at[0])) +
+                                          at[axis];
+                      at[0] = token / e.shape[axis];
+                      at[axis] = token % e.shape[axis];
+                      return e.offset_of(at);
+                    }});
   }
 
   void add_starts() {

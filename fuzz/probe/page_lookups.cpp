@@ -106,7 +106,8 @@ class Lookups {
              {"kv_len / page_size, rounded down", [](Index keys, Index size) { return keys / size; }},
              {"kv_len / page_size + 1", [](Index keys, Index size) { return keys / size + 1; }},
              {"kv_len", [](Index keys, Index) { return keys; }},
-             {"1", [](Index, Index) { return Index{1}; }}}) {
+             {"1", [](Index, Index) { return Index{1}; }},
+             {"0", [](Index, Index) { return Index{0}; }}}) {
       list.emplace_back(Statement("page-list-starts"_id, name),
                         [pages = count](Read reading, Index b, Index n) {
                           const Index size = reading.c.page_size;
@@ -155,6 +156,7 @@ class Lookups {
         });
       }
     };
+    add("slot-is-position"_id, 0, [](Index n, Index size, Index) { return std::pair(n / size, n); });
     const Index own = first_.c.page_size;
     for (Index k = 1; k <= 256; k *= 2) {
       add({"entry-from-other-size"_id, k, own}, k,
@@ -177,7 +179,7 @@ class Lookups {
       add({"entry-of-neighbour"_id, step < 0 ? "before" : "after"}, step,
           [](Index n, Index size, Index x) { return std::pair(std::max<Index>(0, n + x) / size, n % size); });
     }
-    add("slot-is-position"_id, 0, [](Index n, Index size, Index) { return std::pair(n / size, n); });
+
     add("slot-by-bit-mask"_id, 0,
         [](Index n, Index size, Index) { return std::pair(n / size, n & (size - 1)); });
     for (const auto round :

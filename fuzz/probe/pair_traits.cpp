@@ -1,4 +1,7 @@
 #include "fuzz/probe/pair_traits.hpp"
+
+#include <ranges>
+
 #include "fuzz/storage/stored.hpp"
 
 namespace attncheck {
@@ -157,6 +160,15 @@ class Traits {
             [&](const std::vector<Index>& ids) { return std::ranges::count(ids, x.page_id()) > 0; });
       });
     }
+    add("on-shared-full-page"_id, [](const Pair& x) {
+      const Index entry = x.j / x.page_size();
+      const auto has_it_full = [&](Index b) {
+        return b != x.b && entry < x.p().kv_len(b) / x.page_size() &&
+               x.layers->page_ids[b][entry] == x.page_id();
+      };
+      return entry < x.length() / x.page_size() &&
+             std::ranges::any_of(std::views::iota(Index{0}, x.p().q.batch()), has_it_full);
+    });
     add("after-first-page"_id, [](const Pair& x) { return x.j >= x.page_size(); });
     add("on-first-seen-page"_id, [](const Pair& x) {
       const Index first = x.layers->ends(x.b, x.h, x.i, 0);
@@ -320,6 +332,9 @@ std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
       "rank(j)", [](Of x) { return x.key_rank(); }, c.mesh > 1, Unit::kRanks);
   add(
       "rank(i)", [](Of x) { return x.query_rank(); }, c.mesh > 1, Unit::kRanks);
+  add(
+      "ring_step(j)", [](Of x) { return (x.query_rank() - x.key_rank() + x.p().mesh) % x.p().mesh; },
+      c.mesh > 1 && c.exchange == Exchange::kRing, Unit::kRanks);
   add(
       "local(j)", [](Of x) { return x.layers->keys.locate(x.j).slot; }, c.mesh > 1);
   add(

@@ -133,7 +133,8 @@ Statement order_in_tiles(std::span<const Quantity> pieces, size_t axis) {
     for (const Quantity& piece : pieces) {
       for (const Reading& reading : piece.readings) {
         const Index own = reading.of.at[axis];
-        if (reading.used < 0) continue;
+        // A last tile that is not full often takes another path.
+        if (reading.used < 0 || own >= piece.extent.shape[axis] / tile * tile) continue;
         const Index taken = place_in(piece.extent.shape, std::lround(reading.used))[axis] - own / tile * tile;
         ++(order.try_emplace(own % tile, taken).first->second == taken ? agreeing : others);
       }

@@ -20,6 +20,8 @@ class OtherRotations {
       : output_(output), where_wrong_(where_wrong) {
     add_turns(c);
     if (c.positions != Positions::kNone) add_positions();
+    if (c.positions != Positions::kNone && c.angles != Angles::kOwn && is_gradient(output))
+      add_negated_positions();
     if (c.angles == Angles::kOwn) add_angles();
   }
 
@@ -284,10 +286,24 @@ class OtherRotations {
     });
   }
 
+  // The gradient's turn back may be written as one forward by -position, which a table does not have.
+  void add_negated_positions() {
+    add("negates-positions"_id, [output = output_](RopeQkProblem p) {
+      for (auto& position : p.positions.values()) position = (p.cos.rows() - position) % p.cos.rows();
+      Turns turns = turns_of(p);
+      for (double& sin : turns.sin.values()) sin = -sin;
+      return expect_one(p, turns, output);
+    });
+  }
+
   void add_angles() {
     using Given = const RopeQkProblem&;
     add({"ignored"_id, "rotary_dim"}, [output = output_](RopeQkProblem p) {
       p.rotary_dim = p.q.columns() / 2 * 2;
+      return expect_one(p, turns_of(p), output);
+    });
+    add({"other-rotary-dim"_id, "twice as many"}, [output = output_](RopeQkProblem p) {
+      p.rotary_dim = std::min(2 * p.rotary_dim, p.q.columns() / 2 * 2);
       return expect_one(p, turns_of(p), output);
     });
     angled("frequency-over-head-dim"_id, [](Given p, double position, Index pair) {

@@ -91,7 +91,8 @@ Quantity traced_in_rope(Runner& runner, const RopeEvidence& piece, Tensor<float>
 
 Statement misread_elements(Runner& runner, std::span<const RopeEvidence> failing) {
   using P = RopeProblem;
-  for (const auto& [name, input, ones] : {std::tuple{"x", &P::x, &P::cos},
+  Statements found;
+  for (const auto& [name, input, ones] : {std::tuple{"own-channel", &P::x, &P::cos},
                                           {"partner", &P::x, &P::sin},
                                           {"cos", &P::cos, &P::x},
                                           {"sin", &P::sin, &P::x}}) {
@@ -101,9 +102,12 @@ Statement misread_elements(Runner& runner, std::span<const RopeEvidence> failing
                                [&](View Case::*view) { return is_broadcast(piece.subject.*view); }))
         all.push_back(traced_in_rope(runner, piece, input, ones, ones == &P::sin));
     }
-    if (Statement found = all.empty() ? Statement() : difference_of_offsets(name, all)) return found;
+    if (Statement line = all.empty() ? Statement() : difference_of_offsets(name, all))
+      found.push_back(std::move(line));
+    // The tables' probes take x to be read rightly.
+    if (!found.empty() && ones != &P::cos) break;
   }
-  return {};
+  return found.empty() ? Statement() : found.size() == 1 ? found.front() : Statement("together"_id, found);
 }
 
 }  // namespace

@@ -1,3 +1,5 @@
+#include <ranges>
+
 #include "fuzz/probe/pair_traits.hpp"
 
 namespace attncheck {
@@ -47,6 +49,14 @@ class TileTraits {
     for (Index block = 128; block >= 4; block /= 2) {
       add({"of-tile"_id, "first", block}, [=](Index i) { return i / block * block; });
       add({"of-tile"_id, "last", block}, [=](Index i) { return (i / block + 1) * block - 1; });
+    }
+    for (Index block = 2; block <= 128; block *= 2) {
+      list.push_back({{"as-for-query"_id, Statement("another-of-tile"_id, block)},
+                      [=, hidden = is_hidden_](const Pair& x) {
+                        return std::ranges::any_of(
+                            std::views::iota(x.i / block * block, (x.i / block + 1) * block),
+                            [&](Index i) { return x.is_seen_by(i) == hidden; });
+                      }});
     }
   }
 
@@ -98,6 +108,8 @@ class TileTraits {
       }
       if (block != 1 || !last) add_orders(block, tile, last, keys, block == 1 ? queries : which);
     }
+    if (block > 1 && block < kWholeAxis && tile > 0 && tile != block)
+      add("tile-number-above"_id, queries, [=](const Pair& x) { return x.j / tile > x.i / block; });
     if (block != 1) add("corners-visible"_id, queries, [=](const Pair& x) { return view(x).corners; });
   }
 

@@ -411,7 +411,10 @@ Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces
       c.v_in_k || c.v_head_dim < kFewestChannels
           ? Statement()
           : traced("v", pieces, [&](const AttentionEvidence& piece) { return trace_values(runner, piece); });
-  const Statement keys = by_bits("k", BitTrace::Input::kK);
+  // The trace of V relies on a right K, so without one it takes equal scores to tell that V is right.
+  const bool is_k_alone =
+      values || passes_after(runner, pieces.first(1), [](AttentionProblem& p) { p = with_equal_scores(p); });
+  const Statement keys = by_bits(is_k_alone ? "k" : "key-met", BitTrace::Input::kK);
   if (!values && !keys) {
     const Statement queries = by_bits("q", BitTrace::Input::kQ);
     if (queries || c.v_in_k) return queries;
@@ -422,14 +425,10 @@ Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces
     const Statement elements = by(trace_value_elements);
     return elements ? elements : by(trace_value_channels);
   }
-  if (!keys) return values;
-  if (!values) {
-    // The trace of V relies on a right K.
-    Diagnosis found = keys;
-    if (!passes_after(runner, pieces.first(1), [](AttentionProblem& p) { p = with_equal_scores(p); }))
-      found.lines = {found.cause = {"not-k-alone"_id, keys}};
-    return found;
-  }
+  // A query that gets another's Q finds that one's key, and so its V.
+  if (const Statement queries = values && !keys ? by_bits("q", BitTrace::Input::kQ) : Statement())
+    return queries;
+  if (!values || !keys) return values ? values : keys;
   // Both show where a key's K goes with another's V. Equal scores tell whether the rows of V are the right
   // ones.
   const std::optional<ObservedMask> mask = observe_mask(runner, pieces.front());

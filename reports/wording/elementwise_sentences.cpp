@@ -10,6 +10,8 @@ const std::map<std::string_view, std::string_view>& elementwise_sentences() {
       {"other-rotary-dim", "In place of rotary_dim the kernel takes {0}, and copies the other channels."},
       {"not-rotated", "It is not rotated."},
       {"rotated-repeatedly", "It is rotated several times over."},
+      {"negates-positions",
+       "The positions are negated, and not the sines, so the tables are read from their end."},
       {"rotated-twice", "It is rotated twice."},
       {"rotated-for-each-query-head", "A head of K is rotated once for each query head that shares it."},
       {"second-from-rotated-first",
@@ -69,7 +71,7 @@ const std::map<std::string_view, std::string_view>& elementwise_sentences() {
       {"merge-weights-rounded", "The weights or their products are rounded to the type of out."},
       // The rows that are wrong.
       {"merge-both-empty",
-       "Only rows with two empty sides are wrong, as when -inf is subtracted from -inf. They must give 0, "
+       "Only rows with two empty sides are wrong, so that case is not guarded against. They must give 0, "
        "with an LSE of -inf."},
       {"merge-nan-leaks",
        "Only rows whose empty side holds NaN are wrong: a weight of 0 does not remove it."},

@@ -35,6 +35,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"from-halves", "the n-th when the two halves are interleaved"},
       {"n-xor", "n ^ {0}"},
       {"n-times", "n * {0}"},
+      {"start-from-other-shard", "n's local position plus its rank times the length of a shard of {0}"},
       {"local-position", "n's local position in its shard"},
       {"place-among-shards", "n's place in the order of the shards, as if that were the order of the tokens"},
       {"second-chunk-unmirrored",
@@ -51,6 +52,9 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"rank-of-step-before", "the rank that came one step earlier in the ring"},
       {"rows-start-at-words", "the start of each row is rounded down to a multiple of {0} elements"},
       {"padded-place-among-shards", "n's place among the padded shards, as if those were contiguous"},
+      {"read-as-packed",
+       "each sequence is taken to start at the sum of the earlier ones' lengths, as if there were no "
+       "padding"},
       {"starts-at", "sequence b is taken to start at {0}, not at {1}[b]"},
       {"entry-of", "{0}[{1}]"},
       {"b-times-longest", "b times the maximum length"},
@@ -85,6 +89,8 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
        "{0:noun}, {1}."},
       {"in-last-products", "In the products that give the gradients, but not in P or dP: {0}"},
       {"beside-delta", "Everywhere but in Delta: {0}"},
+      {"with-zeros-outside",
+       "With zeros there, the results show which part is read from outside, since this then fits: {0}"},
       {"nan-from-outside", "The kernel reads outside {0}: the NaN that lies there reaches the result."},
       // Regions.
       {"wrong-region", "At every size that was tried, {0} is wrong in {1}."},
@@ -150,9 +156,6 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
        "P V lacks the terms of {1}, although the row sum is right: they are left out, or their V is read as "
        "zeros."},
       {"read-as-zeros", "{0:is} read as zeros in {1}."},
-      {"not-k-alone",
-       "Queries meet the wrong keys, and equal scores show that V or the mask is wrong too. Read back "
-       "through K: {0}"},
       {"input-unread",
        "{0:is} not read, and something else stands in for that: the results have the same bits under other "
        "values."},
@@ -283,6 +286,8 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"in-term-or-sum", "The mistake is in dS, or in the sum of its products. {0}"},
       {"in-wrong-gradient", "In the gradient that is wrong: {0}"},
       {"added-to-other-key", "What a query adds to dk and dv goes to the wrong place: {0}."},
+      {"out-for-do", "The backward pass reads O in place of dO."},
+      {"out-and-do-swapped", "The backward pass takes O and dO for each other, so that only Delta is right."},
       {"dk-and-dv-swapped", "dk and dv are swapped."},
       {"group-summed-interleaved",
        "Query head h adds to dk and dv of KV head h % kv_heads, not h / (heads / kv_heads)."},
@@ -329,6 +334,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"not-end-tile-seen", "{0} is in the range of {2}, but is not the {1} one there"},
       {"tile-end-visible", "the {0} key of {1} is visible to i"},
       {"tile-end-hidden", "the {0} key of {1} is hidden from i"},
+      {"tile-number-above", "the number of {0} is above that of {1}, as if those had one size"},
       {"corners-visible", "the four corners of {0} and {1} are visible"},
       {"tile-lies", "{0} {1} {2} {3}"},
       {"position-of", "the position of {0}"},
