@@ -456,7 +456,10 @@ void Investigator::explain(Finding& finding) {
     if (!has_history && !cause && std::ranges::count(lines, Statement("broadcast-only-repeats"_id)) == 0)
       cause = stride_cause(file.subject, scope_.declaration, probe);
     if (cause) {
-      keep_only_the_location();
+      // Where the views tell little, what was read back tells more.
+      if (!cause.is("some-stride"_id) || finding.verdict.failure != Failure::kWrongValues ||
+          !finding.verdict.cause)
+        keep_only_the_location();
       name_cause(cause);
     }
     if (finding.verdict.failure == Failure::kCrash && !has_history &&

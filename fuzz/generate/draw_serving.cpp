@@ -42,6 +42,21 @@ void draw_sequences(Dice& dice, const OpDeclaration& d, bool may_grow, Case& c) 
   }
 }
 
+// A draft's few queries whose own keys lie on both sides of the end of a tile, a split or a page.
+void draw_straddling_draft(Dice& dice, const OpDeclaration& d, Case& c) {
+  const Index queries = dice.between(2, 8), tile = Index{16} << dice.between(0, 4);
+  const Index keys = round_up(c.kv_len, tile) + dice.between(1, queries - 1);
+  const bool by_sequence = in_set(d.causal_aligns, CausalAlign::kPerSequence);
+  if (!d.has(ATTNCHECK_CAUSAL) || !d.has(ATTNCHECK_CROSS) ||
+      !(by_sequence || in_set(d.causal_aligns, CausalAlign::kBottomRight)) ||
+      d.q_lengths.at_least(queries) != queries || d.kv_lengths.at_least(keys) != keys)
+    return;
+  c.q_len = queries;
+  c.kv_len = keys;
+  c.causal = true;
+  c.causal_align = by_sequence ? CausalAlign::kPerSequence : CausalAlign::kBottomRight;
+}
+
 // Of two features that cannot meet, the one that came last stays.
 void make_room(Case& c) {
   for (const Feature* feature : features() | std::views::reverse) {
@@ -72,6 +87,8 @@ Case draw_serving(const Scope& scope, Case c, int attempt, bool may_grow) {
 
   // A kernel that takes one kind of storage is there for what goes with it.
   const bool is_served = !c.is_dense() || dice.percent(std::has_single_bit(d.kv_storages) ? 50 : 5);
+  if (Dice own = dice_for(1); is_served && may_grow && c.kv_len <= 1024 && own.percent(4))
+    draw_straddling_draft(own, d, c);
   if (is_served) draw_sequences(dice, d, may_grow, c);
   c.static_shapes = dice.percent(8);
   if (dice.percent(35)) c.max_slack = dice.log_between(1, 2000);

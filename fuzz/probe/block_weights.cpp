@@ -14,7 +14,7 @@ namespace {
 
 // What one row sees of one block. The running values include it.
 struct KeyBlock {
-  double excess = NAN;
+  double excess = NAN, scale = 1;
   Index start = 0, place = 0;
   double max = -kInfinity, sum = 0, count = 0;
   double running_max = 0, earlier_max = 0, later_max = 0, running_lse = 0, highest_lse = 0;
@@ -86,6 +86,7 @@ std::optional<std::vector<BlockRow>> rows_in_blocks(const WeightReading& reading
                           : place + (starts[b].contains(n) ? 1 : 0);
       places.push_back(place);
       KeyBlock& block = row[place];
+      block.scale = reading.probe.problem.scale;
       const double score = reading.scores.whole(b, h, i, n);
       if (score == -kInfinity) continue;
       if (score > block.max) block.excess = reading.excess({b, h, i, n});
@@ -123,6 +124,8 @@ class BlockLaws {
     for (const Term max : {+[](Block x) { return x.running_max; }, +[](Block x) { return x.later_max; }}) {
       if (const std::optional<double> power = fitted_power(max)) return rescaled_with(*power);
     }
+    if (fits([](Block x) { return x.lse() * (x.scale - 1); }, 1))
+      return {"merged-wrongly"_id, Statement("times-the-scale"_id)};
     if (const std::optional<double> power = fitted_power([](Block x) { return x.lse(); }))
       return merged_with(*power);
     for (const auto& [which, lse] :
@@ -286,7 +289,11 @@ Statement last_step_rule(std::span<const WeightReading> readings, bool by_rank, 
       if (Statement found = rule(name, *all); found && !found.is("in-wrong-elements"_id)) return found;
     }
   }
-  return plain_rule("rescale-exponent", exponents);
+  // In some rows alone, a fitted number would fit many a mistake.
+  const Statement partial = plain_rule("rescale-exponent", exponents);
+  return partial == in_region({}, {"differs"_id, "rescale-exponent", Statement("taken-to-be"_id, 0)})
+             ? partial
+             : Statement();
 }
 
 // Lanes and warps take the keys in turn, and each has its own sums.

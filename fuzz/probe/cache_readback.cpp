@@ -50,6 +50,11 @@ class CacheReading {
           return found.right(at[0], at[1], at[2], at[3]) * scale(own)(at) / divisor(at);
         });
       };
+      found.beside("rounded-before-scale"_id, [&](const Shape& at) {
+        const double most = largest_finite(type),
+                     value = found.right(at[0], at[1], at[2], at[3]) * scale(own)(at);
+        return round_to(type, static_cast<float>(std::clamp(value, -most, most))) / scale(own)(at);
+      });
       divided_by("value-unscaled"_id, [](const Shape&) { return 1; });
       divided_by("value-times-scale"_id, [&](const Shape& at) { return 1 / scale(own)(at); });
       divided_by({"value-over"_id, of_v_ ? "k_scale" : "v_scale"}, scale(other));

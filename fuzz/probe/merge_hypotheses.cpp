@@ -138,6 +138,17 @@ std::vector<Hypothesis<MergeEvidence>> misindexed_sides(const Case& largest) {
   return list;
 }
 
+// Whether out errs by no more than a few roundings of numbers as large as the two sides.
+bool errs_by_roundings(const MergeEvidence& piece) {
+  const MergeProblem& p = piece.problem;
+  PerOutput<Expected> expected = expect(p, piece.results);
+  for (size_t n = 0; n < p.out_a.values().size(); ++n) {
+    const double size = std::abs(p.out_a.values()[n]) + std::abs(p.out_b.values()[n]);
+    if (std::isfinite(size)) expected.out.bound.values()[n] += 3 * rounding_error(p.dtype, size);
+  }
+  return !judge_elementwise(p.dtype, expected, piece.results).failed();
+}
+
 struct RowKind {
   Statement what;
   bool (*has)(double lse_a, double lse_b, bool holds_nan);
@@ -211,6 +222,8 @@ Diagnosis merge_causes(Runner& runner, const Relatives<MergeEvidence>& relatives
   if (!found.cause || std::ranges::all_of(relatives.failing, is_finite))
     append(found,
            unless_cut_short(runner, [&] { return read_merge_back(runner, relatives.failing, output); }));
+  if (!found.cause && std::ranges::all_of(relatives.failing, errs_by_roundings))
+    return Statement("merge-step-rounded"_id);
   return found;
 }
 

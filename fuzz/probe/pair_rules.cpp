@@ -146,7 +146,9 @@ PairRule rule_for_pairs(std::span<const MarkedPairs> pieces, StatementId verb) {
   // A fault of one path may spare the sequences that take another.
   const RuleSearch in_some(pieces, true);
   PairRule partial = in_some.pairs() < everywhere.pairs() ? in_some.rule(verb) : PairRule();
-  if (!partial.is_exact) return rule;
+  // Two comparisons can be made to fit a few chosen sequences.
+  const auto is_comparison = [](const Statement& clause) { return clause.is("infix"_id); };
+  if (!partial.is_exact || std::ranges::count_if(partial.clauses, is_comparison) > 1) return rule;
   partial.clauses.emplace_back("in-wrong-sequence"_id);
   partial.by_itself = {};
   return partial;

@@ -109,6 +109,8 @@ void add_position_mistakes(const Case& c, Mistakes& list) {
                     p.q_offset = -p.q_offset;
                   },
                   c.uses_positions() && bottom_right});
+  list.push_back(
+      {"offset-twice"_id, [](AttentionProblem& p) { p.q_offset *= 2; }, c.uses_positions() && bottom_right});
   list.push_back({"causal-unasked"_id, [](AttentionProblem& p) { p.causal = true; }, !c.causal});
   add_wide_window_mistakes(c, list);
 }

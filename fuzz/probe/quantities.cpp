@@ -416,6 +416,16 @@ class Differences {
         [](const Extents& e, const Access& of) { return of.at[1] * e.shape[3] + of.at[3]; }, has_channels);
     add("(batch * heads + head)", Unit::kHeads,
         [](const Extents& e, const Access& of) { return of.at[0] * e.shape[1] + of.at[1]; });
+    const bool by_token = first.c.op != Op::kAttention && first.dims[2] == Dim::kQueries;
+    add(
+        "(token * heads + head)", Unit::kAny,
+        [](const Extents& e, const Access& of) {
+          return (of.at[0] * e.shape[2] + of.at[2]) * e.shape[1] + of.at[1];
+        },
+        by_token);
+    add(
+        "(tokens * heads)", Unit::kAny,
+        [](const Extents& e, const Access&) { return e.shape[0] * e.shape[1] * e.shape[2]; }, by_token);
     add(
         "pair", Unit::kChannels,
         [](const Extents& e, const Access& of) {

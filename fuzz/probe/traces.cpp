@@ -318,8 +318,11 @@ bool is_legible(const Quantity& offsets) {
 Statement traced(const char* name, std::span<const AttentionEvidence> pieces,
                  const std::function<std::optional<Quantity>(const AttentionEvidence&)>& trace) {
   std::vector<Quantity> all;
+  int blank = 0;
   for (const AttentionEvidence& piece : pieces) {
     std::optional<Quantity> offsets = trace(piece);
+    // Where few elements are misread, a piece may show none.
+    if (!offsets && ++blank < 3) continue;
     if (!offsets || !is_legible(*offsets)) break;
     all.push_back(std::move(*offsets));
   }

@@ -68,6 +68,9 @@ const std::map<std::string_view, std::string_view>& elementwise_sentences() {
       {"merge-weights-equal", "The two sides are averaged, whatever their LSEs."},
       {"merge-not-normalised", "The weighted sum is not divided by the sum of the weights."},
       {"merge-inputs-rounded", "The given LSEs are rounded to the type of out."},
+      {"merge-step-rounded",
+       "The errors are those of a rounding to the type of out at the size of the two sides, so a step of the "
+       "weighted sum, such as their difference, is held in that type."},
       {"merge-weights-rounded", "The weights or their products are rounded to the type of out."},
       // The rows that are wrong.
       {"merge-both-empty",

@@ -128,6 +128,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
        "stands at key {2}, not {3}."},
       {"aligned-as-sequence", "Every sequence is aligned by the lengths of the {0} one."},
       {"option-from-other", "{0:is} given the size of {1:noun}."},
+      {"offset-twice", "The queries are moved by kv_len - q_len twice."},
       {"offset-reversed", "The queries are moved by q_len - kv_len, and not by kv_len - q_len."},
       {"causal-unasked", "A causal mask is applied, although none was asked for."},
       {"local-query-positions",
@@ -265,7 +266,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"very-low-scores-lost",
        "Rows whose scores all lie thousands below 0 are lost, as when a finite value stands for -inf in the "
        "mask or as the first maximum."},
-      {"large-term-overflows", "{0:is} only handled near 0: far from that the result is not finite, as when a term is exponentiated without a maximum or LSE being subtracted."},
+      {"large-term-overflows",
+       "{0:is} only handled near 0: far from that the result is not finite, as when a term is exponentiated "
+       "without a maximum or LSE being subtracted."},
       {"sink-overflows",
        "A sink far above the scores overflows, as when the maximum is taken over the keys alone."},
       {"value-sums-overflow",
@@ -399,7 +402,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
       // Memory.
       {"reads-outside",
        "The kernel reads outside {0}: it passes if the memory around that tensor holds zeros, not NaN."},
-      {"reads-output", "The kernel adds to what {0} held before the call: it passes if that starts at zero."},
+      {"reads-output",
+       "The result depends on what {0} held before the call, as when the kernel adds to that: it passes if "
+       "that starts at zero."},
       {"reads-workspace",
        "The kernel reads its workspace before writing it: it passes if that starts at zero."},
       {"reads-past-end",

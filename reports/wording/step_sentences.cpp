@@ -184,7 +184,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"share-added-twice", "What a query and a key add to the gradient is added twice."},
       {"in-out-without-v", "With a V of zeros, out should be 0, but {0}"},
       {"values-from-k",
-       "V is read at wrong addresses, which hold K: with a V of zeros, out is 0 only if K is zeros too."},
+       "K's values are used in place of some of V's: with a V of zeros, out is 0 only if K is zeros too."},
       {"values-from-unused-slots",
        "V is read at wrong addresses, in slots that hold no key: with a V of zeros, out is 0 only if those "
        "are zeros too."},
@@ -230,8 +230,8 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
        "Key j belongs to block j / {0} % {1}, as when lanes or warps take the keys in turn."},
       {"blocks-are-shards", "The blocks are the ranks' shards."},
       {"block-example",
-       "In one row, the block from key {0} on weighs {1:factor} times what it should beside that from key "
-       "{2} on."},
+       "In one row of one case, the block from key {0} on weighs {1:factor} times what it should beside that "
+       "from key {2} on."},
       {"first-block", "the first block of keys"},
       {"later-blocks", "the blocks of keys after the first"},
       {"wrong-rescale",
@@ -250,6 +250,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"with-exp2", "with exp2 of a natural logarithm"},
       {"with-log2e", "with exp of a logarithm in base 2"},
       {"with-wrong-sign", "with the exponent's sign reversed"},
+      {"times-the-scale", "times the scale"},
       {"twice-over", "twice over"},
       {"with-exponent-times", "with an exponent that is {0:factor} times as large"},
       {"blocks-keep-own-maximum",
@@ -306,7 +307,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"of-tanh", "{0}, where t is the score's tanh"},
       {"in-sum-for", "In the sum that gives {0}: {1}"},
       {"exp-of-lse", "exp(LSE)"},
-      {"also-reaches", "What {0:noun} of {1} adds to {3} also reaches {2}, as when their sums share memory."},
+      {"also-reaches", "What {0:noun} of {1} adds to {3} also reaches {2}, where it does not belong."},
       {"goes-to", "What {0:noun} of {1} adds to {3} goes to {2}, where it does not belong."},
       // Pairs of a query and a key, by their tiles.
       {"past-rounded-length", "{0} is at least {1} rounded up to a multiple of {2}"},
@@ -394,6 +395,8 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"appended-truncated-if",
        "Only {0} values of the new keys are rounded wrongly for the cache's type: they get the next code "
        "toward zero, and not the nearest."},
+      {"rounded-before-scale",
+       "the code of a value that was converted to the cache's type before it was divided by the scale"},
       {"value-unscaled", "the code of its value, which is not divided by the cache's scale"},
       {"value-times-scale", "the code of its value times the cache's scale, and not divided by it"},
       {"encoded-as", "its value encoded as {0}, and not in the cache's format"},
