@@ -29,9 +29,14 @@ void draw_storages(Dice& dice, const OpDeclaration& d, Case& c) {
   c.q_storage = draw_storage(dice, d.q_storages, {1, served * (c.is_paged() ? 2 : 6), 0});
 }
 
-void draw_sequences(Dice& dice, const OpDeclaration& d, bool may_grow, Case& c) {
-  if (may_grow && c.batch == 1 && c.heads * std::max(c.q_len, c.kv_len) < 1 << 14 && dice.percent(65))
+// It takes several for one to be given another's length.
+void draw_more_sequences(Dice& dice, Case& c) {
+  if (c.batch == 1 && c.heads * std::max(c.q_len, c.kv_len) < 1 << 14 && dice.percent(65))
     c.batch = dice.between(2, 6);
+}
+
+void draw_sequences(Dice& dice, const OpDeclaration& d, bool may_grow, Case& c) {
+  if (may_grow) draw_more_sequences(dice, c);
   const bool has_lengths = c.kv_storage != Storage::kDense || d.has(ATTNCHECK_KV_LENS);
   if (has_lengths && dice.percent(c.batch > 1 ? 90 : 30)) {
     c.kv_lens = dice.weighted<KvLens>({{1, KvLens::kShort},
@@ -76,18 +81,23 @@ void make_room(Case& c) {
 
 Case draw_serving(const Scope& scope, Case c, int attempt, bool may_grow) {
   const OpDeclaration& d = scope.declaration.attention;
-  if (c.op != Op::kAttention || !serves(d)) return c;
+  if (c.op != Op::kAttention) return c;
   // With dice of its own, it changes no other draw.
   const auto dice_for = [seed = static_cast<uint64_t>(c.seed), attempt](uint64_t stream) {
     return dice_of(rc::Random({seed, static_cast<uint64_t>(attempt), stream, 1}));
   };
+  if (Dice own = dice_for(2); may_grow && c.kv_lens != KvLens::kNone) {
+    draw_more_sequences(own, c);
+    c = draw_selected(own, scope, c, attempt);
+  }
+  if (!serves(d)) return c;
   Dice dice = dice_for(0);
   draw_storages(dice, d, c);
   c = draw_selected(dice, scope, c, attempt);
 
   // A kernel that takes one kind of storage is there for what goes with it.
   const bool is_served = !c.is_dense() || dice.percent(std::has_single_bit(d.kv_storages) ? 50 : 5);
-  if (Dice own = dice_for(1); is_served && may_grow && c.kv_len <= 1024 && own.percent(4))
+  if (Dice own = dice_for(1); is_served && may_grow && c.kv_len <= 1024 && own.percent(8))
     draw_straddling_draft(own, d, c);
   if (is_served) draw_sequences(dice, d, may_grow, c);
   c.static_shapes = dice.percent(8);

@@ -26,9 +26,10 @@ bool bears_many_guesses(const std::vector<AttentionEvidence>& failing) {
 }
 
 // Each of a thousand hypotheses costs a run of the reference on the shrunk case.
+bool is_cheap(const AttentionEvidence& shrunk) { return plain_work(shrunk.subject, 16) <= 4e6; }
+
 bool bears_many_runs(const std::vector<AttentionEvidence>& failing) {
-  constexpr double kMostWork = 4e6;
-  return bears_many_guesses(failing) && plain_work(failing.front().subject, 16) <= kMostWork;
+  return bears_many_guesses(failing) && is_cheap(failing.front());
 }
 
 bool has_part(const Statement& whole, const std::function<bool(const Statement&)>& is_such) {
@@ -395,9 +396,10 @@ Diagnosis AttentionCauses::roundings() {
 
 void AttentionCauses::try_steps() {
   const std::vector<AttentionEvidence>& failing = near_.failing;
-  or_by_fitting(bears_many_runs(all().failing), [&] {
-    return plainest_among(spoilt_inputs(with_most_heads(all().failing), output_), all());
-  });
+  // A rounded input gives no gross error.
+  or_by_fitting(
+      std::ssize(all().failing) >= kSeveralRows ? is_cheap(failing.front()) : bears_many_runs(all().failing),
+      [&] { return plainest_among(spoilt_inputs(with_most_heads(all().failing), output_), all()); });
   // Results of 0 have many causes.
   Statement of_results;
   otherwise(true, [&] {

@@ -167,6 +167,11 @@ class ConditionSearch {
     if (beside != nullptr && one.formula >= bank_.operands() && !bank_.is_constant(one.operand) &&
         (one.operand >= bank_.operands() || std::ranges::max(operands_[one.operand]) < 8))
       return false;
+    if (one.formula >= bank_.operands()) {
+      std::set<double> values;
+      for (const size_t n : wrong_) values.insert(bank_.value_at(one.formula, n));
+      if (values.size() < 3) return false;
+    }
     for (const std::vector<size_t>* tried : {&wrong_, &right_}) {
       std::set<std::pair<size_t, double>> distinct;
       for (size_t m = 0; m < tried->size() && distinct.size() < fewest; ++m) {

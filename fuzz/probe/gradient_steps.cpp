@@ -201,6 +201,11 @@ class ScoreGradients {
     found.beside({"tensor"_id, "lse"}, lse);
     found.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p_.scale; });
     found.beside({"tensor"_id, "v_head_dim"}, [&](const Shape&) { return static_cast<double>(channels); });
+    found.beside({"tensor"_id, "total-weight"}, [&](Shape at) {
+      double sum = 0;
+      for (; at[3] < p_.k.rows(); ++at[3]) sum += weight(at);
+      return sum;
+    });
     found.beside({"tensor"_id, "row-sum"}, [&](const Shape& at) {
       const double* const row = scores_.whole.row(at[0], at[1], at[2]);
       return std::exp(lse(at) - *std::max_element(row, row + p_.k.rows()));

@@ -111,7 +111,10 @@ class Differences {
 
   // Where several are stored in one place, any of them may be the last.
   Statement misplacing() const {
-    if (std::ssize(wrong_) < 4 * kSeveralRows) return {};
+    // Values that are nearly right would fit a rule that moves none of them.
+    if (std::ranges::count_if(wrong_, [](const Point& point) { return point.is_off_by(4); }) <
+        4 * kSeveralRows)
+      return {};
     for (const Misindexing& each : misindexings(largest_extent(pieces_))) {
       const auto fits = [&](const Quantity& piece) {
         const std::vector<Index> places = sources_under(each, piece.extent);

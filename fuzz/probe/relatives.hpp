@@ -97,7 +97,7 @@ struct Gatherer {
   // Cases in which no two sizes or settings are alike but by chance, so that a rule can be told from those
   // that only agree with it. The changes after which the case has passed are made one at a time.
   Relatives<Evidence> scattered(std::span<const Evidence> failing) const {
-    constexpr Index kRounds = 10;
+    constexpr Index kRounds = 10, kAttempts = 3;
     constexpr size_t kMostPassing = 12;
     Case shrunk = failing.front().subject;
     if (std::ranges::any_of(failing,
@@ -111,9 +111,9 @@ struct Gatherer {
     for (Index round = 0; round < kRounds; ++round) {
       const Draw draw(round, Stream::kRows);
       std::optional<Evidence> last;
-      const auto changed = [&](Case c, size_t way) {
+      const auto changed = [&](Case c, size_t way, Index attempt = 0) {
         const Case before = c;
-        ways[way](c, shrunk, draw[static_cast<Index>(way)]);
+        ways[way](c, shrunk, draw[static_cast<Index>(way + attempt * ways.size())]);
         c = canonical(c);
         return small_enough(c) && plain_work(c, 16) <= most_work && is_ready(c) ? c : before;
       };
@@ -138,7 +138,11 @@ struct Gatherer {
       c.seed = round + 1;
       const bool holds = still_fails(c);
       for (size_t way = 0; way < ways.size(); ++way) {
-        if ((!holds || is_delicate[way]) && !still_fails(changed(from, way))) is_delicate[way] = 1;
+        // A size that fails only at some values would otherwise keep a single one, and pass for a constant.
+        for (Index attempt = 0;
+             attempt < kAttempts && (!holds || is_delicate[way]) && !still_fails(changed(from, way, attempt));
+             ++attempt)
+          is_delicate[way] = 1;
       }
       if (last) relatives.failing.push_back(std::move(*last));
     }

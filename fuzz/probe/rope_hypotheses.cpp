@@ -84,6 +84,11 @@ void add_arithmetics(std::vector<Hypothesis<RopeEvidence>>& list) {
       return narrow(e.type, e.plus_sine_product(narrow(e.type, e.own * e.cos), fused));
     });
   }
+  for (const auto& [type, name] : {std::pair{DType::kBf16, "to BF16"}, {DType::kFp16, "to FP16"}}) {
+    add({"product-rounded"_id, name}, [to = type](const Element& e, bool fused) {
+      return to == e.type ? NAN : e.plus_sine_product(round_to(to, e.own * e.cos), fused);
+    });
+  }
   add("subnormals-flushed"_id, [](const Element& e, bool fused) {
     const float sum = e.plus_sine_product(e.cosine_product(), fused);
     return std::abs(sum) < (e.type == DType::kFp16 ? 0x1p-14F : 0x1p-126F) ? 0 : sum;

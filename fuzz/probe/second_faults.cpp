@@ -1,5 +1,7 @@
 #include "fuzz/probe/second_faults.hpp"
 
+#include <map>
+
 #include "fuzz/case/fields.hpp"
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/readback.hpp"
@@ -100,9 +102,19 @@ Diagnosis mistake_beside_a_rounding(Runner& runner, const Relatives<AttentionEvi
 Diagnosis two_mistakes(const std::vector<AttentionEvidence>& failing, size_t output) {
   constexpr int kMostTries = 3;
   int tries = 0;
-  for (const Mistake& mistake : usual_mistakes(at_largest_sizes(failing))) {
+  // Many a mistake fits the smallest cases, so those that account for the most come first.
+  std::multimap<Index, Mistake, std::greater<>> by_fits;
+  for (Mistake& mistake : usual_mistakes(at_largest_sizes(failing))) {
+    const Hypothesis<AttentionEvidence> alone = solves_instead(mistake);
+    if (alone.test(failing.front()) == Outcome::kPass)
+      by_fits.emplace(std::ranges::count_if(
+                          failing, [&](const auto& piece) { return alone.test(piece) != Outcome::kFail; }),
+                      std::move(mistake));
+  }
+  if (by_fits.empty() || by_fits.begin()->first == std::ssize(failing)) return {};
+  for (const auto& [fits, mistake] : by_fits) {
     const Hypothesis<AttentionEvidence> first = solves_instead(mistake);
-    if (first.test(failing.front()) != Outcome::kPass) continue;
+
     std::vector<AttentionEvidence> explained, rest;
     for (const AttentionEvidence& piece : failing) {
       if (piece.problem.sampled_rows.empty())

@@ -419,7 +419,7 @@ Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces
       values || passes_after(runner, pieces.first(1), [](AttentionProblem& p) { p = with_equal_scores(p); });
   const Statement keys = by_bits(is_k_alone ? "k" : "key-met", BitTrace::Input::kK);
   if (!values && !keys) {
-    const Statement queries = by_bits("q", BitTrace::Input::kQ);
+    const Statement queries = by_bits("q-or-out", BitTrace::Input::kQ);
     if (queries || c.v_in_k) return queries;
     const auto by = [&](std::optional<Quantity> (*trace)(Runner&, const AttentionEvidence&)) {
       return traced("v-or-out", pieces.first(std::min<size_t>(pieces.size(), 6)),
@@ -429,7 +429,7 @@ Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces
     return elements ? elements : by(trace_value_channels);
   }
   // A query that gets another's Q finds that one's key, and so its V.
-  if (const Statement queries = values && !keys ? by_bits("q", BitTrace::Input::kQ) : Statement())
+  if (const Statement queries = values && !keys ? by_bits("q-or-out", BitTrace::Input::kQ) : Statement())
     return queries;
   if (!values || !keys) return values ? values : keys;
   // Both show where a key's K goes with another's V. Equal scores tell whether the rows of V are the right

@@ -23,8 +23,11 @@ TEST(StrideCause, SaysLessButNothingFalseWhereverItsTrialsRunOut) {
       return left-- > 0 ? std::optional(Trial{fails, fails}) : std::nullopt;
     })));
   }
-  EXPECT_EQ(said, (std::set<std::string>{"", "A head stride of 0 in k is not taken for a broadcast.",
-                                         "The kernel mishandles the strides or the alignment of k."}));
+  EXPECT_EQ(
+      said,
+      (std::set<std::string>{
+          "", "It fails just where k has a head stride of 0, as when that is not taken for a broadcast.",
+          "The kernel mishandles the strides or the alignment of k."}));
 }
 
 Shape strides_of(const Case& c, std::string_view name) {
@@ -53,9 +56,11 @@ TEST(StrideCause, NamesAnyTwoOutputsThatShareTheirStrides) {
       const std::string fields = fmt::format(
           R"("op": "{}", "backward": true, "out_view": "padded", "dense_{}": true)", op, names[second]);
       for (size_t first = 0; first < second; ++first) {
-        EXPECT_EQ(cause_of(fields, differ(names[first], names[second])),
-                  fmt::format("The kernel uses one set of strides for both {} and {}.", names[first],
-                              names[second]));
+        EXPECT_EQ(
+            cause_of(fields, differ(names[first], names[second])),
+            fmt::format(
+                "It fails on the same views as a kernel that uses one set of strides for both {} and {}.",
+                names[first], names[second]));
       }
     }
   }
@@ -64,7 +69,7 @@ TEST(StrideCause, NamesAnyTwoOutputsThatShareTheirStrides) {
 TEST(StrideCause, NamesTheGradientThatHasItsInputsStrides) {
   for (const char* view : {"k_view", "out_view"}) {
     EXPECT_EQ(cause_of(fmt::format(R"("backward": true, "{}": "padded")", view), differ("k", "dk")),
-              "The kernel uses one set of strides for both k and dk.");
+              "It fails on the same views as a kernel that uses one set of strides for both k and dk.");
   }
 }
 
@@ -82,12 +87,14 @@ TEST(StrideCause, NamesAStrideThatIsDerivedFromTheNextAxis) {
     return strides[axis] - (axis == 0 ? c.kv_heads : c.kv_len) * strides[axis + 1];
   };
   EXPECT_EQ(cause_of(R"("k_view": "transposed")", [&](const Case& c) { return gap(c, 0) != 0; }),
-            "The kernel takes the batch stride of k to be the heads times the head stride.");
+            "It fails on the same views as a kernel that takes the batch stride of k to be the heads times "
+            "the head stride.");
   EXPECT_EQ(cause_of(R"("k_view": "transposed")", [&](const Case& c) { return gap(c, 1) != 0; }),
-            "The kernel takes the head stride of k to be the length times the row stride.");
-  EXPECT_EQ(
-      cause_of(R"("k_view": "sliced")", [&](const Case& c) { return gap(c, 1) > 0; }),
-      "The kernel takes the head stride of k to be the length times the row stride, where it is larger.");
+            "It fails on the same views as a kernel that takes the head stride of k to be the length times "
+            "the row stride.");
+  EXPECT_EQ(cause_of(R"("k_view": "sliced")", [&](const Case& c) { return gap(c, 1) > 0; }),
+            "It fails on the same views as a kernel that takes the head stride of k to be the length times "
+            "the row stride, where it is larger.");
 }
 
 TEST(Outputs, AGateGivesEachAViewThatAnotherLacks) {
@@ -122,7 +129,7 @@ TEST(StrideCause, IsNotMisledByAnotherFaultOfAddresses) {
     });
   };
   EXPECT_EQ(sentence_of(cause_of(View::kBroadcastHeads, is_broadcast)),
-            "A head stride of 0 in q is not taken for a broadcast.");
+            "It fails just where q has a head stride of 0, as when that is not taken for a broadcast.");
   EXPECT_TRUE(cause_of(View::kFar, [](View view) { return view == View::kFar; }).is("offset-overflows"_id));
 }
 

@@ -443,7 +443,8 @@ const std::map<std::string_view, std::string_view>& sentences() {
        "head dim, where a token's heads are adjacent."},
       {"all-dense",
        "It fails on the same views as a kernel that takes {0} to be dense, whatever its strides."},
-      {"shared-strides", "The kernel uses one set of strides for both {0} and {1}."},
+      {"shared-strides",
+       "It fails on the same views as a kernel that uses one set of strides for both {0} and {1}."},
       {"batch-stride",
        "The batch stride of {0} is mishandled: it is derived from the other axes, or its offset overflows 32 "
        "bits."},
@@ -556,6 +557,7 @@ const std::map<std::string_view, Noun>& nouns() {
       {"key-met", {"the key that a query meets, as read back through K,"}},
       {"subtracted-from-dp", {"in dS = P (dP - Delta), Delta"}},
       {"own-channel", {"in the product with cos, x"}},
+      {"q-or-out", {"Q, or else out,"}},
       {"row-sum", {"the row sum"}},
       {"weight", {"P"}},
       {"delta", {"Delta"}},

@@ -169,7 +169,8 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"index-given-by", "for the {0} the kernel takes {1}"},
       {"those-where", "the elements where {0}"},
       {"edge-given-by", "the {0} key that query i sees is {1}"},
-      {"end-of-other-sequence", "in some rows that of another sequence, as from another's length"},
+      {"end-of-own-sequence", "its sequence's last in the rows that are wrong, whatever else should hide that"},
+{"end-of-other-sequence", "in some rows that of another sequence, as from another's length"},
       // Scores.
       {"beyond-v", "In the part of q.k beyond V's channels, which is all that probes can read: {0}"},
       {"on-some-pairs", "For some queries and keys, but not all: {0}"},
@@ -284,7 +285,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"weights-by-block-lse", "P is normalised within each block of keys, and not by the whole row's LSE."},
       // Gradients.
       {"read-from-gradient", "In the backward pass, read back from {0} with probes: {1}"},
-      {"in-term-or-sum", "The mistake is in dS, or in the sum of its products. {0}"},
+      {"in-term-or-sum", "The mistake is in dS, or in a step after it. {0}"},
       {"in-wrong-gradient", "In the gradient that is wrong: {0}"},
       {"added-to-other-key", "What a query adds to dk and dv goes to the wrong place: {0}."},
       {"out-for-do", "The backward pass reads O in place of dO."},
