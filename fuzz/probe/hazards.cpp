@@ -108,10 +108,15 @@ struct Hazard {
   std::function<bool(const Row&)> exposed;
   void (*defuse)(AttentionProblem&) = nullptr;        // takes the exposure away
   RowTest doomed = [](const Row&) { return false; };  // such rows are seldom right
+  bool is_of_mask = false;                            // so that it strikes under any scores
 };
 
 bool is_non_finite(const Row& row) { return row.non_finite; }
 bool is_lost(const Row& row) { return row.non_finite || (row.zero && !row.empty()); }
+
+Hazard mask_hazard(StatementId id, RowTest exposed) {
+  return {.id = id, .symptom = is_non_finite, .exposed = exposed, .is_of_mask = true};
+}
 
 // In either pass.
 Hazard negative_scale_hazard() {
@@ -145,17 +150,17 @@ std::vector<Hazard> forward_hazards() {
          return r.first_key_hidden && !r.empty() && r.top < -r.underflow() && r.top > -1e3;
        },
        level_scores},
-      {"hidden-outweigh"_id, [](const Row&) { return true; },
+      {"hidden-outweigh"_id, [](const Row& r) { return !r.zero; },
        [](const Row& r) { return r.top < -1e3 && r.top_hidden > -kInfinity && !r.empty(); }},
       {"low-bias-hides"_id, is_lost, [](const Row& r) { return r.very_low_bias; }},
       {"very-low-scores-lost"_id, is_lost, [](const Row& r) { return !r.empty() && r.top < -1e3; },
        level_scores},
-      {"first-keys-hidden"_id, is_non_finite, [](const Row& r) { return r.first_key_hidden; }},
+      mask_hazard("first-keys-hidden"_id, [](const Row& r) { return r.first_key_hidden; }),
       {"late-rescale"_id, is_non_finite,
        [](const Row& r) { return r.half && r.top - r.first > r.overflow(); }, level_scores},
-      {"own-shard-hidden"_id, is_non_finite, [](const Row& r) { return r.own_shard_hidden; }},
+      mask_hazard("own-shard-hidden"_id, [](const Row& r) { return r.own_shard_hidden; }),
       {"rescale-overflows"_id, is_lost, [](const Row& r) { return r.top - r.bottom > 75; }, level_scores},
-      {"some-shard-hidden"_id, is_non_finite, [](const Row& r) { return r.some_shard_hidden; }}};
+      mask_hazard("some-shard-hidden"_id, [](const Row& r) { return r.some_shard_hidden; })};
   for (const Feature* feature : features()) {
     for (const RangeMistake& own : feature->range_mistakes()) {
       // A row of zeros has plainer causes, which come first.
@@ -222,6 +227,7 @@ Statement hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t ou
     if (!accounts_for(hazard, rows) || !shows_its_symptom(hazard, witnesses) ||
         spares_the_doomed(hazard, all_rows))
       continue;
+    if (hazard.is_of_mask && passes_after && passes_after(level_scores)) continue;
     if (hazard.defuse == nullptr || !passes_after || passes_after(hazard.defuse)) return hazard.id;
   }
   return {};

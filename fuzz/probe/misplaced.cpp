@@ -24,6 +24,14 @@ bool holds_row(const Tensor<float>& got, const Place& at, const Expected& expect
   return true;
 }
 
+// Any small row fits one that is within its bound of zeros.
+bool stands_out(const Expected& expected, const Place& row) {
+  const double *const exact = expected.exact.row(row[0], row[1], row[2]), *const bound = expected.bound.row(
+                                                                              row[0], row[1], row[2]);
+  return !std::equal(exact, exact + expected.exact.columns(), bound,
+                     [](double value, double room) { return std::abs(value) <= 4 * room; });
+}
+
 // Returns false if a wrong row belongs nowhere. One that comes from padding is blank.
 bool find_moves(const AttentionEvidence& piece, size_t output, std::vector<Move>& moves) {
   const Tensor<float>& got = *each_output(piece.results)[output];
@@ -42,7 +50,7 @@ bool find_moves(const AttentionEvidence& piece, size_t output, std::vector<Move>
     // A row of padding or a spare token has no place among the expected ones.
     all_found =
         !homes.empty() || (output == kLseIndex && !piece.subject.is_dense() && ++strays <= got.heads());
-    if (homes.size() == 1) moves.push_back({&piece, at, homes[0]});
+    if (homes.size() == 1 && stands_out(expected, homes[0])) moves.push_back({&piece, at, homes[0]});
   });
   return all_found;
 }

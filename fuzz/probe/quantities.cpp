@@ -287,17 +287,17 @@ class Differences {
     return rules;
   }
 
-  // Any rule fits where one index is taken for one other.
+  // Some rule fits where only an index or two are taken for others.
   bool has_several_moves(const std::function<std::optional<Index>(const Point&)>& source) const {
     std::set<std::array<Index, 3>> moves;
-    for (auto point = wrong_.begin(); point != wrong_.end() && moves.size() < 2; ++point) {
+    for (auto point = wrong_.begin(); point != wrong_.end() && moves.size() < 3; ++point) {
       const Shape& own = point->reading->of.at;
       const Shape from = place_in(pieces_[point->piece].extent.shape, source(*point).value_or(point->offset));
       for (Index axis = 0; axis < std::ssize(own); ++axis) {
         if (from[axis] != own[axis]) moves.insert({axis, own[axis], from[axis]});
       }
     }
-    return moves.size() > 1;
+    return moves.size() > 2;
   }
 
   bool has_value_of(size_t piece, Index element, const Reading& reading) const {

@@ -126,7 +126,8 @@ Diagnosis with_storage_cause(Runner& runner, const AttentionEvidence& failure, D
                                      found.cause && !is_ambiguous && error_over_bound(failure) < kInfinity &&
                                          failure.subject.unused_keys == MaskedKeys::kPlain);
     // Slots are read through V, so they cannot tell that K is right.
-    const bool has_index = found.cause.is("differs"_id) && !is_ambiguous;
+    const bool has_index = found.cause.is("differs"_id) && !is_ambiguous &&
+                           !std::get<Statements>(found.cause.parameters.back()).front().is("taken-from"_id);
     if (!better.cause || (has_index && (failure.subject.key_indices ||
                                         found.cause.parameters.front() == Statement::Value("v"))))
       return found;

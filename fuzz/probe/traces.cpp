@@ -406,6 +406,15 @@ Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces
   };
   if (pieces.empty()) return {};
   const Case& c = pieces.front().subject;
+  const auto in_values = [&](std::optional<Quantity> (*trace)(Runner&, const AttentionEvidence&)) {
+    return traced("v-or-out", pieces.first(std::min<size_t>(pieces.size(), 6)),
+                  [&](const AttentionEvidence& piece) { return trace(runner, piece); });
+  };
+  // The other traces read their weights through V's channels.
+  if (const Statement channels = in_values(trace_value_channels)) {
+    const Statement elements = in_values(trace_value_elements);
+    return elements ? elements : channels;
+  }
   if (c.bias != Bias::kNone && !c.shared_rows) {
     if (const Statement bias = by_bits("bias", BitTrace::Input::kBias)) return bias;
   }
@@ -420,13 +429,7 @@ Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces
   const Statement keys = by_bits(is_k_alone ? "k" : "key-met", BitTrace::Input::kK);
   if (!values && !keys) {
     const Statement queries = by_bits("q-or-out", BitTrace::Input::kQ);
-    if (queries || c.v_in_k) return queries;
-    const auto by = [&](std::optional<Quantity> (*trace)(Runner&, const AttentionEvidence&)) {
-      return traced("v-or-out", pieces.first(std::min<size_t>(pieces.size(), 6)),
-                    [&](const AttentionEvidence& piece) { return trace(runner, piece); });
-    };
-    const Statement elements = by(trace_value_elements);
-    return elements ? elements : by(trace_value_channels);
+    return queries || c.v_in_k ? queries : in_values(trace_value_elements);
   }
   // A query that gets another's Q finds that one's key, and so its V.
   if (const Statement queries = values && !keys ? by_bits("q-or-out", BitTrace::Input::kQ) : Statement())

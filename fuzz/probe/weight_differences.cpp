@@ -1,5 +1,6 @@
 #include "fuzz/probe/weight_differences.hpp"
 
+#include <numeric>
 #include <ranges>
 
 #include "fuzz/case/feature.hpp"
@@ -127,6 +128,11 @@ Quantity weights_in(const WeightReading& reading) {
                    [&](const Shape& at) { return 1 - std::pow(tanh(at[0], at[1], at[2], at[3]), 2); });
   weights.beside({"tensor"_id, "lse"},
                  [&](const Shape& at) { return reading.scores.lse(at[0], at[1], at[2], 0); });
+  const Tensor<double> rest = tabulated(reading.scores.lse.shape(), [&](const Shape& at) {
+    const double* const row = weights.right.row(at[0], at[1], at[2]);
+    return 1 - std::accumulate(row, row + weights.right.columns(), 0.0);
+  });
+  weights.beside("weight-beside-keys"_id, [&](const Shape& at) { return rest(at[0], at[1], at[2], 0); });
   weights.others.emplace_back(Statement("tensor"_id, "score"), reading.scores.whole);
   weights.beside_scales(reading.probe.problem);
   return weights;
@@ -270,7 +276,10 @@ Diagnosis term_difference(std::span<const WeightReading> readings, const WeightR
   const AttentionEvidence& piece = readings.front().probe;
   std::vector<const Feature*> terms;
   std::ranges::copy_if(features(), std::back_inserter(terms), [&](const Feature* feature) {
-    return feature->kind == Feature::Kind::kWeights && feature->name != "scale" &&
+    // One that only joins the row sum has no term in a key's score.
+    const bool is_of_pairs =
+        feature->operands.empty() || feature->uses_positions() || feature->operands[0].dims == kForEachPair;
+    return feature->kind == Feature::Kind::kWeights && feature->name != "scale" && is_of_pairs &&
            feature->is_used(piece.subject);
   });
   const auto term_rule = [&](std::string_view name, const Feature* kept) {

@@ -1,5 +1,9 @@
 #include "fuzz/protocol/statement_json.hpp"
 
+#include <fmt/format.h>
+
+#include <cmath>
+
 #include "fuzz/case/json_text.hpp"
 #include "reference/bad_input.hpp"
 
@@ -7,6 +11,11 @@ namespace attncheck {
 namespace {
 
 Json value_json(const auto& value) { return value; }
+
+// JSON has no infinity and no NaN.
+Json value_json(double number) {
+  return std::isfinite(number) ? Json(number) : Json(fmt::format("{}", number));
+}
 
 Json value_json(const Statements& statements) {
   Json list = Json::array();

@@ -85,8 +85,8 @@ const std::map<std::string_view, std::string_view>& elementwise_sentences() {
        "Only rows whose two LSEs are far apart are wrong, as when the exponential of their difference "
        "overflows."},
       {"merge-exp-overflows",
-       "Only rows whose LSE is far from 0 are wrong, as when it is exponentiated before the maximum is "
-       "subtracted."},
+       "Only rows whose LSE is far from 0 are wrong, as when what is subtracted before the exponential is "
+       "not the larger of the row's two."},
       {"merge-ties", "Only rows whose two LSEs are equal are wrong."},
       {"merge-small-side",
        "Only rows in which one side has a small weight are wrong, as when that side is dropped."},

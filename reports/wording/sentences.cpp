@@ -121,7 +121,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
       // Positions.
       {"other-alignment", "Queries are aligned {0}."},
       {"wide-window-is-open",
-       "A window side of kv_len keys or more is taken to be the same as an open one, which is wrong when "
+       "A window side of kv_len keys or more and an open one are taken for each other, which is wrong when "
        "q_len > kv_len."},
       {"wrong-first-position",
        "The queries are placed wrongly against the keys: in a sequence with q_len={0} kv_len={1}, the first "
