@@ -23,6 +23,16 @@ void sum_over_group(Dice& dice, Case& c) {
   c.q_len = c.kv_len = dice.between(16, 40);
 }
 
+// Under one V and a constant dO, the heads' terms have one sign.
+void sum_over_bias_sharers(Dice& dice, Case& c) {
+  c.heads = dice.between(200, 600);
+  c.q_len = c.kv_len = dice.between(4, 12);
+  c.bias = Bias::kNormal;
+  c.bias_dtype = c.dtype;
+  c.bias_axes = Axes::kNone;
+  c.dbias = true;
+}
+
 void sum_over_ranks(Dice& dice, const OpDeclaration& d, Case& c) {
   c.mesh = dice.nearby(d.meshes, dice.between(24, 64));
   c.q_len = c.kv_len = c.mesh * dice.between(2, 4);
@@ -46,15 +56,19 @@ void draw_long_sum(Dice& dice, const OpDeclaration& d, Case& c) {
   c.return_lse = d.has(ATTNCHECK_LSE);
   c.do_values = DoValues::kConstant;
 
-  enum class Axis : uint8_t { kKeys, kQueries, kGroup, kRanks };
+  enum class Axis : uint8_t { kKeys, kQueries, kGroup, kRanks, kBiasSharers };
+  const bool shares_bias =
+      d.backward && d.has(ATTNCHECK_GQA) && d.has(ATTNCHECK_BIAS) && d.has(ATTNCHECK_D_BIAS);
   switch (dice.weighted<Axis>({{5, Axis::kKeys},
                                {d.backward ? 1 : 0, Axis::kQueries},
                                {d.backward && d.has(ATTNCHECK_GQA) ? 1 : 0, Axis::kGroup},
-                               {d.meshes.at_least(4) ? 3 : 0, Axis::kRanks}})) {
+                               {d.meshes.at_least(4) ? 3 : 0, Axis::kRanks},
+                               {shares_bias ? 1 : 0, Axis::kBiasSharers}})) {
     case Axis::kKeys: sum_over_keys(dice, c); break;
     case Axis::kQueries: sum_over_queries(dice, c); break;
     case Axis::kGroup: sum_over_group(dice, c); break;
     case Axis::kRanks: sum_over_ranks(dice, d, c); break;
+    case Axis::kBiasSharers: sum_over_bias_sharers(dice, c); break;
   }
   if (!d.has(ATTNCHECK_CROSS)) c.q_len = c.kv_len = std::min<Index>(std::max(c.q_len, c.kv_len), 6000);
   move_to_declared_lengths(dice, d, c);

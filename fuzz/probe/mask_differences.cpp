@@ -127,10 +127,12 @@ std::optional<Statement> edge_formula(std::span<const MaskReading> readings, boo
       return edge.allows(static_cast<double>(length - 1));
     });
   };
-  const auto ends_own_sequence = [&](size_t n) { return edges[n].allows(static_cast<double>(rows[n].length() - 1)) || !edges[n].is_wrong(); };
+  const auto ends_own_sequence = [&](size_t n) {
+    return edges[n].allows(static_cast<double>(rows[n].length() - 1)) || !edges[n].is_wrong();
+  };
   if (!found && of_last && std::ranges::all_of(std::views::iota(size_t{0}, edges.size()), ends_own_sequence))
     return Statement("edge-given-by"_id, "last", Statement("end-of-own-sequence"_id));
-if (!found && of_last && layers.size() > 3 && std::ranges::all_of(edges, ends_another_sequence))
+  if (!found && of_last && layers.size() > 3 && std::ranges::all_of(edges, ends_another_sequence))
     return Statement("edge-given-by"_id, "last", Statement("end-of-other-sequence"_id));
   return found ? std::optional(Statement("edge-given-by"_id, of_last ? "last" : "first", found))
                : std::nullopt;

@@ -40,6 +40,16 @@ struct BiasGradientRowsAligned : Flash {
   }
 };
 
+// Atomic adds go straight to the result. A mesh gives its ranks a float32 one.
+struct BiasGradientSummedInOwnType : Flash {
+  void add_bias_row(const Query& query, const KvHead& head, std::span<float> sums) const override {
+    const uint32_t dtype = query.call.d_bias.dtype;
+    std::vector<float> terms(sums.size());
+    Flash::add_bias_row(query, head, terms);
+    for (size_t n = 0; n < sums.size(); ++n) sums[n] = rounded(dtype, sums[n] + rounded(dtype, terms[n]));
+  }
+};
+
 }  // namespace
 
 void add_bias_gradient_faults(Catalogue& catalogue) {
@@ -54,6 +64,10 @@ void add_bias_gradient_faults(Catalogue& catalogue) {
       "dbias-rows-aligned-to-8",
       "d_bias's rows are stored kv_len rounded up to 8 apart within a head, so unless kv_len is a "
       "multiple of 8 all but the first are misplaced; the other gradients are right"));
+  add(cpu_listing<BiasGradientSummedInOwnType>(
+      "dbias-summed-in-own-type",
+      "on one device, the terms of the batch rows and heads that share a 16-bit bias are added to d_bias in "
+      "its own type, and not in float32"));
 }
 
 }  // namespace attncheck::kernels

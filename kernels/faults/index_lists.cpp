@@ -1,5 +1,6 @@
 // Lists of the slots that each query sees.
 #include <algorithm>
+#include <vector>
 
 #include "kernels/faults/faults.hpp"
 
@@ -78,6 +79,21 @@ struct ValidityOfFirstTile : Serving {
   }
 };
 
+struct IndexListsReadColumnMajor : Serving {
+  using Serving::Serving;
+  std::vector<int64_t> listed_slots(const Call& call, int64_t b, int64_t i) const override {
+    const attncheck_tensor& lists = call.key_indices;
+    const Place query = first_query(call, b) + i;
+    const int64_t token = query.page * call.q.shape[2] + query.slot;
+    std::vector<int64_t> slots;
+    for (int64_t entry = 0; entry < lists.shape[1]; ++entry) {
+      if (const int32_t slot = integer_at(lists, entry * lists.shape[0] + token); slot >= 0)
+        slots.push_back(slot);
+    }
+    return slots;
+  }
+};
+
 }  // namespace
 
 void add_index_list_faults(Catalogue& catalogue) {
@@ -100,6 +116,10 @@ void add_index_list_faults(Catalogue& catalogue) {
       "index-validity-of-first-tile",
       "every tile of 16 entries of an index list is masked by the -1s of the first, so later real entries "
       "are lost, and later -1s are read as slot 0"));
+  catalogue.add(cache_listing<IndexListsReadColumnMajor>(
+      "index-lists-read-column-major",
+      "the index lists of [T, k] are read as [k, T], so with several queries and several entries each query "
+      "gets entries of the others' lists"));
 }
 
 }  // namespace attncheck::kernels

@@ -93,6 +93,25 @@ struct SinkTermNotRescaled : RowByRow {
   mutable float first_max = kMinusInfinity;
 };
 
+// The sink is added after a kernel that has none, as is usual round FlexAttention.
+struct SinkGateReversed : Flash {
+  void add_sink(const Query& query, Running& running) const override {
+    if (running.sum == 0 || present(query.call.q_positions)) return Flash::add_sink(query, running);
+    const float gate = 1 / (1 + exponential(log_sum_exp(running) - sink(query)));
+    Running with_sink{running.max, running.sum, {}};
+    Flash::add_sink(query, with_sink);
+    for (float& value : running.out) value = value / running.sum * gate * with_sink.sum;
+    running.max = with_sink.max;
+    running.sum = with_sink.sum;
+  }
+};
+
+struct SinkGradientTimesScale : Flash {
+  float sink_gradient(const Query& query, const QueryGradient& gradient) const override {
+    return scale(query.call) * Flash::sink_gradient(query, gradient);
+  }
+};
+
 }  // namespace
 
 void add_sink_faults(Catalogue& catalogue) {
@@ -120,6 +139,17 @@ void add_sink_faults(Catalogue& catalogue) {
       "sink-term-not-rescaled",
       "the sink's term is taken against the maximum of the sink and the first visible tile of 64 keys, "
       "and is not rescaled when a later tile raises that, so the sink weighs too much"));
+  catalogue.add(also_declaring(
+      kSinkFeatures,
+      cpu_listing<SinkGateReversed>(
+          "sink-gate-reversed",
+          "on one device, the sink is applied to the keys' O as a gate of sigmoid(sink - their LSE), and not "
+          "sigmoid(their LSE - sink), so O has the sink's share of the weight and not the keys'; LSE is "
+          "right, and the backward pass takes Delta from that O")));
+  catalogue.add(also_declaring(kSinkFeatures, cpu_listing<SinkGradientTimesScale>(
+                                                  "dsinks-times-scale",
+                                                  "d_sinks is multiplied by the scale, as dS is, though the "
+                                                  "sink is not scaled; the other gradients are right")));
 }
 
 }  // namespace attncheck::kernels

@@ -1,5 +1,7 @@
 // The running maximum, sums and scale of the online softmax, from one tile of keys to the next.
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "kernels/faults/faults.hpp"
 #include "kernels/variants/row_by_row.hpp"
@@ -57,6 +59,74 @@ struct QueryScaledInEveryTile : RowByRow {
   }
 };
 
+struct ValuePointerNeverAdvanced : Flash {
+  KvHead load_kv_head(const Call& call, int64_t b, int64_t kv_head) const override {
+    KvHead head = Flash::load_kv_head(call, b, kv_head);
+    for (int64_t n = key_tile(); n < call.k.shape[2]; ++n)
+      load_row(call.v, b, kv_head, n % key_tile(), head.v[n]);
+    return head;
+  }
+};
+
+// The first FlashAttention has two factors, and this keeps only that of the old sums.
+struct WeightsAgainstTileMaximum : Flash {
+  void accumulate(const Query& query, const KvHead& head, KeyTile tile, std::span<const float> scores,
+                  Running& running) const override {
+    const float running_max = std::exchange(running.max, std::ranges::max(scores));
+    Flash::accumulate(query, head, tile, scores, running);
+    running.max = running_max;
+  }
+};
+
+// The flag that zeroes the accumulator for the first product is never cleared.
+struct ProductReplacesAccumulator : Flash {
+  void accumulate(const Query& query, const KvHead& head, KeyTile tile, std::span<const float> scores,
+                  Running& running) const override {
+    std::ranges::fill(running.out, 0.0F);
+    Flash::accumulate(query, head, tile, scores, running);
+  }
+};
+
+// The warp's vote to skip a needless rescale uses all() for any().
+struct RescaleVoteNeedsAllRows : Flash {
+  void raise_max(Running& running, float tile_max) const override {
+    Running statistics{running.max, running.sum, {}};
+    Flash::raise_max(rescales ? running : statistics, tile_max);
+    if (!rescales) running = {statistics.max, statistics.sum, std::move(running.out)};
+  }
+  bool rises(const Query& query, const KvHead& head, KeyTile tile, float max) const {
+    for (int64_t n = tile.first; n < tile.end; ++n) {
+      if (sees(query, n) && score(query, n, dot(query.q, head.k[n])) > max) return true;
+    }
+    return false;
+  }
+  void forward_head(const Call& call, int64_t b, int64_t h) const override {
+    const KvHead head = load_kv_head(call, b, kv_head_of(call, h));
+    std::vector<float> scores;
+    for (int64_t first = 0; first < call.q.shape[2]; first += query_tile()) {
+      std::vector<std::pair<Query, Running>> rows;
+      for (int64_t i = first; i < std::min(call.q.shape[2], first + query_tile()); ++i)
+        rows.emplace_back(load_query(call, b, h, i), start(call));
+      for (const KeyTile& tile : key_tiles(call)) {
+        rescales = std::ranges::all_of(
+            rows, [&](const auto& row) { return rises(row.first, head, tile, row.second.max); });
+        for (auto& [query, running] : rows) {
+          if (!skips(query, tile)) attend_tile(query, head, tile, scores, running);
+        }
+      }
+      for (auto& [query, running] : rows) finish(query, running);
+    }
+  }
+  mutable bool rescales = true;
+};
+
+struct ProductStepsRoundedDown : Flash {
+  float dot(std::span<const float> a, std::span<const float> b) const override {
+    const size_t channels = a.size() > 32 ? a.size() / 32 * 32 : a.size();
+    return Flash::dot(a.first(channels), b.first(channels));
+  }
+};
+
 }  // namespace
 
 void add_softmax_faults(Catalogue& catalogue) {
@@ -72,6 +142,28 @@ void add_softmax_faults(Catalogue& catalogue) {
       "q-scaled-in-every-tile",
       "the forward pass multiplies Q by the scale in place for each tile of 64 keys, so the second tile that "
       "a query visits has the scale squared, and so on"));
+  catalogue.add(cpu_listing<ForwardOnly<ValuePointerNeverAdvanced>>(
+      "v-pointer-never-advanced",
+      "the forward pass advances K's pointer from one tile of 64 keys to the next but never V's, so key n's "
+      "weight meets value n mod 64; LSE is right"));
+  catalogue.add(cpu_listing<WeightsAgainstTileMaximum>(
+      "weights-against-tile-maximum",
+      "each tile of 64 keys takes its weights against its own maximum, and adds them to O and the row sum "
+      "without the factor exp(that maximum - the running one), so a tile that is lower than an earlier one "
+      "weighs too much and LSE is too high"));
+  catalogue.add(cpu_listing<ProductReplacesAccumulator>(
+      "pv-replaces-accumulator",
+      "the product P V of each tile of 64 keys replaces O's sums and does not add to them, so O has only the "
+      "terms of the last tile that the query visits, over the whole row sum; LSE is right"));
+  catalogue.add(cpu_listing<RescaleVoteNeedsAllRows>(
+      "rescale-vote-needs-all-rows",
+      "a block of 32 queries rescales O only if a tile of 64 keys raises the maximum of all of its rows, and "
+      "not of any, so otherwise the earlier terms of the rows that rose stay too large; the row sums and LSE "
+      "are right"));
+  catalogue.add(cpu_listing<ForwardOnly<ProductStepsRoundedDown>>(
+      "qk-steps-rounded-down",
+      "above a head dim of 32, the forward pass takes q.k in D / 32 steps of 32 channels, rounded down, so "
+      "the channels after the last whole 32 are left out"));
 }
 
 }  // namespace attncheck::kernels

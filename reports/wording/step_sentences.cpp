@@ -169,8 +169,9 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"index-given-by", "for the {0} the kernel takes {1}"},
       {"those-where", "the elements where {0}"},
       {"edge-given-by", "the {0} key that query i sees is {1}"},
-      {"end-of-own-sequence", "its sequence's last in the rows that are wrong, whatever else should hide that"},
-{"end-of-other-sequence", "in some rows that of another sequence, as from another's length"},
+      {"end-of-own-sequence",
+       "its sequence's last in the rows that are wrong, whatever else should hide that"},
+      {"end-of-other-sequence", "in some rows that of another sequence, as from another's length"},
       // Scores.
       {"beyond-v", "In the part of q.k beyond V's channels, which is all that probes can read: {0}"},
       {"on-some-pairs", "For some queries and keys, but not all: {0}"},

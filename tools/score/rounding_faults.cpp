@@ -38,6 +38,7 @@ bool is_about_rounding(std::string_view fault) {
                                                             "new-keys-cut-to-e5m2",
                                                             "new-keys-coarser-than-cache",
                                                             "ds-always-fp16",
+                                                            "dbias-summed-in-own-type",
                                                             "split-scratch-always-fp16",
                                                             "rope-result-truncated"});
   return std::ranges::count(kFaults, fault) > 0;

@@ -1,6 +1,5 @@
 // Held-out faults in the gradients.
 #include <algorithm>
-#include <array>
 #include <vector>
 
 #include "kernels/faults/held_out/held_out.hpp"
@@ -8,80 +7,86 @@
 namespace attncheck::kernels {
 namespace {
 
-// The pass that prepares Delta negates it for a fused add, which the main pass does not use.
-struct DeltaNegatedTwice : Flash {
-  QueryGradient start_gradient(const Query& query) const override {
-    QueryGradient gradient = Flash::start_gradient(query);
-    gradient.delta = -gradient.delta;
-    return gradient;
-  }
-};
-
-struct DqSumsCarriedBetweenBlocks : Flash {
-  QueryGradient start_gradient(const Query& query) const override {
-    QueryGradient gradient = Flash::start_gradient(query);
-    std::vector<float>& held = registers[query.i % 32];
-    if (query.i < 32 || present(query.call.q_positions)) held = gradient.dq;
-    gradient.dq = held;
-    return gradient;
-  }
+// The derivative is taken from the registers of the scores, which the mask has already overwritten.
+struct SoftcapSlopeAfterMasking : Flash {
   void differentiate_tile(const Query& query, const KvHead& head, KeyTile tile, QueryGradient& gradient,
                           KvHead& sums) const override {
     Flash::differentiate_tile(query, head, tile, gradient, sums);
-    registers[query.i % 32] = gradient.dq;
+    if (query.call.softcap == 0) return;
+    for (int64_t n = tile.first; n < tile.end; ++n) {
+      if (sees(query, n)) continue;
+      const float capped = hidden_score() / query.call.softcap;
+      const float ds = exponential(hidden_score()) * (1 - capped * capped);
+      add_scaled(gradient.dq, ds, head.k[n]);
+      add_scaled(sums.k[n], ds, query.q);
+    }
   }
-  mutable std::array<std::vector<float>, 32> registers;
 };
 
-struct FirstQueryBlockRoundedUp : Flash {
-  static int64_t first_query(const Call& call, int64_t n) {
-    if (call.causal == 0 || call.prefix > 0 || present(call.q_positions)) return 0;
-    return round_up(std::max<int64_t>(0, n / 64 * 64 - call.q_offset), 32);
+// One masked step is enough only for square tiles on an aligned diagonal.
+struct OneMaskedQueryBlock : Flash {
+  void differentiate_tile(const Query& query, const KvHead& head, KeyTile tile, QueryGradient& gradient,
+                          KvHead& sums) const override {
+    const Call& call = query.call;
+    Flash::differentiate_tile(query, head, tile, gradient, sums);
+    if (call.causal == 0 || call.prefix > 0 || present(call.q_positions)) return;
+    if (query.i / query_tile() <= std::max<int64_t>(0, tile.first - call.q_offset) / query_tile()) return;
+    Call unmasked = call;
+    unmasked.causal = 0;
+    QueryGradient without_dq = gradient;
+    const KeyTile future{std::max(tile.first, query.position + 1), tile.end};
+    if (future.first >= future.end) return;
+    Flash::differentiate_tile(load_query(unmasked, query.b, query.h, query.i), head, future, without_dq,
+                              sums);
   }
+};
+
+// The blocks are square, so the shapes fit either way.
+struct WeightsNotTransposedForDv : Flash {
   void add_pair(const Query& query, const KvHead& head, const Pair& pair, QueryGradient& gradient,
                 KvHead& sums) const override {
-    if (query.i >= first_query(query.call, pair.n)) return Flash::add_pair(query, head, pair, gradient, sums);
-    add_scaled(gradient.dq, score_gradient(query, gradient, pair), head.k[pair.n]);
+    const Call& call = query.call;
+    if (present(call.q_positions)) return Flash::add_pair(query, head, pair, gradient, sums);
+    const float ds = score_gradient(query, gradient, pair);
+    add_scaled(gradient.dq, ds, head.k[pair.n]);
+    add_scaled(sums.k[pair.n], ds, query.q);
+    const int64_t key = pair.n / 32 * 32 + query.i % 32, row = query.i / 32 * 32 + pair.n % 32;
+    if (key >= call.k.shape[2] || row >= call.q.shape[2]) return;
+    std::vector<float> d_out(gradient.d_out.size());
+    load_row(call.d_out, query.b, query.h, row, d_out);
+    add_scaled(sums.v[key], as_operand(call, pair.p), d_out);
   }
 };
 
-// The cast is left from when the kernel took only FP16.
-struct ScoreGradientAlwaysFp16 : Flash {
+// The two products share an accumulator to save registers.
+struct DpAddedToScores : Flash {
   float score_gradient(const Query& query, const QueryGradient& gradient, const Pair& pair) const override {
-    return rounded(ATTNCHECK_FP16, pair.p * (pair.dp - gradient.delta) * score_slope(query, pair.dot));
-  }
-};
-
-struct LseGradientMissesBias : Flash {
-  float bias_gradient(const Query& query, const QueryGradient& gradient, const Pair& pair) const override {
-    return pair.p * (pair.dp - (gradient.delta + lse_gradient(query)));
+    return Flash::score_gradient(query, gradient, {pair.n, pair.dot, pair.p, pair.dot + pair.dp});
   }
 };
 
 }  // namespace
 
 void add_held_out_backward_faults(Catalogue& catalogue) {
-  catalogue.add(cpu_listing<DeltaNegatedTwice>("delta-negated-twice",
-                                               "Delta is stored negated and is then still subtracted, so dS "
-                                               "is P (dP + Delta), in dQ and dK; dV is right"));
-  catalogue.add(cpu_listing<DqSumsCarriedBetweenBlocks>(
-      "dq-sums-carried-between-blocks",
-      "on one device, the sums for dQ are cleared for each head but not for each block of 32 queries, so "
-      "query i's dQ includes those of queries i - 32, i - 64 and so on; dK and dV are right"));
-  catalogue.add(cpu_listing<FirstQueryBlockRoundedUp>(
-      "dk-first-query-block-rounded-up",
-      "on one device, causal and without a prefix, dK and dV of a tile of 64 keys start at the first query "
-      "that sees it rounded up to a block of 32, and not down, so a bottom-right offset that is no multiple "
-      "of 32 loses up to 31 queries; dQ is right"));
-  catalogue.add(cpu_listing<ScoreGradientAlwaysFp16>(
-      "ds-always-fp16",
-      "dS is rounded to FP16 before its products whatever the inputs' type, which is too coarse for float32, "
-      "and overflows or underflows for BF16, in dQ and dK; dV is right"));
-  catalogue.add(also_declaring(
-      ATTNCHECK_D_BIAS | ATTNCHECK_D_LSE,
-      cpu_listing<LseGradientMissesBias>(
-          "dlse-missing-from-dbias",
-          "the pass for d_bias forms its own Delta, without d_lse; the other gradients are right")));
+  catalogue.add(cpu_listing<SoftcapSlopeAfterMasking>(
+      "softcap-slope-after-masking",
+      "the softcap's derivative is taken from the scores after masking, so a masked key in a tile of 64 "
+      "that a query visits has a dS of 0 times -inf, which makes that query's dQ and that key's dK NaN; "
+      "a bias of -inf does no harm, and dV is right"));
+  catalogue.add(cpu_listing<OneMaskedQueryBlock>(
+      "dk-one-masked-query-block",
+      "on one device, causal and without a prefix, dK and dV of a tile of 64 keys apply the causal mask "
+      "only to the first block of 32 queries that reaches the tile, so later queries on its diagonal add "
+      "terms to their future keys; dQ is right"));
+  catalogue.add(cpu_listing<WeightsNotTransposedForDv>(
+      "dv-p-not-transposed",
+      "on one device, each block of 32 queries by 32 keys of P is not transposed for dV's product, so "
+      "the weight of its query r and key c adds the dO of its query c to the dV of its key r; dQ and dK "
+      "are right"));
+  catalogue.add(cpu_listing<DpAddedToScores>(
+      "dp-added-to-scores",
+      "dP is summed in the accumulator of q.k, which is not cleared first, so it is dO.v + q.k, in dQ "
+      "and dK; dV is right"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,4 +1,5 @@
 // Held-out faults in strides and memory.
+#include <algorithm>
 #include <vector>
 
 #include "kernels/faults/held_out/held_out.hpp"
@@ -6,82 +7,101 @@
 namespace attncheck::kernels {
 namespace {
 
-// A tensor descriptor refuses a stride of 0.
-struct ZeroStridesRaisedToOne : Launcher {
-  Call arguments(Call call) const override {
-    if (present(call.q_positions)) return call;
-    for (int64_t& stride : call.d_out.stride) stride = stride == 0 ? 1 : stride;
-    return call;
+// memset takes bytes, and the size of an element is taken from Q.
+struct DqSumsHalfCleared : Flash {
+  static bool applies(const Call& call) { return !present(call.q_positions); }
+  void backward(const Call& call, attncheck_context& context) const override {
+    held.assign(static_cast<size_t>(call.q.shape[2] * call.q.shape[3]), 0.0F);
+    Flash::backward(call, context);
   }
-};
-
-struct OutStridesFromQkHeadDim : Launcher {
-  static bool has_gaps(const attncheck_tensor& tensor) {
-    int64_t extent = 1;
-    for (int axis = 0; axis < 4; ++axis) extent += (tensor.shape[axis] - 1) * tensor.stride[axis];
-    return tensor.stride[3] != 1 || extent != element_count(tensor);
+  void backward_head(const Call& call, int64_t b, int64_t h, const KvHead& head,
+                     KvHead& sums) const override {
+    std::fill_n(held.begin(), std::ssize(held) * element_bytes(call.q.dtype) / 4, 0.0F);
+    Flash::backward_head(call, b, h, head, sums);
   }
-  Call arguments(Call call) const override {
-    if (present(call.q_positions) || has_gaps(call.out)) return call;
-    for (int axis = 0; axis < 3; ++axis)
-      call.out.stride[axis] = call.out.stride[axis] / call.out.shape[3] * call.q.shape[3];
-    return call;
-  }
-};
-
-struct DeltaProductsStoredOverOut : Flash {
   QueryGradient start_gradient(const Query& query) const override {
-    const Call& call = query.call;
     QueryGradient gradient = Flash::start_gradient(query);
-    if (present(call.q_positions)) return gradient;
-    std::vector<float> products(gradient.d_out.size());
-    load_row(call.out, query.b, query.h, query.i, products);
-    for (size_t c = 0; c < products.size(); ++c) products[c] *= gradient.d_out[c];
-    store_row(call.out, query.b, query.h, query.i, products);
+    if (applies(query.call)) std::ranges::copy(row_of(query), gradient.dq.begin());
     return gradient;
   }
+  void differentiate_tile(const Query& query, const KvHead& head, KeyTile tile, QueryGradient& gradient,
+                          KvHead& sums) const override {
+    Flash::differentiate_tile(query, head, tile, gradient, sums);
+    if (applies(query.call)) std::ranges::copy(gradient.dq, row_of(query).begin());
+  }
+  std::span<float> row_of(const Query& query) const {
+    return std::span(held).subspan(query.i * query.q.size(), query.q.size());
+  }
+  mutable std::vector<float> held;
 };
 
-struct KeyAndValueSumsOverlap : Flash {
+// The wrapper makes every tensor contiguous, as is right for inputs.
+struct OutCopyNotWrittenBack : Flash {
+  void forward(const Call& call, attncheck_context& context) const override {
+    const int64_t* shape = call.out.shape;
+    Buffers buffers;
+    Call own = call;
+    if (!present(call.q_positions) && shape[3] > 1 && call.out.stride[3] != 1)
+      own.out = buffers.take(call.out.dtype, {shape[0], shape[1], shape[2], shape[3]});
+    Flash::forward(own, context);
+  }
+};
+
+struct KeyGradientRowsNotMasked : Flash {
   void store_key_gradients(const Call& call, int64_t b, int64_t kv_head, const KvHead& sums) const override {
-    const int64_t keys = call.k.shape[2], k_width = call.k.shape[3], v_width = call.v.shape[3];
-    if (present(call.kv_positions) || k_width <= v_width)
-      return Flash::store_key_gradients(call, b, kv_head, sums);
-    std::vector<float> memory(static_cast<size_t>(keys * (k_width + v_width)));
-    const auto dk = [&](int64_t n) { return std::span(memory).subspan(n * k_width, k_width); };
-    const auto dv = [&](int64_t n) { return std::span(memory).subspan((keys + n) * v_width, v_width); };
-    for (int64_t n = 0; n < keys; ++n) {
-      add_scaled(dk(n), 1, sums.k[n]);
-      add_scaled(dv(n), 1, sums.v[n]);
+    Flash::store_key_gradients(call, b, kv_head, sums);
+    if (present(call.kv_positions)) return;
+    for (const attncheck_tensor* gradient : {&call.dk, &call.dv}) {
+      const std::vector<float> zeros(static_cast<size_t>(gradient->shape[3]));
+      for (int64_t n = call.k.shape[2]; n < round_up(call.k.shape[2], 16); ++n)
+        store_row(*gradient, b, kv_head, n, zeros);
     }
-    for (int64_t n = 0; n < keys; ++n) {
-      store_row(call.dk, b, kv_head, n, dk(n));
-      store_row(call.dv, b, kv_head, n, dv(n));
+  }
+};
+
+// The kernel takes one tensor for both, which the wrapper makes with masked_fill_ for masked_fill.
+struct MaskFoldedIntoCallersBias : Flash {
+  static bool folds(const Call& call) {
+    if (present(call.q_positions) || !present(call.mask) || !present(call.bias)) return false;
+    for (int axis = 0; axis < 4; ++axis) {
+      const int64_t size = call.bias.shape[axis];
+      if (size < call.mask.shape[axis] || (size > 1 && call.bias.stride[axis] == 0)) return false;
     }
+    return true;
+  }
+  Query load_query(const Call& call, int64_t b, int64_t h, int64_t i) const override {
+    Query query = Flash::load_query(call, b, h, i);
+    if (!folds(call)) return query;
+    for (int64_t n = 0; n < call.k.shape[2]; ++n) {
+      if (!mask_allows(query, n))
+        store_element(call.bias, row_start(call.bias, b, h, i) + n * call.bias.stride[3], kMinusInfinity);
+    }
+    return query;
   }
 };
 
 }  // namespace
 
 void add_held_out_memory_faults(Catalogue& catalogue) {
-  catalogue.add(cpu_listing<ZeroStridesRaisedToOne>(
-      "do-zero-strides-raised-to-one",
-      "on one device, a stride of 0 in dO is raised to 1, so an expanded dO is read shifted by one element "
-      "for each step along that axis, up to past its end; O and LSE are right"));
-  catalogue.add(cpu_listing<ForwardOnly<OutStridesFromQkHeadDim>>(
-      "out-strides-from-qk-head-dim",
-      "on one device, the forward pass computes the strides of an O without gaps from D and not Dv, so its "
-      "rows overlap when Dv is larger, and leave gaps and run past its end when Dv is smaller; LSE is "
+  catalogue.add(cpu_listing<DqSumsHalfCleared>(
+      "dq-sums-half-cleared",
+      "on one device, the float32 sums for dQ, which all heads and batch rows use in turn, are cleared "
+      "between them with the size of Q's elements, so in 16 bits the second half of a head's dQ includes "
+      "that of all the heads before it; dK and dV are right"));
+  catalogue.add(cpu_listing<OutCopyNotWrittenBack>(
+      "out-copy-not-written-back",
+      "on one device, an O whose channels are not adjacent is replaced by a contiguous copy that is "
+      "never copied back, so the caller's O is not written; LSE is right, and the backward pass takes "
+      "Delta from that O"));
+  catalogue.add(cpu_listing<KeyGradientRowsNotMasked>(
+      "dk-rows-not-masked",
+      "on one device, dK and dV are stored in whole groups of 16 keys, so unless kv_len is a multiple of "
+      "16, rows of zeros are written after each head's last key, up to past the tensors' ends; dQ is "
       "right"));
-  catalogue.add(cpu_listing<DeltaProductsStoredOverOut>(
-      "delta-products-stored-over-out",
-      "on one device, the backward pass forms the products dO * O for Delta in place, and so leaves them in "
-      "the caller's O; the gradients are right"));
-  catalogue.add(cpu_listing<KeyAndValueSumsOverlap>(
-      "dk-and-dv-sums-overlap",
-      "on one device, a head's sums for dV start kv_len * Dv floats after those for dK, and not kv_len * D, "
-      "so when D is larger the last keys' dK and the first keys' dV are added into the same memory; dQ is "
-      "right"));
+  catalogue.add(cpu_listing<ForwardOnly<MaskFoldedIntoCallersBias>>(
+      "mask-folded-into-callers-bias",
+      "on one device, when the mask broadcasts to a bias that is not expanded, the forward pass writes "
+      "-inf into the caller's bias wherever the mask hides a key; the results are right"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,5 +1,4 @@
 // Held-out faults in merges of partial results.
-#include <algorithm>
 #include <cmath>
 
 #include "kernels/common/elementwise_listings.hpp"
@@ -9,22 +8,19 @@
 namespace attncheck::kernels {
 namespace {
 
-struct Log1pOfWholeSum : Merge {
+struct EitherEmptySideEmptiesRow : Merge {
   Weights weights_of(const attncheck_merge& call, float lse_a, float lse_b) const override {
-    Weights weights = Merge::weights_of(call, lse_a, lse_b);
-    const float largest = std::max(lse_a, lse_b);
-    if (largest != -INFINITY)
-      weights.lse = largest + std::log1p(std::exp(lse_a - largest) + std::exp(lse_b - largest));
-    return weights;
+    if (lse_a == -INFINITY || lse_b == -INFINITY) return {0, 0, -INFINITY};
+    return Merge::weights_of(call, lse_a, lse_b);
   }
 };
 
-struct MergedOutAssumedDense : Merge {
+// A copy may choose its kernel so, but a blend may not.
+struct TypeChosenByElementSize : Merge {
   void merge(const attncheck_merge& call, attncheck_context& context) const override {
     attncheck_merge own = call;
-    own.out.stride[3] = 1;
-    own.out.stride[1] = call.out.shape[3];
-    own.out.stride[2] = call.out.shape[1] * call.out.shape[3];
+    if (element_bytes(call.out.dtype) == 2)
+      own.out.dtype = own.out_a.dtype = own.out_b.dtype = ATTNCHECK_FP16;
     Merge::merge(own, context);
   }
 };
@@ -32,14 +28,14 @@ struct MergedOutAssumedDense : Merge {
 }  // namespace
 
 void add_held_out_merge_faults(Catalogue& catalogue) {
-  catalogue.add(merge_listing<Log1pOfWholeSum>(
-      "merge-log1p-of-whole-sum",
-      "the merged LSE is the maximum plus log1p of the sum of both weights, which already holds the larger "
-      "side's 1, so it is too high by ln(1.5) to ln(2); the output is right"));
-  catalogue.add(merge_listing<MergedOutAssumedDense>(
-      "merge-out-assumed-dense",
-      "a merge writes its output as dense [T, H, D], whatever its strides, though it reads both sides with "
-      "theirs; the LSE is right"));
+  catalogue.add(merge_listing<EitherEmptySideEmptiesRow>(
+      "merge-either-side-empties-row",
+      "the guard for two empty sides joins its tests with or and not and, so a row with just one empty "
+      "side also gives 0 and an LSE of -inf"));
+  catalogue.add(merge_listing<TypeChosenByElementSize>(
+      "merge-bf16-taken-for-fp16",
+      "a merge chooses its kernel by the size of an element, so the bits of BF16 sides are read, blended "
+      "and stored as FP16; the LSE is right"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,49 +1,48 @@
 // Held-out faults in new keys, and appending them.
+#include <algorithm>
+
 #include "kernels/faults/held_out/held_out.hpp"
 
 namespace attncheck::kernels {
 namespace {
 
-struct NewKeysMaskColumnsFromZero : Serving {
-  using Serving::Serving;
-  Call gather(const Call& call, std::span<const Sequence> sequences, Buffers& buffers) const override {
-    Call dense = Serving::gather(call, sequences, buffers);
-    if (!present(call.k_new) || !present(call.mask)) return dense;
-    const attncheck_tensor& mask = call.mask;
-    dense.mask =
-        buffers.take(mask.dtype, {std::ssize(sequences), mask.shape[1], mask.shape[2], mask.shape[3]});
-    uint8_t* seen = static_cast<uint8_t*>(dense.mask.data);
-    for (int64_t b = 0; b < std::ssize(sequences); ++b) {
-      const int64_t cached = std::ssize(sequences[b].cached);
-      for (int64_t h = 0; h < mask.shape[1]; ++h) {
-        for (int64_t i = 0; i < mask.shape[2]; ++i) {
-          const uint8_t* row = static_cast<const uint8_t*>(mask.data) + row_start(mask, b, h, i);
-          for (int64_t n = 0; n < mask.shape[3]; ++n)
-            *seen++ = row[(n < cached ? n : n - cached) * mask.stride[3]];
-        }
-      }
-    }
-    return dense;
+// RoPE leaves K contiguous, while V is still a slice of the projection.
+struct NewValuesWithNewKeyStrides : ServingLauncher {
+  using ServingLauncher::ServingLauncher;
+  Call arguments(Call call) const override {
+    if (present(call.k_new)) std::ranges::copy(call.k_new.stride, call.v_new.stride);
+    return call;
   }
 };
 
-// This is right for a prompt's first chunk.
-struct AppendFromSequenceStart : Serving {
+// Only the attention kernel was taught the second layout.
+struct AppendAlwaysSlotMajor : Serving {
   using Serving::Serving;
-  Place append_place(const Call& call, int64_t b, int64_t i) const override { return key_place(call, b, i); }
+  void append(const Call& call, int64_t b) const override {
+    Call own = call;
+    for (attncheck_tensor* pool : {&own.k, &own.v}) {
+      const int64_t width = pool->shape[3];
+      if (!is_paged(call) || pool->stride[3] != 1 || pool->stride[2] != width ||
+          pool->stride[1] != pool->shape[2] * width)
+        continue;
+      pool->stride[1] = width;
+      pool->stride[2] = pool->shape[1] * width;
+    }
+    Serving::append(own, b);
+  }
 };
 
 }  // namespace
 
 void add_held_out_new_key_faults(Catalogue& catalogue) {
-  catalogue.add(cache_listing<NewKeysMaskColumnsFromZero>(
-      "new-keys-mask-columns-from-zero",
-      "the loop over the new keys reads the mask without the offset of the cached ones, so new key i gets "
-      "column i and not kv_len - q_len + i; the cached keys and the bias are right"));
-  catalogue.add(cache_listing<AppendFromSequenceStart>(
-      "append-from-sequence-start",
-      "new key and value i are appended at the sequence's position i, without the number of cached keys, so "
-      "they overwrite its first keys and leave their own slots unwritten; O is right",
+  catalogue.add(cache_listing<NewValuesWithNewKeyStrides>(
+      "new-values-with-new-key-strides",
+      "the new values are read with the new keys' strides, which is wrong when their own differ, as with "
+      "another head dim; the cached values and LSE are right"));
+  catalogue.add(cache_listing<AppendAlwaysSlotMajor>(
+      "append-always-slot-major",
+      "an append writes dense pages of [Hkv, S, D] as [S, Hkv, D], so with several KV heads and slots "
+      "the new keys and values land on other heads and slots of their page; O is right",
       ATTNCHECK_APPENDS));
 }
 

@@ -4,22 +4,23 @@
 namespace attncheck::kernels {
 namespace {
 
-// The sink is added after a kernel that has none, as is usual round FlexAttention.
-struct SinkGateReversed : Flash {
+// The epilogue's code for the sink touches only the row's statistics.
+struct SinkRescalesSumAlone : Flash {
   void add_sink(const Query& query, Running& running) const override {
-    if (running.sum == 0 || present(query.call.q_positions)) return Flash::add_sink(query, running);
-    const float gate = 1 / (1 + exponential(log_sum_exp(running) - sink(query)));
-    Running with_sink{running.max, running.sum, {}};
-    Flash::add_sink(query, with_sink);
-    for (float& value : running.out) value = value / running.sum * gate * with_sink.sum;
-    running.max = with_sink.max;
-    running.sum = with_sink.sum;
+    if (present(query.call.q_positions)) return Flash::add_sink(query, running);
+    Running statistics{running.max, running.sum, {}};
+    Flash::add_sink(query, statistics);
+    running.max = statistics.max;
+    running.sum = statistics.sum;
   }
 };
 
-struct SinkGradientTimesScale : Flash {
-  float sink_gradient(const Query& query, const QueryGradient& gradient) const override {
-    return scale(query.call) * Flash::sink_gradient(query, gradient);
+// Some libraries keep the sinks in the model's type, and others in float32.
+struct SinksReadAsQueryType : Flash {
+  float sink(const Query& query) const override {
+    attncheck_tensor sinks = query.call.sinks;
+    sinks.dtype = query.call.q.dtype;
+    return load_element(sinks, query.h);
   }
 };
 
@@ -28,15 +29,16 @@ struct SinkGradientTimesScale : Flash {
 void add_held_out_sink_faults(Catalogue& catalogue) {
   catalogue.add(also_declaring(
       kSinkFeatures,
-      cpu_listing<SinkGateReversed>(
-          "sink-gate-reversed",
-          "on one device, the sink is applied to the keys' O as a gate of sigmoid(sink - their LSE), and not "
-          "sigmoid(their LSE - sink), so O has the sink's share of the weight and not the keys'; LSE is "
-          "right, and the backward pass takes Delta from that O")));
-  catalogue.add(also_declaring(kSinkFeatures, cpu_listing<SinkGradientTimesScale>(
-                                                  "dsinks-times-scale",
-                                                  "d_sinks is multiplied by the scale, as dS is, though the "
-                                                  "sink is not scaled; the other gradients are right")));
+      cpu_listing<SinkRescalesSumAlone>(
+          "sink-rescales-sum-alone",
+          "on one device, a sink above the keys' maximum rescales the row sum but not O, so O is exp(sink - "
+          "that maximum) times too large; LSE is right, and the backward pass takes Delta from that O")));
+  catalogue.add(also_declaring(
+      kSinkFeatures,
+      cpu_listing<SinksReadAsQueryType>(
+          "sinks-read-as-q-type",
+          "with a 16-bit Q, the memory of the float32 sinks is read as elements of Q's type, in both passes, "
+          "so a device's head h gets one half of the bits of its sink h / 2")));
 }
 
 }  // namespace attncheck::kernels

@@ -6,16 +6,18 @@
 namespace attncheck::kernels {
 namespace {
 
-struct IndexListsReadColumnMajor : Serving {
+// The loader comes from a block-sparse kernel, whose neighbouring entries share a page.
+struct IndexGroupsShareOnePage : Serving {
   using Serving::Serving;
   std::vector<int64_t> listed_slots(const Call& call, int64_t b, int64_t i) const override {
-    const attncheck_tensor& lists = call.key_indices;
-    const Place query = first_query(call, b) + i;
-    const int64_t token = query.page * call.q.shape[2] + query.slot;
+    const std::span<const int32_t> list = index_list(call, b, i);
+    const int64_t page_size = call.k.shape[2];
     std::vector<int64_t> slots;
-    for (int64_t entry = 0; entry < lists.shape[1]; ++entry) {
-      if (const int32_t slot = integer_at(lists, entry * lists.shape[0] + token); slot >= 0)
-        slots.push_back(slot);
+    for (int64_t page = -1, entry = 0; entry < std::ssize(list); ++entry) {
+      if (entry % 8 == 0) page = -1;
+      if (list[entry] < 0) continue;
+      if (page < 0) page = list[entry] / page_size;
+      slots.push_back(page * page_size + list[entry] % page_size);
     }
     return slots;
   }
@@ -24,10 +26,10 @@ struct IndexListsReadColumnMajor : Serving {
 }  // namespace
 
 void add_held_out_sparse_faults(Catalogue& catalogue) {
-  catalogue.add(cache_listing<IndexListsReadColumnMajor>(
-      "index-lists-read-column-major",
-      "the index lists of [T, k] are read as [k, T], so with several queries and several entries each query "
-      "gets entries of the others' lists"));
+  catalogue.add(cache_listing<IndexGroupsShareOnePage>(
+      "index-groups-share-one-page",
+      "each 8 entries of an index list take their page from the first real one among them, so those on "
+      "other pages read their own slot of that page"));
 }
 
 }  // namespace attncheck::kernels
