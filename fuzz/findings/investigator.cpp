@@ -417,6 +417,7 @@ void Investigator::explain(Finding& finding) {
                          .threads = options_.threads,
                          .unshrunk = finding.original});
     };
+    const Clock::time_point start = Clock::now();
     // The process that has just confirmed the failure will mostly do.
     const bool tries_warm = has_costly_trials(scope_.declaration) && !has_history && !fresh_trials_;
     Verdict probed = tries_warm ? probe() : Verdict{};
@@ -425,6 +426,8 @@ void Investigator::explain(Finding& finding) {
       probed = probe();
     }
     if (!worker_.is_running() && !(same_kind(probed, finding.verdict) && probed.cause)) probed = probe(true);
+    // A slow kernel's probes would leave no patience for the rules on sizes.
+    if (!options_.deadline && give_up_at_ != Clock::time_point::max()) give_up_at_ += Clock::now() - start;
     if (same_kind(probed, finding.verdict)) {
       lines = probed.explanation;
       finding.verdict.cause = probed.cause;

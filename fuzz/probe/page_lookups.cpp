@@ -9,7 +9,7 @@ namespace {
 // The slot that key n of sequence b is read from, or -1 where there is no such, and the kernel may use any.
 using Lookup = std::function<Index(Read, Index b, Index n)>;
 
-Outcome looks_up(const Lookup& slot_for, Read reading) {
+Outcome looks_up(const Lookup& slot_for, Read reading, bool may_wrap = true) {
   Index known = 0, unknown = 0;
   const auto agrees = [&](const SlotRow& row) {
     const std::vector<Index>& own = reading.stored.key_slots().of[row.b];
@@ -31,10 +31,11 @@ Outcome looks_up(const Lookup& slot_for, Read reading) {
           slots, [&](Index slot) { return !row.wanted.contains(slot) || twice.contains(slot); });
       unknown += outside;
     }
-    // An index that leads outside does not come back to the right slots.
+    // Unless it wraps, an index that leads outside does not come back to the right slots.
     const Index kept = std::ranges::count_if(SlotRow::without(row.used, slots),
                                              [&](Index slot) { return row.wanted.contains(slot); });
-    return std::ssize(row.used) <= std::ssize(slots) + outside && (kept < 4 || 2 * kept <= outside) &&
+    return std::ssize(row.used) <= std::ssize(slots) + outside &&
+           (may_wrap || kept < 4 || 2 * kept <= outside) &&
            (outside > 0 || std::ranges::includes(twice, row.repeated));
   };
   if (!std::ranges::all_of(reading.wrong, agrees) || !std::ranges::all_of(reading.rows, agrees))
@@ -242,8 +243,10 @@ Index slot_at(Read reading, Index entry, Index place, bool follows_unused) {
 Statement other_lookup(const Readings& readings) {
   for (const auto& [what, lookup] : Lookups(readings).list) {
     bool is_shown = false;
+    // Each misindexing has its own form that wraps.
+    const bool may_wrap = !what.is("differs"_id);
     const bool agrees = std::ranges::all_of(readings, [&, &slot_for = lookup](Read reading) {
-      const Outcome fit = looks_up(slot_for, reading);
+      const Outcome fit = looks_up(slot_for, reading, may_wrap);
       // On a page or two, any other lookup fits.
       is_shown =
           is_shown || (fit == Outcome::kPass && reading.c.batch * reading.c.kv_len > 2 * reading.c.page_size);

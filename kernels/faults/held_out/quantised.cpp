@@ -17,7 +17,8 @@ struct ValueScaleInEveryTile : Serving {
     const int64_t keys = std::ssize(sequence.cached);
     std::vector<float> row(static_cast<size_t>(call.v.shape[3]));
     for (int64_t n = 0; n < keys; ++n) {
-      const auto later_tiles = static_cast<float>((keys - 1) / 64 - n / 64);
+      const int64_t tiles_after = (keys - 1) / 64 - n / 64;
+      const auto later_tiles = static_cast<float>(tiles_after);
       for (int64_t h = 0; h < call.v.shape[1] && sequence.cached[n]; ++h) {
         const float factor = std::pow(scale_at(call.v_scale, *sequence.cached[n], h), later_tiles);
         load_token(dense.v, {}, {b, n}, h, row);
