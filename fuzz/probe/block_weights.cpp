@@ -252,9 +252,10 @@ Statement last_step_rule(std::span<const WeightReading> readings, bool by_rank, 
     const AttentionProblem& p = reading.probe.problem;
     const std::vector<BlockRow> rows =
         rows_in_blocks(reading, by_rank, tile).value_or(std::vector<BlockRow>());
-    Quantity exponent(reading.probe.subject, kForEachQuery, Tensor<double>(p.lse_shape())), weight = exponent;
+    Quantity exponent(reading.probe.subject, kForEachQuery, Tensor<double>(p.lse_shape()));
+    Quantity weight = exponent;
     Quantity factor(reading.probe.subject, kForEachQuery, Tensor<double>(p.lse_shape(), 1));
-    Tensor<double> own = exponent.right, earlier = own, sum = factor.right;
+    Tensor<double> own = exponent.right, earlier = exponent.right, sum = factor.right;
     for (size_t n = 0; n < rows.size(); ++n) {
       if (rows[n].size() < 2) continue;
       const KeyBlock &last = rows[n].back(), &before = rows[n][rows[n].size() - 2];
@@ -274,8 +275,8 @@ Statement last_step_rule(std::span<const WeightReading> readings, bool by_rank, 
     }
     exponent.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p.scale; });
     exponent.beside_scales(p);
-    weight.others = {{{"tensor"_id, "block_lse"}, std::move(own)},
-                     {{"tensor"_id, "earlier_lse"}, std::move(earlier)}};
+    weight.others.emplace_back(Statement("tensor"_id, "block_lse"), std::move(own));
+    weight.others.emplace_back(Statement("tensor"_id, "earlier_lse"), std::move(earlier));
     factor.others = exponent.others;
     factor.others.emplace_back("row-sum-so-far"_id, std::move(sum));
     factors.push_back(std::move(factor));

@@ -280,7 +280,7 @@ void count_positions_from(Index first, Index limit, RopeQkProblem& problem) {
 
 Statement read_rotation_back(Runner& runner, std::span<const RopeQkEvidence> failing, size_t output) {
   // The shrunk case has the plainest numbers, but a position shows only in the angles of several pairs.
-  const Statement found = RotationReader(runner, failing.front(), output).rotation();
+  Statement found = RotationReader(runner, failing.front(), output).rotation();
   if (failing.size() == 1 || (found && !found.is("partner-sign"_id))) return found;
   // At position 0, many a mistake has only that effect.
   return RotationReader(runner, failing.back(), output).rotation();
