@@ -54,7 +54,7 @@ void draw_straddling_draft(Dice& dice, const OpDeclaration& d, Case& c) {
   const bool by_sequence = in_set(d.causal_aligns, CausalAlign::kPerSequence);
   if (!d.has(ATTNCHECK_CAUSAL) || !d.has(ATTNCHECK_CROSS) ||
       !(by_sequence || in_set(d.causal_aligns, CausalAlign::kBottomRight)) ||
-      d.q_lengths.at_least(queries) != queries || d.kv_lengths.at_least(keys) != keys)
+      !d.q_lengths.contains(queries) || !d.kv_lengths.contains(keys))
     return;
   c.q_len = queries;
   c.kv_len = keys;

@@ -107,6 +107,7 @@ Statement misplaced_scales(Runner& runner, std::span<const AttentionEvidence> fa
 }
 
 Statement overflow_of_terms(Runner& runner, const AttentionEvidence& failure) {
+  if (error_over_bound(failure) != kInfinity) return {};
   for (const Feature* feature : features()) {
     if (feature->kind != Feature::Kind::kWeights || !feature->is_used(failure.subject) ||
         feature->operands.empty())
@@ -115,8 +116,7 @@ Statement overflow_of_terms(Runner& runner, const AttentionEvidence& failure) {
       for (const Operand& input : feature->operands)
         change_values(input, p, [](float value) { return std::clamp(value, -8.0F, 8.0F); });
     };
-    if (error_over_bound(failure) == kInfinity && passes_after(runner, {&failure, 1}, tame))
-      return {"large-term-overflows"_id, feature->name};
+    if (passes_after(runner, {&failure, 1}, tame)) return {"large-term-overflows"_id, feature->name};
   }
   return {};
 }

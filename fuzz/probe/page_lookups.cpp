@@ -32,10 +32,10 @@ Outcome looks_up(const Lookup& slot_for, Read reading, bool may_wrap = true) {
       unknown += outside;
     }
     // Unless it wraps, an index that leads outside does not come back to the right slots.
-    const Index kept = std::ranges::count_if(SlotRow::without(row.used, slots),
-                                             [&](Index slot) { return row.wanted.contains(slot); });
-    return std::ssize(row.used) <= std::ssize(slots) + outside &&
-           (may_wrap || kept < 4 || 2 * kept <= outside) &&
+    const Index kept = may_wrap ? 0 : std::ranges::count_if(row.used, [&](Index slot) {
+      return !slots.contains(slot) && row.wanted.contains(slot);
+    });
+    return std::ssize(row.used) <= std::ssize(slots) + outside && (kept < 4 || 2 * kept <= outside) &&
            (outside > 0 || std::ranges::includes(twice, row.repeated));
   };
   if (!std::ranges::all_of(reading.wrong, agrees) || !std::ranges::all_of(reading.rows, agrees))
