@@ -97,7 +97,6 @@ int64_t alignment_named(const Statement& cause) {
   return bytes != nullptr ? *bytes : 0;
 }
 
-// Each pass has a launch of its own, and so raises its error in another place.
 bool exceed_one_grid(const Finding& a, const Finding& b) {
   return a.verdict.failure == Failure::kError && b.verdict.failure == Failure::kError &&
          has_head_count_rule(a.size_rules) && a.size_rules == b.size_rules;
@@ -142,7 +141,12 @@ size_t intricacy(const Case& c) { return telling_features(c).count() + unusual_i
 
 bool accounts_for(const Finding& shrunk, const Case& c, const Verdict& verdict) {
   Case least = shrunk.file.subject;
-  if (!shrunk.confirmed || least.op != c.op || !same_kind(shrunk.verdict, verdict)) return false;
+  if (!shrunk.confirmed || least.op != c.op) return false;
+  // Each pass has a launch of its own, and so raises the error of too large a grid in another place.
+  if (verdict.failure == Failure::kError && verdict.detail == shrunk.verdict.detail &&
+      has_head_count_rule(shrunk.size_rules) && shrunk.passes_tests(c))
+    return true;
+  if (!same_kind(shrunk.verdict, verdict)) return false;
   // An error names its own place.
   if (verdict.failure == Failure::kError && verdict.cause) return true;
   if (has_head_count_rule(shrunk.size_rules)) {

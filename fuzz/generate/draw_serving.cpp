@@ -62,6 +62,50 @@ void draw_straddling_draft(Dice& dice, const OpDeclaration& d, Case& c) {
   c.causal_align = by_sequence ? CausalAlign::kPerSequence : CausalAlign::kBottomRight;
 }
 
+// The lengths of a batch that mixes decodes, first prefills and later chunks. The most queries and the most
+// keys are in different sequences.
+void draw_mixed_lengths(Dice& dice, Case& c) {
+  c.listed_q_lens = {c.q_len, dice.between(1, c.q_len / 2)};
+  c.listed_kv_lens = {c.q_len + (dice.percent(50) ? 0 : dice.between(1, 63)), c.kv_len};
+  while (std::ssize(c.listed_q_lens) < c.batch) {
+    const Index queries = dice.percent(35) ? 1 : dice.between(2, c.q_len);
+    c.listed_q_lens.push_back(queries);
+    c.listed_kv_lens.push_back(dice.between(queries, c.kv_len));
+  }
+  for (Index b = 1; b < c.batch; ++b) {
+    const Index other = dice.between(0, b);
+    std::swap(c.listed_q_lens[b], c.listed_q_lens[other]);
+    std::swap(c.listed_kv_lens[b], c.listed_kv_lens[other]);
+  }
+  c.q_lens = QLens::kRandom;
+  c.kv_lens = KvLens::kRandom;
+}
+
+// Such a batch over several tiles, with each sequence aligned by itself. Fields that are drawn one by one
+// seldom meet in it.
+void draw_mixed_batch(Dice& dice, const Scope& scope, Case& c) {
+  const OpDeclaration& d = scope.declaration.attention;
+  Case mixed = c;
+  mixed.batch = dice.between(2, 5);
+  mixed.kv_heads = std::min<Index>(c.kv_heads, dice.between(1, 2));
+  mixed.heads = mixed.kv_heads * std::min<Index>(c.heads / c.kv_heads, 3);
+  if (c.head_dim == c.v_head_dim)
+    mixed.head_dim = mixed.v_head_dim = dice.nearby(d.head_dims, std::min<Index>(c.head_dim, 16));
+  mixed.q_len = dice.between(70, 160);
+  mixed.kv_len = mixed.q_len + dice.between(70, 200);
+  draw_mixed_lengths(dice, mixed);
+  for (const Feature* feature : features()) {
+    if (feature->kind == Feature::Kind::kVisibility && feature->name != "kv_lens") feature->turn_off(mixed);
+    if (feature->kind == Feature::Kind::kWeights && feature->is_declared(d))
+      feature->draw(dice, d, 25, mixed);
+  }
+  mixed.causal_align = in_set(d.causal_aligns, CausalAlign::kPerSequence) ? CausalAlign::kPerSequence
+                                                                          : CausalAlign::kBottomRight;
+  mixed.causal = d.has(ATTNCHECK_CAUSAL) && dice.percent(80);
+  if (d.has(ATTNCHECK_WINDOW) && dice.percent(45)) mixed.window_left = dice.log_between(1, 100);
+  if (c.mesh == 1 && undeclared_field(scope.declaration, canonical(mixed)) == nullptr) c = mixed;
+}
+
 // Of two features that cannot meet, the one that came last stays.
 void make_room(Case& c) {
   for (const Feature* feature : features() | std::views::reverse) {
@@ -100,6 +144,8 @@ Case draw_serving(const Scope& scope, Case c, int attempt, bool may_grow) {
   if (Dice own = dice_for(1); is_served && may_grow && c.kv_len <= 1024 && own.percent(8))
     draw_straddling_draft(own, d, c);
   if (is_served) draw_sequences(dice, d, may_grow, c);
+  if (Dice own = dice_for(3); is_served && may_grow && c.kv_len <= 1024 && own.percent(15))
+    draw_mixed_batch(own, scope, c);
   c.static_shapes = dice.percent(8);
   if (dice.percent(35)) c.max_slack = dice.log_between(1, 2000);
   c.unused_keys = dice.weighted<MaskedKeys>({{2, MaskedKeys::kPlain},

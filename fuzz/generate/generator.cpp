@@ -2,6 +2,7 @@
 
 #include <rapidcheck.h>
 
+#include "fuzz/case/features/lengths.hpp"
 #include "fuzz/case/operation.hpp"
 #include "fuzz/case/priming.hpp"
 #include "fuzz/case/properties.hpp"
@@ -44,6 +45,21 @@ Case with_unlike_outputs_at_times(const Scope& scope, const Case& c) {
   Case unlike = c;
   for (size_t n = 0; n < flags.size(); ++n) unlike.*flags[n] = (dense >> n & 1) != 0;
   return scope.admits(unlike) ? unlike : c;
+}
+
+// The recipe empties the last sequence, which no other follows.
+Case with_empty_sequence_inside_at_times(const Scope& scope, const Case& c) {
+  if (c.op != Op::kAttention || c.kv_lens != KvLens::kZero || c.batch < 2 || c.batch > 16) return c;
+  Dice dice = dice_of(rc::Random({static_cast<uint64_t>(c.seed), static_cast<uint64_t>(c.batch), 2, 0}));
+  Case moved = c;
+  moved.listed_kv_lens = kv_lengths(c);
+  if (c.q_lens != QLens::kNone) moved.listed_q_lens = q_lengths(c);
+  const Index place = dice.between(0, c.batch - 2);
+  for (std::vector<Index>* lengths : {&moved.listed_kv_lens, &moved.listed_q_lens}) {
+    if (!lengths->empty()) std::swap((*lengths)[place], lengths->back());
+  }
+  moved = canonical(moved);
+  return dice.percent(65) && scope.admits(moved) ? moved : c;
 }
 
 struct OpDraws {
@@ -240,7 +256,10 @@ rc::Gen<Case> cases_in(const Scope& scope, std::optional<uint64_t> model_turn) {
         model_turn && !scope.model ? draw_model_case(scope, random, *model_turn) : std::nullopt;
     if (!drawn) drawn = draw_case(scope, random);
     if (!drawn) throw rc::GenerationFailure("no case is both declared and selected");
-    const Case whole = with_unlike_outputs_at_times(scope, with_exact_values_at_times(scope, *drawn));
+    Case whole = *drawn;
+    for (const auto vary :
+         {with_exact_values_at_times, with_unlike_outputs_at_times, with_empty_sequence_inside_at_times})
+      whole = vary(scope, whole);
     return rc::shrinkable::shrinkRecur(
         whole, [scope](const Case& c) { return rc::seq::fromContainer(smaller_neighbours(c, scope)); });
   };

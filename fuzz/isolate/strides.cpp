@@ -104,6 +104,10 @@ std::vector<Assumption> assumptions(const Statement& name) {
   }
   list.push_back({{"batch-stride-from-heads"_id, name},
                   [](const Sample& s) { return s.shape[0] > 1 && s.gap_after(0) != 0; }});
+  list.push_back({{"batch-stride-from-length"_id, name}, [](const Sample& s) {
+                    const auto& stride = s.geometry.stride;
+                    return s.shape[0] > 1 && stride[2] >= stride[1] && stride[0] != s.shape[2] * stride[2];
+                  }});
   list.push_back({{"head-stride-from-length"_id, name},
                   [](const Sample& s) { return s.shape[1] > 1 && s.gap_after(1) != 0; }});
   list.push_back({{"head-stride-cut-to-length"_id, name},

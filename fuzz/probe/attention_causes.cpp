@@ -3,6 +3,7 @@
 #include "fuzz/case/fields.hpp"
 #include "fuzz/case/unusual.hpp"
 #include "fuzz/probe/causes.hpp"
+#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/pair_rules.hpp"
@@ -32,22 +33,6 @@ bool bears_many_runs(const std::vector<AttentionEvidence>& failing) {
   return bears_many_guesses(failing) && is_cheap(failing.front());
 }
 
-bool has_part(const Statement& whole, const std::function<bool(const Statement&)>& is_such) {
-  return is_such(whole) || std::ranges::any_of(whole.parameters, [&](const Statement::Value& value) {
-           const Statements* const parts = std::get_if<Statements>(&value);
-           return parts != nullptr &&
-                  std::ranges::any_of(*parts, [&](const Statement& part) { return has_part(part, is_such); });
-         });
-}
-
-bool mentions(const Statement& whole, StatementId id) {
-  return has_part(whole, [=](const Statement& part) { return part.is(id); });
-}
-
-bool says_zero(const Statement& rule) {
-  return has_part(rule, [](const Statement& part) { return part == Statement("taken-to-be"_id, 0); });
-}
-
 Diagnosis with_exceptions(Diagnosis found) {
   found.lines.emplace_back("has-exceptions"_id);
   return found;
@@ -64,6 +49,17 @@ bool fits_vacuously(const Hypothesis<AttentionEvidence>& hypothesis, std::vector
     }
   }
   return has_signs && test_on(hypothesis, failing) != Outcome::kFail;
+}
+
+Case without_options(const Runner& runner, Case c) {
+  for (const Feature* feature : features()) {
+    Case without = c;
+    feature->turn_off(without);
+    if (is_declared(runner, canonical(without))) c = canonical(without);
+  }
+  c.kv_heads = c.heads;
+  c.mesh = 1;
+  return c;
 }
 
 // Plain values first, and then as many tiles and rows as tell something.
@@ -106,15 +102,7 @@ const Relatives<AttentionEvidence>& AttentionCauses::with_more_options() {
                         std::min(last_short->subject.kv_len, last_short->subject.head_dim) >= 6;
   const Case from = has_room ? last_short->subject : both.failing.back().subject;
   // An option that fails where nothing else does has a fault of its own.
-  Case plain = from;
-  for (const Feature* feature : features()) {
-    Case without = plain;
-    feature->turn_off(without);
-    if (is_declared(runner_, canonical(without))) plain = canonical(without);
-  }
-  plain.kv_heads = plain.heads;
-  plain.mesh = 1;
-  const std::optional<AttentionEvidence> control = gatherer_.observe(plain);
+  const std::optional<AttentionEvidence> control = gatherer_.observe(without_options(runner_, from));
   std::vector<Enlargement> options = additions();
   if (control && gatherer_.resemblance(*control) == Outcome::kPass)
     std::erase_if(options, [&](const Enlargement& add) {
@@ -159,13 +147,22 @@ const std::vector<AttentionEvidence>& AttentionCauses::stretched() {
              : stretched_.emplace(gatherer_.changed(near_.failing.front().subject, stretches()).failing);
 }
 
+// The search goes on past an effect, which gives way only to a rule.
+void AttentionCauses::take(Diagnosis found) {
+  if (is_effect(found)) {
+    if (effect_.lines.empty()) effect_ = std::move(found);
+  } else if (effect_.lines.empty() || is_rule(found)) {
+    found_ = std::move(found);
+  }
+}
+
 void AttentionCauses::otherwise(bool applies, const Way& way) {
-  if (applies && found_.lines.empty()) found_ = unless_cut_short(runner_, way);
+  if (applies && found_.lines.empty()) take(unless_cut_short(runner_, way));
 }
 
 // These need no further call, so they also serve after a probe has made the kernel fault.
 void AttentionCauses::or_by_fitting(bool applies, const Way& way) {
-  if (applies && found_.lines.empty()) found_ = way();
+  if (applies && found_.lines.empty()) take(way());
 }
 
 Statement AttentionCauses::in_this_pass(const Statement& mistake) const {
@@ -185,6 +182,7 @@ Diagnosis AttentionCauses::find() {
   try_places();
   try_ranges_and_factors();
   try_steps();
+  if (found_.lines.empty()) found_ = effect_;
   if (forward_ && found_.lines.empty()) {
     if (const Statement step =
             unless_cut_short(runner_, [&] { return failing_step(runner_, near_.failing); }))
@@ -214,7 +212,7 @@ void AttentionCauses::try_named_mistakes() {
     }
     const Diagnosis near = causes_among(best, near_);
     found_ = causes_among(fitting, with_more_options());
-    if (!found_.cause && near.cause) {
+    if (!found_.cause && near.cause && has_second_fault_beside(best.front())) {
       on_small_cases_ = near;
       on_small_cases_.lines.front() =
           with_remedy({"on-small-cases"_id, with_remedy(near.cause, "")}, near.cause.remedy);
@@ -225,6 +223,19 @@ void AttentionCauses::try_named_mistakes() {
   if (!found_.cause) found_ = conventions_that_fit_roughly(hypotheses, near_);
   if (found_.cause == Statement("rounded"_id, "lse") || found_.cause.is("backward-lse-rounded"_id))
     append(found_, unless_cut_short(runner_, [&] { return roundings(); }));
+}
+
+// Unless a case that refutes it fails without its options too, the kernel's one mistake is only like that
+// one.
+bool AttentionCauses::has_second_fault_beside(const Hypothesis<AttentionEvidence>& hypothesis) {
+  const std::vector<AttentionEvidence>& failing = with_more_options().failing;
+  const auto refuting = std::ranges::find_if(
+      failing, [&](const auto& piece) { return hypothesis.test(piece) == Outcome::kFail; });
+  if (refuting == failing.end()) return true;
+  const Case plain = without_options(runner_, refuting->subject);
+  if (plain == refuting->subject) return true;
+  const std::optional<AttentionEvidence> control = gatherer_.observe(plain);
+  return !control || gatherer_.resemblance(*control) != Outcome::kPass;
 }
 
 // NaN from outside a tensor fits nothing, so the search is made again with zeros there.
@@ -312,8 +323,9 @@ void AttentionCauses::try_masks() {
       return rule.is("in-part-alone"_id) ? rule : Statement();
     });
   }
+  if (found_.lines.empty() && is_effect(mask)) return take(mask);
   // Beside a cause, a rule that is not exact or not plain only confuses.
-  if (!found_.cause || clauses != kNoExactRule) append(found_, mask);
+  if (!found_.cause || (clauses != kNoExactRule && !is_effect(mask))) append(found_, mask);
 }
 
 Diagnosis AttentionCauses::misindexed(bool of_mask) {
@@ -334,7 +346,7 @@ Diagnosis AttentionCauses::misindexed_in_wrong_rows() {
 void AttentionCauses::try_places() {
   otherwise(forward_, [&] { return read_padding_back(runner_, all().failing); });
   or_by_fitting(true, [&] {
-    Diagnosis misplaced = misplaced_results(all().failing, output_);
+    Diagnosis misplaced = misplaced_results(with_more_options().failing, output_);
     if (misplaced.cause) append(misplaced, results_rule());
     if (misplaced.cause && output_ <= kLseIndex && near_.failing.front().subject.mesh == 1 &&
         misplaced.lines.size() == 1) {
@@ -400,7 +412,7 @@ void AttentionCauses::try_steps() {
   or_by_fitting(
       std::ssize(all().failing) >= kSeveralRows ? is_cheap(failing.front()) : bears_many_runs(all().failing),
       [&] { return plainest_among(spoilt_inputs(with_most_heads(all().failing), output_), all()); });
-  // Results of 0 have many causes.
+
   Statement of_results;
   otherwise(true, [&] {
     of_results = results_rule();
@@ -408,6 +420,11 @@ void AttentionCauses::try_steps() {
     return stored ? stored : says_zero(of_results) ? Statement() : of_results;
   });
   otherwise(forward_, [&] { return trace_inputs(runner_, roomy()); });
+  otherwise(forward_, [&] { return trace_joint_keys(runner_, roomy()); });
+  // The ways below would describe that effect once more, but for telling where lost terms have gone.
+  otherwise(is_effect(effect_) && effect_.lines[0].is("effect"_id),
+            [&] { return trace_summands(runner_, all().failing, output_); });
+  if (found_.lines.empty()) found_ = std::exchange(effect_, {});
   otherwise(forward_, [&] { return misplaced_scales(runner_, failing); });
   otherwise(forward_, [&] { return read_repeated_keys_back(runner_, all().failing); });
   otherwise(forward_, [&] { return read_lost_weights_back(runner_, failing); });

@@ -31,12 +31,13 @@ class AttentionCauses {
   const std::vector<AttentionEvidence>& roomy();
   const std::vector<AttentionEvidence>& stretched();
 
+  void take(Diagnosis found);
   void otherwise(bool applies, const Way& way);
   void or_by_fitting(bool applies, const Way& way);
   Statement in_this_pass(const Statement& mistake) const;
 
   void try_named_mistakes();
-
+  bool has_second_fault_beside(const Hypothesis<AttentionEvidence>& hypothesis);
   void try_masks();
   void try_places();
   void try_ranges_and_factors();
@@ -58,7 +59,7 @@ class AttentionCauses {
   std::optional<std::vector<AttentionEvidence>> roomy_, stretched_;
   size_t first_scattered_ = 0;  // of those that fail
   bool has_zeros_outside_ = false;
-  Diagnosis found_;
+  Diagnosis found_, effect_;
   Diagnosis on_small_cases_;  // which wide ones refute
 };
 

@@ -3,6 +3,7 @@
 
 #include "fuzz/judge/elementwise.hpp"
 #include "fuzz/probe/evidence.hpp"
+#include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/regions.hpp"
 #include "fuzz/runner/runner.hpp"
 
@@ -50,11 +51,19 @@ std::vector<Marks> marks_in(std::span<const Observed<Problem>> pieces, size_t ou
 // The verdict on one output alone.
 Outcome judge_output(DType type, size_t output, Expected expected, const Results& results);
 
+// Other rotations that a kernel might compute. The second list adds wrong indices, up to the largest case's
+// sizes. With `where_wrong`, the elements that are right count for nothing.
+std::vector<Hypothesis<RopeQkEvidence>> named_rotations(const Case& c, size_t output);
+std::vector<Hypothesis<RopeQkEvidence>> misindexed_rotations(const Case& c, const Case& largest,
+                                                             size_t output, bool where_wrong);
+
 // `output` is the first wrong one.
 Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relatives, size_t output);
 Diagnosis merge_causes(Runner& runner, const Relatives<MergeEvidence>& relatives, size_t output);
 // What the LSEs of all the wrong rows have in common, if they do.
 Statement kind_of_wrong_rows(const Relatives<MergeEvidence>& relatives);
+// The rule for the positions that tokens are turned as.
+Statement position_rule(std::span<const RopeQkEvidence> failing, size_t output);
 // What the kernel kept from the call before.
 Statement stale_rotation(const RopeQkEvidence& failure, const RopeQkProblem& earlier, size_t output);
 

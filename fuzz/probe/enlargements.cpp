@@ -335,6 +335,8 @@ std::vector<Enlargement> contrasts() {
           },
           [](Case& c) { c.mesh = 1; }, [](Case& c) { c.masked_keys = MaskedKeys::kPlain; },
           far_scores(Values::kDeep),
+          // This one needs no other compile.
+          [](Case& c) { c.bias = c.bias == Bias::kShifted ? Bias::kNormal : c.bias; },
           // A mesh's padding and a bias move the scores too.
           [](Case& c) { c.bias = Bias::kNone; },
           [=](Case& c) {

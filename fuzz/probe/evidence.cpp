@@ -91,6 +91,13 @@ Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other) 
   }
 }
 
+double total_weight(const Scores& scores, const Shape& row) {
+  double sum = 0;
+  for (Index n = 0; n < scores.whole.columns(); ++n)
+    sum += std::exp(scores.whole(row[0], row[1], row[2], n) - scores.lse(row[0], row[1], row[2], 0));
+  return sum;
+}
+
 void take_kv_heads(AttentionProblem& p, const std::function<Index(Index)>& kv_head) {
   for (Tensor<float>* tensor : {&p.k, &p.v}) {
     *tensor = with_rows_from(*tensor, {tensor->batch(), p.q.heads(), tensor->rows(), tensor->columns()},

@@ -113,6 +113,9 @@ Tensor<float> with_rows_from(const Tensor<float>& tensor, const Shape& shape, co
   return copy;
 }
 
+// What a row's keys weigh together.
+double total_weight(const Scores& scores, const Shape& row);
+
 // Gives each query head a copy of the KV head that `kv_head` names.
 void take_kv_heads(AttentionProblem& problem, const std::function<Index(Index)>& kv_head);
 

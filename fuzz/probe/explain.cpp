@@ -8,6 +8,7 @@
 #include "fuzz/inputs/inputs.hpp"
 #include "fuzz/probe/attention_causes.hpp"
 #include "fuzz/probe/causes.hpp"
+#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/locate.hpp"
 #include "fuzz/probe/one_call.hpp"
@@ -175,10 +176,29 @@ Diagnosis diagnose(Runner& runner, const Location& location, const std::vector<E
   const Statement stray = unless_cut_short(runner, [&] { return find_stray_read(runner, failing); });
   // What looks unwritten was then written, with its own poison.
   if (stray.is("reads-output"_id)) return located(locate(failing.front(), Unwritten::kNever), stray);
-  if (stray || location.unwritten) return located(location, stray);
+  const bool tells_little = stray.is("nan-from-workspace"_id);
+  if ((stray && !tells_little) || location.unwritten)
+    return located(location, tells_little ? Statement() : stray);
   Diagnosis found = causes();
+  if (!found.cause && stray) found = stray;
   if (found.lines.empty()) found.lines.emplace_back("unknown-cause"_id);
   return located(location, found);
+}
+
+Diagnosis diagnose_attention(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
+                             const Relatives<AttentionEvidence>& relatives, const Location& location,
+                             const std::optional<Case>& unshrunk) {
+  AttentionCauses causes(runner, gatherer, relatives, unshrunk);
+  Diagnosis found = diagnose(runner, location, relatives.failing, [&] { return causes.find(); });
+  if (const Statement moved = location.unwritten && !found.cause ? causes.written_elsewhere() : Statement())
+    append(found, moved);
+  if (const Statement region = found.cause ? Statement() : causes.region())
+    found.lines.insert(found.lines.begin() + 1, region);
+  // With any other cause, leaving empty rows out would only hide it.
+  const bool is_unguarded =
+      !found.cause || found.cause.is("empty-row-nan"_id) || found.cause.is("backward-empty-row-nan"_id);
+  if (is_unguarded && causes.spares_rows_with_keys()) found.lines.emplace_back("no-empty-rows"_id);
+  return found;
 }
 
 }  // namespace
@@ -211,7 +231,7 @@ Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std
   const size_t output = first_wrong_output(failure);
   if (output == kOutputs.size()) return located({"unsampled-row"_id});
   Compiles compiles(runner, failure.subject);
-  const Gatherer gatherer = attention_gatherer(runner, compiles, output);
+  Gatherer gatherer = attention_gatherer(runner, compiles, output);
   const Location location = location_of(runner, failure, gatherer);
   if (has_history(failure.subject))
     return located(location,
@@ -221,16 +241,13 @@ Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std
 
   const Relatives<AttentionEvidence> relatives = gatherer.around(std::move(failure));
   compiles.allow_more(2);
-  AttentionCauses causes(runner, gatherer, relatives, unshrunk);
-  Diagnosis found = diagnose(runner, location, relatives.failing, [&] { return causes.find(); });
-  if (const Statement moved = location.unwritten && !found.cause ? causes.written_elsewhere() : Statement())
-    append(found, moved);
-  if (const Statement region = found.cause ? Statement() : causes.region())
-    found.lines.insert(found.lines.begin() + 1, region);
-  // With any other cause, leaving empty rows out would only hide it.
-  const bool is_unguarded =
-      !found.cause || found.cause.is("empty-row-nan"_id) || found.cause.is("backward-empty-row-nan"_id);
-  if (is_unguarded && causes.spares_rows_with_keys()) found.lines.emplace_back("no-empty-rows"_id);
+  Diagnosis found = diagnose_attention(runner, gatherer, relatives, location, unshrunk);
+  const bool has_region = location.unwritten && found.lines.size() > 1;
+  if (!is_rule(found) && !has_region && !runner.spoiled()) {
+    gatherer.rounds = kManyRounds;
+    Diagnosis again = diagnose_attention(runner, gatherer, relatives, location, unshrunk);
+    if (is_rule(again) || (!found.cause && again.lines.size() > found.lines.size())) found = std::move(again);
+  }
   if (unless_cut_short(runner, [&] { return fails_without_broadcasts(runner, relatives.failing.front()); }))
     found.lines.emplace_back("broadcast-only-repeats"_id);
   return found;

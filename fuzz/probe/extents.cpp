@@ -71,6 +71,9 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
           "max(0, kv_len - q_len)",
           [](In e, Index b) { return std::max<Index>(0, e.kv_lens[b] - e.q_lens[b]); }, is_attention);
       add(
+          "(the padding after its queries)", [](In e, Index b) { return e.c.q_len - e.q_lens[b]; },
+          c.q_lens != QLens::kNone && c.q_storage == Storage::kDense);
+      add(
           "unused-slots", [](In e, Index b) { return round_up(e.kv_lens[b], e.c.page_size) - e.kv_lens[b]; },
           c.is_paged());
       add(
@@ -104,6 +107,12 @@ std::vector<Amount> named_amounts(const Extents& extent, size_t axis) {
       add("(head_dim / 2)", [](In e, Index) { return e.c.head_dim / 2; });
       break;
     case Dim::kBatch:
+      // The batch and the head often come from one index.
+      add(
+          "group", [](In e, Index) { return e.c.heads / e.c.kv_heads; }, c.heads > c.kv_heads);
+      add(
+          "heads", [](In e, Index) { return e.c.heads; }, c.heads > 1);
+      break;
     case Dim::kNone: break;
   }
   return list;
@@ -131,8 +140,8 @@ std::vector<CallSize> call_sizes(Numbers numbers) {
   list.insert(
       list.end(),
       {{"kv_heads", [](In e, Index) -> double { return e.c.kv_heads; }, kHeads},
-       {"window_left", [](In e, Index) -> double { return e.c.window_left.value_or(0); }, kTokens},
-       {"window_right", [](In e, Index) -> double { return e.c.window_right.value_or(0); }, kTokens},
+       {"window_left", [](In e, Index) -> double { return e.c.window_left.value_or(INT32_MAX); }, kTokens},
+       {"window_right", [](In e, Index) -> double { return e.c.window_right.value_or(INT32_MAX); }, kTokens},
        {"prefix", [](In e, Index) -> double { return e.c.prefix; }, kTokens},
        {"(kv_len - q_len)",
         [](In e, Index b) -> double { return e.c.op == Op::kAttention ? e.kv_lens[b] - e.q_lens[b] : 0; },
@@ -141,6 +150,16 @@ std::vector<CallSize> call_sizes(Numbers numbers) {
        {"max_q_len", [](In e, Index) -> double { return e.longest(e.q_lens, e.c.q_len); }, kTokens},
        {"max_kv_len", [](In e, Index) -> double { return e.longest(e.kv_lens, e.c.kv_len); }, kTokens},
        {"spare_tokens", [](In e, Index) -> double { return e.c.spare_tokens; }, kTokens},
+       {"total_q",
+        [](In e, Index) {
+          return e.c.q_storage == Storage::kPacked ? sum_before(e.q_lens, e.c.batch) + e.c.spare_tokens : 0;
+        },
+        kTokens},
+       {"total_k",
+        [](In e, Index) {
+          return e.c.kv_storage == Storage::kPacked ? sum_before(e.kv_lens, e.c.batch) + e.c.spare_tokens : 0;
+        },
+        kTokens},
        {"kv_len[0]", [](In e, Index) -> double { return e.kv_lens[0]; }, kTokens},
        {"cu_seqlens_q[b]",
         [](In e, Index b) { return e.c.q_storage == Storage::kPacked ? sum_before(e.q_lens, b) : 0; },

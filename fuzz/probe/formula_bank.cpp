@@ -137,7 +137,8 @@ FormulaBank::FormulaBank(std::span<const Variable> variables, std::span<const Me
   const auto varies = [&] { return std::ranges::count(column, column.front()) < std::ssize(column); };
   double largest = 128;
   for (const Variable& variable : variables) {
-    for (const size_t n : picked) largest = std::max(largest, variable.at(n));
+    for (const size_t n : picked)
+      largest = std::max(largest, variable.at(n) < INT32_MAX ? variable.at(n) : 0);
   }
   for (const double number : constants_among(numbers)) {
     if (number > std::max(largest, 256.0)) continue;

@@ -71,7 +71,8 @@ class ScoreGradients {
       most = std::min(most, used + room);
       if (least > most) return std::nullopt;
     }
-    Quantity found = quantity(kForEachQuery, p_.lse_shape(), [&](const Shape& at) { return delta(at); });
+    Quantity found(probe.subject, kForEachQuery,
+                   tabulated(p_.lse_shape(), [&](const Shape& at) { return delta(at); }));
     for (const auto& [at, range] : ranges)
       found.readings.push_back({{{at[0], at[1], at[2], 0}},
                                 std::midpoint(range.first, range.second),
@@ -81,7 +82,7 @@ class ScoreGradients {
   }
 
   Quantity dps() const {
-    Quantity found = quantity(kForEachPair, scores_.whole.shape(), [&](const Shape& at) { return dp(at); });
+    Quantity found = for_each_pair([&](const Shape& at) { return dp(at); });
     for (const ReadPair& pair : pairs)
       found.readings.push_back(
           {{pair.at, pair.at[2]}, pair.used / pair.gain + pair.delta, pair.room / std::abs(pair.gain)});
@@ -94,8 +95,7 @@ class ScoreGradients {
 
   // Where the keys of a row have different ones.
   Quantity deltas_of_pairs() const {
-    Quantity found =
-        quantity(kForEachPair, scores_.whole.shape(), [&](const Shape& at) { return delta(at); });
+    Quantity found = for_each_pair([&](const Shape& at) { return delta(at); });
     for (const ReadPair& pair : pairs)
       found.readings.push_back(
           {{pair.at, pair.at[2]}, pair.dp - pair.used / pair.gain, pair.room / std::abs(pair.gain)});
@@ -106,7 +106,7 @@ class ScoreGradients {
   }
 
   Quantity score_gradients() const {
-    Quantity found(probe.subject, kForEachPair, Tensor<double>(scores_.whole.shape()));
+    Quantity found = for_each_pair([](const Shape&) { return 0.0; });
     for (const ReadPair& pair : pairs) {
       found.right(pair.at[0], pair.at[1], pair.at[2], pair.at[3]) = pair.right();
       found.readings.push_back({{pair.at, pair.at[2]}, pair.used, pair.room});
@@ -151,9 +151,14 @@ class ScoreGradients {
     return with_d_out(at, out_.row(at[0], at[1], at[2]), channels) - d_lse(at);
   }
 
-  Quantity quantity(const Dims& dims, const Shape& shape,
-                    const std::function<double(const Shape&)>& right) const {
-    return {probe.subject, dims, tabulated(shape, right)};
+  // With the scores beside it, whose registers any later step may share.
+  Quantity for_each_pair(const std::function<double(const Shape&)>& right) const {
+    Quantity found(probe.subject, kForEachPair, tabulated(scores_.whole.shape(), right));
+    found.pairs_of = &probe;
+    found.others.emplace_back(Statement("tensor"_id, "score"), scores_.whole);
+    found.beside({"tensor"_id, "dot"},
+                 [&](const Shape& at) { return scores_.dot(at[0], at[1], at[2], at[3]) / p_.scale; });
+    return found;
   }
 
   std::vector<std::pair<Statement, Index>> channel_counts() const {
@@ -201,11 +206,7 @@ class ScoreGradients {
     found.beside({"tensor"_id, "lse"}, lse);
     found.beside({"tensor"_id, "scale"}, [&](const Shape&) { return p_.scale; });
     found.beside({"tensor"_id, "v_head_dim"}, [&](const Shape&) { return static_cast<double>(channels); });
-    found.beside({"tensor"_id, "total-weight"}, [&](Shape at) {
-      double sum = 0;
-      for (; at[3] < p_.k.rows(); ++at[3]) sum += weight(at);
-      return sum;
-    });
+    found.beside({"tensor"_id, "total-weight"}, [&](const Shape& at) { return total_weight(scores_, at); });
     found.beside({"tensor"_id, "row-sum"}, [&](const Shape& at) {
       const double* const row = scores_.whole.row(at[0], at[1], at[2]);
       return std::exp(lse(at) - *std::max_element(row, row + p_.k.rows()));
@@ -322,9 +323,11 @@ Statement delta_difference(const std::deque<ScoreGradients>& all) {
   }
   if (deltas.size() == all.size()) return difference("delta", deltas);
   const Case& c = all.front().probe.subject;
-  if (const Statement rule =
-          c.dlse ? plain_rule("delta", std::vector{all.front().deltas_of_pairs()}) : Statement())
-    return rule;
+  std::vector<Quantity> of_pairs;
+  for (const ScoreGradients& each : all) {
+    if (c.dlse) of_pairs.push_back(each.deltas_of_pairs());
+  }
+  if (const Statement rule = plain_rule("delta", of_pairs)) return rule;
   const ShardPlan keys(c.kv_len, c.mesh, 1, c.shard_order);
   if (c.mesh > 1 && all.front().deltas([&](Index key) { return keys.locate(key).rank; }))
     return "delta-by-shard"_id;
@@ -392,6 +395,8 @@ Diagnosis read_gradient_steps_back(Runner& runner, std::span<const AttentionEvid
                         : wrong[kDqIndex] ? kDqIndex
                         : wrong[kDkIndex] ? kDkIndex
                                           : kDbiasIndex;
+  // Finite numbers that are read back do not account for a NaN.
+  if (has_nan(*each_output(pieces.front().results)[output])) return {};
   if (!wrong[output] || (output != kDvIndex && pieces.front().subject.head_dim < 3)) return {};
   Diagnosis found =
       output == kDvIndex ? weights_in_dv(runner, pieces) : steps_of_score_gradient(runner, pieces, output);

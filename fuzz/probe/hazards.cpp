@@ -122,6 +122,10 @@ Hazard mask_hazard(StatementId id, RowTest exposed) {
 Hazard negative_scale_hazard() {
   return {"negative-scale-nan"_id, is_non_finite, [](const Row& r) { return r.negative_scale; }};
 }
+Hazard hidden_key_hazard() {
+  return mask_hazard("hidden-key-nan"_id, [](const Row& r) { return r.top_hidden > -kInfinity; });
+}
+
 Hazard zero_scale_hazard() {
   return {"zero-scale-nan"_id, is_non_finite, [](const Row& r) { return r.zero_scale; }};
 }
@@ -160,7 +164,8 @@ std::vector<Hazard> forward_hazards() {
        [](const Row& r) { return r.half && r.top - r.first > r.overflow(); }, level_scores},
       mask_hazard("own-shard-hidden"_id, [](const Row& r) { return r.own_shard_hidden; }),
       {"rescale-overflows"_id, is_lost, [](const Row& r) { return r.top - r.bottom > 75; }, level_scores},
-      mask_hazard("some-shard-hidden"_id, [](const Row& r) { return r.some_shard_hidden; })};
+      mask_hazard("some-shard-hidden"_id, [](const Row& r) { return r.some_shard_hidden; }),
+      hidden_key_hazard()};
   for (const Feature* feature : features()) {
     for (const RangeMistake& own : feature->range_mistakes()) {
       // A row of zeros has plainer causes, which come first.
@@ -180,7 +185,8 @@ std::vector<Hazard> backward_hazards() {
           {"backward-hidden-overflows"_id, is_non_finite,
            [](const Row& r) { return r.gain + r.top_hidden - r.top > r.overflow(); }},
           negative_scale_hazard(),
-          zero_scale_hazard()};
+          zero_scale_hazard(),
+          hidden_key_hazard()};
 }
 
 bool accounts_for(const Hazard& hazard, const std::vector<Row>& rows) {

@@ -99,6 +99,28 @@ void add_inputs(const Case& largest, size_t output, bool of_mask, AttentionHypot
   }
 }
 
+using Reduction = float (*)(std::span<const float>);
+constexpr std::array<std::pair<const char*, Reduction>, 3> kReductions{
+    {{"largest", [](std::span<const float> all) { return std::ranges::max(all); }},
+     {"smallest", [](std::span<const float> all) { return std::ranges::min(all); }},
+     {"mean", [](std::span<const float> all) {
+        return std::reduce(all.begin(), all.end()) / static_cast<float>(all.size());
+      }}}};
+
+// One value stands for all those along that axis.
+void reduce_along(const Shape& shape, size_t axis, Reduction reduce, std::span<float> values) {
+  Shape one{};
+  one[axis] = 1;
+  const Index step = offset_in(shape, one);
+  std::vector<float> line(static_cast<size_t>(shape[axis]));
+  for (Index first = 0; first < std::ssize(values); ++first) {
+    if (place_in(shape, first)[axis] > 0) continue;
+    for (Index n = 0; n < shape[axis]; ++n) line[n] = values[first + n * step];
+    const float value = reduce(line);
+    for (Index n = 0; n < shape[axis]; ++n) values[first + n * step] = value;
+  }
+}
+
 // The position that a token gets in one sequence and head.
 using Placing = std::function<Index(const Extents&, Index b, Index h, Index n)>;
 
@@ -309,6 +331,20 @@ AttentionHypotheses spoilt_inputs(const Case& largest, size_t output) {
             value = read_as(own.c.dtype == DType::kBf16 ? DType::kFp16 : DType::kBf16, own.c.dtype, value);
         });
     const Extents extent(largest, first.dims, first.shape_in(largest));
+    for (size_t axis = 0; axis < extent.shape.size() && !first.follows_layout; ++axis) {
+      for (const auto& [name, reduce] : kReductions) {
+        if (axis == 0)
+          add({"reduced-over"_id, group.name, name, "element"},
+              [by = reduce](const Extents&, std::span<float> values) {
+                std::ranges::fill(values, by(values));
+              });
+        if (extent.shape[axis] > 1)
+          add({"reduced-over"_id, group.name, name, extent.axes[axis]},
+              [=, by = reduce](const Extents& own, std::span<float> values) {
+                reduce_along(own.shape, axis, by, values);
+              });
+      }
+    }
     for (size_t axis = 0;
          axis < extent.shape.size() && !group.name.ends_with("scale") && !group.name.ends_with("scales");
          ++axis) {

@@ -2,6 +2,7 @@
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/operation.hpp"
+#include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/readback.hpp"
 
@@ -9,6 +10,15 @@ namespace attncheck {
 namespace {
 
 constexpr float kFarSmaller = 0x1p-8F;
+
+Outcome outcome_after(Runner& runner, const AttentionEvidence& piece, const ProblemChange& change) {
+  AttentionProblem p = piece.problem;
+  change(p);
+  Case placement = piece.subject;
+  if (!p.softcap) placement.softcap.reset();
+  const Results results = runner.attention(placement, p).results;
+  return judge_attention(p, expect(p, piece.conventions, results.lse), results).outcome;
+}
 
 bool has_non_finite_out(const AttentionEvidence& piece) {
   return !std::ranges::all_of(piece.results.out.values(), [](float value) { return std::isfinite(value); });
@@ -36,12 +46,7 @@ bool values_can_add_up_past_the_range(const AttentionProblem& p) {
 bool passes_after(Runner& runner, std::span<const AttentionEvidence> failing, const ProblemChange& change) {
   bool passed = false;
   for (const AttentionEvidence& piece : failing) {
-    AttentionProblem p = piece.problem;
-    change(p);
-    Case placement = piece.subject;
-    if (!p.softcap) placement.softcap.reset();
-    const Results results = runner.attention(placement, p).results;
-    const Outcome outcome = judge_attention(p, expect(p, piece.conventions, results.lse), results).outcome;
+    const Outcome outcome = outcome_after(runner, piece, change);
     if (outcome == Outcome::kFail) return false;
     passed = passed || outcome == Outcome::kPass;
   }
@@ -52,8 +57,9 @@ Statement overflow_of_values(Runner& runner, std::span<const AttentionEvidence> 
   const AttentionEvidence& shrunk = failing.front();
   const AttentionProblem& own = shrunk.problem;
   if (!has_non_finite_out(shrunk) || shrunk.subject.v_in_k) return {};
+  // Under a wide declaration, to be finite may be all that is asked of the results.
   const auto passes = [&](const ProblemChange& change) {
-    return passes_after(runner, failing.first(1), change);
+    return outcome_after(runner, shrunk, change) != Outcome::kFail;
   };
   if (!own.k_scale.empty() && !shrunk.subject.new_keys) {
     if (passes([](AttentionProblem& p) { shrink_codes(p.k, p.k_scale, p.kv_dtype.value()); }))
@@ -131,11 +137,24 @@ Statement wrong_softcap_slope(Runner& runner, std::span<const AttentionEvidence>
              : Statement();
 }
 
+bool has_right_lse(Runner& runner, std::span<const AttentionEvidence> failing) {
+  bool is_shown = false;
+  for (const AttentionEvidence& piece : failing) {
+    Case c = piece.subject;
+    c.return_lse = true;
+    const std::optional<AttentionEvidence> both = c == piece.subject ? piece : observe_attention(runner, c);
+    if (!both || wrong_outputs(*both)[kLseIndex]) return false;
+    is_shown = is_shown || (wrong_outputs(*both)[kOutIndex] && is_gross(*both));
+  }
+  return is_shown;
+}
+
 Statement failing_step(Runner& runner, std::span<const AttentionEvidence> failing) {
   const auto out_is_wrong = [](const AttentionEvidence& piece) {
     return wrong_outputs(piece)[kOutIndex] && is_gross(piece);
   };
   if (failing.front().subject.v_in_k || std::ranges::none_of(failing, out_is_wrong)) return {};
+  if (has_right_lse(runner, failing.last(1))) return "right-up-to-lse"_id;
   const auto without_dots = [](AttentionProblem& p) { std::ranges::fill(p.q.values(), 0.0F); };
   return passes_after(runner, failing, without_dots) ? "right-without-dots"_id : Statement();
 }

@@ -35,6 +35,9 @@ Statement stray_influence(Runner& runner, const AttentionEvidence& failure);
 // A side tensor whose values do not change the wrong output, although they should.
 Statement unread_input(Runner& runner, const AttentionEvidence& failure);
 
+// Whether the kernel returns an LSE, and that is right on each piece although out is not.
+bool has_right_lse(Runner& runner, std::span<const AttentionEvidence> failing);
+
 // The last step of the forward pass that is still right, when nothing more is known.
 Statement failing_step(Runner& runner, std::span<const AttentionEvidence> failing);
 

@@ -1,6 +1,7 @@
 // How a mask that was read back differs from the one asked for.
 #include <ranges>
 
+#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/locate.hpp"
 #include "fuzz/probe/pair_rules.hpp"
 #include "fuzz/probe/pair_traits.hpp"
@@ -84,6 +85,18 @@ Statements shapes_of(std::span<const MarkedPairs> pieces, bool hidden) {
                        std::max(start_tile, end_tile));
   if (edges == 0 && rows >= kSeveralRows) found.emplace_back("in-whole-rows"_id);
   return found;
+}
+
+bool loses_whole_rows_alone(std::span<const MaskReading> readings) {
+  bool is_so = true;
+  for (const auto& [evidence, asked, applied] : readings) {
+    for_each_row(asked.shape(), [&, &wanted = asked, &used = applied](Index b, Index h, Index i) {
+      const std::span row(used.row(b, h, i), static_cast<size_t>(used.columns()));
+      is_so =
+          is_so && (std::ranges::max(row) == 0 || std::equal(row.begin(), row.end(), wanted.row(b, h, i)));
+    });
+  }
+  return is_so;
 }
 
 // The formula for the first or the last key of each query, if each sees a run of keys. It may lie outside
@@ -177,6 +190,11 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
   lead.parameters.emplace_back(differences);
   Diagnosis found = lead;
   if (!has_rules) found.cause = {};
+  // Zeros from outside a tensor, an underflow or a lost store would read the same.
+  const bool tells_little =
+      !is_exact || mentions(lead, "sees-no-key"_id) ||
+      has_part(lead, [](const Statement& part) { return part == Statement("above"_id, "batch-index", 0); });
+  if (tells_little && loses_whole_rows_alone(readings)) found.lines.front() = {"effect"_id, lead};
   if (const Statement range = clauses_in_rules(found) > 1 && lacking.name == "does-not-see"
                                   ? mistaken_tile_range(readings)
                                   : Statement()) {

@@ -138,6 +138,16 @@ std::vector<Hypothesis<MergeEvidence>> misindexed_sides(const Case& largest) {
   return list;
 }
 
+Outcome merges_other_type(MergeEvidence piece) {
+  MergeProblem& p = piece.problem;
+  if (p.dtype == DType::kFp32) return Outcome::kFail;
+  const DType own = std::exchange(p.dtype, p.dtype == DType::kBf16 ? DType::kFp16 : DType::kBf16);
+  for (Tensor<float>* tensor : {&p.out_a, &p.out_b, &piece.results.out}) {
+    for (float& value : tensor->values()) value = read_as(p.dtype, own, value);
+  }
+  return judge_elementwise(p, piece.results).outcome;
+}
+
 // Whether out errs by no more than a few roundings of numbers as large as the two sides.
 bool errs_by_roundings(const MergeEvidence& piece) {
   const MergeProblem& p = piece.problem;
@@ -212,6 +222,8 @@ Diagnosis merge_causes(Runner& runner, const Relatives<MergeEvidence>& relatives
       solves_other_merge(with_remedy("merge-weights-rounded"_id, "rounding=\"any\""),
                          [](MergeProblem& p) { p.rounding = Rounding::kAny; });
   if (test_on(rounds, relatives.failing) == Outcome::kPass) return rounds.what;
+  if (test_on({"merge-other-16-bit-type"_id, merges_other_type}, relatives.failing) == Outcome::kPass)
+    return Statement("merge-other-16-bit-type"_id);
   if (Diagnosis found = plainest_among(misindexed_sides(with_most_heads(relatives.failing)), relatives);
       found.cause)
     return found;
@@ -219,9 +231,13 @@ Diagnosis merge_causes(Runner& runner, const Relatives<MergeEvidence>& relatives
   const auto is_finite = [&](const MergeEvidence& piece) {
     return !has_nan(*each_output(piece.results)[output]);
   };
-  if (!found.cause || std::ranges::all_of(relatives.failing, is_finite))
-    append(found,
-           unless_cut_short(runner, [&] { return read_merge_back(runner, relatives.failing, output); }));
+  if (!found.cause || std::ranges::all_of(relatives.failing, is_finite)) {
+    Diagnosis read =
+        unless_cut_short(runner, [&] { return read_merge_back(runner, relatives.failing, output); });
+    // An overflow would have left no rule.
+    if (found.cause.is("merge-gap-overflows"_id) && read.cause.is("differs"_id)) return read;
+    append(found, std::move(read));
+  }
   if (!found.cause && std::ranges::all_of(relatives.failing, errs_by_roundings))
     return Statement("merge-step-rounded"_id);
   return found;

@@ -1,6 +1,8 @@
 // With ones on one side and zeros on the other, a merge returns that side's weight.
 #include <numbers>
 
+#include <ranges>
+
 #include "fuzz/probe/elementwise.hpp"
 #include "fuzz/probe/quantities.hpp"
 
@@ -28,6 +30,18 @@ class MergeReading {
     });
   }
 
+  // If not, the kernel is not linear in its two sides, and what was read are no weights.
+  bool accounts_for_out() const {
+    return std::ranges::none_of(std::views::iota(size_t{0}, p_.out_a.values().size()), [&](size_t n) {
+      const double a = weights_[0].values()[n] * p_.out_a.values()[n],
+                   b = weights_[1].values()[n] * p_.out_b.values()[n];
+      const double lost =
+          underflow_error(p_.dtype) * (2 + std::abs(p_.out_a.values()[n]) + std::abs(p_.out_b.values()[n]));
+      return std::abs(piece_.results.out.values()[n] - a - b) >
+             2 * noise_ * (std::abs(a) + std::abs(b)) + lost;
+    });
+  }
+
   Quantity weight(size_t side) const {
     Quantity found = for_each_element([&](const Shape& at) { return merged(at).weights[side]; });
     for (Index n = 0; n < std::ssize(weights_[side].values()); ++n) {
@@ -52,7 +66,8 @@ class MergeReading {
       const Shape at = place_in(found.extent.shape, n);
       const double a = weights_[0].values()[n], b = weights_[1].values()[n],
                    used = from_gap(at, std::log(a / b) / unit_);
-      if (std::min(a, b) > 1e-3 && std::isfinite(used + found.right.values()[n]))
+      if (std::min(a, b) > 2 * underflow_error(p_.dtype) / noise_ + 1e-9 &&
+          std::isfinite(used + found.right.values()[n]))
         found.readings.push_back({{at}, used, 2 * noise_});
     }
     if (side < 2)
@@ -133,7 +148,8 @@ Diagnosis read_merge_back(Runner& runner, std::span<const MergeEvidence> failing
     for (const MergeReading& reading : readings) all.push_back((reading.*read)(which));
     return all;
   };
-  const bool adds_up = std::ranges::all_of(readings, &MergeReading::weights_add_up);
+  const bool has_weights = std::ranges::all_of(readings, &MergeReading::accounts_for_out);
+  const bool adds_up = has_weights && std::ranges::all_of(readings, &MergeReading::weights_add_up);
   Statement found;
   for (const auto rule : {plain_rule, difference_rule}) {
     if (!found) found = rule(kOutputNames[output], of_all(&MergeReading::result, output));
@@ -146,6 +162,7 @@ Diagnosis read_merge_back(Runner& runner, std::span<const MergeEvidence> failing
   if (found) return found;
   if (output != kOutIndex)
     return without_cause(difference("merged-lse", of_all(&MergeReading::result, output)));
+  if (!has_weights) return {};
   Diagnosis weights;
   for (const size_t side : {0, 1}) {
     if (const Statement line =

@@ -201,6 +201,7 @@ void add_product_mistakes(const Case& c, Mistakes& list) {
                   [](Problem& p) { take_kv_heads(p, [count = p.k.heads()](Index h) { return h % count; }); },
                   c.kv_heads != c.heads});
   for (const char* name : {"q", "k", "v"}) add_first_repeated(name, input_named(name), list);
+  add_first_repeated("kv", {input_named("k").data(), input_named("v").data() + 1}, list);
   for (Index tile = 8; tile <= 64 && c.is_dense(); tile *= 2)
     list.push_back({{"channels-overrun"_id, tile},
                     [=, layout = c.layout](Problem& p) { overrun_channels(p, tile, layout); }});
@@ -242,6 +243,15 @@ void add_quantising_mistakes(const Case& c, Mistakes& list) {
     });
   };
   list.push_back({"larger-scale-for-both"_id, share_larger});
+  const auto decode_q_as_cache = [](Problem& p) {
+    for_each_row(p.q.shape(), [&](Index b, Index h, Index i) {
+      const float scale = p.q_scale.empty() ? 1 : p.q_scale(b, h, i % p.q_scale.rows(), 0);
+      for (float& value : std::span(p.q.row(b, h, i), static_cast<size_t>(p.q.columns())))
+        value = scale *
+                read_as(p.kv_dtype.value_or(DType::kE4m3), p.q_dtype.value_or(DType::kE4m3), value / scale);
+    });
+  };
+  list.push_back({"q-read-as-cache-type"_id, decode_q_as_cache, c.q_dtype && c.q_dtype != c.kv_dtype});
   const auto by_kv_head = [](Problem& p) {
     misindex(input_named("q_scale").front(), p, 1, [&](Index h) { return h / p.group(); });
   };

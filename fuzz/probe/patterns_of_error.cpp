@@ -139,7 +139,9 @@ Statement order_in_tiles(std::span<const Quantity> pieces, size_t axis) {
         ++(order.try_emplace(own % tile, taken).first->second == taken ? agreeing : others);
       }
     }
-    if (others > 0 || std::ssize(order) < tile || agreeing < 4 * tile) continue;
+    const bool is_moved =
+        std::ranges::any_of(order, [](const auto& step) { return step.first != step.second; });
+    if (others > 0 || std::ssize(order) < tile || agreeing < 4 * tile || !is_moved) continue;
     Statements taken;
     for (const auto& [own, other] : order) taken.emplace_back("value"_id, other);
     return {"order-in-tiles"_id, tile, pieces.front().extent.axes[axis], taken};

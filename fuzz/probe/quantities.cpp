@@ -1,25 +1,14 @@
 #include "fuzz/probe/quantities.hpp"
 
-#include <numbers>
 #include <numeric>
 #include <set>
 
 #include "fuzz/probe/evidence.hpp"
+#include "fuzz/probe/pair_rules.hpp"
+#include "fuzz/probe/points.hpp"
 
 namespace attncheck {
 namespace {
-
-struct Point {
-  size_t piece;
-  const Reading* reading;
-  Index offset;
-  double right;
-
-  double used() const { return reading->used; }
-  bool is_off_by(double rooms) const {
-    return used() != right && !(std::abs(used() - right) <= rooms * reading->room);
-  }
-};
 
 class Differences {
  public:
@@ -44,10 +33,10 @@ class Differences {
                           : point->right);
     }
     if (values.size() < kFewestValues) return {};
-    std::vector<Rule> rules = of_offsets ? std::vector<Rule>() : functions();
+    std::vector<PointRule> rules = of_offsets ? std::vector<PointRule>() : value_rules(pieces_, wrong_);
     std::ranges::move(other_elements(), std::back_inserter(rules));
-    std::erase_if(rules, [&](const Rule& each) { return !std::ranges::all_of(wrong_, each.fits); });
-    std::vector<const Rule*> whole;
+    std::erase_if(rules, [&](const PointRule& each) { return !std::ranges::all_of(wrong_, each.fits); });
+    std::vector<const PointRule*> whole;
     for (auto each = rules.begin(); each != rules.end() && whole.size() < 2; ++each) {
       const bool is_rival =
           whole.empty() || (each->is_named && whole.front()->is_named &&
@@ -84,7 +73,7 @@ class Differences {
     std::ranges::copy_if(wrong_, std::back_inserter(clear),
                          [](const Point& point) { return point.is_off_by(8); });
     if (clear.size() < kFewestClear) return {};
-    for (const Rule& each : functions()) {
+    for (const PointRule& each : value_rules(pieces_, wrong_)) {
       const bool is_limit = each.how.is("at-most"_id) || each.how.is("no-less-than"_id);
       if (each.is_named && !is_limit && 4 * std::ranges::count_if(clear, each.fits) >= 3 * std::ssize(clear))
         return {"in-most-wrong-elements"_id, Statement("differs"_id, name_, each.how)};
@@ -146,8 +135,14 @@ class Differences {
     for (size_t n = points.size(); n-- > 0;)
       marks[points[n].piece].marks.values()[points[n].offset] =
           n < wrong_.size() ? Mark::kWrong : Mark::kRight;
-    const Statement part = region_of(marks);
-    return part ? part : by_comparisons(points);
+    Statement part = region_of(marks);
+    if (!part) part = by_comparisons(points);
+    if (part || pieces_.front().pairs_of == nullptr) return part;
+    std::vector<MarkedPairs> pairs;
+    for (size_t n = 0; n < marks.size(); ++n)
+      pairs.push_back({pieces_[n].pairs_of, std::move(marks[n].marks)});
+    const PairRule rule = rule_for_pairs(pairs);
+    return rule.is_exact && !rule.clauses.empty() ? Statement("pairs-where"_id, rule.clauses) : Statement();
   }
 
   // The wrong points come first. Without any, it takes all.
@@ -160,133 +155,11 @@ class Differences {
     measurements.reserve(points.size());
     for (size_t n = 0; n < points.size(); ++n)
       measurements.push_back({points[n].piece, n < wrong_.size() ? 1.0 : 0.0, 0, 0});
-    const Statements clauses = condition_for(variables(points, Numbers::kWhole), measurements);
+    const Statements clauses = condition_for(variables_of(pieces_, points, Numbers::kWhole), measurements);
     return clauses.empty() ? Statement() : Statement("those-where"_id, clauses);
   }
 
  private:
-  struct Rule {
-    Statement how;
-    std::function<bool(const Point&)> fits;
-    bool is_named = false;  // after something else, which may only be alike in these cases
-  };
-  using Function = double (*)(double right, double other);
-  using Other = std::function<double(const Point&)>;
-
-  Rule function_of(Statement how, Function function, const Other& other) const {
-    const bool shrinks = pieces_.front().room_follows_value;
-    return {std::move(how), [=](const Point& point) {
-              const double room = point.reading->room, wanted = function(point.right, other(point));
-              const double share =
-                  shrinks && std::abs(wanted) < std::abs(point.right) ? std::abs(wanted / point.right) : 1;
-              const double passed_on = std::abs(function(point.right + room, other(point)) - wanted);
-              // A steep function of 0 would fit anything.
-              const bool is_steep = point.right == 0 && passed_on > 3 * room;
-              return point.used() == wanted || (std::isfinite(wanted) && !is_steep &&
-                                                std::abs(point.used() - wanted) <= share * room + passed_on);
-            }};
-  }
-
-  // The one with which the function comes nearest to the wrong readings. It is linear in that.
-  double fitted(Function function) const {
-    LeastSquares fit;
-    for (const Point& point : wrong_) {
-      const double start = function(point.right, 0);
-      fit.add(point.used() - start, function(point.right, 1) - start, point.reading->room + 1e-30);
-    }
-    return fit.multiple();
-  }
-
-  static Statement factor_named(double factor) {
-    for (const auto& [value, name] :
-         {std::pair{std::numbers::log2e, "log2(e)"}, {std::numbers::ln2, "ln(2)"}}) {
-      if (std::abs(factor / value - 1) < 0.004) return {"value"_id, name};
-    }
-    return {"factor"_id, factor};
-  }
-
-  std::vector<Rule> functions() const {
-    constexpr Function kOther = [](double, double y) { return y; },
-                       kProduct = [](double x, double y) { return x * y; },
-                       kSum = [](double x, double y) { return x + y; },
-                       kLeast = [](double x, double y) { return std::min(x, y); },
-                       kMost = [](double x, double y) { return std::max(x, y); };
-    std::vector<Rule> rules;
-    const auto add = [&](Statement how, Function function, double number = 0) {
-      rules.push_back(function_of(std::move(how), function, [=](const Point&) { return number; }));
-    };
-    // First, since a limit far below the right values would pass for 0.
-    const double size = std::abs(wrong_.front().used());
-    if (size > 0 &&
-        std::ranges::all_of(
-            wrong_, [&](const Point& point) { return std::abs(std::abs(point.used()) / size - 1) < 0.03; }) &&
-        std::ranges::any_of(wrong_, [](const Point& point) { return point.used() < 0; }))
-      add(
-          {"clamped-to"_id, Statement("about"_id, size)},
-          [](double x, double y) { return std::clamp(x, -y, y); }, size);
-    for (const Index number : {0, 1}) add({"taken-to-be"_id, number}, kOther, static_cast<double>(number));
-    add("is-negated"_id, kProduct, -1);
-    const auto add_with_others = [&](StatementId id, Function function) {
-      for (const auto& named : richest().others) {
-        const Other other = other_named(named.first);
-        // What is 1 or 2 throughout could be anything.
-        const double first = other(wrong_.front());
-        if ((first != 1 && first != 2) ||
-            std::ranges::any_of(wrong_, [&](const Point& point) { return other(point) != first; }))
-          rules.emplace_back(function_of({id, named.first}, function, other)).is_named = true;
-      }
-    };
-    add_with_others("taken-to-be"_id, kOther);
-    add_with_others("multiplied-by"_id, kProduct);
-    add_with_others("divided-by"_id, [](double x, double y) { return x / y; });
-    add_with_others("too-large-by"_id, kSum);
-    add_with_others("too-small-by"_id, [](double x, double y) { return x - y; });
-    add_with_others("at-most"_id, kLeast);
-    add_with_others("no-less-than"_id, kMost);
-    add_with_others("capped-by"_id, [](double x, double y) { return y * std::tanh(x / y); });
-    // One right value cannot show a function.
-    if (std::ranges::any_of(wrong_,
-                            [&](const Point& point) { return point.right != wrong_.front().right; })) {
-      add("is-squared"_id, [](double x, double) { return x * x; });
-      add("is-inverted"_id, [](double x, double) { return 1 / x; });
-      add({"taken-to-be-its"_id, "square root"}, [](double x, double) { return std::sqrt(x); });
-      add({"taken-to-be-its"_id, "absolute value"}, [](double x, double) { return std::abs(x); });
-      add({"taken-to-be-its"_id, "exponential"}, [](double x, double) { return std::exp(x); });
-      add({"taken-to-be-its"_id, "logarithm"}, [](double x, double) { return std::log(x); });
-    }
-
-    const double factor = fitted(kProduct), more = fitted(kSum), constant = fitted(kOther);
-    add({"multiplied-by"_id, factor_named(factor)}, kProduct, factor);
-    add({more > 0 ? "too-large-by"_id : "too-small-by"_id, Statement("about"_id, std::abs(more))}, kSum,
-        more);
-    add({"at-most"_id, Statement("about"_id, constant)}, kLeast, constant);
-    add({"no-less-than"_id, Statement("about"_id, constant)}, kMost, constant);
-    add({"taken-to-be"_id, Statement("about"_id, constant)}, kOther, constant);
-    for (const DType stored : {DType::kBf16, DType::kFp16}) {
-      rules.push_back(
-          {{"has-bits-of"_id, stored == DType::kBf16 ? "BF16" : "FP16"}, [=, this](const Point& point) {
-             const DType own = pieces_[point.piece].extent.c.dtype;
-             const double meant = read_as(stored, own, static_cast<float>(point.used()));
-             return own != stored && own != DType::kFp32 &&
-                    std::abs(meant - point.right) <=
-                        point.reading->room + rounding_error(stored, std::abs(meant));
-           }});
-    }
-    for (const auto& [type, name] : kNarrowTypes) {
-      rules.push_back({{"is-rounded-to"_id, name}, [to = type](const Point& point) {
-                         const double room = point.reading->room, used = point.used();
-                         return round_to(to, static_cast<float>(used)) == used &&
-                                used >= round_to(to, static_cast<float>(point.right - room)) &&
-                                used <= round_to(to, static_cast<float>(point.right + room));
-                       }});
-    }
-    add({"is-rounded-to"_id, "FP16"},
-        [](double x, double) -> double { return round_to(DType::kFp16, static_cast<float>(x)); });
-    add({"is-rounded-to"_id, "BF16"},
-        [](double x, double) -> double { return round_to(DType::kBf16, static_cast<float>(x)); });
-    return rules;
-  }
-
   // Some rule fits where only an index or two are taken for others.
   bool has_several_moves(const std::function<std::optional<Index>(const Point&)>& source) const {
     std::set<std::array<Index, 3>> moves;
@@ -308,8 +181,8 @@ class Differences {
                2 * std::max(reading.room, bounds.empty() ? 0 : bounds.values()[element]);
   }
 
-  std::vector<Rule> other_elements() const {
-    std::vector<Rule> rules;
+  std::vector<PointRule> other_elements() const {
+    std::vector<PointRule> rules;
     for (Misindexing& each : misindexings(largest_extent(pieces_))) {
       // What lies outside the tensor is anyone's guess, so most readings must come from inside.
       const auto source = [this,
@@ -350,8 +223,9 @@ class Differences {
       for (const Point& point : points)
         measurements.push_back(
             {point.piece, point.right, point.used() - room_of(point), point.used() + room_of(point)});
-      std::vector<Variable> named = variables(points, numbers);
-      named.insert(named.begin(), {{"value"_id, "x"}, [&](size_t n) { return points[n].right; }});
+      std::vector<Variable> named = variables_of(pieces_, points, numbers);
+      named.insert(named.begin(),
+                   {{"value"_id, "x"}, [&](size_t n) { return points[n].right; }, pieces_.front().unit});
       const Statement found = formula_for(named, measurements, numbers);
       return found ? Statement("given-by"_id, found) : found;
     }
@@ -367,7 +241,8 @@ class Differences {
             {point.piece, static_cast<double>(point.reading->of.at[axis]), used - 0.25, used + 0.25});
       }
       if (std::ranges::none_of(measurements, &Measurement::is_wrong)) continue;
-      const Statement found = formula_for(variables(points, Numbers::kWhole), measurements, Numbers::kWhole);
+      const Statement found =
+          formula_for(variables_of(pieces_, points, Numbers::kWhole), measurements, Numbers::kWhole);
       if (!found) return {};
       parts.emplace_back("index-given-by"_id, pieces_.front().extent.axes[axis], found);
     }
@@ -380,94 +255,6 @@ class Differences {
     if (!point.is_off_by(1)) return room;
     if (!pieces_.front().room_follows_value) return 1.5 * room;
     return std::abs(point.right) > 3 * room ? 1.5 * room * std::abs(point.used() / point.right) : kInfinity;
-  }
-
-  // The other quantities that have a short name, the indices and the call's sizes.
-  std::vector<Variable> variables(const std::vector<Point>& points, Numbers numbers) const {
-    std::vector<Variable> list;
-    for (const auto& [name, ignored] : richest().others) {
-      if (!name.is("tensor"_id) || (numbers == Numbers::kWhole && name == Statement("tensor"_id, "scale")))
-        continue;
-      list.push_back({{"term"_id, std::get<std::string>(name.parameters.front())},
-                      [&points, other = other_named(name)](size_t n) { return other(points[n]); }});
-    }
-    for (size_t axis = 0; axis < Shape().size() && numbers == Numbers::kWhole; ++axis) {
-      list.push_back(
-          {{"value"_id, pieces_.front().extent.axes[axis]},
-           [&points, axis](size_t n) { return static_cast<double>(points[n].reading->of.at[axis]); },
-           unit_of(pieces_.front().extent.dims[axis])});
-    }
-    const auto add = [&](const char* name, Unit unit, Index (*of)(const Extents&, const Access&),
-                         bool applies = true) {
-      if (numbers == Numbers::kWhole && applies)
-        list.push_back({{"value"_id, name},
-                        [this, &points, of](size_t n) {
-                          return static_cast<double>(
-                              of(pieces_[points[n].piece].extent, points[n].reading->of));
-                        },
-                        unit});
-    };
-    const Extents& first = pieces_.front().extent;
-    const bool has_channels = first.dims[3] == Dim::kChannels || first.dims[3] == Dim::kValueChannels;
-    add(
-        "(q_len - row)", Unit::kTokens,
-        [](const Extents& e, const Access& of) { return e.length(2, e.sequence_of(of.at)) - of.at[2]; },
-        first.dims[2] == Dim::kQueries);
-    add("query", Unit::kTokens, [](const Extents&, const Access& of) { return of.query; });
-    add(
-        "(head * channels + channel)", Unit::kChannels,
-        [](const Extents& e, const Access& of) { return of.at[1] * e.shape[3] + of.at[3]; }, has_channels);
-    add("(batch * heads + head)", Unit::kHeads,
-        [](const Extents& e, const Access& of) { return of.at[0] * e.shape[1] + of.at[1]; });
-    const bool by_token = first.c.op != Op::kAttention && first.dims[2] == Dim::kQueries;
-    add(
-        "(token * heads + head)", Unit::kAny,
-        [](const Extents& e, const Access& of) {
-          return (of.at[0] * e.shape[2] + of.at[2]) * e.shape[1] + of.at[1];
-        },
-        by_token);
-    add(
-        "(tokens * heads)", Unit::kAny,
-        [](const Extents& e, const Access&) { return e.shape[0] * e.shape[1] * e.shape[2]; }, by_token);
-    add(
-        "pair", Unit::kChannels,
-        [](const Extents& e, const Access& of) {
-          return e.c.pairing == Pairing::kSplit ? of.at[3] % (e.c.rotary_channels() / 2) : of.at[3] / 2;
-        },
-        has_channels && first.c.op == Op::kRopeQk);
-    add(
-        "pairs", Unit::kChannels, [](const Extents& e, const Access&) { return e.c.rotary_channels() / 2; },
-        first.c.op == Op::kRopeQk);
-    add(
-        "side_of_pair", Unit::kAny,
-        [](const Extents& e, const Access& of) {
-          return e.c.pairing == Pairing::kSplit ? of.at[3] / (e.c.rotary_channels() / 2) : of.at[3] % 2;
-        },
-        has_channels && first.c.op == Op::kRopeQk);
-    for (const CallSize& size : call_sizes(numbers)) {
-      list.push_back({{"value"_id, size.name},
-                      [this, &points, size](size_t n) {
-                        const Extents& extent = pieces_[points[n].piece].extent;
-                        return size.in(extent, extent.sequence_of(points[n].reading->of.at));
-                      },
-                      size.unit,
-                      size.is_tile});
-    }
-    return list;
-  }
-
-  // The first piece may lack what only larger ones have.
-  const Quantity& richest() const {
-    return *std::ranges::max_element(pieces_, {}, [](const Quantity& each) { return each.others.size(); });
-  }
-
-  Other other_named(const Statement& name) const {
-    std::vector<const Tensor<double>*> values;
-    for (const Quantity& piece : pieces_) {
-      const auto found = std::ranges::find(piece.others, name, &std::pair<Statement, Tensor<double>>::first);
-      values.push_back(found != piece.others.end() ? &found->second : &piece.right);
-    }
-    return [=](const Point& point) { return values[point.piece]->values()[point.offset]; };
   }
 
   std::string_view name_;
@@ -577,6 +364,7 @@ Statement offset_rule(std::string_view name, std::span<const Quantity> pieces) {
 Statement difference_of_offsets(std::string_view name, std::span<const Quantity> pieces) {
   const Differences differences(name, pieces);
   if (Statement rule = differences.rule(true)) return rule;
+  if (const Statement how = displacement_rule(pieces)) return {"differs"_id, name, how};
   const Statement example = differences.example(true),
                   pattern = example ? pattern_of_offsets(pieces) : Statement();
   return pattern ? Statement("together"_id, Statements{example, pattern}) : example;

@@ -1,6 +1,7 @@
 // How numbers that were read back from a kernel differ from the right ones.
 #pragma once
 
+#include "fuzz/probe/evidence.hpp"
 #include "fuzz/probe/regions.hpp"
 
 namespace attncheck {
@@ -28,6 +29,8 @@ struct Quantity {
   std::vector<Reading> readings;
   Tensor<double> bounds;            // of a result: a value that is moved brings its own
   bool room_follows_value = false;  // as a bound does, which says nothing of a far smaller value
+  Unit unit = Unit::kAny;
+  const AttentionEvidence* pairs_of = nullptr;  // if it has a value for each of its queries and keys
   std::vector<std::pair<Statement, Tensor<double>>> others;
 };
 
@@ -55,6 +58,8 @@ Statement carried_sums(std::string_view name, std::span<const Quantity> results)
 // The part of them that is wrong, if it has a rule.
 Statement region_of_wrong(std::span<const Quantity> pieces);
 Statement region_by_comparisons(std::span<const Marks> pieces);
+// The wrong strides, or the parts that are shifted as a whole, by which other elements are taken.
+Statement displacement_rule(std::span<const Quantity> pieces);
 // The axes along which other elements are taken, and how far.
 Statement pattern_of_offsets(std::span<const Quantity> pieces);
 // As difference_rule and difference, for offsets, of which no function is tried.

@@ -124,6 +124,7 @@ Statement with_rule(const Statement& example, const char* name, const std::vecto
     Quantity& number = numbers.emplace_back(
         piece->subject, Dims{Dim::kBatch, Dim::kNone, Dim::kKeys, Dim::kNone},
         tabulated({p.q.batch(), 1, 1, 1}, by_sequence([&](Index n) { return right(p, n); })));
+    number.unit = Unit::kTokens;
     number.readings.push_back({{{b, 0, 0, 0}}, static_cast<double>(values[0]), 0x1p-10});
     for (const Amount& amount : named_amounts(number.extent, 2))
       number.beside(amount.name, by_sequence([&](Index n) { return amount.in(number.extent, n); }));
@@ -223,6 +224,12 @@ std::set<Index> first_positions(const AttentionEvidence& piece) {
                         round_up(p.kv_len(b), tile) - p.q_len(b), p.kv_len(b) - round_up(p.q_len(b), tile),
                         round_up(p.kv_len(b), tile) - round_up(p.q_len(b), tile)});
     }
+  }
+  if (!piece.subject.is_dense()) {
+    const Extents sizes(piece.subject, kForEachQuery, p.lse_shape());
+    for (const auto& [lengths, counts] : {std::pair{&sizes.kv_lens, &keys}, {&sizes.q_lens, &queries}})
+      counts->insert({sizes.longest(*lengths, 0),
+                      static_cast<Index>(sum_before(*lengths, p.q.batch())) + piece.subject.spare_tokens});
   }
   for (const Index key_count : keys) {
     for (const Index query_count : queries) positions.insert(key_count - query_count);

@@ -65,10 +65,17 @@ std::vector<SliceRule> slice_rules(const Extents& extent, size_t axis) {
     if (extent.dims[axis] != Dim::kBatch || extent.c.op != Op::kAttention) break;
     const auto own = [lengths = member](const Slice& s) { return std::span(s.extent->*lengths); };
     add({"that-are-idle"_id, tokens}, [=](const Slice& s) { return own(s)[s.n] == 0; });
+    add({"with-one"_id, member == &Extents::q_lens ? "query" : "key"},
+        [=](const Slice& s) { return own(s)[s.n] == 1; }, {"with-several"_id, tokens});
     add({"after-idle"_id, tokens},
         [=](const Slice& s) { return std::ranges::count(own(s).first(s.n), 0) > 0; });
     add({"shorter-than-longest"_id, tokens},
         [=](const Slice& s) { return own(s)[s.n] < std::ranges::max(own(s)); });
+    for (Index tile = 16; tile <= 256; tile *= 2) {
+      add({"fewer-tiles-than-longest"_id, tile, tokens}, [=](const Slice& s) {
+        return ceil_div(own(s)[s.n], tile) < ceil_div(std::ranges::max(own(s)), tile);
+      });
+    }
   }
   if (extent.c.mesh > 1) {
     add({"after-last-multiple"_id, "mesh"},

@@ -13,6 +13,9 @@ inline bool small_enough(const Case& c) { return plain_work(c, 16) <= 2e7; }
 // Up to this, a case is still read back by itself.
 constexpr double kMostReadWork = 6e7;
 
+// A rule in terms of whole sequences or heads gets only a few readings from each case.
+constexpr Index kFewRounds = 10, kManyRounds = 32;
+
 template <class Evidence>
 struct Gatherer {
   using Filter = std::function<bool(const Evidence&)>;
@@ -20,6 +23,7 @@ struct Gatherer {
   std::function<std::optional<Evidence>(const Case&)> observe;  // runs the kernel
   std::function<Outcome(const Evidence&)> resemblance;          // kFail for the same failure, kPass for none
   std::function<bool(const Case&)> is_ready{};                  // declared, and in need of no compile
+  Index rounds = kFewRounds;                                    // of scattered cases
 
   // A failing relative that `keep` turns down is not grown further.
   Relatives<Evidence> around(Evidence failure, const Filter& keep = {}) const {
@@ -97,7 +101,7 @@ struct Gatherer {
   // Cases in which no two sizes or settings are alike but by chance, so that a rule can be told from those
   // that only agree with it. The changes after which the case has passed are made one at a time.
   Relatives<Evidence> scattered(std::span<const Evidence> failing) const {
-    constexpr Index kRounds = 10, kAttempts = 3;
+    constexpr Index kAttempts = 3;
     constexpr size_t kMostPassing = 12;
     Case shrunk = failing.front().subject;
     if (std::ranges::any_of(failing,
@@ -108,7 +112,7 @@ struct Gatherer {
     std::vector<uint8_t> is_delicate(ways.size());
     Relatives<Evidence> relatives;
     Case from = shrunk;
-    for (Index round = 0; round < kRounds; ++round) {
+    for (Index round = 0; round < rounds; ++round) {
       const Draw draw(round, Stream::kRows);
       std::optional<Evidence> last;
       const auto changed = [&](Case c, size_t way, Index attempt = 0) {

@@ -2,6 +2,7 @@
 
 #include "fuzz/case/fields.hpp"
 #include "fuzz/probe/causes.hpp"
+#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/slot_reading.hpp"
 
@@ -58,11 +59,20 @@ Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure) {
   const std::optional<AttentionEvidence> larger = with_more_pages(runner, failure);
   if (larger) add(*larger);
   Compiles compiles(runner, failure.subject);
-  for (const AttentionEvidence& piece :
-       attention_gatherer(runner, compiles, kOutIndex).scattered({&failure, 1}).failing) {
-    if (piece.subject.v_head_dim >= 6) add(piece);
+  Gatherer gatherer = attention_gatherer(runner, compiles, kOutIndex);
+  Diagnosis found;
+  for (const Index rounds : {kFewRounds, kManyRounds}) {
+    gatherer.rounds = rounds;
+    for (const AttentionEvidence& piece : gatherer.scattered({&failure, 1}).failing) {
+      const auto is_read = [&](const SlotReading& reading) {
+        return reading.c.seed == piece.subject.seed && reading.c.kv_len == piece.subject.kv_len;
+      };
+      if (piece.subject.v_head_dim >= 6 && std::ranges::none_of(readings, is_read)) add(piece);
+    }
+    const Diagnosis fitted = slot_rule(readings);
+    if (!found.cause || is_rule(fitted)) found = fitted;
+    if (!found.cause || is_rule(found)) break;
   }
-  Diagnosis found = slot_rule(readings);
   if (found.cause && !found.cause.is("wrong-page"_id) && !found.cause.is("wrong-key-start"_id))
     found.lines.push_back(readings.front().example());
   return found;

@@ -151,6 +151,7 @@ Statement other_paged_length(const Readings& readings) {
     const Index size = reading.c.page_size;
     Quantity& length = lengths.emplace_back(reading.c, Dims{Dim::kBatch, Dim::kNone, Dim::kNone, Dim::kNone},
                                             Tensor<double>({reading.c.batch, 1, 1, 1}));
+    length.unit = Unit::kTokens;
     for (const SlotRow& row : reading.rows) {
       const Index own = reading.problem.kv_len(row.b), count = std::ssize(row.used);
       if (std::ssize(row.wanted) != own || !row.repeated.empty()) return {};

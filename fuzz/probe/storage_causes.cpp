@@ -86,7 +86,8 @@ Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool i
       passes([](Case& other) { other.unused_keys = MaskedKeys::kLarge; }) == true)
     return Statement("unused-nan-leaks"_id, leaking_slots(runner, failure));
   if (forward && c.new_keys && c.batch > 1 && takes_other_new_keys(runner, failure))
-    return Statement("other-sequences-new-keys"_id);
+    return Statement("from-other-sequence"_id,
+                     has_right_lse(runner, {&failure, 1}) ? "values" : "keys and values");
   if (is_explained) return {};
   if (error_over_bound(failure) == kInfinity && passes([](Case& other) { other.max_slack = 0; }) == true)
     return Statement("empty-split-nan"_id);

@@ -15,7 +15,12 @@ bool fills_in(const Tensor<float>& before, const Tensor<float>& now) {
 }
 
 struct Retry {
-  bool passes, fills_in;
+  Retry(const Verdict& verdict, const Tensor<float>& before, const Tensor<float>& now)
+      : passes(!verdict.failed()),
+        is_written(fills_in(before, now)),
+        loses_nan(has_nan(before) && !has_nan(now)) {}
+
+  bool passes, is_written, loses_nan;
 };
 
 template <class Evidence>
@@ -26,12 +31,14 @@ Statement stray_read(Runner& runner, std::span<const Evidence> failing, const ch
     const Cleared cleared(runner, {name});
     return std::ranges::all_of(failing, [&](const Evidence& piece) {
       const Retry now = retry(piece);
-      written = written || now.fills_in;
+      written = written || now.is_written;
       return now.passes;
     });
   };
   if (passes_with_zeros_in(output)) return written ? Statement("reads-output"_id, output) : Statement();
   if (passes_with_zeros_in("workspace")) return "reads-workspace"_id;
+  if (const Cleared cleared(runner, {"workspace"}); retry(failing.front()).loses_nan)
+    return "nan-from-workspace"_id;
   for (const Operand& operand : operation_of(failing.front().subject.op).operands()) {
     const bool is_given = !operand.output && !operand.get(&failing.front().problem).empty();
     if (is_given && passes_with_zeros_in(operand.name)) return {"reads-outside"_id, operand.name};
@@ -52,14 +59,14 @@ Statement find_stray_read(Runner& runner, std::span<const AttentionEvidence> fai
     // Gradients were bounded for the LSE that came with the failure.
     const Verdict verdict = judge_attention(
         piece.problem, is_gradient(output) ? piece.expected : expect(piece.problem, piece.conventions), now);
-    return Retry{!verdict.failed(), fills_in(*each_output(piece.results)[output], *each_output(now)[output])};
+    return Retry(verdict, *each_output(piece.results)[output], *each_output(now)[output]);
   });
 }
 
 Statement find_stray_read(Runner& runner, std::span<const RopeEvidence> failing) {
   return stray_read<RopeEvidence>(runner, failing, "out", [&](const auto& piece) {
     const Tensor<float> now = runner.rope(piece.subject, piece.problem).results.out;
-    return Retry{!judge_rope(piece.problem, now).failed(), fills_in(piece.out, now)};
+    return Retry(judge_rope(piece.problem, now), piece.out, now);
   });
 }
 

@@ -54,9 +54,11 @@ class SummandTrace {
     // What is not linear in the source says nothing of where that goes.
     const AttentionEvidence without = with_only(shape, {-1});
     if (element_count(shape) == 1 || wrong_outputs(without)[output_]) return {};
-    if (shape[2] > 1 && element_count(piece_.problem.lse_shape()) == shape[2])
-      shares.beside("exp-of-lse"_id,
-                    [&](const Shape& at) { return std::exp(piece_.expected.lse.exact(0, 0, at[2], 0)); });
+    if (shape[2] > 1 && element_count(piece_.problem.lse_shape()) == shape[2]) {
+      const Scores scores = scores_of(piece_.problem);
+      shares.beside("exp-of-lse"_id, [&](const Shape& at) { return std::exp(scores.lse(0, 0, at[2], 0)); });
+      shares.beside({"tensor"_id, "total-weight"}, [&](const Shape& at) { return total_weight(scores, at); });
+    }
     for (Index n = 0; n < element_count(shape); ++n) {
       const Shape from = place_in(shape, n);
       const AttentionEvidence part = with_only(shape, from);
@@ -140,6 +142,9 @@ Statement trace_summands(Runner& runner, std::span<const AttentionEvidence> fail
   if (output != kLseIndex)
     found = traced([](const Case& c) { return c.batch * c.heads; }, &SummandTrace::by_head);
   if (found || !is_gradient(output) || has_query_rows(output)) return found;
+  // With one number for each head, the heads of a row would have to share their factor.
+  if (kOutputs[output].dims[3] == Dim::kHeads)
+    return traced([](const Case& c) { return c.batch * c.heads == 1 ? c.q_len : 1; }, &SummandTrace::by_row);
   return traced([](const Case& c) { return c.q_len; }, &SummandTrace::by_row);
 }
 

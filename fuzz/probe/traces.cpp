@@ -426,7 +426,10 @@ Diagnosis trace_inputs(Runner& runner, std::span<const AttentionEvidence> pieces
   // The trace of V relies on a right K, so without one it takes equal scores to tell that V is right.
   const bool is_k_alone =
       values || passes_after(runner, pieces.first(1), [](AttentionProblem& p) { p = with_equal_scores(p); });
-  const Statement keys = by_bits(is_k_alone ? "k" : "key-met", BitTrace::Input::kK);
+  // K is read back through V and out, so a fault in those would show in it too.
+  const Statement keys = !is_k_alone && has_right_lse(runner, pieces.first(1))
+                             ? Statement()
+                             : by_bits(is_k_alone ? "k" : "key-met", BitTrace::Input::kK);
   if (!values && !keys) {
     const Statement queries = by_bits("q-or-out", BitTrace::Input::kQ);
     return queries || c.v_in_k ? queries : in_values(trace_value_elements);

@@ -18,4 +18,7 @@ Statement trace_channels(Runner& runner, std::span<const AttentionEvidence> piec
 // sum.
 Statement trace_summands(Runner& runner, std::span<const AttentionEvidence> failing, size_t output);
 
+// The same for keys whose K and V are misread together.
+Statement trace_joint_keys(Runner& runner, std::span<const AttentionEvidence> pieces);
+
 }  // namespace attncheck

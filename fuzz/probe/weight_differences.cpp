@@ -116,6 +116,7 @@ Quantity weights_in(const WeightReading& reading) {
   Quantity weights(reading.probe.subject, kForEachPair, tabulated(reading.used.shape(), [&](const Shape& at) {
                      return std::exp(reading.right(at));
                    }));
+  weights.pairs_of = &reading.probe;
   for (Shape at : reading.rows) {
     for (; at[3] < reading.used.columns(); ++at[3]) {
       const double used = std::exp(reading.used(at[0], at[1], at[2], at[3]));

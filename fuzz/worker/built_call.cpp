@@ -1,6 +1,7 @@
 #include "fuzz/worker/built_call.hpp"
 
 #include "fuzz/case/call_file.hpp"
+#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/locate.hpp"
 #include "fuzz/probe/one_call.hpp"
@@ -59,7 +60,7 @@ class BuiltCall : public BuiltCase {
       if (first_wrong_output(failure) < kOutputs.size())
         probed = with_storage_cause(runner_, failure, explain_attention(runner_, failure, std::nullopt));
     }
-    if (probed.cause) return probed;
+    if (probed.cause) return with_effects_marked(probed);
     Diagnosis found = causes_in_call(given_call(subject_, problem_, results), judged_);
     if (!found.cause && !probed.lines.empty()) return probed;
     if (!found.cause) found.lines = {"unknown-cause"_id};

@@ -4,6 +4,7 @@
 #include "fuzz/judge/stored_new_keys.hpp"
 #include "fuzz/judge/suspect_rows.hpp"
 #include "fuzz/machine/memory.hpp"
+#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/elementwise.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/pictures.hpp"
@@ -68,8 +69,8 @@ class BuiltAttention : public BuiltCase {
   }
 
   Diagnosis explain(const Results& results, const std::optional<Case>& unshrunk) override {
-    return with_storage_cause(runner_, evidence(results),
-                              explain_attention(runner_, evidence(results), unshrunk));
+    return with_effects_marked(with_storage_cause(runner_, evidence(results),
+                                                  explain_attention(runner_, evidence(results), unshrunk)));
   }
 
   Statement measure_roundings(const Results& results) override {
@@ -147,7 +148,7 @@ class BuiltElementwise : public BuiltCase {
   }
 
   Diagnosis explain(const Results& results, const std::optional<Case>& /*unshrunk*/) override {
-    return explain_elementwise(runner_, Observed<Problem>{subject_, problem_, results});
+    return with_effects_marked(explain_elementwise(runner_, Observed<Problem>{subject_, problem_, results}));
   }
 
  private:

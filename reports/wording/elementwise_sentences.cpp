@@ -35,6 +35,7 @@ const std::map<std::string_view, std::string_view>& elementwise_sentences() {
       {"theta-ignored", "theta is ignored, and taken to be 10,000."},
       {"position-rounded", "The position is rounded to {0} before the angle is formed. Angles need float32."},
       {"frequency-rounded", "The frequencies are rounded to {0}. Angles need float32."},
+      {"turns-coarse", "cos and sin, or their products, are only as precise as if they were rounded to {0}."},
       {"angles-coarse",
        "The angles are only as precise as if they were formed in {0}. Position, frequency and their product "
        "all need float32."},
@@ -87,6 +88,7 @@ const std::map<std::string_view, std::string_view>& elementwise_sentences() {
       {"merge-exp-overflows",
        "Only rows whose LSE is far from 0 are wrong, as when what is subtracted before the exponential is "
        "not the larger of the row's two."},
+      {"merge-other-16-bit-type", "The sides are read, and out is stored, as the other 16-bit type."},
       {"merge-ties", "Only rows whose two LSEs are equal are wrong."},
       {"merge-small-side",
        "Only rows in which one side has a small weight are wrong, as when that side is dropped."},

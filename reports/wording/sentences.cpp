@@ -52,6 +52,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"unknown-cause",
        "No other computation that attncheck knows fits these results, so the cause is unknown."},
       {"where-it-fails", "Where it fails, this fits: {0}"},
+      {"effect", "This effect was measured, though more than one mistake could have it: {0}"},
       {"on-small-cases", "On plain cases this fits: {0}"},
       {"either", "Either: {0}"},
       {"or", "Or, with the same results: {0}"},
@@ -178,6 +179,8 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"row-sum-epsilon", "{0} is added to the row sum before the division."},
       {"repeated-keys", "Some keys are counted more than once: {0:semi}."},
       {"repeats", "repeats"},
+      {"right-up-to-lse",
+       "LSE is right, so the fault comes after the softmax: in V, in P V, or where out is stored."},
       {"right-without-dots",
        "With Q = 0 it is right, so the fault is in q.k or in what follows from its size."},
       // Results.
@@ -243,6 +246,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"scale-nan",
        "A scale {0} gives NaN even where no key is hidden or padding: its root, logarithm or reciprocal may "
        "be taken."},
+      {"hidden-key-nan",
+       "A row turns NaN only if some key is hidden from it, whatever the scores, as when a score of -inf "
+       "enters a product with 0."},
       {"empty-row-nan", "An empty row is not guarded against: it computes 0 / 0 or exp(-inf + inf)."},
       {"tanh-overflows",
        "The softcap's tanh overflows for a large argument, as a quotient of exponentials does."},
@@ -405,6 +411,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"reads-output",
        "The result depends on what {0} held before the call, as when the kernel adds to that: it passes if "
        "that starts at zero."},
+      {"nan-from-workspace",
+       "The kernel reads from its workspace what this pass has not written there: the NaN that it starts "
+       "with reaches the result."},
       {"reads-workspace",
        "The kernel reads its workspace before writing it: it passes if that starts at zero."},
       {"reads-past-end",
@@ -431,6 +440,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"batch-stride-from-heads",
        "It fails on the same views as a kernel that takes the batch stride of {0} to be the heads times the "
        "head stride."},
+      {"batch-stride-from-length",
+       "It fails on the same views as a kernel that takes the batch stride of {0} to be the length times the "
+       "row stride, where the heads lie inside the tokens."},
       {"head-stride-from-length",
        "It fails on the same views as a kernel that takes the head stride of {0} to be the length times the "
        "row stride."},
@@ -558,6 +570,7 @@ const std::map<std::string_view, Noun>& nouns() {
       {"subtracted-from-dp", {"in dS = P (dP - Delta), Delta"}},
       {"own-channel", {"in the product with cos, x"}},
       {"q-or-out", {"Q, or else out,"}},
+      {"token-position", {"the position of a token"}},
       {"row-sum", {"the row sum"}},
       {"weight", {"P"}},
       {"delta", {"Delta"}},

@@ -52,10 +52,10 @@ const std::map<std::string_view, std::string_view>& serving_sentences() {
       {"which-is-entry", ", which is page_table[{0}][{1}]"},
       {"wrong-key-start",
        "The keys of sequence {0} are taken to start at token {1}, not at cu_seqlens_k[{0}] = {2}."},
+      {"from-other-sequence",
+       "A sequence's new {0} come in part from another sequence, as from a wrong offset or stride."},
       {"k-from-other-slots",
        "V is read from the right slots, but K is not: it is right only if the pages lie in order."},
-      {"other-sequences-new-keys",
-       "A sequence gets the new keys of another, as when their offset is left out."},
       // What a kernel takes for granted.
       {"stale-in-graph",
        "The replayed graph does not follow the new lengths, pages or values: a plain call is right."},
@@ -82,6 +82,7 @@ const std::map<std::string_view, std::string_view>& serving_sentences() {
       {"varies-with-batch", "A row's result depends on the other sequences in its batch."},
       {"varies-with-chunks", "A row's result depends on how the prefill is chunked."},
       // Quantised tensors.
+      {"q-read-as-cache-type", "Q's bytes are read as if they had the cache's type."},
       {"codes-misread", "The cache's bytes are read as {0}."},
       {"codes-decoded-wrongly", "The cache's codes are decoded wrongly, {0}: {1} is read as {2}."},
       {"every-code", "all of them"},
