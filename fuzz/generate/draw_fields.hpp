@@ -52,6 +52,9 @@ void draw_long_sum(Dice& dice, const OpDeclaration& declared, Case& c);
 // The case as a server would hold it, if the kernel declares any of that. `may_grow` allows a larger batch.
 Case draw_serving(const Scope& scope, Case c, int attempt, bool may_grow);
 
+// The case, or the same with what fields that are drawn one by one seldom give. Its seed decides.
+Case varied_at_times(const Scope& scope, Case c);
+
 // Gives the fields under --where values that meet it; one that already does is kept, half the time. Other
 // conditions, the kernel's among them, are forced more often with each attempt. The result may still have to
 // be rejected. No condition may need tensors.

@@ -2,13 +2,11 @@
 
 #include <rapidcheck.h>
 
-#include "fuzz/case/features/lengths.hpp"
 #include "fuzz/case/operation.hpp"
 #include "fuzz/case/priming.hpp"
 #include "fuzz/case/properties.hpp"
 #include "fuzz/generate/budget.hpp"
 #include "fuzz/generate/draw_fields.hpp"
-#include "fuzz/generate/exact_values.hpp"
 #include "fuzz/generate/model_config.hpp"
 #include "fuzz/shrink/neighbours.hpp"
 
@@ -28,38 +26,6 @@ Case with_slices(Dice& dice, const Scope& scope, Case c) {
     if (c.*view == View::kDense && dice.percent(60) && scope.admits(canonical(sliced))) c = canonical(sliced);
   }
   return c;
-}
-
-// Outputs are not all laid out alike: a gradient follows its input, or is a slice of one packed dQKV. A
-// kernel in Python is given `out` at most. With dice of its own, this changes no other draw.
-Case with_unlike_outputs_at_times(const Scope& scope, const Case& c) {
-  if (scope.declaration.in_python || strided_level(c.out_view) == ATTNCHECK_STRIDED_NONE) return c;
-  std::vector<bool Case::*> flags;
-  for (const Operand& operand : operation_of(c.op).operands()) {
-    if (operand.stays_dense != nullptr && element_count(operand.shape_in(c)) > 0)
-      flags.push_back(operand.stays_dense);
-  }
-  Dice dice = dice_of(rc::Random({static_cast<uint64_t>(c.seed), static_cast<uint64_t>(c.q_len), 1, 0}));
-  if (flags.size() < 2 || !dice.percent(60)) return c;
-  const Index dense = dice.between(1, (Index{1} << flags.size()) - 2);  // some, but not all
-  Case unlike = c;
-  for (size_t n = 0; n < flags.size(); ++n) unlike.*flags[n] = (dense >> n & 1) != 0;
-  return scope.admits(unlike) ? unlike : c;
-}
-
-// The recipe empties the last sequence, which no other follows.
-Case with_empty_sequence_inside_at_times(const Scope& scope, const Case& c) {
-  if (c.op != Op::kAttention || c.kv_lens != KvLens::kZero || c.batch < 2 || c.batch > 16) return c;
-  Dice dice = dice_of(rc::Random({static_cast<uint64_t>(c.seed), static_cast<uint64_t>(c.batch), 2, 0}));
-  Case moved = c;
-  moved.listed_kv_lens = kv_lengths(c);
-  if (c.q_lens != QLens::kNone) moved.listed_q_lens = q_lengths(c);
-  const Index place = dice.between(0, c.batch - 2);
-  for (std::vector<Index>* lengths : {&moved.listed_kv_lens, &moved.listed_q_lens}) {
-    if (!lengths->empty()) std::swap((*lengths)[place], lengths->back());
-  }
-  moved = canonical(moved);
-  return dice.percent(65) && scope.admits(moved) ? moved : c;
 }
 
 struct OpDraws {
@@ -256,10 +222,7 @@ rc::Gen<Case> cases_in(const Scope& scope, std::optional<uint64_t> model_turn) {
         model_turn && !scope.model ? draw_model_case(scope, random, *model_turn) : std::nullopt;
     if (!drawn) drawn = draw_case(scope, random);
     if (!drawn) throw rc::GenerationFailure("no case is both declared and selected");
-    Case whole = *drawn;
-    for (const auto vary :
-         {with_exact_values_at_times, with_unlike_outputs_at_times, with_empty_sequence_inside_at_times})
-      whole = vary(scope, whole);
+    const Case whole = varied_at_times(scope, *drawn);
     return rc::shrinkable::shrinkRecur(
         whole, [scope](const Case& c) { return rc::seq::fromContainer(smaller_neighbours(c, scope)); });
   };

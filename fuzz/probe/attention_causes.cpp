@@ -51,17 +51,6 @@ bool fits_vacuously(const Hypothesis<AttentionEvidence>& hypothesis, std::vector
   return has_signs && test_on(hypothesis, failing) != Outcome::kFail;
 }
 
-Case without_options(const Runner& runner, Case c) {
-  for (const Feature* feature : features()) {
-    Case without = c;
-    feature->turn_off(without);
-    if (is_declared(runner, canonical(without))) c = canonical(without);
-  }
-  c.kv_heads = c.heads;
-  c.mesh = 1;
-  return c;
-}
-
 // Plain values first, and then as many tiles and rows as tell something.
 auto room_in(const AttentionEvidence& piece) {
   const Case& c = piece.subject;
@@ -109,6 +98,15 @@ const Relatives<AttentionEvidence>& AttentionCauses::with_more_options() {
       return !gatherer_.changed(control->subject, {add}).failing.empty();
     });
   both.add(gatherer_.changed(from, options));
+  // A mistake may need that case's uneven sizes to differ from its rivals, and LSE to show.
+  const auto uneven = std::ranges::find_if(
+      all().failing.begin() + first_scattered_, all().failing.end(), [](const AttentionEvidence& piece) {
+        return piece.subject.batch > 1 && plain_work(piece.subject, 16) < 4e6;
+      });
+  if (uneven == all().failing.end()) return both;
+  Case with_lse = uneven->subject;
+  with_lse.return_lse = true;
+  both.add(gatherer_.changed(is_declared(runner_, with_lse) ? with_lse : uneven->subject, options));
   return both;
 }
 
@@ -212,7 +210,11 @@ void AttentionCauses::try_named_mistakes() {
     }
     const Diagnosis near = causes_among(best, near_);
     found_ = causes_among(fitting, with_more_options());
-    if (!found_.cause && near.cause && has_second_fault_beside(best.front())) {
+    const std::vector<AttentionEvidence>& failing = with_more_options().failing;
+    const auto refuting = std::ranges::find_if(
+        failing, [&](const auto& piece) { return best.front().test(piece) == Outcome::kFail; });
+    if (!found_.cause && near.cause &&
+        (refuting == failing.end() || may_have_second_fault(runner_, gatherer_, refuting->subject))) {
       on_small_cases_ = near;
       on_small_cases_.lines.front() =
           with_remedy({"on-small-cases"_id, with_remedy(near.cause, "")}, near.cause.remedy);
@@ -223,19 +225,6 @@ void AttentionCauses::try_named_mistakes() {
   if (!found_.cause) found_ = conventions_that_fit_roughly(hypotheses, near_);
   if (found_.cause == Statement("rounded"_id, "lse") || found_.cause.is("backward-lse-rounded"_id))
     append(found_, unless_cut_short(runner_, [&] { return roundings(); }));
-}
-
-// Unless a case that refutes it fails without its options too, the kernel's one mistake is only like that
-// one.
-bool AttentionCauses::has_second_fault_beside(const Hypothesis<AttentionEvidence>& hypothesis) {
-  const std::vector<AttentionEvidence>& failing = with_more_options().failing;
-  const auto refuting = std::ranges::find_if(
-      failing, [&](const auto& piece) { return hypothesis.test(piece) == Outcome::kFail; });
-  if (refuting == failing.end()) return true;
-  const Case plain = without_options(runner_, refuting->subject);
-  if (plain == refuting->subject) return true;
-  const std::optional<AttentionEvidence> control = gatherer_.observe(plain);
-  return !control || gatherer_.resemblance(*control) != Outcome::kPass;
 }
 
 // NaN from outside a tensor fits nothing, so the search is made again with zeros there.
@@ -301,6 +290,13 @@ void AttentionCauses::try_masks() {
   // A wide case may meet a second fault.
   if (mask.lines.empty() && all().failing.size() > near_.failing.size()) mask = read(near_.failing);
   if (mask.lines.empty()) return;
+  // Keys that are lost after the softmax read as hidden too.
+  if (output_ == kOutIndex && found_.lines.empty() &&
+      unless_cut_short(runner_, [&] { return has_right_lse(runner_, roomy()); })) {
+    effect_ = mask;
+    effect_.lines = {"right-up-to-lse"_id, {"effect"_id, mask.lines.front()}};
+    return;
+  }
   const size_t clauses = clauses_in_rules(mask);
   if (clauses > 1) {
     or_by_fitting(clauses == kNoExactRule,
@@ -323,7 +319,11 @@ void AttentionCauses::try_masks() {
       return rule.is("in-part-alone"_id) ? rule : Statement();
     });
   }
-  if (found_.lines.empty() && is_effect(mask)) return take(mask);
+  const bool tells_little = clauses == kNoExactRule || mentions(mask.lines[0], "sees-no-key"_id) ||
+                            has_part(mask.lines[0], [](const Statement& part) {
+                              return part == Statement("above"_id, "batch-index", 0);
+                            });
+  if (found_.lines.empty() && is_effect(mask) && tells_little) return take(mask);
   // Beside a cause, a rule that is not exact or not plain only confuses.
   if (!found_.cause || (clauses != kNoExactRule && !is_effect(mask))) append(found_, mask);
 }
@@ -371,6 +371,7 @@ void AttentionCauses::try_ranges_and_factors() {
   const std::vector<AttentionEvidence>& failing = near_.failing;
   otherwise(forward_, [&] { return read_bias_type_back(runner_, failing); });
   otherwise(forward_, [&] { return read_codes_back(runner_, failing); });
+  otherwise(true, [&] { return nan_of_hidden_keys(runner_, failing.front()); });
   otherwise(forward_, [&] { return overflow_of_values(runner_, failing); });
   const PassesAfter passes = [&](const ProblemChange& change) {
     return passes_after(runner_, std::span(failing).first(1), change);
@@ -421,6 +422,7 @@ void AttentionCauses::try_steps() {
   });
   otherwise(forward_, [&] { return trace_inputs(runner_, roomy()); });
   otherwise(forward_, [&] { return trace_joint_keys(runner_, roomy()); });
+  otherwise(!forward_, [&] { return trace_incoming_gradient(runner_, roomy()); });
   // The ways below would describe that effect once more, but for telling where lost terms have gone.
   otherwise(is_effect(effect_) && effect_.lines[0].is("effect"_id),
             [&] { return trace_summands(runner_, all().failing, output_); });

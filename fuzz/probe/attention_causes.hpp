@@ -37,7 +37,7 @@ class AttentionCauses {
   Statement in_this_pass(const Statement& mistake) const;
 
   void try_named_mistakes();
-  bool has_second_fault_beside(const Hypothesis<AttentionEvidence>& hypothesis);
+
   void try_masks();
   void try_places();
   void try_ranges_and_factors();

@@ -125,6 +125,8 @@ class CacheReading {
         found = {"key-lands"_id, stored_.sequences()[b].cached + i, b, slot_named(place->slot, place->head),
                  slot_named(slot, h)};
     });
+    // Among their own slots, a wrong index of the source has the same effect.
+    if (found && stray_rows().empty()) return {"appended-mixed-up"_id, found};
     return found ? Statement(on_own_page    ? "appended-to-other-slot"_id
                              : at_own_place ? "appended-to-other-page"_id
                                             : "appended-to-other-place"_id,

@@ -9,7 +9,9 @@ bool shows_effect(const Statement& line) {
   if (line.is("in-backward"_id)) return shows_effect(std::get<Statements>(line.parameters.front()).front());
   if (std::ranges::any_of(kRefitted, [&](StatementId id) { return line.is(id); })) return true;
   if (mentions(line, "taken-from"_id)) return !mentions(line, "order-in-tiles"_id);
-  if (line.is("depends-on-instead"_id)) return true;
+  if (line.is("depends-on-instead"_id) ||
+      line == Statement("differs"_id, "weight", Statement("taken-to-be"_id, 0)))
+    return true;
   if (mentions(line, "gets-zeros-for"_id)) return mentions(line, "mask-example"_id);
   return mentions(line, "in-place-of"_id) || line.is("wrong-frequency"_id) || line.is("effect"_id) ||
          mentions(line, "term-wrong"_id);

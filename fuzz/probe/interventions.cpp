@@ -76,6 +76,22 @@ Statement overflow_of_values(Runner& runner, std::span<const AttentionEvidence> 
   return values_can_add_up_past_the_range(own) && passes(shrink_v) ? "value-sums-overflow"_id : Statement();
 }
 
+Statement nan_of_hidden_keys(Runner& runner, const AttentionEvidence& failure) {
+  if (failure.subject.masked_keys != MaskedKeys::kNan || failure.subject.v_in_k) return {};
+  for (const auto& [name, tensors] :
+       std::initializer_list<std::pair<const char*, std::vector<Tensor<float> AttentionProblem::*>>>{
+           {"v", {&AttentionProblem::v}},
+           {"k", {&AttentionProblem::k}},
+           {"kv", {&AttentionProblem::k, &AttentionProblem::v}}}) {
+    const auto clear = [&, &members = tensors](AttentionProblem& p) {
+      for (const auto member : members)
+        std::ranges::replace_if((p.*member).values(), [](float value) { return std::isnan(value); }, 0.0F);
+    };
+    if (passes_after(runner, {&failure, 1}, clear)) return {"hidden-nan-leaks"_id, name};
+  }
+  return {};
+}
+
 bool fails_within_each_tile(Runner& runner, const AttentionEvidence& failure) {
   return !failure.subject.v_in_k && !passes_after(runner, {&failure, 1}, [](AttentionProblem& p) {
     p = with_equal_scores(p);

@@ -19,6 +19,9 @@ Statement overflow_of_values(Runner& runner, std::span<const AttentionEvidence> 
 // The same, because a term of the scores is.
 Statement overflow_of_terms(Runner& runner, const AttentionEvidence& failure);
 
+// NaN that comes from keys which no query sees.
+Statement nan_of_hidden_keys(Runner& runner, const AttentionEvidence& failure);
+
 // Whether scores that lie far apart go wrong even if any two keys side by side hold the row's maximum, so
 // that nothing is ever rescaled.
 bool fails_within_each_tile(Runner& runner, const AttentionEvidence& failure);

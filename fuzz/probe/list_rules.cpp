@@ -42,7 +42,7 @@ Statement unused_list_entries(const Readings& readings) {
                               "position"};
   std::vector<std::array<Index, kNames.size()>> entries;
   std::vector<Measurement> measurements;
-  bool at_minus_one = true, at_end = true;
+  bool at_minus_one = true, at_end = true, keeps_some = false;
   for (size_t piece = 0; piece < readings.size(); ++piece) {
     Read reading = readings[piece];
     const auto [lists, width] = reading.with_width("key_indices");
@@ -58,6 +58,7 @@ Statement unused_list_entries(const Readings& readings) {
         at_minus_one = at_minus_one && is_lost == (n > first_none);
         at_end = at_end && (is_lost || !has_lost);
         has_lost = has_lost || is_lost;
+        keeps_some = keeps_some || (is_lost && !used.empty());
         entries.push_back({n, width, width - std::ranges::count(list, -1), first_none, row.i,
                            reading.problem.kv_len(row.b), reading.problem.q_len(row.b), list[n],
                            list[n / 16 * 16], list[n / 32 * 32], list[n / 64 * 64], list[n % 16],
@@ -69,9 +70,15 @@ Statement unused_list_entries(const Readings& readings) {
   }
   if (at_minus_one) return "list-ends-at-minus-one"_id;
   const Statements clauses = condition_for(columns_of(entries, kNames), measurements);
-  return !clauses.empty() ? Statement("list-entries-left-out"_id, clauses)
-         : at_end         ? "list-cut-short"_id
-                          : Statement();
+  return !clauses.empty()       ? Statement("list-entries-left-out"_id, clauses)
+         : at_end && keeps_some ? "list-cut-short"_id
+                                : Statement();
+}
+
+bool has_full_list(Read reading, const SlotRow& row) {
+  const auto [lists, width] = reading.with_width("key_indices");
+  const int32_t* const list = lists + token_of(reading, row) * width;
+  return std::count(list, list + width, -1) == 0;
 }
 
 Statement other_lists(const Readings& readings) {

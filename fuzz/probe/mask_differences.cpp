@@ -1,7 +1,6 @@
 // How a mask that was read back differs from the one asked for.
 #include <ranges>
 
-#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/locate.hpp"
 #include "fuzz/probe/pair_rules.hpp"
 #include "fuzz/probe/pair_traits.hpp"
@@ -99,6 +98,21 @@ bool loses_whole_rows_alone(std::span<const MaskReading> readings) {
   return is_so;
 }
 
+bool loses_whole_keys_alone(std::span<const MaskReading> readings) {
+  return std::ranges::all_of(readings, [](const MaskReading& reading) {
+    const Shape shape = reading.asked.shape();
+    Tensor<uint8_t> kept({shape[0], shape[1], 1, shape[3]}), differs = kept;
+    for_each_row(shape, [&](Index b, Index h, Index i) {
+      for (Index j = 0; j < shape[3]; ++j) {
+        kept(b, h, 0, j) |= reading.applied(b, h, i, j);
+        differs(b, h, 0, j) |= reading.applied(b, h, i, j) ^ reading.asked(b, h, i, j);
+      }
+    });
+    return std::ranges::equal(kept.values(), differs.values(),
+                              [](uint8_t a, uint8_t b) { return (a & b) == 0; });
+  });
+}
+
 // The formula for the first or the last key of each query, if each sees a run of keys. It may lie outside
 // them. No statement if that key is right, and nothing if it has no formula.
 std::optional<Statement> edge_formula(std::span<const MaskReading> readings, bool of_last) {
@@ -180,7 +194,8 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
   }
   if (differences.size() == 2 && differences[0] == differences[1]) differences.pop_back();
   if (differences.empty()) return {};
-  if (const auto first = is_exact ? std::nullopt : edge_formula(readings, false)) {
+  if (const auto first =
+          is_exact || lacking.name == "repeats" ? std::nullopt : edge_formula(readings, false)) {
     if (const auto last = edge_formula(readings, true); last && (*first || *last)) {
       differences = {*first, *last, shown};
       std::erase(differences, Statement());
@@ -191,10 +206,8 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
   Diagnosis found = lead;
   if (!has_rules) found.cause = {};
   // Zeros from outside a tensor, an underflow or a lost store would read the same.
-  const bool tells_little =
-      !is_exact || mentions(lead, "sees-no-key"_id) ||
-      has_part(lead, [](const Statement& part) { return part == Statement("above"_id, "batch-index", 0); });
-  if (tells_little && loses_whole_rows_alone(readings)) found.lines.front() = {"effect"_id, lead};
+  if (loses_whole_rows_alone(readings) || (lead.is("backward-mask"_id) && loses_whole_keys_alone(readings)))
+    found.lines.front() = {"effect"_id, lead};
   if (const Statement range = clauses_in_rules(found) > 1 && lacking.name == "does-not-see"
                                   ? mistaken_tile_range(readings)
                                   : Statement()) {

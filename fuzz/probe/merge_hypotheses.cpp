@@ -130,7 +130,16 @@ std::vector<Hypothesis<MergeEvidence>> misindexed_sides(const Case& largest) {
         const std::vector<Index> sources =
             sources_under(each, {piece.subject, kLikeOut, (other.*members.front()).shape()});
         for (const auto member : members) take_from(sources, (other.*member).values());
-        return mostly_outside(sources) ? Outcome::kFail : judge_elementwise(other, piece.results).outcome;
+        PerOutput<Expected> expected = expect(other, piece.results);
+        // What lies outside the tensor is anyone's guess.
+        const Index width = (other.*members.front()).columns(), columns = other.out_a.columns();
+        for (Index n = 0; n < std::ssize(sources); ++n) {
+          if (sources[n] >= 0) continue;
+          expected.lse.bound.values()[n / width] = kInfinity;
+          std::ranges::fill(expected.out.bound.values().subspan(n / width * columns, columns), kInfinity);
+        }
+        return mostly_outside(sources) ? Outcome::kFail
+                                       : judge_elementwise(other.dtype, expected, piece.results).outcome;
       };
       list.push_back({{"differs"_id, name, Statement("indexed-wrongly"_id, each.how)}, test});
     }

@@ -288,6 +288,7 @@ Diagnosis normaliser_difference(std::span<const WeightReading> readings, Pass pa
 
 Diagnosis returned_lse_difference(std::span<const AttentionEvidence> pieces) {
   std::vector<WeightReading> readings;
+  std::vector<Quantity> returned;
   for (const AttentionEvidence& piece : pieces) {
     if (piece.results.lse.empty() || !wrong_outputs(piece)[kLseIndex]) continue;
     const Scores scores = scores_of(piece.problem);
@@ -299,9 +300,19 @@ Diagnosis returned_lse_difference(std::span<const AttentionEvidence> pieces) {
                             return std::exp(scores.whole(at[0], at[1], at[2], at[3]) -
                                             scores.lse(at[0], at[1], at[2], 0) - unit * more);
                           }));
+    Quantity& lse = returned.emplace_back(Normalisers(readings.back()).lse());
+    for (const auto& [b, h, i, zero] : readings.back().rows) {
+      if (i < piece.problem.q_len(b) && !std::isnan(piece.results.lse(b, h, i, 0)))
+        lse.readings.push_back({{{b, h, i, 0}},
+                                unit * piece.results.lse(b, h, i, 0),
+                                4 * piece.expected.lse.bound(b, h, i, 0) +
+                                    0x1p-18 * std::min(1e9F, std::abs(piece.results.lse(b, h, i, 0)))});
+    }
   }
-  Diagnosis found = readings.empty() ? Diagnosis() : normaliser_difference(readings, Pass::kBackward);
-  return found.cause ? Statement("in-returned-lse"_id, found.cause) : Statement();
+  Statement found = readings.empty() ? Statement() : normaliser_difference(readings, Pass::kBackward).cause;
+  // Those weights cannot hold an LSE that is far off.
+  if (!found) found = difference_rule("lse", returned);
+  return found ? Statement("in-returned-lse"_id, found) : found;
 }
 
 }  // namespace attncheck

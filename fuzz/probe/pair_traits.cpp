@@ -327,6 +327,8 @@ std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
   add(
       "page_id(j)", [](Of x) { return x.page_id(); }, c.is_paged(), Unit::kPages);
   add(
+      "shared_pages", [](Of x) { return x.layers->shared_pages; }, c.is_paged(), Unit::kAny);
+  add(
       "table_entries", [](Of x) { return x.layers->table_entries; }, c.is_paged(), Unit::kPages);
   add(
       "rank(j)", [](Of x) { return x.key_rank(); }, c.mesh > 1, Unit::kRanks);

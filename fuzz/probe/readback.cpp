@@ -4,6 +4,7 @@
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/features/lengths.hpp"
+#include "fuzz/probe/causes.hpp"
 #include "reference/masks.hpp"
 #include "reference/shards.hpp"
 
@@ -219,38 +220,54 @@ Diagnosis read_padding_back(Runner& runner, std::span<const AttentionEvidence> f
 }
 
 Diagnosis read_repeated_keys_back(Runner& runner, std::span<const AttentionEvidence> failing) {
-  std::vector<MaskReading> readings;
-  bool in_multiples = true, has_long_row = false;
+  std::vector<MaskReading> readings, missing;
+  bool has_long_row = false;
+  size_t in_fractions = 0;
   for (const AttentionEvidence& piece : failing) {
     const std::optional<ObservedMask> observed = observe_mask(runner, piece);
     if (!observed) continue;
     MaskReading reading{&piece, visibility(piece.problem), observed->visible};
-    if (reading.asked != reading.applied) return {};
+    missing.push_back(reading);
     const double room = std::max(0x1p-6, 8 * unit_roundoff(piece.problem.dtype));
+    reading.asked = reading.applied;
+    bool in_multiples = true;
     Tensor<double> log_times(reading.asked.shape());
+    Tensor<Index> phantoms(observed->phantoms.shape());
     for_each_row(reading.asked.shape(), [&](Index b, Index h, Index i) {
       const std::span row(observed->weights.row(b, h, i), static_cast<size_t>(reading.asked.columns()));
       const float least =
           std::ranges::min(row, {}, [](float weight) { return weight > 0 ? weight : kInfinity; });
+      if (observed->phantoms(b, h, i, 0) > 0)
+        phantoms(b, h, i, 0) = std::lround((1 - std::accumulate(row.begin(), row.end(), 0.0)) / least);
       for (Index n = 0; n < std::ssize(row); ++n) {
         const double times = row[n] / least;
         if (!(times > 1 + room)) continue;
-        // In a list, even the rarest key may come twice.
-        const bool is_whole =
-            piece.subject.key_indices || std::abs(times - std::round(times)) < std::min(0.2, room * times);
-        in_multiples = in_multiples && is_whole;
+        // Even the rarest key may come twice.
+        const bool is_whole = std::abs(times - std::round(times)) < std::min(0.2, room * times);
+        in_multiples = in_multiples && (is_whole || piece.subject.key_indices);
         has_long_row = has_long_row || std::ssize(row) - std::ranges::count(row, 0.0F) >= kSeveralRows;
         reading.applied(b, h, i, n) = 0;
-        log_times(b, h, i, n) = std::log(piece.subject.key_indices ? times : std::round(times));
+        log_times(b, h, i, n) = std::log(is_whole ? std::round(times) : times);
       }
     });
     AttentionProblem repeating = piece.problem;
-    add_to_scores(repeating, [&](auto... at) { return log_times(at...); });
-    if (!in_multiples || forward_fits(piece, std::move(repeating)) == Outcome::kFail) return {};
+    if (missing.back().asked != observed->visible) {
+      // The keys with value 0 are counted in units of the rarest key.
+      ObservedMask counted = *observed;
+      counted.phantoms = phantoms;
+      repeating = as_observed(repeating, counted);
+    }
+    add_to_scores(repeating, [&](Index b, Index h, Index i, Index n) {
+      return n < log_times.columns() ? log_times(b, h, i, n) : 0;
+    });
+    if (forward_fits(piece, std::move(repeating)) == Outcome::kFail) return {};
+    in_fractions += in_multiples ? 0 : 1;
     readings.push_back(std::move(reading));
   }
-  return has_long_row ? mask_difference(readings, "repeated-keys"_id, "repeats"_id).lines.front()
-                      : Statement();
+  if (!has_long_row || 2 * in_fractions > readings.size()) return {};
+  Diagnosis found = mask_difference(readings, "repeated-keys"_id, "repeats"_id).lines.front();
+  append(found, mask_difference(missing, "in-place-of-keys"_id));
+  return found;
 }
 
 Diagnosis read_mask_back_alone(Runner& runner, std::span<const AttentionEvidence> failing) {

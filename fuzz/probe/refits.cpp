@@ -209,6 +209,35 @@ Statement misindexed_along(std::span<const AttentionEvidence> failing, size_t ou
                          refits, dim, output, axis);
 }
 
+// A kernel that packs a group's heads into rows may give each row another head's part of an input.
+Statement other_head_by_row(std::span<const AttentionEvidence> failing, size_t output,
+                            const InputGroup& group) {
+  const Operand* const first = group.operands.front();
+  const auto axis_in = [](const Operand* operand) {
+    return static_cast<size_t>(
+        std::ranges::find_if(operand->dims,
+                             [](Dim dim) { return dim == Dim::kHeads || dim == Dim::kKvHeads; }) -
+        operand->dims.begin());
+  };
+  if (!has_query_rows(output) || axis_in(first) == first->dims.size() || group.name == "q") return {};
+  const std::vector<Refit> refits =
+      refit(failing, output,
+            {kEachRow,
+             [&](const AttentionEvidence& piece) {
+               return values_from(0, first->get(&piece.problem).shape[axis_in(first)]);
+             },
+             [&](AttentionProblem& p, Index source) {
+               for (const Operand* operand : group.operands)
+                 misindex(*operand, p, axis_in(operand), [=](Index) { return source; });
+             }});
+  if (std::ssize(refits) < 4 * kSeveralRows) return {};
+  const auto& [piece, row, sources] = clearest_refit(refits);
+  const Extents rows(piece->subject, kForEachQuery, piece->problem.lse_shape());
+  return {"head-varies-by-row"_id, group.name,
+          Statement("example"_id, Statement("gets-that-of"_id, rows.named(place_in(rows.shape, row)),
+                                            Statement("index"_id, "head", sources[0])))};
+}
+
 // Every position for short sequences. For long ones, what can be made of the lengths.
 std::set<Index> first_positions(const AttentionEvidence& piece) {
   const AttentionProblem& p = piece.problem;
@@ -376,6 +405,10 @@ Statement misindexed_input(std::span<const AttentionEvidence> failing, size_t fi
         found = misindexed_along(failing, output, group, Dim::kKvHeads, axis);
       if (found) return found;
     }
+  }
+  for (const InputGroup& group : failing.front().subject.heads > 1 ? input_groups(failing.front().subject)
+                                                                   : std::vector<InputGroup>()) {
+    if (Statement found = other_head_by_row(failing, output, group)) return found;
   }
   return {};
 }

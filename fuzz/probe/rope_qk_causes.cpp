@@ -75,6 +75,11 @@ Statement result_rule(std::span<const RopeQkEvidence> failing, size_t output) {
     results.back().beside({"tensor"_id, "input"}, [&](const Shape& at) {
       return (piece.problem.*input)(at[0], at[1], at[2], at[3]);
     });
+    for (const Rotated& other : kRotated) {
+      const Tensor<double>& exact = each_output(expected)[other.output]->exact;
+      if (other.output != output && exact.shape() == results.back().right.shape())
+        results.back().others.emplace_back(Statement("tensor"_id, kOutputNames[other.output]), exact);
+    }
   }
   return difference_rule(kOutputNames[output], results);
 }

@@ -39,6 +39,24 @@ bool rules_out_chance(const std::vector<AttentionEvidence>& failing) {
 
 }  // namespace
 
+Case without_options(const Runner& runner, Case c) {
+  for (const Feature* feature : features()) {
+    Case without = c;
+    feature->turn_off(without);
+    if (is_declared(runner, canonical(without))) c = canonical(without);
+  }
+  c.kv_heads = c.heads;
+  c.mesh = 1;
+  return c;
+}
+
+bool may_have_second_fault(const Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
+                           const Case& refuting) {
+  const Case plain = without_options(runner, refuting);
+  const std::optional<AttentionEvidence> control = plain != refuting ? gatherer.observe(plain) : std::nullopt;
+  return !control || gatherer.resemblance(*control) != Outcome::kPass;
+}
+
 AttentionHypotheses hypotheses_for(const std::vector<AttentionEvidence>& failing, size_t output) {
   const Case c = at_largest_sizes(failing);
   AttentionHypotheses all = result_hypotheses(c, failing.front().conventions, output);
@@ -150,6 +168,11 @@ Diagnosis cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>&
   const AttentionEvidence& shrunk = failing.front();
   AttentionHypotheses left = hypotheses_for(failing, output);
   std::erase_if(left, [&](const auto& hypothesis) { return hypothesis.test(shrunk) != Outcome::kPass; });
+  const auto has_two_faults = [&](const Relatives<AttentionEvidence>& relatives) {
+    return rules_out_chance(relatives.failing) &&
+           (relatives.doubtful.empty() ||
+            may_have_second_fault(runner, gatherer, relatives.doubtful.front().subject));
+  };
   Diagnosis causes;
   if (!left.empty()) {
     const Relatives relatives = gatherer.around(shrunk, [&](const AttentionEvidence& piece) {
@@ -159,7 +182,7 @@ Diagnosis cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>&
       if (!fitting.empty()) left = fitting;
       return !fitting.empty();
     });
-    if (rules_out_chance(relatives.failing)) causes = causes_among(left, relatives);
+    if (has_two_faults(relatives)) causes = causes_among(left, relatives);
   }
   const auto is_masked_wrongly = [&](const AttentionEvidence& piece) {
     const std::optional<ObservedMask> mask = observe_mask(runner, piece);
@@ -167,7 +190,7 @@ Diagnosis cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>&
   };
   if (causes.lines.empty() && !is_gradient(output) && is_masked_wrongly(shrunk)) {
     const Relatives relatives = gatherer.around(shrunk, is_masked_wrongly);
-    if (rules_out_chance(relatives.failing)) causes = read_mask_back(runner, relatives.failing);
+    if (has_two_faults(relatives)) causes = read_mask_back(runner, relatives.failing);
   }
   if (!causes.lines.empty()) causes.lines.emplace_back("not-on-large-cases"_id);
   return causes;

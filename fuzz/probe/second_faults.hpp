@@ -22,4 +22,12 @@ Diagnosis mistake_beside_a_rounding(Runner& runner, const Relatives<AttentionEvi
 Diagnosis cause_among_several(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
                               const std::vector<AttentionEvidence>& failing, size_t output);
 
+// As plain as the kernel takes it.
+Case without_options(const Runner& runner, Case c);
+
+// Unless a case that refutes a cause fails without its options too, the kernel's one mistake is only like
+// that.
+bool may_have_second_fault(const Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
+                           const Case& refuting);
+
 }  // namespace attncheck

@@ -5,6 +5,7 @@
 #include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/slot_reading.hpp"
+#include "fuzz/probe/slot_rules.hpp"
 
 namespace attncheck {
 namespace {
@@ -73,6 +74,9 @@ Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure) {
     if (!found.cause || is_rule(fitted)) found = fitted;
     if (!found.cause || is_rule(found)) break;
   }
+  const bool is_lookup =
+      found.cause && !is_rule(found) && failure.subject.is_paged() && !failure.subject.new_keys;
+  if (const Statement formula = is_lookup ? lookup_formula(runner, readings) : Statement()) found = formula;
   if (found.cause && !found.cause.is("wrong-page"_id) && !found.cause.is("wrong-key-start"_id))
     found.lines.push_back(readings.front().example());
   return found;

@@ -29,7 +29,7 @@ SlotReading::SlotReading(Runner& runner, const AttentionEvidence& evidence)
       stored(c, without_gradients(problem)) {
   const Index slots = stored.key_slots().count(), channels = problem.v.columns();
   if (c.kv_storage == Storage::kDense || ceil_div(slots, channels) > kMostProbeCalls) return;
-  Tensor<float> weights({c.batch, c.heads, c.q_len, slots});
+  weights = Tensor<float>({c.batch, c.heads, c.q_len, slots});
   for (Index first = 0; first < slots; first += channels) {
     const Index count = std::min(channels, slots - first);
     const auto mark = [&](const Slots& places, Tensor<float>& v) {

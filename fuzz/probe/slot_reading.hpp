@@ -45,6 +45,7 @@ struct SlotReading {
   const Case c;
   AttentionProblem problem;
   const StoredAttention stored;
+  Tensor<float> weights;  // [B, H, Sq, slots]
   std::vector<SlotRow> rows, wrong;
 
  private:

@@ -288,7 +288,8 @@ Statement slot_rule(const Readings& readings) {
   if (c.key_indices && also_reads(readings, [](Read reading, Index, Index slot) {
         return slot == 0 || slot == reading.slot_count() - 1;
       }))
-    return "minus-one-is-a-slot"_id;
+    return in_some_wrong_row(readings, has_full_list) ? "list-padding-is-a-slot"_id
+                                                      : "minus-one-is-a-slot"_id;
   const SlotTest in_tail = [](Read reading, Index b, Index slot) {
     const std::vector<Index>& own = reading.stored.pool().table[b];
     return !own.empty() && slot / reading.c.page_size == own.back() && !reading.owns(b, slot);

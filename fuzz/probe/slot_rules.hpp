@@ -31,9 +31,13 @@ Index table_width(Read reading);
 // By an offset into the whole table. A kernel may follow an unused entry, or guard against it.
 Index slot_at(Read reading, Index entry, Index place, bool follows_unused = false);
 Statement other_lookup(const Readings& readings);
+// Reads more cases back, and may throw CutShort.
+Statement lookup_formula(Runner& runner, const Readings& readings);
 
 // The rule for the entries of a query's list of keys that are left out.
 Statement unused_list_entries(const Readings& readings);
+// Whether the query's list has no -1.
+bool has_full_list(Read reading, const SlotRow& row);
 // The query whose list of keys each one uses.
 Statement other_lists(const Readings& readings);
 // The wrong index under which the lists, as one tensor, give the slots that were used.

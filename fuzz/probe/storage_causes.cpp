@@ -1,6 +1,7 @@
 #include "fuzz/probe/storage_causes.hpp"
 
 #include "fuzz/case/fields.hpp"
+#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/slot_readback.hpp"
@@ -136,8 +137,9 @@ Diagnosis with_storage_cause(Runner& runner, const AttentionEvidence& failure, D
     // An index that fits the values tells whether it is that of K or of V, and any fit more than stray slots.
     const bool is_vague =
         better.cause.is("reads-foreign-slots"_id) || better.cause.is("reads-other-sequence"_id);
-    if ((found.cause.is("differs"_id) || (is_vague && found.cause && found.lines.back() == found.cause &&
-                                          !found.cause.is("values-from-unused-slots"_id))) &&
+    if ((found.cause.is("differs"_id) || (!is_rule(better) && mentions(found.cause, "index-is"_id)) ||
+         (is_vague && found.cause && found.lines.back() == found.cause &&
+          !found.cause.is("values-from-unused-slots"_id))) &&
         !is_ambiguous && found.cause != better.cause)
       better.lines.push_back(found.cause);
     return better;

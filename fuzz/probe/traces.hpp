@@ -21,4 +21,7 @@ Statement trace_summands(Runner& runner, std::span<const AttentionEvidence> fail
 // The same for keys whose K and V are misread together.
 Statement trace_joint_keys(Runner& runner, std::span<const AttentionEvidence> pieces);
 
+// The same for the rows of dO.
+Statement trace_incoming_gradient(Runner& runner, std::span<const AttentionEvidence> pieces);
+
 }  // namespace attncheck

@@ -103,7 +103,15 @@ Statement miscounted_pairs(std::span<const WeightReading> readings, Pass pass) {
         }
       }
     }
-    if (fits && std::ranges::count(marked.front().marks.values(), Mark::kWrong) >= kSeveralRows)
+    // A row that is lost as a whole tells nothing of its row sum.
+    const auto is_wrong_in_part = [&](const Shape& at) {
+      const std::span row(marked.front().marks.row(at[0], at[1], at[2]),
+                          static_cast<size_t>(marked.front().marks.columns()));
+      return std::ranges::count(row, Mark::kWrong) > 0 && std::ranges::count(row, Mark::kRight) > 0;
+    };
+    if (fits && std::ranges::count(marked.front().marks.values(), Mark::kWrong) >= kSeveralRows &&
+        (pass == Pass::kBackward || times > 0 ||
+         std::ranges::any_of(readings.front().rows, is_wrong_in_part)))
       return for_pairs(marked, pass == Pass::kForward
                                    ? times == 0 ? "pair-left-out"_id : "pair-added-twice"_id
                                : times == 0 ? "share-left-out"_id

@@ -83,12 +83,7 @@ Statement out_without_values(Runner& runner, const AttentionEvidence& piece) {
     return piece.subject.appends ? "values-from-slots-to-fill"_id : "values-from-unused-slots"_id;
   const Scores scores = scores_of(p);
   Quantity added(piece.subject, kLikeOut, Tensor<double>(out.shape()));
-  added.beside("weight-beside-keys"_id, [&](const Shape& at) {
-    double rest = 1;
-    for (Index n = 0; n < p.k.rows(); ++n)
-      rest -= std::exp(scores.whole(at[0], at[1], at[2], n) - scores.lse(at[0], at[1], at[2], 0));
-    return rest;
-  });
+  added.beside("weight-beside-keys"_id, [&](const Shape& at) { return 1 - total_weight(scores, at); });
   for (Index n = 0; n < std::ssize(out.values()); ++n) {
     const Shape at = place_in(out.shape(), n);
     if (at[2] < p.q_len(at[0]))

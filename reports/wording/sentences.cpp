@@ -177,6 +177,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
        "Keys with low scores are skipped: some whose score lies {0} or more below the row's highest get no "
        "weight."},
       {"row-sum-epsilon", "{0} is added to the row sum before the division."},
+      {"in-place-of-keys", "Their K and V stand in the place of other keys: {0:semi}."},
       {"repeated-keys", "Some keys are counted more than once: {0:semi}."},
       {"repeats", "repeats"},
       {"right-up-to-lse",
@@ -246,6 +247,9 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"scale-nan",
        "A scale {0} gives NaN even where no key is hidden or padding: its root, logarithm or reciprocal may "
        "be taken."},
+      {"hidden-nan-leaks",
+       "NaN in {0:noun} of a hidden key reaches the result, as when that is loaded and multiplied by a "
+       "weight of 0."},
       {"hidden-key-nan",
        "A row turns NaN only if some key is hidden from it, whatever the scores, as when a score of -inf "
        "enters a product with 0."},
@@ -571,6 +575,7 @@ const std::map<std::string_view, Noun>& nouns() {
       {"own-channel", {"in the product with cos, x"}},
       {"q-or-out", {"Q, or else out,"}},
       {"token-position", {"the position of a token"}},
+      {"do-or-dq", {"dO, or else dq,"}},
       {"row-sum", {"the row sum"}},
       {"weight", {"P"}},
       {"delta", {"Delta"}},

@@ -17,6 +17,9 @@ const std::map<std::string_view, std::string_view>& serving_sentences() {
       {"of-page", "{0} of page {1}"},
       {"reads-spare-tokens", "Queries attend to the spare tokens after the last sequence."},
       {"reads-other-sequence", "Queries attend to tokens outside their own sequence."},
+      {"list-padding-is-a-slot",
+       "Queries attend to the pool's first or last slot even if their list has no -1, as when entries past a "
+       "list's end are not masked."},
       {"minus-one-is-a-slot", "An index of -1 is taken for a slot, not for none."},
       {"reads-page-tail", "Queries attend to the slots past the end of their sequence, on its last page."},
       {"reads-unused-entries",
@@ -47,6 +50,7 @@ const std::map<std::string_view, std::string_view>& serving_sentences() {
       {"shared-row-not-broadcast",
        "A mask or a bias with one row for all queries is not broadcast: it is right with a row for each."},
       {"wrong-place-on-page", "The right pages are read, but at the wrong slots within them."},
+      {"looked-up-wrongly", "Keys are looked up wrongly: {0}."},
       {"wrong-page", "The wrong page is looked up: {0}."},
       {"page-in-place-of", "for page_table[{0}][{1}] = {2} the kernel reads page {3}{4}"},
       {"which-is-entry", ", which is page_table[{0}][{1}]"},

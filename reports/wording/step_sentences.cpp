@@ -167,6 +167,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
        "P V lacks the terms of {1}, although the row sum is right: they are left out, or their V is read as "
        "zeros."},
       {"reduced-over", "{0:is} reduced to one value, the {1} over the {2:plural}."},
+      {"head-varies-by-row", "{0:is} indexed by a wrong head, which varies with the query: {1}."},
       {"read-as-zeros", "{0:is} read as zeros in {1}."},
       {"input-unread",
        "{0:is} not read, and something else stands in for that: the results have the same bits under other "
@@ -398,6 +399,8 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"some-or-all", "some or all of the new keys"},
       {"appended-to-other-slot", "New keys are written to the right page, but to the wrong slot: {0}."},
       {"appended-to-other-page", "New keys are written to the right slot of the wrong page: {0}."},
+      {"appended-mixed-up",
+       "New keys get each other's slots, by a wrong index into their own tensor or into the cache: {0}."},
       {"appended-to-other-place", "New keys are written to the wrong place: {0}."},
       {"key-lands", "key {0} of sequence {1} lands in {2}, and not in {3}"},
       {"slot-of-page", "slot {0} of page {1}, head {2}"},
