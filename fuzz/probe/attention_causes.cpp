@@ -213,8 +213,8 @@ void AttentionCauses::try_named_mistakes() {
     const std::vector<AttentionEvidence>& failing = with_more_options().failing;
     const auto refuting = std::ranges::find_if(
         failing, [&](const auto& piece) { return best.front().test(piece) == Outcome::kFail; });
-    if (!found_.cause && near.cause &&
-        (refuting == failing.end() || may_have_second_fault(runner_, gatherer_, refuting->subject))) {
+    if (!found_.cause && near.cause) {
+      if (refuting != failing.end() && !may_have_second_fault(runner_, gatherer_, refuting->subject)) return;
       on_small_cases_ = near;
       on_small_cases_.lines.front() =
           with_remedy({"on-small-cases"_id, with_remedy(near.cause, "")}, near.cause.remedy);
@@ -293,6 +293,7 @@ void AttentionCauses::try_masks() {
   // Keys that are lost after the softmax read as hidden too.
   if (output_ == kOutIndex && found_.lines.empty() &&
       unless_cut_short(runner_, [&] { return has_right_lse(runner_, roomy()); })) {
+    if (is_effect(mask)) return;
     effect_ = mask;
     effect_.lines = {"right-up-to-lse"_id, {"effect"_id, mask.lines.front()}};
     return;
@@ -434,6 +435,8 @@ void AttentionCauses::try_steps() {
   Diagnosis steps;
   otherwise(true, [&] {
     steps = steps_read_back();
+    // Weights are read through out, and so are 0 wherever that is.
+    if (of_results && says_zero(steps.cause)) steps = {};
     return steps.cause ? steps : Diagnosis();
   });
   otherwise(true, [&] { return cause_among_several(runner_, gatherer_, failing, output_); });

@@ -126,7 +126,8 @@ class CacheReading {
                  slot_named(slot, h)};
     });
     // Among their own slots, a wrong index of the source has the same effect.
-    if (found && stray_rows().empty()) return {"appended-mixed-up"_id, found};
+    if (found && !on_own_page && !at_own_place && stray_rows().empty())
+      return {"appended-mixed-up"_id, found};
     return found ? Statement(on_own_page    ? "appended-to-other-slot"_id
                              : at_own_place ? "appended-to-other-page"_id
                                             : "appended-to-other-place"_id,

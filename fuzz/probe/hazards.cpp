@@ -13,7 +13,7 @@ struct Row : RowScores {
   const AttentionProblem* problem = nullptr;
   bool half = false;  // whether weights are rounded to FP16
   bool negative_scale = false, zero_scale = false;
-  bool first_key_hidden = false, very_low_bias = false;
+  bool first_key_hidden = false, some_key_hidden = false, very_low_bias = false;
   bool some_shard_hidden = false;
   bool own_shard_hidden = false;         // on a ring
   double bottom = kInfinity, first = 0;  // of the visible scores
@@ -41,6 +41,7 @@ void note_scores(Row& row, const AttentionProblem& p, const Scores& scores, cons
   for (Index n = 0; n < visible.columns(); ++n) {
     const double score = scores.whole(b, h, i, n);
     if (visible(b, h, i, n) == 0) {
+      row.some_key_hidden = true;
       row.top_hidden = std::max(row.top_hidden, score);
       continue;
     }
@@ -123,7 +124,7 @@ Hazard negative_scale_hazard() {
   return {"negative-scale-nan"_id, is_non_finite, [](const Row& r) { return r.negative_scale; }};
 }
 Hazard hidden_key_hazard() {
-  return mask_hazard("hidden-key-nan"_id, [](const Row& r) { return r.top_hidden > -kInfinity; });
+  return mask_hazard("hidden-key-nan"_id, [](const Row& r) { return r.some_key_hidden; });
 }
 
 Hazard zero_scale_hazard() {

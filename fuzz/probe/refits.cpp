@@ -59,9 +59,10 @@ bool is_telling(const AttentionEvidence& piece) {
   return std::min(piece.subject.head_dim, piece.subject.v_head_dim) >= 4 && is_gross(piece);
 }
 
-// The shrunk case, the smallest telling ones and the last, of those that bear many runs of the reference.
+// The shrunk case, the smallest telling ones and some of the last, of those that bear many runs of the
+// reference.
 std::vector<const AttentionEvidence*> pieces_to_refit(std::span<const AttentionEvidence> failing) {
-  constexpr size_t kFirstPieces = 3, kLastPieces = 15;
+  constexpr size_t kFirstPieces = 3, kLaterPieces = 20;
   std::vector<const AttentionEvidence*> pieces;
   for (const AttentionEvidence& piece : failing) {
     if (!piece.problem.sampled_rows.empty() ||
@@ -69,8 +70,14 @@ std::vector<const AttentionEvidence*> pieces_to_refit(std::span<const AttentionE
       continue;
     if (pieces.empty() || is_telling(piece)) pieces.push_back(&piece);
   }
-  if (pieces.size() > kFirstPieces + kLastPieces)
-    pieces.erase(pieces.begin() + kFirstPieces, pieces.end() - kLastPieces);
+  // The last ones differ in their options, and those before them in their sizes.
+  if (pieces.size() > kFirstPieces + kLaterPieces) {
+    const size_t count = std::min(pieces.size() - kFirstPieces, 2 * kLaterPieces),
+                 first = pieces.size() - count;
+    for (size_t n = 0; n < kLaterPieces; ++n)
+      pieces[kFirstPieces + n] = pieces[first + n * count / kLaterPieces];
+    pieces.resize(kFirstPieces + kLaterPieces);
+  }
   return std::ranges::any_of(pieces, [](const auto* piece) { return is_telling(*piece); })
              ? pieces
              : decltype(pieces)();

@@ -140,7 +140,7 @@ Diagnosis with_storage_cause(Runner& runner, const AttentionEvidence& failure, D
     if ((found.cause.is("differs"_id) || (!is_rule(better) && mentions(found.cause, "index-is"_id)) ||
          (is_vague && found.cause && found.lines.back() == found.cause &&
           !found.cause.is("values-from-unused-slots"_id))) &&
-        !is_ambiguous && found.cause != better.cause)
+        !is_ambiguous && found.cause != better.cause && !(is_rule(better) && is_effect(found.cause)))
       better.lines.push_back(found.cause);
     return better;
   } catch (const CutShort&) {
