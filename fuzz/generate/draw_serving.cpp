@@ -143,6 +143,10 @@ Case draw_serving(const Scope& scope, Case c, int attempt, bool may_grow) {
   const bool is_served = !c.is_dense() || dice.percent(std::has_single_bit(d.kv_storages) ? 50 : 5);
   if (Dice own = dice_for(1); is_served && may_grow && c.kv_len <= 1024 && own.percent(8))
     draw_straddling_draft(own, d, c);
+  // A decode has a path of its own, which must apply every option too.
+  if (Dice own = dice_for(4); is_served && may_grow && !c.backward && d.has(ATTNCHECK_CROSS) &&
+                              d.q_lengths.contains(1) && own.percent(15))
+    c.q_len = 1;
   if (is_served) draw_sequences(dice, d, may_grow, c);
   if (Dice own = dice_for(3); is_served && may_grow && c.kv_len <= 1024 && own.percent(15))
     draw_mixed_batch(own, scope, c);

@@ -4,6 +4,7 @@
 #include "fuzz/case/draws.hpp"
 #include "fuzz/judge/compare.hpp"
 #include "fuzz/probe/causes.hpp"
+#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/elementwise.hpp"
 #include "fuzz/probe/quantities.hpp"
 #include "reference/roundings.hpp"
@@ -146,7 +147,8 @@ Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relati
     if (line) found.lines.push_back(line);
     if (!found.cause) found.cause = line;
   };
-  also(!found.cause, [&] { return result_rule(failing, output); });
+  const Statement of_results = found.cause ? Statement() : result_rule(failing, output);
+  append(found, of_results);
   also(!found.cause, [&] { return position_rule(failing, output); });
   also(!found.cause, [&] { return coarse_turns(failing, output); });
   const bool has_own_angles = c.angles == Angles::kOwn;
@@ -165,8 +167,11 @@ Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relati
   });
   also(!found.cause, [&] { return read_factors_back(runner, failing, output, false); });
   also(has_own_angles && !found.cause, [&] { return read_angles_back(runner, failing, output); });
-  // One channel's partner is a guess at what a rule tells.
-  if (rotation && !(found.cause && rotation.is("wrong-partner"_id))) append(found, rotation);
+  // One channel's partner is a guess at what a rule tells, and a term that is added shifts every digit that
+  // is read.
+  if (rotation && !mentions(of_results, "too-large-by"_id) &&
+      !(found.cause && rotation.is("wrong-partner"_id)))
+    append(found, rotation);
   // A rounding does not go away with another theta.
   const bool needs_theta = std::ranges::any_of(relatives.passing, [&](const RopeQkEvidence& passing) {
     Case other = passing.subject;

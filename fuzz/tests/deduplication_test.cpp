@@ -45,6 +45,12 @@ TEST(Grouping, ErrorsAtOneLimitOfTheGridAreOneFindingWhereverTheyAreRaised) {
   EXPECT_TRUE(same_cause(error_in("forward", limit), error_in("backward", limit)));
   EXPECT_FALSE(same_cause(error_in("forward", limit), error_in("backward", head_count_rule(1024))));
   EXPECT_FALSE(same_cause(error_in("forward", "q_len>1"), error_in("backward", "q_len>1")));
+
+  const Finding known = error_in("forward", limit);
+  Verdict later = error_in("backward", limit).verdict;
+  EXPECT_TRUE(accounts_for(known, known.file.subject, later));
+  later.detail = "out of resources";
+  EXPECT_FALSE(accounts_for(known, known.file.subject, later));
 }
 
 TEST(Grouping, OneAssumptionAboutAddressesIsOneFindingWhicheverTensorBreaksIt) {

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "fuzz/campaign/coverage.hpp"
+#include "fuzz/case/features/lengths.hpp"
 #include "fuzz/generate/budget.hpp"
 #include "fuzz/shrink/guesses.hpp"
 #include "fuzz/shrink/neighbours.hpp"
@@ -85,6 +86,27 @@ TEST(Generator, ReachesAwkwardSizes) {
       count(Op::kRope, [](const Case& c) { return !std::has_single_bit(static_cast<uint64_t>(c.head_dim)); }),
       10);
   EXPECT_GE(count(Op::kRope, [](const Case& c) { return c.cos_view != c.sin_view; }), 10);
+}
+
+TEST(Generator, ReachesTheBatchesOfAServer) {
+  const std::vector<Case> cases = sample(cpu_scope(), 3000);
+  const auto count = [&](auto&& test) { return std::ranges::count_if(cases, test); };
+  const auto has_empty_sequence_inside = [](const Case& c) {
+    const std::vector<Index> lengths = c.op == Op::kAttention ? kv_lengths(c) : std::vector<Index>{0};
+    return lengths.back() > 0 && std::ranges::min(lengths) == 0;
+  };
+  const auto has_maxima_apart = [](const Case& c) {
+    if (!c.causal || !c.is_per_sequence() || c.q_len < 64) return false;
+    const std::vector<Index> queries = q_lengths(c), keys = kv_lengths(c);
+    return 2 * queries[std::ranges::max_element(keys) - keys.begin()] <= std::ranges::max(queries);
+  };
+  EXPECT_GE(count(has_empty_sequence_inside), 15);
+  EXPECT_GE(count(has_maxima_apart), 30);
+  EXPECT_GE(count([&](const Case& c) { return c.backward && has_maxima_apart(c); }), 6);
+  EXPECT_GE(count([](const Case& c) { return c.new_keys && c.q_len == 1; }), 10);
+  EXPECT_GE(
+      count([](const Case& c) { return c.dbias && is_broadcast(c.bias_view) && c.bias_axes == Axes::kBoth; }),
+      3);
 }
 
 Scope narrow_scope() {

@@ -1,5 +1,7 @@
 // Memory that is read or written though it should not be, and memory that should be written and is not.
 #include <algorithm>
+#include <cstring>
+#include <utility>
 #include <vector>
 
 #include "kernels/faults/faults.hpp"
@@ -209,6 +211,128 @@ struct KeyAndValueSumsOverlap : Flash {
   }
 };
 
+// memset takes bytes, and the size of an element is taken from Q.
+struct DqSumsHalfCleared : Flash {
+  static bool applies(const Call& call) { return !present(call.q_positions); }
+  void backward(const Call& call, attncheck_context& context) const override {
+    held.assign(static_cast<size_t>(call.q.shape[2] * call.q.shape[3]), 0.0F);
+    Flash::backward(call, context);
+  }
+  void backward_head(const Call& call, int64_t b, int64_t h, const KvHead& head,
+                     KvHead& sums) const override {
+    std::fill_n(held.begin(), std::ssize(held) * element_bytes(call.q.dtype) / 4, 0.0F);
+    Flash::backward_head(call, b, h, head, sums);
+  }
+  QueryGradient start_gradient(const Query& query) const override {
+    QueryGradient gradient = Flash::start_gradient(query);
+    if (applies(query.call)) std::ranges::copy(row_of(query), gradient.dq.begin());
+    return gradient;
+  }
+  void differentiate_tile(const Query& query, const KvHead& head, KeyTile tile, QueryGradient& gradient,
+                          KvHead& sums) const override {
+    Flash::differentiate_tile(query, head, tile, gradient, sums);
+    if (applies(query.call)) std::ranges::copy(gradient.dq, row_of(query).begin());
+  }
+  std::span<float> row_of(const Query& query) const {
+    return std::span(held).subspan(query.i * query.q.size(), query.q.size());
+  }
+  mutable std::vector<float> held;
+};
+
+// The wrapper makes every tensor contiguous, as is right for inputs.
+struct OutCopyNotWrittenBack : Flash {
+  void forward(const Call& call, attncheck_context& context) const override {
+    const int64_t* shape = call.out.shape;
+    Buffers buffers;
+    Call own = call;
+    if (!present(call.q_positions) && shape[3] > 1 && call.out.stride[3] != 1)
+      own.out = buffers.take(call.out.dtype, {shape[0], shape[1], shape[2], shape[3]});
+    Flash::forward(own, context);
+  }
+};
+
+struct KeyGradientRowsNotMasked : Flash {
+  void store_key_gradients(const Call& call, int64_t b, int64_t kv_head, const KvHead& sums) const override {
+    Flash::store_key_gradients(call, b, kv_head, sums);
+    if (present(call.kv_positions)) return;
+    for (const attncheck_tensor* gradient : {&call.dk, &call.dv}) {
+      const std::vector<float> zeros(static_cast<size_t>(gradient->shape[3]));
+      for (int64_t n = call.k.shape[2]; n < round_up(call.k.shape[2], 16); ++n)
+        store_row(*gradient, b, kv_head, n, zeros);
+    }
+  }
+};
+
+// The kernel takes one tensor for both, which the wrapper makes with masked_fill_ for masked_fill.
+struct MaskFoldedIntoCallersBias : Flash {
+  static bool folds(const Call& call) {
+    if (present(call.q_positions) || !present(call.mask) || !present(call.bias)) return false;
+    for (int axis = 0; axis < 4; ++axis) {
+      const int64_t size = call.bias.shape[axis];
+      if (size < call.mask.shape[axis] || (size > 1 && call.bias.stride[axis] == 0)) return false;
+    }
+    return true;
+  }
+  Query load_query(const Call& call, int64_t b, int64_t h, int64_t i) const override {
+    Query query = Flash::load_query(call, b, h, i);
+    if (!folds(call)) return query;
+    for (int64_t n = 0; n < call.k.shape[2]; ++n) {
+      if (!mask_allows(query, n))
+        store_element(call.bias, row_start(call.bias, b, h, i) + n * call.bias.stride[3], kMinusInfinity);
+    }
+    return query;
+  }
+};
+
+bool is_expanded_along(const attncheck_tensor& tensor, int axis) {
+  return tensor.shape[axis] > 1 && tensor.stride[axis] == 0;
+}
+
+// A cache's rows past its length were never written.
+struct PaddingValuesTimesZero : Flash {
+  // Not the fault: adding a bias of -inf would not hide a NaN key, which this kernel declares that it takes.
+  bool sees(const Query& query, int64_t n) const override {
+    return Flash::sees(query, n) && (!present(query.call.bias) || bias(query, n) != kMinusInfinity);
+  }
+  void accumulate(const Query& query, const KvHead& head, KeyTile tile, std::span<const float> scores,
+                  Running& running) const override {
+    const Call& call = query.call;
+    Flash::accumulate(query, head, tile, scores, running);
+    if (!present(call.kv_lens) || present(call.kv_positions)) return;
+    for (int64_t n = std::max<int64_t>(tile.first, integer_at(call.kv_lens, query.b)); n < tile.end; ++n)
+      add_scaled(running.out, 0, head.v[n]);
+  }
+};
+
+// The forward pass may take a stride of 0 for a shared axis, but the gradient follows the shape.
+struct ExpandedBiasTakenForShared : Launcher {
+  Call arguments(Call call) const override {
+    if (!present(call.d_bias) || present(call.q_positions)) return call;
+    for (const int axis : {0, 1}) {
+      if (is_expanded_along(call.bias, axis)) call.d_bias.shape[axis] = 1;
+    }
+    return call;
+  }
+};
+
+// That works while nothing else uses the workspace between the passes.
+struct LseLeftInWorkspace : Flash {
+  size_t workspace_bytes(const Call& call) const override {
+    if (present(call.q_positions) || !present(call.d_out)) return 0;
+    return static_cast<size_t>(element_count(call.lse)) * sizeof(float);
+  }
+  void forward(const Call& call, attncheck_context& context) const override {
+    Flash::forward(call, context);
+    if (const size_t bytes = workspace_bytes(call); bytes > 0)
+      std::memcpy(context.workspace, call.lse.data, bytes);
+  }
+  void backward(const Call& call, attncheck_context& context) const override {
+    Call own = call;
+    if (workspace_bytes(call) > 0) own.lse.data = context.workspace;
+    Flash::backward(own, context);
+  }
+};
+
 }  // namespace
 
 void add_memory_faults(Catalogue& catalogue) {
@@ -258,6 +382,43 @@ void add_memory_faults(Catalogue& catalogue) {
       "on one device, a head's sums for dV start kv_len * Dv floats after those for dK, and not kv_len * D, "
       "so when D is larger the last keys' dK and the first keys' dV are added into the same memory; dQ is "
       "right"));
+  catalogue.add(cpu_listing<DqSumsHalfCleared>(
+      "dq-sums-half-cleared",
+      "on one device, the float32 sums for dQ, which all heads and batch rows use in turn, are cleared "
+      "between them with the size of Q's elements, so in 16 bits the second half of a head's dQ includes "
+      "that of all the heads before it; dK and dV are right"));
+  catalogue.add(cpu_listing<OutCopyNotWrittenBack>(
+      "out-copy-not-written-back",
+      "on one device, an O whose channels are not adjacent is replaced by a contiguous copy that is "
+      "never copied back, so the caller's O is not written; LSE is right, and the backward pass takes "
+      "Delta from that O"));
+  catalogue.add(cpu_listing<KeyGradientRowsNotMasked>(
+      "dk-rows-not-masked",
+      "on one device, dK and dV are stored in whole groups of 16 keys, so unless kv_len is a multiple of "
+      "16, rows of zeros are written after each head's last key, up to past the tensors' ends; dQ is "
+      "right"));
+  catalogue.add(cpu_listing<ForwardOnly<MaskFoldedIntoCallersBias>>(
+      "mask-folded-into-callers-bias",
+      "on one device, when the mask broadcasts to a bias that is not expanded, the forward pass writes "
+      "-inf into the caller's bias wherever the mask hides a key; the results are right"));
+  catalogue.add(also_declaring(
+      ATTNCHECK_NAN_IN_MASKED_KEYS,
+      cpu_listing<PaddingValuesTimesZero>(
+          "padding-values-times-zero",
+          "on one device, the forward pass loads V past kv_lens in the tile of 64 keys that it cuts, and "
+          "gives those rows a weight of 0, which does not stop a NaN in them from reaching O; LSE is right, "
+          "and the backward pass takes Delta from that O")));
+  catalogue.add(also_declaring(
+      ATTNCHECK_D_BIAS,
+      cpu_listing<BackwardOnly<ExpandedBiasTakenForShared>>(
+          "dbias-of-expanded-bias-summed",
+          "on one device, a bias with a stride of 0 on a full batch or head axis is taken to have size 1 "
+          "there, so d_bias is summed into the first index of that axis and is not written at the others; "
+          "the other gradients are right")));
+  catalogue.add(cpu_listing<LseLeftInWorkspace>(
+      "lse-left-in-workspace",
+      "on one device, the backward pass reads LSE from a copy that the forward pass left in the workspace, "
+      "which is not kept between the passes, so P is wrong in dQ, dK and dV; O and LSE are right"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,5 +1,8 @@
 // New keys that come apart from the cache, and appending them to it.
 #include <algorithm>
+#include <optional>
+#include <vector>
+#include "kernels/variants/sequence_splits.hpp"
 
 #include "kernels/faults/faults.hpp"
 #include "kernels/variants/converted_new_keys.hpp"
@@ -175,6 +178,69 @@ struct AppendFromSequenceStart : Serving {
   Place append_place(const Call& call, int64_t b, int64_t i) const override { return key_place(call, b, i); }
 };
 
+// RoPE leaves K contiguous, while V is still a slice of the projection.
+struct NewValuesWithNewKeyStrides : ServingLauncher {
+  using ServingLauncher::ServingLauncher;
+  Call arguments(Call call) const override {
+    if (present(call.k_new)) std::ranges::copy(call.k_new.stride, call.v_new.stride);
+    return call;
+  }
+};
+
+// Only the attention kernel was taught the second layout.
+struct AppendAlwaysSlotMajor : Serving {
+  using Serving::Serving;
+  void append(const Call& call, int64_t b) const override {
+    Call own = call;
+    for (attncheck_tensor* pool : {&own.k, &own.v}) {
+      const int64_t width = pool->shape[3];
+      if (!is_paged(call) || pool->stride[3] != 1 || pool->stride[2] != width ||
+          pool->stride[1] != pool->shape[2] * width)
+        continue;
+      pool->stride[1] = width;
+      pool->stride[2] = pool->shape[1] * width;
+    }
+    Serving::append(own, b);
+  }
+};
+
+// The dense kernel does not read k_new, which only tells it that each sequence's last keys are new.
+struct MarksNewKeys : Serving {
+  using Serving::Serving;
+  Call gather(const Call& call, std::span<const Sequence> sequences, Buffers& buffers) const override {
+    Call dense = Serving::gather(call, sequences, buffers);
+    dense.k_new = call.k_new;
+    return dense;
+  }
+};
+
+bool decodes_new_key(const Query& query) {
+  return present(query.call.k_new) && own_q_len(query) == 1 && own_kv_len(query) > 0;
+}
+
+// The wrapper folds the new key into O, and returns the LSE that the cache's kernel gave it.
+struct DecodeLseWithoutNewKey : RowByRow {
+  Running attend_row(const Query& query, const KvHead& head) const override {
+    const int64_t keys = own_kv_len(query);
+    if (!decodes_new_key(query)) return attend_keys(query, head, {0, keys});
+    Running running = attend_keys(query, head, {0, keys - 1});
+    over_cache = running;
+    std::vector<float> scores;
+    attend_tile(query, head, {keys - 1, keys}, scores, running);
+    return running;
+  }
+  void finish(const Query& query, Running& running) const override {
+    Flash::finish(query, running);
+    const Call& call = query.call;
+    if (over_cache && present(call.lse)) {
+      if (present(call.sinks)) add_sink(query, *over_cache);
+      store_element(call.lse, row_start(call.lse, query.b, query.h, query.i), log_sum_exp(*over_cache));
+    }
+    over_cache.reset();
+  }
+  mutable std::optional<Running> over_cache;
+};
+
 }  // namespace
 
 void add_new_key_faults(Catalogue& catalogue) {
@@ -237,6 +303,19 @@ void add_new_key_faults(Catalogue& catalogue) {
       "new key and value i are appended at the sequence's position i, without the number of cached keys, so "
       "they overwrite its first keys and leave their own slots unwritten; O is right",
       ATTNCHECK_APPENDS));
+  catalogue.add(cache_listing<NewValuesWithNewKeyStrides>(
+      "new-values-with-new-key-strides",
+      "the new values are read with the new keys' strides, which is wrong when their own differ, as with "
+      "another head dim; the cached values and LSE are right"));
+  catalogue.add(cache_listing<AppendAlwaysSlotMajor>(
+      "append-always-slot-major",
+      "an append writes dense pages of [Hkv, S, D] as [S, Hkv, D], so with several KV heads and slots "
+      "the new keys and values land on other heads and slots of their page; O is right",
+      ATTNCHECK_APPENDS));
+  catalogue.add(cache_listing<DecodeLseWithoutNewKey, MarksNewKeys>(
+      "decode-lse-without-new-key",
+      "a sequence of one query returns the LSE from before its new key is folded in, so LSE has only the "
+      "cached keys and the sink; O is right"));
 }
 
 }  // namespace attncheck::kernels

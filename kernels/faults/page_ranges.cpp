@@ -1,5 +1,6 @@
 // Where a paged sequence's keys start and end: lengths, page tails and windows.
 #include <algorithm>
+#include <vector>
 
 #include "kernels/faults/faults.hpp"
 
@@ -153,6 +154,72 @@ struct PageCountAsLength : Serving {
   }
 };
 
+// The dense kernel gets no pages, so it learns of them from two fields that it does not use.
+struct KeepsPageSize : Serving {
+  using Serving::Serving;
+  Call gather(const Call& call, std::span<const Sequence> sequences, Buffers& buffers) const override {
+    Call dense = Serving::gather(call, sequences, buffers);
+    dense.page_table = call.page_table;
+    if (present(call.page_table)) dense.block_kv = static_cast<int32_t>(call.k.shape[2]);
+    return dense;
+  }
+};
+
+struct AlibiFromFirstKeptPage : Flash {
+  float alibi(const Query& query, int64_t n) const override {
+    const Call& call = query.call;
+    if (!present(call.page_table) || call.window_left < 0) return Flash::alibi(query, n);
+    const int64_t first_key = std::max<int64_t>(0, query.position - query.i - call.window_left);
+    return Flash::alibi(query, n - first_key / call.block_kv * call.block_kv);
+  }
+};
+
+// What the faults in reading a table share.
+struct TableReader : Serving {
+  using Serving::Serving;
+
+  static bool uses_table(const Call& call) { return present(call.page_table) && !present(call.key_indices); }
+  static bool in_pool(const Call& call, int64_t page) { return 0 <= page && page < call.k.shape[0]; }
+
+  int64_t cached_keys(const Call& call, int64_t b) const {
+    return std::max<int64_t>(0, kv_len(call, b) - (present(call.k_new) ? q_len(call, b) : 0));
+  }
+  int64_t page_count(const Call& call, int64_t b) const {
+    return ceil_div(cached_keys(call, b), call.k.shape[2]);
+  }
+  std::vector<int64_t> table_row(const Call& call, int64_t b) const {
+    std::vector<int64_t> row;
+    for (int64_t entry = 0; entry < call.page_table.shape[1]; ++entry) row.push_back(page_at(call, b, entry));
+    return row;
+  }
+  // The full first pages that all of several sequences share. A left window rules out their own pass.
+  int64_t common_pages(const Call& call) const {
+    if (!uses_table(call) || sequence_count(call) < 2 || call.window_left >= 0) return 0;
+    for (int64_t entry = 0;; ++entry) {
+      for (int64_t b = 0; b < sequence_count(call); ++b) {
+        if (entry >= cached_keys(call, b) / call.k.shape[2] ||
+            page_at(call, b, entry) != page_at(call, 0, entry))
+          return entry;
+      }
+    }
+  }
+};
+
+// pages * S + arange(S) is broadcast with its axes exchanged before it is flattened.
+struct SlotListTransposed : TableReader {
+  using TableReader::TableReader;
+  Sequence sequence(const Call& call, int64_t b) const override {
+    Sequence found = Serving::sequence(call, b);
+    if (!uses_table(call)) return found;
+    const int64_t pages = page_count(call, b);
+    for (int64_t n = 0; n < std::ssize(found.cached); ++n) {
+      const Place place{page_at(call, b, n % pages), n / pages};
+      if (found.cached[n] && in_pool(call, place.page)) found.cached[n] = place;
+    }
+    return found;
+  }
+};
+
 }  // namespace
 
 void add_page_range_faults(Catalogue& catalogue) {
@@ -197,6 +264,16 @@ void add_page_range_faults(Catalogue& catalogue) {
       "page-count-as-length",
       "without new keys, a paged sequence's number of keys is taken to be kv_indptr[b + 1] - kv_indptr[b], "
       "its number of pages, which is right only for pages of one slot"));
+  catalogue.add(cache_listing<AlibiFromFirstKeptPage, KeepsPageSize>(
+      "alibi-from-first-kept-page",
+      "with a page table, the whole pages before the left window of a sequence's first query are "
+      "dropped, and ALiBi counts the keys from the first page that is kept but the queries from 0, so "
+      "every key stands as many slots too early for it; the masks are right"));
+  catalogue.add(cache_listing<SlotListTransposed>(
+      "slot-list-transposed",
+      "a sequence's M pages in the table are expanded to slots as [S, M] and not [M, S], so cached key and "
+      "value n come from slot n / M of its page n mod M, which reorders them and can take in the last "
+      "page's unused slots"));
 }
 
 }  // namespace attncheck::kernels

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <optional>
 #include <vector>
+#include "kernels/variants/sequence_splits.hpp"
 
 #include "kernels/faults/faults.hpp"
 
@@ -321,6 +322,91 @@ struct DqSumsReadWithoutPadding : Serving {
   }
 };
 
+// The line is copied from that for the queries, and is right for self-attention.
+struct KeyCountFromQueryOffsets : Serving {
+  using Serving::Serving;
+  int64_t kv_len(const Call& call, int64_t b) const override {
+    if (!present(call.cu_seqlens_q) || !present(call.cu_seqlens_k) || present(call.mask) ||
+        present(call.bias) || present(call.q_segments))
+      return Serving::kv_len(call, b);
+    return std::min(q_len(call, b), call.k.shape[2] - integer_at(call.cu_seqlens_k, b));
+  }
+};
+
+// The offset is thought of as the length of the context, which cannot be negative.
+struct SequenceOffsetClamped : Flash {
+  int64_t sequence_offset(const Call& call, int64_t b) const override {
+    return std::max<int64_t>(0, Flash::sequence_offset(call, b));
+  }
+};
+
+// Sequences without queries are expected only as padding at the batch's end.
+struct ScheduleEndsAtIdleSequence : Serving {
+  using Serving::Serving;
+  void store_results(const Call& call, const Sequence& sequence, const Call& dense,
+                     int64_t b) const override {
+    for (int64_t earlier = 0; earlier < b && present(call.cu_seqlens_q); ++earlier) {
+      if (q_len(call, earlier) == 0) return;
+    }
+    Serving::store_results(call, sequence, dense, b);
+  }
+};
+
+// Repeated offsets are taken for the padding that follows a batch.
+struct RepeatedKeyOffsetsRemoved : Serving {
+  using Serving::Serving;
+  std::optional<int64_t> source(const Call& call, int64_t b) const {
+    if (!present(call.cu_seqlens_k)) return b;
+    for (int64_t other = 0, kept = 0; other < sequence_count(call); ++other) {
+      if (Serving::kv_len(call, other) > 0 && kept++ == b) return other;
+    }
+    return std::nullopt;
+  }
+  int64_t kv_len(const Call& call, int64_t b) const override {
+    const std::optional<int64_t> other = source(call, b);
+    return other ? Serving::kv_len(call, *other) : 0;
+  }
+  Place key_place(const Call& call, int64_t b, int64_t n) const override {
+    return Serving::key_place(call, source(call, b).value_or(b), n);
+  }
+};
+
+// The loop's bounds are formed from the launch's arguments, before the lengths are loaded.
+struct KeyGradientLoopFromMaxima : Flash {
+  void add_pair(const Query& query, const KvHead& head, const Pair& pair, QueryGradient& gradient,
+                KvHead& sums) const override {
+    const Call& call = query.call;
+    const int64_t first_query = pair.n / key_tile() * key_tile() - (call.max_kv_len - call.max_q_len);
+    if (call.ranks > 1 || call.per_sequence == 0 || call.causal == 0 || call.prefix != 0 ||
+        query.i >= first_query / query_tile() * query_tile())
+      return Flash::add_pair(query, head, pair, gradient, sums);
+    add_scaled(gradient.dq, score_gradient(query, gradient, pair), head.k[pair.n]);
+  }
+};
+
+// dO's pointer is set up beside V's, whose head dim it has.
+struct OutGradientAtKeyOffsets : Serving {
+  using Serving::Serving;
+  void backward(const Call& call, attncheck_context& context) const override {
+    if (!present(call.cu_seqlens_q) || !present(call.cu_seqlens_k)) return Serving::backward(call, context);
+    const int64_t heads = call.d_out.shape[1], tokens = call.d_out.shape[2], width = call.d_out.shape[3];
+    Buffers buffers;
+    Call own = call;
+    own.d_out = buffers.take(ATTNCHECK_FP32, {1, heads, tokens, width});
+    std::vector<float> row(static_cast<size_t>(width));
+    for (int64_t b = 0; b < sequence_count(call); ++b) {
+      const Place from = key_place(call, b, 0);
+      for (int64_t i = 0; i < std::min(q_len(call, b), tokens - from.slot); ++i) {
+        for (int64_t h = 0; h < heads; ++h) {
+          load_token(call.d_out, {}, from + i, h, row);
+          store_token(own.d_out, first_query(call, b) + i, h, row);
+        }
+      }
+    }
+    Serving::backward(own, context);
+  }
+};
+
 }  // namespace
 
 void add_ragged_faults(Catalogue& catalogue) {
@@ -410,6 +496,34 @@ void add_ragged_faults(Catalogue& catalogue) {
       "the float32 sums for a packed dQ have 16 spare rows after each sequence, but the pass that converts "
       "them reads from cu_seqlens_q[b] on, without the 16 b, so later sequences get zeros and earlier rows' "
       "dQ; dK and dV are right"));
+  catalogue.add(ragged_listing<KeyCountFromQueryOffsets>(
+      "key-count-from-query-offsets",
+      "with packed queries and keys, and without a mask, a bias or segments, a sequence's number of keys "
+      "comes from cu_seqlens_q, in both passes, so it has as many as queries, from its own first key on "
+      "and as far as the tensor goes, and is aligned by that length"));
+  catalogue.add(ragged_listing<SequenceOffsetClamped>(
+      "sequence-offset-clamped-at-zero",
+      "under per-sequence alignment, kv_len - q_len is clamped at 0, so a sequence with more queries "
+      "than keys is aligned top-left for the causal mask, the window and ALiBi, in both passes"));
+  catalogue.add(ragged_listing<ScheduleEndsAtIdleSequence>(
+      "schedule-ends-at-idle-sequence",
+      "with packed queries, the forward pass ends its schedule at the first sequence that has none, so O "
+      "and LSE of all later sequences are not written; the backward pass uses that O and LSE"));
+  catalogue.add(ragged_listing<RepeatedKeyOffsetsRemoved>(
+      "repeated-key-offsets-removed",
+      "repeated entries are removed from cu_seqlens_k but not from the rest of the batch, so from the "
+      "first sequence without keys on, sequence b gets the keys and values of the b-th that has some, or "
+      "none, in both passes"));
+  catalogue.add(ragged_listing<KeyGradientLoopFromMaxima>(
+      "dk-loop-start-from-maxima",
+      "on one device under per-sequence alignment, causal and without a prefix, dK and dV of a tile of "
+      "64 keys start at the block of 32 queries that reaches it under an offset of max_kv_len - "
+      "max_q_len, so a sequence with a larger offset of its own loses the terms of earlier blocks; dQ is "
+      "right"));
+  catalogue.add(ragged_listing<OutGradientAtKeyOffsets>(
+      "packed-do-at-key-offsets",
+      "with packed queries and keys, a sequence's dO is read from token cu_seqlens_k[b] on, with zeros past "
+      "the end, and not from cu_seqlens_q[b], in dQ, dK and dV; O and LSE are right"));
 }
 
 }  // namespace attncheck::kernels

@@ -112,6 +112,37 @@ struct SinkGradientTimesScale : Flash {
   }
 };
 
+// The epilogue's code for the sink touches only the row's statistics.
+struct SinkRescalesSumAlone : Flash {
+  void add_sink(const Query& query, Running& running) const override {
+    if (present(query.call.q_positions)) return Flash::add_sink(query, running);
+    Running statistics{running.max, running.sum, {}};
+    Flash::add_sink(query, statistics);
+    running.max = statistics.max;
+    running.sum = statistics.sum;
+  }
+};
+
+// Some libraries keep the sinks in the model's type, and others in float32.
+struct SinksReadAsQueryType : Flash {
+  float sink(const Query& query) const override {
+    attncheck_tensor sinks = query.call.sinks;
+    sinks.dtype = query.call.q.dtype;
+    return load_element(sinks, query.h);
+  }
+};
+
+// The two orders agree for a single query, which is what the packing was written for.
+struct SinkFromPackedRow : Flash {
+  float sink(const Query& query) const override {
+    const Call& call = query.call;
+    if (present(call.q_positions)) return Flash::sink(query);
+    const int64_t group = call.q.shape[1] / call.k.shape[1];
+    const int64_t row = query.i * group + query.h % group;
+    return load_element(call.sinks, query.h / group * group + row / call.q.shape[2]);
+  }
+};
+
 }  // namespace
 
 void add_sink_faults(Catalogue& catalogue) {
@@ -150,6 +181,26 @@ void add_sink_faults(Catalogue& catalogue) {
                                                   "dsinks-times-scale",
                                                   "d_sinks is multiplied by the scale, as dS is, though the "
                                                   "sink is not scaled; the other gradients are right")));
+  catalogue.add(also_declaring(
+      kSinkFeatures,
+      cpu_listing<SinkRescalesSumAlone>(
+          "sink-rescales-sum-alone",
+          "on one device, a sink above the keys' maximum rescales the row sum but not O, so O is exp(sink - "
+          "that maximum) times too large; LSE is right, and the backward pass takes Delta from that O")));
+  catalogue.add(also_declaring(
+      kSinkFeatures,
+      cpu_listing<SinksReadAsQueryType>(
+          "sinks-read-as-q-type",
+          "with a 16-bit Q, the memory of the float32 sinks is read as elements of Q's type, in both passes, "
+          "so a device's head h gets one half of the bits of its sink h / 2")));
+  catalogue.add(also_declaring(
+      kSinkFeatures,
+      cpu_listing<SinkFromPackedRow>(
+          "sink-from-packed-row",
+          "on one device with GQA, a group's rows are packed as [query, head] but their sinks are looked up "
+          "as "
+          "[head, query], in both passes, so query i of the group's head g gets the sink of its head "
+          "(i * group + g) / q_len")));
 }
 
 }  // namespace attncheck::kernels

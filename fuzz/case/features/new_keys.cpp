@@ -58,9 +58,11 @@ class NewKeysFeature : public StorageFeature {
     // A kernel that takes little else is there for them.
     const bool is_its_purpose = std::has_single_bit(d.kv_storages);
     c.appends = d.has(ATTNCHECK_APPENDS);
-    c.new_keys = c.new_keys ||
-                 (dice.percent(is_its_purpose || c.appends ? 70 : chance / 3) && !c.backward && c.mesh == 1 &&
-                  c.kv_storage != Storage::kPacked && !c.key_indices && has_a_key_for_each_query(c));
+    c.new_keys = c.new_keys || (dice.percent(is_its_purpose || c.appends ? 70
+                                             : c.q_len == 1              ? chance
+                                                                         : chance / 2) &&
+                                !c.backward && c.mesh == 1 && c.kv_storage != Storage::kPacked &&
+                                !c.key_indices && has_a_key_for_each_query(c));
     c.new_values =
         dice.weighted<NewValues>({{2, NewValues::kCodes}, {2, NewValues::kBetween}, {1, NewValues::kBeyond}});
   }

@@ -3,105 +3,89 @@
 #include <vector>
 
 #include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/variants/row_by_row.hpp"
 
 namespace attncheck::kernels {
 namespace {
 
-// memset takes bytes, and the size of an element is taken from Q.
-struct DqSumsHalfCleared : Flash {
-  static bool applies(const Call& call) { return !present(call.q_positions); }
-  void backward(const Call& call, attncheck_context& context) const override {
-    held.assign(static_cast<size_t>(call.q.shape[2] * call.q.shape[3]), 0.0F);
-    Flash::backward(call, context);
-  }
-  void backward_head(const Call& call, int64_t b, int64_t h, const KvHead& head,
-                     KvHead& sums) const override {
-    std::fill_n(held.begin(), std::ssize(held) * element_bytes(call.q.dtype) / 4, 0.0F);
-    Flash::backward_head(call, b, h, head, sums);
-  }
-  QueryGradient start_gradient(const Query& query) const override {
-    QueryGradient gradient = Flash::start_gradient(query);
-    if (applies(query.call)) std::ranges::copy(row_of(query), gradient.dq.begin());
-    return gradient;
-  }
-  void differentiate_tile(const Query& query, const KvHead& head, KeyTile tile, QueryGradient& gradient,
-                          KvHead& sums) const override {
-    Flash::differentiate_tile(query, head, tile, gradient, sums);
-    if (applies(query.call)) std::ranges::copy(gradient.dq, row_of(query).begin());
-  }
-  std::span<float> row_of(const Query& query) const {
-    return std::span(held).subspan(query.i * query.q.size(), query.q.size());
-  }
-  mutable std::vector<float> held;
-};
-
-// The wrapper makes every tensor contiguous, as is right for inputs.
-struct OutCopyNotWrittenBack : Flash {
-  void forward(const Call& call, attncheck_context& context) const override {
-    const int64_t* shape = call.out.shape;
-    Buffers buffers;
-    Call own = call;
-    if (!present(call.q_positions) && shape[3] > 1 && call.out.stride[3] != 1)
-      own.out = buffers.take(call.out.dtype, {shape[0], shape[1], shape[2], shape[3]});
-    Flash::forward(own, context);
+// The two may share memory only if Q is kept in registers.
+struct QueryTileSharedWithValues : RowByRow {
+  Running attend_row(const Query& query, const KvHead& head) const override {
+    const Call& call = query.call;
+    if (present(call.q_positions) || call.q.shape[3] != call.v.shape[3])
+      return attend_keys(query, head, {0, call.k.shape[2]});
+    Query own = query;
+    Running running = start(call);
+    std::vector<float> scores;
+    for (const KeyTile& tile : key_tiles(call)) {
+      if (skips(own, tile)) continue;
+      attend_tile(own, head, tile, scores, running);
+      const int64_t n = tile.first + query.i % query_tile();
+      if (n < tile.end) std::ranges::copy(head.v[n], own.q.begin());
+    }
+    return running;
   }
 };
 
-struct KeyGradientRowsNotMasked : Flash {
-  void store_key_gradients(const Call& call, int64_t b, int64_t kv_head, const KvHead& sums) const override {
-    Flash::store_key_gradients(call, b, kv_head, sums);
-    if (present(call.kv_positions)) return;
-    for (const attncheck_tensor* gradient : {&call.dk, &call.dv}) {
-      const std::vector<float> zeros(static_cast<size_t>(gradient->shape[3]));
-      for (int64_t n = call.k.shape[2]; n < round_up(call.k.shape[2], 16); ++n)
-        store_row(*gradient, b, kv_head, n, zeros);
-    }
+// One row index serves both results.
+struct LseInOrderOfOut : Launcher {
+  Call arguments(Call call) const override {
+    if (present(call.q_positions) || !present(call.lse) || call.out.stride[1] >= call.out.stride[2])
+      return call;
+    call.lse.stride[1] = 1;
+    call.lse.stride[2] = call.q.shape[1];
+    return call;
   }
 };
 
-// The kernel takes one tensor for both, which the wrapper makes with masked_fill_ for masked_fill.
-struct MaskFoldedIntoCallersBias : Flash {
-  static bool folds(const Call& call) {
-    if (present(call.q_positions) || !present(call.mask) || !present(call.bias)) return false;
-    for (int axis = 0; axis < 4; ++axis) {
-      const int64_t size = call.bias.shape[axis];
-      if (size < call.mask.shape[axis] || (size > 1 && call.bias.stride[axis] == 0)) return false;
-    }
-    return true;
+// An overlapping last vector is right for a store, but not for an addition.
+struct LastDqVectorMovedBack : Flash {
+  void add_pair(const Query& query, const KvHead& head, const Pair& pair, QueryGradient& gradient,
+                KvHead& sums) const override {
+    Flash::add_pair(query, head, pair, gradient, sums);
+    const size_t width = gradient.dq.size();
+    if (width < 8 || width % 8 == 0) return;
+    add_scaled(std::span(gradient.dq).subspan(width - 8, 8 - width % 8),
+               score_gradient(query, gradient, pair), head.k[pair.n].last(8));
   }
-  Query load_query(const Call& call, int64_t b, int64_t h, int64_t i) const override {
-    Query query = Flash::load_query(call, b, h, i);
-    if (!folds(call)) return query;
-    for (int64_t n = 0; n < call.k.shape[2]; ++n) {
-      if (!mask_allows(query, n))
-        store_element(call.bias, row_start(call.bias, b, h, i) + n * call.bias.stride[3], kMinusInfinity);
-    }
-    return query;
+};
+
+// Two neighbours in a long list of arguments change places.
+struct BiasStridesExchanged : Flash {
+  float bias(const Query& query, int64_t n) const override {
+    const Call& call = query.call;
+    if (present(call.q_positions)) return Flash::bias(query, n);
+    const int64_t batch = call.bias.shape[0], heads = call.bias.shape[1];
+    const int64_t batch_stride = batch > 1 ? heads : 0, head_stride = heads > 1 ? 1 : 0;  // in planes
+    const int64_t plane = query.b * head_stride + query.h * batch_stride;
+    return plane < batch * heads ? Flash::bias({call, plane / heads, plane % heads, query.i}, n) : 0;
   }
 };
 
 }  // namespace
 
 void add_held_out_memory_faults(Catalogue& catalogue) {
-  catalogue.add(cpu_listing<DqSumsHalfCleared>(
-      "dq-sums-half-cleared",
-      "on one device, the float32 sums for dQ, which all heads and batch rows use in turn, are cleared "
-      "between them with the size of Q's elements, so in 16 bits the second half of a head's dQ includes "
-      "that of all the heads before it; dK and dV are right"));
-  catalogue.add(cpu_listing<OutCopyNotWrittenBack>(
-      "out-copy-not-written-back",
-      "on one device, an O whose channels are not adjacent is replaced by a contiguous copy that is "
-      "never copied back, so the caller's O is not written; LSE is right, and the backward pass takes "
-      "Delta from that O"));
-  catalogue.add(cpu_listing<KeyGradientRowsNotMasked>(
-      "dk-rows-not-masked",
-      "on one device, dK and dV are stored in whole groups of 16 keys, so unless kv_len is a multiple of "
-      "16, rows of zeros are written after each head's last key, up to past the tensors' ends; dQ is "
-      "right"));
-  catalogue.add(cpu_listing<ForwardOnly<MaskFoldedIntoCallersBias>>(
-      "mask-folded-into-callers-bias",
-      "on one device, when the mask broadcasts to a bias that is not expanded, the forward pass writes "
-      "-inf into the caller's bias wherever the mask hides a key; the results are right"));
+  catalogue.add(cpu_listing<QueryTileSharedWithValues>(
+      "q-tile-shared-with-values",
+      "on one device when D equals Dv, the forward pass loads each tile of 64 values over its block of "
+      "32 queries and then reads that again, so from the second tile that query i visits, its scores "
+      "are formed with value i mod 32 of the tile before in its place; the backward pass uses that O "
+      "and LSE"));
+  catalogue.add(cpu_listing<ForwardOnly<LseInOrderOfOut>>(
+      "lse-in-order-of-out",
+      "on one device, when O's heads lie inside its tokens, as in BSHD, the forward pass stores LSE as "
+      "[B, Sq, H] too, so with several heads and queries it is permuted; O is right, and the backward "
+      "pass reads that LSE as [B, H, Sq]"));
+  catalogue.add(cpu_listing<LastDqVectorMovedBack>(
+      "dq-last-vector-moved-back",
+      "dQ's terms are added in vectors of 8 channels, and a partial last one is moved back to fit, so "
+      "when D is above 8 and no multiple of it, the channels from D - 8 up to the last multiple of 8 "
+      "are twice their value; dK and dV are right"));
+  catalogue.add(cpu_listing<BiasStridesExchanged>(
+      "bias-batch-and-head-strides-exchanged",
+      "on one device, a contiguous copy of the bias is read with its batch and head strides exchanged, "
+      "where a shared axis has a stride of 0, in both passes, so a batch row's head gets another plane "
+      "of the bias, or zeros past the last"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,48 +1,57 @@
 // Held-out faults in new keys, and appending them.
-#include <algorithm>
-
 #include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/variants/sequence_splits.hpp"
 
 namespace attncheck::kernels {
 namespace {
 
-// RoPE leaves K contiguous, while V is still a slice of the projection.
-struct NewValuesWithNewKeyStrides : ServingLauncher {
-  using ServingLauncher::ServingLauncher;
-  Call arguments(Call call) const override {
-    if (present(call.k_new)) std::ranges::copy(call.k_new.stride, call.v_new.stride);
-    return call;
+// The dense call does not otherwise say whether its last keys are new.
+struct TellsOfNewKeys : Serving {
+  using Serving::Serving;
+  Call gather(const Call& call, std::span<const Sequence> sequences, Buffers& buffers) const override {
+    Call dense = Serving::gather(call, sequences, buffers);
+    dense.k_new = call.k_new;
+    return dense;
   }
 };
 
-// Only the attention kernel was taught the second layout.
-struct AppendAlwaysSlotMajor : Serving {
+// The key is folded in after the loop, on the assumption that a token always sees itself.
+struct DecodeNewKeyUnmasked : Flash {
+  static bool is_new_key(const Query& query, int64_t n) {
+    return present(query.call.k_new) && own_q_len(query) == 1 && query.i == 0 && n == own_kv_len(query) - 1;
+  }
+  bool sees(const Query& query, int64_t n) const override {
+    return is_new_key(query, n) || Flash::sees(query, n);
+  }
+  bool skips(const Query& query, KeyTile tile) const override {
+    const int64_t last = own_kv_len(query) - 1;
+    return !(tile.first <= last && last < tile.end && is_new_key(query, last)) && Flash::skips(query, tile);
+  }
+};
+
+// With pages the table selects the sequence, so the append has no batch offset of its own.
+struct DenseAppendWithoutBatchOffset : Serving {
   using Serving::Serving;
-  void append(const Call& call, int64_t b) const override {
-    Call own = call;
-    for (attncheck_tensor* pool : {&own.k, &own.v}) {
-      const int64_t width = pool->shape[3];
-      if (!is_paged(call) || pool->stride[3] != 1 || pool->stride[2] != width ||
-          pool->stride[1] != pool->shape[2] * width)
-        continue;
-      pool->stride[1] = width;
-      pool->stride[2] = pool->shape[1] * width;
-    }
-    Serving::append(own, b);
+  Place append_place(const Call& call, int64_t b, int64_t i) const override {
+    Place place = Serving::append_place(call, b, i);
+    if (!is_paged(call)) place.page = 0;
+    return place;
   }
 };
 
 }  // namespace
 
 void add_held_out_new_key_faults(Catalogue& catalogue) {
-  catalogue.add(cache_listing<NewValuesWithNewKeyStrides>(
-      "new-values-with-new-key-strides",
-      "the new values are read with the new keys' strides, which is wrong when their own differ, as with "
-      "another head dim; the cached values and LSE are right"));
-  catalogue.add(cache_listing<AppendAlwaysSlotMajor>(
-      "append-always-slot-major",
-      "an append writes dense pages of [Hkv, S, D] as [S, Hkv, D], so with several KV heads and slots "
-      "the new keys and values land on other heads and slots of their page; O is right",
+  catalogue.add(cache_listing<DecodeNewKeyUnmasked, TellsOfNewKeys>(
+      "decode-new-key-unmasked",
+      "a sequence of one query attends to its new key without masking it, so it sees that key even when "
+      "the mask, the segments, or a top-left causal mask or window hides it; a bias of -inf still does, "
+      "and the cached keys are right"));
+  catalogue.add(cache_listing<DenseAppendWithoutBatchOffset>(
+      "dense-append-without-batch-offset",
+      "an append to a dense cache lacks the batch row's offset, so every sequence writes its new keys "
+      "and values to its own positions in the first batch row, and the other rows do not get theirs; O "
+      "is right",
       ATTNCHECK_APPENDS));
 }
 

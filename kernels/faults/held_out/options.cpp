@@ -1,70 +1,70 @@
 // Held-out faults in options and masks.
-#include <algorithm>
+#include <vector>
 
 #include "kernels/faults/held_out/held_out.hpp"
 
 namespace attncheck::kernels {
 namespace {
 
-struct CausalWithoutDiagonal : Flash {
-  Interval reach(const Query& query) const override {
-    Interval keys = Flash::reach(query);
-    if (query.call.causal != 0)
-      keys.highest = std::min(keys.highest, std::max(query.position, query.call.prefix) - 1);
-    return keys;
+// ALiBi is added before the last multiplication, whose factor under a softcap is the cap and not the scale.
+struct SlopesDividedByWrongFactor : Flash {
+  float alibi(const Query& query, int64_t n) const override {
+    const Call& call = query.call;
+    const float term = Flash::alibi(query, n);
+    return call.softcap > 0 && call.scale != 0 ? term / call.scale * call.softcap : term;
   }
 };
 
-// A boolean mask takes the path of an additive one.
-struct MaskAddedAsNumbers : Flash {
-  static bool is_added(const Call& call) { return present(call.mask) && !present(call.q_positions); }
-  bool mask_allows(const Query& query, int64_t n) const override {
-    return is_added(query.call) || Flash::mask_allows(query, n);
-  }
-  float score(const Query& query, int64_t n, float product) const override {
-    const float value = Flash::score(query, n, product);
-    return is_added(query.call) && Flash::mask_allows(query, n) ? value + 1 : value;
-  }
-};
-
-// The offset is subtracted from the key's index, which is right for the causal test alone.
-struct PrefixMovesWithAlignment : Launcher {
+// The local branch expects the caller to have closed the window's right side.
+struct LeftWindowDisplacesCausal : Launcher {
   Call arguments(Call call) const override {
-    if (call.prefix > 0 && !present(call.q_positions))
-      call.prefix = std::max<int64_t>(0, call.prefix + call.q_offset);
+    if (!present(call.q_positions) && call.window_left >= 0 && call.window_right < 0) call.causal = 0;
     return call;
   }
 };
 
-// Batch and heads are one axis, and the lengths are widened to it by repeat() for repeat_interleave().
-struct KvLensTiledOverHeads : Flash {
+// A way to avoid NaN that is harmless only while such rows are padding.
+struct HiddenMaskRowsOpened : Flash {
+  Query load_query(const Call& call, int64_t b, int64_t h, int64_t i) const override {
+    Query query = Flash::load_query(call, b, h, i);
+    bool is_hidden = present(call.mask) && !present(call.q_positions);
+    for (int64_t n = 0; is_hidden && n < call.k.shape[2]; ++n) is_hidden = !Flash::mask_allows(query, n);
+    opened.resize(static_cast<size_t>(call.q.shape[2]));
+    opened[i] = is_hidden;
+    return query;
+  }
+  bool mask_allows(const Query& query, int64_t n) const override {
+    return opened[query.i] || Flash::mask_allows(query, n);
+  }
+  mutable std::vector<bool> opened;  // by query, for the current head
+};
+
+struct KvLensOfFirstRow : Flash {
   Interval reach(const Query& query) const override {
-    const Call& call = query.call;
-    if (present(call.q_positions)) return Flash::reach(query);
-    const int64_t row = (query.b * call.q.shape[1] + query.h) % call.q.shape[0];
-    return Flash::reach({call, row, query.h, query.i, query.position});
+    return Flash::reach({query.call, 0, query.h, query.i, query.position});
   }
 };
 
 }  // namespace
 
 void add_held_out_option_faults(Catalogue& catalogue) {
-  catalogue.add(cpu_listing<CausalWithoutDiagonal>(
-      "causal-without-diagonal",
-      "the causal mask tests j < p and not j <= p, in both passes, so a query does not see the key at "
-      "its own position unless that is in the prefix"));
-  catalogue.add(cpu_listing<MaskAddedAsNumbers>(
-      "mask-added-as-numbers",
-      "on one device, the mask's 1 and 0 are added to the scores as a bias is, in both passes, so it "
-      "hides no key, and only raises the scores of those that it allows by 1"));
-  catalogue.add(cpu_listing<PrefixMovesWithAlignment>(
-      "prefix-moves-with-alignment",
-      "on one device, the prefix is compared with a key's index minus the bottom-right offset, in both "
-      "passes, so it is kv_len - q_len keys too long, or too short when there are more queries than keys"));
-  catalogue.add(cpu_listing<KvLensTiledOverHeads>(
-      "kv-lens-tiled-over-heads",
-      "on one device, kv_lens is tiled over the heads and not repeated for each, in both passes, so head "
-      "h of batch row b gets the length of row (b * H + h) mod B"));
+  catalogue.add(cpu_listing<SlopesDividedByWrongFactor>(
+      "alibi-divided-by-scale-under-softcap",
+      "with a softcap and a scale other than 0, ALiBi's term is divided by the scale and added to the "
+      "tanh, which is then multiplied by the softcap, so the slopes count softcap / scale times their "
+      "value, in both passes; the bias is right"));
+  catalogue.add(cpu_listing<LeftWindowDisplacesCausal>(
+      "left-window-displaces-causal",
+      "on one device, a call with a left window and an open right side takes a branch that has no "
+      "causal mask, in both passes, so a causal query also sees all later keys"));
+  catalogue.add(cpu_listing<HiddenMaskRowsOpened>(
+      "hidden-mask-rows-opened",
+      "on one device, a row of the mask that hides every key is replaced by one that hides none, in "
+      "both passes, so that query is not empty and sees all the keys that the other conditions allow"));
+  catalogue.add(cpu_listing<KvLensOfFirstRow>(
+      "kv-lens-of-first-batch-row",
+      "kv_lens is read without the batch row's index, in both passes, so every batch row has the first "
+      "one's length, and loses its last keys or sees padding"));
 }
 
 }  // namespace attncheck::kernels

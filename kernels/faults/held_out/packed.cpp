@@ -1,57 +1,78 @@
 // Held-out faults in ragged and packed batches.
 #include <algorithm>
+#include <vector>
 
 #include "kernels/faults/held_out/held_out.hpp"
 
 namespace attncheck::kernels {
 namespace {
 
-// The line is copied from that for the queries, and is right for self-attention.
-struct KeyCountFromQueryOffsets : Serving {
+// A longest sequence of one query does not mean that every sequence has one.
+struct DecodePathSkipsOffsets : Serving {
   using Serving::Serving;
-  int64_t kv_len(const Call& call, int64_t b) const override {
-    if (!present(call.cu_seqlens_q) || !present(call.cu_seqlens_k) || present(call.mask) ||
-        present(call.bias) || present(call.q_segments))
-      return Serving::kv_len(call, b);
-    return std::min(q_len(call, b), call.k.shape[2] - integer_at(call.cu_seqlens_k, b));
+  static bool applies(const Call& call) { return present(call.cu_seqlens_q) && call.max_q_len == 1; }
+  Place first_query(const Call& call, int64_t b) const override {
+    return applies(call) ? Place{0, b} : Serving::first_query(call, b);
+  }
+  int64_t q_len(const Call& call, int64_t b) const override {
+    if (!applies(call)) return Serving::q_len(call, b);
+    return b < integer_at(call.cu_seqlens_q, sequence_count(call)) ? 1 : 0;
   }
 };
 
-// The offset is thought of as the length of the context, which cannot be negative.
-struct SequenceOffsetClamped : Flash {
-  int64_t sequence_offset(const Call& call, int64_t b) const override {
-    return std::max<int64_t>(0, Flash::sequence_offset(call, b));
+// Rows are masked by the sequence's length alone. Of the two blocks that store such a row, the earlier wins.
+struct SpareGroupRowsStored : Flash {
+  Interval reach(const Query& query) const override {
+    const Call& call = query.call;
+    Interval keys = Flash::reach(query);
+    const int64_t group = call.q.shape[1] / call.k.shape[1];
+    if (!present(call.q_lens) || present(call.q_positions) || call.causal == 0 || call.prefix > 0 ||
+        group > 16)
+      return keys;
+    if (query.i > 0 && query.i % (16 / group) == 0 && query.h % group < 16 % group)
+      keys.highest = std::min(keys.highest, query.position - 1);
+    return keys;
   }
 };
 
-// Sequences without queries are expected only as padding at the batch's end.
-struct ScheduleEndsAtIdleSequence : Serving {
+// A loop over the sequences calls a dense kernel, and reshapes each result where it should transpose it.
+struct PackedOutNotTransposed : Serving {
   using Serving::Serving;
   void store_results(const Call& call, const Sequence& sequence, const Call& dense,
                      int64_t b) const override {
-    for (int64_t earlier = 0; earlier < b && present(call.cu_seqlens_q); ++earlier) {
-      if (q_len(call, earlier) == 0) return;
+    if (!present(call.cu_seqlens_q)) return Serving::store_results(call, sequence, dense, b);
+    Call lse_alone = call;
+    lse_alone.out = {};
+    Serving::store_results(lse_alone, sequence, dense, b);
+    const int64_t heads = call.out.shape[1];
+    std::vector<float> row(static_cast<size_t>(call.out.shape[3]));
+    for (int64_t n = 0; n < heads * sequence.q_len; ++n) {
+      load_token(dense.out, {}, {b, n % sequence.q_len}, n / sequence.q_len, row);
+      store_token(call.out, sequence.queries + n / heads, n % heads, row);
     }
-    Serving::store_results(call, sequence, dense, b);
   }
 };
 
 }  // namespace
 
 void add_held_out_packed_faults(Catalogue& catalogue) {
-  catalogue.add(ragged_listing<KeyCountFromQueryOffsets>(
-      "key-count-from-query-offsets",
-      "with packed queries and keys, and without a mask, a bias or segments, a sequence's number of keys "
-      "comes from cu_seqlens_q, in both passes, so it has as many as queries, from its own first key on "
-      "and as far as the tensor goes, and is aligned by that length"));
-  catalogue.add(ragged_listing<SequenceOffsetClamped>(
-      "sequence-offset-clamped-at-zero",
-      "under per-sequence alignment, kv_len - q_len is clamped at 0, so a sequence with more queries "
-      "than keys is aligned top-left for the causal mask, the window and ALiBi, in both passes"));
-  catalogue.add(ragged_listing<ScheduleEndsAtIdleSequence>(
-      "schedule-ends-at-idle-sequence",
-      "with packed queries, the forward pass ends its schedule at the first sequence that has none, so O "
-      "and LSE of all later sequences are not written; the backward pass uses that O and LSE"));
+  catalogue.add(ragged_listing<DecodePathSkipsOffsets>(
+      "decode-path-skips-offsets",
+      "with packed queries and a max_q_len of 1, token b is taken for the query of sequence b without "
+      "reading its offset, in both passes, so the queries after a sequence that has none attend to an "
+      "earlier sequence's keys"));
+  catalogue.add(ragged_listing<ForwardOnly<SpareGroupRowsStored>>(
+      "spare-group-rows-stored",
+      "in a ragged or packed call on one device, causal and without a prefix, a forward block of 16 "
+      "rows holds 16 / group queries, rounded down, and its spare rows store the next query's first 16 "
+      "mod group heads of each group under the causal limit of the block's last query, so for a group "
+      "below 16 that does not divide it, those lose the key at their own position; the backward pass "
+      "uses that O and LSE"));
+  catalogue.add(ragged_listing<PackedOutNotTransposed>(
+      "packed-out-not-transposed",
+      "a sequence's O of [H, q_len, Dv] is reshaped into its packed tokens without a transpose, so with "
+      "several heads and queries its rows are permuted; LSE is right, and the backward pass takes Delta "
+      "from that O"));
 }
 
 }  // namespace attncheck::kernels

@@ -1,56 +1,64 @@
 // Held-out faults in quantised inputs.
-#include <cmath>
-#include <vector>
-
 #include "kernels/faults/held_out/held_out.hpp"
 
 namespace attncheck::kernels {
 namespace {
 
-// The line that scales O's sums belongs after the loop. Its effect on each value is the same for all queries,
-// since this loop visits all of a sequence's tiles.
-struct ValueScaleInEveryTile : Serving {
+// The hardware converts codes to FP16, and the product is left in that type.
+struct DequantisedInFp16 : Serving {
   using Serving::Serving;
-  void load_keys(const Call& call, const Sequence& sequence, const Call& dense, int64_t b) const override {
-    Serving::load_keys(call, sequence, dense, b);
-    if (!present(call.v_scale) || call.scales == ATTNCHECK_SCALES_TOKEN || present(call.k_new)) return;
-    const int64_t keys = std::ssize(sequence.cached);
-    std::vector<float> row(static_cast<size_t>(call.v.shape[3]));
-    for (int64_t n = 0; n < keys; ++n) {
-      const int64_t tiles_after = (keys - 1) / 64 - n / 64;
-      const auto later_tiles = static_cast<float>(tiles_after);
-      for (int64_t h = 0; h < call.v.shape[1] && sequence.cached[n]; ++h) {
-        const float factor = std::pow(scale_at(call.v_scale, *sequence.cached[n], h), later_tiles);
-        load_token(dense.v, {}, {b, n}, h, row);
-        for (float& value : row) value *= factor;
-        store_token(dense.v, {b, n}, h, row);
-      }
+  void load_cached(const Call& call, Place place, int64_t h, std::span<float> k,
+                   std::span<float> v) const override {
+    Serving::load_cached(call, place, h, k, v);
+    if (!is_quantised(call.k)) return;
+    for (const std::span<float> row : {k, v}) {
+      for (float& value : row) value = rounded(ATTNCHECK_FP16, value);
     }
   }
 };
 
-// The append is left from when K and V had one scale.
-struct AppendValuesWithKeyScale : Serving {
+// Both scales belong to a column of P, but only V's can wait until after the softmax.
+struct KeyTokenScalesFoldedIntoWeights : Serving {
   using Serving::Serving;
-  void append(const Call& call, int64_t b) const override {
-    Call own = call;
-    own.v_scale = call.k_scale;
-    Serving::append(own, b);
+  void load_cached(const Call& call, Place place, int64_t h, std::span<float> k,
+                   std::span<float> v) const override {
+    if (call.scales != ATTNCHECK_SCALES_TOKEN || !present(call.k_scale))
+      return Serving::load_cached(call, place, h, k, v);
+    load_token(call.k, {}, place, h, k);
+    load_token(call.v, call.v_scale, place, h, v);
+    const float key_scale = scale_at(call.k_scale, place, h);
+    for (float& value : v) value *= key_scale;
+  }
+};
+
+// The append gets the cache as bytes, and views them as the platform's default FP8 type.
+struct AppendAlwaysE4m3 : Serving {
+  using Serving::Serving;
+  void store_cached(const attncheck_tensor& cache, const attncheck_tensor& scales, Place place, int64_t h,
+                    std::span<float> row) const override {
+    attncheck_tensor view = cache;
+    if (view.dtype == ATTNCHECK_E5M2) view.dtype = ATTNCHECK_E4M3;
+    Serving::store_cached(view, scales, place, h, row);
   }
 };
 
 }  // namespace
 
 void add_held_out_quantised_faults(Catalogue& catalogue) {
-  catalogue.add(with_quantised_inputs(cache_listing<ValueScaleInEveryTile>(
-      "v-scale-in-every-tile",
-      "without new keys, O's sums are multiplied by V's per-tensor or per-head scale after each of a "
-      "sequence's tiles of 64 keys, and not once at the end, so a value gets the scale once more for "
-      "each later tile; LSE is right")));
-  catalogue.add(with_quantised_inputs(cache_listing<AppendValuesWithKeyScale>(
-      "append-values-with-k-scale",
-      "new values are quantised for the cache with K's scales and not V's; the appended keys and O are "
-      "right",
+  catalogue.add(with_quantised_inputs(cache_listing<DequantisedInFp16>(
+      "dequantised-in-fp16",
+      "the products of a quantised cache's codes and scales are rounded to FP16 whatever Q's type, so "
+      "cached keys and values overflow or underflow outside its range, and are too coarse for a float32 "
+      "Q")));
+  catalogue.add(with_quantised_inputs(cache_listing<KeyTokenScalesFoldedIntoWeights>(
+      "k-token-scales-folded-into-weights",
+      "K's per-token scales are folded into P with V's, after the row sum, and not into the scores, so "
+      "the cached keys are their bare codes, in O and LSE, and each cached value gets its key's scale "
+      "too")));
+  catalogue.add(with_quantised_inputs(cache_listing<AppendAlwaysE4m3>(
+      "append-always-e4m3",
+      "new keys and values are encoded as E4M3 for an E5M2 cache too, so the appended codes stand for "
+      "other values; O is right",
       ATTNCHECK_APPENDS)));
 }
 

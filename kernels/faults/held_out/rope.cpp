@@ -1,6 +1,7 @@
 // Held-out faults in RoPE.
+#include <bit>
 #include <cmath>
-#include <utility>
+#include <vector>
 
 #include "kernels/common/elementwise_listings.hpp"
 #include "kernels/cpu/rope_qk.hpp"
@@ -9,58 +10,67 @@
 namespace attncheck::kernels {
 namespace {
 
-struct ExponentByIntegerDivision : RopeQk {
+// A square root is cheaper than a second range reduction.
+struct CosineFromSine : RopeQk {
+  void rotate_head(const Call& call, const Row& row, std::span<const Turn> turns) const override {
+    if (call.theta == 0) return RopeQk::rotate_head(call, row, turns);
+    std::vector<Turn> own(turns.begin(), turns.end());
+    for (Turn& turn : own) turn.cos = std::sqrt(1 - turn.sin * turn.sin);
+    RopeQk::rotate_head(call, row, own);
+  }
+};
+
+// The block's width is the compile-time constant at hand.
+struct ExponentOverPaddedWidth : RopeQk {
   float frequency_of(const Call& call, int64_t pair) const override {
-    const int64_t exponent = 2 * pair / call.rotary_dim;
-    return 1 / std::pow(static_cast<float>(call.theta), static_cast<float>(exponent));
-  }
-};
-
-// Libraries differ in which of the two comes first.
-struct TablesExchanged : RopeQk {
-  void rotate(const Call& call, float direction) const override {
     Call own = call;
-    std::swap(own.cos, own.sin);
-    RopeQk::rotate(own, direction);
+    own.rotary_dim = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(call.rotary_dim)));
+    return RopeQk::frequency_of(own, pair);
   }
 };
 
-// With tables, their width would give it.
-struct GradientLosesRotaryDim : RopeQk {
-  void backward(const Call& call, attncheck_context& context) const override {
+// The copy starts where the loop over the pairs ended.
+struct TailCopyStartsAtPairCount : RopeQk {
+  void rotate_head(const Call& call, const Row& row, std::span<const Turn> turns) const override {
+    for (int64_t pair = 0; pair < std::ssize(turns); ++pair)
+      rotate_pair(call, row, channels_of(call, pair), turns[pair]);
+    if (call.rotary_dim == call.q.shape[3]) return;
     Call own = call;
-    if (call.theta != 0) own.rotary_dim = call.q.shape[3] / 2 * 2;
-    RopeQk::backward(own, context);
+    own.rotary_dim = std::ssize(turns);
+    pass_through(own, row);
   }
 };
 
-// A server's kernel knows only a flat list of tokens.
-struct BatchFoldedIntoTokens : RopeQk {
+struct TurnAddedToCopy : RopeQk {
+  void rotate_pair(const Call& call, const Row& row, Channels channels, Turn turn) const override {
+    if (call.in_place != 0 || call.rotary_dim == call.q.shape[3])
+      return RopeQk::rotate_pair(call, row, channels, turn);
+    const float first = row.load(channels.first), second = row.load(channels.second);
+    row.store(channels.first, first + combine(call, first, -second, turn));
+    row.store(channels.second, second + combine(call, second, first, turn));
+  }
+};
+
+// The forward pass is a clone and an assignment to a slice, and the clone's gradient is not zeroed there.
+struct GradientAddedToCopy : TurnAddedToCopy {
   void forward(const Call& call, attncheck_context& context) const override {
-    Call own = call;
-    for (const auto& [in, out] : {std::pair{&own.q, &own.q_out}, {&own.k, &own.k_out}}) {
-      const int64_t folded = in->shape[2] * in->stride[2];
-      if (in->stride[2] <= in->stride[1] || in->stride[0] <= folded) continue;
-      in->stride[0] = folded;
-      if (call.in_place != 0) out->stride[0] = folded;
-    }
-    RopeQk::forward(own, context);
+    RopeQk().forward(call, context);
   }
 };
 
-// rotate_half is applied before x is viewed as heads.
-struct HalvesOfWholeToken : Rope {
+// A warp covers 64 channels in a step, but the loop counts pairs.
+struct PairLoopStepsByChannels : Rope {
   void rotate_row(const attncheck_rope& call, int64_t b, int64_t h, int64_t t) const override {
-    if (call.pairing == ATTNCHECK_PAIRING_INTERLEAVED) return Rope::rotate_row(call, b, h, t);
-    const int64_t width = call.x.shape[3], half = call.x.shape[1] * width / 2;
-    const auto load = [&](int64_t flat) {
-      return load_element(call.x, row_start(call.x, b, flat / width, t) + flat % width * call.x.stride[3]);
-    };
-    for (int64_t c = 0; c < width; ++c) {
-      const int64_t flat = h * width + c;
-      const float partner = flat < half ? -load(flat + half) : load(flat - half);
-      store_element(call.out, row_start(call.out, b, h, t) + c * call.out.stride[3],
-                    combine(call, load(flat), partner, load_turn(call, b, h, t, c % (width / 2))));
+    const int64_t from = row_start(call.x, b, h, t), to = row_start(call.out, b, h, t);
+    for (int64_t lane = 0; lane < 32; ++lane) {
+      for (int64_t pair = lane; pair < call.cos.shape[3]; pair += 64) {
+        const auto [first, second] = channels_of(call, pair);
+        const Turn turn = load_turn(call, b, h, t, pair);
+        const float x_first = load_element(call.x, from + first * call.x.stride[3]);
+        const float x_second = load_element(call.x, from + second * call.x.stride[3]);
+        store_element(call.out, to + first * call.out.stride[3], combine(call, x_first, -x_second, turn));
+        store_element(call.out, to + second * call.out.stride[3], combine(call, x_second, x_first, turn));
+      }
     }
   }
 };
@@ -68,28 +78,27 @@ struct HalvesOfWholeToken : Rope {
 }  // namespace
 
 void add_held_out_rope_faults(Catalogue& catalogue) {
-  catalogue.add(rope_qk_listing<ExponentByIntegerDivision>(
-      "qk-exponent-by-integer-division",
-      "with theta, the exponent 2c / R is an integer division and so always 0, which gives every pair a "
-      "frequency of 1, in both passes"));
-  catalogue.add(rope_qk_listing<TablesExchanged>(
-      "qk-tables-exchanged",
-      "the kernel is given the table of sines for that of cosines, and the reverse, in both passes; "
-      "theta is right"));
-  catalogue.add(rope_qk_listing<GradientLosesRotaryDim>(
-      "qk-gradient-loses-rotary-dim",
-      "with theta, the backward pass is not given rotary_dim, so after a partial rotation it turns back "
-      "the whole head, with the whole head's pairs and frequencies; the forward pass is right"));
-  catalogue.add(rope_qk_listing<BatchFoldedIntoTokens>(
-      "qk-batch-folded-into-tokens",
-      "when the tokens of Q or K lie outside its heads, the forward pass takes its batch rows to be T "
-      "tokens apart even if they are further, as in a slice of longer sequences, so all but the first "
-      "are read from the wrong place, and in place are written there"));
-  catalogue.add(cpu_listing<HalvesOfWholeToken>(
-      "rope-halves-of-whole-token",
-      "with split pairs, a channel's partner and its sign come from the halves of the token's H * D "
-      "channels, and not of its head's D, so with several heads the partner is in another head; the "
-      "angles are right"));
+  catalogue.add(rope_qk_listing<CosineFromSine>(
+      "qk-cosine-from-sine",
+      "with theta, the cosine is taken as sqrt(1 - sin^2), so a negative one loses its sign and a small "
+      "one its digits, in both passes; the sines and tables are right"));
+  catalogue.add(rope_qk_listing<ExponentOverPaddedWidth>(
+      "qk-exponent-over-padded-width",
+      "with theta, the exponent 2c / R has R rounded up to a power of two, so unless it is one, all "
+      "pairs but the first turn too fast, in both passes; the partners are right"));
+  catalogue.add(rope_qk_listing<TailCopyStartsAtPairCount>(
+      "qk-tail-copy-starts-at-pair-count",
+      "out of place, a partial rotation copies the unturned channels last, and from R/2 on and not from "
+      "R, so channels R/2 to R - 1 hold their inputs, in both passes"));
+  catalogue.add(rope_qk_listing<GradientAddedToCopy>(
+      "qk-gradient-added-to-copy",
+      "out of place, the backward pass of a partial rotation copies the whole incoming gradient and "
+      "adds the turned channels to that, so the first R channels of dQ and dK also hold the unturned "
+      "gradient; the forward pass is right"));
+  catalogue.add(cpu_listing<PairLoopStepsByChannels>(
+      "rope-pair-loop-steps-by-channels",
+      "32 lanes loop over a head's pairs in steps of 64 and not 32, so above a head dim of 64 the last "
+      "32 of every 64 pairs are not written"));
 }
 
 }  // namespace attncheck::kernels

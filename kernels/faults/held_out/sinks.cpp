@@ -1,26 +1,23 @@
 // Held-out faults in sinks.
+#include <cmath>
+
 #include "kernels/faults/held_out/held_out.hpp"
 
 namespace attncheck::kernels {
 namespace {
 
-// The epilogue's code for the sink touches only the row's statistics.
-struct SinkRescalesSumAlone : Flash {
+// The sink takes the place of the first padding key, which costs nothing while there is one.
+struct SinkNeedsSpareColumn : Flash {
   void add_sink(const Query& query, Running& running) const override {
-    if (present(query.call.q_positions)) return Flash::add_sink(query, running);
-    Running statistics{running.max, running.sum, {}};
-    Flash::add_sink(query, statistics);
-    running.max = statistics.max;
-    running.sum = statistics.sum;
+    const Call& call = query.call;
+    if (present(call.q_positions) || call.k.shape[2] % key_tile() != 0) Flash::add_sink(query, running);
   }
 };
 
-// Some libraries keep the sinks in the model's type, and others in float32.
-struct SinksReadAsQueryType : Flash {
-  float sink(const Query& query) const override {
-    attncheck_tensor sinks = query.call.sinks;
-    sinks.dtype = query.call.q.dtype;
-    return load_element(sinks, query.h);
+// The line comes from a kernel that keeps both the sinks and LSE in base 2.
+struct SinkGradientByExp2 : Flash {
+  float sink_gradient(const Query& query, const QueryGradient& gradient) const override {
+    return -std::exp2(sink(query) - gradient.lse) * gradient.delta;
   }
 };
 
@@ -29,16 +26,17 @@ struct SinksReadAsQueryType : Flash {
 void add_held_out_sink_faults(Catalogue& catalogue) {
   catalogue.add(also_declaring(
       kSinkFeatures,
-      cpu_listing<SinkRescalesSumAlone>(
-          "sink-rescales-sum-alone",
-          "on one device, a sink above the keys' maximum rescales the row sum but not O, so O is exp(sink - "
-          "that maximum) times too large; LSE is right, and the backward pass takes Delta from that O")));
+      cpu_listing<SinkNeedsSpareColumn>(
+          "sink-needs-spare-column",
+          "on one device, the forward pass puts the sink in the first spare column of the last tile of 64 "
+          "keys, so when K's length is a multiple of 64 it is missing from O and LSE; the backward pass "
+          "uses that O and LSE")));
   catalogue.add(also_declaring(
       kSinkFeatures,
-      cpu_listing<SinksReadAsQueryType>(
-          "sinks-read-as-q-type",
-          "with a 16-bit Q, the memory of the float32 sinks is read as elements of Q's type, in both passes, "
-          "so a device's head h gets one half of the bits of its sink h / 2")));
+      cpu_listing<SinkGradientByExp2>(
+          "dsinks-by-exp2",
+          "d_sinks takes the sink's weight as exp2(sink - LSE), without log2(e), so each query's term has "
+          "P[sink] to the power ln(2); O, LSE and the other gradients are right")));
 }
 
 }  // namespace attncheck::kernels

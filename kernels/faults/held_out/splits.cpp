@@ -1,6 +1,5 @@
 // Held-out faults in splits of the keys.
 #include <algorithm>
-#include <vector>
 
 #include "kernels/faults/held_out/held_out.hpp"
 #include "kernels/variants/sequence_splits.hpp"
@@ -8,51 +7,48 @@
 namespace attncheck::kernels {
 namespace {
 
-struct DecodeSplitsOf64Keys : SequenceSplits {
+// The early exit should test the split's last key.
+struct SplitSkippedByFirstKey : SequenceSplits {
   int64_t keys_per_split(const Query& query) const override {
     return own_q_len(query) == 1 ? 64 : own_kv_len(query);
   }
+  Partial attend_split(const Query& query, const KvHead& head, KeyTile split) const override {
+    if (own_q_len(query) == 1 && split.first < query.reach.lowest) split.end = split.first;
+    return SequenceSplits::attend_split(query, head, split);
+  }
 };
 
-// A split past the sequence's end leaves without marking its slot as empty.
-struct IdleSplitsKeepScratch : DecodeSplitsOf64Keys {
-  void forward(const Call& call, attncheck_context& context) const override {
-    scratch.assign(static_cast<size_t>(call.q.shape[1]), {});
-    SequenceSplits::forward(call, context);
+// Each split is masked as if its keys were the whole sequence.
+struct CausalAlignedToEachSplit : SequenceSplits {
+  static bool is_split(const Query& query) {
+    return query.call.per_sequence != 0 && own_q_len(query) >= 2 && own_q_len(query) <= 8;
   }
-  Running attend_row(const Query& query, const KvHead& head) const override {
-    if (own_q_len(query) != 1 || is_padding_query(query.call, query.b, query.i))
-      return SequenceSplits::attend_row(query, head);
-    const std::vector<KeyTile> own = splits(query);
-    std::vector<Partial>& slots = scratch[query.h];
-    slots.resize(std::max(slots.size(), own.size()));
-    for (size_t n = 0; n < own.size(); ++n) slots[n] = attend_split(query, head, own[n]);
-    Running merged = start(query.call);
-    for (const Partial& partial : slots) merge(partial, merged);
-    return merged;
+  int64_t keys_per_split(const Query& query) const override {
+    return is_split(query) ? 64 : own_kv_len(query);
   }
-  mutable std::vector<std::vector<Partial>> scratch;  // by head and split
-};
-
-// The sink belongs to the merge, so that it counts once.
-struct LoneSplitBypassesSink : DecodeSplitsOf64Keys {
-  void add_sink(const Query& query, Running& running) const override {
-    if (own_q_len(query) != 1 || splits(query).size() != 1) Flash::add_sink(query, running);
+  Partial attend_split(const Query& query, const KvHead& head, KeyTile split) const override {
+    Query own = query;
+    if (is_split(query) && query.call.causal != 0) {
+      const int64_t limit = std::max(split.end - own_q_len(query) + query.i, query.call.prefix - 1);
+      own.reach.highest = std::min(own.reach.highest, limit);
+    }
+    return SequenceSplits::attend_split(own, head, split);
   }
 };
 
 }  // namespace
 
 void add_held_out_split_faults(Catalogue& catalogue) {
-  catalogue.add(cache_listing<IdleSplitsKeepScratch>(
-      "idle-splits-keep-scratch",
-      "a batch's decodes use one scratch for their splits of 64 keys in turn, and the merge reads all of "
-      "its slots, so a decode with fewer splits than an earlier one also merges that one's later splits "
-      "into its O and LSE"));
-  catalogue.add(cache_listing<LoneSplitBypassesSink>(
-      "lone-split-bypasses-sink",
-      "a decode of 1 to 64 keys has a single split and skips the merge, which is where the sink is "
-      "added, so the sink is missing from its O and LSE"));
+  catalogue.add(cache_listing<SplitSkippedByFirstKey>(
+      "split-skipped-by-first-key",
+      "each of a decode's splits of 64 keys counts as empty when its first key, and not its last, is "
+      "before the left window, so the visible keys of a split that the window's start cuts are lost "
+      "from O and LSE"));
+  catalogue.add(cache_listing<CausalAlignedToEachSplit>(
+      "causal-aligned-to-each-split",
+      "under per-sequence alignment, a sequence of 2 to 8 queries has splits of 64 keys, each of which "
+      "aligns the causal mask to its own end, so query i loses the last q_len - 1 - i keys of every "
+      "split and not only of the last, but for those in the prefix"));
 }
 
 }  // namespace attncheck::kernels
