@@ -40,6 +40,9 @@ bool is_about_rounding(std::string_view fault) {
                                                             "ds-always-fp16",
                                                             "dbias-summed-in-own-type",
                                                             "split-scratch-always-fp16",
+                                                            "qk-cos-and-sin-in-bf16",
+                                                            "values-staged-in-fp16",
+                                                            "dequantised-in-fp16",
                                                             "rope-result-truncated"});
   return std::ranges::count(kFaults, fault) > 0;
 }
