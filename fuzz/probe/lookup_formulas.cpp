@@ -47,9 +47,9 @@ class LookupReadings {
   void add(Read reading, Index h, const Occupant& key) {
     const Case& c = reading.c;
     const PageTable& table = reading.stored.pool().table;
-    const Index size = c.page_size, group = c.heads / c.kv_heads, n = key.position;
-    rows_.push_back({n, size, key.b, n / size, n % size, std::ssize(table[key.b]),
-                     reading.problem.kv_len(key.b), table_width(reading), h / group, c.kv_heads, group});
+    const Index size = c.page_size, group = c.heads / c.kv_heads, n = key.position, entry = n / size;
+    rows_.push_back({n, size, key.b, entry, n % size, std::ssize(table[key.b]), reading.problem.kv_len(key.b),
+                     table_width(reading), h / group, c.kv_heads, group});
     const auto measured = [&](Index right, Index used) {
       return Measurement{pieces_, static_cast<double>(right), static_cast<double>(used) - 0.25,
                          static_cast<double>(used) + 0.25};
@@ -57,13 +57,13 @@ class LookupReadings {
     slots_.push_back(measured(n % size, key.column % size));
     // A page of no sequence tells nothing of the entry that named it.
     table_rows_.push_back({pieces_, static_cast<double>(key.b), -kInfinity, kInfinity});
-    columns_.push_back({pieces_, static_cast<double>(n / size), -kInfinity, kInfinity});
+    columns_.push_back({pieces_, static_cast<double>(entry), -kInfinity, kInfinity});
     for (Index step = c.batch - 1; step >= 0; --step) {
       const Index b = (key.b + step) % c.batch,
                   column = std::ranges::find(table[b], key.column / size) - table[b].begin();
       if (column < std::ssize(table[b]))
         std::tie(table_rows_.back(), columns_.back()) =
-            std::pair(measured(key.b, b), measured(n / size, column));
+            std::pair(measured(key.b, b), measured(entry, column));
     }
   }
 

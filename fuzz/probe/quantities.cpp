@@ -139,6 +139,7 @@ class Differences {
     if (!part) part = by_comparisons(points);
     if (part || pieces_.front().pairs_of == nullptr) return part;
     std::vector<MarkedPairs> pairs;
+    pairs.reserve(marks.size());
     for (size_t n = 0; n < marks.size(); ++n)
       pairs.push_back({pieces_[n].pairs_of, std::move(marks[n].marks)});
     const PairRule rule = rule_for_pairs(pairs);

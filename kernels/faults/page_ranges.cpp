@@ -189,6 +189,7 @@ struct TableReader : Serving {
   }
   std::vector<int64_t> table_row(const Call& call, int64_t b) const {
     std::vector<int64_t> row;
+    row.reserve(static_cast<size_t>(call.page_table.shape[1]));
     for (int64_t entry = 0; entry < call.page_table.shape[1]; ++entry) row.push_back(page_at(call, b, entry));
     return row;
   }
