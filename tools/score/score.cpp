@@ -1,5 +1,7 @@
 #include "tools/score/score.hpp"
 
+#include <mutex>
+
 #include "fuzz/case/operation.hpp"
 #include "fuzz/case/redeclaration.hpp"
 #include "fuzz/generate/generator.hpp"
@@ -96,7 +98,9 @@ Index Scorer::cases_to_catch_at_widest(const KernelAddress& kernel) const {
   for (size_t step = 1; step < kWorkSteps.size(); ++step) {
     std::vector<std::pair<Index, Case>> chosen;
     Index drawn = 0, count = 0;
+    std::mutex mutex;  // each worker has a thread that asks for cases
     const auto next = [&](uint64_t place) {
+      const std::lock_guard lock(mutex);
       for (; chosen.size() <= place && drawn < plan_.widest_cases; ++drawn) {
         const std::optional<Case> c = generate_case(scope, plan_.first_seed, static_cast<uint64_t>(drawn));
         const double work = c ? plain_work(*c, 16) : -1;
@@ -105,6 +109,7 @@ Index Scorer::cases_to_catch_at_widest(const KernelAddress& kernel) const {
       return place < chosen.size() ? std::optional(chosen[place].second) : std::nullopt;
     };
     run(widest, next, false, [&](const Checked& checked) {
+      const std::lock_guard lock(mutex);
       if (checked.verdict.failed()) count = chosen[checked.index].first + 1;
       return count == 0;
     });
