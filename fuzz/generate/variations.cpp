@@ -35,8 +35,11 @@ Case with_empty_sequence_inside_at_times(const Scope& scope, const Case& c) {
   for (std::vector<Index>* lengths : {&moved.listed_kv_lens, &moved.listed_q_lens}) {
     if (!lengths->empty()) std::swap((*lengths)[place], lengths->back());
   }
+  if (!dice.percent(65)) return c;
+  // The recipes also leave it without queries, and so without empty rows to write.
+  if (!moved.listed_q_lens.empty() && dice.percent(70)) moved.listed_q_lens[place] = dice.between(1, c.q_len);
   moved = canonical(moved);
-  return dice.percent(65) && scope.admits(moved) ? moved : c;
+  return scope.admits(moved) ? moved : c;
 }
 
 // A model expands one mask or bias to all its heads or batch rows. That view seldom meets such an axis by
