@@ -317,15 +317,15 @@ class Campaign {
   Triage new_triage() {
     const Declaration& declaration = scope_.declaration;
     const int workers = workers_for(plan_.jobs);
-    InvestigatorOptions options{plan_.worker.timeout, threads(), result_.known, {}, plan_.scripts};
+    InvestigatorOptions options{plan_.worker.timeout, threads(), result_.known, plan_.scripts};
     if (plan_.investigate && plan_.mode != Mode::kReplay && has_costly_trials(declaration) &&
         workers >= kFewestWorkersToShare && !worker_.room().exclusive)
       options.shared = &shared_trials_.emplace(declaration);
+    Deadlines deadlines;
     if (plan_.time) {
-      const Overtime extra = overtime(*plan_.time, shared_trials_ ? workers : 1);
-      options.deadline =
-          started_ + std::chrono::duration_cast<Clock::duration>(*plan_.time + extra.shrinking);
-      options.cut_off = started_ + std::chrono::duration_cast<Clock::duration>(*plan_.time + extra.in_all);
+      const Clock::time_point end = started_ + std::chrono::duration_cast<Clock::duration>(*plan_.time);
+      deadlines = {deadline_after(end, overtime(*plan_.time, shared_trials_ ? workers : 1)),
+                   deadline_after(end, kLongestOvertime)};
     }
     options.on_shrunk = [this](const Finding& finding) {
       const std::lock_guard lock(shrunk_mutex_);
@@ -339,7 +339,7 @@ class Campaign {
         plan_.investigate ? static_cast<size_t>(count) : 0);
     for (auto& investigator : investigators)
       investigator = std::make_unique<BackgroundInvestigator>(plan_.worker, scope_, options, spares);
-    return {scope_.declaration, std::move(investigators), plan_.mode != Mode::kReplay, options.deadline,
+    return {scope_.declaration, std::move(investigators), plan_.mode != Mode::kReplay, deadlines,
             result_.findings};
   }
 

@@ -109,6 +109,13 @@ const char* undeclared_field(const Declaration& declaration, const Case& c) {
                           : nullptr;  // NOLINT(*-stringview-data-usage): a literal
 }
 
+Case in_declared_alignment(const Declaration& declaration, Case c) {
+  const uint32_t declared = declaration.of(c.op).causal_aligns;
+  if (!in_set(declared, c.causal_align))
+    c.causal_align = static_cast<CausalAlign>(std::countr_zero(declared));
+  return canonical(c);
+}
+
 Case in_conventions_of(const Declaration& declaration, Case c) {
   const OpDeclaration& d = declaration.of(c.op);
   if (!in_set(d.layouts, c.layout)) c.layout = static_cast<Layout>(std::countr_zero(d.layouts));

@@ -97,6 +97,10 @@ uint32_t strided_level(View view);
 // The case field that the kernel did not declare, or nullptr if it declared them all.
 const char* undeclared_field(const Declaration& declaration, const Case& c);
 
+// A case with as many queries as keys may name any alignment, but one that is made from it needs the
+// kernel's.
+Case in_declared_alignment(const Declaration& declaration, Case c);
+
 // The case in the kernel's own layout and RoPE rounding, and, where it has the default ones, in the kernel's
 // exchange and shard order. No input value changes, except that `shard-levels` follows the shards.
 Case in_conventions_of(const Declaration& declaration, Case c);

@@ -114,6 +114,7 @@ class Feature : public FeatureInterface {
   virtual std::vector<CountedMistake> counted_mistakes() const { return {}; }
   virtual std::vector<BackwardMistake> backward_mistakes() const { return {}; }
   virtual std::vector<RangeMistake> range_mistakes() const { return {}; }
+  virtual FeatureArithmetic arithmetic() const { return {}; }
   // For a case without it: the mistakes that act as if it were there.
   virtual Mistakes imitations(const Case& /*c*/) const { return {}; }
   // Gives its tensors values under which equal scores give equal weights, that sum to 1.

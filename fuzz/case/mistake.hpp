@@ -52,6 +52,20 @@ struct RangeMistake {
   bool may_give_zeros;                // and not only NaN or infinity
 };
 
+// A feature's lines in the algorithms of fuzz/probe/attention_algorithms.cpp, and the numbers that they name.
+// What joins the row sum has two forms: it starts the sum, or is added in the end.
+enum class Juncture : uint8_t { kScore, kStart, kRowSum, kDelta, kScoreGradient, kOwnGradient };
+
+struct PairNumber {
+  const char* name;
+  double (*at)(const AttentionProblem&, const Shape& pair);
+};
+
+struct FeatureArithmetic {
+  std::vector<PairNumber> inputs;
+  std::vector<std::pair<Juncture, const char*>> lines;
+};
+
 // Makes every score 0, unless it is infinite.
 void level_scores(AttentionProblem& problem);
 

@@ -157,12 +157,10 @@ Declaration redeclared(Declaration declaration, std::string_view arguments) {
 
 Case conforming_to(const Declaration& declaration, Case c) {
   const OpDeclaration& d = declaration.of(c.op);
-  if (!in_set(d.causal_aligns, c.causal_align))
-    c.causal_align = static_cast<CausalAlign>(std::countr_zero(d.causal_aligns));
   if (c.unused_keys == MaskedKeys::kNan && !d.has(ATTNCHECK_ANY_UNUSED_KEYS))
     c.unused_keys = MaskedKeys::kLarge;
   if (!in_set(d.pairings, c.pairing)) c.pairing = static_cast<Pairing>(std::countr_zero(d.pairings));
-  return canonical(in_conventions_of(declaration, c));
+  return in_declared_alignment(declaration, in_conventions_of(declaration, c));
 }
 
 }  // namespace attncheck

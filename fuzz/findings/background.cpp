@@ -24,7 +24,7 @@ std::optional<uint64_t> Claims::claim(uint64_t number, const Case& shrunk, const
 BackgroundInvestigator::BackgroundInvestigator(const WorkerOptions& worker, const Scope& scope,
                                                InvestigatorOptions options, size_t spares)
     : options_(std::move(options)),
-      worker_(worker, [this] { return closing_ || Clock::now() > options_.cut_off; }),
+      worker_(worker, [this] { return closing_ || Clock::now() > cut_off_.load(); }),
       writes_scripts_(scope.declaration.in_python && !options_.scripts.empty()),
       has_costly_trials_(has_costly_trials(scope.declaration)),
       investigator_(worker_, scope, options_),
@@ -33,8 +33,10 @@ BackgroundInvestigator::BackgroundInvestigator(const WorkerOptions& worker, cons
 BackgroundInvestigator::~BackgroundInvestigator() { closing_ = true; }
 
 void BackgroundInvestigator::start(Checked failure, std::vector<Reproducer> known,
-                                   std::optional<size_t> unless_alone, Claims* claims) {
+                                   std::optional<size_t> unless_alone, Claims* claims, Deadline deadline) {
   failure_ = std::move(failure);
+  cut_off_ = deadline.cut_off;
+  investigator_.end_by(deadline);
   auto investigate = [this, failure = *failure_, known = std::move(known), unless_alone, claims] {
     try {
       const GpuTurns::Turn turn = worker_.take_turn();

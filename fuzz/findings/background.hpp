@@ -45,7 +45,7 @@ class BackgroundInvestigator {
   // The failure belongs to the finding `unless_alone`, if that is given, unless it needs no earlier call.
   // With `claims`, it may turn out to have a twin.
   void start(Checked failure, std::vector<Reproducer> known, std::optional<size_t> unless_alone,
-             Claims* claims);
+             Claims* claims, Deadline deadline);
   // Of the last start, until its outcome has been taken.
   const std::optional<Checked>& failure() const { return failure_; }
   // Rethrows what the investigation threw.
@@ -55,6 +55,7 @@ class BackgroundInvestigator {
   Outcome look_into(const Checked& failure, const std::vector<Reproducer>& known, Claims* claims);
 
   std::atomic<bool> closing_ = false;
+  std::atomic<Clock::time_point> cut_off_ = Clock::time_point::max();
   InvestigatorOptions options_;
   Worker worker_;
   bool writes_scripts_, has_costly_trials_;

@@ -63,14 +63,14 @@ Finding unexamined(const Checked& failure) {
 
 void Investigator::allow(Index effort) {
   effort_ = effort;
-  give_up_at_ = options_.deadline.value_or(Clock::time_point::max());
+  give_up_at_ = deadline_.shrinking;
   if (!scope_.declaration.in_python && !scope_.declaration.compiles()) return;
   const auto patience = std::chrono::duration_cast<Clock::duration>(kPatienceWithPython * effort / kEffort);
   // Each look takes only a share of the time that is left, so that the failures after it get theirs. With
   // many workers, those have other investigators.
   const Clock::duration share =
-      options_.deadline && options_.shared == nullptr
-          ? std::max<Clock::duration>((*options_.deadline - Clock::now()) / 3, kLeastPatience)
+      deadline_.is_set() && options_.shared == nullptr
+          ? std::max<Clock::duration>((deadline_.shrinking - Clock::now()) / 3, kLeastPatience)
           : patience;
   give_up_at_ = std::min(give_up_at_, Clock::now() + std::min(patience, share));
 }
@@ -427,7 +427,7 @@ void Investigator::explain(Finding& finding) {
     }
     if (!worker_.is_running() && !(same_kind(probed, finding.verdict) && probed.cause)) probed = probe(true);
     // A slow kernel's probes would leave no patience for the rules on sizes.
-    if (!options_.deadline && give_up_at_ != Clock::time_point::max()) give_up_at_ += Clock::now() - start;
+    if (!deadline_.is_set() && give_up_at_ != Clock::time_point::max()) give_up_at_ += Clock::now() - start;
     if (same_kind(probed, finding.verdict)) {
       lines = probed.explanation;
       finding.verdict.cause = probed.cause;

@@ -16,15 +16,20 @@ inline bool has_costly_trials(const Declaration& declaration) {
   return declaration.compiles() || (declaration.in_python && declaration.on_gpu);
 }
 
+struct Deadline {
+  Clock::time_point shrinking = Clock::time_point::max();
+  Clock::time_point cut_off = Clock::time_point::max();  // of confirming and explaining what is then shrunk
+
+  bool is_set() const { return shrinking != Clock::time_point::max(); }
+  bool has_passed() const { return Clock::now() > shrinking; }
+};
+
 struct InvestigatorOptions {
   Seconds timeout{30};
   int threads = 1;
   std::span<const KnownEntry> known{};  // shrinking keeps out of the failures that these cover
-  std::optional<Clock::time_point> deadline{};
-  std::filesystem::path scripts{};  // a folder for the scripts of a Python kernel's findings
-  SharedTrials* shared = nullptr;   // for the costly trials
-  // Shrinking ends at the deadline. What a failure still needs after that ends here.
-  Clock::time_point cut_off = Clock::time_point::max();
+  std::filesystem::path scripts{};      // a folder for the scripts of a Python kernel's findings
+  SharedTrials* shared = nullptr;       // for the costly trials
   // Is told of each new fault before it is explained, on the investigator's thread.
   std::function<void(const Finding&)> on_shrunk = [](const Finding&) {};
 };
@@ -36,6 +41,10 @@ class Investigator {
 
   Investigator(Worker& worker, const Scope& scope, InvestigatorOptions options)
       : worker_(worker), scope_(scope), options_(std::move(options)) {}
+
+  // For all that is asked of it from now on.
+  void end_by(Deadline deadline) { deadline_ = deadline; }
+  Deadline deadline() const { return deadline_; }
 
   // The smallest case that fails in the same way, with the calls that it needs before it. Shrinking keeps
   // out of the cases that `avoid` names. Where trials are costly, one that `is_old` is not confirmed.
@@ -77,6 +86,7 @@ class Investigator {
   Worker& worker_;
   const Scope& scope_;
   InvestigatorOptions options_;
+  Deadline deadline_;
   CaseTest avoid_;
   bool fresh_trials_ = false;
   bool shares_trials_ = false;  // only while earlier calls are taken not to matter

@@ -115,7 +115,7 @@ class CallExaminer {
 
   void allow(Index trials) {
     trials_ = trials;
-    give_up_at_ = options_.deadline.value_or(Clock::time_point::max());
+    give_up_at_ = investigator_.deadline().shrinking;
     if (scope_.declaration.in_python || scope_.declaration.compiles()) {
       give_up_at_ = std::min(give_up_at_, Clock::now() + std::chrono::duration_cast<Clock::duration>(
                                                              kPatienceWithACall * trials / kCallTrials));

@@ -65,9 +65,15 @@ size_t Triage::investigations_like(const Checked& failure) const {
   }));
 }
 
+Deadline Triage::deadline_for(const Checked& failure) const {
+  const bool is_new = resumed_.contains(failure.index) || (grouped_ && !likeliest_finding(failure));
+  return is_new ? deadlines_.for_new : deadlines_.usual;
+}
+
 bool Triage::may_investigate(const Checked& failure) const {
   const size_t allowed = (investigations_like(failure) < kFewInvestigations ? 2 : 1) * kMostInvestigations;
-  return !investigators_.empty() && !is_out_of_time() && (!grouped_ || investigated_.size() < allowed);
+  return !investigators_.empty() && !deadline_for(failure).has_passed() &&
+         (!grouped_ || investigated_.size() < allowed);
 }
 
 // There may be no time for them all. A plain case with a neglected symptom is the likeliest to show a new
@@ -139,9 +145,10 @@ bool Triage::sort(Checked& failure) {
     investigated_.emplace_back(failure.job.file.subject.op, failure.verdict);
   }
   const bool may_wait = grouped_ && investigators_.size() > 1 && !were_twins_.contains(failure.index);
+  const Deadline deadline = deadline_for(failure);
   investigator->start(std::move(failure), reproducers_,
                       is_in_doubt ? std::optional(reproducer->finding) : std::nullopt,
-                      may_wait ? &claims_ : nullptr);
+                      may_wait ? &claims_ : nullptr, deadline);
   return true;
 }
 
@@ -210,9 +217,10 @@ void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outco
     return;
   }
   Finding shrunk = *outcome.shrunk;
+  const bool was_cut_short = !shrunk.fully_shrunk && deadlines_.usual.has_passed();
   // A look that the deadline cut short has not shown more than a bad address, which has its finding.
   for (const Reproducer& old : reproducers_) {
-    if (shrunk.fully_shrunk || !is_out_of_time() || old.shrunk.file.subject.op != shrunk.file.subject.op ||
+    if (!was_cut_short || old.shrunk.file.subject.op != shrunk.file.subject.op ||
         !same_kind(old.shrunk.verdict, shrunk.verdict) ||
         !has_addresses_of(shrunk.file.subject, old.shrunk.file.subject))
       continue;
@@ -226,6 +234,8 @@ void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outco
   const size_t index =
       outcome.finding.value_or(owner != reproducers_.end() ? owner->finding : findings_.size());
   if (index == findings_.size()) {
+    if (was_cut_short && !deadlines_.for_new.has_passed() && resumed_.insert(seen.index).second)
+      return waiting_.push_front(seen);
     findings_.emplace_back(std::move(shrunk)).turn = ++turns_;
     changed_ = true;
   } else {

@@ -7,16 +7,21 @@
 
 namespace attncheck {
 
+struct Deadlines {
+  Deadline usual;
+  Deadline for_new;  // a failure that would otherwise be a finding of its own, and not shrunk
+};
+
 class Triage {
  public:
   // Without investigators, failures stay as they were seen. With one and cheap trials, they are taken
   // strictly in order, so the findings do not depend on timing. Without `grouped`, each is its own finding.
   Triage(const Declaration& declaration, std::vector<std::unique_ptr<BackgroundInvestigator>> investigators,
-         bool grouped, std::optional<Clock::time_point> deadline, std::vector<Finding>& findings)
+         bool grouped, Deadlines deadlines, std::vector<Finding>& findings)
       : declaration_(declaration),
         investigators_(std::move(investigators)),
         grouped_(grouped),
-        deadline_(deadline),
+        deadlines_(deadlines),
         findings_(findings) {}
 
   void add(Checked failure) { waiting_.push_back(std::move(failure)); }
@@ -30,7 +35,7 @@ class Triage {
 
  private:
   size_t busy() const;
-  bool is_out_of_time() const { return deadline_ && Clock::now() > *deadline_; }
+  Deadline deadline_for(const Checked& failure) const;
   const Reproducer* reproducer_for(const Checked& failure) const;
   bool deserves_second_look(const Checked& failure, const Reproducer& reproducer) const;
   size_t investigations_like(const Checked& failure) const;
@@ -50,7 +55,7 @@ class Triage {
   Claims claims_;
   std::vector<std::unique_ptr<BackgroundInvestigator>> investigators_;
   bool grouped_;
-  std::optional<Clock::time_point> deadline_;
+  Deadlines deadlines_;
   std::vector<Finding>& findings_;
   std::vector<Reproducer> reproducers_;
   std::vector<size_t> unexamined_;  // the findings that have no reproducer
@@ -58,6 +63,7 @@ class Triage {
   size_t put_off_ = 0;                      // of those, since an investigator last ended
   std::multimap<uint64_t, Checked> twins_;  // by the case whose investigation they wait for
   std::set<uint64_t> were_twins_;           // each waits only once
+  std::set<uint64_t> resumed_;              // after the usual deadline had cut their shrinking short
   std::vector<std::pair<Op, Verdict>> investigated_;
   std::multiset<size_t> second_looks_;  // by finding
   size_t fresh_checks_ = 0, brief_looks_ = 0, turns_ = 0;

@@ -3,13 +3,13 @@
 #include "fuzz/case/fields.hpp"
 #include "fuzz/case/unusual.hpp"
 #include "fuzz/probe/causes.hpp"
+#include "fuzz/probe/edit_search.hpp"
 #include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/interventions.hpp"
-#include "fuzz/probe/pair_rules.hpp"
-#include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/refits.hpp"
+#include "fuzz/probe/result_rules.hpp"
 #include "fuzz/probe/second_faults.hpp"
 #include "fuzz/probe/signs.hpp"
 #include "fuzz/probe/traces.hpp"
@@ -17,14 +17,6 @@
 
 namespace attncheck {
 namespace {
-
-// No index fits so many plainly wrong numbers by chance, though a kernel may take one query only.
-bool bears_many_guesses(const std::vector<AttentionEvidence>& failing) {
-  return failing.size() >= 3 && std::ranges::any_of(failing, [](const AttentionEvidence& piece) {
-           const Case& c = piece.subject;
-           return std::min({c.batch * c.heads * c.q_len, c.kv_len, c.head_dim}) >= 6 && is_gross(piece);
-         });
-}
 
 // Each of a thousand hypotheses costs a run of the reference on the shrunk case.
 bool is_cheap(const AttentionEvidence& shrunk) { return plain_work(shrunk.subject, 16) <= 4e6; }
@@ -51,99 +43,17 @@ bool fits_vacuously(const Hypothesis<AttentionEvidence>& hypothesis, std::vector
   return has_signs && test_on(hypothesis, failing) != Outcome::kFail;
 }
 
-// Plain values first, and then as many tiles and rows as tell something.
-auto room_in(const AttentionEvidence& piece) {
-  const Case& c = piece.subject;
-  return std::tuple(std::min<Index>(c.v_head_dim, 6), c.values == Values::kNormal,
-                    std::min<Index>(c.kv_len, 192) * std::min<Index>(c.batch * c.heads * c.q_len, 64),
-                    std::min<Index>(c.head_dim, 32), is_gross(piece));
-}
-
 }  // namespace
 
 AttentionCauses::AttentionCauses(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
-                                 Relatives<AttentionEvidence> relatives, const std::optional<Case>& unshrunk)
+                                 Specimens& specimens, const std::optional<Case>& unshrunk)
     : runner_(runner),
       gatherer_(gatherer),
-      near_(std::move(relatives)),
+      specimens_(specimens),
+      near_(specimens.near()),
       unshrunk_(unshrunk),
       output_(first_wrong_output(near_.failing.front())),
       forward_(!is_gradient(output_)) {}
-
-const Relatives<AttentionEvidence>& AttentionCauses::all() {
-  if (all_) return *all_;
-  Relatives<AttentionEvidence>& both = all_.emplace(near_);
-  both.add(gatherer_.wide(near_.failing));
-  first_scattered_ = both.failing.size();
-  both.add(gatherer_.scattered(near_.failing));
-  return both;
-}
-
-const Relatives<AttentionEvidence>& AttentionCauses::with_more_options() {
-  if (with_more_options_) return *with_more_options_;
-  Relatives<AttentionEvidence>& both = with_more_options_.emplace(all());
-  // On a short one every position of the queries can be tried.
-  const auto is_short = [](const AttentionEvidence& piece) {
-    return piece.subject.q_len + piece.subject.kv_len <= 48 && is_gross(piece);
-  };
-  const auto last_short = std::ranges::find_if(near_.failing.rbegin(), near_.failing.rend(), is_short);
-  const bool has_room = last_short != near_.failing.rend() &&
-                        std::min(last_short->subject.kv_len, last_short->subject.head_dim) >= 6;
-  const Case from = has_room ? last_short->subject : both.failing.back().subject;
-  // An option that fails where nothing else does has a fault of its own.
-  const std::optional<AttentionEvidence> control = gatherer_.observe(without_options(runner_, from));
-  std::vector<Enlargement> options = additions();
-  if (control && gatherer_.resemblance(*control) == Outcome::kPass)
-    std::erase_if(options, [&](const Enlargement& add) {
-      return !gatherer_.changed(control->subject, {add}).failing.empty();
-    });
-  both.add(gatherer_.changed(from, options));
-  // A mistake may need that case's uneven sizes to differ from its rivals, and LSE to show.
-  const auto uneven = std::ranges::find_if(
-      all().failing.begin() + first_scattered_, all().failing.end(), [](const AttentionEvidence& piece) {
-        return piece.subject.batch > 1 && plain_work(piece.subject, 16) < 4e6;
-      });
-  if (uneven == all().failing.end()) return both;
-  Case with_lse = uneven->subject;
-  with_lse.return_lse = true;
-  both.add(gatherer_.changed(is_declared(runner_, with_lse) ? with_lse : uneven->subject, options));
-  return both;
-}
-
-const std::vector<AttentionEvidence>& AttentionCauses::roomy() {
-  constexpr size_t kMostPieces = 3;
-  constexpr Index kMostCalls = 40;
-  if (roomy_) return *roomy_;
-  std::vector<const AttentionEvidence*> pieces;
-  for (const AttentionEvidence& piece : all().failing) {
-    if (can_take_probes(piece) && piece.subject.kv_len <= kMostCalls * piece.subject.v_head_dim)
-      pieces.push_back(&piece);
-  }
-  std::ranges::stable_sort(pieces, std::greater{},
-                           [](const AttentionEvidence* piece) { return room_in(*piece); });
-  std::vector<AttentionEvidence>& best = roomy_.emplace();
-  for (const AttentionEvidence* piece : std::span(pieces).first(std::min(pieces.size(), kMostPieces)))
-    best.push_back(*piece);
-  // A mistake of heads or sequences needs several of both.
-  const auto most_heads = std::ranges::max_element(pieces, {}, [](const AttentionEvidence* piece) {
-    const Case& c = piece->subject;
-    return std::pair(c.values == Values::kNormal && c.v_head_dim >= 6, std::min<Index>(c.batch, 3) * c.heads);
-  });
-  if (most_heads - pieces.begin() >= std::ssize(best) && most_heads != pieces.end())
-    best.push_back(**most_heads);
-  for (const AttentionEvidence* piece : pieces) {
-    if (piece >= all().failing.data() + first_scattered_ && piece->subject.v_head_dim >= 6 &&
-        std::ranges::count(best, piece->subject, &AttentionEvidence::subject) == 0)
-      best.push_back(*piece);
-  }
-  return best;
-}
-
-const std::vector<AttentionEvidence>& AttentionCauses::stretched() {
-  return stretched_
-             ? *stretched_
-             : stretched_.emplace(gatherer_.changed(near_.failing.front().subject, stretches()).failing);
-}
 
 // The search goes on past an effect, which gives way only to a rule.
 void AttentionCauses::take(Diagnosis found) {
@@ -173,8 +83,8 @@ Diagnosis AttentionCauses::find() {
   or_by_fitting(forward_, [&] { return two_mistakes(all().failing, output_); });
   otherwise(true, [&] { return with_zeros_outside(); });
   or_by_fitting(true, [&] {
-    return in_this_pass(
-        mistake_in_wrong_rows(with_more_options(), output_, usual_mistakes(at_largest_sizes(all().failing))));
+    return in_this_pass(mistake_in_wrong_rows(specimens_.with_more_options(), output_,
+                                              usual_mistakes(at_largest_sizes(all().failing))));
   });
   try_masks();
   try_places();
@@ -186,7 +96,40 @@ Diagnosis AttentionCauses::find() {
             unless_cut_short(runner_, [&] { return failing_step(runner_, near_.failing); }))
       found_.lines = {"unknown-cause"_id, step};
   }
+  try_edits();
+  if (!is_rule(found_) && has_only_wrong_zeros(all().failing, output_)) {
+    if (const Statement part = wrong_part(specimens_, output_);
+        mentions(part, "from-on"_id) || mentions(part, "after-last-multiple"_id))
+      return Statement("not-computed-in"_id, kOutputNames[output_],
+                       std::get<Statements>(part.parameters.back()));
+  }
   return found_;
+}
+
+// A slip in the arithmetic may also look like keys that are hidden.
+void AttentionCauses::try_edits() {
+  const bool is_plainer = mentions(found_.cause, "positions-misindexed"_id);
+  if (is_rule(found_) && !found_.cause.is("mask"_id) && !is_plainer) return;
+  Relatives<AttentionEvidence> pieces = all();
+  if (!is_rule(found_)) pieces.add(gatherer_.changed(near_.failing.front().subject, sharpenings()));
+  Diagnosis edit = edit_of_attention(pieces, output_, is_rule(found_) ? Slip::kMistaken : Slip::kTwofold);
+  const auto is_of_blocks = [](const Statement& line) { return mentions(line, "blocks-start-at"_id); };
+  if (!holds_everywhere(edit) && std::ranges::any_of(found_.lines, is_of_blocks)) {
+    const Diagnosis measured = unless_cut_short(runner_, [&] {
+      std::map<const AttentionEvidence*, BlockStarts> blocks;
+      for (const AttentionEvidence& piece : all().failing) {
+        if (BlockStarts starts = read_block_starts(runner_, piece); !starts.empty())
+          blocks[&piece] = std::move(starts);
+      }
+      return edit_of_attention(all(), output_, Slip::kTwofold, blocks);
+    });
+    if (measured.cause) edit = measured;
+  }
+  if (edit.cause && is_rule(found_) && !is_plainer) {
+    found_.lines.emplace_back("or"_id, edit.cause);
+  } else if (edit.cause) {
+    found_ = std::move(edit);
+  }
 }
 
 // At small sizes and settings many mistakes are alike, so one that fits must predict the wide cases too.
@@ -201,7 +144,7 @@ void AttentionCauses::try_named_mistakes() {
     // Where none of them fits a case, that may have met another fault, and the best of them is still told.
     AttentionHypotheses best = fitting;
     for (const AttentionEvidence& piece :
-         std::span(with_more_options().failing).subspan(near_.failing.size())) {
+         std::span(specimens_.with_more_options().failing).subspan(near_.failing.size())) {
       const auto is_refuted = [&](const auto& hypothesis) {
         return hypothesis.test(piece) == Outcome::kFail;
       };
@@ -209,11 +152,14 @@ void AttentionCauses::try_named_mistakes() {
       if (!fitting.empty()) best = fitting;
     }
     const Diagnosis near = causes_among(best, near_);
-    found_ = causes_among(fitting, with_more_options());
-    const std::vector<AttentionEvidence>& failing = with_more_options().failing;
-    const auto refuting = std::ranges::find_if(
-        failing, [&](const auto& piece) { return best.front().test(piece) == Outcome::kFail; });
+    found_ = causes_among(fitting, specimens_.with_more_options());
+    if (found_.cause && found_.lines.front().is("where-it-fails"_id)) {
+      if (const Statement sizes = sizes_with_mistake(fitting.front(), all())) found_.lines.push_back(sizes);
+    }
     if (!found_.cause && near.cause) {
+      const std::vector<AttentionEvidence>& failing = specimens_.with_more_options().failing;
+      const auto refuting = std::ranges::find_if(
+          failing, [&](const auto& piece) { return best.front().test(piece) == Outcome::kFail; });
       if (refuting != failing.end() && !may_have_second_fault(runner_, gatherer_, refuting->subject)) return;
       on_small_cases_ = near;
       on_small_cases_.lines.front() =
@@ -247,7 +193,8 @@ Diagnosis AttentionCauses::with_zeros_outside() {
   }
   Diagnosis found;
   if (!again.failing.empty()) {
-    AttentionCauses causes(runner_, gatherer_, std::move(again), unshrunk_);
+    Specimens specimens(runner_, gatherer_, std::move(again));
+    AttentionCauses causes(runner_, gatherer_, specimens, unshrunk_);
     causes.has_zeros_outside_ = true;
     found = causes.find();
   }
@@ -264,7 +211,7 @@ Diagnosis AttentionCauses::with_zeros_outside() {
 
 void AttentionCauses::try_masks() {
   or_by_fitting(true, [&] {
-    const Statement moved = misplaced_queries(with_more_options().failing, output_);
+    const Statement moved = misplaced_queries(specimens_.with_more_options().failing, output_);
     if (!moved.is("wrong-first-position"_id)) return Diagnosis(in_this_pass(moved));
     // An example says less than a rule.
     const Diagnosis rule = misindexed(true);
@@ -275,7 +222,8 @@ void AttentionCauses::try_masks() {
     return;
   const auto read = [&](std::span<const AttentionEvidence> failing) {
     return unless_cut_short(runner_, [&] {
-      return forward_ ? read_mask_back(runner_, failing) : read_gradient_mask_back(runner_, failing);
+      return forward_ ? read_mask_back(runner_, failing, all().passing)
+                      : read_gradient_mask_back(runner_, failing);
     });
   };
   Diagnosis mask = read(all().failing);
@@ -283,7 +231,7 @@ void AttentionCauses::try_masks() {
   // An edge that lies outside the keys has no formula, but another option may have one that does not.
   if (mentions(mask.cause, "sees-every-key"_id) || mentions(mask.cause, "sees-no-key"_id) ||
       (!mask.lines.empty() && on_small_cases_.cause)) {
-    const Diagnosis fuller = read(with_more_options().failing);
+    const Diagnosis fuller = read(specimens_.with_more_options().failing);
     holds_with_more_options = fuller.cause && !mentions(fuller.cause, "some-pairs-where"_id);
     if (holds_with_more_options) mask = fuller;
   }
@@ -292,7 +240,7 @@ void AttentionCauses::try_masks() {
   if (mask.lines.empty()) return;
   // Keys that are lost after the softmax read as hidden too.
   if (output_ == kOutIndex && found_.lines.empty() &&
-      unless_cut_short(runner_, [&] { return has_right_lse(runner_, roomy()); })) {
+      unless_cut_short(runner_, [&] { return has_right_lse(runner_, specimens_.roomy()); })) {
     if (is_effect(mask)) return;
     effect_ = mask;
     effect_.lines = {"right-up-to-lse"_id, {"effect"_id, mask.lines.front()}};
@@ -301,22 +249,23 @@ void AttentionCauses::try_masks() {
   const size_t clauses = clauses_in_rules(mask);
   if (clauses > 1) {
     or_by_fitting(clauses == kNoExactRule,
-                  [&] { return in_this_pass(miscounted(with_more_options().failing, output_)); });
+                  [&] { return in_this_pass(miscounted(specimens_.with_more_options().failing, output_)); });
     or_by_fitting(true, [&] { return misindexed(true); });
     or_by_fitting(clauses == kNoExactRule,
                   [&] { return in_this_pass(misindexed_input(all().failing, output_)); });
-    otherwise(forward_ && clauses == kNoExactRule, [&] { return trace_mask(runner_, roomy()); });
+    otherwise(forward_ && clauses == kNoExactRule, [&] { return trace_mask(runner_, specimens_.roomy()); });
     or_by_fitting(clauses == kNoExactRule && !holds_with_more_options, [&] { return on_small_cases_; });
     // What the padding of a shard holds is the kernel's own affair, and breaks rules in terms of slots.
     if (found_.lines.empty() && near_.failing.front().subject.mesh > 1 && clauses == kNoExactRule &&
         mentions(mask.lines.front(), "mask-example"_id) &&
-        !mentions(mask.lines.front(), "edge-given-by"_id) && first_scattered_ < all().failing.size()) {
-      Diagnosis mostly = read(std::span(all().failing).first(first_scattered_));
+        !mentions(mask.lines.front(), "edge-given-by"_id) &&
+        specimens_.first_scattered() < all().failing.size()) {
+      Diagnosis mostly = read(std::span(all().failing).first(specimens_.first_scattered()));
       if (clauses_in_rules(mostly) == 1) found_ = with_exceptions(std::move(mostly));
     }
     // A row that is overwritten looks like one without keys.
     otherwise(clauses == kNoExactRule, [&] {
-      const Statement rule = results_rule();
+      const Statement rule = results_rule(specimens_, output_);
       return rule.is("in-part-alone"_id) ? rule : Statement();
     });
   }
@@ -332,7 +281,7 @@ void AttentionCauses::try_masks() {
 Diagnosis AttentionCauses::misindexed(bool of_mask) {
   if (!bears_many_runs(all().failing)) return {};
   return plainest_among(index_hypotheses(with_most_heads(all().failing), output_, of_mask),
-                        with_more_options());
+                        specimens_.with_more_options());
 }
 
 Diagnosis AttentionCauses::misindexed_in_wrong_rows() {
@@ -347,12 +296,14 @@ Diagnosis AttentionCauses::misindexed_in_wrong_rows() {
 void AttentionCauses::try_places() {
   otherwise(forward_, [&] { return read_padding_back(runner_, all().failing); });
   or_by_fitting(true, [&] {
-    Diagnosis misplaced = misplaced_results(with_more_options().failing, output_);
-    if (misplaced.cause) append(misplaced, results_rule());
+    Diagnosis misplaced = misplaced_results(specimens_.with_more_options().failing, output_);
+    if (misplaced.cause) append(misplaced, results_rule(specimens_, output_));
+    if (misplaced.lines.size() == 1) append(misplaced, written_elsewhere(all().failing, output_));
     if (misplaced.cause && output_ <= kLseIndex && near_.failing.front().subject.mesh == 1 &&
         misplaced.lines.size() == 1) {
       // Without a mask, a row that gets another's Q has that one's results.
-      const Diagnosis read = unless_cut_short(runner_, [&] { return trace_inputs(runner_, roomy()); });
+      const Diagnosis read =
+          unless_cut_short(runner_, [&] { return trace_inputs(runner_, specimens_.roomy()); });
       if (read.cause) misplaced.lines.emplace_back("or"_id, read.cause);
     }
     return misplaced;
@@ -394,7 +345,8 @@ void AttentionCauses::try_ranges_and_factors() {
     return influence && influence.parameters[2] == Statement::Value("q") ? influence : hazard;
   });
   or_by_fitting(true, [&] { return causes_among(fitted_hypotheses(failing, output_), all()); });
-  or_by_fitting(true, [&] { return in_this_pass(miscounted(with_more_options().failing, output_)); });
+  or_by_fitting(true,
+                [&] { return in_this_pass(miscounted(specimens_.with_more_options().failing, output_)); });
   otherwise(true, [&] { return roundings(); });
 }
 
@@ -417,13 +369,14 @@ void AttentionCauses::try_steps() {
 
   Statement of_results;
   otherwise(true, [&] {
-    of_results = results_rule();
-    const Statement stored = of_results.is("differs"_id) ? Statement() : written_elsewhere();
+    of_results = results_rule(specimens_, output_);
+    const Statement stored =
+        of_results.is("differs"_id) ? Statement() : written_elsewhere(all().failing, output_);
     return stored ? stored : says_zero(of_results) ? Statement() : of_results;
   });
-  otherwise(forward_, [&] { return trace_inputs(runner_, roomy()); });
-  otherwise(forward_, [&] { return trace_joint_keys(runner_, roomy()); });
-  otherwise(!forward_, [&] { return trace_incoming_gradient(runner_, roomy()); });
+  otherwise(forward_, [&] { return trace_inputs(runner_, specimens_.roomy()); });
+  otherwise(forward_, [&] { return trace_joint_keys(runner_, specimens_.roomy()); });
+  otherwise(!forward_, [&] { return trace_incoming_gradient(runner_, specimens_.roomy()); });
   // The ways below would describe that effect once more, but for telling where lost terms have gone.
   otherwise(is_effect(effect_) && effect_.lines[0].is("effect"_id),
             [&] { return trace_summands(runner_, all().failing, output_); });
@@ -431,7 +384,7 @@ void AttentionCauses::try_steps() {
   otherwise(forward_, [&] { return misplaced_scales(runner_, failing); });
   otherwise(forward_, [&] { return read_repeated_keys_back(runner_, all().failing); });
   otherwise(forward_, [&] { return read_lost_weights_back(runner_, failing); });
-  otherwise(!roomy().empty(), [&] { return unread_input(runner_, roomy().front()); });
+  otherwise(!specimens_.roomy().empty(), [&] { return unread_input(runner_, specimens_.roomy().front()); });
   Diagnosis steps;
   otherwise(true, [&] {
     steps = steps_read_back();
@@ -440,13 +393,14 @@ void AttentionCauses::try_steps() {
     return steps.cause ? steps : Diagnosis();
   });
   otherwise(true, [&] { return cause_among_several(runner_, gatherer_, failing, output_); });
-  otherwise(forward_, [&] { return trace_channels(runner_, roomy()); });
+  otherwise(forward_, [&] { return trace_channels(runner_, specimens_.roomy()); });
   or_by_fitting(true, [&] { return misindexed_in_wrong_rows(); });
   Statement statistic = forward_ || !found_.lines.empty() ? Statement() : wrong_row_statistic(failing);
   or_by_fitting(statistic.is("backward-wrong-lse"_id), [&] { return statistic; });
   otherwise(true, [&] { return trace_summands(runner_, all().failing, output_); });
   otherwise(true, [&] {
-    Statement influence = roomy().empty() ? Statement() : stray_influence(runner_, roomy().front());
+    Statement influence =
+        specimens_.roomy().empty() ? Statement() : stray_influence(runner_, specimens_.roomy().front());
     if (!influence) influence = stray_influence(runner_, failing.front());
     // The step that is wrong says where that row comes in.
     // Its probes take dO to be read rightly.
@@ -479,7 +433,7 @@ void AttentionCauses::try_steps() {
 // In the finest type that still fails, small errors stand out.
 Diagnosis AttentionCauses::steps_read_back() {
   std::vector<AttentionEvidence> pieces;
-  for (const AttentionEvidence& piece : roomy()) {
+  for (const AttentionEvidence& piece : specimens_.roomy()) {
     std::optional<AttentionEvidence> finer;
     for (const char* type : {"fp32", "fp16"}) {
       if (!finer && piece.subject.dtype != DType::kFp32 && format_of(piece.subject.dtype).name != type)
@@ -495,73 +449,6 @@ Diagnosis AttentionCauses::steps_read_back() {
   for (AttentionEvidence& piece : pieces) piece.problem = with_equal_scores(piece.problem);
   Diagnosis level = forward_ ? read(runner_, pieces) : Diagnosis();
   return level.lines.empty() && unusual_inputs(pieces.front().subject).empty() ? found : level;
-}
-
-Statement AttentionCauses::results_rule() {
-  std::vector<Quantity> results;
-  for (const auto* pieces : {&all().failing, &stretched()}) {
-    for (const AttentionEvidence& piece : *pieces) {
-      if (!piece.problem.sampled_rows.empty() || !wrong_outputs(piece)[output_]) continue;
-      const AttentionProblem& p = piece.problem;
-      Quantity& result =
-          results.emplace_back(result_quantity(piece.subject, output_, *each_output(piece.results)[output_],
-                                               *each_output(piece.expected)[output_]));
-      for (const auto& [name, number] :
-           std::initializer_list<std::pair<const char*, double>>{{"scale", p.scale},
-                                                                 {"group", p.group()},
-                                                                 {"batch", p.q.batch()},
-                                                                 {"heads", p.q.heads()},
-                                                                 {"q_len", p.q.rows()}})
-        result.beside({"tensor"_id, name}, [value = number](const Shape&) { return value; });
-      for (size_t other = 0; other < kOutputs.size(); ++other) {
-        const Tensor<double>& exact = each_output(piece.expected)[other]->exact;
-        if (other != output_ && exact.shape() == result.right.shape())
-          result.others.emplace_back(Statement("tensor"_id, kOutputNames[other]), exact);
-      }
-      result.beside_scales(p);
-    }
-  }
-  if (!bears_many_guesses(all().failing)) return {};
-  const Statement carried = carried_sums(kOutputNames[output_], results);
-  return carried ? carried : difference_rule(kOutputNames[output_], results);
-}
-
-Statement AttentionCauses::written_elsewhere() {
-  std::vector<Quantity> results;
-  for (const AttentionEvidence& piece : all().failing) {
-    if (piece.problem.sampled_rows.empty() && wrong_outputs(piece)[output_])
-      results.push_back(result_quantity(piece.subject, output_, *each_output(piece.results)[output_],
-                                        *each_output(piece.expected)[output_]));
-  }
-  return results.size() < 3 ? Statement() : misplacing_rule(kOutputNames[output_], results);
-}
-
-Statement AttentionCauses::region() {
-  std::vector<Marks> marks;
-  for (const auto* pieces : {&all().failing, &stretched()}) {
-    for (const AttentionEvidence& piece : *pieces) {
-      if (!each_output(piece.results)[output_]->empty())
-        marks.push_back(marks_of(piece.subject, output_, *each_output(piece.results)[output_],
-                                 *each_output(piece.expected)[output_]));
-    }
-  }
-  std::vector<MarkedPairs> pairs;
-  for (const AttentionEvidence& piece : all().failing) {
-    const Tensor<float>& got = piece.results.dbias;
-    if (output_ != kDbiasIndex || got.shape() != pair_shape(piece.subject, Axes::kBoth) ||
-        !wrong_outputs(piece)[output_])
-      continue;
-    Tensor<Mark>& own = pairs
-                            .emplace_back(MarkedPairs{
-                                &piece, marks_of(piece.subject, output_, got, piece.expected.dbias).marks})
-                            .marks;
-    std::ranges::replace(own.values(), Mark::kUntold, Mark::kRight);
-  }
-  if (const PairRule rule = pairs.empty() ? PairRule() : rule_for_pairs(pairs);
-      rule.is_exact && !rule.clauses.empty())
-    return {"wrong-for-pairs"_id, kOutputNames[output_], rule.clauses};
-  const Statement region = wrong_region(output_, marks);
-  return region ? region : wrong_elements(output_, marks);
 }
 
 bool AttentionCauses::spares_rows_with_keys() {

@@ -1,8 +1,8 @@
 // Kernels weigh blocks of keys against each other when they rescale their sums, or merge partial results.
 #include <numbers>
-#include <set>
-
 #include <numeric>
+#include <ranges>
+#include <set>
 
 #include "fuzz/probe/locate.hpp"
 #include "fuzz/probe/quantities.hpp"
@@ -25,18 +25,6 @@ struct KeyBlock {
   double lse() const { return max + std::log(sum); }
 };
 using BlockRow = std::vector<KeyBlock>;  // in the order in which they are taken
-
-// For each sequence, the keys at which the excess jumps in some row.
-std::vector<std::set<Index>> jumps_in(const WeightReading& reading) {
-  std::vector<std::set<Index>> starts(static_cast<size_t>(reading.used.batch()), {0});
-  for (const auto& [b, h, i, zero] : reading.rows) {
-    for (Index n = 1; n < reading.used.columns(); ++n) {
-      if (std::abs(reading.excess({b, h, i, n}) - reading.excess({b, h, i, n - 1})) > 2 * reading.noise)
-        starts[b].insert(n);
-    }
-  }
-  return starts;
-}
 
 void add_running_values(BlockRow& row) {
   std::erase_if(row, [](const KeyBlock& block) { return block.count == 0; });
@@ -331,6 +319,17 @@ Statement starts_of(const WeightReading& reading) {
 }
 
 }  // namespace
+
+std::vector<std::set<Index>> jumps_in(const WeightReading& reading) {
+  std::vector<std::set<Index>> starts(static_cast<size_t>(reading.used.batch()), {0});
+  for (const auto& [b, h, i, zero] : reading.rows) {
+    for (Index n = 1; n < reading.used.columns(); ++n) {
+      if (std::abs(reading.excess({b, h, i, n}) - reading.excess({b, h, i, n - 1})) > 2 * reading.noise)
+        starts[b].insert(n);
+    }
+  }
+  return starts;
+}
 
 Statement block_starts(const WeightReading& reading) {
   return rows_in_blocks(reading, false) ? starts_of(reading) : Statement();

@@ -316,7 +316,8 @@ Diagnosis explain_appending(Runner& runner, const Case& failing) {
         return std::optional(Tried{c, fails});
       },
       [](const Tried& tried) { return tried.fails ? Outcome::kFail : Outcome::kPass; },
-      [&](const Case& c) { return compiles.is_ready(c); }, kManyRounds};
+      [&](const Case& c) { return compiles.is_ready(c); },
+      std::bind_front(nearest_declared, std::cref(runner)), kManyRounds};
   for (const Tried& tried : gatherer.scattered(std::vector{Tried{failing, true}}).failing) add(tried.subject);
   const char* const name = readings.front().name();
   std::vector<Marks> unwritten;

@@ -1,5 +1,6 @@
 #include "fuzz/probe/causal_reading.hpp"
 
+#include "fuzz/case/feature.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/readback.hpp"

@@ -26,6 +26,19 @@ inline bool is_declared(const Runner& runner, const Case& c) {
          undeclared_field(runner.declaration(), c) == nullptr;
 }
 
+// Most kernels take only a few head dims and page sizes.
+inline Case nearest_declared(const Runner& runner, Case c) {
+  const OpDeclaration& declared = runner.declaration().of(c.op);
+  const auto move_into = [](const SizeSet& sizes, Index& size) {
+    size = sizes.at_least(size).value_or(sizes.at_most(size).value_or(size));
+  };
+  move_into(declared.head_dims, c.head_dim);
+  declared.v_head_dims.ranges.empty() ? void(c.v_head_dim = c.head_dim)
+                                      : move_into(declared.v_head_dims, c.v_head_dim);
+  if (c.is_paged()) move_into(declared.page_sizes, c.page_size);
+  return in_declared_alignment(runner.declaration(), c);
+}
+
 // A framework takes seconds over each compile, so the relatives of one failure get only a few.
 class Compiles {
  public:
@@ -110,6 +123,14 @@ Diagnosis causes_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
   return found;
 }
 
+// Mistakes that give the same results.
+inline Diagnosis one_of(std::span<const Statement> rivals) {
+  Diagnosis found = rivals.empty() ? Statement() : rivals.front();
+  if (rivals.size() > 1) found.lines = {{"either"_id, found.cause}};
+  for (size_t n = 1; n < rivals.size(); ++n) found.lines.emplace_back("or"_id, rivals[n]);
+  return found;
+}
+
 // Of a long list with the plainest first, in which many are the same at small sizes.
 template <class Evidence>
 Diagnosis plainest_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
@@ -123,10 +144,9 @@ Diagnosis plainest_among(const std::vector<Hypothesis<Evidence>>& hypotheses,
   }
   const std::vector<Hypothesis<Evidence>>& fitting = always.empty() ? sometimes : always;
   if (fitting.empty()) return {};
-  Diagnosis found = fitting.front().what;
   const Statements all = statements_of(fitting);
-  if (all.size() > 1) found.lines = {{"either"_id, found.cause}};
-  for (size_t n = 1; n < std::min<size_t>(all.size(), 3); ++n) found.lines.emplace_back("or"_id, all[n]);
+  Diagnosis found = one_of(std::span(all).first(std::min<size_t>(all.size(), 3)));
+  if (all.size() == 1) found = fitting.front().what;
   if (always.empty()) found.lines[0] = {"where-it-fails"_id, found.lines[0]};
   return found;
 }

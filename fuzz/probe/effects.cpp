@@ -48,7 +48,15 @@ bool is_rule(const Diagnosis& found) {
                               "some-pairs-where"_id,
                               "reads-foreign-slots"_id,
                               "page-in-place-of"_id,
-                              "in-wrong-rows"_id};
+                              "in-wrong-rows"_id,
+                              "terms-interfere"_id,
+                              "wrong-rescale"_id,
+                              "wrong-after-rise"_id,
+                              "term-off-by-block"_id,
+                              "wrong-delta"_id,
+                              "backward-wrong-lse"_id,
+                              "factor-by-cell"_id,
+                              "term-by-cell"_id};
   const auto is_vague = [&](const Statement& line) {
     return std::ranges::any_of(kVague, [&](StatementId id) { return mentions(line, id); });
   };

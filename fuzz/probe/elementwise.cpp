@@ -6,6 +6,8 @@
 #include "fuzz/inputs/elementwise.hpp"
 #include "fuzz/judge/compare.hpp"
 #include "fuzz/probe/causes.hpp"
+#include "fuzz/probe/edit_search.hpp"
+#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/relatives.hpp"
 
@@ -121,7 +123,8 @@ Relatives<Observed<Problem>> relatives_of(Runner& runner, Observed<Problem> fail
                : is_gradient(*wrong) == is_gradient(output) ? Outcome::kFail
                                                             : Outcome::kInconclusive;
       },
-      [&](const Case& c) { return c.table_elements() <= kLargestTable && compiles.is_ready(c); }};
+      [&](const Case& c) { return c.table_elements() <= kLargestTable && compiles.is_ready(c); },
+      std::bind_front(nearest_declared, std::cref(runner))};
   relatives.add(gatherer.scattered(relatives.failing));
   // The largest stays the last.
   std::rotate(relatives.failing.begin() + 1, relatives.failing.begin() + grown, relatives.failing.end());
@@ -193,6 +196,14 @@ Diagnosis with_zeros_outside(Runner& runner, Relatives<Observed<Problem>> relati
   return found;
 }
 
+Diagnosis or_edited(Diagnosis found, const std::function<Diagnosis()>& search) {
+  Diagnosis edit = is_rule(found) ? Diagnosis() : search();
+  // What sets the wrong rows apart still tells where a partial edit applies.
+  if (edit.cause && !holds_everywhere(edit) && found.cause && !is_effect(found))
+    edit.lines.insert(edit.lines.begin(), found.lines.front());
+  return std::move(edit.cause ? edit : found);
+}
+
 template <class Problem, class Causes, class Stale>
 Diagnosis explained(Runner& runner, Observed<Problem> failure, const Causes& causes, const Stale& stale) {
   const Case c = failure.subject;
@@ -259,7 +270,8 @@ Diagnosis explain_elementwise(Runner& runner, RopeQkEvidence failure) {
   return explained(
       runner, std::move(failure),
       [&](const Relatives<RopeQkEvidence>& relatives, size_t output) {
-        return rope_qk_causes(runner, relatives, output);
+        return or_edited(rope_qk_causes(runner, relatives, output),
+                         [&] { return edit_of_rotation(relatives, output); });
       },
       stale_rotation);
 }
@@ -268,7 +280,7 @@ Diagnosis explain_elementwise(Runner& runner, MergeEvidence failure) {
   return explained(
       runner, std::move(failure),
       [&](const Relatives<MergeEvidence>& relatives, size_t output) {
-        return merge_causes(runner, relatives, output);
+        return or_edited(merge_causes(runner, relatives, output), [&] { return edit_of_merge(relatives); });
       },
       [](const auto&, const auto&, size_t) { return Statement(); });
 }

@@ -36,13 +36,15 @@ Scattering at_random_up_to(Size Case::*size, Index reach) {
 
 void scatter_heads(Case& c, const Case& shrunk, const Draw& draw) {
   const Index group = c.heads / c.kv_heads;
-  c.kv_heads = shrunk.kv_heads + draw.below(group > 1 ? 3 : 4);
+  c.kv_heads = shrunk.kv_heads + draw.below(c.op != Op::kAttention ? 12 : group > 1 ? 3 : 4);
   c.heads = group * c.kv_heads;
 }
 
 void scatter_group(Case& c, const Case& shrunk, const Draw& draw) {
   const Index group = shrunk.heads / shrunk.kv_heads;
-  c.heads = c.kv_heads * (group + (group > 1 || draw[0].one_in(2) ? draw.below(4) : 0));
+  // Shrinking leaves a large group where few queries need it to fill a block of packed rows.
+  const Index least = group > 8 && draw[1].one_in(2) ? 3 : group;
+  c.heads = c.kv_heads * (least + (group > 1 || draw[0].one_in(2) ? draw.below(4) : 0));
 }
 
 void scatter_head_dims(Case& c, const Case& shrunk, const Draw& draw) {
@@ -103,7 +105,7 @@ std::vector<Scattering> scatterings(Op op) {
                                  c.batch = shrunk.batch + draw.below(c.q_len < 8 ? 6 : 3);
                                }};
   if (op != Op::kAttention) {
-    list.push_back(length(&Case::q_len, 24));
+    list.push_back(length(&Case::q_len, 40));
     list.push_back(at_random_up_to(&Case::max_position, 4000));
     list.push_back(by_recipe("empty_sides", {"a", "b", "either"}));
     list.push_back(by_recipe("positions", {"offset", "random"}));
@@ -316,6 +318,21 @@ std::vector<Enlargement> other_values() {
   std::vector<Enlargement> list;
   for (const char* values : {"normal", "peaked", "edge", "ties", "offset", "rising"})
     list.emplace_back([=](Case& c) { c = with_field(c, field_named("values"), std::string(values)); });
+  return list;
+}
+
+std::vector<Enlargement> sharpenings() {
+  std::vector<Enlargement> list;
+  for (const char* type : {"fp32", "fp16", "bf16"}) {
+    for (const Index more : {5, 7}) {
+      list.emplace_back([=](Case& c) {
+        c = with_field(c, field_named("dtype"), std::string(type));
+        c.heads += more * (c.heads / c.kv_heads);
+        c.kv_heads += more;
+        c.seed = c.seed % 1000 + more;
+      });
+    }
+  }
   return list;
 }
 

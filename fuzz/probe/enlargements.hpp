@@ -34,6 +34,9 @@ std::vector<Enlargement> additions();
 // The input families that stress a case most, each to be tried on the largest relative.
 std::vector<Enlargement> other_values();
 
+// Each gives more elements with as few terms, in a finer type, so that a small error stands out.
+std::vector<Enlargement> sharpenings();
+
 // Changes that may bring in another fault. They count only if the case then passes.
 std::vector<Enlargement> contrasts();
 

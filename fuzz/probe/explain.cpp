@@ -16,6 +16,7 @@
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/refits.hpp"
 #include "fuzz/probe/relatives.hpp"
+#include "fuzz/probe/result_rules.hpp"
 #include "fuzz/protocol/errors.hpp"
 #include "reference/masks.hpp"
 
@@ -188,11 +189,15 @@ Diagnosis diagnose(Runner& runner, const Location& location, const std::vector<E
 Diagnosis diagnose_attention(Runner& runner, const Gatherer<AttentionEvidence>& gatherer,
                              const Relatives<AttentionEvidence>& relatives, const Location& location,
                              const std::optional<Case>& unshrunk) {
-  AttentionCauses causes(runner, gatherer, relatives, unshrunk);
+  const size_t output = first_wrong_output(relatives.failing.front());
+  Specimens specimens(runner, gatherer, relatives);
+  AttentionCauses causes(runner, gatherer, specimens, unshrunk);
   Diagnosis found = diagnose(runner, location, relatives.failing, [&] { return causes.find(); });
-  if (const Statement moved = location.unwritten && !found.cause ? causes.written_elsewhere() : Statement())
+  if (const Statement moved = location.unwritten && !found.cause
+                                  ? written_elsewhere(specimens.all().failing, output)
+                                  : Statement())
     append(found, moved);
-  if (const Statement region = found.cause ? Statement() : causes.region())
+  if (const Statement region = found.cause ? Statement() : wrong_part(specimens, output))
     found.lines.insert(found.lines.begin() + 1, region);
   // With any other cause, leaving empty rows out would only hide it.
   const bool is_unguarded =
@@ -204,7 +209,7 @@ Diagnosis diagnose_attention(Runner& runner, const Gatherer<AttentionEvidence>& 
 }  // namespace
 
 std::optional<AttentionEvidence> observe_attention(Runner& runner, const Case& wanted) {
-  const Case c = canonical(wanted);
+  const Case c = in_declared_alignment(runner.declaration(), wanted);
   return unless_cut_short(runner, [&]() -> std::optional<AttentionEvidence> {
     if (!is_declared(runner, c)) return std::nullopt;
     AttentionEvidence piece{c, build_attention(c), runner.conventions(), {}, {}};
@@ -218,13 +223,18 @@ std::optional<AttentionEvidence> observe_attention(Runner& runner, const Case& w
 }
 
 Gatherer<AttentionEvidence> attention_gatherer(Runner& runner, Compiles& compiles, size_t output) {
-  return {[&](const Case& c) { return compiles.allow(c) ? observe_attention(runner, c) : std::nullopt; },
+  return {[&](const Case& c) {
+            return compiles.allow(in_declared_alignment(runner.declaration(), c))
+                       ? observe_attention(runner, c)
+                       : std::nullopt;
+          },
           [=](const AttentionEvidence& piece) {
             const size_t wrong = first_wrong_output(piece);
             if (wrong == kOutputs.size()) return Outcome::kPass;
             return is_gradient(wrong) == is_gradient(output) ? Outcome::kFail : Outcome::kInconclusive;
           },
-          [&](const Case& c) { return compiles.is_ready(c); }};
+          [&](const Case& c) { return compiles.is_ready(c); },
+          std::bind_front(nearest_declared, std::cref(runner))};
 }
 
 Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std::optional<Case>& unshrunk) {

@@ -102,7 +102,11 @@ Diagnosis read_gradient_mask_back(Runner& runner, std::span<const AttentionEvide
     if (gradient_fits_mask(piece, output, reading->applied) == Outcome::kFail) return {};
     readings.push_back(std::move(*reading));
   }
-  return mask_difference(readings, {"backward-mask"_id, kOutputNames[output]});
+  Diagnosis mask = mask_difference(readings, {"backward-mask"_id, kOutputNames[output]});
+  Diagnosis edit = edit_of_loop(readings, output, mask);
+  if (!edit.cause) return mask;
+  edit.lines.front() = {"read-from-gradient"_id, kOutputNames[output], edit.lines.front()};
+  return edit;
 }
 
 }  // namespace attncheck

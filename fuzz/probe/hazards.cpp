@@ -19,7 +19,7 @@ struct Row : RowScores {
   double bottom = kInfinity, first = 0;  // of the visible scores
   double top_hidden = -kInfinity;        // of those that a mask hides, and of a mesh's padding
   double gain = 0;                       // the log of the most by which dS exceeds a weight
-  bool wrong = false, non_finite = false, zero = false;
+  bool wrong = false, non_finite = false, zero = false, shrunk = false;
 
   bool empty() const { return top == -kInfinity; }
   // How far below 1 a weight starts to lose bits, and how far above 1 it overflows, in units of a score.
@@ -89,10 +89,12 @@ std::vector<Row> rows_of(const AttentionEvidence& evidence, size_t output) {
     note_scores(row, p, scores, visible, b, h, i);
     if (output == kDqIndex) note_gain(row, p, b, h, i);
     note_shards(row, evidence.subject, visible.row(b, h, i), i);
-    row.zero = true;
+    row.zero = row.shrunk = true;
     for (Index c = 0; c < expected.exact.columns(); ++c) {
       const float got = (*each_output(evidence.results)[output])(b, h, i, c);
       row.zero = row.zero && got == 0;
+      row.shrunk = row.shrunk && std::abs(got) <= std::abs(expected.exact(b, h, r, c)) / 2 &&
+                   got * expected.exact(b, h, r, c) >= 0;
       if (within_bound(got, expected.exact(b, h, r, c), expected.bound(b, h, r, c))) continue;
       row.wrong = true;
       row.non_finite = row.non_finite || !std::isfinite(got);
@@ -155,6 +157,8 @@ std::vector<Hazard> forward_hazards() {
          return r.first_key_hidden && !r.empty() && r.top < -r.underflow() && r.top > -1e3;
        },
        level_scores},
+      {"low-scores-shrink"_id, [](const Row& r) { return r.shrunk && !r.zero; },
+       [](const Row& r) { return !r.empty() && r.top < -4; }, level_scores},
       {"hidden-outweigh"_id, [](const Row& r) { return !r.zero; },
        [](const Row& r) { return r.top < -1e3 && r.top_hidden > -kInfinity && !r.empty(); }},
       {"low-bias-hides"_id, is_lost, [](const Row& r) { return r.very_low_bias; }},

@@ -169,14 +169,20 @@ bool misplace(std::span<const Feature* const> users, Tokens tokens, const Placin
   terms.per_sequence = false;
   const bool moves_masks = !moves_scores || users.size() > 1;
   Tensor<double> more(visible.shape());
-  for (const auto& [positions, those] : heads) {
+  const Index own_offset = masks.q_offset;
+  for (auto [positions, those] :
+       std::vector<std::pair<BothPositions, decltype(heads)::mapped_type>>(heads.begin(), heads.end())) {
+    // To the reference, a query at a negative place is padding.
+    const int32_t lift = positions[1].empty() ? 0 : 1 << 16;
+    for (int32_t& position : positions[1]) position += lift;
+    masks.q_offset = own_offset - lift;
     for (AttentionProblem* other : {&masks, &terms})
       std::tie(other->kv_positions, other->q_positions) = std::tie(positions[0], positions[1]);
     const Tensor<uint8_t> seen = moves_masks ? visibility(masks) : visible;
     Tensor<double> scores;
     for (const auto& [b, h] : those) {
-      if (moves_scores && (scores.empty() || terms.q_offset != first_query_position(p, b))) {
-        terms.q_offset = first_query_position(p, b);
+      if (moves_scores && (scores.empty() || terms.q_offset != first_query_position(p, b) - lift)) {
+        terms.q_offset = first_query_position(p, b) - lift;
         scores = scores_of(terms).whole;
       }
       for (Index n = offset_in(visible.shape(), {b, h, 0, 0}), end = n + visible.rows() * visible.columns();
@@ -201,6 +207,16 @@ void add_packed_rows(std::vector<std::pair<Statement, Placing>>& list) {
     });
   };
   add("row-by-query"_id, [](Index i, Index member, Index group, Index) { return i * group + member; });
+  add("row-by-query-from-end"_id, [](Index i, Index member, Index group, Index queries) {
+    return i * group + member - (group - 1) * queries;
+  });
+  for (Index tile = 16; tile <= 128; tile *= 2) {
+    list.emplace_back(Statement("row-divided-within-tile"_id, tile),
+                      [=](const Extents& e, Index, Index h, Index i) {
+                        const Index group = e.c.heads / e.c.kv_heads, row = i * group + h % group;
+                        return (row - row % tile) / group + row % tile / group;
+                      });
+  }
   add("row-by-head"_id, [](Index i, Index member, Index, Index queries) { return member * queries + i; });
   add("row-by-query-split-by-head"_id, [](Index i, Index member, Index group, Index queries) {
     return (i * group + member) % std::max<Index>(1, queries);

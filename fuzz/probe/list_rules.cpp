@@ -81,6 +81,26 @@ bool has_full_list(Read reading, const SlotRow& row) {
   return std::count(list, list + width, -1) == 0;
 }
 
+bool runs_into_next_lists(const Readings& readings) {
+  const auto fits = [](Read reading, Index tile) {
+    const OperandValues all =
+        std::ranges::find(reading.stored.tensors(), std::string_view("key_indices"), &StoredTensor::name)
+            ->values;
+    const std::span entries(static_cast<const int32_t*>(all.data),
+                            static_cast<size_t>(element_count(all.shape)));
+    return std::ranges::all_of(reading.rows, [&](const SlotRow& row) {
+      const std::span rest = entries.subspan(token_of(reading, row) * all.shape[3]);
+      const std::span read = rest.first(std::min(round_up(all.shape[3], tile), std::ssize(rest)));
+      SlotSet named(read.begin(), read.end());
+      named.erase(-1);
+      return named == by_page_id(reading, row.used);
+    });
+  };
+  return std::ranges::any_of(std::array{8, 16, 32, 64, 128}, [&](Index tile) {
+    return std::ranges::all_of(readings, [&](Read reading) { return fits(reading, tile); });
+  });
+}
+
 Statement other_lists(const Readings& readings) {
   std::vector<Quantity> lists;
   for (Read reading : readings) {

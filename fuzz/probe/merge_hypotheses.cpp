@@ -129,6 +129,7 @@ std::vector<Hypothesis<MergeEvidence>> misindexed_sides(const Case& largest) {
         MergeProblem other = piece.problem;
         const std::vector<Index> sources =
             sources_under(each, {piece.subject, kLikeOut, (other.*members.front()).shape()});
+        if (mostly_outside(sources)) return Outcome::kFail;
         for (const auto member : members) take_from(sources, (other.*member).values());
         PerOutput<Expected> expected = expect(other, piece.results);
         // What lies outside the tensor is anyone's guess.
@@ -138,8 +139,7 @@ std::vector<Hypothesis<MergeEvidence>> misindexed_sides(const Case& largest) {
           expected.lse.bound.values()[n / width] = kInfinity;
           std::ranges::fill(expected.out.bound.values().subspan(n / width * columns, columns), kInfinity);
         }
-        return mostly_outside(sources) ? Outcome::kFail
-                                       : judge_elementwise(other.dtype, expected, piece.results).outcome;
+        return judge_elementwise(other.dtype, expected, piece.results).outcome;
       };
       list.push_back({{"differs"_id, name, Statement("indexed-wrongly"_id, each.how)}, test});
     }

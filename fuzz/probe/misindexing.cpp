@@ -28,11 +28,14 @@ class Misindexings {
       if (is_of_tokens(largest.dims[axis]) && largest.dims[0] == Dim::kBatch) add_read_as_packed(axis);
       add_maps(axis);
     }
+    if (largest.dims[1] == Dim::kHeads && largest.dims[2] == Dim::kQueries &&
+        largest.c.heads > largest.c.kv_heads && largest.shape[1] > 1)
+      add_packed_rows();
     for (const size_t inner : axes) {
       for (const size_t outer : axes) {
         if (outer < inner) add_orders(outer, inner);
       }
-      if (inner > axes.front()) add_sizes(inner);
+      if (inner > axes.front() || inner == 1) add_sizes(inner);
     }
   }
 
@@ -157,6 +160,32 @@ class Misindexings {
     amounts = split_lengths();
     add(
         "n-modulo"_id, [](Index n, Index x) { return n % x; }, true, false);
+  }
+
+  // A kernel packs the heads of a group into rows, and unpacks those wrongly.
+  void add_packed_rows() {
+    using Unpacking =
+        std::function<std::pair<Index, Index>(Index member, Index i, Index group, Index queries)>;
+    const auto add = [&](Statement how, const Unpacking& unpack) {
+      list.push_back({std::move(how), [=](const Extents& e, const Access& access) {
+                        const auto [b, h, i, c] = access.at;
+                        const Index group = e.c.heads / e.c.kv_heads,
+                                    queries = e.length(2, e.sequence_of(access.at));
+                        if (i >= queries || e.shape[1] < group) return e.offset_of(access.at);
+                        const auto [member, query] = unpack(h % group, i, group, queries);
+                        return e.offset_of({b, h - h % group + member, query, c});
+                      }});
+    };
+    add("packed-orders-mixed"_id, [](Index member, Index i, Index group, Index queries) {
+      return std::pair((i * group + member) / queries, (i * group + member) % queries);
+    });
+    add("packed-orders-mixed"_id, [](Index member, Index i, Index group, Index queries) {
+      return std::pair((member * queries + i) % group, (member * queries + i) / group);
+    });
+    for (Index tile = 16; tile <= 128; tile *= 2)
+      add({"head-from-row-in-tile"_id, tile}, [=](Index member, Index i, Index group, Index) {
+        return std::pair((i * group + member) % tile % group, i);
+      });
   }
 
   void add_interleavings() {
@@ -369,6 +398,22 @@ class Misindexings {
                                      ? kNowhere
                                      : e.offset_of({at[0], at[2], at[1], at[3]});
                         }});
+      }
+    }
+    for (const Amount& size : axis == 1 && operation_of(largest_.c.op).layout(largest_.c) == Layout::kBshd
+                                  ? named_amounts(largest_, axis)
+                                  : std::vector<Amount>()) {
+      for (const bool of_batch_too : {false, true}) {
+        list.push_back(
+            {{"token-stride-from"_id, size.name}, [=, in = size.in](const Extents& e, const Access& access) {
+               const auto [b, h, n, c] = access.at;
+               const Shape own{e.shape[0], e.shape[2], e.shape[1], e.shape[3]};
+               const Index offset = offset_in(own, {b, n, h, c}) +
+                                    (n + (of_batch_too ? b * own[1] : 0)) * (in(e, b) - own[2]) * own[3];
+               const Shape at = place_in(own, offset);
+               return offset < 0 || offset >= element_count(own) ? kNowhere
+                                                                 : e.offset_of({at[0], at[2], at[1], at[3]});
+             }});
       }
     }
     // One pass leaves a number for each row to the next, which may not know of its padding.

@@ -101,6 +101,14 @@ Mistake rounded_option(const Option& option) {
           }};
 }
 
+Mistake option_as_integer(const Option& option) {
+  return {{"cut-to-integer"_id, option.name}, [&option](Problem& p) {
+            const FieldValue value = option.get(p);
+            if (const double* number = std::get_if<double>(&value))
+              option.set(p, *number >= 1 ? FieldValue(std::trunc(*number)) : FieldValue());
+          }};
+}
+
 void add_feature_mistakes(const Case& c, const Feature& feature, Mistakes& list) {
   if (feature.options.size() < 2 || feature.kind == Feature::Kind::kVisibility)
     list.push_back({{"ignored"_id, feature.name}, [&feature](Problem& p) { feature.turn_off(p); }});
@@ -108,6 +116,8 @@ void add_feature_mistakes(const Case& c, const Feature& feature, Mistakes& list)
     if (feature.options.size() > 1)
       list.push_back({{"ignored"_id, option.name}, [&option](Problem& p) { option.set(p, {}); }});
     if (feature.kind == Feature::Kind::kWeights) list.push_back(rounded_option(option));
+    if (feature.kind == Feature::Kind::kWeights && feature.name != "scale")
+      list.push_back(option_as_integer(option));
   }
   const Mistakes own = feature.mistakes(c);
   Mistakes invited;
@@ -201,7 +211,8 @@ void add_product_mistakes(const Case& c, Mistakes& list) {
                   [](Problem& p) { take_kv_heads(p, [count = p.k.heads()](Index h) { return h % count; }); },
                   c.kv_heads != c.heads});
   for (const char* name : {"q", "k", "v"}) add_first_repeated(name, input_named(name), list);
-  add_first_repeated("kv", {input_named("k").data(), input_named("v").data() + 1}, list);
+  static const std::array both{input_named("k").front(), input_named("v").front()};
+  add_first_repeated("kv", both, list);
   for (Index tile = 8; tile <= 64 && c.is_dense(); tile *= 2)
     list.push_back({{"channels-overrun"_id, tile},
                     [=, layout = c.layout](Problem& p) { overrun_channels(p, tile, layout); }});

@@ -91,9 +91,8 @@ class Normalisers {
 
   // What the keys weigh together. A factor on a row of out shows in that, whichever step it comes from.
   Quantity total() const {
-    const auto keys = sum_with([](const Shape&) { return 1.0; });
     Quantity found(c_, kForEachQuery,
-                   filled([&](const Shape& at) { return keys(at) * std::exp(top(at) - whole(at)); }));
+                   filled([&](const Shape& at) { return total_weight(reading_.scores, at); }));
     for (const auto& [at, excess] : excesses_) {
       const double used = found.right(at[0], at[1], at[2], 0) * std::exp(excess);
       found.readings.push_back({{at}, used, used * reading_.noise});

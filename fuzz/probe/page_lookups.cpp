@@ -171,6 +171,11 @@ class Lookups {
       add({"page-once-for-tile"_id, k, own}, k, [](Index n, Index size, Index x) {
         return std::pair(n / x * x / size, n - n / x * x / size * size);
       });
+      list.emplace_back(Statement("pages-follow-first-of-tile"_id, k), [=](Read reading, Index b, Index n) {
+        const Index size = reading.c.page_size, first = n / k * k;
+        const Index slot = slot_at(reading, b * table_width(reading) + first / size, first % size);
+        return slot < 0 ? slot : slot + n - first;
+      });
       add({"slot-within-tile"_id, k}, k,
           [](Index n, Index size, Index x) { return std::pair(n / size, n % size % x); });
       add({"slot-within-tile"_id, k}, k,

@@ -71,6 +71,12 @@ class RuleSearch {
       if (first) clauses.push_back(first->what);
       return {std::move(clauses), true};
     }
+    // Where it needs whole tiles too, few cases show that.
+    const auto by_corners = std::ranges::find_if(traits, [&](const Trait& trait) {
+      return trait.what.is("corners-visible"_id) && std::ranges::all_of(wrong_, trait.holds) &&
+             8 * std::ranges::count_if(right_, trait.holds) < std::ssize(right_);
+    });
+    if (by_corners != traits.end()) telling.push_back(*by_corners);
     PairRule found;
     for (const Trait& trait : telling) {
       if (wrong_.size() >= 16 && !std::ranges::all_of(right_, trait.holds))

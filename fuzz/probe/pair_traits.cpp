@@ -163,8 +163,8 @@ class Traits {
     add("on-shared-full-page"_id, [](const Pair& x) {
       const Index entry = x.j / x.page_size();
       const auto has_it_full = [&](Index b) {
-        return b != x.b && entry < x.p().kv_len(b) / x.page_size() &&
-               x.layers->page_ids[b][entry] == x.page_id();
+        return b != x.b && entry < x.p().kv_len(b) / x.page_size() && x.page_id() >= 0 &&
+               Pair{x.layers, b, x.h, x.i, x.j}.page_id() == x.page_id();
       };
       return entry < x.length() / x.page_size() &&
              std::ranges::any_of(std::views::iota(Index{0}, x.p().q.batch()), has_it_full);
@@ -213,6 +213,18 @@ class Traits {
       while (n < std::max(x.i, x.j) && x.key_id(n + 1) == x.key_id(n)) ++n;
       return n < std::max(x.i, x.j);
     });
+    for (Index block = 1; block <= 128; block *= block == 1 ? 16 : 2) {
+      for (Index tile = 16; tile <= 128; tile *= 2) {
+        add("segment-ranges-apart"_id, [=](const Pair& x) {
+          const auto query_id = [&](Index i) {
+            return x.p().q_segments(x.b, 0, 0, std::min(i, x.p().q.rows() - 1));
+          };
+          const Index first_query = x.i / block * block, first_key = x.j / tile * tile;
+          return query_id(first_query) > x.key_id(first_key + tile - 1) ||
+                 x.key_id(first_key) > query_id(first_query + block - 1);
+        });
+      }
+    }
     add("segment-id-negative"_id, [](const Pair& x) { return x.key_id(x.j) < 0; });
     for (Index tile = 16; tile <= 256; tile *= 2) {
       add("segment-ids-as-sorted"_id, [=](const Pair& x) {
@@ -312,6 +324,9 @@ std::vector<Variable> pair_variables(const std::vector<Pair>& pairs) {
                       size.unit,
                       size.is_tile});
   }
+  add(
+      "(i * group + h % group)", [](Of x) { return x.i * x.p().group() + x.h % x.p().group(); },
+      c.heads > c.kv_heads);
   add("(q_len - i)", [](Of x) { return x.p().q_len(x.b) - x.i; });
   add("first_key(i)", [](Of x) { return x.layers->ends(x.b, x.h, x.i, 0); });
   add("first_key(0)", [](Of x) { return x.layers->ends(x.b, x.h, 0, 0); });

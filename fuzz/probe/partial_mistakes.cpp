@@ -9,6 +9,7 @@ void err_on(bool new_keys, const Mistake& mistake, AttentionProblem& p) {
   const auto is_struck = [&](Index b, Index j) { return (j >= p.kv_len(b) - p.q_len(b)) == new_keys; };
   AttentionProblem other = p;
   mistake.change(other);
+  if (other.k.heads() == p.q.heads()) take_kv_heads(p, [group = p.group()](Index h) { return h / group; });
   if (other.k.shape() != p.k.shape()) return;
   const Tensor<double> own_scores = unmasked_scores(p).whole, other_scores = unmasked_scores(other).whole;
   const Tensor<uint8_t> other_visible = visibility(other);

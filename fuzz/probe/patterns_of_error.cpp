@@ -1,5 +1,6 @@
 // What a wrong factor, term or index varies with, where it has no formula.
 #include <map>
+#include <numeric>
 
 #include "fuzz/probe/evidence.hpp"
 #include "fuzz/probe/quantities.hpp"

@@ -1,6 +1,7 @@
 // The named numbers that a formula for a reading can be made of.
 #include "fuzz/probe/evidence.hpp"
 #include "fuzz/probe/points.hpp"
+#include "reference/shards.hpp"
 
 namespace attncheck {
 
@@ -83,6 +84,13 @@ std::vector<Variable> variables_of(std::span<const Quantity> pieces, const std::
       "pair", Unit::kChannels,
       [](const Extents& e, const Access& of) {
         return e.c.pairing == Pairing::kSplit ? of.at[3] % (e.c.rotary_channels() / 2) : of.at[3] / 2;
+      },
+      has_channels && first.c.op == Op::kRopeQk);
+  add(
+      "(head * pairs + pair)", Unit::kAny,
+      [](const Extents& e, const Access& of) {
+        const Index pairs = e.c.rotary_channels() / 2;
+        return of.at[1] * pairs + (e.c.pairing == Pairing::kSplit ? of.at[3] % pairs : of.at[3] / 2);
       },
       has_channels && first.c.op == Op::kRopeQk);
   add(

@@ -1,10 +1,12 @@
 #include "fuzz/probe/readback.hpp"
 
+#include <ranges>
 #include <set>
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/features/lengths.hpp"
 #include "fuzz/probe/causes.hpp"
+#include "fuzz/probe/effects.hpp"
 #include "reference/masks.hpp"
 #include "reference/shards.hpp"
 
@@ -64,11 +66,15 @@ AttentionProblem as_observed(AttentionProblem p, const ObservedMask& observed) {
 
 // The tiles that so many keys would fill up in some sequence, as a set of powers of two.
 Index tiles_filled(const Case& c, Index count) {
+  std::vector<Index> lengths = kv_lengths(c);
+  // The cache and the new keys each have tiles of their own.
+  for (Index b = 0; b < c.batch && c.new_keys; ++b)
+    lengths.insert(lengths.end(), {q_lengths(c)[b], lengths[b] - q_lengths(c)[b]});
   Index tiles = 0;
   for (Index tile = 2; tile <= 512; tile *= 2) {
     // The count comes from weights that were rounded.
     const double error = 2 * unit_roundoff(c.dtype) * static_cast<double>(round_up(c.kv_len, tile));
-    for (const Index length : kv_lengths(c)) {
+    for (const Index length : lengths) {
       const Index padding = round_up(length, tile) - length;
       if (padding > 0 && std::abs(count - padding) <= std::min(static_cast<Index>(error), padding / 8))
         tiles |= tile;
@@ -101,9 +107,26 @@ Statement phantom_origin(const MaskReading& reading, const Tensor<Index>& phanto
     in_a_full_row = in_a_full_row || (phantoms(b, h, i, 0) > 0 &&
                                       std::count(row, row + reading.evidence->problem.kv_len(b), 0) == 0);
   });
+  const auto is_capped_padding = [&](Index tile) {
+    const double padding = static_cast<double>(round_up(c.kv_len, tile) - c.kv_len) * std::exp(-*c.softcap);
+    return std::abs(padding - static_cast<double>(count)) <=
+           0.6 + 4 * unit_roundoff(c.dtype) * static_cast<double>(c.kv_len);
+  };
+  if (c.softcap && tiles_filled(c, count) == 0 &&
+      std::ranges::any_of(std::array{16, 32, 64, 128}, is_capped_padding))
+    return "mask-before-softcap"_id;
   if (c.mesh > 1 && count == ShardPlan(c.kv_len, c.mesh, 1, c.shard_order).padded_length() - c.kv_len)
     return "from-mesh-padding"_id;
   if (!in_a_full_row && count <= c.mesh + c.kv_len / 16) return "from-empty-part"_id;
+  const auto is_in_longest = [&](Index row) {
+    const AttentionProblem& p = reading.evidence->problem;
+    return phantoms.values()[row] > 0 && c.max_slack == 0 &&
+           p.kv_len(row / (c.heads * c.q_len)) == std::ranges::max(kv_lengths(c));
+  };
+  // The splits are counted from the longest sequence.
+  if (count <= 16 && !c.is_dense() &&
+      std::ranges::none_of(std::views::iota(Index{0}, std::ssize(phantoms.values())), is_in_longest))
+    return "from-empty-part"_id;
   return tiles_filled(c, count) != 0 ? "from-padding"_id : Statement();
 }
 
@@ -119,6 +142,23 @@ bool has_equal_weights(const Tensor<float>& weights, DType type) {
             });
   });
   return equal;
+}
+
+// Which lengths pass tells one wrong bound from another. A few keys may be lost from a case that passes.
+Diagnosis with_loop_bounds(Runner& runner, Diagnosis mask, std::vector<MaskReading> readings,
+                           std::span<const AttentionEvidence> passing) {
+  constexpr size_t kMostPassing = 16;
+  if (mask.lines.empty()) return mask;
+  for (const AttentionEvidence& piece : passing.last(std::min(passing.size(), kMostPassing))) {
+    if (const std::optional<ObservedMask> observed = observe_mask(runner, piece); observed && observed->fits)
+      readings.push_back({&piece, visibility(piece.problem), observed->visible});
+  }
+  if (Diagnosis edit = edit_of_loop(readings, kOutIndex, mask); edit.cause) return edit;
+  const Statement splits = keys_beyond_splits(readings);
+  if (!splits) return mask;
+  Diagnosis found = splits;
+  append(found, std::move(mask));
+  return found;
 }
 
 Diagnosis in_part(Diagnosis found) {
@@ -175,7 +215,8 @@ std::optional<ObservedMask> observe_mask(Runner& runner, const AttentionEvidence
   return observed;
 }
 
-Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing) {
+Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing,
+                         std::span<const AttentionEvidence> passing) {
   std::vector<MaskReading> readings;
   Index first_phantoms = 0;
   Statements origins;
@@ -195,7 +236,11 @@ Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> fail
     if (!zeros.lines.empty()) return zeros.lines.front();
   }
   Diagnosis found = mask_difference(readings, "mask"_id);
-  if (origins.empty()) return found;
+  if (origins.empty()) return with_loop_bounds(runner, std::move(found), std::move(readings), passing);
+  if (origins.size() > 3 &&
+      2 * std::ranges::count(origins, Statement("mask-before-softcap"_id)) > std::ssize(origins))
+    return Statement("mask-before-softcap"_id);
+  std::ranges::replace(origins, Statement("mask-before-softcap"_id), Statement());
   const bool has_origin =
       found.lines.empty() && std::ranges::count(origins, origins[0]) == std::ssize(origins);
   if (has_origin) return Statement("phantom-keys"_id, first_phantoms, origins[0]);
@@ -266,7 +311,11 @@ Diagnosis read_repeated_keys_back(Runner& runner, std::span<const AttentionEvide
   }
   if (!has_long_row || 2 * in_fractions > readings.size()) return {};
   Diagnosis found = mask_difference(readings, "repeated-keys"_id, "repeats"_id).lines.front();
-  append(found, mask_difference(missing, "in-place-of-keys"_id));
+  const Diagnosis lost = mask_difference(missing, "in-place-of-keys"_id);
+  if (lost.lines.empty() && mentions(found.cause, "in-whole-key-tiles"_id) &&
+      failing.front().subject.mesh == 1)
+    found.lines.emplace_back("ranges-overlap"_id);
+  append(found, lost);
   return found;
 }
 

@@ -2,6 +2,8 @@
 // nothing unless what it read accounts for the results of every piece of evidence.
 #pragma once
 
+#include <set>
+
 #include "fuzz/probe/evidence.hpp"
 #include "fuzz/runner/runner.hpp"
 
@@ -46,11 +48,20 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
                           StatementId lacking = "does-not-see"_id);
 // The mistake under which the tiles that are skipped, or left unmasked, would be the right ones.
 Statement mistaken_tile_range(std::span<const MaskReading> readings);
+// The mistake whose mask each tile has that does not have the right one.
+Statement mask_of_some_tiles(std::span<const MaskReading> readings);
+// The slip in the bounds of a loop over tiles that gives these masks, of which some may be right. One that
+// spares some rows is told only if `mask` has no rule.
+Diagnosis edit_of_loop(std::span<const MaskReading> readings, size_t output, const Diagnosis& mask);
+// That some sequences lose their last keys for all queries alike, while longer ones do not.
+Statement keys_beyond_splits(std::span<const MaskReading> readings);
+
 // How many clauses its rules have, if they pick out exactly the pairs that differ and are no mere formulas.
 constexpr size_t kNoExactRule = SIZE_MAX;
 size_t clauses_in_rules(const Diagnosis& mask);
 
-Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing);
+Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing,
+                         std::span<const AttentionEvidence> passing = {});
 // Equal scores are exact at any precision, so what these two read is wrong even if it does not account for
 // the whole error. The first tells only of keys that fill up a tile.
 Diagnosis read_padding_back(Runner& runner, std::span<const AttentionEvidence> failing);
@@ -68,6 +79,9 @@ Statement read_tables_back(Runner& runner, std::span<const RopeEvidence> failing
 
 // Whether a 16-bit kernel reads a float32 bias as if it had its own type.
 Statement read_bias_type_back(Runner& runner, std::span<const AttentionEvidence> failing);
+
+// For each sequence, the keys at which the error of the weights jumps. None if they cannot be read.
+std::vector<std::set<Index>> read_block_starts(Runner& runner, const AttentionEvidence& piece);
 
 // Keys with low scores that get no weight.
 Statement read_lost_weights_back(Runner& runner, std::span<const AttentionEvidence> failing);

@@ -46,6 +46,7 @@ struct Variation {
   size_t axis;
   std::function<std::set<Index>(const AttentionEvidence&)> values;
   std::function<void(AttentionProblem&, Index)> apply;
+  bool may_leave = false;  // an index that leaves its tensor fits nothing
 };
 
 struct Refit {
@@ -83,11 +84,12 @@ std::vector<const AttentionEvidence*> pieces_to_refit(std::span<const AttentionE
              : decltype(pieces)();
 }
 
-// Nothing unless each wrong part of each piece is right under some value.
+// Nothing unless each wrong part of each piece is right under some value, or most are if it may leave.
 std::vector<Refit> refit(std::span<const AttentionEvidence> failing, size_t output,
                          const Variation& variation) {
   constexpr size_t kMostValues = 160;
   std::vector<Refit> found;
+  size_t unfitted = 0;
   for (const AttentionEvidence* piece : pieces_to_refit(failing)) {
     const std::set<Index> values = variation.values(*piece);
     if (values.size() > kMostValues) continue;
@@ -104,14 +106,17 @@ std::vector<Refit> refit(std::span<const AttentionEvidence> failing, size_t outp
       }
     }
     for (auto& [part, list] : fitting) {
-      if (list.empty()) return {};
-      found.push_back({piece, part, std::move(list)});
+      if (list.empty() && !variation.may_leave) return {};
+      list.empty() ? void(++unfitted) : found.push_back({piece, part, std::move(list)});
     }
+    if (unfitted > 2 * found.size() + 4 * kSeveralRows) return {};
   }
   // A row of zeros fits whatever hides all its keys, so some part must leave no choice.
   const bool is_sure = std::ranges::any_of(
       found, [](const Refit& each) { return each.values.size() == 1 && is_telling(*each.piece); });
-  return is_sure ? found : std::vector<Refit>();
+  return is_sure && (unfitted == 0 || found.size() >= std::max<size_t>(kSeveralRows, unfitted / 2))
+             ? found
+             : std::vector<Refit>();
 }
 
 const Refit& clearest_refit(const std::vector<Refit>& refits) {
@@ -170,12 +175,14 @@ Statement with_index_rule(const Statement& example, const std::vector<Refit>& re
       Quantity& own =
           indices.emplace_back(piece.subject, kOutputs[output].dims,
                                tabulated(shape, [=](const Shape& at) { return at[axis] / group; }));
+      const Parts wrong = parts_outside(piece, piece.expected, output, axis);
       for (Index n = 0; n < shape[axis]; ++n)
-        own.readings.push_back({{place_in(shape, n)}, own.right.values()[n], 0x1p-10});
+        own.readings.push_back(
+            {{place_in(shape, n)}, own.right.values()[n], wrong.contains(n) ? kInfinity : 0x1p-10});
     }
     Reading& reading = indices.back().readings[each->part];
     reading.used = static_cast<double>(each->values.front());
-    reading.room += static_cast<double>(each->values.back() - each->values.front());
+    reading.room = 0x1p-10 + static_cast<double>(each->values.back() - each->values.front());
   }
   const Statement rule = indices.size() < 5 ? Statement() : difference_rule("that-index", indices);
   return rule.is("differs"_id) ? Statement("together"_id, Statements{example, rule}) : example;
@@ -203,7 +210,8 @@ Statement misindexed_along(std::span<const AttentionEvidence> failing, size_t ou
              [&](AttentionProblem& p, Index source) {
                for (const Operand* operand : group.operands)
                  misindex(*operand, p, own_axis(operand), [=](Index) { return source; });
-             }});
+             },
+             dim == Dim::kKvHeads && group.name == "kv"});
   if (refits.empty()) return {};
   const auto& [piece, part, sources] = clearest_refit(refits);
   const Case& c = piece->subject;
@@ -254,7 +262,7 @@ std::set<Index> first_positions(const AttentionEvidence& piece) {
     keys.insert(p.kv_len(b));
     queries.insert(p.q_len(b));
     const Index own = first_query_position(p, b);
-    positions.insert({own - 2, own - 1, own + 1, own + 2, -own, 2 * own});
+    positions.insert({own - 2, own - 1, own + 1, own + 2, -own, 2 * own, own - p.q_len(b), own + p.q_len(b)});
     for (const Index tile : {Index{16}, Index{32}, Index{64}, Index{128}, piece.subject.page_size}) {
       positions.insert({own / tile * tile, round_up(own, tile), own % tile,
                         round_up(p.kv_len(b), tile) - p.q_len(b), p.kv_len(b) - round_up(p.q_len(b), tile),
@@ -440,7 +448,9 @@ Statement miscounted(std::span<const AttentionEvidence> failing, size_t first_ou
 
 Statement mistake_in_wrong_rows(const Relatives<AttentionEvidence>& relatives, size_t output,
                                 const Mistakes& mistakes) {
-  if (pieces_to_refit(relatives.failing).size() <= 2) return {};
+  // Whatever hides all of a row's pairs would fit zeros.
+  if (pieces_to_refit(relatives.failing).size() <= 2 || has_only_wrong_zeros(relatives.failing, output))
+    return {};
   Statements fitting;
   std::vector<Quantity>
       made;  // wrong in the rows that have the first mistake, and right in those that refute it

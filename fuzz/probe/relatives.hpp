@@ -23,7 +23,8 @@ struct Gatherer {
   std::function<std::optional<Evidence>(const Case&)> observe;  // runs the kernel
   std::function<Outcome(const Evidence&)> resemblance;          // kFail for the same failure, kPass for none
   std::function<bool(const Case&)> is_ready{};                  // declared, and in need of no compile
-  Index rounds = kFewRounds;                                    // of scattered cases
+  std::function<Case(Case)> nearest_declared = [](Case c) { return c; };
+  Index rounds = kFewRounds;  // of scattered cases
 
   // A failing relative that `keep` turns down is not grown further.
   Relatives<Evidence> around(Evidence failure, const Filter& keep = {}) const {
@@ -118,7 +119,7 @@ struct Gatherer {
       const auto changed = [&](Case c, size_t way, Index attempt = 0) {
         const Case before = c;
         ways[way](c, shrunk, draw[static_cast<Index>(way + attempt * ways.size())]);
-        c = canonical(c);
+        c = canonical(nearest_declared(c));
         return small_enough(c) && plain_work(c, 16) <= most_work && is_ready(c) ? c : before;
       };
       const auto still_fails = [&](const Case& c) {

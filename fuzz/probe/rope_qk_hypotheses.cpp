@@ -39,8 +39,15 @@ class OtherRotations {
     for (const auto& [name, sides] : tables) {
       for (const Misindexing& each : misindexings(table_extent(largest)))
         add_for_piece(indexed(name, each), [=, of = sides, output = output_](const RopeQkEvidence& piece) {
-          return expect_one(piece.problem, turns_under(each, of, piece), output);
+          const std::optional<Turns> turns = turns_under(each, of, piece);
+          return turns ? std::optional(expect_one(piece.problem, *turns, output)) : std::nullopt;
         });
+    }
+    for (const Misindexing& each :
+         largest.angles != Angles::kOwn ? misindexings(joined_extent(largest)) : std::vector<Misindexing>()) {
+      add_for_piece(indexed("joined-tables", each), [=, output = output_](const RopeQkEvidence& piece) {
+        return expect_one(piece.problem, turns_from_joined(each, piece), output);
+      });
     }
     const auto tokens = [](const Case& c) { return Extents(c, kForEachQuery, {c.batch, 1, c.q_len, 1}); };
     for (const Misindexing& each :
@@ -67,6 +74,12 @@ class OtherRotations {
                       take_from(sources, (other.*input).values());
                       return expect_one(other, turns_of(other), output);
                     });
+      if (largest.in_place && !is_gradient(output_)) {
+        add_for_piece({"in-place-at"_id, of_k ? "k" : "q", each.how}, [=](const RopeQkEvidence& piece) {
+          const Tensor<float>& x = piece.problem.*input;
+          return turned_in_place(piece.problem, x, sources_under(each, {piece.subject, dims, x.shape()}));
+        });
+      }
     }
     return *this;
   }
@@ -111,11 +124,67 @@ class OtherRotations {
     return extent;
   }
 
-  static Turns turns_under(const Misindexing& misindexing, Sides sides, const RopeQkEvidence& piece) {
+  // Servers keep each position's cos and sin side by side.
+  static Extents joined_extent(const Case& c) {
+    Extents extent = table_extent(c);
+    extent.shape[3] *= 2;
+    extent.axes[3] = "column";
+    return extent;
+  }
+
+  static Turns turns_from_joined(const Misindexing& misindexing, const RopeQkEvidence& piece) {
+    const RopeQkProblem& p = piece.problem;
+    const Extents table = joined_extent(piece.subject);
+    Turns turns = turns_of(p);
+    for_each_row(turns.cos.shape(), [&](Index b, Index h, Index t) {
+      for (Index column = 0; column < p.rotary_dim; ++column) {
+        const Index at = misindexing.offset(table, {{b % table.shape[0], 0, p.position(b, t), column}});
+        const Tensor<float>& from = at % p.rotary_dim < p.pairs() ? p.cos : p.sin;
+        (column < p.pairs() ? turns.cos : turns.sin)(b, h, t, column % p.pairs()) =
+            at >= 0 && at < element_count(table.shape)
+                ? from.values()[at / p.rotary_dim * p.pairs() + at % p.pairs()]
+                : 0;
+      }
+    });
+    return turns;
+  }
+
+  // Each element is read from that place and written back there, so some are turned twice and some never.
+  static Expected turned_in_place(const RopeQkProblem& p, const Tensor<float>& x,
+                                  std::span<const Index> places) {
+    const Turns turns = turns_of(p);
+    Expected found{Tensor<double>(x.shape()), Tensor<double>(x.shape())};
+    const std::span values = found.exact.values(), bounds = found.bound.values();
+    std::ranges::copy(x.values(), values.begin());
+    for_each_row({x.batch(), x.rows(), x.heads(), 1}, [&](Index b, Index t, Index h) {
+      for (Index pair = 0; pair < p.pairs(); ++pair) {
+        const auto place = [&](Index side) {
+          const Index own = offset_in(x.shape(), {b, h, t, p.channel(pair, side)});
+          return places.empty() ? own : places[own];
+        };
+        const Index one = place(0), other = place(1);
+        if (one < 0 || other < 0) continue;
+        const double cos = turns.cos(b, 0, t, pair), sin = turns.sin(b, 0, t, pair), first = values[one],
+                     second = values[other];
+        const double error =
+            3 * unit_roundoff(p.dtype) + turns.cos_error(b, 0, t, pair) + turns.sin_error(b, 0, t, pair);
+        bounds[one] = bounds[other] =
+            bounds[one] + bounds[other] + error * (std::abs(first) + std::abs(second));
+        values[one] = first * cos - second * sin;
+        values[other] = second * cos + first * sin;
+      }
+    });
+    return found;
+  }
+
+  // Nothing if most entries come from past a row's end.
+  static std::optional<Turns> turns_under(const Misindexing& misindexing, Sides sides,
+                                          const RopeQkEvidence& piece) {
     const RopeQkProblem& p = piece.problem;
     const Extents table = table_extent(piece.subject);
     Turns turns = turns_of(p);
     Tensor<double> angles(turns.cos.shape());
+    Index past_end = 0;
     for_each_row(angles.shape(), [&](Index b, Index h, Index t) {
       for (Index pair = 0; pair < p.pairs(); ++pair) {
         const Index at = misindexing.offset(table, {{b % table.shape[0], 0, p.position(b, t), pair}});
@@ -125,10 +194,18 @@ class OtherRotations {
         const auto entry = [&](const Tensor<float>& values) {
           return at >= 0 && at < std::ssize(values.values()) ? values.values()[at] : 0;
         };
+        // What lies past a row's end depends on how the kernel holds its tables.
+        if (!p.theta && row != p.position(b, t) + b % table.shape[0] * table.shape[2] &&
+            misindexing.how.is("index-is"_id) &&
+            misindexing.how.parameters.front() == Statement::Value("pair")) {
+          turns.cos_error(b, h, t, pair) = turns.sin_error(b, h, t, pair) = 2;
+          ++past_end;
+        }
         if (sides[0]) turns.cos(b, h, t, pair) = entry(p.cos);
         if (sides[1]) turns.sin(b, h, t, pair) = entry(p.sin);
       }
     });
+    if (p.pairs() > 1 && 2 * past_end > element_count(angles.shape())) return std::nullopt;
     return p.theta ? turns_by(angles, float32_angle_errors(*p.theta, p.rotary_dim)) : turns;
   }
 
@@ -273,6 +350,14 @@ class OtherRotations {
     using Given = const RopeQkProblem&;
     placing("positions-ignored"_id, [](Given, Index, Index t) { return t; });
     placing("positions-consecutive"_id, [](Given p, Index b, Index t) { return p.position(b, 0) + t; });
+    for (Index block = 4; block <= 128; block *= 2) {
+      placing({"positions-consecutive-in-block"_id, block},
+              [=](Given p, Index b, Index t) { return p.position(b, t - t % block) + t % block; });
+      placing({"positions-consecutive-in-block"_id, block}, [=](Given p, Index b, Index t) {
+        const Index n = b * p.q.rows() + t;
+        return p.positions.values()[n - n % block] + n % block;
+      });
+    }
     placing("positions-plus-index"_id, [](Given p, Index b, Index t) { return p.position(b, t) + t; });
     placing("positions-from-first"_id,
             [](Given p, Index b, Index t) { return p.position(b, t) - p.position(b, 0); });

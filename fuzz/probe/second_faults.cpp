@@ -117,6 +117,31 @@ Diagnosis mistake_beside_a_rounding(Runner& runner, const Relatives<AttentionEvi
   return found;
 }
 
+Statement sizes_with_mistake(const Hypothesis<AttentionEvidence>& mistake,
+                             const Relatives<AttentionEvidence>& relatives) {
+  std::vector<Extents> calls;
+  std::vector<Measurement> measurements;
+  for (const auto* pieces : {&relatives.failing, &relatives.passing}) {
+    for (const AttentionEvidence& piece : *pieces) {
+      if (pieces == &relatives.passing && mistake.test(piece) != Outcome::kFail) continue;
+      measurements.push_back({calls.size(), pieces == &relatives.failing ? 1.0 : 0.0, 0, 0});
+      calls.emplace_back(piece.subject, kForEachQuery, piece.problem.lse_shape());
+    }
+  }
+  std::vector<Variable> variables;
+  for (const CallSize& size : call_sizes(Numbers::kWhole))
+    variables.push_back(
+        {{"value"_id, size.name}, [&calls, size](size_t n) { return size.in(calls[n], 0); }, size.unit});
+  // So few calls bear out no arithmetic.
+  const Statements clauses = condition_for(variables, measurements);
+  const auto is_arithmetic = [](const Statement::Value& side) {
+    return std::holds_alternative<Statements>(side) && !std::get<Statements>(side).front().is("value"_id);
+  };
+  return clauses.size() == 1 && std::ranges::none_of(clauses[0].parameters, is_arithmetic)
+             ? Statement("made-when"_id, clauses)
+             : Statement();
+}
+
 Diagnosis two_mistakes(const std::vector<AttentionEvidence>& failing, size_t output) {
   constexpr int kMostTries = 3;
   int tries = 0;

@@ -13,6 +13,10 @@ AttentionHypotheses hypotheses_for(const std::vector<AttentionEvidence>& failing
 Diagnosis conventions_that_fit_roughly(AttentionHypotheses hypotheses,
                                        const Relatives<AttentionEvidence>& relatives);
 
+// What the sizes have in common at which the kernel makes a mistake that it does not make at others.
+Statement sizes_with_mistake(const Hypothesis<AttentionEvidence>& mistake,
+                             const Relatives<AttentionEvidence>& relatives);
+
 // In the forward pass: one that fits the shrunk case, and together with another one fits all the rest.
 Diagnosis two_mistakes(const std::vector<AttentionEvidence>& failing, size_t output);
 

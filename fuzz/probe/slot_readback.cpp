@@ -50,15 +50,16 @@ bool has_storage_to_probe(const Runner& runner, const AttentionEvidence& failure
          small_enough(c) && first_wrong_output(failure) < kOutputs.size();
 }
 
-Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure) {
+Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure, bool looks_further) {
   std::deque<SlotReading> readings;
   const auto add = [&](const AttentionEvidence& piece) {
     if (readings.emplace_back(runner, piece).wrong.empty()) readings.pop_back();
   };
   add(failure);
-  if (readings.empty()) return {};
+  if (readings.empty() && !looks_further) return {};
   const std::optional<AttentionEvidence> larger = with_more_pages(runner, failure);
   if (larger) add(*larger);
+  if (readings.empty()) return {};
   Compiles compiles(runner, failure.subject);
   Gatherer gatherer = attention_gatherer(runner, compiles, kOutIndex);
   Diagnosis found;

@@ -122,7 +122,11 @@ Statement other_sequence(const Readings& readings) {
   }
   const Statement what{"takes-other-sequence"_id, *are_earlier.begin() ? "an earlier" : "a later"},
       region = region_of(marks);
-  return region ? in_region(region, what) : what;
+  return region ? in_region(region, what)
+         : *are_earlier.begin()
+             ? Statement("together"_id,
+                         Statements{{"either"_id, what}, {"or"_id, Statement("stored-over-next"_id)}})
+             : what;
 }
 
 Statement packed_rule(const Readings& readings) {
@@ -307,6 +311,7 @@ Statement slot_rule(const Readings& readings) {
     const Statement page_zero = lost_page_zero(readings);
     return page_zero || !c.key_indices ? page_zero : unused_list_entries(readings);
   }
+  if (c.key_indices && runs_into_next_lists(readings)) return "list-runs-on"_id;
   if (Statement lookup = other_lookup(readings)) return lookup;
   if (Statement length = c.key_indices ? Statement() : other_paged_length(readings)) return length;
   if (Statement lists = c.key_indices ? other_lists(readings) : Statement()) return lists;

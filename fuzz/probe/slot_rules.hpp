@@ -38,6 +38,8 @@ Statement lookup_formula(Runner& runner, const Readings& readings);
 Statement unused_list_entries(const Readings& readings);
 // Whether the query's list has no -1.
 bool has_full_list(Read reading, const SlotRow& row);
+// Whether the slots that are used besides are the first entries after each query's own list.
+bool runs_into_next_lists(const Readings& readings);
 // The query whose list of keys each one uses.
 Statement other_lists(const Readings& readings);
 // The wrong index under which the lists, as one tensor, give the slots that were used.

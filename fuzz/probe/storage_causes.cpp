@@ -1,11 +1,13 @@
 #include "fuzz/probe/storage_causes.hpp"
 
 #include "fuzz/case/fields.hpp"
+#include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/slot_readback.hpp"
 #include "fuzz/protocol/errors.hpp"
+#include "fuzz/runner/appending.hpp"
 #include "reference/masks.hpp"
 
 namespace attncheck {
@@ -71,8 +73,16 @@ bool takes_other_new_keys(Runner& runner, const AttentionEvidence& failure) {
   return differs;
 }
 
+bool follows_unused_slots(Runner& runner, const AttentionEvidence& failure) {
+  Case c = failure.subject;
+  c.unused_keys = c.unused_keys == MaskedKeys::kPlain ? MaskedKeys::kLarge : MaskedKeys::kPlain;
+  return is_declared(runner, c) &&
+         !std::ranges::equal(runner.attention(c, failure.problem).results.out.values(),
+                             failure.results.out.values(), are_alike);
+}
+
 // `is_explained` is whether the values have a cause already, which is then not replaced by a mere condition.
-Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool is_explained) {
+Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool is_explained, bool has_rule) {
   const Case& c = failure.subject;
   const auto passes = [&](const std::function<void(Case&)>& change) {
     return passes_when(runner, failure, change);
@@ -80,8 +90,9 @@ Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool i
   if (passes([](Case& other) { other.graph = false; }) == true) return Statement("stale-in-graph"_id);
   const bool forward = !is_gradient(first_wrong_output(failure));
   // The slots are read through V, which a kernel may take from other channels of K.
-  const bool reads_slots = forward && !(c.v_in_k && c.v_head_dim < c.head_dim && is_explained);
-  if (Diagnosis found = reads_slots ? misread_slots(runner, failure) : Diagnosis(); found.cause) return found;
+  const bool reads_slots = forward && !(c.v_in_k && c.v_head_dim < c.head_dim && is_explained && has_rule);
+  if (Diagnosis found = reads_slots ? misread_slots(runner, failure, !has_rule) : Diagnosis(); found.cause)
+    return found;
   // Declaring those slots finite would only stop the cases from being generated, so it is no remedy.
   if (c.unused_keys == MaskedKeys::kNan &&
       passes([](Case& other) { other.unused_keys = MaskedKeys::kLarge; }) == true)
@@ -89,6 +100,10 @@ Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool i
   if (forward && c.new_keys && c.batch > 1 && takes_other_new_keys(runner, failure))
     return Statement("from-other-sequence"_id,
                      has_right_lse(runner, {&failure, 1}) ? "values" : "keys and values");
+  const auto without_dots = [](AttentionProblem& p) { std::ranges::fill(p.q.values(), 0.0F); };
+  if (forward && c.appends && !has_rule && follows_unused_slots(runner, failure) &&
+      passes_after(runner, {&failure, 1}, without_dots))
+    return Statement("keys-from-slots-to-fill"_id);
   if (is_explained) return {};
   if (error_over_bound(failure) == kInfinity && passes([](Case& other) { other.max_slack = 0; }) == true)
     return Statement("empty-split-nan"_id);
@@ -109,7 +124,6 @@ Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool i
     other.page_table = Pages::kOrdered;
     other.listed_pages.clear();
   };
-  const auto without_dots = [](AttentionProblem& p) { std::ranges::fill(p.q.values(), 0.0F); };
   if (forward && is_gross(failure) && passes(in_order) == true &&
       passes_after(runner, {&failure, 1}, without_dots))
     return Statement("k-from-other-slots"_id);
@@ -126,7 +140,8 @@ Diagnosis with_storage_cause(Runner& runner, const AttentionEvidence& failure, D
   try {
     Diagnosis better = storage_cause(runner, failure,
                                      found.cause && !is_ambiguous && error_over_bound(failure) < kInfinity &&
-                                         failure.subject.unused_keys == MaskedKeys::kPlain);
+                                         failure.subject.unused_keys == MaskedKeys::kPlain,
+                                     is_rule(found));
     // Slots are read through V, so they cannot tell that K is right.
     const bool has_index = found.cause.is("differs"_id) && !is_ambiguous &&
                            !std::get<Statements>(found.cause.parameters.back()).front().is("taken-from"_id);

@@ -10,7 +10,8 @@ namespace {
 
 struct Tiling {
   Index block, tile;  // a tile of 0 is a page
-  bool skips;         // the tiles that the mistaken mask hides; or else does not mask those that it shows
+  // The tiles that the mistaken mask hides are skipped, those that it shows are not masked, or both.
+  bool skips, unmasks;
   Index shown = 0, excused = 0;  // tiles
   bool is_shown_whole = false;   // by a tile that has no excuse
 };
@@ -30,7 +31,10 @@ bool accounts_for(Tiling& tiling, const Tensor<uint8_t>& mistaken, const MaskRea
             }
             return true;
           };
-          const uint8_t whole = tiling.skips ? 0 : 1;
+          const uint8_t whole = tiling.skips == tiling.unmasks
+                                    ? mistaken(b, h, std::min(block * tiling.block, p.q.rows() - 1), first)
+                                : tiling.skips ? 0
+                                               : 1;
           const bool is_struck = all_pairs([&](auto... at) { return mistaken(at...) == whole; });
           const auto is_right = [&](auto... at) { return reading.applied(at...) == reading.asked(at...); };
           // A kernel may go by the whole of a tile that the tokens do not fill.
@@ -49,6 +53,34 @@ bool accounts_for(Tiling& tiling, const Tensor<uint8_t>& mistaken, const MaskRea
 
 }  // namespace
 
+Statement mask_of_some_tiles(std::span<const MaskReading> readings) {
+  constexpr Index kCell = 16, kFewestPairs = 64;
+  for (const Mistake& mistake : usual_mistakes(readings.front().evidence->subject)) {
+    std::array<Index, 2> struck{};  // the pairs that are shown, and that are hidden
+    const auto fits = [&](const MaskReading& reading) {
+      AttentionProblem other = reading.evidence->problem;
+      mistake.change(other);
+      const Tensor<uint8_t> mistaken = visibility(other);
+      if (mistaken.shape() != reading.asked.shape()) return false;
+      // For each cell: whether it differs from the right mask, and whether from the mistaken one.
+      Tensor<uint8_t> cells({mistaken.batch(), mistaken.heads(), ceil_div(mistaken.rows(), kCell),
+                             ceil_div(mistaken.columns(), kCell)});
+      for_each_row(mistaken.shape(), [&](Index b, Index h, Index i) {
+        for (Index j = 0; j < mistaken.columns(); ++j) {
+          const uint8_t applied = reading.applied(b, h, i, j), asked = reading.asked(b, h, i, j);
+          cells(b, h, i / kCell, j / kCell) |=
+              (applied != asked ? 1 : 0) | (applied != mistaken(b, h, i, j) ? 2 : 0);
+          struck[asked] += applied != asked ? 1 : 0;
+        }
+      });
+      return std::ranges::count(cells.values(), 3) == 0;
+    };
+    if (!mistake.family && std::ranges::all_of(readings, fits) && std::ranges::min(struck) >= kFewestPairs)
+      return {"in-some-tiles"_id, with_remedy(mistake.what, "")};
+  }
+  return {};
+}
+
 Statement mistaken_tile_range(std::span<const MaskReading> readings) {
   const auto is_wrong = [](const MaskReading& reading) { return reading.asked != reading.applied; };
   if (std::ranges::count_if(readings, is_wrong) < 4) return {};
@@ -62,7 +94,8 @@ Statement mistaken_tile_range(std::span<const MaskReading> readings) {
     for (const Index block : std::initializer_list<Index>{32, 1, 16, 64, 128, kWholeAxis}) {
       for (const Index tile : {64, 128, 32, 16, 256, 0}) {
         if (tile > 0 || c.is_paged())
-          tilings.insert(tilings.end(), {{block, tile, true}, {block, tile, false}});
+          tilings.insert(tilings.end(),
+                         {{block, tile, true, false}, {block, tile, false, true}, {block, tile, true, true}});
       }
     }
     for (auto reading = readings.begin(); reading != readings.end() && !tilings.empty(); ++reading) {
@@ -77,7 +110,9 @@ Statement mistaken_tile_range(std::span<const MaskReading> readings) {
       return tiling.shown < kSeveralRows + 4 * tiling.excused ||
              (tiling.excused > 0 && !tiling.is_shown_whole);
     });
-    if (tilings.empty() || (!rivals.empty() && tilings.front().skips != found.skips)) continue;
+    if (tilings.empty() || (!rivals.empty() && tilings.front().skips != found.skips) ||
+        (!rivals.empty() && tilings.front().unmasks != found.unmasks))
+      continue;
     if (rivals.empty()) found = tilings.front();
     const Statement what = mistake.what.is("other-mask"_id)
                                ? std::get<Statements>(mistake.what.parameters[0])[0]
@@ -86,7 +121,9 @@ Statement mistaken_tile_range(std::span<const MaskReading> readings) {
   }
   if (rivals.empty() || rivals.size() > 3) return {};
   if (rivals.size() > 1) rivals[0] = {"either"_id, rivals[0]};
-  return {found.skips ? "mistaken-tile-range"_id : "mistaken-unmasked-tiles"_id,
+  return {found.skips && found.unmasks ? "mistaken-block-map"_id
+          : found.skips                ? "mistaken-tile-range"_id
+                                       : "mistaken-unmasked-tiles"_id,
           found.tile > 0 ? Statement("tiles-of-keys"_id, found.tile) : "pages-of-keys"_id,
           Statement("together"_id, rivals)};
 }

@@ -66,8 +66,9 @@ std::vector<PointRule> value_rules(std::span<const Quantity> pieces, std::span<c
         [](double x, double y) { return std::clamp(x, -y, y); }, size);
   for (const Index number : {0, 1}) add({"taken-to-be"_id, number}, kOther, static_cast<double>(number));
   add("is-negated"_id, kProduct, -1);
+  const std::vector others = others_of(pieces);
   const auto add_with_others = [&](StatementId id, Function function) {
-    for (const auto& [name, other] : others_of(pieces)) {
+    for (const auto& [name, other] : others) {
       // What is 1 or 2 throughout could be anything.
       const double first = other(wrong.front());
       if ((first != 1 && first != 2) || std::ranges::any_of(wrong, [&, &value = other](const Point& point) {

@@ -137,10 +137,8 @@ Quantity weights_in(const WeightReading& reading) {
                    [&](const Shape& at) { return 1 - std::pow(tanh(at[0], at[1], at[2], at[3]), 2); });
   weights.beside({"tensor"_id, "lse"},
                  [&](const Shape& at) { return reading.scores.lse(at[0], at[1], at[2], 0); });
-  const Tensor<double> rest = tabulated(reading.scores.lse.shape(), [&](const Shape& at) {
-    const double* const row = weights.right.row(at[0], at[1], at[2]);
-    return 1 - std::accumulate(row, row + weights.right.columns(), 0.0);
-  });
+  const Tensor<double> rest = tabulated(
+      reading.scores.lse.shape(), [&](const Shape& at) { return 1 - total_weight(reading.scores, at); });
   weights.beside("weight-beside-keys"_id, [&](const Shape& at) { return rest(at[0], at[1], at[2], 0); });
   weights.others.emplace_back(Statement("tensor"_id, "score"), reading.scores.whole);
   weights.beside_scales(reading.probe.problem);

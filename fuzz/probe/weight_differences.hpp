@@ -2,6 +2,8 @@
 // blocks of keys, or the row's normaliser.
 #pragma once
 
+#include <set>
+
 #include "fuzz/probe/evidence.hpp"
 
 namespace attncheck {
@@ -37,6 +39,9 @@ Diagnosis weight_difference(std::span<const WeightReading> readings, const Weigh
 
 // Weights that are right in proportion within each block of keys. None if they are not.
 Diagnosis block_difference(std::span<const WeightReading> readings, Pass pass);
+// For each sequence, the keys at which the excess jumps in some row.
+std::vector<std::set<Index>> jumps_in(const WeightReading& reading);
+
 // The first keys of such blocks, in the first sequence that has several.
 Statement block_starts(const WeightReading& reading);
 

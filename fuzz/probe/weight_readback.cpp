@@ -93,7 +93,28 @@ Statement out_without_values(Runner& runner, const AttentionEvidence& piece) {
   return {"in-out-without-v"_id, difference("out", {&added, 1})};
 }
 
+std::optional<WeightReading> read_in_channels(Runner& runner, AttentionEvidence piece,
+                                              std::span<const Index> channels) {
+  constexpr float kHeight = 64;  // so that small weights do not underflow in out
+  AttentionProblem& p = piece.problem;
+  // The probe's V takes the place of those channels of K.
+  for_each_row(piece.subject.v_in_k ? p.q.shape() : Shape{},
+               [&](Index b, Index h, Index i) { std::fill_n(p.q.row(b, h, i), p.v.columns(), 0.0F); });
+  const std::optional<Tensor<float>> weights = read_weights(runner, piece.subject, p, kHeight, channels);
+  if (!weights) return std::nullopt;
+  Tensor<double> used(weights->shape());
+  std::ranges::transform(weights->values(), used.values().begin(),
+                         [](float weight) { return std::isnan(weight) ? kInfinity : weight / kHeight; });
+  return WeightReading(std::move(piece), used);
+}
+
 }  // namespace
+
+std::vector<std::set<Index>> read_block_starts(Runner& runner, const AttentionEvidence& piece) {
+  const std::optional<WeightReading> reading =
+      can_take_probes(piece) ? read_in_channels(runner, piece, {}) : std::nullopt;
+  return reading ? jumps_in(*reading) : std::vector<std::set<Index>>();
+}
 
 Diagnosis read_softmax_back(Runner& runner, std::span<const AttentionEvidence> pieces) {
   if (const Statement added = pieces.empty() ? Statement() : out_without_values(runner, pieces.front()))
@@ -103,18 +124,8 @@ Diagnosis read_softmax_back(Runner& runner, std::span<const AttentionEvidence> p
     marks.push_back(marks_of(piece.subject, kOutIndex, piece.results.out, piece.expected.out));
   const Statement region = region_along(marks, 3);
   std::vector<Index> channels;
-  const WeightReader read = [&](AttentionEvidence piece) -> std::optional<WeightReading> {
-    constexpr float kHeight = 64;  // so that small weights do not underflow in out
-    AttentionProblem& p = piece.problem;
-    // The probe's V takes the place of those channels of K.
-    for_each_row(piece.subject.v_in_k ? p.q.shape() : Shape{},
-                 [&](Index b, Index h, Index i) { std::fill_n(p.q.row(b, h, i), p.v.columns(), 0.0F); });
-    const std::optional<Tensor<float>> weights = read_weights(runner, piece.subject, p, kHeight, channels);
-    if (!weights) return std::nullopt;
-    Tensor<double> used(weights->shape());
-    std::ranges::transform(weights->values(), used.values().begin(),
-                           [](float weight) { return std::isnan(weight) ? kInfinity : weight / kHeight; });
-    return WeightReading(std::move(piece), used);
+  const WeightReader read = [&](AttentionEvidence piece) {
+    return read_in_channels(runner, std::move(piece), channels);
   };
   std::vector<WeightReading> readings;
   // The first is read last, so that its channels stay for further readings.

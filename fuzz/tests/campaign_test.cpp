@@ -290,9 +290,7 @@ TEST(Novelty, ABroadcastAlongAnAxisOfOneIsNothingNew) {
 }
 
 TEST(Overtime, IsTheSameWorkOnAnyNumberOfWorkersWithinALimit) {
-  const auto shrinking = [](double time, int workers) {
-    return overtime(Seconds(time), workers).shrinking.count();
-  };
+  const auto shrinking = [](double time, int workers) { return overtime(Seconds(time), workers).count(); };
   EXPECT_EQ(shrinking(60, 16) * 2, shrinking(60, 8));
   EXPECT_EQ(shrinking(60, 16), shrinking(3600, 16));
   EXPECT_EQ(shrinking(60, 1), 45);

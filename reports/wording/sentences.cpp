@@ -66,6 +66,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
       // The mistakes that any feature invites.
       {"ignored", "{0:is} ignored."},
       {"rounded", "{0:is} rounded to the input type."},
+      {"cut-to-integer", "{0:is} cut to an integer, and one below 1 is taken for none."},
       {"read-as-input-type", "The float32 bytes of {0:noun} are read as if they had Q's type."},
       {"masks-joined-by-or",
        "A key is seen if either {0:noun} or {1:noun} allows it, and not only if both do."},
@@ -600,6 +601,7 @@ const std::map<std::string_view, Noun>& nouns() {
       {"given-outs", {"out_a and out_b", true}},
       {"angles", {"the angles", true}},
       {"tables", {"the tables", true}},
+      {"joined-tables", {"the table of [cos | sin] for each position"}},
       {"positions", {"the positions", true}},
       {"rotated-input", {"the tensor that is rotated"}},
       {"log-frequency", {"the logarithm of a pair's frequency"}},

@@ -76,6 +76,11 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"written-with-stride",
        "it is written as if the number of {0:plural} were {1}, and read with their true number"},
       {"one-stride-from", "the stride of its {0:plural} takes their length to be {1}"},
+      {"token-stride-from", "the stride of its tokens takes the number of heads to be {0}"},
+      {"packed-orders-mixed",
+       "a group's packed rows are taken as [query, head] on one side and as [head, query] on the other"},
+      {"head-from-row-in-tile",
+       "a packed row's head comes from its place in its tile of {0} rows, and not from the row itself"},
       {"padded-to-power", "padded to a power of two"},
       {"padded-to", "padded to a multiple of {0}"},
       {"split-length", "(the length of one of {0} splits)"},
@@ -86,6 +91,9 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"place-in-packed", "a token's index in the packed tensor is taken for its position in its sequence"},
       {"place-in-pool", "a key's slot in the pool is taken for its position in its sequence"},
       {"row-by-query", "a row of a group's packed heads, i * group + h % group, is taken for query i"},
+      {"row-divided-within-tile",
+       "a packed row's query is taken to be tile_start / group + row_in_tile / group, in tiles of {0} rows, "
+       "which loses the carry"},
       {"row-by-head", "a row of a group's packed heads, h % group * q_len + i, is taken for query i"},
       {"row-by-query-split-by-head",
        "a group's heads are packed query by query, and a row's query is taken to be row % q_len"},
@@ -102,6 +110,9 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"nan-from-outside", "The kernel reads outside {0}: the NaN that lies there reaches the result."},
       // Regions.
       {"wrong-region", "At every size that was tried, {0} is wrong in {1}."},
+      {"not-computed-in",
+       "{0} is left at zero in {1}, as when the grid or a loop ends too early to reach them."},
+      {"made-when", "In the calls that were tried, that happens when {0}."},
       {"in-most-wrong-elements", "For most of the wrong elements: {0}"},
       {"in-wrong-elements", "For some of the elements, but not all: {0}"},
       {"wrong-for-pairs", "At every size that was tried, {0} is wrong for query i and key j when {1}."},
@@ -186,6 +197,45 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"end-of-own-sequence",
        "its sequence's last in the rows that are wrong, whatever else should hide that"},
       {"end-of-other-sequence", "in some rows that of another sequence, as from another's length"},
+      // Edits of an algorithm.
+      {"edited", "The results are those of {1} that {0}."},
+      {"line-changed", "has `{0}` in place of `{1}`"},
+      {"line-missing", "lacks `{0}`"},
+      {"line-moved", "moves `{0}` to {1}"},
+      {"line-repeated", "repeats `{0}` {1}"},
+      {"after-line", "after `{0}`"},
+      {"in-the-loop", "inside the loop"},
+      {"before-the-loop", "before the loop"},
+      {"after-the-loop", "past the loop"},
+      {"in-online-softmax", "an online softmax"},
+      {"in-online-softmax-over", "an online softmax over {0}"},
+      {"in-merge-of", "a merge of the partial results of {0}"},
+      {"in-gradient", "a backward pass"},
+      {"in-gradient-over", "a backward pass with a loop over {0}"},
+      {"in-merge", "a merge"},
+      {"in-rotation", "a rotation of (x1, x2) to (y1, y2)"},
+      {"in-loop-over", "a loop over the {0} of {1}"},
+      {"keys-beyond-splits",
+       "Some sequences lose their last keys while longer ones do not, as when the splits of the keys do not "
+       "cover them all: a split's share is rounded down, or the merge leaves the last splits out."},
+      {"ranges-overlap",
+       "That is so when the ranges of two splits or two loops overlap, as when a tile is not masked at its "
+       "range's end."},
+      {"last-queries-not-computed",
+       "The last queries of {0} get zeros, as when the grid has too few blocks to reach them."},
+      {"pages-follow-first-of-tile",
+       "The page is looked up once for each tile of {0} keys, and the tile's other pages are taken to follow "
+       "it in the pool."},
+      {"row-by-query-from-end",
+       "a group's heads are packed into rows, which are masked as if they were so many queries"},
+      {"segment-ranges-apart",
+       "the segment ids at the two ends of j's tile and of i's block are taken for their range, as if ids "
+       "were sorted"},
+      {"in-place-at", "The rotation reads and writes {0:noun} at wrong addresses: {1}."},
+      {"tiles-of", "tiles of {0} {1}"},
+      {"shards", "the ranks' shards"},
+      {"blocks-of-keys", "blocks of keys"},
+      {"earlier-and-own-keys", "the earlier keys and the queries' own"},
       // Scores.
       {"beyond-v", "In the part of q.k beyond V's channels, which is all that probes can read: {0}"},
       {"on-some-pairs", "For some queries and keys, but not all: {0}"},
@@ -207,6 +257,9 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"values-from-slots-to-fill",
        "V is read from slots that hold no key before the call, such as those for the new keys: with a V of "
        "zeros, out is 0 only if those are zeros too."},
+      {"keys-from-slots-to-fill",
+       "K is read from slots that hold no key before the call, as when it is loaded before the new keys are "
+       "written. V is right."},
       {"weight-beside-keys", "the weight that the keys do not get"},
       {"earlier-tiles-sum",
        "the sum of those at its place in the earlier tiles of {0} keys, as when an accumulator is not "
@@ -221,6 +274,9 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
        "start at {1}."},
       {"terms-interfere", "The scores are right with each of {0} alone, but those are put together wrongly."},
       // Row sums.
+      {"low-scores-shrink",
+       "Rows whose scores all lie well below 0 shrink toward 0, as when the maximum starts at 0 and an "
+       "epsilon outweighs the row sum."},
       {"in-proportion",
        "The keys' weights are right in proportion, so the mistake is in {0:noun} or in a factor on each row. "
        "{1}"},
@@ -361,6 +417,11 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
        "this mistake: {1:clause}"},
       {"mistaken-unmasked-tiles",
        "whole {0} are taken to need no mask, by a test with this mistake: {1:clause}"},
+      {"mistaken-block-map",
+       "whole {0} are skipped or left unmasked by a map of the blocks that is made with this mistake: "
+       "{1:clause}"},
+      {"in-some-tiles",
+       "in some tiles, as in those that are partly visible, it has this mistake: {0:clause}"},
       {"tiles-of-keys", "tiles of {0} keys"},
       {"pages-of-keys", "pages"},
       {"in-whole-key-tiles", "j's whole tile of {0} keys is treated so"},
@@ -369,6 +430,8 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"in-wrong-sequence", "the sequence is one that goes wrong, which not all do"},
       {"in-whole-rows", "all of i's keys are treated so"},
       // Pages and appending.
+      {"stored-over-next",
+       "A sequence's last block of rows is stored past its end, over the next ones' results."},
       {"table-width", "The rows of page_table are taken to have {0} entries, but they have {1}."},
       {"entry-from-other-size",
        "A key's entry of the table is reckoned with a page size of {0}, but it is {1}."},
@@ -381,6 +444,9 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
        "A key's slot on its page comes from a bit mask, j & (page_size - 1), not from a remainder."},
       {"entry-by-shift",
        "A key's entry of the table comes from a shift, as if the page size were a power of two."},
+      {"list-runs-on",
+       "The last tile of a query's list of keys is not masked at the list's end, so it takes in the lists "
+       "that follow."},
       {"list-entries-left-out", "The entries of a query's list of keys are left out where {0}."},
       {"entry-of-neighbour",
        "A key's page is that of the key {0} it, so the page changes at the wrong slot."},
@@ -427,6 +493,8 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"plus-log-of-sum", "{0} plus the logarithm of the exponentials' sum"},
       {"minus-log-of-sum", "{0} minus the logarithm of the exponentials' sum"},
       {"plus-sum", "{0} plus the exponentials' sum, without its logarithm"},
+      {"positions-consecutive-in-block",
+       "Only the first position of each block of {0} tokens is read, and the others count on from it."},
       {"step-of-a-pair", "the step from one pair to the next"},
       {"half-step-of-a-pair", "half the step from one pair to the next"},
       {"frequency-line",

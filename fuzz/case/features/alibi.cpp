@@ -77,6 +77,17 @@ class AlibiFeature : public Feature {
          adds([](Problem p, float, Index j) { return static_cast<double>(j + 1 - p.k.rows()); }), c.causal}};
   }
 
+  FeatureArithmetic arithmetic() const override {
+    using Problem = const AttentionProblem&;
+    return {
+        {{"alibi_slope", [](Problem p, const Shape& at) -> double { return p.alibi_slopes[at[1]]; }},
+         {"position",
+          [](Problem p, const Shape& at) { return static_cast<double>(query_position(p, at[0], at[2])); }},
+         {"i", [](Problem, const Shape& at) { return static_cast<double>(at[2]); }},
+         {"j", [](Problem, const Shape& at) { return static_cast<double>(at[3]); }}},
+        {{Juncture::kScore, "score = score - alibi_slope * abs(position - j);"}}};
+  }
+
   void turn_into_bias(AttentionProblem& p) const override {
     add_slopes_times(
         [](const AttentionProblem&, float distance, Index) -> double { return -std::abs(distance); }, p);

@@ -105,6 +105,14 @@ class BiasFeature : public Feature {
     return c.bias == Bias::kShifted || c.bias == Bias::kLowest ? "unusual-huge-bias"_id : Statement();
   }
 
+  FeatureArithmetic arithmetic() const override {
+    return {{{"bias",
+              [](const AttentionProblem& p, const Shape& at) -> double {
+                return p.bias(at[0], at[1], at[2], at[3]);
+              }}},
+            {{Juncture::kScore, "score = score + bias;"}}};
+  }
+
   Mistakes mistakes(const Case& c) const override {
     const auto lose_infinities = [](AttentionProblem& p) {
       std::ranges::replace(p.bias.values(), -kInfinity, 0.0F);

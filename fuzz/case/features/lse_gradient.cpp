@@ -43,6 +43,14 @@ class LseGradientFeature : public Feature {
     if (priming == Priming::kResults) c.dlse = !c.dlse;
   }
 
+  FeatureArithmetic arithmetic() const override {
+    return {{{"dlse",
+              [](const AttentionProblem& p, const Shape& at) -> double {
+                return p.d_lse(at[0], at[1], at[2], 0);
+              }}},
+            {{Juncture::kDelta, "row_delta = row_delta - dlse;"}}};
+  }
+
   Mistakes mistakes(const Case& /*c*/) const override { return {}; }
 };
 

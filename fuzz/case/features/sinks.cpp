@@ -99,6 +99,14 @@ class SinksFeature : public Feature {
             {"sink-for-each-rank"_id, [](AttentionProblem& p) { count_sinks(p, p.mesh); }, c.mesh > 1}};
   }
 
+  FeatureArithmetic arithmetic() const override {
+    return {
+        {{"sink", [](const AttentionProblem& p, const Shape& at) -> double { return p.sinks[at[1]]; }}},
+        {{Juncture::kStart, "row_max = sink; row_sum = 1;"},
+         {Juncture::kRowSum, "row_sum = row_sum + exp(sink - row_max);"},
+         {Juncture::kOwnGradient, "p_sink = exp(sink - lse); dsinks = dsinks - sum(p_sink * row_delta);"}}};
+  }
+
   std::vector<CountedMistake> counted_mistakes() const override {
     return {{"sink-counted"_id, 2, 34, count_sinks}};
   }

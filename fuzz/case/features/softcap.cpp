@@ -75,6 +75,13 @@ class SoftcapFeature : public Feature {
     return list;
   }
 
+  FeatureArithmetic arithmetic() const override {
+    return {{{"softcap",
+              [](const AttentionProblem& p, const Shape&) -> double { return p.softcap.value_or(1); }}},
+            {{Juncture::kScore, "tanh = tanh(score / softcap); score = softcap * tanh;"},
+             {Juncture::kScoreGradient, "ds = ds * (1 - tanh * tanh);"}}};
+  }
+
   std::vector<BackwardMistake> backward_mistakes() const override {
     return {
         {"softcap-derivative-missing"_id, [](const AttentionProblem&, Index, Recomputed& r) { r.tanh = 0; }}};

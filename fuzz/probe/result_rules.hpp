@@ -1,0 +1,17 @@
+// Rules for one wrong output of attention, from the results alone.
+#pragma once
+
+#include "fuzz/probe/specimens.hpp"
+
+namespace attncheck {
+
+// What the results are in place of the right ones.
+Statement results_rule(Specimens& specimens, size_t output);
+
+// The rule by which they are stored in the wrong place, if they are.
+Statement written_elsewhere(std::span<const AttentionEvidence> failing, size_t output);
+
+// The rule for the part that is wrong, if it has one.
+Statement wrong_part(Specimens& specimens, size_t output);
+
+}  // namespace attncheck
