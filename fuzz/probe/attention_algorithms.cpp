@@ -63,15 +63,19 @@ class AttentionComputations {
     if (!lines_at(Juncture::kStart).empty()) online.push_back(online_softmax(Juncture::kStart));
     for (const NamedTiling& parts : splittings()) add_merges(parts, merges);
     // A mistake in the loop over tiles would show without splits too.
-    const bool needs_splits =
-        c_.mesh > 1 || c_.new_keys || std::ranges::all_of(elements_, [&](const ResultElement& x) {
-          return !x.is_faulty || pieces_[x.piece]->problem.q_len(x.at[0]) == 1;
-        });
+    const bool needs_splits = c_.mesh > 1 || c_.new_keys || is_decode();
     online.insert(needs_splits ? online.begin() : online.end(), merges.begin(), merges.end());
     return online;
   }
 
  private:
+  // Whether that is all that goes wrong, or all that the kernel takes.
+  bool is_decode() const {
+    return std::ranges::all_of(elements_, [&](const ResultElement& x) {
+      return !x.is_faulty || pieces_[x.piece]->problem.q_len(x.at[0]) == 1;
+    });
+  }
+
   void add(const AttentionEvidence& piece) {
     const auto is_alike = [&](const Feature* feature) {
       return feature->arithmetic().lines.empty() || feature->is_used(c_) == feature->is_used(piece.subject);
@@ -259,6 +263,14 @@ class AttentionComputations {
     }
     std::vector<NamedTiling> list = tilings_along(3, "in-merge-of"_id);
     list.push_back(earlier_and_own_keys("in-merge-of"_id));
+    for (const Index splits : is_decode() ? std::vector<Index>{2, 4, 8, 16} : std::vector<Index>()) {
+      for (const Index tile : {16, 32, 64}) {
+        list.push_back(
+            {{"in-merge-of"_id, Statement("blocks-of-keys"_id)}, [=](Piece piece, const Shape& pair) {
+               return pair[3] / round_up(ceil_div(piece.problem.kv_len(pair[0]), splits), tile);
+             }});
+      }
+    }
     return list;
   }
 
@@ -308,6 +320,14 @@ class AttentionComputations {
         "lse = minus_inf; out = 0; {{ {} new_lse = log(exp(lse) + exp(largest(part_lse))); "
         "out = out * exp(lse - new_lse) + sum(part_out * exp(part_lse - new_lse)); lse = new_lse; }}",
         kParts);
+    computations.push_back(computation);
+    computation.text = fmt::format(
+        "row_max = minus_inf; row_sum = 0; acc = 0; {{ {} new_max = max(row_max, largest(part_lse)); rescale "
+        "= exp(row_max - new_max); "
+        "weight = exp(part_lse - new_max); row_sum = row_sum * rescale + sum(weight); acc = acc * rescale + "
+        "sum(weight * part_out); row_max = new_max; }} "
+        "{} out = acc / row_sum; lse = row_max + log(row_sum); {}",
+        kParts, lines_at(Juncture::kRowSum), lse_base_line());
     computations.push_back(std::move(computation));
   }
 

@@ -80,6 +80,7 @@ Statement AttentionCauses::in_this_pass(const Statement& mistake) const {
 // Each way is tried only if those before it have found nothing: they go from exact fits to mere signs.
 Diagnosis AttentionCauses::find() {
   try_named_mistakes();
+  or_by_fitting(true, [&] { return left_at_one_number(specimens_, output_); });
   or_by_fitting(forward_, [&] { return two_mistakes(all().failing, output_); });
   otherwise(true, [&] { return with_zeros_outside(); });
   or_by_fitting(true, [&] {
@@ -97,11 +98,9 @@ Diagnosis AttentionCauses::find() {
       found_.lines = {"unknown-cause"_id, step};
   }
   try_edits();
-  if (!is_rule(found_) && has_only_wrong_zeros(all().failing, output_)) {
-    if (const Statement part = wrong_part(specimens_, output_);
-        mentions(part, "from-on"_id) || mentions(part, "after-last-multiple"_id))
-      return Statement("not-computed-in"_id, kOutputNames[output_],
-                       std::get<Statements>(part.parameters.back()));
+  if (!is_rule(found_) && sole_wrong_value(all().failing, output_) == 0) {
+    if (const Statement part = unreached_part(specimens_, output_))
+      return Statement("not-computed-in"_id, kOutputNames[output_], part);
   }
   return found_;
 }
@@ -125,6 +124,11 @@ void AttentionCauses::try_edits() {
     });
     if (measured.cause) edit = measured;
   }
+  // Any rows that have lost keys are like those of some edit.
+  const auto is_of_mask = [](const Statement& line) {
+    return mentions(line, "mask"_id) || mentions(line, "backward-mask"_id);
+  };
+  if (!holds_everywhere(edit) && std::ranges::any_of(found_.lines, is_of_mask)) return;
   if (edit.cause && is_rule(found_) && !is_plainer) {
     found_.lines.emplace_back("or"_id, edit.cause);
   } else if (edit.cause) {

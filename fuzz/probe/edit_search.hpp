@@ -17,7 +17,7 @@ struct ResultElement : Measurement {
   double bits;  // about how many a computation has foretold, if it gives a faulty one
 };
 
-// A few wrong and right ones, at random.
+// A few of the most telling wrong ones, and a few right ones.
 std::vector<ResultElement> some_elements(size_t piece, size_t output, const Marks& marks,
                                          const Tensor<float>& got, const Expected& expected);
 

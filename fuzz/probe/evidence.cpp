@@ -91,16 +91,18 @@ Outcome forward_fits(const AttentionEvidence& evidence, AttentionProblem other) 
   }
 }
 
-bool has_only_wrong_zeros(std::span<const AttentionEvidence> failing, size_t output) {
-  return std::ranges::all_of(failing, [=](const AttentionEvidence& piece) {
+std::optional<float> sole_wrong_value(std::span<const AttentionEvidence> failing, size_t output) {
+  std::optional<float> value;
+  for (const AttentionEvidence& piece : failing) {
     const std::span got = each_output(piece.results)[output]->values();
     const Expected& expected = *each_output(piece.expected)[output];
     for (size_t n = 0; n < got.size() && piece.problem.sampled_rows.empty(); ++n) {
-      if (got[n] != 0 && !within_bound(got[n], expected.exact.values()[n], expected.bound.values()[n]))
-        return false;
+      if (within_bound(got[n], expected.exact.values()[n], expected.bound.values()[n])) continue;
+      if (got[n] != value.value_or(got[n])) return std::nullopt;
+      value = got[n];
     }
-    return true;
-  });
+  }
+  return value;
 }
 
 double total_weight(const Scores& scores, const Shape& row) {

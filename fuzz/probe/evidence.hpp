@@ -76,8 +76,8 @@ OutputSet wrong_outputs(const AttentionEvidence& evidence);
 // kOutputs.size() if none does.
 size_t first_wrong_output(const AttentionEvidence& evidence);
 
-// Whether each wrong element of that output is 0.
-bool has_only_wrong_zeros(std::span<const AttentionEvidence> failing, size_t output);
+// The number that each wrong element of that output is, if there is one.
+std::optional<float> sole_wrong_value(std::span<const AttentionEvidence> failing, size_t output);
 
 // The row of an output for each of its expected rows; empty if they correspond.
 inline std::span<const Index> judged_rows(const AttentionProblem& problem, size_t output) {

@@ -18,6 +18,10 @@ enum class Keys : uint8_t { kAll, kNew, kCached };
 // The last block may be cut short. A block of packed rows has the heads of a group side by side.
 enum class Blocks : uint8_t { kCutShort, kWhole, kOfPackedRows };
 
+// Which tiles at the end of a loop are masked: those on the mask's edge, with a partial last one or without,
+// or a fixed number.
+enum class Masking : uint8_t { kEdgeAndTail, kEdge, kLastTiles };
+
 // One query with its keys, or one key with its queries.
 struct Line {
   size_t piece;
@@ -138,15 +142,6 @@ struct LoopWords {
     if (const auto& reach = of_keys ? left : right) on = reach->empty() ? "" : " + " + *reach;
   }
 
-  std::string start_of(Blocks blocks) const {
-    if (blocks == Blocks::kOfPackedRows)
-      return "{ first_row = block * block_q; first_query = floor(first_row / group); last_query = "
-             "min(ceil((first_row + block_q) / group), q_len) - 1; ";
-    const std::string end = fmt::format("first_{} + {}", own, block);
-    return fmt::format("{{ first_{0} = block * {1}; last_{0} = {2} - 1; ", own, block,
-                       blocks == Blocks::kCutShort ? fmt::format("min({}, {})", end, count) : end);
-  }
-
   std::string loop() const {
     const std::string end = fmt::format("diagonal_end{}", on.value_or(""));
     return fmt::format(
@@ -159,19 +154,21 @@ struct LoopWords {
            : "");
   }
 
-  std::string unmasked(bool by_count) const {
+  std::string unmasked(Masking masking) const {
     const std::string start =
         back ? fmt::format("ceil((last_{0} {1} offset{2}) / {3}) * {3}", own, sign, *back, tile) : "0";
-    if (by_count) {
-      return fmt::format(
-          "loop_end = ceil(min({0}, last_{1} {2} offset{3} + 1) / {4}) * {4}; masked_tiles = ceil({5} / {4}) "
-          "+ 1; "
-          "unmasked_start = {6}; unmasked_end = loop_end - masked_tiles * {4}; ",
-          length, own, sign, on.value_or(""), tile, block, start);
-    }
+    if (!on) return fmt::format("unmasked_start = {}; unmasked_end = {};", start, length);
+    const std::string end = fmt::format("first_{} {} offset{} + 1", own, sign, *on);
+    const std::string lines =
+        masking == Masking::kLastTiles
+            ? fmt::format("masked_tiles = ceil({0} / {1}) + 1; unmasked_end = loop_end - masked_tiles * {1};",
+                          block, tile)
+            : fmt::format("end = {0}; unmasked_end = min(loop_end, floor(end / {1}) * {1});",
+                          masking == Masking::kEdgeAndTail ? fmt::format("min({}, {})", length, end) : end,
+                          tile);
     return fmt::format(
-        "unmasked_start = {}; unmasked_end = {}; ", start,
-        on ? fmt::format("floor((first_{0} {1} offset{2} + 1) / {3}) * {3}", own, sign, *on, tile) : length);
+        "loop_end = ceil(min({0}, last_{1} {2} offset{3} + 1) / {4}) * {4}; unmasked_start = {5}; {6}",
+        length, own, sign, *on, tile, start, lines);
   }
 
   const char *own, *block, *tile, *count, *length;
@@ -181,7 +178,17 @@ struct LoopWords {
 };
 
 // The places of the inputs that a variant chooses, or chooses by.
-enum LoopInput : uint8_t { kBlock, kBlockSize, kTileSize, kIndex, kMember, kGroup, kPageSize };
+enum LoopInput : uint8_t {
+  kFirstOfBlock,
+  kEndOfBlock,
+  kBlockSize,
+  kTileSize,
+  kIndex,
+  kMember,
+  kGroup,
+  kPageSize,
+  kCount
+};
 
 // Whether nearly all the wrong edges may be those of such tiles.
 bool suits_edges(Index tile, std::span<const ResultElement> edges) {
@@ -195,12 +202,12 @@ bool suits_edges(Index tile, std::span<const ResultElement> edges) {
 
 // A tile of 0 stands for a page, and a negative block for
 // so many rows, which the heads of a group share.
-std::vector<Computation::Variant> loop_variants(std::span<const ResultElement> edges, const Case& c,
+std::vector<Computation::Variant> loop_variants(std::span<const ResultElement> edges, bool has_pages,
                                                 bool of_keys, Keys keys, Blocks blocks) {
   const bool is_packed = blocks == Blocks::kOfPackedRows;
   std::vector<Computation::Variant> variants;
   for (const Index tile : {256, 192, 128, 96, 80, 64, 48, 32, 16, 8, 0}) {
-    if (tile > 0 ? !suits_edges(tile, edges) : !c.is_paged()) continue;
+    if (tile > 0 ? !suits_edges(tile, edges) : !has_pages) continue;
     for (const Index block : {64, 128, 32, 16, 256, 1, -16, -32, -64, -128, 1 << 20}) {
       if ((block < 0 && of_keys) || (is_packed && (block < 16 || block > 256))) continue;
       const Statement which = keys == Keys::kNew ? "new-keys"_id
@@ -213,8 +220,15 @@ std::vector<Computation::Variant> loop_variants(std::span<const ResultElement> e
                  block > 0 ? static_cast<double>(block)
                            : std::max(1.0, std::floor(static_cast<double>(-block) / numbers[kGroup][0]));
              const double index = numbers[kIndex][0];
-             numbers[kBlock][0] =
-                 std::floor((is_packed ? index * numbers[kGroup][0] + numbers[kMember][0] : index) / size);
+             const double first =
+                 std::floor((is_packed ? index * numbers[kGroup][0] + numbers[kMember][0] : index) / size) *
+                 size;
+             numbers[kFirstOfBlock][0] = first;
+             numbers[kEndOfBlock][0] =
+                 is_packed
+                     ? first + size
+                     : std::min(first + size, blocks == Blocks::kCutShort ? numbers[kCount][0] : kInfinity) -
+                           1;
              numbers[kBlockSize][0] = size;
              numbers[kTileSize][0] = tile > 0 ? static_cast<double>(tile) : numbers[kPageSize][0];
            }});
@@ -229,7 +243,7 @@ void add_loops(std::span<const MaskReading> readings, bool of_keys, Keys keys, b
   const LoopWords words(first.problem, of_keys);
   Computation loop{
       .text = "",
-      .inputs = {"block", words.block, words.tile, words.own, "head_in_group", "group", "page_size",
+      .inputs = {"", "", words.block, words.tile, words.own, "head_in_group", "group", "page_size",
                  words.count, words.length, "offset", "window_left", "window_right", "prefix"},
       .variants = {},
       .is_exact = is_exact};
@@ -245,8 +259,9 @@ void add_loops(std::span<const MaskReading> readings, bool of_keys, Keys keys, b
       const auto [least, most, is_wrong] = (*edges)[side];
       if (least == -kInfinity && most == kInfinity) continue;
       // An edge is one of a few tiles.
-      const double bits =
-          is_wrong && most - least < 256 && told.emplace(line.piece, line.b, least).second ? 4 : 0;
+      const bool is_new =
+          is_wrong && told.emplace(line.piece, line.b, std::isfinite(least) ? least : -1).second;
+      const double bits = !is_new ? 0 : most - least < 256 ? 4 : 2;
       loop.elements.push_back({{line.piece, NAN, least, most}, 0, {}, is_wrong, bits});
       loop.results.push_back(std::array{"unmasked_start", "unmasked_end", "loop_start",
                                         "loop_end"}[side + (of_lost_pairs ? 2 : 0)]);
@@ -257,14 +272,24 @@ void add_loops(std::span<const MaskReading> readings, bool of_keys, Keys keys, b
         numbers.push_back({static_cast<double>(number)});
     }
   }
+  // On pages of a key or two, any wrong mask would pass for a wrong loop.
+  const bool has_pages = first.subject.is_paged() &&
+                         std::ranges::any_of(lines, [](const Line& line) { return line.page_size >= 8; });
   for (const Blocks blocks : {Blocks::kCutShort, Blocks::kWhole, Blocks::kOfPackedRows}) {
     if (blocks == Blocks::kOfPackedRows &&
         (of_keys || std::ranges::none_of(lines, [](const Line& line) { return line.group > 1; })))
       continue;
-    loop.variants = loop_variants(loop.elements, first.subject, of_keys, keys, blocks);
-    for (const bool by_count : {false, true}) {
-      if (by_count && (of_lost_pairs || !words.on)) continue;
-      loop.text = words.start_of(blocks) + (of_lost_pairs ? words.loop() : words.unmasked(by_count)) + "}";
+    loop.inputs[kFirstOfBlock] =
+        blocks == Blocks::kOfPackedRows ? "first_row" : fmt::format("first_{}", words.own);
+    loop.inputs[kEndOfBlock] =
+        blocks == Blocks::kOfPackedRows ? "end_row" : fmt::format("last_{}", words.own);
+    loop.variants = loop_variants(loop.elements, has_pages, of_keys, keys, blocks);
+    for (const Masking masking : {Masking::kEdgeAndTail, Masking::kEdge, Masking::kLastTiles}) {
+      if (masking != Masking::kEdgeAndTail && (of_lost_pairs || !words.on)) continue;
+      loop.text = (blocks == Blocks::kOfPackedRows ? "{ first_query = floor(first_row / group); last_query = "
+                                                     "min(ceil(end_row / group), q_len) - 1; "
+                                                   : "{ ") +
+                  (of_lost_pairs ? words.loop() : words.unmasked(masking)) + "}";
       computations.push_back(loop);
     }
   }
@@ -286,7 +311,7 @@ Diagnosis edit_of_loop(std::span<const MaskReading> readings, size_t output, con
     if (!has_query_rows(output))
       std::ranges::stable_partition(computations,
                                     [](const Computation& each) { return each.inputs[kIndex] == "key"; });
-    Diagnosis found = fitting_edit(computations, Slip::kAdded);
+    Diagnosis found = fitting_edit(computations, Slip::kMistaken);
     if (holds_everywhere(found) || (found.cause && clauses_in_rules(mask) == kNoExactRule)) return found;
   }
   return {};

@@ -64,7 +64,8 @@ Statement wrong_lse_formula(std::span<const AttentionEvidence> failing) {
   for (const TermFactor of_sum : factors) {
     for (const TermFactor of_max : factors) {
       const std::optional<double> constant = constant_beside(rows, of_max, of_sum);
-      if (!constant) continue;
+      // Zeros would fit that.
+      if (!constant || (of_max.value == 0 && of_sum.value == 0)) continue;
       Statements faults{
           of_max.on("row-maximum"), of_sum.on("log-of-sum"),
           *constant != 0 ? Statement("term-added"_id, std::round(*constant * 100) / 100) : Statement()};

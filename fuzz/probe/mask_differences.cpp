@@ -98,25 +98,6 @@ bool loses_whole_rows_alone(std::span<const MaskReading> readings) {
   return is_so;
 }
 
-// Whether those rows are the last of the whole batch, or else of their sequences, in several that have right
-// ones too.
-bool loses_last_queries(std::span<const MaskReading> readings, bool of_batch) {
-  Index telling = 0;
-  for (const auto& [evidence, asked, applied] : readings) {
-    bool has_lost = false, has_kept = false;
-    for (Index n = 0; n < asked.batch() * asked.rows(); ++n) {
-      const Index b = n / asked.rows(), i = n % asked.rows(), h = asked.heads() - 1;
-      if (i == 0 && !of_batch) has_lost = has_kept = false;
-      if (std::count(asked.row(b, h, i), asked.row(b, h, i) + asked.columns(), 1) == 0) continue;
-      const bool is_lost = std::count(applied.row(b, h, i), applied.row(b, h, i) + asked.columns(), 1) == 0;
-      if (has_lost && !is_lost) return false;
-      telling += is_lost && !has_lost && has_kept && i > 0 && (b > 0 || !of_batch) ? 1 : 0;
-      (is_lost ? has_lost : has_kept) = true;
-    }
-  }
-  return telling >= 3;
-}
-
 bool loses_whole_keys_alone(std::span<const MaskReading> readings) {
   return std::ranges::all_of(readings, [](const MaskReading& reading) {
     const Shape shape = reading.asked.shape();
@@ -224,13 +205,6 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
   lead.parameters.emplace_back(differences);
   Diagnosis found = lead;
   if (!has_rules) found.cause = {};
-  for (const bool of_batch : {true, false}) {
-    // A wrong edge of a mask empties rows too.
-    const bool has_edges = readings.front().evidence->subject.has_window() || (!of_batch && is_exact);
-    if (lead.is("mask"_id) && !has_edges && loses_whole_rows_alone(readings) &&
-        loses_last_queries(readings, of_batch))
-      return Statement("last-queries-not-computed"_id, of_batch ? "the whole batch" : "a sequence");
-  }
   // Zeros from outside a tensor, an underflow or a lost store would read the same.
   if (loses_whole_rows_alone(readings) || (lead.is("backward-mask"_id) && loses_whole_keys_alone(readings)))
     found.lines.front() = {"effect"_id, lead};

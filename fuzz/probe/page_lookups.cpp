@@ -49,9 +49,9 @@ class Lookups {
   explicit Lookups(const Readings& readings) : first_(readings.front()) {
     add_other_pages();
     if (first_.c.key_indices) return;
+    add_other_sizes();
     add_other_entries(
         *std::ranges::max_element(readings, {}, [](Read each) { return each.c.batch * table_width(each); }));
-    add_other_sizes();
     add_other_keys(*std::ranges::max_element(readings, {}, [](Read each) { return each.c.kv_len; }));
   }
 

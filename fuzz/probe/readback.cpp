@@ -218,7 +218,7 @@ std::optional<ObservedMask> observe_mask(Runner& runner, const AttentionEvidence
 Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> failing,
                          std::span<const AttentionEvidence> passing) {
   std::vector<MaskReading> readings;
-  Index first_phantoms = 0;
+  Index first_phantoms = 0, most_phantoms = 0;
   Statements origins;
   bool are_missing_keys = true;
   for (const AttentionEvidence& piece : failing) {
@@ -229,6 +229,7 @@ Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> fail
     const Index phantoms = std::ranges::max(observed->phantoms.values());
     if (first_phantoms == 0) first_phantoms = phantoms;
     are_missing_keys = are_missing_keys && has_zeros_for_missing_keys(readings.back(), observed->phantoms);
+    most_phantoms = std::max(most_phantoms, phantoms);
     if (phantoms > 0) origins.push_back(phantom_origin(readings.back(), observed->phantoms));
   }
   if (are_missing_keys && !origins.empty()) {
@@ -243,7 +244,9 @@ Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> fail
   std::ranges::replace(origins, Statement("mask-before-softcap"_id), Statement());
   const bool has_origin =
       found.lines.empty() && std::ranges::count(origins, origins[0]) == std::ssize(origins);
-  if (has_origin) return Statement("phantom-keys"_id, first_phantoms, origins[0]);
+  if (has_origin && origins[0]) return Statement("phantom-keys"_id, first_phantoms, origins[0]);
+  if (found.lines.empty() && most_phantoms == 1 && origins.size() >= 8)
+    return Statement("phantom-keys"_id, 1, Statement("from-one-past-end"_id));
   found.lines.emplace_back("phantom-keys"_id, first_phantoms, Statement());
   return found.lines.size() == 1 ? Diagnosis(found.lines[0]) : found;
 }

@@ -449,7 +449,7 @@ Statement miscounted(std::span<const AttentionEvidence> failing, size_t first_ou
 Statement mistake_in_wrong_rows(const Relatives<AttentionEvidence>& relatives, size_t output,
                                 const Mistakes& mistakes) {
   // Whatever hides all of a row's pairs would fit zeros.
-  if (pieces_to_refit(relatives.failing).size() <= 2 || has_only_wrong_zeros(relatives.failing, output))
+  if (pieces_to_refit(relatives.failing).size() <= 2 || sole_wrong_value(relatives.failing, output) == 0)
     return {};
   Statements fitting;
   std::vector<Quantity>

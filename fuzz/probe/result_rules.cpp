@@ -6,6 +6,30 @@
 #include "fuzz/probe/quantities.hpp"
 
 namespace attncheck {
+namespace {
+
+// That the wrong rows are the last of the whole batch, or else of their sequences, in several that have right
+// ones too.
+Statement last_rows(std::span<const Marks> pieces, bool of_batch) {
+  Index telling = 0;
+  for (const auto& [extent, marks] : pieces) {
+    bool has_wrong = false, has_right = false;
+    for (Index n = 0; n < marks.batch() * marks.rows() && is_of_tokens(extent.dims[2]); ++n) {
+      const Index b = n / marks.rows(), i = n % marks.rows();
+      if (i == 0 && !of_batch) has_wrong = has_right = false;
+      const Mark mark = std::ranges::max(
+          std::span(marks.row(b, marks.heads() - 1, i), static_cast<size_t>(marks.columns())));
+      if (mark == Mark::kUntold) continue;
+      if (has_wrong && mark == Mark::kRight) return {};
+      telling += mark == Mark::kWrong && !has_wrong && has_right && (b > 0) >= of_batch && i > 0 ? 1 : 0;
+      (mark == Mark::kWrong ? has_wrong : has_right) = true;
+    }
+  }
+  return telling >= 3 ? Statement("last-rows-of"_id, of_batch ? "the whole batch" : "a sequence")
+                      : Statement();
+}
+
+}  // namespace
 
 Statement results_rule(Specimens& specimens, size_t output) {
   if (!bears_many_guesses(specimens.all().failing)) return {};
@@ -31,9 +55,6 @@ Statement results_rule(Specimens& specimens, size_t output) {
       result.beside_scales(p);
     }
   }
-  // Rows that are left at one number would pass for sums of each other.
-  if (Statement plain = plain_rule(kOutputNames[output], results); mentions(plain, "taken-to-be"_id))
-    return plain;
   const Statement carried = carried_sums(kOutputNames[output], results);
   return carried ? carried : difference_rule(kOutputNames[output], results);
 }
@@ -73,7 +94,36 @@ Statement wrong_part(Specimens& specimens, size_t output) {
       rule.is_exact && !rule.clauses.empty())
     return {"wrong-for-pairs"_id, kOutputNames[output], rule.clauses};
   const Statement region = wrong_region(output, marks);
-  return region ? region : wrong_elements(output, marks);
+  if (region) return region;
+  const Statement last = last_rows(marks, true);
+  const Statement elements = last ? Statement() : wrong_elements(output, marks);
+  if (elements) return elements;
+  const Statement part = last ? last : last_rows(marks, false);
+  return part ? Statement("wrong-region"_id, kOutputNames[output], part) : part;
+}
+
+Statement unreached_part(Specimens& specimens, size_t output) {
+  const Statement whole = wrong_part(specimens, output);
+  const bool comes_last = has_part(whole, [](const Statement& part) {
+    return part.is("from-on"_id) || part.is("after-last-multiple"_id) || part.is("last-rows-of"_id) ||
+           (part.is("infix"_id) && part.parameters[1] == Statement::Value(">="));
+  });
+  // A wrong edge of a window empties rows too.
+  return comes_last && !specimens.near().failing.front().subject.has_window()
+             ? std::get<Statements>(whole.parameters.back()).front()
+             : Statement();
+}
+
+Diagnosis left_at_one_number(Specimens& specimens, size_t output) {
+  const auto is_left = [=](const std::vector<AttentionEvidence>& failing) {
+    const float value = sole_wrong_value(failing, output).value_or(0);
+    return value != 0 && std::abs(value) < largest_finite(DType::kE4m3) && bears_many_guesses(failing);
+  };
+  if (!is_left(specimens.near().failing) || !is_left(specimens.all().failing)) return {};
+  Diagnosis found = Statement("left-at"_id, kOutputNames[output],
+                              double{sole_wrong_value(specimens.near().failing, output).value_or(0)});
+  append(found, wrong_part(specimens, output));
+  return found;
 }
 
 }  // namespace attncheck

@@ -14,4 +14,10 @@ Statement written_elsewhere(std::span<const AttentionEvidence> failing, size_t o
 // The rule for the part that is wrong, if it has one.
 Statement wrong_part(Specimens& specimens, size_t output);
 
+// The same, if that part comes last in the order in which a kernel works.
+Statement unreached_part(Specimens& specimens, size_t output);
+
+// That all the wrong elements are one number, other than 0.
+Diagnosis left_at_one_number(Specimens& specimens, size_t output);
+
 }  // namespace attncheck

@@ -315,6 +315,8 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"backward-mask",
        "The mask of the backward pass, read back from {0} with probes in the cases that fail: {1:semi}."},
       {"phantom-keys", "A query also attends to {0} key{0:s} with score 0 and value 0{1}."},
+      {"from-one-past-end",
+       ", as if the key just past the end were not masked, or the row sum had a term too many"},
       {"from-padding", ", as if padding were not masked"},
       {"from-mesh-padding", ", as if the padding to the mesh were not masked"},
       {"from-empty-part", ", as if a part of the keys with none visible had an LSE of 0, not -inf"},

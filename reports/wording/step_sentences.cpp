@@ -113,6 +113,10 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"not-computed-in",
        "{0} is left at zero in {1}, as when the grid or a loop ends too early to reach them."},
       {"made-when", "In the calls that were tried, that happens when {0}."},
+      {"last-rows-of", "the last rows of {0}"},
+      {"left-at",
+       "Each wrong element of {0} is {1}, whatever the inputs, as when it is never written and keeps what "
+       "its buffer held."},
       {"in-most-wrong-elements", "For most of the wrong elements: {0}"},
       {"in-wrong-elements", "For some of the elements, but not all: {0}"},
       {"wrong-for-pairs", "At every size that was tried, {0} is wrong for query i and key j when {1}."},
@@ -221,8 +225,6 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"ranges-overlap",
        "That is so when the ranges of two splits or two loops overlap, as when a tile is not masked at its "
        "range's end."},
-      {"last-queries-not-computed",
-       "The last queries of {0} get zeros, as when the grid has too few blocks to reach them."},
       {"pages-follow-first-of-tile",
        "The page is looked up once for each tile of {0} keys, and the tile's other pages are taken to follow "
        "it in the pool."},
