@@ -62,6 +62,10 @@ Novelty::Candidate Novelty::draw() {
     if (is_view ? !field.is_default(c) : trait == "on" || trait == "true")
       candidate.chance *= kChancePastAnOption;
   }
+  // A library picks its program by whether the keys fill its tiles, or half of one.
+  if (std::ranges::count(declaration_.of(c.op).compiles_on, "kv_len") > 0)
+    add(fmt::format("whole tiles of {}", std::clamp(std::countr_zero(static_cast<uint64_t>(c.kv_len)), 5, 7)),
+        false);
   seen_.resize(trait_numbers_.size() * (trait_numbers_.size() + 1) / 2);
   for (const auto& [a, a_is_view] : traits) {
     for (const auto& [b, b_is_view] : traits) {

@@ -53,6 +53,9 @@ class Algorithm {
   size_t variables() const { return names_.size(); }
   bool is_fixed_number(size_t variable) const { return variable < first_local_ && !is_per_term_[variable]; }
   size_t variable_named(std::string_view name) const;
+  std::string_view name_of(const Symbol& symbol) const {
+    return symbol.op != nullptr ? symbol.op->symbol : std::string_view(names_[symbol.variable]);
+  }
   std::string text_of(const Assignment& assignment) const;
 
   // The variable at the end of that code. Nothing if it reads what is not yet assigned, or takes a tile for

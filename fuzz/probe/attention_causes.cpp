@@ -111,7 +111,10 @@ void AttentionCauses::try_edits() {
   if (is_rule(found_) && !found_.cause.is("mask"_id) && !is_plainer) return;
   Relatives<AttentionEvidence> pieces = all();
   if (!is_rule(found_)) pieces.add(gatherer_.changed(near_.failing.front().subject, sharpenings()));
-  Diagnosis edit = edit_of_attention(pieces, output_, is_rule(found_) ? Slip::kMistaken : Slip::kTwofold);
+  Diagnosis edit = edit_of_attention(pieces, output_,
+                                     !is_rule(found_) ? Slip::kTwofold
+                                     : is_plainer     ? Slip::kMistaken
+                                                      : Slip::kOmitted);
   const auto is_of_blocks = [](const Statement& line) { return mentions(line, "blocks-start-at"_id); };
   if (!holds_everywhere(edit) && std::ranges::any_of(found_.lines, is_of_blocks)) {
     const Diagnosis measured = unless_cut_short(runner_, [&] {
@@ -128,7 +131,9 @@ void AttentionCauses::try_edits() {
   const auto is_of_mask = [](const Statement& line) {
     return mentions(line, "mask"_id) || mentions(line, "backward-mask"_id);
   };
-  if (!holds_everywhere(edit) && std::ranges::any_of(found_.lines, is_of_mask)) return;
+  if ((!holds_everywhere(edit) || !mentions(edit.cause, "line-missing"_id)) &&
+      std::ranges::any_of(found_.lines, is_of_mask))
+    return;
   if (edit.cause && is_rule(found_) && !is_plainer) {
     found_.lines.emplace_back("or"_id, edit.cause);
   } else if (edit.cause) {
@@ -251,6 +256,11 @@ void AttentionCauses::try_masks() {
     return;
   }
   const size_t clauses = clauses_in_rules(mask);
+  // A wrong length moves the bounds of the loop with it.
+  or_by_fitting(mask.cause.is("edited"_id) && mask.lines.size() == 1, [&] {
+    const Statement count = miscounted(specimens_.with_more_options().failing, output_);
+    return mentions(count, "differs"_id) ? in_this_pass(count) : Statement();
+  });
   if (clauses > 1) {
     or_by_fitting(clauses == kNoExactRule,
                   [&] { return in_this_pass(miscounted(specimens_.with_more_options().failing, output_)); });
@@ -279,7 +289,9 @@ void AttentionCauses::try_masks() {
                             });
   if (found_.lines.empty() && is_effect(mask) && tells_little) return take(mask);
   // Beside a cause, a rule that is not exact or not plain only confuses.
-  if (!found_.cause || (clauses != kNoExactRule && !is_effect(mask))) append(found_, mask);
+  if (!found_.cause || (clauses != kNoExactRule && !is_effect(mask) && !mask.cause.is("edited"_id) &&
+                        !mentions(mask.cause, "in-some-tiles"_id)))
+    append(found_, mask);
 }
 
 Diagnosis AttentionCauses::misindexed(bool of_mask) {

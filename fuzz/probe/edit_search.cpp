@@ -65,7 +65,7 @@ class EditSearch {
         (may_vary && !computation_.is_exact))
       return;
     const size_t end = fits.size() + kMostFits;
-    for_each_edit(algorithm_, slip, [&](const Code& code) {
+    for_each_edit(algorithm_, slip, computation_.is_plausible, [&](const Code& code) {
       const std::vector<size_t> variants =
           fits.size() < end && work_left_ > 0 ? variants_for(code, may_vary) : std::vector<size_t>();
       if (variants.empty()) return;

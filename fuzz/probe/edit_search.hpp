@@ -37,6 +37,7 @@ struct Computation {
   mutable std::vector<Numbering> numbers{};  // for each element
   std::vector<const char*> results{};        // the variable that each element is, if not its output's name
   bool is_exact = false;                     // so that an edit must give every element
+  Plausibility is_plausible{};
 };
 
 // The plainest edit that gives the wrong elements, and if there is one the right ones too. Of equal ones,

@@ -27,8 +27,11 @@ bool are_confusable(const Operator& one, const Operator& other) {
 // Each edit is made in one copy of the code, and undone after its visit.
 class Editor {
  public:
-  Editor(const Algorithm& algorithm, Code code, VisitCode visit)
-      : algorithm_(algorithm), code_(std::move(code)), visit_(std::move(visit)) {}
+  Editor(const Algorithm& algorithm, Code code, VisitCode visit, Plausibility is_plausible = {})
+      : algorithm_(algorithm),
+        code_(std::move(code)),
+        visit_(std::move(visit)),
+        is_plausible_(std::move(is_plausible)) {}
 
   void omit() {
     for (size_t line = 0; line < code_.size(); ++line) {
@@ -90,7 +93,7 @@ class Editor {
   }
 
   void misplace_lines(bool repeats) {
-    for (size_t line = 0; line < code_.size(); ++line) {
+    for (size_t line = 0; line < code_.size() && !is_plausible_; ++line) {
       const Code rest = repeats ? code_ : without(line);
       for (size_t place = 0; place <= rest.size() && !code_[line].value.empty(); ++place) {
         Code edited = rest;
@@ -146,8 +149,6 @@ class Editor {
   }
 
  private:
-  using Symbols = std::span<const Symbol>;
-
   // An operator with its operands, or a variable.
   struct Part {
     size_t line, first;
@@ -185,6 +186,7 @@ class Editor {
   }
 
   void put(const Part& part, Symbols instead) {
+    if (is_plausible_ && !is_plausible_(algorithm_, part.whole, instead)) return;
     Expression& value = code_[part.line].value;
     const Expression before = value;
     const auto first = value.begin() + static_cast<ptrdiff_t>(part.first);
@@ -200,6 +202,7 @@ class Editor {
   const Algorithm& algorithm_;
   Code code_;
   VisitCode visit_;
+  Plausibility is_plausible_;
 };
 
 bool is_in_loop(const Code& code, Code::const_iterator line) {
@@ -221,8 +224,9 @@ Statement place_of_line(const Algorithm& algorithm, const Code& code, Code::cons
 
 }  // namespace
 
-void for_each_edit(const Algorithm& algorithm, Slip slip, const VisitCode& visit) {
-  Editor editor(algorithm, algorithm.code(), visit);
+void for_each_edit(const Algorithm& algorithm, Slip slip, const Plausibility& is_plausible,
+                   const VisitCode& visit) {
+  Editor editor(algorithm, algorithm.code(), visit, is_plausible);
   switch (slip) {
     case Slip::kOmitted: return editor.omit();
     case Slip::kMistaken:

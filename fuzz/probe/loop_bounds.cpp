@@ -177,6 +177,33 @@ struct LoopWords {
   std::optional<std::string> back, on;  // how far the masks reach from the diagonal, if they end
 };
 
+// A few edges are little to go by, and any nonsense would give some.
+bool is_slip_in_bounds(const Algorithm& algorithm, Symbols meant, Symbols written) {
+  using Names = std::initializer_list<std::string_view>;
+  const auto is_among = [&](const Symbol& symbol, Names names) {
+    return std::ranges::count(names, algorithm.name_of(symbol)) > 0;
+  };
+  if (written.size() < meant.size())
+    return written.size() + 2 == meant.size() && written.data() == meant.data() &&
+           is_among(meant[written.size()], {"1", "offset", "window_left", "window_right", "prefix", "group"});
+  if (!std::ranges::equal(meant.first(meant.size() - 1), written.first(written.size() - 1))) return false;
+  const auto are_both = [&](Names names) {
+    return is_among(meant.back(), names) && is_among(written.back(), names);
+  };
+  return std::ranges::any_of(std::initializer_list<Names>{{"first_query", "last_query"},
+                                                          {"first_key", "last_key"},
+                                                          {"first_row", "end_row"},
+                                                          {"diagonal_start", "diagonal_end"},
+                                                          {"q_len", "kv_len"},
+                                                          {"block_q", "block_kv"},
+                                                          {"window_left", "window_right"},
+                                                          {"floor", "ceil"},
+                                                          {"+", "-"},
+                                                          {"min", "max"}},
+                             are_both) ||
+         (is_among(meant.back(), {"q_len", "kv_len"}) && is_among(written.back(), {"diagonal_end"}));
+}
+
 // The places of the inputs that a variant chooses, or chooses by.
 enum LoopInput : uint8_t {
   kFirstOfBlock,
@@ -246,14 +273,16 @@ void add_loops(std::span<const MaskReading> readings, bool of_keys, Keys keys, b
       .inputs = {"", "", words.block, words.tile, words.own, "head_in_group", "group", "page_size",
                  words.count, words.length, "offset", "window_left", "window_right", "prefix"},
       .variants = {},
-      .is_exact = is_exact};
+      .is_exact = is_exact,
+      .is_plausible = is_slip_in_bounds};
   std::set<std::tuple<size_t, Index, double>> told;
+  size_t broken = 0;
   const std::vector<Line> lines = lines_of(readings, of_keys, keys);
   const bool loses_starts = std::ranges::any_of(
       lines, [](const Line& line) { return loop_edges(line).value_or(std::array<Edge, 2>())[0].is_wrong; });
   for (const Line& line : lines) {
     const auto edges = of_lost_pairs ? loop_edges(line, loses_starts ? 0 : 1) : unmasked_edges(line);
-    if (!edges && is_exact) return;
+    if (!edges && (is_exact || ++broken > lines.size() / 50)) return;
     if (!edges) continue;
     for (const size_t side : {0, 1}) {
       const auto [least, most, is_wrong] = (*edges)[side];
@@ -301,45 +330,57 @@ Diagnosis edit_of_loop(std::span<const MaskReading> readings, size_t output, con
   if (readings.empty()) return {};
   // A pair whose dS is nearly 0 cannot be read.
   const bool is_exact = output != kDqIndex && output != kDkIndex;
-  for (const bool of_lost_pairs : {true, false}) {
-    std::vector<Computation> computations;
-    for (const Keys keys : {Keys::kNew, Keys::kCached, Keys::kAll}) {
-      if (keys == Keys::kAll || readings.front().evidence->subject.new_keys)
-        add_loops(readings, false, keys, of_lost_pairs, is_exact, computations);
-    }
-    if (is_gradient(output)) add_loops(readings, true, Keys::kAll, of_lost_pairs, is_exact, computations);
-    if (!has_query_rows(output))
-      std::ranges::stable_partition(computations,
-                                    [](const Computation& each) { return each.inputs[kIndex] == "key"; });
-    Diagnosis found = fitting_edit(computations, Slip::kMistaken);
-    if (holds_everywhere(found) || (found.cause && clauses_in_rules(mask) == kNoExactRule)) return found;
+  const bool of_lost_pairs = std::ranges::any_of(readings, [](const MaskReading& reading) {
+    return !std::ranges::equal(reading.asked.values(), reading.applied.values(), std::less_equal{});
+  });
+  std::vector<Computation> computations;
+  for (const Keys keys : {Keys::kNew, Keys::kCached, Keys::kAll}) {
+    if (keys == Keys::kAll || readings.front().evidence->subject.new_keys)
+      add_loops(readings, false, keys, of_lost_pairs, is_exact, computations);
   }
-  return {};
+  if (is_gradient(output)) add_loops(readings, true, Keys::kAll, of_lost_pairs, is_exact, computations);
+  if (!has_query_rows(output))
+    std::ranges::stable_partition(computations,
+                                  [](const Computation& each) { return each.inputs[kIndex] == "key"; });
+  Diagnosis found = fitting_edit(computations, Slip::kMistaken);
+  const bool has_rule = clauses_in_rules(mask) != kNoExactRule;
+  if (!holds_everywhere(found) && (has_rule || !is_exact)) return {};
+  if (!has_rule) return found;
+  // A kernel that is built otherwise may make the mistake that the rule says.
+  found.lines = {{"either"_id, found.cause}, {"or"_id, mask.cause}};
+  return found;
 }
 
 // How many splits there are is the kernel's own affair, so no formula is sought.
 Statement keys_beyond_splits(std::span<const MaskReading> readings) {
   std::map<std::pair<size_t, Index>, std::set<double>> ends;
-  Index tile = 0, shortest_wrong = INT32_MAX, longest_right = 0;
+  std::set<double> counts;  // of the keys that are lost
+  std::set<Index> wrong_lengths, right_lengths;
+  Index tile = 0;
   for (const Line& line : lines_of(readings, false, Keys::kAll)) {
     const auto edges = loop_edges(line);
     if (!edges || (*edges)[0].is_wrong || !std::ranges::equal(line.asked, line.applied, std::greater_equal{}))
       return {};
     const Edge& end = (*edges)[1];
-    if (line.length() > 0 && line.applied.back() != 0) longest_right = std::max(longest_right, line.length());
+    if (line.length() > 0 && line.applied.back() != 0) right_lengths.insert(line.length());
     if (!end.is_wrong || end.least < end.most) continue;
     // Under a causal mask, a loop that ends too early costs the last query its last keys too.
     if (line.count > 1 && line.index == line.count - 1 && !ends.contains({line.piece, line.b})) return {};
     if (2 * end.most < static_cast<double>(line.length())) return {};
     ends[{line.piece, line.b}].insert(end.most);
+    counts.insert(static_cast<double>(line.length()) - end.most);
     tile = std::gcd(tile, static_cast<Index>(end.most));
-    shortest_wrong = std::min(shortest_wrong, line.length());
+    wrong_lengths.insert(line.length());
   }
   const bool is_same_for_all_rows =
       std::ranges::all_of(ends, [](const auto& each) { return each.second.size() == 1; });
-  return ends.size() >= 4 && is_same_for_all_rows && tile > 1 && longest_right > shortest_wrong
-             ? "keys-beyond-splits"_id
-             : Statement();
+  if (ends.size() < 4 || !is_same_for_all_rows || tile < 2) return {};
+  // One remainder that is always lost is a fault of the last tile.
+  const auto has_like_length = [&](Index length) {
+    return length > *wrong_lengths.begin() &&
+           (counts.size() > 1 || (length - *wrong_lengths.begin()) % tile == 0);
+  };
+  return std::ranges::any_of(right_lengths, has_like_length) ? "keys-beyond-splits"_id : Statement();
 }
 
 }  // namespace attncheck

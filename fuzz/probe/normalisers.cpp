@@ -74,6 +74,12 @@ class Normalisers {
     for (Index tile = 16; tile <= 256; tile *= 2) {
       found.beside({"first-sum-starts-at-1"_id, tile},
                    [&](const Shape& at) { return std::exp(first_maximum(at, tile) - top(at)); });
+      if (p_.softcap) {
+        found.beside({"capped-padding"_id, tile}, [&](const Shape& at) {
+          return static_cast<double>(round_up(p_.kv_len(at[0]), tile) - p_.kv_len(at[0])) *
+                 std::exp(-*p_.softcap - top(at));
+        });
+      }
       if (tile >= c_.kv_len) continue;
       found.beside({"sum-not-rescaled"_id, tile}, [&](const Shape& at) {
         const std::span row = scores(at);

@@ -79,7 +79,8 @@ class RuleSearch {
     if (by_corners != traits.end()) telling.push_back(*by_corners);
     PairRule found;
     for (const Trait& trait : telling) {
-      if (wrong_.size() >= 16 && !std::ranges::all_of(right_, trait.holds))
+      if (wrong_.size() >= 16 &&
+          (trait.what.is("hidden-only-by"_id) || !std::ranges::all_of(right_, trait.holds)))
         found.clauses.push_back(trait.what);
     }
     return found;

@@ -144,6 +144,21 @@ bool has_equal_weights(const Tensor<float>& weights, DType type) {
   return equal;
 }
 
+// A kernel that expects no empty row gives NaN where its wrong mask leaves one, so those rows tell nothing.
+void pass_over_nan_rows(AttentionEvidence piece, ObservedMask& observed) {
+  const Tensor<uint8_t> asked = visibility(piece.problem);
+  for_each_row(piece.problem.sampled_rows.empty() ? asked.shape() : Shape{}, [&](Index b, Index h, Index i) {
+    if (!std::isnan(observed.weights(b, h, i, 0))) return;
+    std::copy_n(asked.row(b, h, i), asked.columns(), observed.visible.row(b, h, i));
+    for (const size_t output : {kOutIndex, kLseIndex}) {
+      Tensor<float>& got = *each_output(piece.results)[output];
+      if (!got.empty())
+        std::copy_n(each_output(piece.expected)[output]->exact.row(b, h, i), got.columns(), got.row(b, h, i));
+    }
+  });
+  observed.fits = forward_fits(piece, as_observed(piece.problem, observed)) != Outcome::kFail;
+}
+
 // Which lengths pass tells one wrong bound from another. A few keys may be lost from a case that passes.
 Diagnosis with_loop_bounds(Runner& runner, Diagnosis mask, std::vector<MaskReading> readings,
                            std::span<const AttentionEvidence> passing) {
@@ -221,10 +236,14 @@ Diagnosis read_mask_back(Runner& runner, std::span<const AttentionEvidence> fail
   Index first_phantoms = 0, most_phantoms = 0;
   Statements origins;
   bool are_missing_keys = true;
+  size_t misfits = 0;
   for (const AttentionEvidence& piece : failing) {
-    const std::optional<ObservedMask> observed = observe_mask(runner, piece);
+    std::optional<ObservedMask> observed = observe_mask(runner, piece);
     if (!observed) continue;
-    if (!observed->fits) return {};
+    if (!observed->fits && has_nan(observed->weights)) pass_over_nan_rows(piece, *observed);
+    // A shipped kernel may have another fault, or rounding, that a few of the cases meet.
+    if (!observed->fits && (readings.empty() || ++misfits > failing.size() / 8)) return {};
+    if (!observed->fits) continue;
     readings.push_back({&piece, visibility(piece.problem), observed->visible});
     const Index phantoms = std::ranges::max(observed->phantoms.values());
     if (first_phantoms == 0) first_phantoms = phantoms;

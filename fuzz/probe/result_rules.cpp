@@ -21,7 +21,7 @@ Statement last_rows(std::span<const Marks> pieces, bool of_batch) {
           std::span(marks.row(b, marks.heads() - 1, i), static_cast<size_t>(marks.columns())));
       if (mark == Mark::kUntold) continue;
       if (has_wrong && mark == Mark::kRight) return {};
-      telling += mark == Mark::kWrong && !has_wrong && has_right && (b > 0) >= of_batch && i > 0 ? 1 : 0;
+      telling += mark == Mark::kWrong && !has_wrong && has_right && (of_batch ? b : i) > 0 ? 1 : 0;
       (mark == Mark::kWrong ? has_wrong : has_right) = true;
     }
   }

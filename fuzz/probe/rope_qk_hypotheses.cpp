@@ -228,10 +228,19 @@ class OtherRotations {
       RopeQkProblem other = p;
       for_each_row({p.q.batch(), 1, p.q.rows(), 1},
                    [&](Index b, Index /*h*/, Index t) { other.positions(b, 0, 0, t) = position(p, b, t); });
-      // A kernel may keep a position within the tables.
-      for (auto& each : p.theta ? decltype(other.positions.values())() : other.positions.values())
-        each = std::clamp<Index>(each, 0, p.cos.rows() - 1);
-      return expect_one(other, turns_of(other), output);
+      // What lies outside the tables is anyone's guess.
+      std::vector<Index> outside;
+      const std::span positions = other.positions.values();
+      for (Index n = 0; n < std::ssize(positions) && !p.theta; ++n) {
+        if (positions[n] < 0 || positions[n] >= p.cos.rows()) outside.push_back(n);
+        positions[n] = std::clamp<Index>(positions[n], 0, p.cos.rows() - 1);
+      }
+      Turns turns = turns_of(other);
+      for (const Index n : 2 * outside.size() <= positions.size() ? outside : std::vector<Index>()) {
+        for (Tensor<double>* errors : {&turns.cos_error, &turns.sin_error})
+          std::fill_n(&errors->values()[n * p.pairs()], p.pairs(), 2);
+      }
+      return expect_one(other, turns, output);
     });
   }
 

@@ -16,10 +16,19 @@ struct Tiling {
   bool is_shown_whole = false;   // by a tile that has no excuse
 };
 
+bool has_wrong_pairs(const Tensor<uint8_t>& mistaken, const MaskReading& reading) {
+  if (mistaken.shape() != reading.asked.shape()) return false;
+  for (size_t n = 0; n < mistaken.values().size(); ++n) {
+    const uint8_t applied = reading.applied.values()[n];
+    if (applied != reading.asked.values()[n] && applied != mistaken.values()[n]) return false;
+  }
+  return true;
+}
+
 bool accounts_for(Tiling& tiling, const Tensor<uint8_t>& mistaken, const MaskReading& reading) {
   const AttentionProblem& p = reading.evidence->problem;
   const Index tile = tiling.tile > 0 ? tiling.tile : reading.evidence->subject.page_size;
-  bool fits = mistaken.shape() == reading.asked.shape();
+  bool fits = true;
   for_each_row(
       {p.q.batch(), p.q.heads(), ceil_div(p.q.rows(), tiling.block), 1}, [&](Index b, Index h, Index block) {
         for (Index first = 0; first < p.kv_len(b) && fits; first += tile) {
@@ -102,9 +111,8 @@ Statement mistaken_tile_range(std::span<const MaskReading> readings) {
       AttentionProblem other = reading->evidence->problem;
       mistake.change(other);
       const Tensor<uint8_t> mistaken = visibility(other);
-      std::erase_if(tilings, [&](Tiling& tiling) {
-        return mistake.family || !accounts_for(tiling, mistaken, *reading);
-      });
+      if (mistake.family || !has_wrong_pairs(mistaken, *reading)) tilings.clear();
+      std::erase_if(tilings, [&](Tiling& tiling) { return !accounts_for(tiling, mistaken, *reading); });
     }
     std::erase_if(tilings, [](const Tiling& tiling) {
       return tiling.shown < kSeveralRows + 4 * tiling.excused ||

@@ -9,6 +9,7 @@
 #include "fuzz/campaign/overtime.hpp"
 #include "fuzz/campaign/schedule.hpp"
 #include "fuzz/campaign/steering.hpp"
+#include "fuzz/findings/triage.hpp"
 #include "fuzz/tests/support.hpp"
 #include "reports/wording/wording.hpp"
 
@@ -295,6 +296,27 @@ TEST(Overtime, IsTheSameWorkOnAnyNumberOfWorkersWithinALimit) {
   EXPECT_EQ(shrinking(60, 16), shrinking(3600, 16));
   EXPECT_EQ(shrinking(60, 1), 45);
   EXPECT_EQ(10 + shrinking(10, 16), 45);
+}
+
+TEST(Overtime, GoesOnForAFailureThatIsLikeNoFinding) {
+  const Plan plan = misbehaving("segfault");
+  Worker worker(plan.worker, [] { return false; });
+  worker.start();
+  const Scope scope{worker.declaration(), {}};
+  const auto finding_by = [&](Deadlines deadlines) {
+    std::vector<std::unique_ptr<BackgroundInvestigator>> investigators;
+    investigators.push_back(
+        std::make_unique<BackgroundInvestigator>(plan.worker, scope, InvestigatorOptions(), 0));
+    std::vector<Finding> findings;
+    Triage triage(scope.declaration, std::move(investigators), true, deadlines, findings);
+    const CaseFile file{case_of(R"("q_len": 5, "kv_len": 7, "head_dim": 4)")};
+    triage.add({{"", file}, check_file(worker, file, {}), {}});
+    while (triage.unsorted() > 0) triage.advance(Seconds(0.05));
+    return describe(findings.at(0).file.subject);
+  };
+  const Deadline past{Clock::time_point::min(), Clock::time_point::min()};
+  EXPECT_EQ(finding_by({past, {}}), "attention bf16 q_len=1 kv_len=7 head_dim=1");
+  EXPECT_EQ(finding_by({past, past}), "attention bf16 q_len=5 kv_len=7 head_dim=4");
 }
 
 TEST(Campaign, JobsChangeNeitherCasesNorFindingsAndShardsShareThemOut) {

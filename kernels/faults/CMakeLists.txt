@@ -1,3 +1,3 @@
-sources_in(sources . held_out)
+sources_in(sources . rare)
 attncheck_plugin(faults ${sources})
 target_link_libraries(plugin_faults PRIVATE attncheck_cpu_kernel)

@@ -1,5 +1,5 @@
 #include "kernels/faults/faults.hpp"
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 
 const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
   using namespace attncheck::kernels;
@@ -38,7 +38,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
     add_latent_faults(faults);
     add_index_list_faults(faults);
     add_quantised_faults(faults);
-    add_held_out_faults(faults);
+    add_rare_faults(faults);
     return faults;
   }();
   return catalogue.at(index);

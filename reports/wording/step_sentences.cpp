@@ -288,6 +288,9 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"in-returned-lse", "In the LSE that is returned, but not in out: {0}"},
       {"rise-after-first-tile",
        "the rise of the running maximum after the first tile of {0} keys, as when its term is not rescaled"},
+      {"capped-padding",
+       "the padding of a tile of {0} keys with the score -softcap, as when the mask comes before the "
+       "softcap"},
       {"row-sum-so-far", "the row sum so far"},
       {"first-sum-starts-at-1",
        "a 1 that is there from the first tile of {0} keys on, as when the sum starts at 1"},

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 #include "kernels/variants/row_by_row.hpp"
 
 namespace attncheck::kernels {
@@ -64,7 +64,7 @@ struct BiasStridesExchanged : Flash {
 
 }  // namespace
 
-void add_held_out_memory_faults(Catalogue& catalogue) {
+void add_rare_memory_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<QueryTileSharedWithValues>(
       "q-tile-shared-with-values",
       "on one device when D equals Dv, the forward pass loads each tile of 64 values over its block of "

@@ -1,7 +1,7 @@
 // Held-out faults in splits of the keys.
 #include <algorithm>
 
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 #include "kernels/variants/sequence_splits.hpp"
 
 namespace attncheck::kernels {
@@ -38,7 +38,7 @@ struct CausalAlignedToEachSplit : SequenceSplits {
 
 }  // namespace
 
-void add_held_out_split_faults(Catalogue& catalogue) {
+void add_rare_split_faults(Catalogue& catalogue) {
   catalogue.add(cache_listing<SplitSkippedByFirstKey>(
       "split-skipped-by-first-key",
       "each of a decode's splits of 64 keys counts as empty when its first key, and not its last, is "

@@ -1,7 +1,7 @@
 // Held-out faults in sinks.
 #include <cmath>
 
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -23,7 +23,7 @@ struct SinkGradientByExp2 : Flash {
 
 }  // namespace
 
-void add_held_out_sink_faults(Catalogue& catalogue) {
+void add_rare_sink_faults(Catalogue& catalogue) {
   catalogue.add(also_declaring(
       kSinkFeatures,
       cpu_listing<SinkNeedsSpareColumn>(

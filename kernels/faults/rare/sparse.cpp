@@ -1,7 +1,7 @@
 // Held-out faults in index lists.
 #include <vector>
 
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -19,7 +19,7 @@ struct SequenceBaseAddedToEntries : Serving {
 
 }  // namespace
 
-void add_held_out_sparse_faults(Catalogue& catalogue) {
+void add_rare_sparse_faults(Catalogue& catalogue) {
   catalogue.add(cache_listing<SequenceBaseAddedToEntries>(
       "index-sequence-base-added",
       "b * max_kv_len is added to the real entries of sequence b's index lists, though they are already "

@@ -1,7 +1,7 @@
 // Held-out faults in meshes.
 #include <algorithm>
 
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -72,7 +72,7 @@ struct ReduceScatterInTokenOrder : Flash {
 
 }  // namespace
 
-void add_held_out_mesh_faults(Catalogue& catalogue) {
+void add_rare_mesh_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<WindowOpenedByShardLength>(
       "ring-window-opened-by-shard-length",
       "each step of a ring takes a side of the window for open when it is at least as long as a padded "

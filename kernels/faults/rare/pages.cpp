@@ -1,7 +1,7 @@
 // Held-out faults in paged caches.
 #include <algorithm>
 
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -45,7 +45,7 @@ struct TableTrimmedToWholePages : Serving {
 
 }  // namespace
 
-void add_held_out_page_faults(Catalogue& catalogue) {
+void add_rare_page_faults(Catalogue& catalogue) {
   catalogue.add(cache_listing<PageCarryLostAfterWindowStart>(
       "page-carry-lost-after-window-start",
       "with a table, the loop over the keys starts at the first key f of the first query's left window, "

@@ -2,7 +2,7 @@
 #include <bit>
 #include <vector>
 
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -61,7 +61,7 @@ struct BiasGradientByKvHead : Flash {
 
 }  // namespace
 
-void add_held_out_backward_faults(Catalogue& catalogue) {
+void add_rare_backward_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<BackwardOnly<AlwaysCausal>>(
       "backward-always-causal",
       "the backward pass applies the causal mask even in a call that has none, so the terms of the keys "

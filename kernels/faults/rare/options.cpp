@@ -1,7 +1,7 @@
 // Held-out faults in options and masks.
 #include <vector>
 
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -47,7 +47,7 @@ struct KvLensOfFirstRow : Flash {
 
 }  // namespace
 
-void add_held_out_option_faults(Catalogue& catalogue) {
+void add_rare_option_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<SlopesDividedByWrongFactor>(
       "alibi-divided-by-scale-under-softcap",
       "with a softcap and a scale other than 0, ALiBi's term is divided by the scale and added to the "

@@ -1,5 +1,5 @@
 // Held-out faults in new keys, and appending them.
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 #include "kernels/variants/sequence_splits.hpp"
 
 namespace attncheck::kernels {
@@ -41,7 +41,7 @@ struct DenseAppendWithoutBatchOffset : Serving {
 
 }  // namespace
 
-void add_held_out_new_key_faults(Catalogue& catalogue) {
+void add_rare_new_key_faults(Catalogue& catalogue) {
   catalogue.add(cache_listing<DecodeNewKeyUnmasked, TellsOfNewKeys>(
       "decode-new-key-unmasked",
       "a sequence of one query attends to its new key without masking it, so it sees that key even when "

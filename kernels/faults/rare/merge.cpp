@@ -4,7 +4,7 @@
 
 #include "kernels/common/elementwise_listings.hpp"
 #include "kernels/cpu/merge.hpp"
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -41,7 +41,7 @@ struct LowerHalfOfSideBTwice : Merge {
 
 }  // namespace
 
-void add_held_out_merge_faults(Catalogue& catalogue) {
+void add_rare_merge_faults(Catalogue& catalogue) {
   catalogue.add(merge_listing<WeightsNormalisedInTurn>(
       "merge-weights-normalised-in-turn",
       "a merge divides side a's weight by the sum of both in place, and then side b's by a sum that "

@@ -5,7 +5,7 @@
 
 #include "kernels/common/elementwise_listings.hpp"
 #include "kernels/cpu/rope_qk.hpp"
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -77,7 +77,7 @@ struct PairLoopStepsByChannels : Rope {
 
 }  // namespace
 
-void add_held_out_rope_faults(Catalogue& catalogue) {
+void add_rare_rope_faults(Catalogue& catalogue) {
   catalogue.add(rope_qk_listing<CosineFromSine>(
       "qk-cosine-from-sine",
       "with theta, the cosine is taken as sqrt(1 - sin^2), so a negative one loses its sign and a small "

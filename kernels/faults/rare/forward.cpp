@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 #include "kernels/variants/row_by_row.hpp"
 
 namespace attncheck::kernels {
@@ -66,7 +66,7 @@ struct SecondKeyPartWithoutOffset : Flash {
 
 }  // namespace
 
-void add_held_out_forward_faults(Catalogue& catalogue) {
+void add_rare_forward_faults(Catalogue& catalogue) {
   catalogue.add(cpu_listing<OldMaximumNeverUpdated>(
       "old-maximum-never-updated",
       "the old maximum stays -inf from one tile of 64 keys to the next, so every tile rescales O and "

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -55,7 +55,7 @@ struct PackedOutNotTransposed : Serving {
 
 }  // namespace
 
-void add_held_out_packed_faults(Catalogue& catalogue) {
+void add_rare_packed_faults(Catalogue& catalogue) {
   catalogue.add(ragged_listing<DecodePathSkipsOffsets>(
       "decode-path-skips-offsets",
       "with packed queries and a max_q_len of 1, token b is taken for the query of sequence b without "

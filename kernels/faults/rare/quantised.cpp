@@ -1,5 +1,5 @@
 // Held-out faults in quantised inputs.
-#include "kernels/faults/held_out/held_out.hpp"
+#include "kernels/faults/rare/rare.hpp"
 
 namespace attncheck::kernels {
 namespace {
@@ -44,7 +44,7 @@ struct AppendAlwaysE4m3 : Serving {
 
 }  // namespace
 
-void add_held_out_quantised_faults(Catalogue& catalogue) {
+void add_rare_quantised_faults(Catalogue& catalogue) {
   catalogue.add(with_quantised_inputs(cache_listing<DequantisedInFp16>(
       "dequantised-in-fp16",
       "the products of a quantised cache's codes and scales are rounded to FP16 whatever Q's type, so "
