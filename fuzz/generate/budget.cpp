@@ -31,6 +31,8 @@ double slots(const Case& c, Index length, Index block) {
                                                : c.mesh * plan.block_padded_length());
 }
 
+bool is_wide(const Case& c) { return std::max(c.head_dim, c.v_head_dim) > 256; }
+
 class Budget {
  public:
   Budget(const Scope& scope, double generosity)
@@ -44,7 +46,12 @@ class Budget {
     const bool oversized = std::max({c.batch, c.heads, c.q_len, c.kv_len}) >= 1 << 15;
     // A plug-in's call costs no more than its size, and the shapes of models bring it many heads.
     const double share = scope_.declaration.in_python || generosity_ > 1 ? 1 : 0.5;
-    while (!oversized && exceeds(c, share) && (halve_padding(c) || halve_batch_or_heads(c))) {
+    // Nearly every wide case exceeds its share, so none would be left with grouped heads.
+    const auto is_least_wide_group = [&] {
+      return is_wide(c) && c.batch == 1 && c.heads == 2 && c.kv_heads == 1;
+    };
+    while (!oversized && exceeds(c, share) &&
+           (halve_padding(c) || (!is_least_wide_group() && halve_batch_or_heads(c)))) {
     }
     // --where may have fixed the sizes that an oversized case keeps small.
     while (exceeds(c, oversized ? 24 : 8) &&
@@ -134,9 +141,8 @@ class Budget {
     narrower.head_dim = half("head_dim", d.head_dims, c.head_dim);
     narrower.v_head_dim =
         c.v_head_dim == c.head_dim ? narrower.head_dim : half("v_head_dim", d.v_head_dims, c.v_head_dim);
-    const bool wide = std::max(c.head_dim, c.v_head_dim) > 256;
     return (c.q_len != c.kv_len && 4 * c.q_len > c.kv_len && take(c, fewer_queries)) ||
-           (wide && c.kv_len > 256 && take(c, narrower)) || take(c, shorter);
+           (is_wide(c) && c.kv_len > 256 && take(c, narrower)) || take(c, shorter);
   }
 
   const Scope& scope_;

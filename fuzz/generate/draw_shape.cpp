@@ -46,6 +46,12 @@ void draw_v_head_dim(Dice& dice, const OpDeclaration& d, bool oversized, Case& c
     wanted = v;
   }
   c.v_head_dim = dice.nearby(d.v_head_dims, wanted);
+  // Only a latent cache is this wide. All heads share it, so kernels have their path for it among the
+  // grouped.
+  if (c.v_head_dim >= 512 && c.head_dim > c.v_head_dim && d.has(ATTNCHECK_GQA) && dice.percent(60)) {
+    c.kv_heads = 1;
+    c.heads = std::max<Index>(c.heads, 2);
+  }
 }
 
 // More heads than a GPU has processors, or than a tile has rows, on sequences short enough to afford them.

@@ -56,7 +56,7 @@ TEST(EditSearch, NamesTheLineThatGivesTheResults) {
   EXPECT_TRUE(mentions(edit_for(mean_with(right_weight, 3)), "has `total = sum(w)` in place"));
   EXPECT_TRUE(
       mentions(edit_for(mean_with([](double x, double scale) { return std::exp(x * scale * scale); })),
-               "has `w = exp(x * scale * scale)`"));
+               "has `w = pow(exp(x * scale), scale)`"));
 }
 
 TEST(EditSearch, NamesNoneWithoutEnoughToGoBy) {

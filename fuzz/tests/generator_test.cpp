@@ -202,6 +202,17 @@ TEST(Generator, GivesACompiledKernelManyDifferentCasesForEachCompile) {
   }));
 }
 
+TEST(Generator, MostlySharesALatentCacheAmongTheHeads) {
+  Index latent = 0, shared = 0;
+  for (const Case& c : sample(cpu_scope({"op=attention"}), 6000)) {
+    if (c.head_dim != 576 || c.v_head_dim != 512) continue;
+    ++latent;
+    shared += c.kv_heads == 1 && c.heads > 1 ? 1 : 0;
+  }
+  EXPECT_GT(3 * shared, latent);
+  EXPECT_LT(shared, latent);
+}
+
 TEST(Generator, DependsOnTheSeedAndTheIndexAlone) {
   const Scope scope = cpu_scope();
   EXPECT_EQ(generate_case(scope, 5, 9), generate_case(scope, 5, 9));
