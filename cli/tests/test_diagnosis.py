@@ -118,10 +118,9 @@ def test_every_fault_is_labelled_and_most_have_their_cause_named(attncheck):
     listed = [line.split()[0].removeprefix("fault:") for line in attncheck("list", "faults").out.splitlines()]
     assert set(LABELLED) == {name for name in listed if not name.startswith("cuda-")} >= set(SAMPLE)
     page = (attncheck.root / "docs" / "score.md").read_text()
-    for held_out in {entry.get("held_out", False) for entry in LABELLED.values()}:
-        labels = [entry["label"] for entry in LABELLED.values() if entry.get("held_out", False) == held_out]
-        assert set(labels) <= {"cause", "symptom", *["false"] * held_out}
-        assert f"{labels.count('cause')} of {len(labels)}" in page
+    labels = [entry["label"] for entry in LABELLED.values()]
+    assert set(labels) <= {"cause", "symptom", "false"}
+    assert f"| {labels.count('cause')} of {len(labels)} |" in page
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,12 @@ def test_the_line_is_named(bench, slip):
 
 
 def test_a_mistake_that_is_made_at_some_sizes_is_told_with_those(bench):
-    source = KERNEL.replace("left = window[0] if window else None", "left = window[0] if window and (window[0] or 0) < q.shape[2] else None")
+    source = KERNEL.replace(
+        "left = window[0] if window else None",
+        "left = window[0] if window and (window[0] or 0) < q.shape[2] else None",
+    )
     case = {"q_len": 1, "kv_len": 3, "window_left": 1, "causal_align": "bottom-right"}
-    assert "when q_len <= window_left" in bench.replay(bench.write(source), head_dim=8, **case).finding["diagnosis"]
+    assert (
+        "when q_len <= window_left"
+        in bench.replay(bench.write(source), head_dim=8, **case).finding["diagnosis"]
+    )
