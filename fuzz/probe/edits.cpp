@@ -70,6 +70,7 @@ class Editor {
                            [&](const Symbol& symbol) { return std::ranges::count(used, symbol) == 0; });
     }
     std::vector<Symbol> others;
+    others.reserve(algorithm_.variables());
     for (size_t variable = 0; variable < algorithm_.variables(); ++variable)
       others.push_back({nullptr, variable});
     for (const Operator& op : algorithm_operators()) others.push_back({&op});

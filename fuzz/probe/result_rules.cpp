@@ -93,10 +93,10 @@ Statement wrong_part(Specimens& specimens, size_t output) {
   if (const PairRule rule = pairs.empty() ? PairRule() : rule_for_pairs(pairs);
       rule.is_exact && !rule.clauses.empty())
     return {"wrong-for-pairs"_id, kOutputNames[output], rule.clauses};
-  const Statement region = wrong_region(output, marks);
+  Statement region = wrong_region(output, marks);
   if (region) return region;
   const Statement last = last_rows(marks, true);
-  const Statement elements = last ? Statement() : wrong_elements(output, marks);
+  Statement elements = last ? Statement() : wrong_elements(output, marks);
   if (elements) return elements;
   const Statement part = last ? last : last_rows(marks, false);
   return part ? Statement("wrong-region"_id, kOutputNames[output], part) : part;

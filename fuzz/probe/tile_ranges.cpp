@@ -64,6 +64,8 @@ bool accounts_for(Tiling& tiling, const Tensor<uint8_t>& mistaken, const MaskRea
 
 Statement mask_of_some_tiles(std::span<const MaskReading> readings) {
   constexpr Index kCell = 16, kFewestPairs = 64;
+  // Without a mask and its block map, one misplaced edge of a band would look the same.
+  if (readings.front().evidence->subject.mask == Mask::kNone) return {};
   for (const Mistake& mistake : usual_mistakes(readings.front().evidence->subject)) {
     std::array<Index, 2> struck{};  // the pairs that are shown, and that are hidden
     const auto fits = [&](const MaskReading& reading) {

@@ -38,7 +38,7 @@ KERNEL = """
 SLIPS = {
     "first-query": (
         ("first + offset - left", "last + offset - left"),
-        {"q_len": 18, "kv_len": 18, "window_left": 3},
+        {"q_len": 24, "kv_len": 24, "window_left": 3},
         "`diagonal_start = last_query + offset` in place of `diagonal_start = first_query + offset`",
     ),
     "diagonal": (
