@@ -183,6 +183,7 @@ struct Case {
 
   Values values = Values::kNormal;
   Index depth = 128;
+  bool reversed_channels = false;
   DoValues do_values = DoValues::kNormal;
   MaskedKeys masked_keys = MaskedKeys::kPlain;
 

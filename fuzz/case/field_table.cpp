@@ -89,6 +89,9 @@ std::vector<Field> value_fields() {
   return {
       Row("values", &Case::values, families).always_written(),
       Row("depth", &Case::depth).from(1).attention([](const Case& c) { return has_depth(c.values); }),
+      Row("reversed_channels", &Case::reversed_channels).attention([](const Case& c) {
+        return c.values == Values::kTies || c.values == Values::kKeyRuns || c.values == Values::kNeedles;
+      }),
       Row("do_values", &Case::do_values, {"normal", "one-hot", "constant", "tiny"})
           .attention(has_backward)
           .defaults_to([](const Case& c) {

@@ -58,11 +58,22 @@ Case with_expanded_pairs_at_times(const Scope& scope, const Case& c) {
   return scope.admits(expanded) ? expanded : c;
 }
 
+// Some families give Q its first channels alone, and under a wide declaration they make up most cases. A
+// kernel treats the last ones apart: they are a tile's remainder, or the rotated part of a latent cache.
+Case with_reversed_channels_at_times(const Scope& scope, const Case& c) {
+  Dice dice = dice_of(rc::Random({static_cast<uint64_t>(c.seed), static_cast<uint64_t>(c.head_dim), 4, 0}));
+  Case reversed = c;
+  reversed.reversed_channels = dice.percent(50);
+  reversed = canonical(reversed);
+  return scope.admits(reversed) ? reversed : c;
+}
+
 }  // namespace
 
 Case varied_at_times(const Scope& scope, Case c) {
-  for (const auto vary : {with_exact_values_at_times, with_unlike_outputs_at_times,
-                          with_empty_sequence_inside_at_times, with_expanded_pairs_at_times})
+  for (const auto vary :
+       {with_exact_values_at_times, with_unlike_outputs_at_times, with_empty_sequence_inside_at_times,
+        with_expanded_pairs_at_times, with_reversed_channels_at_times})
     c = vary(scope, c);
   return c;
 }

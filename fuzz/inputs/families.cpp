@@ -399,6 +399,9 @@ void draw_values(const Case& c, AttentionProblem& p) {
               {kReadback, kFaint, kKeyRuns, kAligned, kNeedles, kTwoLevels});
   if (c.backward) p.d_out = draw_d_out(c);
   Family(c, p).apply();
+  if (!c.reversed_channels) return;
+  for (Tensor<float>* tensor : {&p.q, &p.k})
+    each_row(*tensor, [](std::span<float> row, Index, Index, Index) { std::ranges::reverse(row); });
 }
 
 }  // namespace attncheck

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <rapidcheck.h>
 
+#include <ranges>
 #include <set>
 
 #include "fuzz/campaign/coverage.hpp"
@@ -42,6 +43,21 @@ TEST(Generator, ReachesEveryChoiceOfEveryField) {
       EXPECT_NE(seen.contains(std::string(choice)), undeclared) << condition;
     }
     EXPECT_EQ(seen.size() == 1, fixed_fields.contains(field.name)) << field.name;
+  }
+}
+
+TEST(Generator, GivesTheLastChannelAShareInTheScoresOfFamiliesThatUseFew) {
+  for (const char* values : {"ties", "key-runs", "needles"}) {
+    const Scope scope = cpu_scope({fmt::format("values={}", values), "head_dim=128", "kv_len=64", "q_len=8"});
+    const auto uses_last_channel = [](const Case& c) {
+      const AttentionProblem p = build_attention(c);
+      const auto has_it = [](const Tensor<float>& x) {
+        return std::ranges::any_of(std::views::iota(Index{0}, x.rows()),
+                                   [&](Index n) { return x(0, 0, n, 127) != 0; });
+      };
+      return has_it(p.q) && has_it(p.k);
+    };
+    EXPECT_GE(std::ranges::count_if(sample(scope, 40), uses_last_channel), 8) << values;
   }
 }
 
