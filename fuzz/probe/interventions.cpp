@@ -170,7 +170,8 @@ Statement failing_step(Runner& runner, std::span<const AttentionEvidence> failin
     return wrong_outputs(piece)[kOutIndex] && is_gross(piece);
   };
   if (failing.front().subject.v_in_k || std::ranges::none_of(failing, out_is_wrong)) return {};
-  if (has_right_lse(runner, failing.last(1))) return "right-up-to-lse"_id;
+  // One case alone may have too wide a bound on LSE.
+  if (has_right_lse(runner, std::array{failing.front(), failing.back()})) return "right-up-to-lse"_id;
   const auto without_dots = [](AttentionProblem& p) { std::ranges::fill(p.q.values(), 0.0F); };
   return passes_after(runner, failing, without_dots) ? "right-without-dots"_id : Statement();
 }
