@@ -61,6 +61,7 @@ class AttentionComputations {
     if (is_gradient(output_)) return {gradient()};
     std::vector<Computation> online{online_softmax(Juncture::kRowSum)}, merges;
     if (!lines_at(Juncture::kStart).empty()) online.push_back(online_softmax(Juncture::kStart));
+    online.push_back(from_last_tile(online.front()));
     for (const NamedTiling& parts : splittings()) add_merges(parts, merges);
     // A mistake in the loop over tiles would show without splits too.
     const bool needs_splits = c_.mesh > 1 || c_.new_keys || is_decode();
@@ -243,6 +244,22 @@ class AttentionComputations {
                 (c_.scales == Scales::kNone || c_.scales == Scales::kToken ? "" : "acc = acc * v_scale;"),
             lse_base_line()),
         inputs, tilings);
+  }
+
+  // FlashAttention's order.
+  static Computation from_last_tile(Computation computation) {
+    for (Numbering& numbers : computation.numbers) std::ranges::for_each(numbers, std::ranges::reverse);
+    for (Computation::Variant& variant : computation.variants) {
+      variant.name = {"last-tile-first"_id, variant.name};
+      for (std::vector<size_t>& ends : variant.tile_ends) {
+        const size_t count = ends.back();
+        ends.pop_back();
+        std::ranges::reverse(ends);
+        for (size_t& end : ends) end = count - end;
+        ends.push_back(count);
+      }
+    }
+    return computation;
   }
 
   const char* lse_base_line() const {

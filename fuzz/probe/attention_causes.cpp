@@ -57,6 +57,7 @@ AttentionCauses::AttentionCauses(Runner& runner, const Gatherer<AttentionEvidenc
 
 // The search goes on past an effect, which gives way only to a rule.
 void AttentionCauses::take(Diagnosis found) {
+  if (std::ranges::count(refuted_, with_remedy(found.cause, "")) > 0) return;
   if (is_effect(found)) {
     if (effect_.lines.empty()) effect_ = std::move(found);
   } else if (effect_.lines.empty() || is_rule(found)) {
@@ -98,6 +99,11 @@ Diagnosis AttentionCauses::find() {
       found_.lines = {"unknown-cause"_id, step};
   }
   try_edits();
+  if (!found_.cause && !refuted_.empty() &&
+      (found_.lines.empty() || found_.lines[0].is("unknown-cause"_id))) {
+    found_ = Statement("effect"_id, Statement("on-small-cases"_id, refuted_.front()));
+    found_.lines.emplace_back("not-on-large-cases"_id);
+  }
   if (!is_rule(found_) && sole_wrong_value(all().failing, output_) == 0) {
     if (const Statement part = unreached_part(specimens_, output_))
       return Statement("not-computed-in"_id, kOutputNames[output_], part);
@@ -109,7 +115,7 @@ Diagnosis AttentionCauses::find() {
 void AttentionCauses::try_edits() {
   const bool is_plainer = mentions(found_.cause, "positions-misindexed"_id);
   if (is_rule(found_) && !found_.cause.is("mask"_id) && !is_plainer) return;
-  Relatives<AttentionEvidence> pieces = all();
+  Relatives<AttentionEvidence> pieces = is_rule(found_) ? all() : specimens_.with_more_options();
   if (!is_rule(found_)) pieces.add(gatherer_.changed(near_.failing.front().subject, sharpenings()));
   Diagnosis edit = edit_of_attention(pieces, output_,
                                      !is_rule(found_) ? Slip::kTwofold
@@ -131,9 +137,9 @@ void AttentionCauses::try_edits() {
   const auto is_of_mask = [](const Statement& line) {
     return mentions(line, "mask"_id) || mentions(line, "backward-mask"_id);
   };
-  if ((!holds_everywhere(edit) || !mentions(edit.cause, "line-missing"_id)) &&
-      std::ranges::any_of(found_.lines, is_of_mask))
-    return;
+  const bool omits = mentions(edit.cause, "line-missing"_id) ||
+                     (!forward_ && is_effect(found_) && sole_wrong_value(all().failing, output_) != 0);
+  if ((!holds_everywhere(edit) || !omits) && std::ranges::any_of(found_.lines, is_of_mask)) return;
   if (edit.cause && is_rule(found_) && !is_plainer) {
     found_.lines.emplace_back("or"_id, edit.cause);
   } else if (edit.cause) {
@@ -169,7 +175,10 @@ void AttentionCauses::try_named_mistakes() {
       const std::vector<AttentionEvidence>& failing = specimens_.with_more_options().failing;
       const auto refuting = std::ranges::find_if(
           failing, [&](const auto& piece) { return best.front().test(piece) == Outcome::kFail; });
-      if (refuting != failing.end() && !may_have_second_fault(runner_, gatherer_, refuting->subject)) return;
+      if (refuting != failing.end() && !may_have_second_fault(runner_, gatherer_, refuting->subject)) {
+        for (const auto& hypothesis : best) refuted_.push_back(with_remedy(hypothesis.what, ""));
+        return;
+      }
       on_small_cases_ = near;
       on_small_cases_.lines.front() =
           with_remedy({"on-small-cases"_id, with_remedy(near.cause, "")}, near.cause.remedy);
@@ -378,14 +387,24 @@ Diagnosis AttentionCauses::roundings() {
 
 void AttentionCauses::try_steps() {
   const std::vector<AttentionEvidence>& failing = near_.failing;
-  // A rounded input gives no gross error.
-  or_by_fitting(
-      std::ssize(all().failing) >= kSeveralRows ? is_cheap(failing.front()) : bears_many_runs(all().failing),
-      [&] { return plainest_among(spoilt_inputs(with_most_heads(all().failing), output_), all()); });
+  // A rounded input gives no gross error. Results of zero do not tell which input is.
+  or_by_fitting(sole_wrong_value(all().failing, output_) != 0 &&
+                    (std::ssize(all().failing) >= kSeveralRows ? is_cheap(failing.front())
+                                                               : bears_many_runs(all().failing)),
+                [&] {
+                  return plainest_among(spoilt_inputs(with_most_heads(all().failing), output_),
+                                        specimens_.with_more_options());
+                });
 
   Statement of_results;
   otherwise(true, [&] {
     of_results = results_rule(specimens_, output_);
+    // What is done to out does not reach LSE.
+    if (of_results && output_ == kOutIndex &&
+        std::ranges::any_of(specimens_.with_more_options().failing,
+                            [](const auto& piece) { return wrong_outputs(piece)[kLseIndex]; }) &&
+        !says_zero(of_results) && mentions(of_results, "differs"_id))
+      return Statement("effect"_id, of_results);
     const Statement stored =
         of_results.is("differs"_id) ? Statement() : written_elsewhere(all().failing, output_);
     return stored ? stored : says_zero(of_results) ? Statement() : of_results;

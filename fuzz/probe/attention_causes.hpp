@@ -48,6 +48,7 @@ class AttentionCauses {
   bool has_zeros_outside_ = false;
   Diagnosis found_, effect_;
   Diagnosis on_small_cases_;  // which wide ones refute
+  Statements refuted_;        // by a case that has no other fault
 };
 
 }  // namespace attncheck

@@ -311,11 +311,15 @@ Index common_tile(std::span<const WeightReading> readings) {
   return tile;
 }
 
-Statement starts_of(const WeightReading& reading) {
-  for (const std::set<Index>& starts : jumps_in(reading)) {
-    if (starts.size() > 1) return indices_on("key", starts);
+// Of the longest sequence that has several.
+std::pair<Index, Statement> starts_of(const WeightReading& reading) {
+  const std::vector<std::set<Index>> starts = jumps_in(reading);
+  std::pair<Index, Statement> found;
+  for (Index b = 0; b < std::ssize(starts); ++b) {
+    if (const Index length = reading.probe.problem.kv_len(b); starts[b].size() > 1 && length > found.first)
+      found = {length, indices_on("key", starts[b])};
   }
-  return {};
+  return found;
 }
 
 }  // namespace
@@ -332,7 +336,7 @@ std::vector<std::set<Index>> jumps_in(const WeightReading& reading) {
 }
 
 Statement block_starts(const WeightReading& reading) {
-  return rows_in_blocks(reading, false) ? starts_of(reading) : Statement();
+  return rows_in_blocks(reading, false) ? starts_of(reading).second : Statement();
 }
 
 Diagnosis block_difference(std::span<const WeightReading> readings, Pass pass) {
@@ -343,12 +347,11 @@ Diagnosis block_difference(std::span<const WeightReading> readings, Pass pass) {
     // An edge between weights that are too small to read shows only in other cases.
     std::optional<BlockLaws> read = laws_in(readings, by_rank);
     if (!read && tile > 0) read = laws_in(readings, by_rank, tile);
-    const Statement starts = starts_of(readings.front());
+    const auto [length, starts] = starts_of(readings.front());
     if (!read || !starts) continue;
     const BlockLaws& laws = *read;
     const Statement blocks =
-        by_rank ? "blocks-are-shards"_id
-                : Statement("blocks-start-at"_id, readings.front().probe.subject.kv_len, starts);
+        by_rank ? "blocks-are-shards"_id : Statement("blocks-start-at"_id, length, starts);
     Statement law = laws.wrong_blocks() >= kSeveralRows ? laws.law(pass) : Statement();
     // Two blocks that are weighed rightly against each other look like one.
     if (const auto tiled = law || tile == 0 ? std::nullopt : laws_in(readings, by_rank, tile);

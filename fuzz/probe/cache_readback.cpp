@@ -112,6 +112,22 @@ class CacheReading {
     return found;
   }
 
+  // How many new keys are moved, if each lies where `key_of` puts it.
+  std::optional<Index> keys_moved_by(Index (*key_of)(Index cached, Index i, Index page_size)) const {
+    const Quantity all = places();
+    Index moved = 0;
+    for (const Reading& reading : all.readings) {
+      const auto [b, h, key, zero] = reading.of.at;
+      const Index cached = stored_.sequences()[b].cached, other = key_of(cached, key - cached, c.page_size);
+      // A slot past a sequence's end is nobody's.
+      if (reading.used !=
+          (other < p_.kv_len(b) ? static_cast<double>(all.extent.offset_of({b, h, other, 0})) : -1))
+        return std::nullopt;
+      moved += other != key ? 1 : 0;
+    }
+    return moved;
+  }
+
   // A new key that lies in another slot.
   Statement moved_key() const {
     Statement found;
@@ -257,6 +273,32 @@ Statement unwritten_places(const std::deque<CacheReading>& readings) {
   return clauses.empty() ? Statement() : Statement("keys-where"_id, clauses);
 }
 
+// The page and the slot of new key i each come from cached + i.
+Statement place_on_pages(const std::deque<CacheReading>& readings) {
+  using KeyOf = Index (*)(Index cached, Index i, Index size);
+  for (const auto& [page, slot, key_of] : std::initializer_list<std::tuple<const char*, const char*, KeyOf>>{
+           {"cached / page_size", "(cached + i)",
+            [](Index cached, Index i, Index size) { return cached / size * size + (cached + i) % size; }},
+           {"cached / page_size + i / page_size", "(cached + i)",
+            [](Index cached, Index i, Index size) {
+              return (cached / size + i / size) * size + (cached + i) % size;
+            }},
+           {"i / page_size", "(cached + i)",
+            [](Index cached, Index i, Index size) { return i / size * size + (cached + i) % size; }},
+           {"(cached + i) / page_size", "i",
+            [](Index cached, Index i, Index size) { return (cached + i) / size * size + i % size; }}}) {
+    Index moved = 0;
+    const auto fits = [&, rule = key_of](const CacheReading& reading) {
+      const std::optional<Index> count = reading.keys_moved_by(rule);
+      moved += count.value_or(0);
+      return count.has_value();
+    };
+    if (readings.front().c.is_paged() && std::ranges::all_of(readings, fits) && moved >= kSeveralRows)
+      return {"appended-at"_id, page, slot};
+  }
+  return {};
+}
+
 Statement truncation(const std::deque<CacheReading>& readings) {
   std::array<Index, 2> signs{};
   for (const CacheReading& reading : readings) reading.count_signs(signs);
@@ -333,7 +375,8 @@ Diagnosis explain_appending(Runner& runner, const Case& failing) {
     if (!region) region = region_by_comparisons(unwritten);
     return Statement("not-appended-in"_id, name, region ? region : "some-or-all"_id);
   }
-  Statement found = offset_rule("append-place", places);
+  Statement found = place_on_pages(readings);
+  if (!found) found = offset_rule("append-place", places);
   const Statement moved = readings[largest].moved_key();
   if (!found) found = difference_rule(name, values);
   if (found || moved) {

@@ -1,6 +1,7 @@
 // The search for comparisons that tell the wrong measurements from the right ones.
 #include <algorithm>
 #include <bitset>
+#include <map>
 #include <set>
 #include <unordered_set>
 
@@ -207,6 +208,26 @@ class ConditionSearch {
   std::vector<Inequality> shared_;
 };
 
+// Among millions of pairs of comparisons some fit by chance, and those change when a case is left out.
+bool is_foretold(std::span<const Variable> variables, std::span<const Measurement> measurements,
+                 const Statements& clauses) {
+  std::map<size_t, size_t> wrong_counts;
+  for (const Measurement& each : measurements) wrong_counts[each.piece] += each.is_wrong() ? 1 : 0;
+  const size_t richest =
+      std::ranges::max_element(wrong_counts, {}, [](const auto& each) { return each.second; })->first;
+  std::vector<size_t> kept;
+  std::vector<Measurement> fewer;
+  for (size_t n = 0; n < measurements.size(); ++n) {
+    if (measurements[n].piece == richest) continue;
+    kept.push_back(n);
+    fewer.push_back(measurements[n]);
+  }
+  std::vector<Variable> on_fewer(variables.begin(), variables.end());
+  for (Variable& variable : on_fewer)
+    variable.at = [&kept, at = variable.at](size_t n) { return at(kept[n]); };
+  return std::ranges::is_permutation(ConditionSearch(on_fewer, fewer).condition(), clauses);
+}
+
 }  // namespace
 
 Statements condition_for(std::span<const Variable> variables, std::span<const Measurement> measurements) {
@@ -214,7 +235,9 @@ Statements condition_for(std::span<const Variable> variables, std::span<const Me
   constexpr size_t kFewestPieces = 3;
   std::set<size_t> pieces;
   for (const size_t n : some_of(measurements, kFewestPieces, 0)) pieces.insert(measurements[n].piece);
-  return pieces.size() < kFewestPieces ? Statements() : ConditionSearch(variables, measurements).condition();
+  if (pieces.size() < kFewestPieces) return {};
+  Statements clauses = ConditionSearch(variables, measurements).condition();
+  return clauses.size() < 2 || is_foretold(variables, measurements, clauses) ? clauses : Statements();
 }
 
 }  // namespace attncheck

@@ -105,8 +105,14 @@ class Editor {
   }
 
   void add_operations() {
+    // Nobody writes these by a slip, but they give zeros and ones as many a mistake does.
+    const auto is_far_fetched = [](const Operator& op) {
+      return std::ranges::count(std::initializer_list<std::string_view>{"floor", "ceil", "cos", "sin"},
+                                op.symbol) > 0;
+    };
     for_each_part([&](const Part& part) {
       for (const Operator& op : algorithm_operators()) {
+        if (is_far_fetched(op)) continue;
         if (op.form == Operator::Form::kFunction) put(part, joined({part.whole}, &op));
         for (size_t other = 0; other < algorithm_.variables() && op.form != Operator::Form::kFunction;
              ++other) {
@@ -215,7 +221,7 @@ Statement place_of_line(const Algorithm& algorithm, const Code& code, Code::cons
   const StatementId part = is_in_loop(code, line)                              ? "in-the-loop"_id
                            : std::count(code.begin(), line, Assignment{}) == 0 ? "before-the-loop"_id
                                                                                : "after-the-loop"_id;
-  const bool has_loop = code.front() != Assignment{} || code.back() != Assignment{};
+  const bool has_loop = algorithm.code().front() != Assignment{} || algorithm.code().back() != Assignment{};
   const Statement where = has_loop ? Statement(part) : Statement();
   const bool follows = line != code.begin() && !line[-1].value.empty();
   return {"together"_id, follows && where ? Statements{where, {"after-line"_id, algorithm.text_of(line[-1])}}

@@ -13,8 +13,15 @@ bool shows_effect(const Statement& line) {
       line == Statement("differs"_id, "weight", Statement("taken-to-be"_id, 0)))
     return true;
   if (mentions(line, "gets-zeros-for"_id)) return mentions(line, "mask-example"_id);
-  return mentions(line, "in-place-of"_id) || line.is("wrong-frequency"_id) || line.is("effect"_id) ||
+  return mentions(line, "in-place-of"_id) || line.is("wrong-frequency"_id) || line.is("wrong-pair"_id) ||
+         line.is("wrong-partner"_id) || line.is("wrong-table-entry"_id) || line.is("effect"_id) ||
          mentions(line, "term-wrong"_id);
+}
+
+// A fit that leaves some elements unexplained, or has a free number for each part, is no rule.
+bool fits_in_part(const Statement& line) {
+  constexpr std::array kLoose{"in-wrong-elements"_id, "in-most-wrong-elements"_id, "term-off-by-block"_id};
+  return std::ranges::any_of(kLoose, [&](StatementId id) { return mentions(line, id); });
 }
 
 }  // namespace
@@ -66,7 +73,8 @@ bool is_rule(const Diagnosis& found) {
 
 Diagnosis with_effects_marked(Diagnosis found) {
   const auto first = std::ranges::find(found.lines, found.cause);
-  if (first != found.lines.end() && shows_effect(*first) && !mentions(*first, "effect"_id))
+  if (first != found.lines.end() && (shows_effect(*first) || fits_in_part(*first)) &&
+      !mentions(*first, "effect"_id))
     *first = {"effect"_id, *first};
   return found;
 }

@@ -169,6 +169,8 @@ class ScoreGradients {
     for (Index tile = 2; tile < all; tile *= 2) counts.emplace_back(first({"value"_id, tile}), tile);
     for (Index tile = 2; tile < all; tile *= 2)
       counts.emplace_back(Statement("whole-tiles-of"_id, tile), all / tile * tile);
+    counts.emplace_back(first({"tensor"_id, "previous_power_of_2(v_head_dim)"}),
+                        static_cast<Index>(std::bit_floor(static_cast<uint64_t>(all))));
     return counts;
   }
 

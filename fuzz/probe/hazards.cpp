@@ -22,8 +22,9 @@ struct Row : RowScores {
   bool wrong = false, non_finite = false, zero = false, shrunk = false;
 
   bool empty() const { return top == -kInfinity; }
-  // How far below 1 a weight starts to lose bits, and how far above 1 it overflows, in units of a score.
-  double underflow() const { return half ? 9 : 85; }
+  // How far below 1 a row's largest weight lies when the others start to lose bits, and how far above 1 it
+  // overflows, in units of a score.
+  double underflow() const { return half ? 6 : 85; }
   double overflow() const { return half ? 11 : 85; }
 };
 
@@ -150,13 +151,13 @@ std::vector<Hazard> forward_hazards() {
       {"max-not-subtracted"_id, is_lost,
        [](const Row& r) { return !r.empty() && std::abs(r.top) > std::min(r.underflow(), 75.0); },
        level_scores, [](const Row& r) { return !r.empty() && std::abs(r.top) > kTotalUnderflow; }},
-      {"max-before-mask"_id, is_lost,
-       [](const Row& r) { return r.top_hidden - r.top > r.underflow() && r.top > -1e3 && !r.empty(); }},
       {"hidden-start-underflows"_id, is_lost,
        [](const Row& r) {
          return r.first_key_hidden && !r.empty() && r.top < -r.underflow() && r.top > -1e3;
        },
        level_scores},
+      {"max-before-mask"_id, is_lost,
+       [](const Row& r) { return r.top_hidden - r.top > r.underflow() && r.top > -1e3 && !r.empty(); }},
       {"hidden-outweigh"_id, [](const Row& r) { return !r.zero; },
        [](const Row& r) { return r.top < -1e3 && r.top_hidden > -kInfinity && !r.empty(); }},
       {"low-bias-hides"_id, is_lost, [](const Row& r) { return r.very_low_bias; }},

@@ -53,6 +53,19 @@ bool passes_after(Runner& runner, std::span<const AttentionEvidence> failing, co
   return passed;
 }
 
+std::optional<AttentionEvidence> with_mild_v_scale(Runner& runner, AttentionEvidence piece) {
+  AttentionProblem& p = piece.problem;
+  if (p.v_scale.empty() || piece.subject.v_in_k || piece.subject.new_keys || !can_take_probes(piece))
+    return std::nullopt;
+  const float factor = 0.75F / std::ranges::max(p.v_scale.values());
+  with_same_codes(p, [&] {
+    for (float& scale : p.v_scale.values()) scale *= factor;
+  });
+  piece.results = runner.attention(piece.subject, p).results;
+  piece.expected = expect(p, piece.conventions, piece.results.lse);
+  return piece;
+}
+
 Statement overflow_of_values(Runner& runner, std::span<const AttentionEvidence> failing) {
   const AttentionEvidence& shrunk = failing.front();
   const AttentionProblem& own = shrunk.problem;

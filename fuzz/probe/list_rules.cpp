@@ -39,7 +39,15 @@ Statement unused_list_entries(const Readings& readings) {
                               "list[entry % 32]",
                               "list[entry % 64]",
                               "max_kv_len",
-                              "position"};
+                              "position",
+                              "start_of_first_tile_of_minus_ones(16)",
+                              "start_of_first_tile_of_minus_ones(32)",
+                              "start_of_first_tile_of_minus_ones(64)"};
+  // What an entry holds is compared with the number of keys at most.
+  std::array<Unit, kNames.size()> units{};
+  std::ranges::transform(kNames, units.begin(), [](std::string_view name) {
+    return name.starts_with("list") ? Unit::kPages : name.ends_with("kv_len") ? Unit::kAny : Unit::kTokens;
+  });
   std::vector<std::array<Index, kNames.size()>> entries;
   std::vector<Measurement> measurements;
   bool at_minus_one = true, at_end = true, keeps_some = false;
@@ -50,6 +58,13 @@ Statement unused_list_entries(const Readings& readings) {
       const std::span list(lists + token_of(reading, row) * width, static_cast<size_t>(width));
       const SlotSet used = by_page_id(reading, row.used);
       const Index first_none = std::ranges::find(list, -1) - list.begin();
+      const auto first_empty = [&](Index tile) {
+        Index start = 0;
+        while (start < width && std::ranges::max(list.subspan(start, std::min(tile, width - start))) >= 0)
+          start += tile;
+        return start;
+      };
+      const std::array empty{first_empty(16), first_empty(32), first_empty(64)};
       bool has_lost = false;
       for (Index n = 0; n < width; ++n) {
         // An entry of -1 that is not masked may be read as slot 0.
@@ -63,13 +78,14 @@ Statement unused_list_entries(const Readings& readings) {
                            reading.problem.kv_len(row.b), reading.problem.q_len(row.b), list[n],
                            list[n / 16 * 16], list[n / 32 * 32], list[n / 64 * 64], list[n % 16],
                            list[n % 32], list[n % 64], reading.stored.max_kv_len(),
-                           reading.problem.kv_len(row.b) - reading.problem.q_len(row.b) + row.i});
+                           reading.problem.kv_len(row.b) - reading.problem.q_len(row.b) + row.i, empty[0],
+                           empty[1], empty[2]});
         measurements.push_back({piece, is_lost ? 1.0 : 0.0, 0, 0});
       }
     }
   }
   if (at_minus_one) return "list-ends-at-minus-one"_id;
-  const Statements clauses = condition_for(columns_of(entries, kNames), measurements);
+  const Statements clauses = condition_for(columns_of(entries, kNames, units), measurements);
   return !clauses.empty()       ? Statement("list-entries-left-out"_id, clauses)
          : at_end && keeps_some ? "list-cut-short"_id
                                 : Statement();

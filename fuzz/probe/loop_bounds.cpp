@@ -229,13 +229,14 @@ bool suits_edges(Index tile, std::span<const ResultElement> edges) {
 
 // A tile of 0 stands for a page, and a negative block for
 // so many rows, which the heads of a group share.
-std::vector<Computation::Variant> loop_variants(std::span<const ResultElement> edges, bool has_pages,
-                                                bool of_keys, Keys keys, Blocks blocks) {
+std::vector<Computation::Variant> loop_variants(std::span<const ResultElement> edges, Index longest,
+                                                bool has_pages, bool of_keys, Keys keys, Blocks blocks) {
   const bool is_packed = blocks == Blocks::kOfPackedRows;
   std::vector<Computation::Variant> variants;
   for (const Index tile : {256, 192, 128, 96, 80, 64, 48, 32, 16, 8, 0}) {
-    if (tile > 0 ? !suits_edges(tile, edges) : !has_pages) continue;
-    for (const Index block : {64, 128, 32, 16, 256, 1, -16, -32, -64, -128, 1 << 20}) {
+    // A tile that holds each line whole would account for any loss of them all.
+    if (tile > 0 ? tile >= longest || !suits_edges(tile, edges) : !has_pages) continue;
+    for (const Index block : {64, 128, 32, 16, 256, 192, 96, 48, 8, 1, -16, -32, -64, -128, 1 << 20}) {
       if ((block < 0 && of_keys) || (is_packed && (block < 16 || block > 256))) continue;
       const Statement which = keys == Keys::kNew ? "new-keys"_id
                               : keys == Keys::kCached
@@ -280,7 +281,9 @@ void add_loops(std::span<const MaskReading> readings, bool of_keys, Keys keys, b
   const std::vector<Line> lines = lines_of(readings, of_keys, keys);
   const bool loses_starts = std::ranges::any_of(
       lines, [](const Line& line) { return loop_edges(line).value_or(std::array<Edge, 2>())[0].is_wrong; });
+  Index longest = 0;
   for (const Line& line : lines) {
+    longest = std::max(longest, line.length());
     const auto edges = of_lost_pairs ? loop_edges(line, loses_starts ? 0 : 1) : unmasked_edges(line);
     if (!edges && (is_exact || ++broken > lines.size() / 50)) return;
     if (!edges) continue;
@@ -312,7 +315,7 @@ void add_loops(std::span<const MaskReading> readings, bool of_keys, Keys keys, b
         blocks == Blocks::kOfPackedRows ? "first_row" : fmt::format("first_{}", words.own);
     loop.inputs[kEndOfBlock] =
         blocks == Blocks::kOfPackedRows ? "end_row" : fmt::format("last_{}", words.own);
-    loop.variants = loop_variants(loop.elements, has_pages, of_keys, keys, blocks);
+    loop.variants = loop_variants(loop.elements, longest, has_pages, of_keys, keys, blocks);
     for (const Masking masking : {Masking::kEdgeAndTail, Masking::kEdge, Masking::kLastTiles}) {
       if (masking != Masking::kEdgeAndTail && (of_lost_pairs || !words.on)) continue;
       loop.text = (blocks == Blocks::kOfPackedRows ? "{ first_query = floor(first_row / group); last_query = "
@@ -343,9 +346,8 @@ Diagnosis edit_of_loop(std::span<const MaskReading> readings, size_t output, con
     std::ranges::stable_partition(computations,
                                   [](const Computation& each) { return each.inputs[kIndex] == "key"; });
   Diagnosis found = fitting_edit(computations, Slip::kMistaken);
-  const bool has_rule = clauses_in_rules(mask) != kNoExactRule;
-  if (!holds_everywhere(found) && (has_rule || !is_exact)) return {};
-  if (!has_rule) return found;
+  if (!holds_everywhere(found)) return {};
+  if (clauses_in_rules(mask) == kNoExactRule) return found;
   // A kernel that is built otherwise may make the mistake that the rule says.
   found.lines = {{"either"_id, found.cause}, {"or"_id, mask.cause}};
   return found;
@@ -374,7 +376,11 @@ Statement keys_beyond_splits(std::span<const MaskReading> readings) {
   }
   const bool is_same_for_all_rows =
       std::ranges::all_of(ends, [](const auto& each) { return each.second.size() == 1; });
-  if (ends.size() < 4 || !is_same_for_all_rows || tile < 2) return {};
+  // Without tiles, fewer keys are lost than there are splits.
+  constexpr double kMostSplits = 32;
+  if (wrong_lengths.size() < 2 || !is_same_for_all_rows ||
+      (tile < 2 && (counts.size() < 2 || *counts.rbegin() >= kMostSplits)))
+    return {};
   // One remainder that is always lost is a fault of the last tile.
   const auto has_like_length = [&](Index length) {
     return length > *wrong_lengths.begin() &&

@@ -149,6 +149,8 @@ void add_scale_mistakes(const Case& c, Mistakes& list) {
   add(
       "scale-from-v-head-dim"_id, [](const Problem& p) { return inverse_root(p.v.columns()); },
       c.v_head_dim != c.head_dim);
+  for (const Index head_dim : {64, 128})
+    add({"scale-fixed"_id, head_dim}, [=](const Problem&) { return inverse_root(head_dim); });
   add("scale-from-power-of-two"_id, [](const Problem& p) {
     return inverse_root(static_cast<Index>(std::bit_ceil(static_cast<uint64_t>(p.q.columns()))));
   });
@@ -361,8 +363,15 @@ Mistakes usual_mistakes(const Case& c) {
       c.softcap.has_value());
   hides(
       "mask-multiplies-scores"_id, [](const Problem&) { return 0.0; }, false);
-  hides(
-      "mask-added-as-number"_id, [](const Problem&) { return -1.0; }, true);
+  list.push_back({"mask-added-as-number"_id,
+                  [](Problem& p) {
+                    const Tensor<uint8_t> mask = std::exchange(p.mask, {});
+                    if (mask.empty()) return;
+                    add_to_scores(p, [&](Index b, Index h, Index i, Index j) {
+                      return mask(b % mask.batch(), h % mask.heads(), i % mask.rows(), j) != 0 ? 1.0 : 0.0;
+                    });
+                  },
+                  c.mask != Mask::kNone});
   std::erase_if(list, [](const Mistake& mistake) { return !mistake.applies; });
   return list;
 }

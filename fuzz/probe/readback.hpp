@@ -50,6 +50,8 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
 Statement mistaken_tile_range(std::span<const MaskReading> readings);
 // The mistake whose mask each tile has that does not have the right one.
 Statement mask_of_some_tiles(std::span<const MaskReading> readings);
+// The mistake whose mask is applied as far as the loop over the keys reaches.
+Statement mask_within_loop(std::span<const MaskReading> readings);
 // The slip in the bounds of a loop over tiles that gives these masks, of which some may be right. One that
 // spares some rows is told only if `mask` has no rule.
 Diagnosis edit_of_loop(std::span<const MaskReading> readings, size_t output, const Diagnosis& mask);

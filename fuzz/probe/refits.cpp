@@ -5,6 +5,7 @@
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/operation.hpp"
+#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/relatives.hpp"
@@ -377,6 +378,14 @@ Statement channel_count(std::span<const AttentionEvidence> failing, size_t outpu
   return {"channel-count"_id, clearest.values[0], clearest.piece->subject.head_dim};
 }
 
+Statement position_found(const std::vector<Refit>& refits) {
+  const auto& [piece, b, values] = clearest_refit(refits);
+  const AttentionProblem& p = piece->problem;
+  return with_rule(
+      {"wrong-first-position"_id, p.q_len(b), p.kv_len(b), values[0], first_query_position(p, b)},
+      "first-position", refits, first_query_position);
+}
+
 Statement first_position(std::span<const AttentionEvidence> failing, size_t output, bool may_be_off_by_one) {
   const Case& shrunk = failing.front().subject;
   if (!shrunk.uses_positions()) return {};
@@ -393,11 +402,21 @@ Statement first_position(std::span<const AttentionEvidence> failing, size_t outp
   if (refits.empty() || (!may_be_off_by_one && (is_always_off_by(1) || is_always_off_by(-1)))) return {};
   // Moving the queries moves a window with one side just as another width does.
   if (Statement option = any_option_count(failing, output)) return option;
-  const Refit& clearest = clearest_refit(refits);
-  const AttentionProblem& p = clearest.piece->problem;
-  return with_rule({"wrong-first-position"_id, p.q_len(clearest.part), p.kv_len(clearest.part),
-                    clearest.values[0], own(clearest)},
-                   "first-position", refits, first_query_position);
+  return position_found(refits);
+}
+
+// The same for a term of the scores that has positions of its own, beside masks that are right.
+Statement first_position_of_term(std::span<const AttentionEvidence> failing, size_t output,
+                                 const Feature& term) {
+  const auto start_at = [](AttentionProblem& p, Index position) {
+    p.mask = visibility(p);
+    p.causal = p.per_sequence = false;
+    p.window_left = p.window_right = std::nullopt;
+    p.prefix = 0;
+    p.q_offset = position;
+  };
+  const std::vector<Refit> refits = refit(failing, output, {0, first_positions, start_at});
+  return refits.empty() ? Statement() : Statement("for-feature-alone"_id, term.name, position_found(refits));
 }
 
 // Only dQ has a row for each query, and a head for each query head.
@@ -430,11 +449,17 @@ Statement misindexed_input(std::span<const AttentionEvidence> failing, size_t fi
 
 Statement misplaced_queries(std::span<const AttentionEvidence> failing, size_t output) {
   // Under masks alone, a position that is off by one is an edge that is off by one.
-  const bool moves_scores = std::ranges::any_of(features(), [&](const Feature* feature) {
+  const auto term = std::ranges::find_if(features(), [&](const Feature* feature) {
     return feature->kind == Feature::Kind::kWeights && feature->uses_positions() &&
            feature->is_used(failing.front().subject);
   });
-  return first_position(failing, finest_output(failing, output), moves_scores);
+  const bool moves_scores = term != features().end();
+  const Statement found = first_position(failing, finest_output(failing, output), moves_scores);
+  const Statement of_term = found || !moves_scores
+                                ? Statement()
+                                : first_position_of_term(failing, finest_output(failing, output), **term);
+  // A term has other ways to go wrong that move it in each sequence, so only a plain rule tells.
+  return mentions(of_term, "differs"_id) && !mentions(of_term, "call"_id) ? of_term : found;
 }
 
 Statement miscounted(std::span<const AttentionEvidence> failing, size_t first_output) {

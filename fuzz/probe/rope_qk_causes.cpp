@@ -167,10 +167,9 @@ Diagnosis rope_qk_causes(Runner& runner, const Relatives<RopeQkEvidence>& relati
   });
   also(!found.cause, [&] { return read_factors_back(runner, failing, output, false); });
   also(has_own_angles && !found.cause, [&] { return read_angles_back(runner, failing, output); });
-  // One channel's partner is a guess at what a rule tells, and a term that is added shifts every digit that
-  // is read.
-  if (rotation && !mentions(of_results, "too-large-by"_id) &&
-      !(found.cause && rotation.is("wrong-partner"_id)))
+  // One channel's partner or entry is a guess at what a rule tells, and a term that is added shifts every
+  // digit that is read.
+  if (rotation && !mentions(of_results, "too-large-by"_id) && !(found.cause && is_effect(rotation)))
     append(found, rotation);
   // A rounding does not go away with another theta.
   const bool needs_theta = std::ranges::any_of(relatives.passing, [&](const RopeQkEvidence& passing) {

@@ -54,8 +54,13 @@ class OtherRotations {
          largest.positions != Positions::kNone ? misindexings(tokens(largest)) : std::vector<Misindexing>()) {
       add_for_piece(indexed("positions", each), [=, output = output_](const RopeQkEvidence& piece) {
         RopeQkProblem other = piece.problem;
-        take_from(sources_under(each, tokens(piece.subject)), other.positions.values());
-        return expect_one(other, turns_of(other), output);
+        const std::vector<Index> sources = sources_under(each, tokens(piece.subject));
+        take_from(sources, other.positions.values());
+        Turns turns = turns_of(other);
+        for (Index n = 0; n < std::ssize(sources); ++n) {
+          if (sources[n] < 0) std::fill_n(&turns.cos.values()[n * other.pairs()], other.pairs(), NAN);
+        }
+        return expect_one(other, turns, output);
       });
     }
     const auto input = std::ranges::find(kRotated, output_, &Rotated::output)->input;
@@ -96,7 +101,10 @@ class OtherRotations {
                        std::optional<Expected> expected = expectation(piece);
                        if (!expected) return Outcome::kFail;
                        if (where_wrong) keep_right_elements(piece, output, *expected);
-                       return judge_output(piece.problem.dtype, output, std::move(*expected), piece.results);
+                       const bool is_telling = excuse_unknown_elements(piece, output, *expected);
+                       const Outcome fit =
+                           judge_output(piece.problem.dtype, output, std::move(*expected), piece.results);
+                       return is_telling || fit == Outcome::kFail ? fit : Outcome::kInconclusive;
                      }});
   }
 
@@ -112,6 +120,27 @@ class OtherRotations {
       if (within_bound(got[n], own.exact.values()[n], own.bound.values()[n]))
         other.exact.values()[n] = got[n];
     }
+  }
+
+  // What a kernel finds outside its tables or positions is anyone's guess, and NaN stands for it. Returns
+  // whether the other elements still tell anything.
+  static bool excuse_unknown_elements(const RopeQkEvidence& piece, size_t output, Expected& other) {
+    const std::span exact = other.exact.values();
+    if (std::ranges::none_of(exact, [](double value) { return std::isnan(value); })) return true;
+    const Expected own = expect_one(piece.problem, turns_of(piece.problem), output);
+    const std::span got = each_output(piece.results)[output]->values();
+    // Many a mistake leaves an element as it was.
+    const std::span given =
+        (piece.problem.*std::ranges::find(kRotated, output, &Rotated::output)->input).values();
+    Index foretold = 0;
+    for (size_t n = 0; n < got.size(); ++n) {
+      if (std::isnan(exact[n])) {
+        std::tie(exact[n], other.bound.values()[n]) = std::pair(got[n], 0);
+      } else if (got[n] != given[n] && !within_bound(got[n], own.exact.values()[n], own.bound.values()[n])) {
+        ++foretold;
+      }
+    }
+    return foretold >= kSeveralRows;
   }
 
   // A kernel that forms its own angles has such a table too, in effect.
@@ -143,7 +172,7 @@ class OtherRotations {
         (column < p.pairs() ? turns.cos : turns.sin)(b, h, t, column % p.pairs()) =
             at >= 0 && at < element_count(table.shape)
                 ? from.values()[at / p.rotary_dim * p.pairs() + at % p.pairs()]
-                : 0;
+                : NAN;
       }
     });
     return turns;
@@ -192,7 +221,7 @@ class OtherRotations {
         if (p.theta)
           angles(b, h, t, pair) = static_cast<double>(row) * frequency(*p.theta, column, p.rotary_dim);
         const auto entry = [&](const Tensor<float>& values) {
-          return at >= 0 && at < std::ssize(values.values()) ? values.values()[at] : 0;
+          return at >= 0 && at < std::ssize(values.values()) ? values.values()[at] : NAN;
         };
         // What lies past a row's end depends on how the kernel holds its tables.
         if (!p.theta && row != p.position(b, t) + b % table.shape[0] * table.shape[2] &&
@@ -228,7 +257,6 @@ class OtherRotations {
       RopeQkProblem other = p;
       for_each_row({p.q.batch(), 1, p.q.rows(), 1},
                    [&](Index b, Index /*h*/, Index t) { other.positions(b, 0, 0, t) = position(p, b, t); });
-      // What lies outside the tables is anyone's guess.
       std::vector<Index> outside;
       const std::span positions = other.positions.values();
       for (Index n = 0; n < std::ssize(positions) && !p.theta; ++n) {
@@ -236,10 +264,7 @@ class OtherRotations {
         positions[n] = std::clamp<Index>(positions[n], 0, p.cos.rows() - 1);
       }
       Turns turns = turns_of(other);
-      for (const Index n : 2 * outside.size() <= positions.size() ? outside : std::vector<Index>()) {
-        for (Tensor<double>* errors : {&turns.cos_error, &turns.sin_error})
-          std::fill_n(&errors->values()[n * p.pairs()], p.pairs(), 2);
-      }
+      for (const Index n : outside) std::fill_n(&turns.cos.values()[n * p.pairs()], p.pairs(), NAN);
       return expect_one(other, turns, output);
     });
   }
@@ -365,6 +390,10 @@ class OtherRotations {
       placing({"positions-consecutive-in-block"_id, block}, [=](Given p, Index b, Index t) {
         const Index n = b * p.q.rows() + t;
         return p.positions.values()[n - n % block] + n % block;
+      });
+      placing({"positions-consecutive-in-block"_id, block}, [=](Given p, Index b, Index t) {
+        const Index step = std::min(t, (b * p.q.rows() + t) % block);
+        return p.position(b, t - step) + step;
       });
     }
     placing("positions-plus-index"_id, [](Given p, Index b, Index t) { return p.position(b, t) + t; });

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "fuzz/case/feature.hpp"
 #include "fuzz/case/fields.hpp"
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/readback.hpp"
@@ -163,7 +164,10 @@ Diagnosis two_mistakes(const std::vector<AttentionEvidence>& failing, size_t out
       if (piece.problem.sampled_rows.empty())
         (first.test(piece) != Outcome::kFail ? explained : rest).push_back(piece);
     }
-    if (rest.size() < 2 || !rules_out_chance(explained)) continue;
+    // Where out is right, a second mistake could only undo the first.
+    const auto has_wrong_out = [](const AttentionEvidence& piece) { return wrong_outputs(piece)[kOutIndex]; };
+    if (rest.size() < 2 || !rules_out_chance(explained) || std::ranges::none_of(rest, has_wrong_out))
+      continue;
     if (++tries > kMostTries) break;
     try {
       for (AttentionEvidence& piece : rest) {

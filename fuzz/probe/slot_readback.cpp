@@ -4,6 +4,7 @@
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/explain.hpp"
+#include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/slot_reading.hpp"
 #include "fuzz/probe/slot_rules.hpp"
 
@@ -52,8 +53,10 @@ bool has_storage_to_probe(const Runner& runner, const AttentionEvidence& failure
 
 Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure, bool looks_further) {
   std::deque<SlotReading> readings;
+  std::vector<AttentionEvidence> misread;
   const auto add = [&](const AttentionEvidence& piece) {
-    if (readings.emplace_back(runner, piece).wrong.empty()) readings.pop_back();
+    if (readings.emplace_back(runner, piece).wrong.empty()) return readings.pop_back();
+    if (piece.subject.values == Values::kNormal && misread.size() < kSeveralRows) misread.push_back(piece);
   };
   add(failure);
   if (readings.empty() && !looks_further) return {};
@@ -80,6 +83,9 @@ Diagnosis misread_slots(Runner& runner, const AttentionEvidence& failure, bool l
   if (const Statement formula = is_lookup ? lookup_formula(runner, readings) : Statement()) found = formula;
   if (found.cause && !found.cause.is("wrong-page"_id) && !found.cause.is("wrong-key-start"_id))
     found.lines.push_back(readings.front().example());
+  // The slots are read through V, and LSE tells whether K shares them.
+  if (found.cause && misread.size() > 2 && !failure.subject.v_in_k && has_right_lse(runner, misread))
+    found.lines.emplace_back("v-slots-alone"_id);
   return found;
 }
 

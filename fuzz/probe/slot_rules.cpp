@@ -1,5 +1,6 @@
 // How the slots that a kernel used follow from the right ones.
 #include "fuzz/probe/slot_rules.hpp"
+#include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/quantities.hpp"
 #include "fuzz/probe/regions.hpp"
@@ -122,11 +123,11 @@ Statement other_sequence(const Readings& readings) {
   }
   const Statement what{"takes-other-sequence"_id, *are_earlier.begin() ? "an earlier" : "a later"},
       region = region_of(marks);
-  return region ? in_region(region, what)
-         : *are_earlier.begin()
+  const Statement read = region ? in_region(region, what) : what;
+  return *are_earlier.begin() && (!region || mentions(region, "under-earlier-tile"_id))
              ? Statement("together"_id,
-                         Statements{{"either"_id, what}, {"or"_id, Statement("stored-over-next"_id)}})
-             : what;
+                         Statements{{"either"_id, read}, {"or"_id, Statement("stored-over-next"_id)}})
+             : read;
 }
 
 Statement packed_rule(const Readings& readings) {
@@ -261,6 +262,13 @@ Statement page_example(Read reading, const SlotRow& row) {
           reading.id_of(read),   b < batch ? Statement("which-is-entry"_id, b, n) : Statement()};
 }
 
+// On a full page, any order of the slots reads as right.
+bool has_right_partial_page(Read reading) {
+  return std::ranges::any_of(reading.rows, [&](const SlotRow& row) {
+    return row.used == row.wanted && row.repeated.empty() && std::ssize(row.used) % reading.c.page_size > 2;
+  });
+}
+
 // Whether the slots that stand in for the missing ones have their pages, or their places on a page.
 Statement wrong_lookup(const Readings& readings) {
   const auto all_share = [&](Index (*part)(Index slot, Index size)) {
@@ -277,7 +285,11 @@ Statement wrong_lookup(const Readings& readings) {
     return static_cast<bool>(example);
   });
   if (!example || readings.front().c.key_indices) return {};
-  if (all_share([](Index slot, Index size) { return slot / size; })) return "wrong-place-on-page"_id;
+  if (all_share([](Index slot, Index size) { return slot / size; })) {
+    return std::ranges::any_of(readings, has_right_partial_page)
+               ? Statement("together"_id, Statements{"wrong-place-on-page"_id, "slots-from-later-start"_id})
+               : "wrong-place-on-page"_id;
+  }
   return all_share([](Index slot, Index size) { return slot % size; })
              ? Statement("wrong-page"_id, Statement("example"_id, example))
              : Statement();

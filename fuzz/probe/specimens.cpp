@@ -1,6 +1,7 @@
 #include "fuzz/probe/specimens.hpp"
 
 #include "fuzz/probe/causes.hpp"
+#include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/second_faults.hpp"
 
@@ -45,6 +46,12 @@ const Relatives<AttentionEvidence>& Specimens::with_more_options() {
       return !gatherer_.changed(control->subject, {add}).failing.empty();
     });
   both.add(gatherer_.changed(from, options));
+  for (const AttentionEvidence& piece :
+       std::span(all().failing).last(std::min<size_t>(all().failing.size(), 4))) {
+    std::optional<AttentionEvidence> mild =
+        unless_cut_short(runner_, [&] { return with_mild_v_scale(runner_, piece); });
+    if (mild && gatherer_.resemblance(*mild) == Outcome::kFail) both.failing.push_back(std::move(*mild));
+  }
   // A mistake may need that case's uneven sizes to differ from its rivals, and LSE to show.
   const auto uneven = std::ranges::find_if(
       all().failing.begin() + first_scattered_, all().failing.end(), [](const AttentionEvidence& piece) {

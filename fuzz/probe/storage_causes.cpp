@@ -3,6 +3,7 @@
 #include "fuzz/case/fields.hpp"
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/effects.hpp"
+#include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/readback.hpp"
 #include "fuzz/probe/slot_readback.hpp"
@@ -73,6 +74,24 @@ bool takes_other_new_keys(Runner& runner, const AttentionEvidence& failure) {
   return differs;
 }
 
+// Whether LSE is wrong, or the first or the last sequence's out changes with the others' K.
+bool follows_other_keys(Runner& runner, const AttentionEvidence& failure) {
+  Case with_lse = failure.subject;
+  with_lse.return_lse = true;
+  if (const auto both = observe_attention(runner, with_lse)) return wrong_outputs(*both)[kLseIndex];
+  const Tensor<float>& before = failure.results.out;
+  return std::ranges::any_of(std::array{Index{0}, before.batch() - 1}, [&](Index own) {
+    AttentionProblem p = failure.problem;
+    for_each_row(p.k.shape(), [&](Index b, Index h, Index n) {
+      if (b != own) std::fill_n(p.k.row(b, h, n), p.k.columns(), 0.0F);
+    });
+    const Tensor<float> now = runner.attention(failure.subject, p).results.out;
+    const float* const first = before.row(own, 0, 0);
+    return !std::equal(first, first + std::ssize(before.values()) / before.batch(), now.row(own, 0, 0),
+                       are_alike);
+  });
+}
+
 bool follows_unused_slots(Runner& runner, const AttentionEvidence& failure) {
   Case c = failure.subject;
   c.unused_keys = c.unused_keys == MaskedKeys::kPlain ? MaskedKeys::kLarge : MaskedKeys::kPlain;
@@ -99,7 +118,7 @@ Diagnosis storage_cause(Runner& runner, const AttentionEvidence& failure, bool i
     return Statement("unused-nan-leaks"_id, leaking_slots(runner, failure));
   if (forward && c.new_keys && c.batch > 1 && takes_other_new_keys(runner, failure))
     return Statement("from-other-sequence"_id,
-                     has_right_lse(runner, {&failure, 1}) ? "values" : "keys and values");
+                     follows_other_keys(runner, failure) ? "keys and values" : "values");
   const auto without_dots = [](AttentionProblem& p) { std::ranges::fill(p.q.values(), 0.0F); };
   if (forward && c.appends && !has_rule && follows_unused_slots(runner, failure) &&
       passes_after(runner, {&failure, 1}, without_dots))
@@ -152,10 +171,14 @@ Diagnosis with_storage_cause(Runner& runner, const AttentionEvidence& failure, D
     // An index that fits the values tells whether it is that of K or of V, and any fit more than stray slots.
     const bool is_vague =
         better.cause.is("reads-foreign-slots"_id) || better.cause.is("reads-other-sequence"_id);
+    // Probes that are the same for each sequence take another's keys for shifted ones of its own.
+    const bool crosses_sequences = better.cause.is("from-other-sequence"_id);
     if ((found.cause.is("differs"_id) || (!is_rule(better) && mentions(found.cause, "index-is"_id)) ||
          (is_vague && found.cause && found.lines.back() == found.cause &&
           !found.cause.is("values-from-unused-slots"_id))) &&
-        !is_ambiguous && found.cause != better.cause && !(is_rule(better) && is_effect(found.cause)))
+        !is_ambiguous && found.cause != better.cause &&
+        !(crosses_sequences && mentions(found.cause, "shifted-by-part"_id)) &&
+        !(is_rule(better) && is_effect(found.cause)))
       better.lines.push_back(found.cause);
     return better;
   } catch (const CutShort&) {

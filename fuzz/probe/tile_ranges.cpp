@@ -68,25 +68,30 @@ Statement mask_of_some_tiles(std::span<const MaskReading> readings) {
   if (readings.front().evidence->subject.mask == Mask::kNone) return {};
   for (const Mistake& mistake : usual_mistakes(readings.front().evidence->subject)) {
     std::array<Index, 2> struck{};  // the pairs that are shown, and that are hidden
+    bool has_mixed_cell = false;
     const auto fits = [&](const MaskReading& reading) {
       AttentionProblem other = reading.evidence->problem;
       mistake.change(other);
       const Tensor<uint8_t> mistaken = visibility(other);
       if (mistaken.shape() != reading.asked.shape()) return false;
-      // For each cell: whether it differs from the right mask, and whether from the mistaken one.
+      // For each cell: whether it differs from the right mask, whether from the mistaken one, and what it
+      // holds.
       Tensor<uint8_t> cells({mistaken.batch(), mistaken.heads(), ceil_div(mistaken.rows(), kCell),
                              ceil_div(mistaken.columns(), kCell)});
       for_each_row(mistaken.shape(), [&](Index b, Index h, Index i) {
         for (Index j = 0; j < mistaken.columns(); ++j) {
           const uint8_t applied = reading.applied(b, h, i, j), asked = reading.asked(b, h, i, j);
           cells(b, h, i / kCell, j / kCell) |=
-              (applied != asked ? 1 : 0) | (applied != mistaken(b, h, i, j) ? 2 : 0);
+              (applied != asked ? 1 : 0) | (applied != mistaken(b, h, i, j) ? 2 : 0) | 4 << applied;
           struck[asked] += applied != asked ? 1 : 0;
         }
       });
-      return std::ranges::count(cells.values(), 3) == 0;
+      // Many a mistake hides or shows a cell as a whole.
+      has_mixed_cell = has_mixed_cell || std::ranges::count(cells.values(), 13) > 0;
+      return std::ranges::none_of(cells.values(), [](uint8_t cell) { return (cell & 3) == 3; });
     };
-    if (!mistake.family && std::ranges::all_of(readings, fits) && std::ranges::min(struck) >= kFewestPairs)
+    if (!mistake.family && std::ranges::all_of(readings, fits) && std::ranges::min(struck) >= kFewestPairs &&
+        has_mixed_cell)
       return {"in-some-tiles"_id, with_remedy(mistake.what, "")};
   }
   return {};

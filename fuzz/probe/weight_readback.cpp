@@ -77,7 +77,8 @@ Statement out_without_values(Runner& runner, const AttentionEvidence& piece) {
   if (has_nan(out) || is_zero(out)) return {};
   AttentionProblem without_k = p;
   std::ranges::fill(without_k.k.values(), 0.0F);
-  if (is_zero(runner.attention(piece.subject, without_k).results.out)) return "values-from-k"_id;
+  if (is_zero(runner.attention(piece.subject, without_k).results.out))
+    return piece.subject.v_in_k ? "values-from-beyond-v"_id : "values-from-k"_id;
   const auto clear = [](const Slots&, Tensor<float>& v) { std::ranges::fill(v.values(), 0.0F); };
   if (is_zero(runner.attention(piece.subject, p, false, {.change_v = clear}).results.out))
     return piece.subject.appends ? "values-from-slots-to-fill"_id : "values-from-unused-slots"_id;

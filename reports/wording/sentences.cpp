@@ -150,6 +150,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"scores-times-ln2", "Scores are too small by ln(2), as if exp2 were used without log2(e)."},
       {"scale-from-v-head-dim", "The scale comes from v_head_dim, not head_dim."},
       {"scale-from-power-of-two", "The scale comes from the head dim padded to a power of two."},
+      {"scale-fixed", "The scale is a constant, 1/sqrt({0}), whatever the call."},
       {"scale-from-padded", "The scale comes from the head dim padded to a multiple of {0}."},
       {"wrong-scale", "The scores are {0:factor} times what they should be, as from a wrong scale."},
       {"inexact-constant",
@@ -182,7 +183,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"repeated-keys", "Some keys are counted more than once: {0:semi}."},
       {"repeats", "repeats"},
       {"right-up-to-lse",
-       "LSE is right, so the fault comes after the softmax: in V, in P V, or where out is stored."},
+       "LSE is right, so look at what only out needs: the weights as they meet V, V, P V, and the store."},
       {"right-without-dots",
        "With Q = 0 it is right, so the fault is in q.k or in what follows from its size."},
       // Results.

@@ -12,6 +12,8 @@ const std::map<std::string_view, std::string_view>& serving_sentences() {
       {"scores-on-v-channels", "The scores use only the channels that V has too."},
       // Slots.
       {"slots-read-back", "Query {0} of sequence {1} {2}."},
+      {"v-slots-alone",
+       "LSE is right, so K is read from the right slots, and the fault is in V or in where its sums go."},
       {"uses-slots", "wrongly uses {0}"},
       {"misses-slots", "misses {0}"},
       {"of-page", "{0} of page {1}"},
@@ -50,6 +52,9 @@ const std::map<std::string_view, std::string_view>& serving_sentences() {
       {"shared-row-not-broadcast",
        "A mask or a bias with one row for all queries is not broadcast: it is right with a row for each."},
       {"wrong-place-on-page", "The right pages are read, but at the wrong slots within them."},
+      {"slots-from-later-start",
+       "Other sequences are right up to a partly filled page, as when the slot is counted from the start of "
+       "a split or a window, and not of the sequence."},
       {"looked-up-wrongly", "Keys are looked up wrongly: {0}."},
       {"wrong-page", "The wrong page is looked up: {0}."},
       {"page-in-place-of", "for page_table[{0}][{1}] = {2} the kernel reads page {3}{4}"},
@@ -77,6 +82,9 @@ const std::map<std::string_view, std::string_view>& serving_sentences() {
       {"takes-pools-as-separate",
        "The result is wrong only if K and V are views of one pool, as if their strides were ignored."},
       // Appending and invariance.
+      {"appended-at",
+       "New key i goes to entry {0} of the page table, slot {1} % page_size. Both should come from cached + "
+       "i."},
       {"not-appended", "A new key is not written to its slot."},
       {"appended-wrongly", "A new key's slot gets other values."},
       {"appended-unsaturated",

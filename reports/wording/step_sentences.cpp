@@ -213,6 +213,7 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"after-the-loop", "past the loop"},
       {"in-online-softmax", "an online softmax"},
       {"in-online-softmax-over", "an online softmax over {0}"},
+      {"last-tile-first", "{0}, from the last one back,"},
       {"in-merge-of", "a merge of the partial results of {0}"},
       {"in-gradient", "a backward pass"},
       {"in-gradient-over", "a backward pass with a loop over {0}"},
@@ -253,6 +254,9 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"in-out-without-v", "With a V of zeros, out should be 0, but {0}"},
       {"values-from-k",
        "K's values are used in place of some of V's: with a V of zeros, out is 0 only if K is zeros too."},
+      {"values-from-beyond-v",
+       "The cache is read at wrong offsets: channels beyond V's, of the same slot or another, reach out as "
+       "values."},
       {"values-from-unused-slots",
        "V is read at wrong addresses, in slots that hold no key: with a V of zeros, out is 0 only if those "
        "are zeros too."},
@@ -425,6 +429,10 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"mistaken-block-map",
        "whole {0} are skipped or left unmasked by a map of the blocks that is made with this mistake: "
        "{1:clause}"},
+      {"in-visited-tiles",
+       "the loop covers the right tiles, but their pairs are masked with this mistake: {0:clause}"},
+      {"placed-in-chunk",
+       "Against {0}, the {1} at their index among the new tokens, without the number of cached keys."},
       {"in-some-tiles",
        "in some tiles, as in those that are partly visible, it has this mistake: {0:clause}"},
       {"tiles-of-keys", "tiles of {0} keys"},
@@ -482,8 +490,8 @@ const std::map<std::string_view, std::string_view>& step_sentences() {
       {"appended-truncated",
        "New keys are truncated toward zero for the cache's type, not rounded to nearest."},
       {"appended-truncated-if",
-       "Only {0} values of the new keys are rounded wrongly for the cache's type: they get the next code "
-       "toward zero, and not the nearest."},
+       "New keys are rounded in one direction for the cache's type, and not to nearest: {0} values get the "
+       "next code toward zero."},
       {"rounded-before-scale",
        "the code of a value that was converted to the cache's type before it was divided by the scale"},
       {"value-unscaled", "the code of its value, which is not divided by the cache's scale"},
