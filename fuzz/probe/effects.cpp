@@ -13,9 +13,9 @@ bool shows_effect(const Statement& line) {
       line == Statement("differs"_id, "weight", Statement("taken-to-be"_id, 0)))
     return true;
   if (mentions(line, "gets-zeros-for"_id)) return mentions(line, "mask-example"_id);
-  return mentions(line, "in-place-of"_id) || line.is("wrong-frequency"_id) || line.is("wrong-pair"_id) ||
-         line.is("wrong-partner"_id) || line.is("wrong-table-entry"_id) || line.is("effect"_id) ||
-         mentions(line, "term-wrong"_id);
+  return mentions(line, "in-place-of"_id) || line.is("wrong-frequency"_id) ||
+         line.is("channel-not-rotated"_id) || line.is("wrong-pair"_id) || line.is("wrong-partner"_id) ||
+         line.is("wrong-table-entry"_id) || line.is("effect"_id) || mentions(line, "term-wrong"_id);
 }
 
 // A fit that leaves some elements unexplained, or has a free number for each part, is no rule.
