@@ -8,7 +8,7 @@ import pytest
 
 HELD_OUT = Path(__file__).with_name("held_out")
 SCORED = [json.loads(line) for line in (HELD_OUT / "labels.jsonl").read_text().splitlines()]
-SAMPLE = {"dk-not-scaled", "positions-lack-batch-offset"}
+SAMPLE = {"group-gradients-averaged", "positions-of-first-batch-row"}
 
 
 @pytest.mark.parametrize(

@@ -1,165 +1,135 @@
-"""Chunked prefill over a paged FP8 prefix and packed new keys, after vLLM's context attention."""
+"""Prefill of packed new tokens over a paged prefix, which also appends the new keys to the cache."""
 
 import os
 
-import ml_dtypes
 import numpy as np
 
 import attncheck
 
 FAULT = os.environ.get("FAULT", "")
 
-BLOCK_M = 64
-BLOCK_N = 32
+BLOCK_M, BLOCK_N = 32, 32
+F32 = np.float32
 
 
-def load_context(pool, scale, table, tile, context, dtype, masked=True):
-    """Return one tile of cached keys or values as [Hkv, BLOCK_N, D], dequantised to the input type."""
-    page_size = pool.shape[1]
-    positions = tile + np.arange(BLOCK_N)
-    # Lanes past the context stay on its last page, since later table entries may be anything.
-    entries = np.minimum(positions, context - 1) // page_size
-    if FAULT == "one-page-lookup-per-tile":
-        entries = np.full(BLOCK_N, tile // page_size)
-    rows = pool[table[entries], positions % page_size].astype(np.float32)
-    if masked:
-        rows[positions >= context] = 0
-    if scale is not None:
-        rows = (rows * scale).astype(dtype).astype(np.float32)
-    return rows.transpose(1, 0, 2)
+class Softmax:
+    """The running state of a query tile, which the prefix stage hands on to the new keys."""
+
+    def __init__(self, shape, dtype):
+        self.dtype = dtype
+        self.max = np.full((*shape[:2], 1), -np.inf, F32)
+        self.sum, self.acc = np.zeros_like(self.max), np.zeros(shape, F32)
+
+    def update(self, s, v):
+        new_max = np.maximum(self.max, s.max(-1, keepdims=True))
+        base = np.where(np.isinf(new_max), 0, new_max)
+        p, alpha = np.exp(s - base), np.exp(self.max - base)
+        self.sum = self.sum * alpha + p.sum(-1, keepdims=True)
+        self.acc = self.acc * alpha + p.astype(self.dtype).astype(F32) @ v
+        self.max = new_max
+
+    def finish(self):
+        total = np.where(self.sum == 0, 1, self.sum)
+        log_sum = np.log2(total) if FAULT == "lse-adds-log2-of-row-sum" else np.log(total)
+        return self.acc / total, (self.max + log_sum)[..., 0]
 
 
-def load_packed(x, base, tile, count, size):
-    """Return one tile of a packed sequence as [heads, size, D], zero past its end."""
-    rows = np.zeros((size, *x.shape[1:]), np.float32)
-    valid = min(size, count - tile)
-    rows[:valid] = x[base + tile : base + tile + valid]
-    return rows.transpose(1, 0, 2)
+def per_head(tile, group):
+    """Turns [keys, Hkv, D] into float32 [H, keys, D]."""
+    return np.repeat(tile.astype(F32).swapaxes(0, 1), group, axis=0)
 
 
-def append(pool, scale, table, context, new):
-    page_size = pool.shape[1]
-    tokens = np.arange(len(new))
-    entries, slots = np.divmod(context + tokens, page_size)
-    if FAULT == "append-page-without-carry":
-        entries = context // page_size + tokens // page_size
-    values = new.astype(np.float32)
-    if scale is not None:
-        values = values / scale
-    # A plain cast to FP8 overflows to NaN or infinity.
-    if pool.dtype != new.dtype and FAULT != "append-does-not-saturate":
-        limit = float(ml_dtypes.finfo(pool.dtype).max)
-        values = np.clip(values, -limit, limit)
-    pool[table[entries], slots] = values.astype(pool.dtype)
+def scores(q, k, distance, scale, softcap, alibi_slopes):
+    s = (q @ k.swapaxes(1, 2)) * F32(scale)
+    if softcap:
+        s = F32(softcap) * np.tanh(s / F32(softcap))
+    if alibi_slopes is not None:
+        s = s - alibi_slopes[:, None, None] * np.abs(distance).astype(F32)
+    return s
 
 
-class QueryBlock:
-    """The online softmax of one block of queries, for all heads, shaped [Hkv, group, BLOCK_M, ...]."""
+def visible(distance, causal, window):
+    left, right = window or (None, None)
+    keep = distance >= 0 if causal else np.ones(distance.shape, bool)
+    if left is not None:
+        keep &= distance <= left
+    if right is not None:
+        keep &= -distance <= right
+    return keep
 
-    def __init__(self, q, kv_heads, dtype, scale, slopes, left):
-        self.q = q.reshape(kv_heads, -1, *q.shape[1:])
-        self.dtype, self.scale, self.left = dtype, np.float32(scale), left
-        self.slopes = None if slopes is None else slopes.reshape(kv_heads, -1, 1, 1)
-        self.top = np.full(self.q.shape[:3], -np.inf, np.float32)
-        self.total = np.zeros(self.q.shape[:3], np.float32)
-        self.acc = np.zeros(self.q.shape, np.float32)
 
-    def update(self, keys, values, visible, distance, alibi_distance):
-        s = (self.q @ keys[:, None].swapaxes(2, 3)) * self.scale
-        if self.slopes is not None:
-            s -= self.slopes * alibi_distance.astype(np.float32)
-        if self.left is not None:
-            visible = visible & (distance <= self.left)
-        s = np.where(visible, s, np.float32(-np.inf))
-        top = np.maximum(self.top, s.max(3))
-        # Under a window, the later rows of a block can see nothing in its first tiles.
-        shift = top if FAULT == "hidden-tile-unguarded" else np.where(np.isneginf(top), np.float32(0), top)
-        alpha = np.exp(self.top - shift)
-        p = np.exp(s - shift[..., None])
-        self.total = self.total * alpha + p.sum(3)
-        self.acc = self.acc * alpha[..., None] + p.astype(self.dtype).astype(np.float32) @ values[:, None]
-        self.top = top
-
-    def finish(self, rows):
-        out = self.acc[:, :, :rows] / self.total[:, :, :rows, None]
-        return out.reshape(-1, *out.shape[2:]).transpose(1, 0, 2)
+def append(pool, new, pages, cached):
+    page_size, index = pool.shape[1], np.arange(len(new))
+    slots = index if FAULT == "append-slot-ignores-partial-page" else cached + index
+    pool[pages[(cached + index) // page_size], slots % page_size] = new
 
 
 @attncheck.attention(
-    "numpy",
+    framework="numpy",
     dtypes=["bf16", "fp16"],
-    head_dims=[32, 64, 128],
+    head_dims=[32, 64],
+    q_lengths=range(1, 161),
+    kv_lengths=range(1, 449),
+    page_sizes=[1, 4, 16],
     layout="bshd",
     gqa=True,
     causal_align="per-sequence",
-    page_sizes=[16, 32, 48, 128],
-    kv_dtypes=["same", "e4m3", "e5m2"],
-    unused_keys="any",
-    unused_entries="any",
     appends=True,
-    where=["causal=true", "new_keys=true", "q_len<=kv_len"],
+    where=["q_len<=kv_len"],
 )
 def kernel(
-    q,
-    k,
-    v,
-    *,
-    cu_seqlens_q,
-    max_q_len,
-    page_table,
-    kv_lens,
-    k_new,
-    v_new,
-    scale,
-    causal,
-    window,
-    alibi_slopes,
-    k_scale,
-    v_scale,
-):
-    if not causal or k_new is None:
-        raise attncheck.Unsupported("prefill is causal, and brings its own keys")
-    left = None if window is None else window[0]
-    context_v_scale = k_scale if FAULT == "v-dequantised-with-k-scale" else v_scale
-    mask_v = FAULT != "context-v-load-unmasked"
-    out = np.zeros_like(q)
-    for b, table in enumerate(page_table):
-        base = int(cu_seqlens_q[b])
-        count = int(cu_seqlens_q[b + 1]) - base
-        context = int(kv_lens[b]) - count
-        # The grid is sized for the longest sequence; the spare blocks of the others exit at once.
-        for start in range(0, max_q_len, BLOCK_M):
-            if start >= count:
-                break
-            queries = load_packed(q, base, start, count, BLOCK_M)
-            block = QueryBlock(queries, k.shape[2], q.dtype, scale, alibi_slopes, left)
-            rows = start + np.arange(BLOCK_M)[:, None]
-            valid = min(BLOCK_M, count - start)
+    q, k, v, *, cu_seqlens_q, page_table, kv_lens, k_new, v_new,
+    scale, causal, window, softcap, alibi_slopes, return_lse,
+):  # fmt: skip
+    (total, heads, _), (_, page_size, kv_heads, _) = q.shape, k.shape
+    group = heads // kv_heads
+    out, lse = np.zeros(q.shape, q.dtype), np.zeros((heads, total), F32)
+    appends = []
 
-            # The prefix precedes every query, so it needs no causal mask. Tiles before the window of
-            # the block's first row are skipped.
-            anchor = start + valid - 1 if FAULT == "tile-skip-from-last-row" else start
-            first = 0 if left is None else max(context + anchor - left, 0) // BLOCK_N * BLOCK_N
-            for tile in range(first, context, BLOCK_N):
-                columns = tile + np.arange(BLOCK_N)
-                keys = load_context(k, k_scale, table, tile, context, q.dtype)
-                values = load_context(v, context_v_scale, table, tile, context, q.dtype, mask_v)
-                # Pages before the window may have been freed, and a zero weight does not hide a NaN.
-                if left is not None:
-                    values[:, columns < context + start - left] = 0
-                distance = context + rows - columns
-                block.update(keys, values, columns < context, distance, distance)
+    for b, pages in enumerate(page_table):
+        q0, q1, length = int(cu_seqlens_q[b]), int(cu_seqlens_q[b + 1]), int(kv_lens[b])
+        # Without new keys, the caller has already written the whole sequence to the cache.
+        fresh = 0 if k_new is None else q1 - q0
+        cached = length - fresh
+        prefix = cached // page_size * page_size if fresh and FAULT == "prefix-whole-pages-only" else cached
 
-            # The chunk itself is read from the projections, up to the diagonal.
-            end = start + (BLOCK_N if FAULT == "diagonal-bound-uses-key-tile" else BLOCK_M)
-            for tile in range(0, min(end, count), BLOCK_N):
-                columns = tile + np.arange(BLOCK_N)
-                keys, values = (load_packed(x, base, tile, count, BLOCK_N) for x in (k_new, v_new))
-                distance = rows - columns
-                alibi_distance = distance + context if FAULT == "alibi-key-position-restarts" else distance
-                block.update(keys, values, (distance >= 0) & (columns < count), distance, alibi_distance)
-            out[base + start : base + start + valid] = block.finish(valid)
+        for m0 in range(0, q1 - q0, BLOCK_M):
+            rows = np.arange(m0, min(m0 + BLOCK_M, q1 - q0))
+            pos = rows + length - (q1 - q0)
+            qt = q[q0 + rows].astype(F32).swapaxes(0, 1)
+            state = Softmax(qt.shape, q.dtype)
 
-        append(k, k_scale, table, context, k_new[base : base + count])
-        append(v, v_scale, table, context, v_new[base : base + count])
-    return out
+            for n0 in range(0, prefix, BLOCK_N):
+                cols = np.arange(n0, min(n0 + BLOCK_N, prefix))
+                distance = pos[:, None] - cols[None, :]
+                keep = visible(distance, causal, window)
+                if not keep.any():
+                    continue
+                where = pages[cols // page_size], cols % page_size
+                cap = None if FAULT == "softcap-skips-cached-keys" else softcap
+                s = scores(qt, per_head(k[where], group), distance, scale, cap, alibi_slopes)
+                state.update(np.where(keep, s, -np.inf), per_head(v[where], group))
+
+            # The new keys are contiguous, so this stage needs no table.
+            new0 = 0 if FAULT == "new-values-read-from-batch-start" else q0
+            for n0 in range(0, min(fresh, rows[-1] + 1) if causal else fresh, BLOCK_N):
+                cols = np.arange(n0, min(n0 + BLOCK_N, fresh))
+                distance = rows[:, None] - cols[None, :]
+                keep = visible(distance, causal, window)
+                if causal and FAULT == "new-keys-exclude-diagonal":
+                    keep &= distance > 0
+                if FAULT == "alibi-new-keys-count-from-zero":
+                    distance = pos[:, None] - cols[None, :]
+                s = scores(qt, per_head(k_new[q0 + cols], group), distance, scale, softcap, alibi_slopes)
+                state.update(np.where(keep, s, -np.inf), per_head(v_new[new0 + cols], group))
+
+            tile, lse[:, q0 + rows] = state.finish()
+            out[q0 + rows] = tile.swapaxes(0, 1)
+        if fresh:
+            appends.append((slice(q0, q1), pages, cached))
+
+    # The cache is written by a second launch, once every read of it is done.
+    for tokens, pages, cached in appends:
+        append(k, k_new[tokens], pages, cached)
+        append(v, v_new[tokens], pages, cached)
+    return (out, lse) if return_lse else out
