@@ -305,8 +305,10 @@ void AttentionCauses::try_masks() {
 
 Diagnosis AttentionCauses::misindexed(bool of_mask) {
   if (!bears_many_runs(all().failing)) return {};
-  return plainest_among(index_hypotheses(with_most_heads(all().failing), output_, of_mask),
-                        specimens_.with_more_options());
+  const Diagnosis found = plainest_among(index_hypotheses(with_most_heads(all().failing), output_, of_mask),
+                                         specimens_.with_more_options());
+  // Any index that leaves its tensor gives zeros.
+  return holds_everywhere(found) || sole_wrong_value(all().failing, output_) != 0 ? found : Diagnosis();
 }
 
 Diagnosis AttentionCauses::misindexed_in_wrong_rows() {

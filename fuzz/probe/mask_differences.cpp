@@ -211,7 +211,8 @@ Diagnosis mask_difference(std::span<const MaskReading> readings, Statement lead,
   if (clauses_in_rules(found) <= 1 || lacking.name != "does-not-see") return found;
   Statement range = mistaken_tile_range(readings);
   if (!range && differences.size() > 1) range = mask_of_some_tiles(readings);
-  if (!range && clauses_in_rules(found) == kNoExactRule) range = mask_within_loop(readings);
+  // A rule for one edge claims less than a mistake that would move the other too.
+  if (!range && !is_exact && !differences.front().is("edge-given-by"_id)) range = mask_within_loop(readings);
   if (range) {
     lead.parameters.back() = Statements{range};
     return lead;
