@@ -112,9 +112,9 @@ class CacheReading {
     return found;
   }
 
-  // How many new keys are moved, if each lies where `key_of` puts it.
-  std::optional<Index> keys_moved_by(Index (*key_of)(Index cached, Index i, Index page_size)) const {
-    const Quantity all = places();
+  // How many new keys are moved, if `all` of their places are those that `key_of` gives.
+  std::optional<Index> keys_moved_by(Index (*key_of)(Index cached, Index i, Index page_size),
+                                     const Quantity& all) const {
     Index moved = 0;
     for (const Reading& reading : all.readings) {
       const auto [b, h, key, zero] = reading.of.at;
@@ -274,7 +274,8 @@ Statement unwritten_places(const std::deque<CacheReading>& readings) {
 }
 
 // The page and the slot of new key i each come from cached + i.
-Statement place_on_pages(const std::deque<CacheReading>& readings) {
+Statement place_on_pages(const std::deque<CacheReading>& readings, std::span<const Quantity> places) {
+  if (!readings.front().c.is_paged()) return {};
   using KeyOf = Index (*)(Index cached, Index i, Index size);
   for (const auto& [page, slot, key_of] : std::initializer_list<std::tuple<const char*, const char*, KeyOf>>{
            {"cached / page_size", "(cached + i)",
@@ -287,14 +288,12 @@ Statement place_on_pages(const std::deque<CacheReading>& readings) {
             [](Index cached, Index i, Index size) { return i / size * size + (cached + i) % size; }},
            {"(cached + i) / page_size", "i",
             [](Index cached, Index i, Index size) { return (cached + i) / size * size + i % size; }}}) {
-    Index moved = 0;
-    const auto fits = [&, rule = key_of](const CacheReading& reading) {
-      const std::optional<Index> count = reading.keys_moved_by(rule);
-      moved += count.value_or(0);
-      return count.has_value();
-    };
-    if (readings.front().c.is_paged() && std::ranges::all_of(readings, fits) && moved >= kSeveralRows)
-      return {"appended-at"_id, page, slot};
+    std::optional<Index> moved = 0;
+    for (size_t n = 0; n < readings.size() && moved; ++n) {
+      const std::optional<Index> count = readings[n].keys_moved_by(key_of, places[n]);
+      moved = count ? std::optional(*moved + *count) : std::nullopt;
+    }
+    if (moved >= kSeveralRows) return {"appended-at"_id, page, slot};
   }
   return {};
 }
@@ -375,7 +374,7 @@ Diagnosis explain_appending(Runner& runner, const Case& failing) {
     if (!region) region = region_by_comparisons(unwritten);
     return Statement("not-appended-in"_id, name, region ? region : "some-or-all"_id);
   }
-  Statement found = place_on_pages(readings);
+  Statement found = place_on_pages(readings, places);
   if (!found) found = offset_rule("append-place", places);
   const Statement moved = readings[largest].moved_key();
   if (!found) found = difference_rule(name, values);

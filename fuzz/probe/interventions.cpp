@@ -53,10 +53,12 @@ bool passes_after(Runner& runner, std::span<const AttentionEvidence> failing, co
   return passed;
 }
 
-std::optional<AttentionEvidence> with_mild_v_scale(Runner& runner, AttentionEvidence piece) {
-  AttentionProblem& p = piece.problem;
-  if (p.v_scale.empty() || piece.subject.v_in_k || piece.subject.new_keys || !can_take_probes(piece))
+std::optional<AttentionEvidence> with_mild_v_scale(Runner& runner, const AttentionEvidence& given) {
+  if (given.problem.v_scale.empty() || given.subject.v_in_k || given.subject.new_keys ||
+      !can_take_probes(given))
     return std::nullopt;
+  AttentionEvidence piece = given;
+  AttentionProblem& p = piece.problem;
   const float factor = 0.75F / std::ranges::max(p.v_scale.values());
   with_same_codes(p, [&] {
     for (float& scale : p.v_scale.values()) scale *= factor;

@@ -14,7 +14,7 @@ using ProblemChange = std::function<void(AttentionProblem&)>;
 bool passes_after(Runner& runner, std::span<const AttentionEvidence> failing, const ProblemChange& change);
 
 // The same call with a scale of V near 1. Beside a small one, whatever is scaled twice looks lost.
-std::optional<AttentionEvidence> with_mild_v_scale(Runner& runner, AttentionEvidence piece);
+std::optional<AttentionEvidence> with_mild_v_scale(Runner& runner, const AttentionEvidence& given);
 
 // Results that are not finite, because V or the stored codes are large.
 Statement overflow_of_values(Runner& runner, std::span<const AttentionEvidence> failing);

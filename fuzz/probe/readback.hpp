@@ -52,8 +52,8 @@ Statement mistaken_tile_range(std::span<const MaskReading> readings);
 Statement mask_of_some_tiles(std::span<const MaskReading> readings);
 // The mistake whose mask is applied as far as the loop over the keys reaches.
 Statement mask_within_loop(std::span<const MaskReading> readings);
-// The slip in the bounds of a loop over tiles that gives these masks, of which some may be right. One that
-// spares some rows is told only if `mask` has no rule.
+// The slip in the bounds of a loop over tiles that gives these masks, of which some may be right. If `mask`
+// has a rule, that is told beside it.
 Diagnosis edit_of_loop(std::span<const MaskReading> readings, size_t output, const Diagnosis& mask);
 // That some sequences lose their last keys for all queries alike, while longer ones do not.
 Statement keys_beyond_splits(std::span<const MaskReading> readings);

@@ -447,19 +447,18 @@ Statement misindexed_input(std::span<const AttentionEvidence> failing, size_t fi
   return {};
 }
 
-Statement misplaced_queries(std::span<const AttentionEvidence> failing, size_t output) {
+Statement misplaced_queries(std::span<const AttentionEvidence> failing, size_t first_output) {
+  const size_t output = finest_output(failing, first_output);
   // Under masks alone, a position that is off by one is an edge that is off by one.
   const auto term = std::ranges::find_if(features(), [&](const Feature* feature) {
     return feature->kind == Feature::Kind::kWeights && feature->uses_positions() &&
            feature->is_used(failing.front().subject);
   });
   const bool moves_scores = term != features().end();
-  const Statement found = first_position(failing, finest_output(failing, output), moves_scores);
-  const Statement of_term = found || !moves_scores
-                                ? Statement()
-                                : first_position_of_term(failing, finest_output(failing, output), **term);
+  if (Statement found = first_position(failing, output, moves_scores); found || !moves_scores) return found;
+  const Statement of_term = first_position_of_term(failing, output, **term);
   // A term has other ways to go wrong that move it in each sequence, so only a plain rule tells.
-  return mentions(of_term, "differs"_id) && !mentions(of_term, "call"_id) ? of_term : found;
+  return mentions(of_term, "differs"_id) && !mentions(of_term, "call"_id) ? of_term : Statement();
 }
 
 Statement miscounted(std::span<const AttentionEvidence> failing, size_t first_output) {

@@ -58,7 +58,7 @@ class OtherRotations {
         take_from(sources, other.positions.values());
         Turns turns = turns_of(other);
         for (Index n = 0; n < std::ssize(sources); ++n) {
-          if (sources[n] < 0) std::fill_n(&turns.cos.values()[n * other.pairs()], other.pairs(), NAN);
+          if (sources[n] < 0) mark_unknown(n, turns);
         }
         return expect_one(other, turns, output);
       });
@@ -122,8 +122,12 @@ class OtherRotations {
     }
   }
 
-  // What a kernel finds outside its tables or positions is anyone's guess, and NaN stands for it. Returns
-  // whether the other elements still tell anything.
+  // What a kernel finds outside its tables or positions is anyone's guess, and NaN stands for it.
+  static void mark_unknown(Index token, Turns& turns) {
+    std::fill_n(&turns.cos.values()[token * turns.cos.columns()], turns.cos.columns(), NAN);
+  }
+
+  // Returns whether the other elements still tell anything.
   static bool excuse_unknown_elements(const RopeQkEvidence& piece, size_t output, Expected& other) {
     const std::span exact = other.exact.values();
     if (std::ranges::none_of(exact, [](double value) { return std::isnan(value); })) return true;
@@ -264,7 +268,7 @@ class OtherRotations {
         positions[n] = std::clamp<Index>(positions[n], 0, p.cos.rows() - 1);
       }
       Turns turns = turns_of(other);
-      for (const Index n : outside) std::fill_n(&turns.cos.values()[n * p.pairs()], p.pairs(), NAN);
+      for (const Index n : outside) mark_unknown(n, turns);
       return expect_one(other, turns, output);
     });
   }

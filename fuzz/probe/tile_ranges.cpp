@@ -8,6 +8,9 @@
 namespace attncheck {
 namespace {
 
+// What holds for some pair of a cell.
+constexpr uint8_t kUnlikeRight = 1, kUnlikeMistaken = 2, kHidden = 4, kShown = 8;
+
 struct Tiling {
   Index block, tile;  // a tile of 0 is a page
   // The tiles that the mistaken mask hides are skipped, those that it shows are not masked, or both.
@@ -74,21 +77,23 @@ Statement mask_of_some_tiles(std::span<const MaskReading> readings) {
       mistake.change(other);
       const Tensor<uint8_t> mistaken = visibility(other);
       if (mistaken.shape() != reading.asked.shape()) return false;
-      // For each cell: whether it differs from the right mask, whether from the mistaken one, and what it
-      // holds.
       Tensor<uint8_t> cells({mistaken.batch(), mistaken.heads(), ceil_div(mistaken.rows(), kCell),
                              ceil_div(mistaken.columns(), kCell)});
       for_each_row(mistaken.shape(), [&](Index b, Index h, Index i) {
         for (Index j = 0; j < mistaken.columns(); ++j) {
           const uint8_t applied = reading.applied(b, h, i, j), asked = reading.asked(b, h, i, j);
-          cells(b, h, i / kCell, j / kCell) |=
-              (applied != asked ? 1 : 0) | (applied != mistaken(b, h, i, j) ? 2 : 0) | 4 << applied;
+          cells(b, h, i / kCell, j / kCell) |= (applied != asked ? kUnlikeRight : 0) |
+                                               (applied != mistaken(b, h, i, j) ? kUnlikeMistaken : 0) |
+                                               (applied != 0 ? kShown : kHidden);
           struck[asked] += applied != asked ? 1 : 0;
         }
       });
       // Many a mistake hides or shows a cell as a whole.
-      has_mixed_cell = has_mixed_cell || std::ranges::count(cells.values(), 13) > 0;
-      return std::ranges::none_of(cells.values(), [](uint8_t cell) { return (cell & 3) == 3; });
+      has_mixed_cell =
+          has_mixed_cell || std::ranges::count(cells.values(), kUnlikeRight | kHidden | kShown) > 0;
+      return std::ranges::none_of(cells.values(), [](uint8_t cell) {
+        return (cell & kUnlikeRight) != 0 && (cell & kUnlikeMistaken) != 0;
+      });
     };
     if (!mistake.family && std::ranges::all_of(readings, fits) && std::ranges::min(struck) >= kFewestPairs &&
         has_mixed_cell)
