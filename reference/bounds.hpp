@@ -98,4 +98,8 @@ inline double rounding_of(double size, double relative, double underflow) {
   return std::max(relative * size, std::min(size, underflow));
 }
 
+// The relative error of `count` roundings that underflow. With factors between them, each can double a
+// number.
+inline double doublings(double count) { return (1 << static_cast<int>(count)) - 1; }
+
 }  // namespace attncheck

@@ -286,8 +286,8 @@ class BackwardAnalysis {
     const double relative = std::expm1(steps * r_.operand + 2 * kStep);
     const auto size = ds_sizes(part);
     auto error = b_.d_scores.row(r, part);
-    error =
-        ds_errors(part) + delta_error * f_.p.row(r, part) + relative * size + size.min(steps * r_.underflow);
+    error = ds_errors(part) + delta_error * f_.p.row(r, part) + relative * size +
+            (doublings(steps) * size).min(steps * r_.underflow);
     if (block_.null_score && part.first + part.count == keys_)
       error[part.count - 1] += Roundings::null_key_complement(std::abs(g_.delta[r]) + delta_error);
     if (fb_.weight_ceiling[r] > 0) error = (size > 0).select(kAnyFinite, error);
@@ -314,7 +314,8 @@ class BackwardAnalysis {
 
   // dS is scaled and rounded, in either order. Returns the sum of its sizes.
   double round_ds(Index r, Stretch part, const DsErrors& row) {
-    const double underflow = r_.underflow * either_scale() * (1 + r_.ds_roundings(capped_));
+    const double steps = 1 + r_.ds_roundings(capped_);
+    const double underflow = r_.underflow * either_scale() * steps, if_tiny = doublings(steps);
     const double scale = r_.scale, relative = row.rounding, dq_sum = row.dq_sum, dk_sum = dk_sum_;
     const double delta_error = row.delta_error;
     const double *const ds_error = row_->ds_error.data(), *const size = row_->ds_size.data();
@@ -325,7 +326,7 @@ class BackwardAnalysis {
 #pragma omp simd reduction(+ : sum)
     for (Index n = 0; n < part.count; ++n) {
       const double scaled = scale * size[n];
-      const double rounding = relative * scaled + std::min(scaled, underflow);
+      const double rounding = relative * scaled + std::min(if_tiny * scaled, underflow);
       const double error = scale * ds_error[n] + rounding;
       dq[n] = error + dq_sum * (scaled + rounding);
       dk[n] = error + dk_sum * (scaled + rounding) + scale * delta_error * p[n];

@@ -125,7 +125,7 @@ inline Term ds_term(const Roundings& r, double scale, double more_roundings, Ove
                           pair.p * query.delta_alone) +
                  r.scale * pair.gain_error * (highest + rounding) * reach +
                  ((more_roundings + r.prescaled) * r.unit + 3 * r.input + 4 * kStep) * size +
-                 more_roundings * std::min(size, underflow);
+                 std::min(2 * doublings(more_roundings) * size, more_roundings * underflow);
   double shared = slope * pair.p * query.delta_error * (1 + query.recomputed);
   if (over == Over::kQueries) {
     p_noise += slope * pair.p * (query.recomputed * reach + query.delta_noise);

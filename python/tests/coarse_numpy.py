@@ -148,6 +148,25 @@ def eager_with_maximum(q, k, v):
     return dots(eager_weights(narrow(narrow(dots(q, k)) / 4)), v.mT).astype(q.dtype)
 
 
+def llama_weights(q, k, scale):
+    scores = narrow(narrow(dots(q, k), q.dtype) * scale, q.dtype)
+    return softmax(scores, np.eye(k.shape[2]))[0]
+
+
+def llama_gradients(do, q, k, v, out, lse, *, scale):
+    """As autograd takes them through Llama's eager attention, which rounds dS before and after its scale."""
+    p, dp = llama_weights(q, k, scale), narrow(dots(do, v), q.dtype)
+    ds = narrow(narrow(p * (dp - (p * dp).sum(-1, keepdims=True)), q.dtype) * scale, q.dtype)
+    return [
+        x.astype(q.dtype) for x in (dots(ds, k.mT), dots(ds.mT, q.mT), dots(narrow(p, q.dtype).mT, do.mT))
+    ]
+
+
+@declare(dtypes=["fp16"], head_dims=[2, 14], backward=llama_gradients, precision={"scores", "dp"})
+def eager_in_fp16(q, k, v, *, scale):
+    return dots(narrow(llama_weights(q, k, scale), q.dtype), v.mT).astype(q.dtype)
+
+
 def float32_gradients(operand, dk_gain=1.0):
     def gradients(do, q, k, v, out, lse):
         p = softmax(dots(q, k) / 4, np.eye(k.shape[2]))[0]

@@ -82,6 +82,20 @@ def test_a_maximum_with_a_gradient_is_measured_without_the_gate(bench):
     assert {"scores", "max"} <= set(probed.report["declaration"]["precision"])
 
 
+@pytest.mark.parametrize("tiny", ["values", "do_values"])
+def test_rounded_scores_cover_a_ds_that_underflows_twice(bench, tiny):
+    run(
+        bench,
+        "fuzz",
+        "eager_in_fp16",
+        "--seed",
+        0,
+        f"--where={tiny}=tiny",
+        "--where=backward=true",
+        cases=200,
+    ).passed()
+
+
 def test_the_path_for_one_query_is_measured_without_the_gate(bench):
     # None of this seed's first cases shows the rounding.
     probed = run(bench, "probe", "rounded_products_of_one_query", "--seed", 2, cases=1)
