@@ -160,6 +160,15 @@ def test_a_fault_of_the_gpu_during_a_probe_is_not_blamed_on_attncheck(attncheck,
     assert "The scores are 3 times" in run.report["findings"][0]["diagnosis"]
 
 
+@pytest.mark.parametrize("call", [10, 24, 45])
+def test_probe_outlives_a_fault_of_the_gpu_in_any_call(attncheck, monkeypatch, call):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(attncheck.path.parent / "mock_driver"))
+    monkeypatch.setenv("FAULTY_CALL", str(call))
+    kernel = attncheck.misbehaving("mock-gpu-late-fault")
+    run = attncheck("probe", kernel, "--cases", 20, "--jobs", 1, *attncheck.small)
+    assert run.code == 1, run.out + run.err
+
+
 def test_a_crash_is_explained_by_a_simpler_case_with_wrong_results(attncheck):
     kernel = attncheck.misbehaving("strays-then-faults")
     diagnosis = diagnosis_of(attncheck, kernel, heads=6, kv_heads=2, head_dim=4)

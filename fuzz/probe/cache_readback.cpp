@@ -313,8 +313,8 @@ Diagnosis explain_appending(Runner& runner, const Case& failing) {
   bool is_growing = true;
   std::deque<CacheReading> readings;
   const auto add = [&](const Case& c) {
-    if (runner.spoiled() || !small_enough(c) || c.kv_pool != KvPool::kSeparate || c.v_in_k ||
-        !is_declared(runner, c) || !compiles.allow(c))
+    if (!small_enough(c) || c.kv_pool != KvPool::kSeparate || c.v_in_k || !is_declared(runner, c) ||
+        !compiles.allow(c))
       return false;
     const AttentionProblem problem = build_attention(c);
     for (const bool between_codes : {false, true}) {

@@ -82,6 +82,8 @@ void Runner::release_memory() {
 }
 
 Runner::StagedCall& Runner::new_call(const Case& placement) {
+  // After a fault on the GPU every call of the driver would fail, and seem to be ours.
+  if (spoiled_) throw CutShort(unsupported("an earlier call has made the process unfit"));
   require_support(placement);
   if (plugin_.hooks.before_call) plugin_.hooks.before_call(placement);
   compile_key_ = compile_key(declaration(), placement);

@@ -79,6 +79,17 @@ struct FaultsInProbe : Flash {
   }
 };
 
+// Its scale is as slightly wrong as a rounding, and it faults in the call that FAULTY_CALL numbers.
+struct FaultsInCall : Flash {
+  void forward(const Call& call, attncheck_context& context) const override {
+    static int calls = 0;
+    if (std::to_string(++calls) == std::getenv("FAULTY_CALL")) setenv("MOCK_GPU_FAULT", "1", 1);
+    Call other = call;
+    other.scale *= 1.01F;
+    Flash::forward(other, context);
+  }
+};
+
 // A wrong address, which at one size is not mapped.
 struct StraysThenFaults : Flash {
   int64_t kv_head_of(const Call& call, int64_t h) const override {
@@ -168,6 +179,7 @@ const attncheck_kernel* attncheck_get_kernel(uint32_t index) {
                            cpu_listing<AtSeven<segfault>>("mock-gpu-segfault", ""),
                            cpu_listing<OnStreamZero>("mock-gpu-stream-0", ""),
                            cpu_listing<FaultsInProbe>("mock-gpu-probe-fault", ""),
+                           cpu_listing<FaultsInCall>("mock-gpu-late-fault", ""),
                            cpu_listing<WritesPastOut>("mock-gpu-overrun", "")}) {
       on_gpu.device = ATTNCHECK_DEVICE_CUDA;
       kernels.add(on_gpu);

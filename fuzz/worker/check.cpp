@@ -83,14 +83,12 @@ void require_memory(const Runner& runner, const Case& c, const CheckOptions& opt
 // Whether the kernel is right only if its inputs come on CUDA's default stream. `fails` makes one call.
 bool needs_default_stream(Runner& runner, const std::function<bool()>& fails) {
   constexpr int kCalls = 3;
-  if (!runner.declaration().on_gpu || runner.spoiled()) return false;
+  if (!runner.declaration().on_gpu) return false;
   const auto count_failures = [&](bool on_default_stream) {
     runner.device().use_default_stream(on_default_stream);
     int failures = 0;
     for (int call = 0; call < kCalls; ++call) {
       try {
-        // After a fault in some probe, every call of the driver would fail, and seem to be ours.
-        if (runner.spoiled()) return kCalls;
         failures += fails() ? 1 : 0;
       } catch (const CutShort&) {
         ++failures;
