@@ -115,15 +115,20 @@ def cudnn_large_row_stride() -> None:
     compare(CUDNN, q.copy_(normal(1, 1, 2, 32)), k, v)
 
 
-def cudnn_large_do_stride() -> None:
-    q, k, v = (normal(1, 2, 32, 16).requires_grad_() for _ in range(3))
-    do = far_apart(2**32 + 2**23, 2)
+def cudnn_gradients(do: Tensor) -> None:
+    q, k, v = (normal(*do.shape).requires_grad_() for _ in range(3))
     with sdpa_kernel(CUDNN):
         out = scaled_dot_product_attention(q, k, v)
     gradients = torch.autograd.grad(out, (q, k, v), do)
     with sdpa_kernel(SDPBackend.MATH):
         exact = torch.autograd.grad(scaled_dot_product_attention(q, k, v), (q, k, v), do.contiguous())
     print([(a - b).abs().max().item() for a, b in zip(gradients, exact, strict=True)])
+
+
+def stale_do_strides() -> None:
+    """Each call is right alone. The second gets the plan of the first."""
+    cudnn_gradients(normal(1, 2, 32, 16))
+    cudnn_gradients(normal(1, 32, 2, 16).transpose(1, 2))
 
 
 def large_row_stride() -> None:
@@ -193,7 +198,8 @@ BUGS = {
     "cudnn/grid-limit": lambda: grid_limit(CUDNN),
     "cudnn/broadcast-query": broadcast_query,
     "cudnn/large-strides": cudnn_large_row_stride,
-    "cudnn/large-strides-of-do": cudnn_large_do_stride,
+    "cudnn/large-strides-of-do": lambda: cudnn_gradients(far_apart(2**32 + 2**23, 2)),
+    "cudnn/stale-do-strides": stale_do_strides,
     "math/large-strides": large_row_stride,
     "flash/scale-not-positive": lambda: scale_not_positive(FLASH),
     "flash/scale-not-positive-on-cpu": lambda: scale_not_positive(FLASH, "cpu"),

@@ -110,7 +110,8 @@ enum class Priming : uint8_t {
   kKvLen,
   kHeadDim,
   kMesh,
-  kConfig
+  kConfig,
+  kViews  // it has none
 };
 
 struct Case {

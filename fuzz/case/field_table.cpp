@@ -127,9 +127,10 @@ std::vector<Field> storage_fields() {
 
 std::vector<Field> run_fields() {
   using Row = FieldBuilder;
-  const FieldBuilder::Choices primings{"values",  "scale",       "softcap", "causal",   "window",  "prefix",
-                                       "options", "side-inputs", "outputs", "dtype",    "strides", "batch",
-                                       "heads",   "q-len",       "kv-len",  "head-dim", "mesh",    "config"};
+  const FieldBuilder::Choices primings{"values",   "scale",   "softcap",     "causal",  "window",
+                                       "prefix",   "options", "side-inputs", "outputs", "dtype",
+                                       "strides",  "batch",   "heads",       "q-len",   "kv-len",
+                                       "head-dim", "mesh",    "config",      "views"};
   return {
       Row("judged_rows", &Case::judged_rows).from(1).attention(),
       Row("config", &Case::config).from(0),

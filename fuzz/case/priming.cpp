@@ -56,6 +56,10 @@ class Primer {
     } else if (priming == Priming::kStrides) {
       if (attempt([](Case& c) { toggle(c.layout, Layout::kBshd); })) return;
       for (View Case::*view : kViewMembers) attempt([&](Case& c) { toggle(c.*view, View::kPadded); });
+    } else if (priming == Priming::kViews) {
+      attempt([](Case& c) {
+        for (View Case::*view : kViewMembers) c.*view = View::kDense;
+      });
     }
   }
 

@@ -204,6 +204,9 @@ Case draw_sibling(const Case& first, const Scope& scope, uint64_t seed, uint64_t
     std::optional<Case> c = draw_numbered(narrowed, seed, index, attempt);
     if (!c) break;
     if (c->primed && needs_compile(priming_case(*c, declaration))) c->primed_by = Priming::kValues;
+    // A plan that the first case's priming call has left would fail them all, and none alone.
+    if (first.primed_by == Priming::kViews)
+      std::tie(c->primed, c->primed_by) = std::pair(true, Priming::kViews);
     const bool fits =
         elements(*c) <= affordable ||
         (model_turn(declaration, index) && milliseconds(*c, declaration) <= 4 * model_budget(declaration));

@@ -68,12 +68,37 @@ Case with_reversed_channels_at_times(const Scope& scope, const Case& c) {
   return scope.admits(reversed) ? reversed : c;
 }
 
+// A plan whose key has the strides of every tensor but one shows only after a call that differs in that one.
+Case with_one_view_after_none_at_times(const Scope& scope, const Case& c) {
+  constexpr Index kMostPairs = 1 << 22;
+  const auto is_view = [&](View Case::*view) { return c.*view != View::kDense; };
+  if (c.primed || std::ranges::any_of(kViewMembers, is_view) ||
+      c.batch * c.heads * c.q_len * c.kv_len > kMostPairs)
+    return c;
+  Dice dice = dice_of(rc::Random({static_cast<uint64_t>(c.seed), static_cast<uint64_t>(c.q_len), 5, 0}));
+  const bool has_few_programs = std::ranges::count(scope.declaration.of(c.op).compiles_on, "q_view") > 0;
+  if (!dice.percent(has_few_programs ? 35 : 4)) return c;
+  std::vector<Case> choices;
+  for (View Case::*view : kViewMembers) {
+    Case one = c;
+    one.*view = View::kPadded;
+    one.align = std::max<Index>(16, scope.declaration.of(c.op).align);
+    one.primed = true;
+    one.primed_by = Priming::kViews;
+    one = canonical(one);
+    // A key is often made of the forward call's arguments.
+    if (one.*view != View::kDense && scope.admits(one))
+      choices.insert(choices.end(), view == &Case::do_view ? 3 : 1, one);
+  }
+  return choices.empty() ? c : choices[dice.between(0, std::ssize(choices) - 1)];
+}
+
 }  // namespace
 
 Case varied_at_times(const Scope& scope, Case c) {
   for (const auto vary :
        {with_exact_values_at_times, with_unlike_outputs_at_times, with_empty_sequence_inside_at_times,
-        with_expanded_pairs_at_times, with_reversed_channels_at_times})
+        with_expanded_pairs_at_times, with_reversed_channels_at_times, with_one_view_after_none_at_times})
     c = vary(scope, c);
   return c;
 }

@@ -304,3 +304,26 @@ def test_a_wrong_row_outside_the_sample_is_a_finding(bench, change, wrong):
     case = {"q_len": 300, "head_dim": 8, "judged_rows": 4, "values": "offset", "return_lse": True}
     run = bench.replay(bench.write(source), "--no-shrink", **case)
     assert (run.finding["kind"], f"{wrong}[0,0,201" in run.text) == ("wrong-values", True), run.text
+
+
+PLAN_WITHOUT_ONE_STRIDE = """
+plans = {}
+def backward(do, q, k, v, out, lse):
+    given = {"do": do, "q": q, "k": k, "v": v}
+    key = str([(x.shape, x.dtype, name == LEFT_OUT or x.strides) for name, x in given.items()])
+    strides = plans.setdefault(key, given[LEFT_OUT].strides)
+    given[LEFT_OUT] = np.lib.stride_tricks.as_strided(given[LEFT_OUT].view("u2"), strides=strides).view(q.dtype)
+    return gradients(**given, out=out, lse=lse, features={})
+
+@declare(backward=backward, strided="outer", cross=True, compiles_on=["shape", "strides"],
+         head_dims=range(8, 65, 8), q_lengths=range(2, 50), kv_lengths=range(2, 50))
+def f(q, k, v):
+    return attend(q, k, v)
+"""
+
+
+@pytest.mark.parametrize("name", ["do", pytest.param("v", marks=pytest.mark.soak)])
+def test_a_plan_whose_key_lacks_the_strides_of_one_tensor(bench, name):
+    kernel = bench.write(f"LEFT_OUT = {name!r}{PLAN_WITHOUT_ONE_STRIDE}")
+    finding = bench.command("gate", kernel, "--fail-fast").finding
+    assert f"It fails only after an earlier call with {name}_view=dense" in finding["diagnosis"]
