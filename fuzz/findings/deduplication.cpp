@@ -97,6 +97,20 @@ int64_t alignment_named(const Statement& cause) {
   return bytes != nullptr ? *bytes : 0;
 }
 
+// The fields in which the earlier call that a finding needs differs from its own.
+std::vector<Statement::Value> fields_kept(const Finding& finding) {
+  std::vector<Statement::Value> fields;
+  for (const Statement& line : finding.diagnosis) {
+    const bool is_kept = line.is("kept-state"_id) && !line.parameters.empty();
+    const auto* const changes = is_kept ? std::get_if<Statements>(line.parameters.data()) : nullptr;
+    if (changes == nullptr) continue;
+    for (const Statement& change : *changes) {
+      if (!change.parameters.empty()) fields.push_back(change.parameters.front());
+    }
+  }
+  return fields;
+}
+
 bool exceed_one_grid(const Finding& a, const Finding& b) {
   return a.verdict.failure == Failure::kError && b.verdict.failure == Failure::kError &&
          has_head_count_rule(a.size_rules) && a.size_rules == b.size_rules;
@@ -178,6 +192,7 @@ bool same_cause(const Finding& a, const Finding& b) {
   if (one.op == other.op && exceed_one_grid(a, b)) return true;
   if (one.op != other.op || !same_kind(a.verdict, b.verdict)) return false;
   if (break_one_assumption(a, b)) return true;
+  if (const auto kept = fields_kept(a); !kept.empty() && kept == fields_kept(b)) return true;
   // A fault that ends the process leaves one vague cause for a misaligned tensor and for a far one.
   const Assumptions by_one = assumptions_broken_by(one), by_other = assumptions_broken_by(other);
   if (a.fully_shrunk && b.fully_shrunk && by_one.any() && by_other.any() && (by_one & by_other).none())
@@ -188,6 +203,8 @@ bool same_cause(const Finding& a, const Finding& b) {
     return same_but_for_numbers(own, theirs);
   // Failures that never come again cannot be told apart.
   if (!a.confirmed || !b.confirmed) return a.confirmed == b.confirmed;
+  if (a.needs_earlier_call() != b.needs_earlier_call() && (a.needs_earlier_call() ? a : b).fully_shrunk)
+    return false;
   // Errors at the rounding level show wherever the values are unlucky.
   if (a.marginal && b.marginal) return true;
   const bool are_minimal = !a.marginal && !b.marginal && a.fully_shrunk && b.fully_shrunk;

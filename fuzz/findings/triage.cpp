@@ -229,8 +229,12 @@ void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outco
     return;
   }
   const bool has_diagnosis = !outcome.finding;
-  const auto owner = std::ranges::find_if(
-      reproducers_, [&](const Reproducer& reproducer) { return same_cause(reproducer.shrunk, shrunk); });
+  // A half-shrunk case has the features of many bugs, and would draw them into the finding that it has
+  // joined.
+  const auto owner = std::ranges::find_if(reproducers_, [&](const Reproducer& old) {
+    return (old.shrunk.fully_shrunk || old.shrunk.file == findings_[old.finding].file) &&
+           same_cause(old.shrunk, shrunk);
+  });
   const size_t index =
       outcome.finding.value_or(owner != reproducers_.end() ? owner->finding : findings_.size());
   if (index == findings_.size()) {

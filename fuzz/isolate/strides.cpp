@@ -274,8 +274,10 @@ class Examiner {
     if (fails(alone) != true) return {};
     for (const Operand* other : tensors_) {
       const Case both = canonical(with_view(alone, *other, view));
-      if (both != canonical(alone) && fails(both) == false)
-        return shared_strides(twin_in(both, tensor), twin_in(both, *other));
+      if (both == canonical(alone) || fails(both) != false) continue;
+      // The padded view may have met another fault than the finding's own.
+      if (c_.*tensor.view == View::kFar && fails(with_view(c_, *other, View::kFar)) == true) continue;
+      return shared_strides(twin_in(both, tensor), twin_in(both, *other));
     }
     return {};
   }

@@ -22,6 +22,22 @@ TEST(Grouping, ANamedCauseDecidesWhateverTheCasesAndNumbers) {
                           wrong_on(plain, {"in-backward"_id, "scale-replaced"_id})));
 }
 
+Finding after_a_call_with(const char* field, const char* value, const std::string& fields) {
+  Finding finding = wrong_on(R"("q_len": 2, "head_dim": 8, "backward": true, "primed": true, )" + fields);
+  finding.diagnosis = {{"kept-state"_id, Statement("setting"_id, field, value)}};
+  return finding;
+}
+
+TEST(Grouping, KeptStateIsOneFindingForEachFieldThatIsKept) {
+  const Finding padded = after_a_call_with("do_view", "dense", R"("do_view": "padded")");
+  EXPECT_TRUE(same_cause(padded, after_a_call_with("do_view", "padded", R"("do_view": "dense")")));
+  EXPECT_FALSE(same_cause(padded, after_a_call_with("causal", "false", R"("causal": true)")));
+
+  Finding half_shrunk = wrong_on(R"("q_len": 16, "head_dim": 8, "backward": true, "do_view": "padded")");
+  half_shrunk.fully_shrunk = false;
+  EXPECT_FALSE(same_cause(half_shrunk, padded));
+}
+
 TEST(Grouping, WithoutACauseOneCaseMustMeetTheOthersConditions) {
   const Finding wide = wrong_on(R"("q_len": 2, "head_dim": 33)");
   Finding lengthy = wrong_on(R"("q_len": 129, "head_dim": 1)");

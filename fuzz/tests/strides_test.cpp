@@ -73,6 +73,12 @@ TEST(StrideCause, NamesTheGradientThatHasItsInputsStrides) {
   }
 }
 
+TEST(StrideCause, DoesNotBlameSharedStridesForAnOverflowBesideThem) {
+  const auto is_wrong = [](const Case& c) { return c.do_view == View::kFar || differ("q", "do")(c); };
+  EXPECT_EQ(cause_of(R"("backward": true, "do_view": "far")", is_wrong).find("one set of strides"),
+            std::string::npos);
+}
+
 TEST(StrideCause, NamesNoPairWhenOneDenseOutputPassesForAll) {
   const auto is_wrong = [](const Case& c) {
     return c.dense_dq && (differ("dq", "dk")(c) || differ("dq", "dv")(c));
