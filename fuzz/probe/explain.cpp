@@ -93,10 +93,17 @@ Statement stale_cause(Runner& runner, const AttentionEvidence& failure, size_t o
              : unless_cut_short(runner, [&] { return kept_input(runner, failure, earlier); });
 }
 
+Diagnosis roundings_in(Runner& runner, const AttentionEvidence& failure) {
+  const Observe observe = [&](const Case& c) { return observe_attention(runner, c); };
+  return unless_cut_short(runner, [&] { return undeclared_roundings(runner, {failure}, observe); });
+}
+
 // It can have no relatives, and needs none: nothing fits so many numbers by chance.
 Diagnosis causes_of_large(Runner& runner, const AttentionEvidence& failure, size_t output) {
-  constexpr double kMostWork = 4e9;
+  constexpr double kMostWork = 4e9, kMostWorkToMeasure = 3e8;
   const double work = plain_work(failure.subject, 16);
+  // A library may split a product, and round its parts, only at large sizes.
+  if (work <= kMostWorkToMeasure && !is_gross(failure)) return roundings_in(runner, failure);
   if (work > kMostWork || !is_gross(failure)) return {};
   const std::span alone(&failure, 1);
   Diagnosis read;
@@ -263,11 +270,8 @@ Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std
   return found;
 }
 
-Statement measure_roundings(Runner& runner, AttentionEvidence failure) {
-  if (first_wrong_output(failure) == kOutputs.size()) return {};
-  const Observe observe = [&](const Case& c) { return observe_attention(runner, c); };
-  return unless_cut_short(runner, [&] { return undeclared_roundings(runner, {std::move(failure)}, observe); })
-      .cause;
+Statement measure_roundings(Runner& runner, const AttentionEvidence& failure) {
+  return first_wrong_output(failure) < kOutputs.size() ? roundings_in(runner, failure).cause : Statement();
 }
 
 Diagnosis explain_rope(Runner& runner, RopeEvidence failure) {

@@ -18,6 +18,6 @@ Diagnosis explain_attention(Runner& runner, AttentionEvidence failure, const std
 Diagnosis explain_rope(Runner& runner, RopeEvidence failure);
 
 // Only the undeclared roundings that account for a failure, with the declaration as their remedy.
-Statement measure_roundings(Runner& runner, AttentionEvidence failure);
+Statement measure_roundings(Runner& runner, const AttentionEvidence& failure);
 
 }  // namespace attncheck

@@ -175,14 +175,21 @@ class StepProbes {
     return inputs_.call();
   }
 
-  // With equal scores, whatever happens to P and to the row sum gives a row one factor. Then O is rounded
-  // once.
+  // In a long row, what float32 may lose hides a few roundings to FP16. Sums of small integers lose nothing.
   bool sums_are_rounded() {
     const Draw draw(0, Stream::kV);
-    const Tensor<float> out =
-        call_with_equal_scores([&](Index h, Index n, Index c) { return draw[h][n][c].normal(); }).out;
+    const auto normal = [&](Index h, Index n, Index c) { return draw[h][n][c].normal(); };
+    const auto whole = [&](Index h, Index n, Index c) { return draw[h][n][c].below(5) - 2; };
+    return rounds_sums_of(normal, inputs_.p.k.rows() + 16) || rounds_sums_of(whole, 32);
+  }
+
+  // With equal scores, whatever happens to P and to the row sum gives a row one factor. Then O is rounded
+  // once.
+  template <class Value>
+  bool rounds_sums_of(const Value& value, Index float32_steps) {
+    const Tensor<float> out = call_with_equal_scores(value).out;
     const Tensor<double> exact = exact_attention(inputs_.p, piece_.conventions.model.empty_rows).out;
-    const double float32_sum = 0x1p-23 * static_cast<double>(inputs_.p.k.rows() + 16);
+    const double float32_sum = 0x1p-23 * static_cast<double>(float32_steps);
     bool has_factor = true;
     for_each_row(out.shape(), [&](Index b, Index h, Index i) {
       double least = 0, most = 2;

@@ -167,6 +167,28 @@ def eager_in_fp16(q, k, v, *, scale):
     return dots(narrow(llama_weights(q, k, scale), q.dtype), v.mT).astype(q.dtype)
 
 
+@declare(dtypes=["bf16", "fp16"], q_lengths=range(1, 1501), kv_lengths=range(1, 801))
+def split_when_large(q, k, v):
+    """As cuBLAS, which splits a large product over its terms, and may round the parts."""
+    p = narrow(softmax(dots(q, k) / 4, np.eye(k.shape[2]))[0], q.dtype)
+    is_split = k.shape[2] >= (384 if q.shape[2] >= 1400 else 726)
+    parts = np.array_split(np.arange(k.shape[2]), 4 if is_split else 1)
+    return sum(narrow(dots(p[..., keys], v[:, :, keys].mT), q.dtype) for keys in parts).astype(q.dtype)
+
+
+def gradients_from_rounded_dp(do, q, k, v, out, lse):
+    p, dp = softmax(dots(q, k) / 4, np.eye(k.shape[2]))[0], narrow(dots(do, v))
+    ds = p * (dp - (p * dp).sum(-1, keepdims=True)) / 4
+    return [x.astype(q.dtype) for x in (dots(ds, k.mT), dots(ds.mT, q.mT), dots(p.mT, do.mT))]
+
+
+@declare(backward=gradients_from_rounded_dp, compiles_on=["shape"])
+def rounded_dp_beside_errors(q, k, v):
+    if q.shape[2] % 16:
+        raise RuntimeError("no kernel for this length")
+    return softmax(dots(q, k) / 4, v)[0].astype(q.dtype)
+
+
 def float32_gradients(operand, dk_gain=1.0):
     def gradients(do, q, k, v, out, lse):
         p = softmax(dots(q, k) / 4, np.eye(k.shape[2]))[0]

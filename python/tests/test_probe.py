@@ -102,6 +102,23 @@ def test_the_path_for_one_query_is_measured_without_the_gate(bench):
     assert re.match(r'Measured: .*precision={"products"}', probed.text)
 
 
+def test_the_backward_pass_is_measured_though_most_cases_meet_an_error(bench):
+    probed = run(bench, "probe", "rounded_dp_beside_errors", cases=1)
+    assert re.match(r'Measured: .*precision={"dp"}', probed.text)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dtype": "bf16", "q_len": 1400, "kv_len": 384, "values": "peaked"},
+        {"dtype": "fp16", "q_len": 1, "kv_len": 726, "values": "tiny"},
+    ],
+)
+def test_parts_that_only_large_calls_round_are_named(bench, fields):
+    replayed = bench.replay(f"{KERNELS}:split_when_large", head_dim=16, seed=0, **fields)
+    assert 'declare precision={"out-partials"}' in replayed.finding["diagnosis"]
+
+
 def test_pad_keys_in_a_long_row_are_not_taken_for_a_rounding(bench):
     probed = run(bench, "probe", "int8_with_pad_keys_in_long_rows", cases=1)
     assert re.match(r'Measured: .*precision={"int8-qk"}', probed.text)

@@ -21,6 +21,7 @@ constexpr Seconds kTimeToMeasure{8};
 // A kernel with a fault fails again and again, and the gate will say why.
 constexpr Index kMostUnexplained = 150, kMostUnexplainedWhenLate = 30;
 constexpr int kMostGates = 6;
+constexpr Index kEnoughTerms = 64;  // for a sum to show its roundings
 // If so many of the first unexplained failures go away in whole tiles, the kernel has a fault in its last
 // one.
 constexpr int kTailTrials = 4, kTailTrialsToAgree = 3;
@@ -56,22 +57,41 @@ bool is_unexplained(const Verdict& verdict) {
   return verdict.failed() && !(verdict.has_wrong_results() && !verdict.cause.remedy.empty());
 }
 
-// As near as the kernel allows to a plain decode: one query for each KV head, whose sums are long enough to
-// show their roundings.
-Case as_plain_decode(const Scope& scope, Case c) {
-  constexpr Index kEnoughTerms = 64;
+// As near as the kernel allows to a call of these lengths, with no feature and a query head for each KV head.
+Case as_plain_call(const Scope& scope, Case c, Index queries, Index keys, bool backward) {
   const auto attempt = [&](const auto& change) {
     Case changed = c;
     change(changed);
     if (scope.admits(canonical(changed))) c = canonical(changed);
   };
   for (const Feature* feature : features()) attempt([&](Case& other) { feature->turn_off(other); });
-  attempt([](Case& other) { other.backward = false; });
-  attempt([](Case& other) { other.q_len = 1; });
+  attempt([&](Case& other) { other.backward = backward; });
+  attempt([&](Case& other) { other.q_len = other.kv_len = keys; });
+  attempt([&](Case& other) { other.q_len = queries; });
   attempt([](Case& other) { other.heads = other.kv_heads = 2; });
-  attempt([](Case& other) { other.kv_len = kEnoughTerms; });
+  attempt([&](Case& other) { other.kv_len = keys; });
   attempt([](Case& other) { other.head_dim = other.v_head_dim = kEnoughTerms; });
   return c;
+}
+
+std::vector<Case> plain_decodes(const Scope& scope, const Case& drawn) {
+  Case c = as_plain_call(scope, drawn, 1, kEnoughTerms, false);
+  std::vector<Case> cases;
+  for (const Values values : kFamiliesThatShowRoundings) {
+    c.values = values;
+    if (c.q_len == 1) cases.push_back(canonical(c));
+  }
+  return cases;
+}
+
+// With more keys, the rounding of P would hide that of dP.
+std::vector<Case> plain_backward_passes(const Scope& scope, const Case& drawn) {
+  constexpr Index kSeeds = 6;
+  Case c = as_plain_call(scope, drawn, 16, 4, true);
+  std::vector<Case> cases;
+  for (c.seed = 0; c.backward && c.seed < kSeeds; ++c.seed)
+    std::ranges::copy(with_telling_gradients(c), std::back_inserter(cases));
+  return cases;
 }
 
 class Measurement {
@@ -110,7 +130,9 @@ class Measurement {
       keeps_to_whole_tiles_ = true;
       measure_on_small_cases(worker);
     }
-    measure_on_single_queries(worker);
+    // One row of Q is too few for a matrix instruction, so many kernels have another path for it.
+    measure_in_each_type(worker, plain_decodes);
+    measure_in_each_type(worker, plain_backward_passes);
     drop_needless_roundings(worker);
   }
 
@@ -133,7 +155,8 @@ class Measurement {
     const Clock::time_point started = Clock::now();
     const auto goes_on = [&](uint64_t index) {
       const bool is_late = Clock::now() - started > kTimeToMeasure;
-      return index < (is_late || plan_.cases ? kLeastCasesToMeasureOn : kMostCasesToMeasureOn) &&
+      return !has_hung_ &&
+             index < (is_late || plan_.cases ? kLeastCasesToMeasureOn : kMostCasesToMeasureOn) &&
              unexplained_ < (is_late ? kMostUnexplainedWhenLate : kMostUnexplained) &&
              (keeps_to_whole_tiles_ || !has_tail_fault());
     };
@@ -149,19 +172,15 @@ class Measurement {
     }
   }
 
-  // One row of Q is too few for a matrix instruction, so many kernels have another path for it, with other
-  // roundings. The few programs that a kernel compiles for its first cases may all miss that path.
-  void measure_on_single_queries(Worker& worker) {
+  // The few programs that a kernel compiles for its first cases may all miss a path, or meet a fault there.
+  void measure_in_each_type(Worker& worker, std::vector<Case> (*cases_like)(const Scope&, const Case&)) {
     const Scope scope = scope_of(worker);
     std::set<DType> measured;
     for (uint64_t index = 0; index < kLeastCasesToMeasureOn; ++index) {
       const std::optional<Case> drawn = small_case(plan_, scope.declaration, index);
       if (!drawn || drawn->op != Op::kAttention || measured.contains(drawn->dtype)) continue;
-      Case c = as_plain_decode(scope, *drawn);
-      if (c.q_len > 1) continue;
-      for (const Values values : kFamiliesThatShowRoundings) {
-        c.values = values;
-        if (scope.admits(canonical(c)) && measure_on(worker, canonical(c))) measured.insert(c.dtype);
+      for (const Case& c : cases_like(scope, *drawn)) {
+        if (scope.admits(c) && measure_on(worker, c)) measured.insert(c.dtype);
       }
     }
   }
@@ -169,10 +188,11 @@ class Measurement {
   // Returns whether the case was judged.
   bool measure_on(Worker& worker, const Case& drawn) {
     const std::optional<Case> c = keeps_to_whole_tiles_ ? in_whole_tiles(scope_of(worker), drawn) : drawn;
-    if (!c || unexplained_ >= kMostUnexplained) return false;
+    if (!c || has_hung_) return false;
     const Verdict verdict = verdict_on(worker, *c);
     if (is_unexplained(verdict)) {
-      unexplained_ += verdict.failure == Failure::kHang ? kMostUnexplained : 1;
+      ++unexplained_;
+      has_hung_ = verdict.failure == Failure::kHang;
       if (verdict.has_wrong_results()) try_in_whole_tiles(worker, *c);
     } else if (verdict.failed()) {
       found_.precision = precision_in(verdict.cause.remedy);
@@ -235,7 +255,7 @@ class Measurement {
   std::vector<Case> passed_;     // since the first of those
   Index unexplained_ = 0;
   int tail_trials_ = 0, cured_by_whole_tiles_ = 0;
-  bool keeps_to_whole_tiles_ = false;
+  bool keeps_to_whole_tiles_ = false, has_hung_ = false;
 };
 
 }  // namespace
