@@ -77,6 +77,19 @@ def vllm_fp8_scales() -> None:
     print((scaled.float().norm() / plain.float().norm()).item(), "should be 4")
 
 
+def vllm_scales_before_the_window() -> None:
+    """The first slot lies before the window, where a server has freed the pages."""
+    q = torch.ones(2, 1, 64, dtype=torch.float16, device="cuda")
+    codes, scales = (
+        torch.ones(32, 1, 64, dtype=torch.int8, device="cuda"),
+        torch.ones(1, 32, 1, device="cuda"),
+    )
+    scales[0, 0] = torch.nan
+    mode = importlib.import_module("vllm.v1.kv_cache_interface").KVQuantMode.INT8_PER_TOKEN_HEAD
+    out = vllm(q, codes, codes, window=8, kv_quant_mode=mode, k_scale_cache=scales, v_scale_cache=scales)
+    print(out[0, 0, 0].item(), "should be 1")
+
+
 def sglang_fp16_products() -> None:
     """The real keys are 1, and their codes 1,024."""
     decode = importlib.import_module("sglang.kernels.ops.attention.decode_attention").decode_attention_fwd
@@ -230,6 +243,7 @@ def varlen_no_keys() -> None:
 BUGS = {
     "vllm/alibi-with-sinks": vllm_alibi_with_sinks,
     "vllm/window-without-causal": vllm_window_without_causal,
+    "vllm/scales-before-the-window": vllm_scales_before_the_window,
     "vllm/widest-window": lambda: vllm(*normal(3, 16, 1, 64), window=2**31 - 1),
     "vllm/softcap": vllm_softcap,
     "vllm/fp8-scales": vllm_fp8_scales,
