@@ -313,6 +313,12 @@ Finding Investigator::reduce(const Checked& failure, CaseTest avoid, const Failu
   }
 
   if (reproduced->subject.primed) drop_needless_priming(*reproduced, finding.verdict);
+  // Each trial will need a fresh process, which is too dear for other seeds, or for what is known to pass.
+  if (reproduced->subject.primed && has_costly_trials(scope_.declaration)) {
+    avoid_ = [also = avoid_, seed = reproduced->subject.seed](const Case& c) {
+      return !c.primed || (c.seed != 0 && c.seed != seed) || (also && also(c));
+    };
+  }
   const Verdict confirmed = finding.verdict;
   // If a shrunk case passes in a fresh worker, earlier trials had left something behind.
   for (const bool fresh : {false, true}) {

@@ -81,7 +81,8 @@ Statement kind_of_wrong(Worker& worker, const Finding& finding, const Statements
   });
   if (remedied != lines.end()) return is_precision(remedied->remedy) ? "is-coarser"_id : "is-convention"_id;
   if (names_a_rounding(finding.verdict.cause)) return "is-coarser"_id;
-  const bool is_sure = (finding.verdict.cause && !finding.verdict.cause.is("looser-model"_id)) ||
+  const bool is_sure = std::ranges::count(lines, ("kept-state"_id).name, &Statement::id) > 0 ||
+                       (finding.verdict.cause && !finding.verdict.cause.is("looser-model"_id)) ||
                        outcome_under(worker, widest_arguments(), finding.file) == Outcome::kFail;
   return is_sure ? "is-wrong"_id : "is-wrong-as-measured"_id;
 }

@@ -222,6 +222,8 @@ class Neighbours {
   }
 
   void simplify(const Field& field) {
+    // Only `options` holds other choices, and each trial of a primed case costs a process.
+    if (field.name == "primed_by" && c_.primed_by != Priming::kOptions) return;
     const FieldValue value = field.get(c_);
     if (field.kind == Field::Kind::kInteger && std::holds_alternative<Index>(value)) {
       const Index size = std::get<Index>(value);

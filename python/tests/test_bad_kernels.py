@@ -318,6 +318,7 @@ def backward(do, q, k, v, out, lse):
 @declare(backward=backward, strided="outer", cross=True, compiles_on=["shape", "strides"],
          head_dims=range(8, 65, 8), q_lengths=range(2, 50), kv_lengths=range(2, 50))
 def f(q, k, v):
+    open(f"process-{os.getpid()}", "w").close()
     return attend(q, k, v)
 """
 
@@ -327,3 +328,5 @@ def test_a_plan_whose_key_lacks_the_strides_of_one_tensor(bench, name):
     kernel = bench.write(f"LEFT_OUT = {name!r}{PLAN_WITHOUT_ONE_STRIDE}")
     finding = bench.command("gate", kernel, "--fail-fast").finding
     assert f"It fails only after an earlier call with {name}_view=dense" in finding["diagnosis"]
+    # On a GPU each takes seconds, and shrinking has 45.
+    assert 1 < len(list(bench.folder.glob("process-*"))) < 50
