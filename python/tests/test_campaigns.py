@@ -44,12 +44,12 @@ WRONG_WHEN = """
     ("bug", "condition"),
     [
         ("q_len > kv_len", "q_len>kv_len"),
-        ("q_len < kv_len", "q_len<kv_len"),
-        ("q_len != kv_len", "q_len!=kv_len"),
+        pytest.param("q_len < kv_len", "q_len<kv_len", marks=pytest.mark.soak),
+        pytest.param("q_len != kv_len", "q_len!=kv_len", marks=pytest.mark.soak),
         ("q_len > kv_len + 3", "q_len-kv_len>3"),
         ("q_len == 1", "q_len<2"),
         ("kv_len % 4 != 0", "kv_len%4!=0"),
-        ("kv_heads < heads", "kv_heads<heads"),
+        pytest.param("kv_heads < heads", "kv_heads<heads", marks=pytest.mark.soak),
         ("v_head_dim != head_dim", "v_head_dim!=head_dim"),
     ],
 )
@@ -85,7 +85,7 @@ def test_an_error_with_several_triggers_gets_an_entry_for_each_and_none_for_plai
     ("bug", "rule", "where"),
     [
         ("len(q) * heads > 22", "batch * heads > 22", ["batch*heads>22"]),
-        ("heads > 10", "heads > 10", ["heads=11.."]),
+        pytest.param("heads > 10", "heads > 10", ["heads=11.."], marks=pytest.mark.soak),
         ("len(q) > 4 and heads > 5", "heads > 5 and batch > 4", ["batch=5..", "heads=6.."]),
     ],
 )

@@ -61,7 +61,7 @@ def use_the_installed_package(bench):
         import attncheck, kernel
         def test_it():
             assert "/env/" in attncheck.__file__
-            assert attncheck.fuzz(kernel.f, where="q_len=3")["cases"] == 2
+            assert attncheck.fuzz(kernel.f, seed=1, where="q_len=3")["cases"] == 2
     """
     options = ("--attncheck-cases=2", "--attncheck-report=reports")
     succeed(bench, "env/bin/python", "-m", "pytest", *options, bench.write(test, "test_mine.py", ""))

@@ -39,7 +39,7 @@ def test_a_passing_gate_returns_its_report_and_leaves_nothing(tmp_path):
 
 
 def test_a_closure_is_judged_and_its_findings_command_works(bench):
-    assert attncheck.fuzz(closure(1), cases=10, **SMALL)["cases"] == 10
+    assert attncheck.fuzz(closure(1), cases=10, seed=1, **SMALL)["cases"] == 10
     with pytest.raises(AssertionError, match="wrong-values") as raised:
         attncheck.gate(closure(-1), cases=20, fail_fast=True, **SMALL)
     command = next(line for line in str(raised.value).splitlines() if "attncheck replay" in line)
