@@ -312,7 +312,8 @@ def backward(do, q, k, v, out, lse):
     given = {"do": do, "q": q, "k": k, "v": v}
     key = str([(x.shape, x.dtype, name == LEFT_OUT or x.strides) for name, x in given.items()])
     strides = plans.setdefault(key, given[LEFT_OUT].strides)
-    given[LEFT_OUT] = np.lib.stride_tricks.as_strided(given[LEFT_OUT].view("u2"), strides=strides).view(q.dtype)
+    bits = np.lib.stride_tricks.as_strided(given[LEFT_OUT].view("u2"), strides=strides)
+    given[LEFT_OUT] = bits.view(q.dtype)
     return gradients(**given, out=out, lse=lse, features={})
 
 @declare(backward=backward, strided="outer", cross=True, compiles_on=["shape", "strides"],
