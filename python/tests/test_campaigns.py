@@ -182,7 +182,8 @@ MANY_FAULTS_AND_A_RARE_ONE = """
 def test_a_rare_symptom_is_looked_into_after_dozens_of_other_faults(bench):
     findings = bench.judge(MANY_FAULTS_AND_A_RARE_ONE, cases=3000, heads="1", batch="1").report["findings"]
     [rare] = [finding for finding in findings if finding["kind"] == "non-finite"]
-    assert findings.index(rare) > 32
+    in_turn = sorted(findings, key=lambda finding: int(finding["source"].removeprefix("case ")))
+    assert in_turn.index(rare) > 32
     assert (rare["case"]["q_len"], rare["case"]["head_dim"]) == (21, 13)
 
 
