@@ -3,6 +3,7 @@
 #pragma once
 
 #include <attncheck/plugin.h>
+#include <algorithm>
 
 #include <cmath>
 #include <optional>
@@ -239,6 +240,10 @@ constexpr uint64_t kPositionalFeatures = ATTNCHECK_CAUSAL | ATTNCHECK_WINDOW | A
 inline constexpr std::array kViewMembers{&Case::q_view,    &Case::k_view,    &Case::v_view, &Case::do_view,
                                          &Case::mask_view, &Case::bias_view, &Case::x_view, &Case::cos_view,
                                          &Case::sin_view,  &Case::out_view,  &Case::a_view, &Case::b_view};
+
+inline bool has_a_view(const Case& c) {
+  return std::ranges::any_of(kViewMembers, [&](View Case::*view) { return c.*view != View::kDense; });
+}
 
 inline constexpr std::array kDenseOutputMembers{&Case::dense_out, &Case::dense_k_out, &Case::dense_dq,
                                                 &Case::dense_dk, &Case::dense_dv};

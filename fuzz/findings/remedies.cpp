@@ -7,6 +7,10 @@
 namespace attncheck {
 namespace {
 
+bool has(const Statements& lines, StatementId id) {
+  return std::ranges::count(lines, id.name, &Statement::id) > 0;
+}
+
 bool is_precision(const std::string& remedy) { return remedy.starts_with("precision="); }
 
 Outcome outcome_under(Worker& worker, const std::string& arguments, CaseFile file) {
@@ -60,14 +64,13 @@ bool names_a_rounding(const Statement& cause) {
 }  // namespace
 
 void keep_proved_remedies(Worker& worker, Finding& finding, Statements& lines) {
-  const auto has = [&](StatementId id) { return std::ranges::count(lines, id.name, &Statement::id) > 0; };
   for (Statement& line : lines) {
     if (line.remedy.empty() || line.is("also-other-rounding"_id)) continue;
     // The second of two remedies is part of the first.
     std::string remedy = line.remedy;
     for (const Statement& other : lines)
       remedy = other.is("also-other-rounding"_id) ? joined_arguments(remedy, other.remedy) : remedy;
-    if (clears(worker, finding, remedy, has("fits-roughly"_id))) continue;
+    if (clears(worker, finding, remedy, has(lines, "fits-roughly"_id))) continue;
     if (finding.verdict.cause.remedy == line.remedy) finding.verdict.cause.remedy.clear();
     line.remedy.clear();
   }
@@ -81,7 +84,7 @@ Statement kind_of_wrong(Worker& worker, const Finding& finding, const Statements
   });
   if (remedied != lines.end()) return is_precision(remedied->remedy) ? "is-coarser"_id : "is-convention"_id;
   if (names_a_rounding(finding.verdict.cause)) return "is-coarser"_id;
-  const bool is_sure = std::ranges::count(lines, ("kept-state"_id).name, &Statement::id) > 0 ||
+  const bool is_sure = has(lines, "kept-state"_id) ||
                        (finding.verdict.cause && !finding.verdict.cause.is("looser-model"_id)) ||
                        outcome_under(worker, widest_arguments(), finding.file) == Outcome::kFail;
   return is_sure ? "is-wrong"_id : "is-wrong-as-measured"_id;

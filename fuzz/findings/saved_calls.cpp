@@ -217,8 +217,7 @@ class CallExaminer {
   bool is_the_same_failure(const Finding& generated) const {
     const Case& c = finding_.file.subject;
     const Statement &own = finding_.verdict.cause, &other = generated.verdict.cause;
-    const bool needs_view =
-        std::ranges::any_of(kViewMembers, [&](View Case::*view) { return c.*view != View::kDense; });
+    const bool needs_view = has_a_view(c);
     if (!finding_.verdict.has_wrong_results() || needs_view) return true;
     // With the kernel at hand, its mask was read back, and small factors are told apart from large ones.
     const auto kind = [](const Statement& cause) {

@@ -71,10 +71,7 @@ Case with_reversed_channels_at_times(const Scope& scope, const Case& c) {
 // A plan whose key has the strides of every tensor but one shows only after a call that differs in that one.
 Case with_one_view_after_none_at_times(const Scope& scope, const Case& c) {
   constexpr Index kMostPairs = 1 << 22;
-  const auto is_view = [&](View Case::*view) { return c.*view != View::kDense; };
-  if (c.primed || std::ranges::any_of(kViewMembers, is_view) ||
-      c.batch * c.heads * c.q_len * c.kv_len > kMostPairs)
-    return c;
+  if (c.primed || has_a_view(c) || c.batch * c.heads * c.q_len * c.kv_len > kMostPairs) return c;
   Dice dice = dice_of(rc::Random({static_cast<uint64_t>(c.seed), static_cast<uint64_t>(c.q_len), 5, 0}));
   const bool has_few_programs = std::ranges::count(scope.declaration.of(c.op).compiles_on, "q_view") > 0;
   if (!dice.percent(has_few_programs ? 35 : 4)) return c;
