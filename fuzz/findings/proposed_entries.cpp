@@ -67,7 +67,7 @@ std::optional<std::string> form_for(const Case& seen, const std::string& text, c
     if (parse_condition(moved).holds(seen)) return moved;
   }
   if (field.is_default(seen)) return std::nullopt;
-  if (field.name == "scale") return "scale=..";
+  if (field.name == "scale") return std::max(seen.scale, shrunk.scale) <= 0.0 ? "scale=..0" : "scale=..";
   // Shrinking would have taken a later choice to this one, and has found that the earlier ones pass.
   const auto place = [&](const Case& c) { return std::ranges::find(field.choices, to_text(field.get(c))); };
   if (place(seen) > place(shrunk)) return text + "," + to_text(field.get(seen));

@@ -30,6 +30,7 @@ using Changes = std::vector<std::string>;
 TEST(ProposedEntries, CoverAnotherFormOfTheTriggerAndNoCaseWithoutIt) {
   const std::vector<std::array<Changes, 3>> shrunk_later_and_innocent{
       {{{"scale=-1"}, {"scale=3"}, {}}},
+      {{{"scale=0"}, {"scale=-2"}, {"scale=3"}}},
       {{{"values=deep"}, {"values=row-levels"}, {}}},
       {{{"window_right=0"}, {"window_left=5"}, {}}},
       {{{"head_dim=33"}, {"v_head_dim=64"}, {"head_dim=32"}}},
