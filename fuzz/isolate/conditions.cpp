@@ -178,6 +178,19 @@ class Finder {
            fails_with_more("head_dim", d.head_dims) || fails_with_more("heads", SizeSet::any());
   }
 
+  // What looks like a remainder of a length may be that of the window's first key.
+  bool moves_with_window(const Scan& tried, const Field& field, bool both_lengths) {
+    const Index size = std::get<Index>(field.get(c_));
+    const auto passing =
+        std::find_if(tried.upper_bound(size), tried.end(), [](const auto& result) { return !result.second; });
+    if (!field.name.ends_with("_len") || !c_.window_left || *c_.window_left >= c_.kv_len ||
+        passing == tried.end())
+      return false;
+    Case c = resized(field, passing->first, both_lengths);
+    c.window_left = *c_.window_left + passing->first - size;
+    return fails(c) == true;
+  }
+
   // Each mesh is tried with the same lengths, and with shards of the same length.
   void add_mesh_rule(Statements& rules) {
     if (c_.mesh <= 2 || is_costly(c_) || declaration_.starts_slowly()) return;
@@ -216,6 +229,7 @@ class Finder {
       if (rule.passes_from &&
           fails_among_larger(resized(field, *rule.passes_from, both_lengths), field, both_lengths))
         return;
+      if (rule.holds && !rule.passes_from && moves_with_window(tried, field, both_lengths)) return;
       rules.push_back(rule.what);
       if (rule.holds) {
         found_.tests.emplace_back([&field, holds = rule.holds](const Case& c) {
@@ -299,6 +313,8 @@ class Finder {
   Case resized(const Field& field, Index size, bool both_lengths) const {
     Case c = with_field(c_, field, size);
     if (field.name == "q_len" && !both_lengths) c.kv_len = c_.kv_len;
+    // With equal head dims, a pass would say nothing about the size.
+    if (c.v_head_dim == c.head_dim && c_.v_head_dim != c_.head_dim) c.v_head_dim = c_.head_dim;
     return with_declared_alignment(c, c_, declaration_.attention);
   }
 

@@ -103,6 +103,24 @@ def test_a_limit_that_another_size_sets_gives_one_finding_and_no_false_rule(benc
     assert "kv_len is" not in finding["diagnosis"]
 
 
+def test_head_dims_that_become_equal_give_no_rule_on_their_size(bench):
+    source = WRONG_WHEN.format("v_head_dim != head_dim").replace("v_head_dims=range(1, 17)", "{}")
+    kernel = bench.write(source.format("head_dims=[8, 16], v_head_dims=[8, 16]"))
+    diagnosis = bench.replay(kernel, head_dim=16, v_head_dim=8).finding["diagnosis"]
+    assert ("v_head_dim != head_dim" in diagnosis, "Fails when" in diagnosis) == (True, False), diagnosis
+
+
+def test_a_remainder_of_the_length_stands_beside_a_window(bench):
+    source = """
+        @declare(cross=True, head_dims=[8])
+        def f(q, k, v, *, window):
+            out = attend(q, k, v, window=window)
+            return out * 2 if window and window[0] is not None and k.shape[2] % 8 == 5 else out
+    """
+    finding = bench.replay(bench.write(source), q_len=2, kv_len=13, head_dim=8, window_left=3).finding
+    assert finding["size_rules"] == ["kv_len%8=5"]
+
+
 FLUKES = """
     import pathlib
     @declare()
