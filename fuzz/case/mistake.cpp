@@ -19,12 +19,16 @@ void remove_masks(AttentionProblem& p) {
   }
 }
 
-void level_scores(AttentionProblem& p) {
-  std::ranges::fill(p.q.values(), 0.0F);
+void change_scores(AttentionProblem& p, float (*change)(float)) {
+  std::ranges::transform(p.q.values(), p.q.values().begin(), change);
   for (const Feature* feature : features()) {
     if (feature->kind != Feature::Kind::kWeights) continue;
-    for (const Operand& operand : feature->operands) change_values(operand, p, [](float) { return 0.0F; });
+    for (const Operand& operand : feature->operands) change_values(operand, p, change);
   }
+}
+
+void level_scores(AttentionProblem& p) {
+  change_scores(p, [](float) { return 0.0F; });
 }
 
 void pin_positions(AttentionProblem& p) {

@@ -66,6 +66,8 @@ struct FeatureArithmetic {
   std::vector<std::pair<Juncture, const char*>> lines;
 };
 
+// Changes each value of Q, and of the tensors that add to the scores.
+void change_scores(AttentionProblem& problem, float (*change)(float));
 // Makes every score 0, unless it is infinite.
 void level_scores(AttentionProblem& problem);
 

@@ -369,7 +369,7 @@ void AttentionCauses::try_ranges_and_factors() {
       return Statement("low-weight-not-zero"_id);
     const Statement influence = hazard ? stray_influence(runner_, failing.front()) : Statement();
     // Hazards tell of hidden keys, but not of other queries.
-    return influence && influence.parameters[2] == Statement::Value("q") ? influence : hazard;
+    return is_influence_of("q", influence) ? influence : hazard;
   });
   or_by_fitting(true, [&] { return causes_among(fitted_hypotheses(failing, output_), all()); });
   or_by_fitting(true,
@@ -441,7 +441,7 @@ void AttentionCauses::try_steps() {
     if (!influence) influence = stray_influence(runner_, failing.front());
     // The step that is wrong says where that row comes in.
     // Its probes take dO to be read rightly.
-    Diagnosis both = influence && influence.parameters[2] != Statement::Value("do") ? steps : Diagnosis();
+    Diagnosis both = influence && !is_influence_of("do", influence) ? steps : Diagnosis();
     append(both, influence);
     return both;
   });

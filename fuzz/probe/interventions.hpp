@@ -35,8 +35,10 @@ Statement misplaced_scales(Runner& runner, std::span<const AttentionEvidence> fa
 // dS is wrong under a softcap, although P is right.
 Statement wrong_softcap_slope(Runner& runner, std::span<const AttentionEvidence> failing);
 
-// A row of an input that the first wrong row follows, although it has nothing to do with it.
+// A row of an input that the first wrong row follows, although it has nothing to do with it. Or the
+// mistake in the maximum, if a hidden key acts through that alone.
 Statement stray_influence(Runner& runner, const AttentionEvidence& failure);
+bool is_influence_of(const char* input, const Statement& found);
 
 // A side tensor whose values do not change the wrong output, although they should.
 Statement unread_input(Runner& runner, const AttentionEvidence& failure);
