@@ -21,6 +21,14 @@ using Lines = std::vector<std::string>;
 constexpr size_t kMostOfAKind = 4;
 constexpr size_t kLongestReason = 160;
 
+// An error's diagnosis ends with its headline, whose message the traceback may have shown.
+bool repeats_message(const Lines& diagnosis) {
+  const size_t start = diagnosis.empty() ? std::string::npos : diagnosis.back().find(": ");
+  return start != std::string::npos &&
+         std::any_of(diagnosis.begin(), diagnosis.end() - 1,
+                     [&](const std::string& line) { return line.ends_with(diagnosis.back().substr(start)); });
+}
+
 void add_first_few(Lines few, const char* rest, Lines& lines) {
   if (few.size() > kMostOfAKind) {
     const size_t more = few.size() - (kMostOfAKind - 1);
@@ -238,6 +246,7 @@ std::string finding_title(const Finding& finding) {
 
 Lines finding_lines(const Finding& finding) {
   Lines lines = sentences_of(finding.diagnosis);
+  if (finding.verdict.failure == Failure::kError && repeats_message(lines)) lines.pop_back();
   if (finding.unusual_input) lines.push_back(sentence_of(finding.unusual_input));
   const std::string before = sizes_before_shrinking(finding);
   lines.push_back(

@@ -15,6 +15,12 @@ _Item = TypeVar("_Item")
 _PACKAGE = Path(__file__).parent
 _INSTALLED = {"site-packages", "dist-packages"}
 _MOST_FRAMES, _MOST_MESSAGE_LINES, _LONGEST_LINE = 8, 8, 400
+# PyTorch adds these lines to every CUDA error.
+_STOCK_ADVICE = (
+    "Search for `cudaError",
+    "For debugging consider passing",
+    "Compile with `TORCH_USE_CUDA_DSA`",
+)
 # The phrases are those of Triton, PyTorch's dispatcher and Pallas, which name no GPU.
 _WANTS_GPU = re.compile(
     r"(?<![a-z])(cuda|cudnn|gpus?|nvidia)(?![a-z])|0 active drivers|\(cpu tensor\?\)"
@@ -52,7 +58,8 @@ def _both_ends(items: list[_Item], most: int) -> list[_Item]:
 
 def _message_lines(error: BaseException) -> list[str]:
     lines = "".join(traceback.format_exception_only(error)).splitlines()
-    return _both_ends([line[:_LONGEST_LINE] for line in lines if line.strip()], _MOST_MESSAGE_LINES)
+    telling = [line for line in lines if line.strip() and not line.startswith(_STOCK_ADVICE)]
+    return _both_ends([line[:_LONGEST_LINE] for line in telling], _MOST_MESSAGE_LINES)
 
 
 def _their_frames(error: BaseException) -> list[traceback.FrameSummary]:

@@ -183,6 +183,17 @@ def test_a_misdeed_is_one_finding_and_the_run_goes_on(bench, misdeed, kind, phra
         assert_only_their_traceback(run.text)
 
 
+def test_an_error_is_shown_once_and_without_pytorchs_stock_advice(bench):
+    source = """
+        MESSAGE = "invalid argument\\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\\nin tile 3"
+        @declare()
+        def f(q, k, v):
+            raise RuntimeError(MESSAGE)
+    """
+    shown = bench.replay(bench.write(source)).text.partition("Traceback")[2].partition("For --known")[0]
+    assert [shown.count(words) for words in ("invalid argument", "For debugging", "in tile 3")] == [1, 0, 1]
+
+
 def test_printing_and_reading_change_nothing(bench):
     source = """
         print('{"kind": "ready"}')
