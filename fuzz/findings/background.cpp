@@ -9,7 +9,9 @@ std::vector<uint64_t> Claims::owners_of(const Case& c, const Verdict& verdict) {
   const std::lock_guard lock(mutex_);
   std::vector<uint64_t> owners;
   for (const auto& [owner, finding] : claims_) {
-    if (accounts_for(finding, c, verdict)) owners.push_back(owner);
+    // Kept state can spoil any case, so it claims only its own.
+    if (accounts_for(finding, c, verdict) && (!finding.needs_earlier_call() || finding.file.subject == c))
+      owners.push_back(owner);
   }
   return owners;
 }
@@ -78,6 +80,12 @@ BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked&
   Finding reduced = investigator_.reduce(failure, shows_another, is_old);
   if (twin) return {{}, {}, twin, true};
   if (owner == known.end()) owner = owner_of(reduced.file.subject, reduced.verdict);
+  // Kept state accounts for no other case, but its own needs no second diagnosis.
+  if (owner == known.end()) {
+    owner = std::ranges::find_if(known, [&](const Reproducer& old) {
+      return old.shrunk.file == reduced.file && same_kind(old.shrunk.verdict, reduced.verdict);
+    });
+  }
   // Finding the same assumption for another tensor would cost a dozen crashes.
   if (owner == known.end() && has_costly_trials_) {
     owner = std::ranges::find_if(
@@ -88,6 +96,9 @@ BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked&
     reduced.tests = owner->shrunk.tests;
     return {std::move(reduced), owner->finding, {}, Clock::now() - started < Seconds(1)};
   }
+  if (claims != nullptr && reduced.file.subject.primed && reduced.file.after.empty())
+    twin = claims->claim(failure.index, reduced.file.subject, reduced.verdict);
+  if (twin) return {{}, {}, twin};
   if (reduced.confirmed) options_.on_shrunk(reduced);
   try {
     investigator_.explain(reduced);

@@ -113,20 +113,7 @@ struct Hazard {
   void (*defuse)(AttentionProblem&) = nullptr;        // takes the exposure away
   RowTest doomed = [](const Row&) { return false; };  // such rows are seldom right
   bool is_of_mask = false;                            // so that it strikes under any scores
-  void (*provoke)(AttentionProblem&) = nullptr;       // if the exposure is a guess: makes it certain
 };
-
-// Makes all scores equal, and low enough for their exponential to be 0.
-void sink_scores(AttentionProblem& p) {
-  level_scores(p);
-  p.softcap.reset();
-  if (p.scale == 0) return;
-  const auto factor =
-      static_cast<float>(std::exp2(std::ceil(std::log2(kTotalUnderflow / std::abs(p.scale)) / 2)));
-  for_each_row(p.q.shape(),
-               [&](Index b, Index h, Index i) { p.q(b, h, i, 0) = std::copysign(factor, p.scale); });
-  for_each_row(p.k.shape(), [&](Index b, Index h, Index n) { p.k(b, h, n, 0) = -factor; });
-}
 
 bool is_non_finite(const Row& row) { return row.non_finite; }
 bool is_lost(const Row& row) { return row.non_finite || (row.zero && !row.empty()); }
@@ -169,12 +156,6 @@ std::vector<Hazard> forward_hazards() {
          return r.first_key_hidden && !r.empty() && r.top < -r.underflow() && r.top > -1e3;
        },
        level_scores},
-      // Kernels often add ALiBi without the query's position, so that their scores lie at another level.
-      {.id = "hidden-start-underflows"_id,
-       .symptom = is_lost,
-       .exposed = [](const Row& r) { return r.first_key_hidden && !r.problem->alibi_slopes.empty(); },
-       .defuse = level_scores,
-       .provoke = sink_scores},
       {"max-before-mask"_id, is_lost,
        [](const Row& r) { return r.top_hidden - r.top > r.underflow() && r.top > -1e3 && !r.empty(); }},
       {"hidden-outweigh"_id, [](const Row& r) { return !r.zero; },
@@ -259,7 +240,6 @@ Statement hazard_behind(const Relatives<AttentionEvidence>& relatives, size_t ou
         spares_the_doomed(hazard, all_rows))
       continue;
     if (hazard.is_of_mask && passes_after && passes_after(level_scores)) continue;
-    if (hazard.provoke != nullptr && (!passes_after || passes_after(hazard.provoke))) continue;
     if (hazard.defuse == nullptr || !passes_after || passes_after(hazard.defuse)) return hazard.id;
   }
   return {};

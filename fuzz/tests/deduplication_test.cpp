@@ -1,5 +1,6 @@
 #include "fuzz/findings/deduplication.hpp"
 
+#include "fuzz/findings/background.hpp"
 #include "fuzz/isolate/head_count.hpp"
 #include "fuzz/tests/support.hpp"
 
@@ -36,6 +37,15 @@ TEST(Grouping, KeptStateIsOneFindingForEachFieldThatIsKept) {
   Finding half_shrunk = wrong_on(R"("q_len": 16, "head_dim": 8, "backward": true, "do_view": "padded")");
   half_shrunk.fully_shrunk = false;
   EXPECT_FALSE(same_cause(half_shrunk, padded));
+}
+
+TEST(Grouping, APrimedCaseIsExplainedOnceAndHoldsUpNoOther) {
+  const Finding primed = wrong_on(R"("q_len": 2, "head_dim": 8, "primed": true)");
+  const Case larger = wrong_on(R"("q_len": 4, "head_dim": 8, "primed": true)").file.subject;
+  Claims claims;
+  EXPECT_EQ(claims.claim(7, primed.file.subject, primed.verdict), std::nullopt);
+  EXPECT_EQ(claims.claim(8, primed.file.subject, primed.verdict), 7);
+  EXPECT_EQ(claims.claim(9, larger, primed.verdict), std::nullopt);
 }
 
 TEST(Grouping, WithoutACauseOneCaseMustMeetTheOthersConditions) {
