@@ -10,6 +10,7 @@
 #include "fuzz/probe/causes.hpp"
 #include "fuzz/probe/effects.hpp"
 #include "fuzz/probe/hypotheses.hpp"
+#include "fuzz/probe/interventions.hpp"
 #include "fuzz/probe/locate.hpp"
 #include "fuzz/probe/one_call.hpp"
 #include "fuzz/probe/precision.hpp"
@@ -102,6 +103,12 @@ Diagnosis roundings_in(Runner& runner, const AttentionEvidence& failure) {
 Diagnosis causes_of_large(Runner& runner, const AttentionEvidence& failure, size_t output) {
   constexpr double kMostWork = 4e9, kMostWorkToMeasure = 3e8;
   const double work = plain_work(failure.subject, 16);
+  // In BF16 it takes hundreds of rows for ALiBi to reach an underflow.
+  if (work <= kMostWorkToMeasure) {
+    if (const Statement low =
+            unless_cut_short(runner, [&] { return underflow_under_alibi(runner, failure); }))
+      return low;
+  }
   // A library may split a product, and round its parts, only at large sizes.
   if (work <= kMostWorkToMeasure && !is_gross(failure)) return roundings_in(runner, failure);
   if (work > kMostWork || !is_gross(failure)) return {};

@@ -53,22 +53,6 @@ class InfluenceSearch {
            !(std::abs(before - now) <= 2 * each_output(failure_.expected)[output_]->bound(b, h, n, c));
   }
 
-  // Whether the row turns to zeros or NaN once the scores lie much further apart.
-  bool is_lost_under_steeper_scores() const {
-    AttentionProblem steeper = p_;
-    change_scores(steeper, [](float value) { return 16 * value; });
-    const auto is_in_range = [&](float value) {
-      return std::abs(value) <= largest_finite(p_.q_dtype.value_or(p_.dtype));
-    };
-    // A sink, or a V of zeros, would give zeros rightly.
-    if (!p_.sinks.empty() || !std::ranges::all_of(steeper.q.values(), is_in_range)) return false;
-    std::ranges::fill(steeper.v.values(), 1.0F);
-    const Tensor<float> out = runner_.attention(failure_.subject, steeper).results.out;
-    return std::ranges::none_of(
-        std::span(out.row(at_[0], at_[1], at_[2]), static_cast<size_t>(out.columns())),
-        [](float value) { return std::isfinite(value) && value != 0; });
-  }
-
  private:
   const Tensor<float>& got(const Results& results) const { return *each_output(results)[output_]; }
 
@@ -147,10 +131,7 @@ Statement stray_influence(Runner& runner, const AttentionEvidence& failure) {
   found = search.in("k", &AttentionProblem::k, kLikeK);
   if (!found) return search.in("v", &AttentionProblem::v, kLikeV);
   // A key that leaked into a sum would do so among equal scores too.
-  const bool sets_the_maximum = first_wrong_output(failure) == kOutIndex &&
-                                search.is_lost_under_steeper_scores() &&
-                                passes_after(runner, std::span(&failure, 1), level_scores);
-  return sets_the_maximum ? Statement("max-before-mask"_id) : found;
+  return comes_of_wrong_maximum(runner, failure) ? Statement("max-before-mask"_id) : found;
 }
 
 }  // namespace attncheck

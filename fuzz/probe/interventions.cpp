@@ -2,9 +2,11 @@
 
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/operation.hpp"
+#include "fuzz/judge/compare.hpp"
 #include "fuzz/probe/explain.hpp"
 #include "fuzz/probe/hypotheses.hpp"
 #include "fuzz/probe/readback.hpp"
+#include "reference/masks.hpp"
 
 namespace attncheck {
 namespace {
@@ -41,6 +43,21 @@ bool values_can_add_up_past_the_range(const AttentionProblem& p) {
   return largest * static_cast<double>(p.k.rows()) > largest_finite(p.dtype);
 }
 
+Shape first_wrong_element(const AttentionEvidence& failure) {
+  return compare(failure.results.out, failure.expected.out, failure.problem.dtype).at;
+}
+
+// Makes all scores equal, and low enough for their exponential to be 0.
+void sink_scores(AttentionProblem& p) {
+  constexpr double kDepth = 128;
+  level_scores(p);
+  p.softcap.reset();
+  const auto factor = static_cast<float>(std::exp2(std::ceil(std::log2(kDepth / std::abs(p.scale)) / 2)));
+  for_each_row(p.q.shape(),
+               [&](Index b, Index h, Index i) { p.q(b, h, i, 0) = std::copysign(factor, p.scale); });
+  for_each_row(p.k.shape(), [&](Index b, Index h, Index n) { p.k(b, h, n, 0) = -factor; });
+}
+
 }  // namespace
 
 bool passes_after(Runner& runner, std::span<const AttentionEvidence> failing, const ProblemChange& change) {
@@ -51,6 +68,32 @@ bool passes_after(Runner& runner, std::span<const AttentionEvidence> failing, co
     passed = passed || outcome == Outcome::kPass;
   }
   return passed;
+}
+
+bool comes_of_wrong_maximum(Runner& runner, const AttentionEvidence& failure) {
+  AttentionProblem steeper = failure.problem;
+  change_scores(steeper, [](float value) { return 16 * value; });
+  const auto is_in_range = [&](float value) {
+    return std::abs(value) <= largest_finite(steeper.q_dtype.value_or(steeper.dtype));
+  };
+  // A sink, or a V of zeros, would give zeros rightly.
+  if (first_wrong_output(failure) != kOutIndex || !can_take_probes(failure) || !steeper.sinks.empty() ||
+      !std::ranges::all_of(steeper.q.values(), is_in_range))
+    return false;
+  std::ranges::fill(steeper.v.values(), 1.0F);
+  const auto [b, h, i, c] = first_wrong_element(failure);
+  const float value = runner.attention(failure.subject, steeper).results.out(b, h, i, c);
+  return (value == 0 || !std::isfinite(value)) && passes_after(runner, std::span(&failure, 1), level_scores);
+}
+
+Statement underflow_under_alibi(Runner& runner, const AttentionEvidence& failure) {
+  const AttentionProblem& p = failure.problem;
+  if (p.alibi_slopes.empty() || p.scale == 0 || !comes_of_wrong_maximum(runner, failure)) return {};
+  const auto [b, h, i, c] = first_wrong_element(failure);
+  const bool starts_hidden = visibility(p)(b, h, i, 0) == 0;
+  return starts_hidden && outcome_after(runner, failure, sink_scores) == Outcome::kFail
+             ? Statement("hidden-start-underflows"_id)
+             : Statement();
 }
 
 std::optional<AttentionEvidence> with_mild_v_scale(Runner& runner, const AttentionEvidence& given) {

@@ -35,6 +35,13 @@ Statement misplaced_scales(Runner& runner, std::span<const AttentionEvidence> fa
 // dS is wrong under a softcap, although P is right.
 Statement wrong_softcap_slope(Runner& runner, std::span<const AttentionEvidence> failing);
 
+// Whether a wrong row of O is right among equal scores, and zero or NaN once they lie much further apart.
+bool comes_of_wrong_maximum(Runner& runner, const AttentionEvidence& failure);
+
+// Kernels often add ALiBi without the query's position, so their scores may be low where the reference's are
+// not.
+Statement underflow_under_alibi(Runner& runner, const AttentionEvidence& failure);
+
 // A row of an input that the first wrong row follows, although it has nothing to do with it. Or the
 // mistake in the maximum, if a hidden key acts through that alone.
 Statement stray_influence(Runner& runner, const AttentionEvidence& failure);

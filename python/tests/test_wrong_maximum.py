@@ -39,13 +39,16 @@ WITH_ALIBI = {"q_len": 93, "kv_len": 106, "window_left": 0, "alibi": "random"}
 
 def finding_on(bench, source, **case):
     common = {"dtype": "fp16", "head_dim": 32, "causal": True, "causal_align": "bottom-right"}
-    return bench.replay(bench.write(source), **common, **case).finding
+    return bench.replay(bench.write(source), **{**common, **case}).finding
 
 
 @pytest.mark.parametrize(
     ("source", "case"),
     [
         pytest.param(HIDDEN_START, WITH_ALIBI, id="hidden-start-under-alibi"),
+        pytest.param(
+            HIDDEN_START, {**WITH_ALIBI, "dtype": "bf16", "q_len": 824, "kv_len": 838}, id="too-long-to-grow"
+        ),
         pytest.param(BEFORE_MASKING, {**WITH_ALIBI, "seed": 344929}, id="before-masking-under-alibi"),
         pytest.param(
             BEFORE_MASKING,
