@@ -238,7 +238,8 @@ class Neighbours {
       }
     } else if (std::holds_alternative<double>(value)) {
       for (const double round : {1.0, 2.0, 0.5, -1.0, 0.0}) {
-        if (round == std::get<double>(value)) break;
+        // A scale of 0 or less sets off faults of its own, into which another would slip.
+        if (round == std::get<double>(value) || (round <= 0 && std::get<double>(value) > 0)) break;
         add(with_field(c_, field, round));
       }
     }
