@@ -94,12 +94,7 @@ int run(const Plan& plan, const RunArguments& arguments, ReportFolder* folder) {
   RunResult result = with_options(run_campaign(plan, observers), plan, arguments);
   result.fingerprints.merge(fingerprints);
   progress.clear();
-  for (size_t index = 0; index < printed.size(); ++index) {
-    const std::string entries = known_entry_text(result.findings[index]);
-    if (entries != printed[index])
-      show(fmt::format("Finding {} failed on other cases too. For --known, to cover them all: {}\n\n",
-                       index + 1, entries));
-  }
+  for (size_t index = 0; index < printed.size(); ++index) show(finding_update(result, index, printed[index]));
   return conclude(std::move(result), folder, printed.size());
 }
 

@@ -215,6 +215,7 @@ void add_findings(RunResult& sum, const RunResult& part, bool name_seed) {
     if (preference(finding) < preference(*same)) std::swap(*same, finding);
     same->count(finding);
   }
+  if (sum.mode != Mode::kReplay) join_crashes(sum.findings);
   put_worst_first(sum.findings);
 }
 

@@ -10,6 +10,7 @@
 #include "reports/json_report.hpp"
 #include "reports/phrases.hpp"
 #include "reports/text.hpp"
+#include "reports/wording/wording.hpp"
 
 namespace attncheck {
 namespace {
@@ -71,6 +72,19 @@ std::string finding_text(const RunResult& result, size_t index, const TextStyle&
                           shell_word((*style.report_folder / finding.script).string()));
   }
   return text + fmt::format("  {}\n", replay_command(result, finding, file));
+}
+
+std::string finding_update(const RunResult& result, size_t index, const std::string& shown_entries) {
+  const Finding& finding = result.findings[index];
+  std::string text;
+  for (const Statement& line : finding.diagnosis) {
+    if (line.is("also-crashes"_id))
+      text += fmt::format("Finding {}: {}\n", index + 1, printable(sentence_of(line)));
+  }
+  if (const std::string entries = known_entry_text(finding); entries != shown_entries)
+    text += fmt::format("Finding {} failed on other cases too. For --known, to cover them all: {}\n\n",
+                        index + 1, entries);
+  return text;
 }
 
 std::string summary_text(const RunResult& result, const TextStyle& style) {

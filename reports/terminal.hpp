@@ -18,6 +18,9 @@ struct TextStyle {
 };
 
 std::string finding_text(const RunResult& result, size_t index, const TextStyle& style);
+// What a run has learnt of a finding since it was shown with those entries for --known.
+std::string finding_update(const RunResult& result, size_t index, const std::string& shown_entries);
+
 std::string summary_text(const RunResult& result, const TextStyle& style);
 
 // One line on standard error: redrawn on a terminal, and printed now and then anywhere else.

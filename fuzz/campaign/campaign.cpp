@@ -370,6 +370,7 @@ class Campaign {
 
   RunResult ended(const std::string& interruption) {
     pool_.reset();
+    if (plan_.mode != Mode::kReplay) join_crashes(result_.findings);
     put_worst_first(result_.findings);
     result_.seconds = Seconds(Clock::now() - started_).count();
     if (!interruption.empty()) {

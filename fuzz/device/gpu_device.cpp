@@ -7,6 +7,7 @@
 #include "fuzz/device/cuda_driver.hpp"
 #include "fuzz/device/device.hpp"
 #include "fuzz/device/sparse_cache.hpp"
+#include "fuzz/protocol/verdict.hpp"
 
 namespace attncheck {
 namespace {
@@ -126,7 +127,7 @@ class Gpu : public Device {
     if (fault_ == driver::kSuccess) return std::nullopt;
     return DeviceFault{fault_ == driver::kIllegalAddress || fault_ == driver::kMisalignedAddress ||
                            fault_ == driver::kInvalidAddressSpace,
-                       "CUDA error: " + text(fault_)};
+                       kGpuFaultPrefix + text(fault_)};
   }
 
  private:

@@ -88,8 +88,11 @@ BackgroundInvestigator::Outcome BackgroundInvestigator::look_into(const Checked&
   }
   // Finding the same assumption for another tensor would cost a dozen crashes.
   if (owner == known.end() && has_costly_trials_) {
-    owner = std::ranges::find_if(
-        known, [&](const Reproducer& old) { return break_one_assumption(old.shrunk, reduced); });
+    const auto is_alike = [&](const Reproducer& old) { return break_one_assumption(old.shrunk, reduced); };
+    // If the first look found no cause, its case may have needed another fault too.
+    const auto first = std::ranges::find_if(known, is_alike);
+    if (first != known.end() && (first->shrunk.verdict.cause || std::ranges::count_if(known, is_alike) > 1))
+      owner = first;
   }
   if (owner != known.end()) {
     reduced.size_rules = owner->shrunk.size_rules;

@@ -3,6 +3,7 @@
 #include <bitset>
 
 #include "fuzz/case/capabilities.hpp"
+#include "fuzz/case/fields.hpp"
 #include "fuzz/case/priming.hpp"
 #include "fuzz/case/unusual.hpp"
 #include "fuzz/isolate/head_count.hpp"
@@ -116,6 +117,31 @@ bool exceed_one_grid(const Finding& a, const Finding& b) {
          has_head_count_rule(a.size_rules) && a.size_rules == b.size_rules;
 }
 
+bool need_one_bad_address(const Finding& a, const Finding& b) {
+  const Case &one = a.file.subject, &other = b.file.subject;
+  const Assumptions broken = assumptions_broken_by(one);
+  if (one.op != other.op || !a.fully_shrunk || !b.fully_shrunk || broken.none() ||
+      broken != assumptions_broken_by(other))
+    return false;
+  const int64_t own = alignment_named(a.verdict.cause), theirs = alignment_named(b.verdict.cause);
+  const CapabilitySet both = features_but_type(one) & features_but_type(other);
+  return (own == theirs || own == 0 || theirs == 0) &&
+         (both == features_but_type(one) || both == features_but_type(other));
+}
+
+// A wrong address gives wrong values or a crash, by what happens to lie there.
+bool has_one_wrong_address(const Finding& wrong, const Finding& crash) {
+  if (!wrong.verdict.has_wrong_results() || !is_crash(crash.verdict) || !wrong.confirmed ||
+      !crash.confirmed || wrong.file.subject.op != crash.file.subject.op)
+    return false;
+  const Statement &own = wrong.verdict.cause, &theirs = crash.verdict.cause;
+  // That only says which tensor, and not what is wrong with it.
+  const bool name_one_cause = own && !own.is("some-stride"_id) && same_but_for_numbers(own, theirs);
+  const auto kept = fields_kept(wrong);
+  return name_one_cause || need_one_bad_address(wrong, crash) ||
+         (!kept.empty() && kept == fields_kept(crash));
+}
+
 }  // namespace
 
 bool same_kind(const Verdict& a, const Verdict& b) {
@@ -175,15 +201,7 @@ bool accounts_for(const Finding& shrunk, const Case& c, const Verdict& verdict) 
 }
 
 bool break_one_assumption(const Finding& a, const Finding& b) {
-  const Case &one = a.file.subject, &other = b.file.subject;
-  const Assumptions broken = assumptions_broken_by(one);
-  if (one.op != other.op || !same_kind(a.verdict, b.verdict) || !a.fully_shrunk || !b.fully_shrunk ||
-      broken.none() || broken != assumptions_broken_by(other))
-    return false;
-  const int64_t own = alignment_named(a.verdict.cause), theirs = alignment_named(b.verdict.cause);
-  const CapabilitySet both = features_but_type(one) & features_but_type(other);
-  return (own == theirs || own == 0 || theirs == 0) &&
-         (both == features_but_type(one) || both == features_but_type(other));
+  return same_kind(a.verdict, b.verdict) && need_one_bad_address(a, b);
 }
 
 bool same_cause(const Finding& a, const Finding& b) {
@@ -212,6 +230,23 @@ bool same_cause(const Finding& a, const Finding& b) {
                              features_but_type(one) == features_but_type(other) &&
                              a.needs_earlier_call() == b.needs_earlier_call();
   return (need_the_same || !are_minimal) && (meets_conditions_of(one, b) || meets_conditions_of(other, a));
+}
+
+void join_crashes(std::vector<Finding>& findings) {
+  for (auto crash = findings.begin(); crash != findings.end();) {
+    const auto wrong = std::ranges::find_if(
+        findings, [&](const Finding& other) { return has_one_wrong_address(other, *crash); });
+    if (wrong == findings.end()) {
+      ++crash;
+      continue;
+    }
+    // The last line is the failure's own detail.
+    wrong->diagnosis.emplace(wrong->diagnosis.end() - (wrong->diagnosis.empty() ? 0 : 1), "also-crashes"_id,
+                             describe(crash->file.subject), crash->verdict.detail);
+    crash->reported_entries = crash->known_entries();
+    wrong->count(*crash);
+    crash = findings.erase(crash);
+  }
 }
 
 }  // namespace attncheck

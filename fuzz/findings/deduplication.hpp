@@ -39,4 +39,8 @@ bool break_one_assumption(const Finding& a, const Finding& b);
 // The second rule: whether two shrunk failures are one finding. It goes by what a report holds of them.
 bool same_cause(const Finding& a, const Finding& b);
 
+// Puts each crash under the wrong results that have its cause, if there are such. Until a run ends they are
+// kept apart, since each has its own trigger and known entries.
+void join_crashes(std::vector<Finding>& findings);
+
 }  // namespace attncheck

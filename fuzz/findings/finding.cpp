@@ -62,11 +62,16 @@ bool is_marginal(const Verdict& failure) {
   return failure.failure == Failure::kWrongValues && ratio > 1 && ratio < kMarginalError;
 }
 
+bool is_crash(const Verdict& failure) {
+  return failure.failure == Failure::kCrash ||
+         (failure.failure == Failure::kMemory && failure.detail.starts_with(kGpuFaultPrefix));
+}
+
 Severity severity_of(const Finding& finding) {
   if (finding.unusual_input) return Severity::kUnusualInput;
   const Failure failure = finding.verdict.failure;
   if (failure == Failure::kError) return Severity::kError;
-  if (failure == Failure::kCrash || failure == Failure::kHang) return Severity::kCrash;
+  if (is_crash(finding.verdict) || failure == Failure::kHang) return Severity::kCrash;
   return finding.verdict.cause.is("looser-model"_id) ? Severity::kCoarse : Severity::kSilent;
 }
 

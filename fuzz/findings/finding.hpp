@@ -47,6 +47,9 @@ struct Finding {
 
 bool is_marginal(const Verdict& failure);
 
+// A fault on a GPU ends its context, as a segfault ends a process.
+bool is_crash(const Verdict& failure);
+
 // Worst first. Nothing tells a user of wrong results or damaged memory, while an error is a clean refusal.
 enum class Severity : uint8_t { kSilent, kCoarse, kCrash, kError, kUnusualInput };
 

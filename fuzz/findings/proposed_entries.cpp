@@ -89,7 +89,8 @@ bool demands(const KnownEntry& entry, const Condition& condition) {
 }
 
 bool includes(const KnownEntry& wide, const KnownEntry& narrow) {
-  return std::ranges::all_of(wide.conditions, [&](const Condition& own) { return demands(narrow, own); });
+  return wide.kind == narrow.kind &&
+         std::ranges::all_of(wide.conditions, [&](const Condition& own) { return demands(narrow, own); });
 }
 
 // A condition of `a`, with the values added that `b` lists for its field; "" if it lists none.
@@ -113,11 +114,12 @@ std::string with_values_of(const KnownEntry& b, const std::string& text, const C
 
 // Two least sizes that cross would give an entry for cases that are small in both.
 bool differ_only_in_choices(const KnownEntry& a, const KnownEntry& b) {
-  return std::ranges::equal(a.conditions, b.conditions, [](const Condition& one, const Condition& other) {
-    return one.field == other.field &&
-           (one.field->kind == Field::Kind::kChoice || one.field->name == "align" ||
-            (implies(one, other) && implies(other, one)));
-  });
+  return a.kind == b.kind &&
+         std::ranges::equal(a.conditions, b.conditions, [](const Condition& one, const Condition& other) {
+           return one.field == other.field &&
+                  (one.field->kind == Field::Kind::kChoice || one.field->name == "align" ||
+                   (implies(one, other) && implies(other, one)));
+         });
 }
 
 // One that is marginal or comes only sometimes may pass by luck, which would end the entry.
@@ -216,6 +218,7 @@ std::optional<KnownEntry> entry_covering(const Case& seen, const Finding& shrunk
 }
 
 KnownEntry joined(const KnownEntry& a, const KnownEntry& b) {
+  if (a.kind != b.kind) return a;
   std::vector<std::string> where;
   for (size_t index = 0; index < a.where.size(); ++index) {
     if (std::string text = with_values_of(b, a.where[index], a.conditions[index]); !text.empty())

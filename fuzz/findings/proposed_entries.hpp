@@ -33,7 +33,8 @@ std::optional<KnownEntry> entry_covering(const Case& seen, const Finding& shrunk
 // Makes `entries` cover what `more` does too, without dropping a condition. They are of one kind.
 void widen(std::vector<KnownEntry>& entries, KnownEntry more);
 
-// One entry for what either covers. It has conditions only on what both have them on.
+// One entry for what either covers. It has conditions only on what both have them on. An entry has
+// one kind, so `b` is left out if it has another.
 KnownEntry joined(const KnownEntry& a, const KnownEntry& b);
 
 }  // namespace attncheck

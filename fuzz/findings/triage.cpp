@@ -23,7 +23,8 @@ bool look_alike(const Checked& a, const Checked& b, const Declaration& declarati
 
 bool tells_more(const Finding& one, const Finding& other) {
   const auto worth = [](const Finding& finding) {
-    return std::pair(!finding.unusual_input, finding.confirmed);
+    return std::tuple(!finding.unusual_input, finding.confirmed,
+                      is_crash(finding.verdict) && finding.fully_shrunk && finding.verdict.cause);
   };
   return worth(one) > worth(other) && (one.confirmed || !other.confirmed);
 }

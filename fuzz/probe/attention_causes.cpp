@@ -352,7 +352,7 @@ void AttentionCauses::try_ranges_and_factors() {
   otherwise(forward_, [&] { return read_codes_back(runner_, failing); });
   otherwise(true, [&] { return nan_of_hidden_keys(runner_, failing.front()); });
   otherwise(forward_, [&] { return overflow_of_values(runner_, failing); });
-  otherwise(forward_, [&] { return underflow_under_alibi(runner_, failing.front()); });
+  otherwise(forward_, [&] { return underflow_at_another_level(runner_, failing.front()); });
   const PassesAfter passes = [&](const ProblemChange& change) {
     return passes_after(runner_, std::span(failing).first(1), change);
   };

@@ -103,10 +103,10 @@ Diagnosis roundings_in(Runner& runner, const AttentionEvidence& failure) {
 Diagnosis causes_of_large(Runner& runner, const AttentionEvidence& failure, size_t output) {
   constexpr double kMostWork = 4e9, kMostWorkToMeasure = 3e8;
   const double work = plain_work(failure.subject, 16);
-  // In BF16 it takes hundreds of rows for ALiBi to reach an underflow.
+  // In BF16 it takes hundreds of positions to reach that.
   if (work <= kMostWorkToMeasure) {
     if (const Statement low =
-            unless_cut_short(runner, [&] { return underflow_under_alibi(runner, failure); }))
+            unless_cut_short(runner, [&] { return underflow_at_another_level(runner, failure); }))
       return low;
   }
   // A library may split a product, and round its parts, only at large sizes.

@@ -48,7 +48,7 @@ Shape first_wrong_element(const AttentionEvidence& failure) {
 }
 
 // Makes all scores equal, and low enough for their exponential to be 0.
-void sink_scores(AttentionProblem& p) {
+void lower_scores(AttentionProblem& p) {
   constexpr double kDepth = 128;
   level_scores(p);
   p.softcap.reset();
@@ -76,22 +76,30 @@ bool comes_of_wrong_maximum(Runner& runner, const AttentionEvidence& failure) {
   const auto is_in_range = [&](float value) {
     return std::abs(value) <= largest_finite(steeper.q_dtype.value_or(steeper.dtype));
   };
-  // A sink, or a V of zeros, would give zeros rightly.
-  if (first_wrong_output(failure) != kOutIndex || !can_take_probes(failure) || !steeper.sinks.empty() ||
+  if (first_wrong_output(failure) != kOutIndex || !can_take_probes(failure) ||
       !std::ranges::all_of(steeper.q.values(), is_in_range))
     return false;
+  // O is then the share of the weight that the keys have.
   std::ranges::fill(steeper.v.values(), 1.0F);
   const auto [b, h, i, c] = first_wrong_element(failure);
   const float value = runner.attention(failure.subject, steeper).results.out(b, h, i, c);
-  return (value == 0 || !std::isfinite(value)) && passes_after(runner, std::span(&failure, 1), level_scores);
+  return (value == 0 || !std::isfinite(value)) &&
+         expect(steeper, failure.conventions).out.exact(b, h, i, c) > 0.5 &&
+         passes_after(runner, std::span(&failure, 1), level_scores);
 }
 
-Statement underflow_under_alibi(Runner& runner, const AttentionEvidence& failure) {
+Statement underflow_at_another_level(Runner& runner, const AttentionEvidence& failure) {
   const AttentionProblem& p = failure.problem;
-  if (p.alibi_slopes.empty() || p.scale == 0 || !comes_of_wrong_maximum(runner, failure)) return {};
+  const auto scores_by_position = [&](const Feature* feature) {
+    return feature->kind == Feature::Kind::kWeights && feature->uses_positions() &&
+           feature->is_used(failure.subject);
+  };
+  if (std::ranges::none_of(features(), scores_by_position) || p.scale == 0 ||
+      !comes_of_wrong_maximum(runner, failure))
+    return {};
   const auto [b, h, i, c] = first_wrong_element(failure);
   const bool starts_hidden = visibility(p)(b, h, i, 0) == 0;
-  return starts_hidden && outcome_after(runner, failure, sink_scores) == Outcome::kFail
+  return starts_hidden && outcome_after(runner, failure, lower_scores) == Outcome::kFail
              ? Statement("hidden-start-underflows"_id)
              : Statement();
 }

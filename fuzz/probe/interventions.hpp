@@ -38,9 +38,9 @@ Statement wrong_softcap_slope(Runner& runner, std::span<const AttentionEvidence>
 // Whether a wrong row of O is right among equal scores, and zero or NaN once they lie much further apart.
 bool comes_of_wrong_maximum(Runner& runner, const AttentionEvidence& failure);
 
-// Kernels often add ALiBi without the query's position, so their scores may be low where the reference's are
-// not.
-Statement underflow_under_alibi(Runner& runner, const AttentionEvidence& failure);
+// Kernels often add a term for the distance without the query's position, so their scores may be low where
+// the reference's are not.
+Statement underflow_at_another_level(Runner& runner, const AttentionEvidence& failure);
 
 // A row of an input that the first wrong row follows, although it has nothing to do with it. Or the
 // mistake in the maximum, if a hidden key acts through that alone.

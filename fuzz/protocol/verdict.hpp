@@ -22,6 +22,9 @@ constexpr std::array<const char*, 7> kFailureNames{
 
 constexpr const char* name_of(Failure failure) { return kFailureNames[static_cast<size_t>(failure)]; }
 
+// How the detail of a fault on a GPU starts.
+constexpr const char* kGpuFaultPrefix = "CUDA error: ";
+
 // An error this many times its bound does not hang on the luck of the values.
 constexpr double kGrossError = 4;
 

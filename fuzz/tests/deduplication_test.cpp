@@ -48,6 +48,39 @@ TEST(Grouping, APrimedCaseIsExplainedOnceAndHoldsUpNoOther) {
   EXPECT_EQ(claims.claim(9, larger, primed.verdict), std::nullopt);
 }
 
+Finding fault_on(const std::string& fields, const std::string& detail = "CUDA error: misaligned address") {
+  Finding finding = wrong_on(fields);
+  finding.verdict = failed(Failure::kMemory, "backward", detail);
+  return finding;
+}
+
+// The shrunk cases are those of cuDNN.
+TEST(Grouping, ACrashJoinsTheWrongResultsOfTheSameBadAddressAndNoOthers) {
+  const std::string sizes = R"("q_len": 2, "head_dim": 8, "backward": true, )";
+  const Finding crash = fault_on(sizes + R"("do_view": "offset", "align": 1)");
+  const Finding wrong = wrong_on(R"("q_len": 2, "head_dim": 8, "q_view": "offset", "align": 1)",
+                                 {"start-aligned"_id, Statement("value"_id, "q"), Index{16}});
+  std::vector findings{crash, wrong_on(R"("q_len": 2, "head_dim": 8, "mask": "random")"), wrong,
+                       fault_on(sizes + R"("do_view": "far")", "CUDA error: an illegal memory access"),
+                       fault_on(sizes + R"("do_view": "offset", "align": 1)", "the kernel changed q")};
+  join_crashes(findings);
+  ASSERT_EQ(findings.size(), 4);
+  EXPECT_EQ(findings[1].file, wrong.file);
+  EXPECT_EQ(findings[1].failures, 2);
+  const std::vector<KnownEntry> entries = findings[1].known_entries();
+  for (const Finding& part : {wrong, crash}) {
+    const auto covers = [&](const KnownEntry& entry) {
+      return entry.covers(part.file.subject, part.verdict);
+    };
+    EXPECT_EQ(std::ranges::count_if(entries, covers), 1);
+  }
+}
+
+TEST(Grouping, AFaultOnAGpuRanksAsACrashAndDamagedMemoryAsSilent) {
+  EXPECT_EQ(severity_of(fault_on(R"("q_len": 2)")), Severity::kCrash);
+  EXPECT_EQ(severity_of(fault_on(R"("q_len": 2)", "the kernel changed q")), Severity::kSilent);
+}
+
 TEST(Grouping, WithoutACauseOneCaseMustMeetTheOthersConditions) {
   const Finding wide = wrong_on(R"("q_len": 2, "head_dim": 33)");
   Finding lengthy = wrong_on(R"("q_len": 129, "head_dim": 1)");

@@ -121,6 +121,58 @@ def test_a_remainder_of_the_length_stands_beside_a_window(bench):
     assert finding["size_rules"] == ["kv_len%8=5"]
 
 
+TAKES_ALIGNMENT_FOR_GRANTED = """
+    @declare(strided="outer", align=1, head_dims=[8])
+    def f(q, k, v):
+        if v.ctypes.data % 16:
+            os.abort()
+        return attend(q, k, v) + q.dtype.type(q.ctypes.data % 16 != 0)
+"""
+
+
+def test_wrong_results_and_a_crash_from_one_bad_address_are_one_finding(bench):
+    run = bench.judge(TAKES_ALIGNMENT_FOR_GRANTED, cases=200, head_dim=None)
+    assert run.finding["kind"] == "wrong-values"
+    assert ["It can also crash" in text for text in (run.text, run.finding["diagnosis"])] == [True, True]
+    assert bench.execute(bench.executable, "merge", "report", "--report", "merged").code == 1
+    (merged,) = json.loads((bench.folder / "merged" / "report.json").read_text())["findings"]
+    assert merged["known_entries"] == run.finding["known_entries"]
+
+    (bench.folder / "known.json").write_text(json.dumps({"version": 1, "known": merged["known_entries"]}))
+    run = bench.judge(TAKES_ALIGNMENT_FOR_GRANTED, "--known", "known.json", cases=200, head_dim=None)
+    assert {entry["kind"] for entry in run.passed()["known"] if entry["failures"]} == {
+        "wrong-values",
+        "crash",
+    }
+
+
+def test_a_crash_with_a_cause_leads_one_that_needed_another_bug_too(bench):
+    """As cuDNN, which misreads any float32 bias, and any tensor whose offsets are large."""
+    source = """
+        @declare(strided="outer", bias_dtypes=["fp32"], head_dims=[8], compiles_on=["strides"])
+        def f(q, k, v, *, bias):
+            is_misread = bias is not None and bias.dtype != q.dtype
+            if any(np.dot(np.subtract(x.shape, 1), x.strides) > 2**32 for x in (q, bias)[: 1 + is_misread]):
+                os.abort()
+            return attend(q, k, v, bias=None if is_misread else bias)
+    """
+    views = [{"bias": "normal", "bias_dtype": "fp32", "bias_view": "far"}, {"q_view": "far"}]
+    for number, view in enumerate(views):
+        bench.write(json.dumps({"q_len": 2, "head_dim": 8, **view}), f"cases/{number}.json", "")
+    run = bench.command("gate", bench.write(source), "--cases", 0, "--regressions", "cases")
+    (crash,) = (finding for finding in run.report["findings"] if finding["kind"] == "crash")
+    assert (crash["case"].get("q_view"), crash["failures"] >= 2) == ("far", True), run.text
+
+
+def test_a_bug_of_a_large_scale_does_not_slip_into_that_of_a_negative_one(bench):
+    source = """
+        @declare()
+        def f(q, k, v, *, scale):
+            return attend(q, k, v, scale=scale) + q.dtype.type(not 0 < scale < 3)
+    """
+    assert bench.replay(bench.write(source), scale=5).finding["case"]["scale"] == 5
+
+
 FLUKES = """
     import pathlib
     @declare()

@@ -526,6 +526,7 @@ const std::map<std::string_view, std::string_view>& sentences() {
       {"no-generated-case", "No generated case was found that shows it, so it seems to need these values."},
       // The investigation.
       {"beside-crash", "A simpler case gives wrong results in place of the crash: {0}. There: {1}"},
+      {"also-crashes", "It can also crash, as on {0}: {1}"},
       {"probe-ended", "A call that was made to find the cause ended in another failure: {0}."},
       {"last-output", "Its last output: {0}"},
       {"shrinking-unfinished", "Shrinking ran out of time, so a simpler case may fail too."},
