@@ -26,7 +26,9 @@ bool tells_more(const Finding& one, const Finding& other) {
     return std::tuple(!finding.unusual_input, finding.confirmed,
                       is_crash(finding.verdict) && finding.fully_shrunk && finding.verdict.cause);
   };
-  return worth(one) > worth(other) && (one.confirmed || !other.confirmed);
+  // The worst findings have been shown, and must keep their places.
+  return worth(one) > worth(other) && (one.confirmed || !other.confirmed) &&
+         severity_of(one) <= severity_of(other);
 }
 
 }  // namespace
