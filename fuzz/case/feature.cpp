@@ -53,4 +53,11 @@ AttentionProblem problem_with_features(const Case& c) {
   return p;
 }
 
+const Feature* term_by_position(const Case& c) {
+  const auto term = std::ranges::find_if(features(), [&](const Feature* feature) {
+    return feature->kind == Feature::Kind::kWeights && feature->uses_positions() && feature->is_used(c);
+  });
+  return term != features().end() ? *term : nullptr;
+}
+
 }  // namespace attncheck

@@ -137,6 +137,9 @@ class Feature : public FeatureInterface {
 // In the order of their fields.
 std::span<const Feature* const> features();
 
+// The case's feature that adds to the scores by position, or nullptr.
+const Feature* term_by_position(const Case& c);
+
 // The gradient of a feature's tensor. It sums those of the scores over all that shares the tensor.
 bool is_side_gradient(size_t output);
 

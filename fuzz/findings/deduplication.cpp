@@ -112,6 +112,11 @@ std::vector<Statement::Value> fields_kept(const Finding& finding) {
   return fields;
 }
 
+bool keep_the_same_fields(const Finding& a, const Finding& b) {
+  const auto kept = fields_kept(a);
+  return !kept.empty() && kept == fields_kept(b);
+}
+
 bool exceed_one_grid(const Finding& a, const Finding& b) {
   return a.verdict.failure == Failure::kError && b.verdict.failure == Failure::kError &&
          has_head_count_rule(a.size_rules) && a.size_rules == b.size_rules;
@@ -137,9 +142,7 @@ bool has_one_wrong_address(const Finding& wrong, const Finding& crash) {
   const Statement &own = wrong.verdict.cause, &theirs = crash.verdict.cause;
   // That only says which tensor, and not what is wrong with it.
   const bool name_one_cause = own && !own.is("some-stride"_id) && same_but_for_numbers(own, theirs);
-  const auto kept = fields_kept(wrong);
-  return name_one_cause || need_one_bad_address(wrong, crash) ||
-         (!kept.empty() && kept == fields_kept(crash));
+  return name_one_cause || need_one_bad_address(wrong, crash) || keep_the_same_fields(wrong, crash);
 }
 
 }  // namespace
@@ -209,8 +212,7 @@ bool same_cause(const Finding& a, const Finding& b) {
   const Case& other = b.file.subject;
   if (one.op == other.op && exceed_one_grid(a, b)) return true;
   if (one.op != other.op || !same_kind(a.verdict, b.verdict)) return false;
-  if (break_one_assumption(a, b)) return true;
-  if (const auto kept = fields_kept(a); !kept.empty() && kept == fields_kept(b)) return true;
+  if (need_one_bad_address(a, b) || keep_the_same_fields(a, b)) return true;
   // A fault that ends the process leaves one vague cause for a misaligned tensor and for a far one.
   const Assumptions by_one = assumptions_broken_by(one), by_other = assumptions_broken_by(other);
   if (a.fully_shrunk && b.fully_shrunk && by_one.any() && by_other.any() && (by_one & by_other).none())

@@ -30,7 +30,8 @@ KnownEntry entry_for(const Case& c, const std::vector<std::string>& size_rules, 
 // later choice, the window's other side, the view on another tensor. None if `seen` lacks it altogether.
 std::optional<KnownEntry> entry_covering(const Case& seen, const Finding& shrunk);
 
-// Makes `entries` cover what `more` does too, without dropping a condition. They are of one kind.
+// Makes `entries` cover what `more` does too, without dropping a condition. Entries of other kinds stay
+// apart.
 void widen(std::vector<KnownEntry>& entries, KnownEntry more);
 
 // One entry for what either covers. It has conditions only on what both have them on. An entry has

@@ -103,7 +103,7 @@ Diagnosis roundings_in(Runner& runner, const AttentionEvidence& failure) {
 Diagnosis causes_of_large(Runner& runner, const AttentionEvidence& failure, size_t output) {
   constexpr double kMostWork = 4e9, kMostWorkToMeasure = 3e8;
   const double work = plain_work(failure.subject, 16);
-  // In BF16 it takes hundreds of positions to reach that.
+  // In BF16, a term for the distance underflows only after hundreds of positions.
   if (work <= kMostWorkToMeasure) {
     if (const Statement low =
             unless_cut_short(runner, [&] { return underflow_at_another_level(runner, failure); }))

@@ -71,14 +71,13 @@ bool passes_after(Runner& runner, std::span<const AttentionEvidence> failing, co
 }
 
 bool comes_of_wrong_maximum(Runner& runner, const AttentionEvidence& failure) {
+  if (first_wrong_output(failure) != kOutIndex || !can_take_probes(failure)) return false;
   AttentionProblem steeper = failure.problem;
   change_scores(steeper, [](float value) { return 16 * value; });
   const auto is_in_range = [&](float value) {
     return std::abs(value) <= largest_finite(steeper.q_dtype.value_or(steeper.dtype));
   };
-  if (first_wrong_output(failure) != kOutIndex || !can_take_probes(failure) ||
-      !std::ranges::all_of(steeper.q.values(), is_in_range))
-    return false;
+  if (!std::ranges::all_of(steeper.q.values(), is_in_range)) return false;
   // O is then the share of the weight that the keys have.
   std::ranges::fill(steeper.v.values(), 1.0F);
   const auto [b, h, i, c] = first_wrong_element(failure);
@@ -90,11 +89,7 @@ bool comes_of_wrong_maximum(Runner& runner, const AttentionEvidence& failure) {
 
 Statement underflow_at_another_level(Runner& runner, const AttentionEvidence& failure) {
   const AttentionProblem& p = failure.problem;
-  const auto scores_by_position = [&](const Feature* feature) {
-    return feature->kind == Feature::Kind::kWeights && feature->uses_positions() &&
-           feature->is_used(failure.subject);
-  };
-  if (std::ranges::none_of(features(), scores_by_position) || p.scale == 0 ||
+  if (term_by_position(failure.subject) == nullptr || p.scale == 0 ||
       !comes_of_wrong_maximum(runner, failure))
     return {};
   const auto [b, h, i, c] = first_wrong_element(failure);

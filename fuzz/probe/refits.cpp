@@ -450,13 +450,10 @@ Statement misindexed_input(std::span<const AttentionEvidence> failing, size_t fi
 Statement misplaced_queries(std::span<const AttentionEvidence> failing, size_t first_output) {
   const size_t output = finest_output(failing, first_output);
   // Under masks alone, a position that is off by one is an edge that is off by one.
-  const auto term = std::ranges::find_if(features(), [&](const Feature* feature) {
-    return feature->kind == Feature::Kind::kWeights && feature->uses_positions() &&
-           feature->is_used(failing.front().subject);
-  });
-  const bool moves_scores = term != features().end();
+  const Feature* const term = term_by_position(failing.front().subject);
+  const bool moves_scores = term != nullptr;
   if (Statement found = first_position(failing, output, moves_scores); found || !moves_scores) return found;
-  const Statement of_term = first_position_of_term(failing, output, **term);
+  const Statement of_term = first_position_of_term(failing, output, *term);
   // A term has other ways to go wrong that move it in each sequence, so only a plain rule tells.
   return mentions(of_term, "differs"_id) && !mentions(of_term, "call"_id) ? of_term : Statement();
 }
