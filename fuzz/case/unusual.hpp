@@ -5,6 +5,8 @@
 
 namespace attncheck {
 
+constexpr double kTinyScale = 1e-3;  // no model's is smaller
+
 // What the case has that a model would hardly give a kernel.
 Statements unusual_inputs(const Case& c);
 

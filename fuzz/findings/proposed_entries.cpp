@@ -24,6 +24,7 @@ std::string condition_on(const Field& field, const Case& c) {
   if (field.name == "align") return is_misaligned(c) ? "align=.." + to_text(value) : "";
   if (field.name == "config") return "config=" + to_text(value);  // its number is a name, not a size
   if (field.name == "scale" && c.scale <= 0.0) return c.scale == 0.0 ? "scale=0" : "scale=..0";
+  if (field.name == "scale" && c.scale < kTinyScale) return fmt::format("scale=0..{}", kTinyScale);
   if (field.kind == Field::Kind::kInteger) return fmt::format("{}={}..", field.name, to_text(value));
   if (field.kind == Field::Kind::kNumber) return fmt::format("{}=..", field.name);
   if (field.fills_a_tensor()) {
@@ -67,7 +68,8 @@ std::optional<std::string> form_for(const Case& seen, const std::string& text, c
     if (parse_condition(moved).holds(seen)) return moved;
   }
   if (field.is_default(seen)) return std::nullopt;
-  if (field.name == "scale") return std::max(seen.scale, shrunk.scale) <= 0.0 ? "scale=..0" : "scale=..";
+  // Shrinking has found that ordinary scales pass.
+  if (field.name == "scale") return seen.scale <= 0.0 ? std::optional("scale=..0") : std::nullopt;
   // Shrinking would have taken a later choice to this one, and has found that the earlier ones pass.
   const auto place = [&](const Case& c) { return std::ranges::find(field.choices, to_text(field.get(c))); };
   if (place(seen) > place(shrunk)) return text + "," + to_text(field.get(seen));

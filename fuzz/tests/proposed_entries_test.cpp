@@ -29,7 +29,8 @@ using Changes = std::vector<std::string>;
 
 TEST(ProposedEntries, CoverAnotherFormOfTheTriggerAndNoCaseWithoutIt) {
   const std::vector<std::array<Changes, 3>> shrunk_later_and_innocent{
-      {{{"scale=-1"}, {"scale=3"}, {}}},
+      {{{"scale=2"}, {"scale=-1"}, {}}},
+      {{{"scale=1e-9"}, {"scale=1e-5"}, {"scale=0.125"}}},
       {{{"scale=0"}, {"scale=-2"}, {"scale=3"}}},
       {{{"values=deep"}, {"values=row-levels"}, {}}},
       {{{"window_right=0"}, {"window_left=5"}, {}}},
@@ -49,6 +50,8 @@ TEST(ProposedEntries, AFailureWithoutTheTriggerIsUnexaminedAndWidensNothing) {
   const std::vector<std::array<Changes, 2>> shrunk_and_later{
       {{{"q_view=offset", "align=1"}, {"q_view=offset"}}},
       {{{"q_view=far"}, {}}},
+      {{{"scale=0"}, {"scale=1e-9", "mask=random"}}},
+      {{{"scale=-1"}, {"scale=3"}}},
       {{{"causal=true"}, {"mask=random"}}},
       {{{"heads=65536"}, {"batch=65536"}}}};
   for (const auto& [shrunk, later] : shrunk_and_later) {

@@ -1,6 +1,7 @@
 // The factor on q.k.
 #include "fuzz/case/feature.hpp"
 #include "fuzz/case/features/common.hpp"
+#include "fuzz/case/unusual.hpp"
 
 namespace attncheck {
 namespace {
@@ -49,9 +50,9 @@ class ScaleFeature : public Feature {
   }
 
   Statement unusual_input(const Case& c) const override {
-    return c.scale < 0.0    ? "unusual-negative-scale"_id
-           : c.scale < 1e-3 ? "unusual-tiny-scale"_id
-                            : Statement();
+    return c.scale < 0.0          ? "unusual-negative-scale"_id
+           : c.scale < kTinyScale ? "unusual-tiny-scale"_id
+                                  : Statement();
   }
 
   Mistakes mistakes(const Case& /*c*/) const override {
