@@ -18,7 +18,10 @@ std::vector<uint64_t> Claims::owners_of(const Case& c, const Verdict& verdict) {
 
 std::optional<uint64_t> Claims::claim(uint64_t number, const Case& shrunk, const Verdict& verdict) {
   const std::lock_guard lock(mutex_);
-  if (const std::vector<uint64_t> owners = owners_of(shrunk, verdict); !owners.empty()) return owners[0];
+  std::vector<uint64_t> owners = owners_of(shrunk, verdict);
+  // A look that was cut off and begins again must not wait for itself.
+  std::erase(owners, number);
+  if (!owners.empty()) return owners[0];
   claims_.emplace_back(number, unexamined({{"", {shrunk}}, verdict, {}}));
   return std::nullopt;
 }

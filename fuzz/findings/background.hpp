@@ -18,7 +18,7 @@ class Claims {
  public:
   // The numbers of the cases whose claims account for this failure.
   std::vector<uint64_t> owners_of(const Case& c, const Verdict& verdict);
-  // The first of those. If there is none, the failure is claimed for case `number`.
+  // The first of those, its own aside. If there is none, the failure is claimed for case `number`.
   std::optional<uint64_t> claim(uint64_t number, const Case& shrunk, const Verdict& verdict);
 
  private:

@@ -163,15 +163,16 @@ bool has_features_of(const Case& c, const Case& shrunk) {
   return (telling_features(shrunk) & ~telling_features(c)).none() && has_awkward_inputs_of(c, shrunk);
 }
 
-bool has_addresses_of(const Case& c, const Case& shrunk) {
-  return assumptions_broken_by(shrunk).any() && has_awkward_inputs_of(c, shrunk);
+bool has_addresses_of(const Case& c, const Finding& shrunk) {
+  const Case& least = shrunk.file.subject;
+  return shrunk.verdict.cause && assumptions_broken_by(least).any() && has_awkward_inputs_of(c, least);
 }
 
 bool may_be_twin(const Case& c, const Finding& shrunk) {
   static const CapabilitySet alignments = capability_named("bottom-right") | capability_named("per-sequence");
   const Case& least = shrunk.file.subject;
   if (unusual_inputs(c).empty() && !unusual_inputs(least).empty()) return false;
-  if (has_addresses_of(c, least)) return true;
+  if (has_addresses_of(c, shrunk)) return true;
   return !shrunk.fully_shrunk || (features_but_type(least) & ~features_but_type(c) & ~alignments).none();
 }
 
@@ -223,14 +224,15 @@ bool same_cause(const Finding& a, const Finding& b) {
     return same_but_for_numbers(own, theirs);
   // Failures that never come again cannot be told apart.
   if (!a.confirmed || !b.confirmed) return a.confirmed == b.confirmed;
-  if (a.needs_earlier_call() != b.needs_earlier_call() && (a.needs_earlier_call() ? a : b).fully_shrunk)
+  // Whether a case needs an earlier call is tried before any shrinking.
+  if (a.needs_earlier_call() != b.needs_earlier_call() &&
+      std::ranges::count((a.needs_earlier_call() ? a : b).diagnosis, Statement("unexamined"_id)) == 0)
     return false;
   // Errors at the rounding level show wherever the values are unlucky.
   if (a.marginal && b.marginal) return true;
   const bool are_minimal = !a.marginal && !b.marginal && a.fully_shrunk && b.fully_shrunk;
-  const bool need_the_same = a.verdict.pass == b.verdict.pass &&
-                             features_but_type(one) == features_but_type(other) &&
-                             a.needs_earlier_call() == b.needs_earlier_call();
+  const bool need_the_same =
+      a.verdict.pass == b.verdict.pass && features_but_type(one) == features_but_type(other);
   return (need_the_same || !are_minimal) && (meets_conditions_of(one, b) || meets_conditions_of(other, a));
 }
 

@@ -15,8 +15,9 @@ std::optional<Case> priming_call_to_blame(const Case& c, const Verdict& verdict,
 // Whether `c` has the features that the shrunk case needed in order to fail.
 bool has_features_of(const Case& c, const Case& shrunk);
 
-// Whether the shrunk case needs a misaligned or a far tensor, and `c` has one too.
-bool has_addresses_of(const Case& c, const Case& shrunk);
+// Whether the shrunk case needs a misaligned or a far tensor, and `c` has one too. Unless a cause was found,
+// the unmapped gaps of a far tensor may only have turned another fault into a crash.
+bool has_addresses_of(const Case& c, const Finding& shrunk);
 
 // Whether nothing shows that a failure of `c` has another cause. A case that was not fully shrunk keeps
 // features that it does not need, and one bug may take several kinds of unusual input.

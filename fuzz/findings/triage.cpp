@@ -31,6 +31,15 @@ bool tells_more(const Finding& one, const Finding& other) {
          severity_of(one) <= severity_of(other);
 }
 
+// The second look began at the first one's result, which stands if it got nowhere.
+BackgroundInvestigator::Outcome of_both_looks(const Finding& first, BackgroundInvestigator::Outcome second) {
+  if (!second.shrunk || !second.shrunk->confirmed) return {first, std::nullopt};
+  second.shrunk->original = first.original;
+  second.shrunk->original_pictures = first.original_pictures;
+  second.shrunk->spread = first.spread;
+  return second;
+}
+
 }  // namespace
 
 size_t Triage::busy() const {
@@ -69,8 +78,7 @@ size_t Triage::investigations_like(const Checked& failure) const {
 }
 
 Deadline Triage::deadline_for(const Checked& failure) const {
-  const bool is_new = resumed_.contains(failure.index) || (grouped_ && !likeliest_finding(failure));
-  return is_new ? deadlines_.for_new : deadlines_.usual;
+  return grouped_ && !likeliest_finding(failure) ? deadlines_.for_new : deadlines_.usual;
 }
 
 bool Triage::may_investigate(const Checked& failure) const {
@@ -201,7 +209,23 @@ void Triage::release_twins() {
   });
 }
 
-void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outcome) {
+// It goes on at once and from where it was, since in the queue it might never get another turn.
+bool Triage::resume(BackgroundInvestigator& investigator, Checked seen, const Finding& half_shrunk) {
+  // Until the usual deadline, an only investigator is needed for the other failures.
+  const bool is_free = deadlines_.usual.has_passed() || investigators_.size() > 1;
+  if (half_shrunk.fully_shrunk || !is_free || !deadlines_.usual.is_set() || deadlines_.for_new.has_passed() ||
+      !resumed_.try_emplace(seen.index, half_shrunk).second)
+    return false;
+  seen.job.file = half_shrunk.file;
+  seen.verdict = half_shrunk.verdict;
+  investigator.start(std::move(seen), reproducers_, std::nullopt, nullptr, deadlines_.for_new);
+  return true;
+}
+
+void Triage::conclude(BackgroundInvestigator& investigator, const Checked& seen,
+                      BackgroundInvestigator::Outcome outcome) {
+  if (const auto first = resumed_.find(seen.index); first != resumed_.end())
+    outcome = of_both_looks(first->second, std::move(outcome));
   if (outcome.was_cut_off) return waiting_.push_back(seen);
   // The limit is there for the time, which a look that only found an old fault again has hardly taken.
   if (outcome.was_brief && has_costly_trials(declaration_) && ++brief_looks_ <= kMostBriefLooks) {
@@ -224,8 +248,7 @@ void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outco
   // A look that the deadline cut short has not shown more than a bad address, which has its finding.
   for (const Reproducer& old : reproducers_) {
     if (!was_cut_short || old.shrunk.file.subject.op != shrunk.file.subject.op ||
-        !same_kind(old.shrunk.verdict, shrunk.verdict) ||
-        !has_addresses_of(shrunk.file.subject, old.shrunk.file.subject))
+        !same_kind(old.shrunk.verdict, shrunk.verdict) || !has_addresses_of(shrunk.file.subject, old.shrunk))
       continue;
     ++findings_[old.finding].failures;
     ++findings_[old.finding].unexamined;
@@ -241,8 +264,7 @@ void Triage::conclude(const Checked& seen, BackgroundInvestigator::Outcome outco
   const size_t index =
       outcome.finding.value_or(owner != reproducers_.end() ? owner->finding : findings_.size());
   if (index == findings_.size()) {
-    if (was_cut_short && !deadlines_.for_new.has_passed() && resumed_.insert(seen.index).second)
-      return waiting_.push_front(seen);
+    if (resume(investigator, seen, shrunk)) return;
     findings_.emplace_back(std::move(shrunk)).turn = ++turns_;
     changed_ = true;
   } else {
@@ -264,7 +286,7 @@ bool Triage::advance(Seconds patience) {
     const Checked seen = *investigator->failure();
     if (std::optional<BackgroundInvestigator::Outcome> outcome =
             investigator->take_outcome(std::exchange(patience, Seconds(0)))) {
-      conclude(seen, std::move(*outcome));
+      conclude(*investigator, seen, std::move(*outcome));
       release_twins();
       if (investigators_.size() > 1 || (grouped_ && has_costly_trials(declaration_))) put_promising_first();
       put_off_ = 0;

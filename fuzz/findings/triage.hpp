@@ -49,7 +49,9 @@ class Triage {
   std::optional<size_t> likeliest_finding(const Checked& failure) const;
   void add_unexamined(const Checked& failure);
   void release_twins();
-  void conclude(const Checked& seen, BackgroundInvestigator::Outcome outcome);
+  bool resume(BackgroundInvestigator& investigator, Checked seen, const Finding& half_shrunk);
+  void conclude(BackgroundInvestigator& investigator, const Checked& seen,
+                BackgroundInvestigator::Outcome outcome);
 
   const Declaration& declaration_;
   Claims claims_;
@@ -63,7 +65,7 @@ class Triage {
   size_t put_off_ = 0;                      // of those, since an investigator last ended
   std::multimap<uint64_t, Checked> twins_;  // by the case whose investigation they wait for
   std::set<uint64_t> were_twins_;           // each waits only once
-  std::set<uint64_t> resumed_;              // after the usual deadline had cut their shrinking short
+  std::map<uint64_t, Finding> resumed_;     // as they were when their shrinking was cut short
   std::vector<std::pair<Op, Verdict>> investigated_;
   std::multiset<size_t> second_looks_;  // by finding
   size_t fresh_checks_ = 0, brief_looks_ = 0, turns_ = 0;

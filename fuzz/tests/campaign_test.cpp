@@ -319,6 +319,34 @@ TEST(Overtime, GoesOnForAFailureThatIsLikeNoFinding) {
   EXPECT_EQ(finding_by({past, past}), "attention bf16 q_len=5 kv_len=7 head_dim=4");
 }
 
+TEST(Overtime, ResumesALookThatWasCutShortAndKeepsWhatThatFound) {
+  Plan plan = misbehaving("hang");
+  plan.worker.timeout = Seconds(1);
+  Worker worker(plan.worker, [] { return false; });
+  worker.start();
+  const Scope scope{worker.declaration(), {}};
+  const CaseFile file{case_of(R"("q_len": 2, "kv_len": 7, "head_dim": 1)")};
+  const Checked failure{{"", file}, check_file(worker, file, {}), {}};
+  const auto finding_by = [&](Deadline for_new) {
+    std::vector<std::unique_ptr<BackgroundInvestigator>> investigators;
+    investigators.push_back(
+        std::make_unique<BackgroundInvestigator>(plan.worker, scope, InvestigatorOptions(), 0));
+    std::vector<Finding> findings;
+    // Confirming the hang takes longer than that.
+    const Deadline usual{Clock::now() + std::chrono::milliseconds(900)};
+    Triage triage(scope.declaration, std::move(investigators), false, {usual, for_new}, findings);
+    triage.add(failure);
+    while (triage.unsorted() > 0) triage.advance(Seconds(0.05));
+    return findings.at(0);
+  };
+  const Finding resumed = finding_by({});
+  EXPECT_TRUE(resumed.fully_shrunk);
+  EXPECT_EQ(describe(resumed.file.subject), "attention bf16 q_len=1 kv_len=7 head_dim=1");
+  EXPECT_EQ(resumed.original, file.subject);
+  const Finding cut_off = finding_by({.cut_off = Clock::time_point::min()});
+  EXPECT_EQ(std::ranges::count(cut_off.diagnosis, Statement("shrinking-unfinished"_id)), 1);
+}
+
 TEST(Campaign, JobsChangeNeitherCasesNorFindingsAndShardsShareThemOut) {
   Plan plan = plan_for(built_in("faults", "head-dim-cap"), 30, {"q_len=1..20", "kv_len=1..20"});
   plan.jobs = 1;

@@ -37,6 +37,15 @@ TEST(Grouping, KeptStateIsOneFindingForEachFieldThatIsKept) {
   Finding half_shrunk = wrong_on(R"("q_len": 16, "head_dim": 8, "backward": true, "do_view": "padded")");
   half_shrunk.fully_shrunk = false;
   EXPECT_FALSE(same_cause(half_shrunk, padded));
+
+  // The deadline has left it without a diagnosis, and it has all that cuDNN's low scores need.
+  Finding cut_short = padded;
+  cut_short.fully_shrunk = false;
+  cut_short.diagnosis.clear();
+  EXPECT_FALSE(same_cause(wrong_on(R"("q_len": 1, "head_dim": 8, "backward": true)"), cut_short));
+  EXPECT_TRUE(same_cause(padded, cut_short));
+  cut_short.diagnosis = {"unexamined"_id};
+  EXPECT_TRUE(same_cause(wrong_on(R"("q_len": 1, "head_dim": 8, "backward": true)"), cut_short));
 }
 
 TEST(Grouping, APrimedCaseIsExplainedOnceAndHoldsUpNoOther) {
@@ -45,6 +54,7 @@ TEST(Grouping, APrimedCaseIsExplainedOnceAndHoldsUpNoOther) {
   Claims claims;
   EXPECT_EQ(claims.claim(7, primed.file.subject, primed.verdict), std::nullopt);
   EXPECT_EQ(claims.claim(8, primed.file.subject, primed.verdict), 7);
+  EXPECT_EQ(claims.claim(7, primed.file.subject, primed.verdict), std::nullopt);
   EXPECT_EQ(claims.claim(9, larger, primed.verdict), std::nullopt);
 }
 
@@ -130,9 +140,17 @@ TEST(Grouping, OneAssumptionAboutAddressesIsOneFindingWhicheverTensorBreaksIt) {
   EXPECT_FALSE(same_cause(far, alike));
   EXPECT_FALSE(same_cause(alike, far));
   const Case unshrunk = misaligned("v", 16, R"(, "causal": true)").file.subject;
-  EXPECT_TRUE(has_addresses_of(unshrunk, misaligned("do", 16, R"(, "backward": true)").file.subject));
-  EXPECT_FALSE(has_addresses_of(unshrunk, far.file.subject));
-  EXPECT_FALSE(has_addresses_of(unshrunk, wrong_on(R"("q_len": 2)").file.subject));
+  EXPECT_TRUE(has_addresses_of(unshrunk, misaligned("do", 16, R"(, "backward": true)")));
+  EXPECT_FALSE(has_addresses_of(unshrunk, far));
+  EXPECT_FALSE(has_addresses_of(unshrunk, wrong_on(R"("q_len": 2)", "scale-twice"_id)));
+}
+
+TEST(Grouping, ACrashOnAFarTensorStandsForOthersOnlyIfThatWasFoundToBeItsCause) {
+  const Case far_query = wrong_on(R"("q_len": 9, "q_view": "far")").file.subject;
+  Finding crash = fault_on(R"("q_len": 2, "bias": "normal", "bias_dtype": "fp32", "bias_view": "far")");
+  EXPECT_FALSE(may_be_twin(far_query, crash));
+  crash.verdict.cause = {"offset-overflows"_id, "bias"};
+  EXPECT_TRUE(may_be_twin(far_query, crash));
 }
 
 TEST(Grouping, TheTextOfAnOlderReportIsNotTakenForAnotherCause) {
