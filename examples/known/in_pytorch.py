@@ -89,6 +89,11 @@ def finite_mask() -> None:
     compare(CUDNN, q.abs(), k, v, mask)
 
 
+def empty_rows() -> None:
+    k, v = normal(1, 1, 8, 64), normal(1, 1, 8, 64)
+    compare(CUDNN, normal(1, 1, 1, 64), k, v, normal(1, 8).fill_(-torch.inf), backward=True)
+
+
 def grid_limit(backend: SDPBackend) -> None:
     compare(backend, normal(1, 65536, 1, 8), normal(1, 65536, 2, 8), normal(1, 65536, 2, 8))
 
@@ -192,6 +197,7 @@ BUGS = {
     "cudnn/low-scores-in-fp16": low_scores_in_fp16,
     "cudnn/float32-bias": lambda: float32_bias(CUDNN),
     "cudnn/finite-mask": finite_mask,
+    "cudnn/empty-rows": empty_rows,
     "cudnn/scale-not-positive": lambda: scale_not_positive(CUDNN),
     "cudnn/misaligned": lambda: misaligned(CUDNN, torch.bfloat16),
     "cudnn/misaligned-rows": lambda: misaligned_rows(CUDNN),
