@@ -298,21 +298,26 @@ TEST(Overtime, IsTheSameWorkOnAnyNumberOfWorkersWithinALimit) {
   EXPECT_EQ(10 + shrinking(10, 16), 45);
 }
 
-TEST(Overtime, GoesOnForAFailureThatIsLikeNoFinding) {
-  const Plan plan = misbehaving("segfault");
+// What one investigator makes of a failure. The deadlines are asked for just before it starts.
+Finding triaged(const Plan& plan, const Case& c, bool grouped, const std::function<Deadlines()>& deadlines) {
   Worker worker(plan.worker, [] { return false; });
   worker.start();
   const Scope scope{worker.declaration(), {}};
-  const auto finding_by = [&](Deadlines deadlines) {
-    std::vector<std::unique_ptr<BackgroundInvestigator>> investigators;
-    investigators.push_back(
-        std::make_unique<BackgroundInvestigator>(plan.worker, scope, InvestigatorOptions(), 0));
-    std::vector<Finding> findings;
-    Triage triage(scope.declaration, std::move(investigators), true, deadlines, findings);
-    const CaseFile file{case_of(R"("q_len": 5, "kv_len": 7, "head_dim": 4)")};
-    triage.add({{"", file}, check_file(worker, file, {}), {}});
-    while (triage.unsorted() > 0) triage.advance(Seconds(0.05));
-    return describe(findings.at(0).file.subject);
+  Checked failure{{"", {c}}, check_file(worker, {c}, {}), {}};
+  std::vector<std::unique_ptr<BackgroundInvestigator>> investigators;
+  investigators.push_back(
+      std::make_unique<BackgroundInvestigator>(plan.worker, scope, InvestigatorOptions(), 0));
+  std::vector<Finding> findings;
+  Triage triage(scope.declaration, std::move(investigators), grouped, deadlines(), findings);
+  triage.add(std::move(failure));
+  while (triage.unsorted() > 0) triage.advance(Seconds(0.05));
+  return findings.at(0);
+}
+
+TEST(Overtime, GoesOnForAFailureThatIsLikeNoFinding) {
+  const auto finding_by = [](Deadlines deadlines) {
+    const Case c = case_of(R"("q_len": 5, "kv_len": 7, "head_dim": 4)");
+    return describe(triaged(misbehaving("segfault"), c, true, [&] { return deadlines; }).file.subject);
   };
   const Deadline past{Clock::time_point::min(), Clock::time_point::min()};
   EXPECT_EQ(finding_by({past, {}}), "attention bf16 q_len=1 kv_len=7 head_dim=1");
@@ -322,27 +327,17 @@ TEST(Overtime, GoesOnForAFailureThatIsLikeNoFinding) {
 TEST(Overtime, ResumesALookThatWasCutShortAndKeepsWhatThatFound) {
   Plan plan = misbehaving("hang");
   plan.worker.timeout = Seconds(1);
-  Worker worker(plan.worker, [] { return false; });
-  worker.start();
-  const Scope scope{worker.declaration(), {}};
-  const CaseFile file{case_of(R"("q_len": 2, "kv_len": 7, "head_dim": 1)")};
-  const Checked failure{{"", file}, check_file(worker, file, {}), {}};
+  const Case c = case_of(R"("q_len": 2, "kv_len": 7, "head_dim": 1)");
   const auto finding_by = [&](Deadline for_new) {
-    std::vector<std::unique_ptr<BackgroundInvestigator>> investigators;
-    investigators.push_back(
-        std::make_unique<BackgroundInvestigator>(plan.worker, scope, InvestigatorOptions(), 0));
-    std::vector<Finding> findings;
-    // Confirming the hang takes longer than that.
-    const Deadline usual{Clock::now() + std::chrono::milliseconds(900)};
-    Triage triage(scope.declaration, std::move(investigators), false, {usual, for_new}, findings);
-    triage.add(failure);
-    while (triage.unsorted() > 0) triage.advance(Seconds(0.05));
-    return findings.at(0);
+    // Confirming the hang takes longer than the usual deadline allows.
+    return triaged(plan, c, false, [&] {
+      return Deadlines{{Clock::now() + std::chrono::milliseconds(900)}, for_new};
+    });
   };
   const Finding resumed = finding_by({});
   EXPECT_TRUE(resumed.fully_shrunk);
   EXPECT_EQ(describe(resumed.file.subject), "attention bf16 q_len=1 kv_len=7 head_dim=1");
-  EXPECT_EQ(resumed.original, file.subject);
+  EXPECT_EQ(resumed.original, c);
   const Finding cut_off = finding_by({.cut_off = Clock::time_point::min()});
   EXPECT_EQ(std::ranges::count(cut_off.diagnosis, Statement("shrinking-unfinished"_id)), 1);
 }
